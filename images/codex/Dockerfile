@@ -1,0 +1,14 @@
+# Adds Codex, which is static and needs only a shell.
+ARG PYTHON
+ARG BASE
+
+# The host's index and certificates are used in this stage alone, and stay out of the image.
+FROM ${PYTHON} AS fetch
+USER root
+COPY . /recipe
+RUN sh /recipe/fetch.sh
+
+FROM ${BASE}
+# It finds its helper programs beside itself.
+COPY --from=fetch /fetched/codex_cli_bin /opt/codex
+ENV PATH=/opt/codex/bin:${PATH}

@@ -1,0 +1,10 @@
+#!/bin/sh
+# Unpacks the wheel that an agent's recipe pins into /fetched. No code from the wheel is run.
+set -eu
+if [ -s /recipe/host-ca.pem ]; then export PIP_CERT=/recipe/host-ca.pem; fi
+if [ -s /recipe/host-index ]; then
+  PIP_INDEX_URL=$(cat /recipe/host-index)
+  export PIP_INDEX_URL
+fi
+python3 -m pip install --quiet --disable-pip-version-check --no-cache-dir --no-compile \
+  --no-deps --only-binary :all: --require-hashes --target /fetched -r /recipe/requirements.txt

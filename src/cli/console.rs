@@ -1,0 +1,62 @@
+//! Our own words. They may quote an agent, so all of them are escaped here.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::error::Error;
+use crate::state::{switched_on, variable};
+use crate::text::escape;
+
+static COLOUR_WANTED: AtomicBool = AtomicBool::new(true);
+
+pub fn set_colour(wanted: bool) {
+    COLOUR_WANTED.store(wanted, Ordering::Relaxed);
+}
+
+pub fn has_colour(stream: &impl IsTerminal) -> bool {
+    COLOUR_WANTED.load(Ordering::Relaxed)
+        && stream.is_terminal()
+        && variable("NO_COLOR").is_none()
+        && variable("TERM").as_deref() != Some("dumb")
+}
+
+/// Whether a person is there to answer, and to end what runs too long.
+pub fn is_attended() -> bool {
+    let on_terminal = io::stdin().is_terminal() && (io::stdout().is_terminal() || io::stderr().is_terminal());
+    on_terminal && !switched_on("CI") && !switched_on("AGENTNODE_NON_INTERACTIVE")
+}
+
+// Write errors are ignored throughout: a closed stream must not turn a result into a panic.
+fn labelled(label: &str, colour_code: &str, text: &str) {
+    let label = if has_colour(&io::stderr()) { format!("\x1b[{colour_code}m{label}\x1b[0m") } else { label.into() };
+    let _ = io::stderr().write_all(format!("{label} {}\n", escape(text)).as_bytes());
+}
+
+pub fn say(text: &str) {
+    labelled("agentnode:", "2", text);
+}
+
+pub fn report(error: &Error) {
+    labelled("agentnode: error:", "1;31", &error.message);
+    error.details.iter().for_each(|detail| labelled("   ", "0", detail));
+    error.fix.iter().for_each(|fix| labelled("  fix:", "1;36", fix));
+}
+
+/// A line of a command's result, on stdout.
+pub fn print(text: &str) {
+    let _ = writeln!(io::stdout(), "{}", escape(text));
+}
+
+pub fn print_json(value: &impl serde::Serialize) {
+    let _ = io::stdout().write_all(&crate::state::files::pretty_json(value));
+}
+
+/// Anything but a yes, and any question that nobody is there for, is a no.
+pub async fn confirm(question: &str) -> bool {
+    if !is_attended() {
+        return false;
+    }
+    let _ = write!(io::stderr(), "{} [y/N] ", escape(question));
+    let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next()?.ok()).await;
+    answer.ok().flatten().is_some_and(|answer| ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
+}

@@ -1,0 +1,131 @@
+//! The command line: arguments in, words out. It decides nothing.
+
+mod console;
+mod progress;
+mod review;
+mod run;
+mod sandbox;
+mod signals;
+mod summary;
+
+use std::process::ExitCode;
+
+use clap::{ArgAction, CommandFactory, Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
+
+use crate::error::{Code, Result};
+use crate::state::{State, variable};
+use crate::turn::{self, OUR_FAILURE};
+
+const FAILED: u8 = 1;
+const BAD_USAGE: u8 = 2;
+const INTERRUPTED: u8 = 130;
+
+/// Run an AI agent that you don't trust: each turn in a sealed container, with your keys kept outside.
+#[derive(Parser)]
+#[command(name = "agentnode", version, after_help = EXAMPLE)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Log what agentnode does, on stderr; twice for more
+    #[arg(short, long, global = true, action = ArgAction::Count, help_heading = "Global options")]
+    verbose: u8,
+    /// Use no colour
+    #[arg(long, global = true, help_heading = "Global options")]
+    no_color: bool,
+}
+
+const EXAMPLE: &str = "\
+To start:
+  agentnode sandbox build claude
+  agentnode run --agent claude \"fix the failing test\"
+  agentnode diff
+  agentnode apply";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a command or an agent in a sealed container
+    Run(Box<run::Options>),
+    /// Show the changes that a turn left pending
+    Diff(review::Which),
+    /// Write a turn's changes into your files
+    Apply(review::Which),
+    /// Drop a turn's changes
+    Discard(review::Which),
+    /// Get images, and check the engine
+    #[command(subcommand)]
+    Sandbox(sandbox::Command),
+}
+
+/// Runs the `agentnode` command with this process's arguments and standard streams.
+pub fn main() -> ExitCode {
+    let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => runtime,
+        Err(error) => {
+            console::say(&format!("cannot start: {error}"));
+            return OUR_FAILURE.into();
+        }
+    };
+    let status = runtime.block_on(async {
+        match Arguments::try_parse() {
+            Ok(arguments) => dispatch(arguments).await,
+            Err(error) => explain_usage(&error).await,
+        }
+    });
+    // A thread may still be waiting on stdin.
+    runtime.shutdown_background();
+    status.into()
+}
+
+async fn dispatch(arguments: Arguments) -> u8 {
+    console::set_colour(!arguments.no_color);
+    start_logging(arguments.verbose);
+    let done = match arguments.command {
+        None => Ok(Arguments::command().print_help().map_or(FAILED, |()| 0)),
+        Some(Command::Run(options)) => return run::run(*options).await,
+        Some(Command::Diff(which)) => with_state(async |state| review::diff(state, &which)).await,
+        Some(Command::Apply(which)) => with_state(async |state| review::apply(state, &which)).await,
+        Some(Command::Discard(which)) => with_state(async |state| review::discard(state, &which)).await,
+        Some(Command::Sandbox(command)) => tokio::select! {
+            done = with_state(async |state| sandbox::run(state, command).await) => done,
+            _ = tokio::signal::ctrl_c() => Ok(INTERRUPTED),
+        },
+    };
+    done.unwrap_or_else(|error| {
+        console::report(&error);
+        if error.code == Code::Usage { BAD_USAGE } else { FAILED }
+    })
+}
+
+async fn with_state(command: impl AsyncFnOnce(&State) -> Result<u8>) -> Result<u8> {
+    let state = State::from_environment()?;
+    turn::sweep::abandoned_turns(&state).await;
+    command(&state).await
+}
+
+async fn explain_usage(error: &clap::Error) -> u8 {
+    let _ = error.print();
+    if !error.use_stderr() {
+        return 0;
+    }
+    // The global options take no value, so the first other word is the command.
+    let command = std::env::args_os().skip(1).find(|word| !word.as_encoded_bytes().starts_with(b"-"));
+    if command.is_some_and(|command| command == "run") { run::record_bad_usage().await } else { BAD_USAGE }
+}
+
+fn start_logging(verbose: u8) {
+    let asked = variable("AGENTNODE_LOG").and_then(|level| level.parse().ok());
+    let level = match verbose {
+        0 => asked.unwrap_or(LevelFilter::OFF),
+        1 => LevelFilter::DEBUG,
+        _ => LevelFilter::TRACE,
+    };
+    // Our own events alone: the libraries' would hold request bodies and registry logins.
+    let ours = tracing_subscriber::filter::Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_timer(tracing_subscriber::fmt::time::uptime());
+    let _ = tracing_subscriber::registry().with(lines).with(ours).try_init();
+}

@@ -1,0 +1,119 @@
+//! `agentnode sandbox`
+
+use super::progress::Display;
+use super::{FAILED, console};
+use crate::engine::Recipe;
+use crate::error::Result;
+use crate::policy::{ImageChoice, Name, PullTarget};
+use crate::state::State;
+use crate::turn::doctor::{self, Check};
+use crate::turn::images::{self, DEFAULT, NewPin};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Fetch the pinned image; or resolve a tag once, and pin what it names now
+    Pull {
+        /// What to pull [default: the image that is already pinned]
+        #[arg(value_name = "REPO:TAG")]
+        image: Option<String>,
+        /// The pin's name, for `run --image`
+        #[arg(long = "as", value_name = "NAME", default_value = DEFAULT)]
+        name: String,
+    },
+    /// Build an image from a recipe, and pin it under the recipe's name
+    Build {
+        /// base (Python, git and curl), claude or codex
+        name: String,
+        /// Add to this image of yours
+        #[arg(long, value_name = "PIN")]
+        base: Option<String>,
+    },
+    /// Check all that a turn needs, then prove the isolation from inside one
+    Doctor {
+        #[command(flatten)]
+        checked: Checked,
+        /// Print the checks as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Say in one line whether the sandbox is ready
+    Status(Checked),
+}
+
+#[derive(clap::Args)]
+pub struct Checked {
+    /// The image to check
+    #[arg(long, value_name = "PIN", default_value = DEFAULT)]
+    image: String,
+}
+
+pub async fn run(state: &State, command: Command) -> Result<u8> {
+    match command {
+        Command::Pull { image, name } => pull(state, image.as_deref(), &name).await,
+        Command::Build { name, base } => {
+            let (recipe, base) = (Recipe::named(&name)?, base.as_deref().map(ImageChoice::parse).transpose()?);
+            let mut display = Display::default();
+            images::build(state, recipe, base, &mut |progress| display.show(progress)).await?.iter().for_each(announce);
+            Ok(0)
+        }
+        Command::Doctor { checked, json } => examine(state, &checked.image, json).await,
+        Command::Status(checked) => {
+            let checks = doctor::examine(state, ImageChoice::parse(&checked.image)?).await;
+            console::print(&verdict(&checks));
+            Ok(status(&checks))
+        }
+    }
+}
+
+async fn pull(state: &State, image: Option<&str>, name: &str) -> Result<u8> {
+    let (target, name) = (image.map(PullTarget::parse).transpose()?, Name::parse(name)?);
+    let mut display = Display::default();
+    announce(&images::pull(state, target, name, &mut |progress| display.show(progress)).await?);
+    Ok(0)
+}
+
+fn announce(pinned: &NewPin) {
+    if let Some(replaced) = &pinned.replaced {
+        console::say(&format!("`{}` was {replaced}", pinned.name));
+    }
+    console::print(&format!("{} is pinned to {}", pinned.name, pinned.image));
+}
+
+async fn examine(state: &State, image: &str, json: bool) -> Result<u8> {
+    let mut checks = doctor::examine(state, ImageChoice::parse(image)?).await;
+    if json {
+        console::print_json(&serde_json::json!({"mode": "env", "ready": status(&checks) == 0, "checks": checks}));
+        return Ok(status(&checks));
+    }
+    print_checks(&checks);
+    if image == DEFAULT
+        && first_failure(&checks).is_some_and(|check| check.check == "image")
+        && console::confirm("Pull the image now?").await
+    {
+        pull(state, None, DEFAULT).await?;
+        checks = doctor::examine(state, ImageChoice::parse(image)?).await;
+        print_checks(&checks);
+    }
+    Ok(status(&checks))
+}
+
+fn print_checks(checks: &[Check]) {
+    for check in checks {
+        let mark = check.ok.map_or("note", |ok| if ok { "ok" } else { "FAIL" });
+        console::print(&format!("{mark:4}  {:10}  {}", check.check, check.detail));
+        check.fix.iter().for_each(|fix| console::print(&format!("{:18}fix: {fix}", "")));
+    }
+    console::print(&verdict(checks));
+}
+
+fn first_failure(checks: &[Check]) -> Option<&Check> {
+    checks.iter().find(|check| check.ok == Some(false))
+}
+
+fn verdict(checks: &[Check]) -> String {
+    first_failure(checks).map_or("sandbox: ready".into(), |check| format!("sandbox: needs setup ({})", check.detail))
+}
+
+fn status(checks: &[Check]) -> u8 {
+    first_failure(checks).map_or(0, |_| FAILED)
+}

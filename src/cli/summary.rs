@@ -1,0 +1,78 @@
+//! What is said on stderr when a turn is over.
+
+use super::{console, review};
+use crate::state::State;
+use crate::text::{count, size};
+use crate::turn::{Kind, Limit, Receipt, Report};
+use crate::workspace::Counts;
+
+const NAMES_SHOWN: usize = 3;
+
+pub fn show(state: &State, report: &Report, quiet: bool) {
+    let (receipt, gathered) = (&report.receipt, &report.gathered);
+    let limits = receipt.grants.as_ref().map(|policy| policy.limits).unwrap_or_default();
+    let ran = matches!(receipt.outcome.kind, Kind::Exited | Kind::Limit);
+    if ran && (!quiet || receipt.outcome.limit.is_some()) {
+        console::say(&headline(receipt));
+    }
+    if receipt.resources.oom_kills > 0 && receipt.outcome.limit != Some(Limit::Memory) {
+        let times = count(receipt.resources.oom_kills, "time");
+        console::say(&format!(
+            "a process was killed for lack of memory ({times}); `--memory` is {}",
+            size(limits.memory_bytes)
+        ));
+    }
+    if ran && !quiet && !report.secrets_kept_out.is_empty() {
+        let names = some_of(&report.secrets_kept_out, report.secrets_kept_out.len() as u64);
+        console::say(&format!("kept out, as likely secrets that git doesn't track: {names}"));
+    }
+    for (omitted, why) in [
+        (&gathered.unsafe_paths, "as they can't be applied safely"),
+        (&gathered.over_limit, "as they are too large or too many"),
+    ] {
+        if omitted.count > 0 {
+            console::say(&format!("left out of the changes, {why}: {}", some_of(&omitted.examples, omitted.count)));
+        }
+    }
+    if ran && !quiet && receipt.grants.as_ref().is_some_and(|policy| policy.workspace.is_some()) {
+        console::say(&changes(state, receipt));
+    }
+    report.errors.iter().for_each(console::report);
+}
+
+fn headline(receipt: &Receipt) -> String {
+    let limits = receipt.grants.as_ref().map(|policy| policy.limits).unwrap_or_default();
+    let ending = match receipt.outcome.limit {
+        None => format!("exited {}", receipt.outcome.exit_code.unwrap_or_default()),
+        Some(Limit::Time) => {
+            format!("reached its time limit (`--timeout`, {} s)", limits.timeout_ms.unwrap_or_default() as f64 / 1000.0)
+        }
+        Some(Limit::Memory) => format!("reached its memory limit (`--memory`, {})", size(limits.memory_bytes)),
+        Some(Limit::Disk) => format!("reached its disk limit (`--disk`, {})", size(limits.disk_bytes)),
+    };
+    let calls =
+        receipt.model.calls.filter(|calls| *calls > 0).map(|calls| format!(" and {}", count(calls, "model call")));
+    let seconds = receipt.duration_ms.unwrap_or_default() as f64 / 1000.0;
+    format!("turn {} {ending} after {seconds:.1} s{}", receipt.id, calls.unwrap_or_default())
+}
+
+fn changes(state: &State, receipt: &Receipt) -> String {
+    let counts = receipt.changes.counts;
+    if counts == Counts::default() {
+        return counts.to_string();
+    }
+    if receipt.changes.applied {
+        return format!("applied: {counts}");
+    }
+    let is_default = review::only_one_here(state).is_ok_and(|pending| pending.turn == receipt.id);
+    let turn = if is_default { String::new() } else { format!(" {}", receipt.id) };
+    format!("pending: {counts}; see `agentnode diff{turn}`, then `agentnode apply{turn}` or `agentnode discard{turn}`")
+}
+
+fn some_of(names: &[String], total: u64) -> String {
+    let shown = &names[..names.len().min(NAMES_SHOWN)];
+    match total - shown.len() as u64 {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}

@@ -1,0 +1,88 @@
+//! Removes what turns made. Only things with this state directory's owner label are touched.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::{Duration, Instant};
+
+use bollard::query_parameters::{
+    ListContainersOptionsBuilder, ListVolumesOptionsBuilder, RemoveContainerOptionsBuilder, RemoveVolumeOptions,
+};
+
+use super::guest::GUEST_HASH;
+use super::{Engine, OWNER_LABEL, ROLE_LABEL, TURN_LABEL, failed, found, status_of, support};
+use crate::error::Result;
+use crate::policy::Name;
+
+/// Deleting a full workspace takes the engine a while.
+const REMOVAL_WITHIN: Duration = Duration::from_secs(120);
+const CONFLICT: u16 = 409;
+
+/// A name, and the labels.
+type Listed = (String, HashMap<String, String>);
+
+impl Engine {
+    /// Returns when the container and its unnamed volumes are gone.
+    pub async fn remove_container(&self, id: &str) -> Result<()> {
+        let started = Instant::now();
+        loop {
+            let options = RemoveContainerOptionsBuilder::new().force(true).v(true).build();
+            match found(self.docker.remove_container(id, Some(options)).await) {
+                // The engine is already removing it.
+                Err(error) if status_of(&error) == Some(CONFLICT) && started.elapsed() < REMOVAL_WITHIN => {
+                    tokio::time::sleep((started.elapsed() / 8).max(Duration::from_millis(3))).await;
+                }
+                answer => return answer.map(drop).map_err(failed("remove a container")),
+            }
+        }
+    }
+
+    /// Removes everything of one turn, however far it got.
+    pub async fn clean_up(&self, turn: &Name) -> Result<()> {
+        let label = format!("{TURN_LABEL}={turn}");
+        for (id, _) in self.containers(&label).await? {
+            self.remove_container(&id).await?;
+        }
+        for (name, _) in self.volumes(&label).await? {
+            found(self.docker.remove_volume(&name, None::<RemoveVolumeOptions>).await)
+                .map_err(failed("remove a volume"))?;
+        }
+        Ok(())
+    }
+
+    /// The turns that have a container on the engine.
+    pub async fn turns_present(&self) -> Result<BTreeSet<Name>> {
+        let containers = self.containers(TURN_LABEL).await?;
+        Ok(containers.iter().filter_map(|(_, labels)| Name::parse(labels.get(TURN_LABEL)?).ok()).collect())
+    }
+
+    /// Removes the support volumes of images that are gone and of other versions of agentnode.
+    /// One that is in use stays, and one that is needed again is made again.
+    pub async fn remove_stale_support(&self) -> Result<()> {
+        for (name, labels) in self.volumes(&format!("{ROLE_LABEL}={}", support::ROLE)).await? {
+            let image = labels.get(support::IMAGE_LABEL).and_then(|id| crate::policy::Pin::parse(id).ok());
+            let image_present = match image {
+                Some(image) => self.image(&image).await?.is_some(),
+                None => false,
+            };
+            if !image_present || !name.contains(&GUEST_HASH[..12]) {
+                let _ = self.docker.remove_volume(&name, None::<RemoveVolumeOptions>).await;
+            }
+        }
+        Ok(())
+    }
+
+    fn ours(&self, label: &str) -> HashMap<&str, Vec<String>> {
+        HashMap::from([("label", vec![format!("{OWNER_LABEL}={}", self.state.owner()), label.to_owned()])])
+    }
+
+    async fn containers(&self, label: &str) -> Result<Vec<Listed>> {
+        let options = ListContainersOptionsBuilder::new().all(true).filters(&self.ours(label)).build();
+        let listed = self.docker.list_containers(Some(options)).await.map_err(failed("list containers"))?;
+        Ok(listed.into_iter().filter_map(|container| container.id.zip(container.labels)).collect())
+    }
+
+    async fn volumes(&self, label: &str) -> Result<Vec<Listed>> {
+        let options = ListVolumesOptionsBuilder::new().filters(&self.ours(label)).build();
+        let listed = self.docker.list_volumes(Some(options)).await.map_err(failed("list volumes"))?;
+        Ok(listed.volumes.into_iter().flatten().map(|volume| (volume.name, volume.labels)).collect())
+    }
+}

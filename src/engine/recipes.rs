@@ -1,0 +1,99 @@
+//! The recipes in `images/`, and what their builds get from the host.
+
+use std::collections::HashMap;
+use std::process::{Command, Stdio};
+
+use super::Engine;
+use super::archive::Archive;
+use super::images::Progress;
+use crate::error::{Error, Result};
+use crate::policy::Pin;
+use crate::state::variable;
+use crate::text;
+
+const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
+const PROXY_VARIABLES: [&str; 6] = ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"];
+const SYSTEM_BUNDLES: [&str; 3] =
+    ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
+
+#[derive(Clone, Copy)]
+pub struct Recipe(&'static str);
+
+pub struct RecipeInputs {
+    /// The image to add to. Without one, `base` starts from its public base.
+    pub base: Option<Pin>,
+    /// An image with pip, in which an agent is downloaded.
+    pub python: Option<Pin>,
+}
+
+impl Recipe {
+    pub const BASE: Self = Self("base");
+
+    pub fn named(typed: &str) -> Result<Self> {
+        let names =
+            || FILES.iter().filter_map(|(path, _)| path.strip_suffix("/Dockerfile")).filter(|name| *name != "guest");
+        let name = names().find(|name| name.eq_ignore_ascii_case(typed.trim()));
+        name.map(Self)
+            .ok_or_else(|| Error::usage(format!("there is no recipe `{typed}`"), text::suggest(typed, names())))
+    }
+
+    pub fn name(self) -> &'static str {
+        self.0
+    }
+
+    pub fn adds_an_agent(self) -> bool {
+        self.0 != Self::BASE.0
+    }
+}
+
+pub fn add_files(context: &mut Archive, recipe: &str) {
+    for (path, content) in FILES {
+        if let Some(name) = path.strip_prefix(&format!("{recipe}/")).or((*path == "fetch.sh").then_some(path)) {
+            context.file(name, 0o644, *content);
+        }
+    }
+}
+
+impl Engine {
+    pub async fn build_recipe(
+        &self,
+        recipe: Recipe,
+        inputs: RecipeInputs,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Pin> {
+        let mut context = Archive::default();
+        add_files(&mut context, recipe.name());
+        // The engine keeps proxy arguments out of the image's history.
+        let mut arguments: HashMap<_, _> =
+            PROXY_VARIABLES.iter().filter_map(|name| Some((name.to_string(), variable(name)?))).collect();
+        let mut addresses: Vec<_> = arguments.values().cloned().collect();
+        if recipe.adds_an_agent() {
+            let index = python_index().unwrap_or_default();
+            context.file("host-ca.pem", 0o644, host_certificates());
+            context.file("host-index", 0o600, index.as_str());
+            addresses.push(index);
+        }
+        let on_loopback =
+            addresses.iter().any(|address| address.parse().is_ok_and(|url| crate::net::is_loopback(&url)));
+        for (name, pin) in [("BASE", inputs.base), ("PYTHON", inputs.python)] {
+            arguments.extend(pin.map(|pin| (name.to_owned(), pin.to_string())));
+        }
+        self.build(context, arguments, on_loopback, progress).await
+    }
+}
+
+/// The index that the user's own pip is set to, so that a company mirror works.
+fn python_index() -> Option<String> {
+    variable("PIP_INDEX_URL").or_else(|| {
+        // From `/`, so that no `pip.py` in the current directory is imported.
+        let mut pip = Command::new("python3");
+        pip.args(["-m", "pip", "config", "get", "global.index-url"]).current_dir("/").stdin(Stdio::null());
+        let answer = pip.output().ok().filter(|answer| answer.status.success())?;
+        Some(String::from_utf8(answer.stdout).ok()?.trim().to_owned())
+    })
+}
+
+fn host_certificates() -> Vec<u8> {
+    let chosen = ["PIP_CERT", "SSL_CERT_FILE"].into_iter().filter_map(variable);
+    chosen.chain(SYSTEM_BUNDLES.map(String::from)).find_map(|path| std::fs::read(path).ok()).unwrap_or_default()
+}

@@ -1,0 +1,112 @@
+//! The one error type: a stable code, the cause, and the fix.
+
+use std::fmt::{self, Display};
+
+use serde::Serialize;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Written into receipts, so a name never changes. `docs/receipts.md` lists them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    Usage,
+    ConfigInvalid,
+    EngineUnavailable,
+    EngineUnsupported,
+    HardeningDropped,
+    ImageNotPinned,
+    ImageMissing,
+    GuestMissing,
+    KeyMissing,
+    WorkspaceInvalid,
+    NothingPending,
+    Ambiguous,
+    ApplyConflict,
+    ApplyFailed,
+    CommandNotFound,
+    CommandNotExecutable,
+    EngineFailed,
+    GuestFailed,
+    StateFailed,
+    WorkspaceFailed,
+    OutputFailed,
+    Interrupted,
+    RunnerDied,
+}
+
+impl Code {
+    /// A refusal would be repeated if nothing were changed; a failure might not be.
+    pub fn is_refusal(self) -> bool {
+        !matches!(
+            self,
+            Self::ApplyFailed
+                | Self::EngineFailed
+                | Self::GuestFailed
+                | Self::StateFailed
+                | Self::WorkspaceFailed
+                | Self::OutputFailed
+                | Self::Interrupted
+                | Self::RunnerDied
+        )
+    }
+}
+
+/// The message may quote an agent, so it is escaped where it is shown.
+#[derive(Clone, Debug)]
+pub struct Error {
+    pub code: Code,
+    pub message: String,
+    /// Shown beneath the message, one to a line.
+    pub details: Vec<String>,
+    pub fix: Option<String>,
+}
+
+impl Error {
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        Self { code, message: message.into(), details: Vec::new(), fix: None }
+    }
+
+    pub fn usage(message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self::new(Code::Usage, message).fix(fix)
+    }
+
+    pub fn fix(self, fix: impl Into<String>) -> Self {
+        Self { fix: Some(fix.into()), ..self }
+    }
+
+    pub fn details(self, details: impl IntoIterator<Item = String>) -> Self {
+        Self { details: details.into_iter().collect(), ..self }
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+pub trait Context<T> {
+    /// Names the step that failed, and keeps the cause after it.
+    fn context<S: Display>(self, code: Code, step: impl FnOnce() -> S) -> Result<T>;
+}
+
+impl<T, E: std::error::Error> Context<T> for Result<T, E> {
+    fn context<S: Display>(self, code: Code, step: impl FnOnce() -> S) -> Result<T> {
+        self.map_err(|cause| Error::new(code, format!("{}: {}", step(), causes(&cause))))
+    }
+}
+
+/// An error and those beneath it, without the repeats that wrappers add.
+pub fn causes(error: &dyn std::error::Error) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()) {
+        let cause = cause.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}

@@ -1,0 +1,122 @@
+//! Starts the command, signals it, and reaps it and all that it left running.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+
+use crate::channel::{Channel, Direction};
+use crate::sys::{self, Reaped};
+use crate::wire::frame::{STDERR, STDIN, STDOUT, StreamId};
+use crate::wire::message::WORKSPACE;
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const EVERY_OTHER_PROCESS: i32 = -1;
+
+pub struct Running {
+    pid: i32,
+    terminal: Option<File>,
+    status: Option<u8>,
+}
+
+/// The command's three descriptors, and our ends of them.
+pub struct Stdio {
+    theirs: [File; 3],
+    terminal: Option<File>,
+}
+
+impl Stdio {
+    pub fn open(terminal_size: Option<(u16, u16)>, stderr_on_terminal: bool) -> io::Result<(Self, Vec<Channel>)> {
+        let mut ours = Vec::new();
+        let Some(size) = terminal_size else {
+            let [stdin, stdout, stderr] = [STDIN, STDOUT, STDERR].map(|id| pipe(id, &mut ours));
+            return Ok((Self { theirs: [stdin?, stdout?, stderr?], terminal: None }, ours));
+        };
+        let (terminal, theirs) = sys::open_terminal(size)?;
+        ours.push(Channel::new(STDIN, terminal.try_clone()?, Direction::FromHost)?);
+        ours.push(Channel::new(STDOUT, terminal.try_clone()?, Direction::ToHost)?);
+        // Opened either way, so that the host always sees this stream end.
+        let piped_stderr = pipe(STDERR, &mut ours)?;
+        let stderr = if stderr_on_terminal { theirs.try_clone()? } else { piped_stderr };
+        Ok((Self { theirs: [theirs.try_clone()?, theirs, stderr], terminal: Some(terminal) }, ours))
+    }
+}
+
+fn pipe(id: StreamId, ours: &mut Vec<Channel>) -> io::Result<File> {
+    let (reader, writer) = io::pipe()?;
+    sys::enlarge_pipe(&reader);
+    let theirs: std::os::fd::OwnedFd = if id == STDIN {
+        ours.push(Channel::new(id, writer, Direction::FromHost)?);
+        reader.into()
+    } else {
+        ours.push(Channel::new(id, reader, Direction::ToHost)?);
+        writer.into()
+    };
+    Ok(theirs.into())
+}
+
+impl Running {
+    pub fn start(argv: &[Vec<u8>], env: &[(Vec<u8>, Vec<u8>)], stdio: Stdio) -> io::Result<Self> {
+        let (name, arguments) = argv.split_first().ok_or(io::ErrorKind::NotFound)?;
+        let name = OsStr::from_bytes(name);
+        let granted_path = env.iter().rfind(|(key, _)| key == b"PATH");
+        let search = granted_path.map(|(_, value)| OsStr::from_bytes(value).to_owned());
+        let search = search.or_else(|| std::env::var_os("PATH")).unwrap_or(DEFAULT_PATH.into());
+
+        let mut command = Command::new(locate(name, &search)?);
+        command.arg0(name).args(arguments.iter().map(|argument| OsStr::from_bytes(argument)));
+        command.envs(env.iter().map(|(key, value)| (OsStr::from_bytes(key), OsStr::from_bytes(value))));
+        let [stdin, stdout, stderr] = stdio.theirs;
+        command.current_dir(WORKSPACE).stdin(stdin).stdout(stdout).stderr(stderr);
+        sys::detach_on_exec(&mut command, stdio.terminal.is_some());
+        let pid = command.spawn()?.id() as i32;
+        Ok(Self { pid, terminal: stdio.terminal, status: None })
+    }
+
+    /// As from a terminal, a signal that ends programs reaches the whole process group.
+    pub fn signal(&self, number: i32) {
+        let alone = [sys::SIGUSR1, sys::SIGUSR2].contains(&number);
+        sys::signal(if alone { self.pid } else { -self.pid }, number);
+    }
+
+    pub fn resize(&self, size: (u16, u16)) {
+        if let Some(terminal) = &self.terminal {
+            sys::resize_terminal(terminal, size);
+        }
+    }
+
+    pub fn kill_all(&self) {
+        sys::signal(EVERY_OTHER_PROCESS, sys::SIGKILL);
+    }
+
+    /// The command's status, once no process is left that could still change a file.
+    pub fn reap(&mut self) -> Option<u8> {
+        loop {
+            match sys::reap() {
+                Reaped::Child { pid, raw_status } if pid == self.pid => {
+                    let status = ExitStatus::from_raw(raw_status);
+                    self.status = status.code().or(status.signal().map(|n| 128 + n)).map(|s| s as u8);
+                    self.kill_all();
+                }
+                Reaped::Child { .. } => {}
+                Reaped::NoneEnded => return None,
+                Reaped::NoneLeft => return self.status,
+            }
+        }
+    }
+}
+
+/// Unlike `execvp`, this doesn't turn "not found" into "denied" when `PATH` has a closed directory.
+fn locate(name: &OsStr, search: &OsStr) -> io::Result<PathBuf> {
+    if name.as_bytes().contains(&b'/') {
+        return Ok(name.into());
+    }
+    let files = std::env::split_paths(search).map(|dir| Path::new(WORKSPACE).join(dir).join(name));
+    let files: Vec<_> = files.filter(|path| path.is_file()).collect();
+    let executable = |path: &&PathBuf| path.metadata().is_ok_and(|it| it.permissions().mode() & 0o111 != 0);
+    files.iter().find(executable).or(files.first()).cloned().ok_or(io::ErrorKind::NotFound.into())
+}

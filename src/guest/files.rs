@@ -1,0 +1,192 @@
+//! Serves the files stream: writes what the host sends, then lists and reads back what changed.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Metadata, OpenOptions};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, UNIX_EPOCH};
+
+use crate::disk::open_up;
+use crate::sys;
+use crate::wire::codec::Codec;
+use crate::wire::files::{FileKind, FileReply, FileRequest};
+use crate::wire::message::WORKSPACE;
+
+const BUFFER: usize = 64 * 1024;
+const MAX_REQUEST: u64 = 16 << 20;
+
+/// Starts the server on a thread, since file operations block, and returns the socket to it.
+pub fn serve() -> io::Result<UnixStream> {
+    let (ours, theirs) = UnixStream::pair()?;
+    thread::Builder::new().spawn(move || {
+        let mut server = Server {
+            input: BufReader::with_capacity(BUFFER, &theirs),
+            output: BufWriter::with_capacity(BUFFER, &theirs),
+            stamps: Vec::new(),
+            last_change: (0, 0),
+            last_parent: PathBuf::new(),
+        };
+        let Err(error) = server.run();
+        let _ = FileReply::Failed { reason: error.to_string() }.write_to(&mut server.output);
+        let _ = server.output.flush();
+        // The host reads the reply only when it has finished sending.
+        let _ = io::copy(&mut server.input, &mut io::sink());
+    })?;
+    Ok(ours)
+}
+
+struct Server<'a> {
+    input: BufReader<&'a UnixStream>,
+    output: BufWriter<&'a UnixStream>,
+    stamps: Vec<u64>,
+    last_change: (i64, i64),
+    last_parent: PathBuf,
+}
+
+impl Server<'_> {
+    fn run(&mut self) -> io::Result<std::convert::Infallible> {
+        loop {
+            match FileRequest::read_from(&mut self.input, MAX_REQUEST)? {
+                FileRequest::Put { path, kind, size, modified } => {
+                    let path = resolve(&path);
+                    self.put(&path, kind, size, modified).map_err(naming(&path))?;
+                }
+                FileRequest::MakeDirectory { path } => fs::create_dir_all(resolve(&path))?,
+                FileRequest::Sync => self.sync()?,
+                FileRequest::List => self.list()?,
+                FileRequest::Fetch { paths } => {
+                    for path in paths.iter().map(|path| resolve(path)) {
+                        self.fetch(&path).map_err(naming(&path))?;
+                    }
+                }
+            }
+            self.output.flush()?;
+        }
+    }
+
+    fn put(&mut self, path: &Path, kind: FileKind, size: u64, modified: u64) -> io::Result<()> {
+        if let Some(parent) = path.parent().filter(|parent| *parent != self.last_parent) {
+            fs::create_dir_all(parent)?;
+            self.last_parent = parent.to_owned();
+        }
+        let mut content = (&mut self.input).take(size);
+        let metadata = if kind == FileKind::Link {
+            let mut target = Vec::new();
+            content.read_to_end(&mut target)?;
+            symlink(OsStr::from_bytes(&target), path)?;
+            fs::symlink_metadata(path)?
+        } else {
+            let mode = if kind == FileKind::Executable { 0o755 } else { 0o644 };
+            let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
+            copy_buffered(&mut content, &mut file)?;
+            // Build tools compare these times.
+            file.set_modified(UNIX_EPOCH + Duration::from_nanos(modified))?;
+            file.metadata()?
+        };
+        self.last_change = (metadata.ctime(), metadata.ctime_nsec());
+        self.stamps.push(stamp(&metadata));
+        Ok(())
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        // An edit within the clock tick of the copy would leave the stamp as it was.
+        let (seconds, nanoseconds) = self.last_change;
+        let tick_end = if nanoseconds == 0 { (seconds, 999_999_999) } else { self.last_change };
+        for _ in 0..2000 {
+            if sys::file_clock() > tick_end {
+                break;
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+        FileReply::Stamps { stamps: std::mem::take(&mut self.stamps) }.write_to(&mut self.output)
+    }
+
+    fn list(&mut self) -> io::Result<()> {
+        let mut pending = vec![PathBuf::new()];
+        while let Some(relative) = pending.pop() {
+            let dir = Path::new(WORKSPACE).join(&relative);
+            open_up(&dir);
+            let entries = match fs::read_dir(&dir) {
+                Err(error) if error.kind() == io::ErrorKind::InvalidFilename => {
+                    let path = relative.into_os_string().into_vec();
+                    FileReply::Unusable { path }.write_to(&mut self.output)?;
+                    continue;
+                }
+                entries => entries.map_err(naming(&dir))?,
+            };
+            for entry in entries {
+                let entry = entry?;
+                let (path, metadata) = (relative.join(entry.file_name()), entry.metadata()?);
+                if path == Path::new(".git") {
+                    continue;
+                }
+                if metadata.is_dir() {
+                    pending.push(path);
+                    continue;
+                }
+                let path = path.into_os_string().into_vec();
+                let (size, stamp) = (metadata.len(), stamp(&metadata));
+                let reply = match kind_of(&metadata) {
+                    Some(kind) => FileReply::Entry { path, kind, size, stamp },
+                    None => FileReply::Unusable { path },
+                };
+                reply.write_to(&mut self.output)?;
+            }
+        }
+        FileReply::Done.write_to(&mut self.output)
+    }
+
+    fn fetch(&mut self, path: &Path) -> io::Result<()> {
+        if let Ok(target) = fs::read_link(path) {
+            let target = target.as_os_str().as_bytes();
+            FileReply::Content { size: target.len() as u64 }.write_to(&mut self.output)?;
+            return self.output.write_all(target);
+        }
+        open_up(path);
+        let file = File::open(path)?;
+        let size = file.metadata()?.len();
+        FileReply::Content { size }.write_to(&mut self.output)?;
+        copy_buffered(&mut BufReader::with_capacity(BUFFER, file.take(size)), &mut self.output)
+    }
+}
+
+/// `io::copy` would probe both ends with several system calls for every small file.
+fn copy_buffered(from: &mut impl io::BufRead, to: &mut impl Write) -> io::Result<()> {
+    loop {
+        let chunk = from.fill_buf()?;
+        let count = chunk.len();
+        if count == 0 {
+            return Ok(());
+        }
+        to.write_all(chunk)?;
+        from.consume(count);
+    }
+}
+
+fn resolve(path: &[u8]) -> PathBuf {
+    Path::new(WORKSPACE).join(OsStr::from_bytes(path))
+}
+
+fn naming(path: &Path) -> impl Fn(io::Error) -> io::Error {
+    move |error| io::Error::other(format!("{}: {error}", path.display()))
+}
+
+fn kind_of(metadata: &Metadata) -> Option<FileKind> {
+    if metadata.is_symlink() {
+        return Some(FileKind::Link);
+    }
+    let kind = if metadata.mode() & 0o100 == 0 { FileKind::File } else { FileKind::Executable };
+    metadata.is_file().then_some(kind)
+}
+
+/// Built on the change time, which no unprivileged process can set.
+fn stamp(metadata: &Metadata) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (metadata.ino(), metadata.ctime(), metadata.ctime_nsec(), metadata.len()).hash(&mut hasher);
+    hasher.finish()
+}

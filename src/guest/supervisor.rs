@@ -1,0 +1,213 @@
+//! The guest's one loop: the wire, the command and every stream, on a single thread.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, SocketAddrV4, TcpListener};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use crate::channel::{Channel, Direction, Outbox, is_transient};
+use crate::command::{Running, Stdio};
+use crate::disk::DiskWatch;
+use crate::sys::{self, PollFd};
+use crate::wire::codec::Codec;
+use crate::wire::frame::{self, Decoder, Frame, MAX_CONNECTIONS, MAX_DATA, StreamId};
+use crate::wire::message::{GuestMessage, HostMessage};
+use crate::{files, surroundings};
+
+/// A host this silent is gone, even if the engine has not closed the pipe.
+const HOST_SILENCE: Duration = Duration::from_secs(20);
+const TICK: Duration = Duration::from_millis(100);
+const WINDOW_POOL: u32 = 2 << 20;
+/// Room for the longest command line that Linux can start.
+const MAX_HOST_MESSAGE: usize = 8 << 20;
+
+struct Supervisor {
+    outbox: Outbox,
+    channels: BTreeMap<StreamId, Channel>,
+    listeners: Vec<TcpListener>,
+    next_connection: StreamId,
+    command: Option<Running>,
+    disk: Option<DiskWatch>,
+}
+
+/// Returns when the wire closes. The kernel then kills every other process in the container.
+pub fn run() -> io::Result<()> {
+    // Outside a container of its own, ending "every other process" would end the user's.
+    if std::process::id() != 1 {
+        return Err(io::Error::other("the guest must be the container's first process"));
+    }
+    sys::become_non_dumpable()?;
+    sys::raise_descriptor_limit(4 * MAX_CONNECTIONS as u64);
+    let mut child_exits = sys::child_exits()?;
+    let mut input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    for pipe in [&input, &output] {
+        sys::set_nonblocking(pipe)?;
+        sys::enlarge_pipe(pipe);
+    }
+
+    let mut guest = Supervisor {
+        outbox: Outbox { bytes: Vec::new(), window_pool: WINDOW_POOL },
+        channels: BTreeMap::new(),
+        listeners: Vec::new(),
+        next_connection: frame::FIRST_CONNECTION,
+        command: None,
+        disk: None,
+    };
+    let mut decoder = Decoder::new(MAX_HOST_MESSAGE);
+    let mut scratch = vec![0; MAX_DATA];
+    let mut last_heard = Instant::now();
+    let mut round = 0;
+    loop {
+        let unsent = if guest.outbox.bytes.is_empty() { 0 } else { sys::WRITABLE };
+        let mut fds = vec![
+            PollFd::new(&input, sys::READABLE),
+            PollFd::new(&child_exits, sys::READABLE),
+            PollFd::new(&output, unsent),
+        ];
+        guest.add_interests(&mut fds);
+        sys::poll(&mut fds, TICK)?;
+
+        round += 1;
+        guest.serve_ready(&fds[3..], round, &mut scratch)?;
+        if fds[0].is_ready() {
+            match input.read(&mut scratch) {
+                Ok(count) if count > 0 => decoder.push(&scratch[..count]),
+                Err(error) if is_transient(&error) => {}
+                _ => return Ok(()),
+            }
+            last_heard = Instant::now();
+            while let Some(frame) = decoder.next_frame()? {
+                guest.receive(frame)?;
+            }
+        } else if last_heard.elapsed() > HOST_SILENCE {
+            return Err(io::Error::other("the runner was silent for too long"));
+        }
+        if fds[1].is_ready() {
+            let _ = child_exits.read(&mut scratch);
+            guest.reap();
+        }
+        if let Some(bytes) = guest.disk.as_ref().and_then(DiskWatch::news) {
+            guest.say(&GuestMessage::DiskUsed { bytes });
+        }
+        guest.channels.retain(|_, channel| !channel.finish(&mut guest.outbox));
+        if !guest.outbox.bytes.is_empty() {
+            match output.write(&guest.outbox.bytes) {
+                Ok(count) => drop(guest.outbox.bytes.drain(..count)),
+                Err(error) if is_transient(&error) => {}
+                Err(_) => return Ok(()),
+            }
+        }
+    }
+}
+
+impl Supervisor {
+    fn say(&mut self, message: &GuestMessage) {
+        self.outbox.queue(Frame::Message(&message.to_bytes()));
+    }
+
+    fn can_accept(&self) -> bool {
+        self.channels.len() < MAX_CONNECTIONS + frame::FILES as usize
+    }
+
+    fn add_interests(&self, fds: &mut Vec<PollFd>) {
+        let accept = if self.can_accept() { sys::READABLE } else { 0 };
+        fds.extend(self.channels.values().map(|channel| channel.interest(&self.outbox)));
+        fds.extend(self.listeners.iter().map(|listener| PollFd::new(listener, accept)));
+    }
+
+    fn serve_ready(&mut self, fds: &[PollFd], round: usize, scratch: &mut [u8]) -> io::Result<()> {
+        let (channel_fds, listener_fds) = fds.split_at(self.channels.len());
+        let channels = self.channels.values_mut().zip(channel_fds);
+        let mut ready: Vec<_> = channels.filter(|(_, fd)| fd.is_ready()).collect();
+        // The outbox may fill part-way, so a different channel goes first each round.
+        let first = round.checked_rem(ready.len()).unwrap_or(0);
+        ready.rotate_left(first);
+        ready.into_iter().for_each(|(channel, _)| channel.pump(scratch, &mut self.outbox));
+
+        for (index, _) in listener_fds.iter().enumerate().filter(|(_, fd)| fd.is_ready()) {
+            self.accept(index)?;
+        }
+        Ok(())
+    }
+
+    fn accept(&mut self, listener: usize) -> io::Result<()> {
+        while self.can_accept()
+            && let Ok((socket, _)) = self.listeners[listener].accept()
+        {
+            let Ok(SocketAddr::V4(address)) = socket.local_addr() else { continue };
+            let _ = socket.set_nodelay(true);
+            let id = self.next_connection;
+            self.next_connection += 1;
+            self.channels.insert(id, Channel::new(id, socket, Direction::Both)?);
+            self.outbox.queue(Frame::Open(id, address));
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, frame: Frame<'_>) -> io::Result<()> {
+        match frame {
+            Frame::Message(mut bytes) => self.obey(HostMessage::decode(&mut bytes)?),
+            Frame::Open(..) => Ok(()),
+            Frame::Data(id, _) | Frame::Credit(id, _) | Frame::End(id) | Frame::Close(id) => {
+                let channel = self.channels.get_mut(&id);
+                channel.map_or(Ok(()), |channel| channel.receive(frame, &mut self.outbox))
+            }
+        }
+    }
+
+    fn obey(&mut self, message: HostMessage) -> io::Result<()> {
+        match (message, &self.command) {
+            (HostMessage::Hello, _) => {
+                self.say(&GuestMessage::Ready { interfaces: surroundings::interfaces_up()? });
+                self.adopt(Channel::new(frame::FILES, files::serve()?, Direction::Both)?);
+            }
+            (HostMessage::Start { argv, env, listen, terminal, stderr_on_terminal, disk_limit }, None) => {
+                listen.into_iter().try_for_each(|address| self.listen(address))?;
+                self.disk = Some(DiskWatch::start(disk_limit)?);
+                let (stdio, channels) = Stdio::open(terminal, stderr_on_terminal)?;
+                let report = match Running::start(&argv, &env, stdio) {
+                    Ok(command) => {
+                        self.command = Some(command);
+                        GuestMessage::Started
+                    }
+                    Err(error) => GuestMessage::NotStarted {
+                        found: error.kind() != io::ErrorKind::NotFound,
+                        reason: error.to_string(),
+                    },
+                };
+                self.say(&report);
+                channels.into_iter().for_each(|channel| self.adopt(channel));
+            }
+            (HostMessage::Signal { number }, Some(command)) => command.signal(number.into()),
+            (HostMessage::Resize { size }, Some(command)) => command.resize(size),
+            (HostMessage::Kill, Some(command)) => command.kill_all(),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self, channel: Channel) {
+        self.channels.insert(channel.id(), channel.widened(&mut self.outbox));
+    }
+
+    fn listen(&mut self, address: SocketAddrV4) -> io::Result<()> {
+        let listener = TcpListener::bind(address)
+            .map_err(|error| io::Error::other(format!("cannot listen on {address}: {error}")))?;
+        listener.set_nonblocking(true)?;
+        sys::deepen_backlog(&listener);
+        self.listeners.push(listener);
+        Ok(())
+    }
+
+    fn reap(&mut self) {
+        if let Some(status) = self.command.as_mut().and_then(Running::reap) {
+            self.command = None;
+            self.disk = None;
+            let (peak_memory, oom_kills) = (surroundings::peak_memory(), surroundings::oom_kills());
+            self.say(&GuestMessage::Exited { status, peak_memory, oom_kills });
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! Runs an AI agent, a tool or any command in a sealed container, and stands between it and
+//! everything else. `docs/architecture.md` describes the parts.
+
+mod broker;
+mod cli;
+mod engine;
+mod error;
+mod net;
+mod policy;
+mod state;
+#[cfg(test)]
+mod testing;
+mod text;
+mod turn;
+mod wire;
+mod workspace;
+
+pub use cli::main;

@@ -1,0 +1,82 @@
+//! Keeps a secret out of a reply that echoes it, without holding the reply back.
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt};
+use memchr::memmem::Finder;
+
+/// Shorter values, such as `ollama`, are words that a reply may well contain.
+const SHORTEST_MASKED: usize = 8;
+
+/// Overwrites secrets with `*`. Lengths are kept, so framing and `Content-Length` stay right.
+#[derive(Clone, Default)]
+pub struct Mask {
+    secrets: Vec<Finder<'static>>,
+}
+
+impl Mask {
+    pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Self {
+        let secrets = secrets.into_iter().filter(|secret| secret.len() >= SHORTEST_MASKED);
+        Self { secrets: secrets.map(|secret| Finder::new(secret).into_owned()).collect() }
+    }
+
+    pub fn apply(&self, bytes: &mut [u8]) {
+        for secret in &self.secrets {
+            let mut from = 0;
+            while let Some(found) = secret.find(&bytes[from..]) {
+                let end = from + found + secret.needle().len();
+                bytes[from + found..end].fill(b'*');
+                from = end;
+            }
+        }
+    }
+
+    /// The length of the longest ending of `bytes` that a secret starts with.
+    fn undecided(&self, bytes: &[u8]) -> usize {
+        let overlap = |secret: &[u8]| (1..secret.len()).rev().find(|length| bytes.ends_with(&secret[..*length]));
+        self.secrets.iter().filter_map(|secret| overlap(secret.needle())).max().unwrap_or(0)
+    }
+
+    /// Masks a stream. Only an ending that could be the start of a secret waits for the next chunk.
+    pub fn stream<E>(
+        self,
+        chunks: impl Stream<Item = Result<Bytes, E>> + Unpin,
+    ) -> impl Stream<Item = Result<Bytes, E>> {
+        futures::stream::unfold(Some((self, chunks, Vec::new())), |state| async {
+            let (mask, mut chunks, mut held) = state?;
+            match chunks.next().await {
+                Some(Ok(chunk)) => {
+                    held.extend_from_slice(&chunk);
+                    mask.apply(&mut held);
+                    let rest = held.split_off(held.len() - mask.undecided(&held));
+                    Some((Ok(held.into()), Some((mask, chunks, rest))))
+                }
+                Some(Err(error)) => Some((Err(error), None)),
+                None => (!held.is_empty()).then(|| (Ok(held.into()), None)),
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn masked(chunks: Vec<&[u8]>) -> Vec<Bytes> {
+        let chunks = chunks.into_iter().map(|chunk| Ok::<_, ()>(Bytes::copy_from_slice(chunk)));
+        let stream = Mask::new(["sk-sk-secret"]).stream(futures::stream::iter(chunks));
+        futures::executor::block_on(stream.map(Result::unwrap).collect())
+    }
+
+    #[test]
+    fn a_secret_is_masked_wherever_the_chunks_fall() {
+        let reply = b"sk-sk-sk-secret, sk-sk-secret, sk-s";
+        for size in 1..=reply.len() {
+            assert_eq!(masked(reply.chunks(size).collect()).concat(), b"sk-************, ************, sk-s");
+        }
+    }
+
+    #[test]
+    fn a_whole_event_is_not_held_back() {
+        assert_eq!(masked(vec![b"data: asks\n\n", b"next"])[0], "data: asks\n\n");
+    }
+}

@@ -1,0 +1,41 @@
+//! What everything that goes out from the host shares.
+
+pub mod mask;
+
+use std::time::Duration;
+
+use crate::error::{Code, Context, Result};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A client that follows no redirect, since a key in a header would follow too, and that has no
+/// total time-out, since a model may think for many minutes.
+pub fn http_client(base: &url::Url) -> Result<reqwest::Client> {
+    #[expect(deprecated, reason = "the other provider needs CMake and a far longer build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let mut builder = reqwest::Client::builder()
+        .redirect(reqwest::redirect::Policy::none())
+        .retry(reqwest::retry::never())
+        .connect_timeout(CONNECT_TIMEOUT)
+        .tcp_keepalive(Duration::from_secs(30));
+    if is_loopback(base) {
+        builder = builder.no_proxy();
+    }
+    if base.scheme() == "http" {
+        // Loading the system's certificates is slow, and fails where there are none.
+        builder = builder.tls_certs_only([]);
+    }
+    builder
+        .build()
+        .context(Code::ConfigInvalid, || "cannot set up TLS")
+        .map_err(|error| error.fix("install your system's CA certificates, or point SSL_CERT_FILE at a PEM bundle"))
+}
+
+pub fn is_loopback(url: &url::Url) -> bool {
+    match url.host() {
+        Some(url::Host::Domain(name)) => name == "localhost",
+        Some(url::Host::Ipv4(address)) => address.is_loopback(),
+        Some(url::Host::Ipv6(address)) => address.is_loopback(),
+        None => false,
+    }
+}

@@ -1,0 +1,144 @@
+//! The audit log: one JSON line for each decision, in the layout that the Python SDK reads.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::{State, files, switched_on};
+use crate::error::{Code, Context, Result};
+use crate::policy::Name;
+
+const FILE: &str = "audit.jsonl";
+const ROTATE_ABOVE: u64 = 10 << 20;
+const OLD_FILES_KEPT: u32 = 5;
+
+pub struct Record<'a, D> {
+    pub event: &'static str,
+    pub turn: &'a Name,
+    pub allowed: bool,
+    pub reason: String,
+    /// Further fields. Never a secret, a prompt, a reply or a command's arguments.
+    pub details: D,
+}
+
+#[derive(Serialize)]
+struct Line<'a, D> {
+    ts: String,
+    event: &'a str,
+    slug: &'a str,
+    tool_name: Option<&'a str>,
+    action: &'a str,
+    source: &'a str,
+    reason: &'a str,
+    trust: &'a str,
+    env: String,
+    request_id: &'a Name,
+    version: u32,
+    #[serde(flatten)]
+    details: &'a D,
+}
+
+/// Lets a turn be refused before it runs, if it could not be recorded afterwards.
+pub fn check_writable(state: &State) -> Result<()> {
+    let path = state.root().join(FILE);
+    open(&path).map(drop).context(Code::StateFailed, || format!("cannot write the audit log `{}`", path.display()))
+}
+
+pub fn append<D: Serialize>(state: &State, record: &Record<'_, D>) -> Result<()> {
+    let _lock = state.lock("audit")?;
+    let line = Line {
+        ts: jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S.%6f+00:00").to_string(),
+        event: record.event,
+        slug: "",
+        tool_name: None,
+        action: if record.allowed { "allow" } else { "deny" },
+        source: "agentnode",
+        reason: &record.reason,
+        trust: "unknown",
+        env: environment(),
+        request_id: record.turn,
+        version: 1,
+        details: &record.details,
+    };
+    let path = state.root().join(FILE);
+    write_line(&path, &line).context(Code::StateFailed, || format!("cannot write the audit log `{}`", path.display()))
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    files::private_options().read(true).append(true).create(true).open(path)
+}
+
+fn write_line(path: &Path, line: &impl Serialize) -> io::Result<()> {
+    if fs::metadata(path).is_ok_and(|metadata| metadata.len() > ROTATE_ABOVE) {
+        rotate(path)?;
+    }
+    let mut file = open(path)?;
+    let metadata = file.metadata()?;
+    if metadata.is_file() && metadata.permissions().mode() & 0o077 != 0 {
+        let _ = file.set_permissions(fs::Permissions::from_mode(0o600));
+    }
+    // A line cut short by a full disk must not swallow this one.
+    let mut last = [b'\n'];
+    if let Some(offset) = metadata.len().checked_sub(1) {
+        file.read_exact_at(&mut last, offset)?;
+    }
+    let mut bytes = if last == [b'\n'] { Vec::new() } else { vec![b'\n'] };
+    serde_json::to_writer(&mut bytes, line)?;
+    bytes.push(b'\n');
+    file.write_all(&bytes)
+}
+
+fn rotate(path: &Path) -> io::Result<()> {
+    let numbered = |number: u32| path.with_added_extension(number.to_string());
+    for number in (1..OLD_FILES_KEPT).rev().filter(|number| numbered(*number).exists()) {
+        fs::rename(numbered(number), numbered(number + 1))?;
+    }
+    fs::rename(path, numbered(1))
+}
+
+/// The SDK's summary of where a decision was made, such as `linux/user/no_ci/no_secrets`.
+fn environment() -> String {
+    const SECRET_PREFIXES: [&str; 8] =
+        ["AWS_", "OPENAI_", "STRIPE_", "GCP_", "AZURE_", "ANTHROPIC_", "DATABASE_URL", "SECRET"];
+    let user = if rustix::process::geteuid().is_root() { "root" } else { "user" };
+    let ci = if switched_on("CI") { "ci" } else { "no_ci" };
+    let has_secrets = std::env::vars_os()
+        .any(|(name, _)| SECRET_PREFIXES.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())));
+    format!("{}/{user}/{ci}/{}", std::env::consts::OS, if has_secrets { "secrets" } else { "no_secrets" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record_one(state: &State) {
+        let record =
+            Record { event: "turn", turn: &Name::random(), allowed: true, reason: "x".repeat(9000), details: () };
+        append(state, &record).unwrap();
+    }
+
+    #[test]
+    fn lines_stay_whole_across_writers_and_after_a_torn_one() {
+        let scratch = tempfile::tempdir().unwrap();
+        let state = State::open(scratch.path()).unwrap();
+        fs::write(scratch.path().join(FILE), "{\"torn").unwrap();
+        std::thread::scope(|scope| (0..16).for_each(|_| drop(scope.spawn(|| record_one(&state)))));
+        let log = fs::read_to_string(scratch.path().join(FILE)).unwrap();
+        let whole = log.lines().filter(|line| serde_json::from_str::<serde_json::Value>(line).is_ok());
+        assert_eq!(whole.count(), 16);
+    }
+
+    #[test]
+    fn a_full_log_is_rotated() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (state, path) = (State::open(scratch.path()).unwrap(), scratch.path().join(FILE));
+        File::create(&path).unwrap().set_len(ROTATE_ABOVE + 1).unwrap();
+        fs::write(scratch.path().join("audit.jsonl.1"), "older").unwrap();
+        record_one(&state);
+        assert_eq!(fs::read_to_string(&path).unwrap().lines().count(), 1);
+        assert_eq!(fs::read_to_string(scratch.path().join("audit.jsonl.2")).unwrap(), "older");
+    }
+}

@@ -1,0 +1,98 @@
+//! Reading and writing stored files: private, whole or not at all, and versioned.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tempfile::NamedTempFile;
+
+use crate::error::{Code, Context, Error, Result};
+use crate::text;
+
+/// The largest file of settings that is read.
+const MAX_SETTINGS: u64 = 1 << 20;
+
+pub fn create_private_dir(dir: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)
+}
+
+pub fn private_options() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.mode(0o600);
+    options
+}
+
+fn staged(path: &Path, content: &[u8]) -> io::Result<NamedTempFile> {
+    let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let mut file = NamedTempFile::new_in(dir)?;
+    file.write_all(content)?;
+    file.as_file().sync_data()?;
+    Ok(file)
+}
+
+pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
+    staged(path, content)?.persist(path).map(drop).map_err(|failure| failure.error)
+}
+
+/// Fails if the file exists.
+pub fn create_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
+    staged(path, content)?.persist_noclobber(path).map(drop).map_err(|failure| failure.error)
+}
+
+pub fn pretty_json(value: &impl Serialize) -> Vec<u8> {
+    // Our types have string keys and no fallible serialisers.
+    let mut json = serde_json::to_vec_pretty(value).unwrap_or_default();
+    json.push(b'\n');
+    json
+}
+
+pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    write_atomically(path, &pretty_json(value))
+        .context(Code::StateFailed, || format!("cannot write `{}`", path.display()))
+}
+
+/// Reads a file that a person may have edited. `None` if it doesn't exist.
+pub fn read_text(path: &Path) -> Result<Option<String>> {
+    let invalid =
+        |cause: &str, fix: &str| Error::new(Code::ConfigInvalid, format!("`{}` {cause}", path.display())).fix(fix);
+    let mut bytes = Vec::new();
+    match File::open(path).and_then(|file| file.take(MAX_SETTINGS + 1).read_to_end(&mut bytes)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(invalid(&format!("can't be read: {error}"), "check that it is a file, and its permissions")),
+        Ok(size) if size as u64 > MAX_SETTINGS => {
+            Err(invalid("is larger than 1 MiB", "check that it is the right file"))
+        }
+        Ok(_) => text::decode(&bytes).map(Some).ok_or_else(|| invalid("is not UTF-8 text", "save it as UTF-8")),
+    }
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path, version: u32) -> Result<Option<T>> {
+    read_text(path)?.map(|json| parse_versioned(&json, path, version)).transpose()
+}
+
+/// Parses a JSON object, unless its `version` is later than ours.
+pub fn parse_versioned<T: DeserializeOwned>(json: &str, path: &Path, version: u32) -> Result<T> {
+    #[derive(serde::Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+    let damaged = |cause: serde_json::Error| {
+        Error::new(Code::ConfigInvalid, format!("`{}` is not valid: {cause}", path.display()))
+            .fix("correct it, or move it away")
+    };
+    let found = serde_json::from_str::<Versioned>(json).map_err(damaged)?.version;
+    if found > version {
+        let cause = format!("`{}` is in format {found}, and this agentnode reads up to {version}", path.display());
+        return Err(Error::new(Code::ConfigInvalid, cause).fix("upgrade agentnode"));
+    }
+    serde_json::from_str(json).map_err(damaged)
+}
+
+/// The entries of a directory whose names are valid, and none if it doesn't exist.
+pub fn names_in(dir: &Path) -> Vec<crate::policy::Name> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter_map(|entry| crate::policy::Name::parse(entry.file_name().to_str()?).ok()).collect()
+}

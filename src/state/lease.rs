@@ -1,0 +1,100 @@
+//! Tells a live turn from one whose runner died.
+//!
+//! A runner holds a lock on `live/<turn>` from before it makes anything until it has cleaned up.
+//! The kernel frees the lock however the runner ends, so a file that can be locked is an orphan's.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use super::{State, files};
+use crate::error::{Code, Context, Result};
+use crate::policy::Name;
+
+const DIR: &str = "live";
+
+pub struct Lease {
+    pub turn: Name,
+    path: PathBuf,
+    file: File,
+}
+
+impl Lease {
+    /// `None` if the name is taken. `note` is left for whoever finds the lease abandoned.
+    pub fn take(state: &State, turn: &Name, note: &[u8]) -> Result<Option<Self>> {
+        let dir = state.dir(DIR)?;
+        let path = dir.join(turn.as_str());
+        let take = || {
+            // Locked before it has its name, so that it is never seen unlocked.
+            let mut file = tempfile::NamedTempFile::new_in(&dir)?;
+            file.as_file().lock()?;
+            file.write_all(note)?;
+            match file.persist_noclobber(&path) {
+                Ok(file) => Ok(Some(Self { turn: turn.clone(), path: path.clone(), file })),
+                Err(failure) if failure.error.kind() == io::ErrorKind::AlreadyExists => Ok(None),
+                Err(failure) => Err(failure.error),
+            }
+        };
+        take().context(Code::StateFailed, || format!("cannot write `{}`", path.display()))
+    }
+
+    /// Takes over the leases whose runners died.
+    pub fn abandoned(state: &State) -> Vec<Self> {
+        let dir = state.root().join(DIR);
+        let take_over = |turn: Name| {
+            let path = dir.join(turn.as_str());
+            let file = File::open(&path).ok()?;
+            file.try_lock().ok()?;
+            // Its runner may have released it between the open and the lock.
+            (file.metadata().ok()?.nlink() > 0).then_some(Self { turn, path, file })
+        };
+        files::names_in(&dir).into_iter().filter_map(take_over).collect()
+    }
+
+    pub fn exists(state: &State, turn: &Name) -> bool {
+        state.root().join(DIR).join(turn.as_str()).exists()
+    }
+
+    pub fn note(&self) -> Vec<u8> {
+        let mut note = Vec::new();
+        let _ = (&self.file).read_to_end(&mut note);
+        note
+    }
+
+    /// Marks that a request which makes something is about to go to the engine.
+    pub fn touch(&self) {
+        let _ = self.file.set_modified(SystemTime::now());
+    }
+
+    pub fn since_touched(&self) -> Duration {
+        let touched = self.file.metadata().and_then(|metadata| metadata.modified());
+        touched.ok().and_then(|touched| touched.elapsed().ok()).unwrap_or_default()
+    }
+
+    /// Says that nothing is left to clean up. Merely dropping a lease abandons it.
+    pub fn release(self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_lease_that_nobody_holds_is_abandoned() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (state, turn) = (State::open(scratch.path()).unwrap(), Name::random());
+        let lease = Lease::take(&state, &turn, b"note").unwrap().unwrap();
+        assert!(Lease::take(&state, &turn, b"").unwrap().is_none());
+        assert!(Lease::abandoned(&state).is_empty());
+
+        lease.file.unlock().unwrap();
+        let found = Lease::abandoned(&state).pop().unwrap();
+        assert_eq!(found.note(), b"note");
+        found.release();
+        assert!(!Lease::exists(&state, &turn));
+    }
+}

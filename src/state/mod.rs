@@ -1,0 +1,128 @@
+//! The state directory, which several runs share. `docs/state.md` lists what is in it.
+
+pub mod audit;
+pub mod files;
+pub mod lease;
+pub mod pins;
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+
+use crate::error::{Code, Context, Error, Result};
+use crate::policy::Name;
+
+#[derive(Clone, Debug)]
+pub struct State {
+    root: PathBuf,
+    owner: String,
+}
+
+/// A variable of the host. Empty means unset.
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// A variable that is set to anything but a spelling of "no".
+pub fn switched_on(name: &str) -> bool {
+    variable(name).is_some_and(|value| !["0", "false", "no", "off"].contains(&value.to_lowercase().as_str()))
+}
+
+impl State {
+    pub fn from_environment() -> Result<Self> {
+        let chosen = std::env::var_os("AGENTNODE_CONFIG").filter(|path| !path.is_empty());
+        match chosen.map(PathBuf::from) {
+            // The Python SDK also takes the path of its config file.
+            Some(file) if file.extension().is_some_and(|it| it == "json") && !file.is_dir() => {
+                Self::open(&Path::new(".").join(file).with_file_name(""))
+            }
+            Some(dir) => Self::open(&dir),
+            None => {
+                let home = std::env::home_dir().ok_or_else(|| {
+                    Error::new(Code::StateFailed, "there is no home directory")
+                        .fix("set AGENTNODE_CONFIG to a directory")
+                })?;
+                let state = Self::open(&home.join(".agentnode"))?;
+                // The Python SDK leaves it readable by all.
+                let _ = fs::set_permissions(&state.root, fs::Permissions::from_mode(0o700));
+                Ok(state)
+            }
+        }
+    }
+
+    pub fn open(dir: &Path) -> Result<Self> {
+        let open = || {
+            files::create_private_dir(dir)?;
+            let root = dir.canonicalize()?;
+            Ok::<_, std::io::Error>(Self { owner: owner_of(&root)?, root })
+        };
+        open()
+            .context(Code::StateFailed, || format!("cannot use the state directory `{}`", dir.display()))
+            .map_err(|error| error.fix("set AGENTNODE_CONFIG to a directory that you can write to"))
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// The value of the `agentnode.owner` label.
+    pub fn owner(&self) -> &str {
+        &self.owner
+    }
+
+    /// A directory inside the state directory, made if need be.
+    pub fn dir(&self, relative: impl AsRef<Path>) -> Result<PathBuf> {
+        let dir = self.root.join(relative);
+        files::create_private_dir(&dir).context(Code::StateFailed, || format!("cannot create `{}`", dir.display()))?;
+        Ok(dir)
+    }
+
+    pub fn receipt_path(&self, turn: &Name) -> PathBuf {
+        self.root.join("receipts").join(format!("{turn}.json"))
+    }
+
+    /// Waits for a lock that other runs respect. It is held until the file is dropped.
+    pub fn lock(&self, name: &str) -> Result<fs::File> {
+        let path = self.dir("locks")?.join(name);
+        let file = files::private_options().write(true).create(true).open(&path);
+        file.and_then(|file| file.lock().map(|()| file))
+            .context(Code::StateFailed, || format!("cannot lock `{}`", path.display()))
+    }
+}
+
+fn owner_of(root: &Path) -> std::io::Result<String> {
+    let path = root.join("owner");
+    if !path.exists() {
+        // Losing this race is fine: the winner's file is read.
+        if let Err(error) = files::create_atomically(&path, Name::random().as_str().as_bytes())
+            && !path.exists()
+        {
+            return Err(error);
+        }
+    }
+    // With the place mixed in, a copy of the directory can't clean up the original's containers.
+    let mut hash = Sha256::new();
+    hash.update(fs::read(&path)?);
+    hash.update(root.as_os_str().as_encoded_bytes());
+    hash.update(fs::metadata(&path)?.ino().to_be_bytes());
+    Ok(hex::encode(&hash.finalize()[..8]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_directory_keeps_its_owner_and_a_copy_gets_another() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (first, copy) = (scratch.path().join("a"), scratch.path().join("b"));
+        let owner = State::open(&first).unwrap().owner;
+        assert_eq!(State::open(&first).unwrap().owner, owner);
+        assert_eq!(fs::metadata(&first).unwrap().mode() & 0o777, 0o700);
+        fs::create_dir(&copy).unwrap();
+        fs::copy(first.join("owner"), copy.join("owner")).unwrap();
+        assert_ne!(State::open(&copy).unwrap().owner, owner);
+    }
+}

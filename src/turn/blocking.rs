@@ -1,0 +1,52 @@
+//! Lets ordinary blocking code, on a thread of its own, talk over a stream of the wire.
+
+use std::io;
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::runtime::Handle;
+use tokio::time::Instant;
+
+use crate::error::{Code, Context, Result};
+use crate::wire::link::Stream;
+
+/// A guest that stalls, or trickles, can't hold the runner for longer than these.
+const IDLE: Duration = Duration::from_secs(120);
+const TOTAL: Duration = Duration::from_secs(3600);
+
+pub async fn run<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.context(Code::WorkspaceFailed, || "an internal task failed")?
+}
+
+pub struct BlockingStream {
+    pub stream: Stream,
+    runtime: Handle,
+    deadline: Instant,
+}
+
+impl BlockingStream {
+    pub fn new(stream: Stream) -> Self {
+        Self { stream, runtime: Handle::current(), deadline: Instant::now() + TOTAL }
+    }
+}
+
+fn wait(runtime: &Handle, deadline: Instant, step: impl Future<Output = io::Result<usize>>) -> io::Result<usize> {
+    let limited = async { tokio::time::timeout_at(deadline.min(Instant::now() + IDLE), step).await };
+    runtime.block_on(limited).map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the container took too long"))?
+}
+
+impl io::Read for BlockingStream {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        wait(&self.runtime, self.deadline, self.stream.read(buffer))
+    }
+}
+
+impl io::Write for BlockingStream {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        wait(&self.runtime, self.deadline, self.stream.write(data))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

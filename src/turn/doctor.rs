@@ -1,0 +1,118 @@
+//! Checks each thing that a turn needs, and then proves the isolation with a real one.
+
+use std::collections::HashMap;
+
+use serde::Serialize;
+
+use super::images;
+use crate::broker::Upstream;
+use crate::engine::{Endpoint, Engine, GUEST_PATH, has_guest_for};
+use crate::error::{Code, Error, Result};
+use crate::policy::{ImageChoice, Policy, Provider};
+use crate::state::{State, variable};
+
+/// The names and the layout are those of the Python SDK's `sandbox doctor --json`.
+#[derive(Serialize)]
+pub struct Check {
+    pub check: &'static str,
+    /// `None` is worth knowing, and stands in no turn's way by itself.
+    pub ok: Option<bool>,
+    pub detail: String,
+    pub fix: Option<String>,
+}
+
+#[derive(Default)]
+struct Checks(Vec<Check>);
+
+impl Checks {
+    fn add<T>(&mut self, check: &'static str, result: Result<T>, detail: impl FnOnce(&T) -> String) -> Option<T> {
+        self.0.push(match &result {
+            Ok(value) => Check { check, ok: Some(true), detail: detail(value), fix: None },
+            Err(error) => Check { check, ok: Some(false), detail: error.message.clone(), fix: error.fix.clone() },
+        });
+        result.ok()
+    }
+
+    /// `None` if anything failed. A check that depends on a failed one is left out.
+    async fn engine_and_image(&mut self, state: &State, image: &ImageChoice) -> Option<()> {
+        let endpoint = Endpoint::resolve().and_then(|endpoint| endpoint.check_present().map(|()| endpoint));
+        let endpoint = self.add("runtime", endpoint, |endpoint| format!("Docker at {}", endpoint.url()))?;
+        self.add("permission", endpoint.check_permission(), |()| "this user may use it".into())?;
+        let answered = async {
+            let engine = Engine::connect(state)?;
+            engine.info().await.map(|info| (engine, info))
+        };
+        let (engine, info) = self.add("daemon", answered.await, |_| "it answers".into())?;
+        let passed = [
+            self.add("engine", info.check_linux(), |()| {
+                format!("Linux containers on {}, {} CPUs", info.architecture, info.cpus)
+            }),
+            self.add("version", info.check_version(), |()| info.version.clone()),
+            self.add("limits", info.check_limits(), |()| "memory, swap and processes can be limited".into()),
+            self.add("seccomp", info.check_seccomp(), |()| "the engine's filter applies".into()),
+            self.add("image", images::find(state, &engine, image).await, |(pin, _)| pin.to_string()).map(drop),
+            self.add("guest", has_guest_for(state, &info.architecture), |()| {
+                format!("static, for {}", info.architecture)
+            }),
+        ];
+        passed.into_iter().collect()
+    }
+
+    fn keys(&mut self) {
+        let (set, unset): (Vec<_>, Vec<_>) =
+            Provider::all().iter().partition(|provider| variable(&provider.key_env).is_some());
+        if set.is_empty() {
+            let names: Vec<_> = unset.iter().map(|provider| provider.key_env.as_str()).collect();
+            let fix = format!("to run an agent, set {}", names.join(" or "));
+            return self.0.push(Check {
+                check: "key",
+                ok: None,
+                detail: "no provider has a key".into(),
+                fix: Some(fix),
+            });
+        }
+        let usable = set.iter().map(|provider| Upstream::from_environment(provider).map(|_| provider.key_env.as_str()));
+        self.add("key", usable.collect::<Result<Vec<_>>>(), |names| {
+            format!("{} (stays on the host)", names.join(", "))
+        });
+    }
+}
+
+pub async fn examine(state: &State, image: ImageChoice) -> Vec<Check> {
+    let mut checks = Checks::default();
+    let can_run = checks.engine_and_image(state, &image).await.is_some();
+    checks.keys();
+    if can_run {
+        let proved = |(): &()| "seen from inside a turn: uid 1000, no capabilities, read-only root, no network".into();
+        checks.add("isolation", prove_isolation(state, image).await, proved);
+    }
+    checks.0
+}
+
+async fn prove_isolation(state: &State, image: ImageChoice) -> Result<()> {
+    let policy = Policy { image: Some(image), ..Policy::default() };
+    let (memory, processes) = (policy.limits.memory_bytes.to_string(), policy.limits.pids.to_string());
+    let report = images::run_for_output(state, policy, &[GUEST_PATH, "probe"]).await?;
+    let found: HashMap<_, _> = report.lines().filter_map(|line| line.split_once('=')).collect();
+    let expected = [
+        ("uid", "1000"),
+        ("capabilities", "0000000000000000"),
+        ("no_new_privileges", "1"),
+        ("seccomp", "2"),
+        ("root_read_only", "true"),
+        ("scratch_writable", "true"),
+        ("loopback", "true"),
+        ("interfaces", ""),
+        ("wire_reachable", "false"),
+        ("memory", &memory),
+        ("processes", &processes),
+    ];
+    let wrong = expected.iter().filter(|(name, value)| found.get(name) != Some(value));
+    let wrong: Vec<_> =
+        wrong.map(|(name, value)| format!("{name} is `{}`, not `{value}`", found.get(name).unwrap_or(&"?"))).collect();
+    if wrong.is_empty() {
+        return Ok(());
+    }
+    Err(Error::new(Code::HardeningDropped, format!("inside a turn, {}", wrong.join("; ")))
+        .fix("don't run untrusted code on this engine; check its default runtime and settings"))
+}

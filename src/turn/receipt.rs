@@ -1,0 +1,209 @@
+//! The record of a turn: a JSON file and a line in the audit log. `docs/receipts.md` has the format.
+
+use std::path::Path;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::supervise::Ended;
+use crate::error::{Code, Context, Error, Result};
+use crate::policy::{Name, Pin, Policy};
+use crate::state::{State, audit, files};
+use crate::workspace::{Counts, Pending};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Receipt {
+    version: u32,
+    pub id: Name,
+    parent_id: Option<Name>,
+    started_at: String,
+    pub duration_ms: Option<u64>,
+    pub engine: Option<String>,
+    pub image: Option<Pin>,
+    pub image_id: Option<String>,
+    policy_sha256: Option<String>,
+    #[serde(serialize_with = "object_or_empty")]
+    pub grants: Option<Policy>,
+    pub outcome: Outcome,
+    pub resources: Resources,
+    pub model: ModelUse,
+    egress: Value,
+    pub changes: Changes,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Outcome {
+    pub kind: Kind,
+    /// The command's own, if it ran.
+    pub exit_code: Option<u8>,
+    pub limit: Option<Limit>,
+    pub code: Option<Code>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Exited,
+    Limit,
+    Refused,
+    Failed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Limit {
+    Time,
+    Memory,
+    Disk,
+}
+
+/// As the guest read them from the container's control group.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Resources {
+    pub peak_memory_bytes: Option<u64>,
+    pub oom_kills: u64,
+}
+
+/// What is unknown is `None`, never 0.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct ModelUse {
+    pub calls: Option<u64>,
+    input_tokens: Option<u64>,
+    cache_read_tokens: Option<u64>,
+    cache_write_tokens: Option<u64>,
+    output_tokens: Option<u64>,
+    cost_usd: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Changes {
+    #[serde(flatten)]
+    pub counts: Counts,
+    pub applied: bool,
+}
+
+fn object_or_empty<S: serde::Serializer>(policy: &Option<Policy>, out: S) -> Result<S::Ok, S::Error> {
+    match policy {
+        Some(policy) => policy.serialize(out),
+        None => json!({}).serialize(out),
+    }
+}
+
+impl Outcome {
+    /// The first error gives the code. It gives the kind too, unless the command has run.
+    pub(super) fn note(&mut self, code: Code) {
+        if self.code.is_none() {
+            self.code = Some(code);
+            if self.exit_code.is_none() {
+                self.kind = if code.is_refusal() { Kind::Refused } else { Kind::Failed };
+            }
+        }
+    }
+}
+
+impl Receipt {
+    pub(super) fn begin(policy: Option<&Policy>) -> Self {
+        let mut receipt = Self {
+            version: 1,
+            id: Name::random(),
+            parent_id: None,
+            started_at: jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S.%3fZ").to_string(),
+            duration_ms: None,
+            engine: None,
+            image: None,
+            image_id: None,
+            policy_sha256: None,
+            grants: None,
+            outcome: Outcome { kind: Kind::Failed, exit_code: None, limit: None, code: None },
+            resources: Resources::default(),
+            model: ModelUse::default(),
+            egress: json!({"allowed": [], "denied": []}),
+            changes: Changes::default(),
+        };
+        receipt.count_model_calls(0);
+        policy.into_iter().for_each(|policy| receipt.grant(policy));
+        receipt
+    }
+
+    pub(super) fn grant(&mut self, policy: &Policy) {
+        (self.policy_sha256, self.grants) = (Some(policy.sha256()), Some(policy.clone()));
+    }
+
+    pub(super) fn count_model_calls(&mut self, calls: u64) {
+        let tokens = (calls == 0).then_some(0);
+        self.model = ModelUse {
+            calls: Some(calls),
+            input_tokens: tokens,
+            cache_read_tokens: tokens,
+            cache_write_tokens: tokens,
+            output_tokens: tokens,
+            cost_usd: tokens.map(|_| 0.0),
+        };
+    }
+
+    pub(super) fn end(&mut self, ended: &Ended) {
+        let kind = if ended.limit.is_some() { Kind::Limit } else { Kind::Exited };
+        self.outcome = Outcome { kind, exit_code: Some(ended.status), limit: ended.limit, code: None };
+        self.resources = ended.resources.clone();
+    }
+
+    /// The receipt that the next command files for this turn, should its runner be killed.
+    pub(super) fn if_runner_dies(&self) -> Self {
+        let mut receipt = Self { model: ModelUse::default(), ..self.clone() };
+        receipt.outcome.note(Code::RunnerDied);
+        receipt
+    }
+}
+
+pub(super) fn check_copy_path(path: &Path) -> Result<()> {
+    let dir = Path::new(".").join(path).with_file_name("");
+    if path.is_dir() || !dir.is_dir() {
+        return Err(Error::usage(
+            format!("the receipt can't be written to `{}`", path.display()),
+            "name a file in a directory that exists",
+        ));
+    }
+    Ok(())
+}
+
+pub(super) fn record(state: &State, receipt: &Receipt, copy: Option<&Path>) -> Result<()> {
+    let filed = file(state, &receipt.id, &json!(receipt));
+    let copied = copy.map_or(Ok(()), |path| {
+        let json = files::pretty_json(receipt);
+        // Replacing `/dev/stdout`, a pipe or a link would not be writing to it.
+        let is_special = path.symlink_metadata().is_ok_and(|metadata| !metadata.is_file());
+        let written = if is_special { std::fs::write(path, json) } else { files::write_atomically(path, &json) };
+        written.context(Code::OutputFailed, || format!("cannot write the receipt to `{}`", path.display()))
+    });
+    filed.and(copied)
+}
+
+pub(super) fn file(state: &State, turn: &Name, receipt: &Value) -> Result<()> {
+    state.dir("receipts")?;
+    files::write_json(&state.receipt_path(turn), receipt)?;
+    let outcome = &receipt["outcome"];
+    let words = ["kind", "limit", "code"].into_iter().filter_map(|field| outcome[field].as_str());
+    let fields = ["image", "policy_sha256", "outcome", "duration_ms", "model", "changes"];
+    audit::append(
+        state,
+        &audit::Record {
+            event: "turn",
+            turn,
+            allowed: outcome["kind"] != "refused",
+            reason: words.collect::<Vec<_>>().join(": "),
+            details: fields
+                .into_iter()
+                .map(|field| (field.to_owned(), receipt[field].clone()))
+                .collect::<serde_json::Map<_, _>>(),
+        },
+    )
+}
+
+/// Records a later `apply` or `discard`. The receipt stays as it was when the turn ended.
+pub fn record_review(state: &State, event: &'static str, pending: &Pending, result: &Result<()>) -> Result<()> {
+    let reason = result
+        .as_ref()
+        .map_or_else(|error| json!(error.code).as_str().unwrap_or_default().to_owned(), |()| "done".into());
+    let details = json!({"changes": pending.counts()});
+    audit::append(state, &audit::Record { event, turn: &pending.turn, allowed: result.is_ok(), reason, details })
+}

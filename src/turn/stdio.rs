@@ -1,0 +1,151 @@
+//! Carries the command's stdin, stdout and stderr, each on a thread, since any of them may block.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, IsTerminal, Read, Write};
+use std::os::fd::AsFd;
+
+use futures::executor::block_on;
+use rustix::event::{PollFd, PollFlags};
+use rustix::termios::{self, OptionalActions, Termios};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::{mpsc, oneshot};
+
+use super::Control;
+use super::screen::ScreenFilter;
+use crate::error::{Code, Error, Result};
+use crate::wire::frame::MAX_DATA;
+use crate::wire::link::Stream;
+
+pub struct Io {
+    /// `None` gives the command an empty stdin.
+    pub stdin: Option<File>,
+    pub stdout: Output,
+    pub stderr: Output,
+    /// Gives the command a terminal of this size, and puts `stdin` into raw mode.
+    pub terminal: Option<(u16, u16)>,
+    pub controls: Option<mpsc::Receiver<Control>>,
+}
+
+pub struct Output {
+    /// `None` discards it.
+    file: Option<File>,
+    pub(super) is_terminal: bool,
+}
+
+impl Output {
+    pub fn to(destination: impl AsFd) -> Self {
+        let file = destination.as_fd().try_clone_to_owned().ok().map(File::from);
+        Self { is_terminal: file.as_ref().is_some_and(File::is_terminal), file }
+    }
+}
+
+impl Io {
+    /// No input and no signals.
+    pub fn detached(stdout: Output, stderr: Output) -> Self {
+        Self { stdin: None, stdout, stderr, terminal: None, controls: None }
+    }
+
+    pub(super) fn take_controls(&mut self) -> mpsc::Receiver<Control> {
+        self.controls.take().unwrap_or_else(|| mpsc::channel(1).1)
+    }
+}
+
+/// Rows and columns.
+pub fn terminal_size(terminal: impl AsFd) -> (u16, u16) {
+    let size = termios::tcgetwinsize(terminal).ok().filter(|size| size.ws_row > 0 && size.ws_col > 0);
+    size.map_or((24, 80), |size| (size.ws_row, size.ws_col))
+}
+
+pub struct Pumps {
+    outputs: [oneshot::Receiver<io::Result<()>>; 2],
+    _raw_mode: Option<RawMode>,
+}
+
+impl Pumps {
+    pub(super) fn start(io: Io, [stdin, stdout, stderr]: [Stream; 3]) -> Self {
+        let raw_mode = io.terminal.and(io.stdin.as_ref()).and_then(RawMode::enter);
+        std::thread::spawn(move || pump_in(io.stdin, stdin));
+        let outputs = [(stdout, io.stdout), (stderr, io.stderr)].map(|(stream, output)| {
+            let (done, outcome) = oneshot::channel();
+            std::thread::spawn(move || done.send(pump_out(stream, &output)));
+            outcome
+        });
+        Self { outputs, _raw_mode: raw_mode }
+    }
+
+    pub(super) async fn finish(self) -> Result<()> {
+        for outcome in futures::future::join_all(self.outputs).await {
+            // A reader that has seen enough is no failure: the command gets SIGPIPE, as it would outside.
+            if let Ok(Err(error)) = outcome
+                && error.kind() != ErrorKind::BrokenPipe
+            {
+                return Err(Error::new(Code::OutputFailed, format!("cannot write the command's output: {error}")));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn pump_in(input: Option<File>, mut stream: Stream) {
+    let mut buffer = vec![0; MAX_DATA];
+    while let Some(file) = &input
+        && let Ok(count @ 1..) = patiently(file, PollFlags::IN, |mut file| file.read(&mut buffer))
+        && block_on(stream.write_all(&buffer[..count])).is_ok()
+    {}
+    let _ = block_on(stream.shutdown());
+}
+
+fn pump_out(mut stream: Stream, output: &Output) -> io::Result<()> {
+    let mut buffer = vec![0; MAX_DATA];
+    let mut screen = output.is_terminal.then(ScreenFilter::default);
+    // A broken wire is reported by the turn itself.
+    while let Ok(count @ 1..) = block_on(stream.read(&mut buffer)) {
+        match &mut screen {
+            Some(screen) => write_all(output, &screen.filter(&buffer[..count]))?,
+            None => write_all(output, &buffer[..count])?,
+        }
+    }
+    screen.map_or(Ok(()), |screen| write_all(output, &screen.restore()))
+}
+
+fn write_all(output: &Output, mut data: &[u8]) -> io::Result<()> {
+    while let Some(file) = output.file.as_ref().filter(|_| !data.is_empty()) {
+        data = &data[patiently(file, PollFlags::OUT, |mut file| file.write(data))?..];
+    }
+    Ok(())
+}
+
+/// Node and others hand their children descriptors that don't block.
+fn patiently(file: &File, ready: PollFlags, mut step: impl FnMut(&File) -> io::Result<usize>) -> io::Result<usize> {
+    loop {
+        match step(file) {
+            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                let _ = rustix::event::poll(&mut [PollFd::new(file, ready)], None);
+            }
+            result => return result,
+        }
+    }
+}
+
+/// Restores the terminal when dropped.
+struct RawMode {
+    terminal: File,
+    saved: Termios,
+}
+
+impl RawMode {
+    fn enter(terminal: &File) -> Option<Self> {
+        let (terminal, saved) = (terminal.try_clone().ok()?, termios::tcgetattr(terminal).ok()?);
+        let mut raw = saved.clone();
+        raw.make_raw();
+        termios::tcsetattr(&terminal, OptionalActions::Now, &raw).ok()?;
+        Some(Self { terminal, saved })
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        // Unread input is dropped: answers that the command provoked must not reach the user's shell.
+        let _ = termios::tcsetattr(&self.terminal, OptionalActions::Flush, &self.saved);
+    }
+}

@@ -1,0 +1,259 @@
+//! The conversation with one guest: files in, the command from start to exit, changes out.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout};
+
+use super::blocking::{self, BlockingStream};
+use super::plan::Plan;
+use super::receipt::{Limit, Resources};
+use super::stdio::{Io, Pumps};
+use super::{Control, Signal, sweep};
+use crate::error::{Code, Context, Error, Result};
+use crate::policy::Name;
+use crate::state::State;
+use crate::wire::frame::{STDERR, STDOUT};
+use crate::wire::link::{Event, FixedStreams, Link, Stream};
+use crate::wire::message::{GuestMessage, HostMessage};
+use crate::workspace::{self, Gathered, Snapshot};
+
+/// How long the guest may take over a step that involves no work of the command's.
+const GUEST_ANSWERS_WITHIN: Duration = Duration::from_secs(30);
+/// How long a command has to end after SIGTERM or SIGHUP.
+const GRACE: Duration = Duration::from_secs(10);
+/// More than a pipe can hold.
+const LAST_OUTPUT: u32 = 2 << 20;
+const MAX_CHANGES: u64 = 2 << 30;
+const KILLED: u8 = 128 + 9;
+
+pub struct Session {
+    link: Link,
+    stdio: Option<[Stream; 3]>,
+    files: Option<(Stream, Snapshot)>,
+}
+
+pub struct Ended {
+    pub status: u8,
+    pub limit: Option<Limit>,
+    pub resources: Resources,
+    /// Why the status is 126 or 127, if the command never started.
+    pub not_started: Option<Error>,
+}
+
+fn guest_failed(cause: impl std::fmt::Display) -> Error {
+    Error::new(Code::GuestFailed, format!("the container failed: {cause}")).fix("run `agentnode sandbox doctor`")
+}
+
+impl Session {
+    /// Greets the guest, checks what it found, and copies the files in.
+    pub async fn open(
+        (link, streams): (Link, FixedStreams),
+        mut snapshot: Option<Snapshot>,
+        plan: &Plan,
+    ) -> Result<Self> {
+        let FixedStreams { stdin, stdout, stderr, files } = streams;
+        let mut session = Self { link, stdio: Some([stdin, stdout, stderr]), files: None };
+        match session.ask(&HostMessage::Hello).await? {
+            GuestMessage::Ready { interfaces } if interfaces.is_empty() => {}
+            GuestMessage::Ready { interfaces } => {
+                let cause =
+                    format!("the container has a network ({}), although none was asked for", interfaces.join(", "));
+                return Err(
+                    Error::new(Code::HardeningDropped, cause).fix("use an engine that honours `--network none`")
+                );
+            }
+            _ => return Err(guest_failed("it spoke out of turn")),
+        }
+        let (mut guest, home_files) = (BlockingStream::new(files), plan.home_files.clone());
+        session.files = blocking::run(move || {
+            workspace::send(snapshot.as_mut(), &home_files, &mut guest)
+                .context(Code::WorkspaceFailed, || "cannot copy the files in")?;
+            Ok(snapshot.map(|snapshot| (guest.stream, snapshot)))
+        })
+        .await?;
+        tracing::debug!("files copied in");
+        Ok(session)
+    }
+
+    async fn ask(&mut self, question: &HostMessage) -> Result<GuestMessage> {
+        self.link.send(question);
+        match timeout(GUEST_ANSWERS_WITHIN, self.link.next()).await.map_err(|_| guest_failed("it did not answer"))? {
+            Ok(Event::Message(message)) => Ok(message),
+            Ok(Event::Connection(..)) => Err(guest_failed("it spoke out of turn")),
+            Err(cause) => Err(guest_failed(cause)),
+        }
+    }
+
+    /// The pumps are returned even after an error, since output that arrived is still owed.
+    pub async fn run(
+        &mut self,
+        plan: &Plan,
+        io: Io,
+        controls: &mut mpsc::Receiver<Control>,
+    ) -> (Option<Pumps>, Result<Ended>) {
+        let start = HostMessage::Start {
+            argv: plan.argv.iter().cloned().map(OsString::into_vec).collect(),
+            env: plan.env.iter().map(|(name, value)| (name.clone().into_bytes(), value.clone().into_vec())).collect(),
+            listen: plan.brokers.iter().map(|broker| broker.address()).collect(),
+            terminal: io.terminal,
+            stderr_on_terminal: io.stderr.is_terminal,
+            disk_limit: plan.policy.limits.disk_bytes,
+        };
+        match (self.ask(&start).await, self.stdio.take()) {
+            (Ok(GuestMessage::Started), Some(streams)) => {
+                tracing::debug!("command started");
+                let pumps = Pumps::start(io, streams);
+                (Some(pumps), self.watch(plan, controls).await)
+            }
+            (Ok(GuestMessage::NotStarted { found, reason }), _) => (None, Ok(not_started(plan, found, &reason))),
+            (Ok(_), _) => (None, Err(guest_failed("it spoke out of turn"))),
+            (Err(error), _) => (None, Err(error)),
+        }
+    }
+
+    async fn watch(&mut self, plan: &Plan, controls: &mut mpsc::Receiver<Control>) -> Result<Ended> {
+        let limits = &plan.policy.limits;
+        let mut ending = Ending::new(limits.timeout_ms.map(Duration::from_millis));
+        let mut connections = JoinSet::new();
+        let (status, resources) = loop {
+            tokio::select! {
+                event = self.link.next() => match event.map_err(guest_failed)? {
+                    Event::Connection(address, stream) => {
+                        if let Some(broker) = plan.brokers.iter().find(|broker| broker.address() == address) {
+                            connections.spawn(Arc::clone(broker).serve(stream));
+                        }
+                    }
+                    Event::Message(GuestMessage::DiskUsed { bytes }) if bytes > limits.disk_bytes => {
+                        ending.kill(&self.link, Some(Limit::Disk));
+                    }
+                    Event::Message(GuestMessage::Exited { status, peak_memory, oom_kills }) => {
+                        break (status, Resources { peak_memory_bytes: peak_memory, oom_kills });
+                    }
+                    Event::Message(_) => {}
+                },
+                Some(control) = controls.recv() => ending.obey(&self.link, control),
+                Some(_) = connections.join_next() => {}
+                () = ending.next_deadline() => ending.on_deadline(&self.link)?,
+            }
+        };
+        tracing::debug!(status, "command ended");
+        drop(connections);
+        let output =
+            futures::future::join_all([STDOUT, STDERR].map(|stream| self.link.buffer_rest(stream, LAST_OUTPUT)));
+        self.ignoring_events(timeout(GUEST_ANSWERS_WITHIN, output))
+            .await
+            .map_err(|_| guest_failed("its output never ended"))?;
+        let out_of_memory = status == KILLED && resources.oom_kills > 0 && ending.killed_at.is_none();
+        Ok(Ended {
+            status,
+            limit: ending.limit.or(out_of_memory.then_some(Limit::Memory)),
+            resources,
+            not_started: None,
+        })
+    }
+
+    /// Late connections must not fill the queue of events, or the wire would stand still.
+    async fn ignoring_events<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let discard = async {
+            while self.link.next().await.is_ok() {}
+            std::future::pending().await
+        };
+        tokio::select! {
+            done = work => done,
+            never = discard => never,
+        }
+    }
+
+    pub async fn gather(&mut self, state: &State, turn: &Name, disk_limit: u64) -> Result<Gathered> {
+        let Some((stream, mut snapshot)) = self.files.take() else { return Ok(Gathered::default()) };
+        let (guest, scratch) = (BlockingStream::new(stream), sweep::scratch_dir(state, turn)?);
+        let (state, turn) = (state.clone(), turn.clone());
+        self.ignoring_events(blocking::run(move || {
+            workspace::gather(&mut snapshot, guest, disk_limit.min(MAX_CHANGES), (&state, &turn, &scratch))
+                .context(Code::WorkspaceFailed, || "cannot gather the changes")
+        }))
+        .await
+    }
+
+    pub async fn close(self) {
+        self.link.close().await;
+    }
+}
+
+fn not_started(plan: &Plan, found: bool, reason: &str) -> Ended {
+    let program = plan.argv.first().map(|program| program.to_string_lossy()).unwrap_or_default();
+    let (status, error) = if found {
+        let cause = format!("`{program}` can't be executed: {reason}");
+        (
+            126,
+            Error::new(Code::CommandNotExecutable, cause).fix("check that it is a program, and executable by uid 1000"),
+        )
+    } else {
+        let cause = format!("`{program}` was not found in the image, or the interpreter that it needs was not");
+        let fix = if program.contains(' ') {
+            "run a command line with a shell: `-- sh -c '...'`"
+        } else {
+            "choose an `--image` that has it"
+        };
+        (127, Error::new(Code::CommandNotFound, cause).fix(fix))
+    };
+    Ended { status, limit: None, resources: Resources::default(), not_started: Some(error) }
+}
+
+/// When, and why, the host ends the command.
+struct Ending {
+    time_up: Option<Instant>,
+    grace_over: Option<Instant>,
+    killed_at: Option<Instant>,
+    interrupted: bool,
+    limit: Option<Limit>,
+}
+
+impl Ending {
+    fn new(time_limit: Option<Duration>) -> Self {
+        let time_up = time_limit.map(|limit| Instant::now() + limit);
+        Self { time_up, grace_over: None, killed_at: None, interrupted: false, limit: None }
+    }
+
+    fn obey(&mut self, link: &Link, control: Control) {
+        match control {
+            Control::Resize(size) => link.send(&HostMessage::Resize { size }),
+            Control::Signal(Signal::Interrupt) if self.interrupted => self.kill(link, None),
+            Control::Signal(signal) => {
+                self.interrupted |= signal == Signal::Interrupt;
+                if matches!(signal, Signal::Terminate | Signal::Hangup) {
+                    self.grace_over.get_or_insert(Instant::now() + GRACE);
+                }
+                link.send(&HostMessage::Signal { number: signal as u8 });
+            }
+        }
+    }
+
+    fn kill(&mut self, link: &Link, limit: Option<Limit>) {
+        if self.killed_at.is_none() {
+            (self.killed_at, self.limit) = (Some(Instant::now()), limit);
+            link.send(&HostMessage::Kill);
+        }
+    }
+
+    async fn next_deadline(&self) {
+        let to_kill = [self.time_up, self.grace_over].into_iter().flatten().min();
+        match self.killed_at.map(|killed| killed + GUEST_ANSWERS_WITHIN).or(to_kill) {
+            Some(deadline) => tokio::time::sleep_until(deadline).await,
+            None => std::future::pending().await,
+        }
+    }
+
+    fn on_deadline(&mut self, link: &Link) -> Result<()> {
+        if self.killed_at.is_some() {
+            return Err(guest_failed("it did not end the command when told to"));
+        }
+        self.kill(link, self.time_up.is_some_and(|time_up| time_up <= Instant::now()).then_some(Limit::Time));
+        Ok(())
+    }
+}

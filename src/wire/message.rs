@@ -1,0 +1,44 @@
+//! Control messages. The host speaks first, since output written before the attach is lost.
+
+use std::net::SocketAddrV4;
+
+use super::codec::wire_enum;
+
+/// The command's working directory.
+pub const WORKSPACE: &str = "/workspace";
+pub const HOME: &str = "/home/agent";
+/// The directories that the command may write to, each on a disk-backed volume of its own.
+pub const WRITABLE: [&str; 4] = [WORKSPACE, HOME, "/tmp", "/var/tmp"];
+
+wire_enum! {
+    HostMessage {
+        0 Hello,
+        1 Heartbeat,
+        /// Connections to `listen` arrive as streams. `terminal` is in rows and columns.
+        2 Start {
+            argv: Vec<Vec<u8>>,
+            env: Vec<(Vec<u8>, Vec<u8>)>,
+            listen: Vec<SocketAddrV4>,
+            terminal: Option<(u16, u16)>,
+            stderr_on_terminal: bool,
+            disk_limit: u64,
+        },
+        /// `number` is Linux's.
+        3 Signal { number: u8 },
+        4 Resize { size: (u16, u16) },
+        /// Ends every process but the guest.
+        5 Kill,
+    }
+}
+
+wire_enum! {
+    GuestMessage {
+        /// `interfaces` are those that are up, other than loopback.
+        0 Ready { interfaces: Vec<String> },
+        1 Started,
+        2 NotStarted { found: bool, reason: String },
+        3 DiskUsed { bytes: u64 },
+        /// Sent once no process of the command is left. After signal n, `status` is 128 + n.
+        4 Exited { status: u8, peak_memory: Option<u64>, oom_kills: u64 },
+    }
+}

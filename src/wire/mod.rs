@@ -1,0 +1,13 @@
+//! The protocol between the host and the guest, carried by the container's stdin and stdout.
+//!
+//! Everything but `link` is also compiled into the guest, and uses only the standard library.
+
+pub mod codec;
+pub mod files;
+pub mod frame;
+pub mod link;
+pub mod message;
+pub mod window;
+
+#[cfg(test)]
+mod tests;

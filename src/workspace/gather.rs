@@ -1,0 +1,168 @@
+//! Works out what a turn changed, from the guest's listing. No name or size in it is trusted.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufReader, Read, Write};
+use std::path::Path;
+
+use super::changes::{Change, Collector, Counts, Side, copy_hashing};
+use super::listing::is_protected;
+use super::path::RelPath;
+use super::snapshot::{Sent, Snapshot};
+use crate::policy::Name;
+use crate::state::State;
+use crate::wire::codec::{Codec, malformed};
+use crate::wire::files::{FileKind, FileReply, FileRequest};
+
+const MAX_LISTED: usize = 20_000_000;
+const MAX_NEW_FILES: usize = 200_000;
+const MAX_NEW_NAME_BYTES: usize = 32 << 20;
+const MAX_REPLY: u64 = 16 << 10;
+const MAX_LINK_TARGET: u64 = 4095;
+const FETCH_BATCH: usize = 512;
+const EXAMPLES_KEPT: usize = 3;
+
+#[derive(Debug, Default)]
+pub struct Gathered {
+    pub counts: Counts,
+    /// Names that can't be applied safely, and things that aren't files.
+    pub unsafe_paths: Omitted,
+    /// Files past the limits on a set of changes, which is therefore incomplete.
+    pub over_limit: Omitted,
+}
+
+#[derive(Debug, Default)]
+pub struct Omitted {
+    pub count: u64,
+    pub examples: Vec<String>,
+}
+
+impl Omitted {
+    fn add(&mut self, path: &[u8]) {
+        self.count += 1;
+        if self.examples.len() < EXAMPLES_KEPT {
+            self.examples.push(String::from_utf8_lossy(&path[..path.len().min(120)]).into_owned());
+        }
+    }
+}
+
+/// A file that is new, or was written to.
+struct Touched {
+    kind: FileKind,
+    size: u64,
+    /// Its place among the files that were sent.
+    sent: Option<usize>,
+}
+
+/// Stores the changes as pending, `max_bytes` of them at most.
+pub fn gather(
+    snapshot: &mut Snapshot,
+    guest: impl Read + Write,
+    max_bytes: u64,
+    (state, turn, scratch): (&State, &Name, &Path),
+) -> io::Result<Gathered> {
+    let mut guest = BufReader::with_capacity(64 << 10, guest);
+    let mut gathered = Gathered::default();
+    let (touched, still_there) = list(snapshot, &mut guest, &mut gathered)?;
+
+    // Smallest first, so that edits survive when a huge file has used up the disk.
+    let mut touched: Vec<_> = touched.into_iter().collect();
+    touched.sort_by_key(|(_, file)| file.size);
+    let mut total = 0u64;
+    touched.retain(|(path, file)| {
+        total = total.saturating_add(file.size);
+        if total > max_bytes {
+            gathered.over_limit.add(path.as_bytes());
+        }
+        total <= max_bytes
+    });
+
+    let mut changes = Collector::new(scratch)?;
+    for batch in touched.chunks(FETCH_BATCH) {
+        let paths = batch.iter().map(|(path, _)| path.as_bytes().to_vec()).collect();
+        FileRequest::Fetch { paths }.write_to(guest.get_mut())?;
+        for (path, file) in batch {
+            let after = receive(file, &mut guest, &mut changes)?;
+            let sent = file.sent.map(|index| &snapshot.files[index]);
+            if sent.map_or(Ok(false), |sent| is_same(snapshot, sent, &after))? {
+                changes.unstore(&after)?;
+                continue;
+            }
+            let before = sent.map(|sent| changes.store(sent.kind, sent.content.reader(&snapshot.spool))).transpose()?;
+            changes.push(Change { path: path.clone(), before, after: Some(after) });
+        }
+    }
+    for (sent, _) in snapshot.files.iter().zip(still_there).filter(|(_, there)| !there) {
+        let before = changes.store(sent.kind, sent.content.reader(&snapshot.spool))?;
+        changes.push(Change { path: sent.path.clone(), before: Some(before), after: None });
+    }
+    gathered.counts = changes.finish(state, turn, &snapshot.root)?;
+    Ok(gathered)
+}
+
+fn next_reply(guest: &mut impl Read) -> io::Result<FileReply> {
+    match FileReply::read_from(guest, MAX_REPLY)? {
+        FileReply::Failed { reason } => Err(io::Error::other(reason)),
+        reply => Ok(reply),
+    }
+}
+
+/// Returns the touched files, and for each file that was sent whether it is still there.
+fn list(
+    snapshot: &mut Snapshot,
+    guest: &mut BufReader<impl Read + Write>,
+    gathered: &mut Gathered,
+) -> io::Result<(BTreeMap<RelPath, Touched>, Vec<bool>)> {
+    FileRequest::List.write_to(guest.get_mut())?;
+    let (mut touched, mut still_there) = (BTreeMap::new(), vec![false; snapshot.files.len()]);
+    let (mut new_files, mut new_name_bytes) = (0, 0);
+    for _ in 0..MAX_LISTED {
+        let (raw, file) = match next_reply(guest)? {
+            FileReply::Entry { path, kind, size, stamp } => (path, Some((kind, size, stamp))),
+            FileReply::Unusable { path } => (path, None),
+            FileReply::Done => return Ok((touched, still_there)),
+            _ => return Err(malformed("a reply out of turn")),
+        };
+        let Some(path) = RelPath::new(raw.as_slice()).filter(|path| !is_protected(&snapshot.protected, path)) else {
+            gathered.unsafe_paths.add(&raw);
+            continue;
+        };
+        let sent = snapshot.files.binary_search_by(|sent| sent.path.cmp(&path)).ok();
+        if sent.is_none() && snapshot.rules.ignores(&path) {
+            continue;
+        }
+        let Some((kind, size, stamp)) = file else {
+            gathered.unsafe_paths.add(&raw);
+            continue;
+        };
+        if let Some(index) = sent {
+            still_there[index] = true;
+            if snapshot.files[index].stamp == stamp {
+                continue;
+            }
+        } else {
+            (new_files, new_name_bytes) = (new_files + 1, new_name_bytes + raw.len());
+            if new_files > MAX_NEW_FILES || new_name_bytes > MAX_NEW_NAME_BYTES {
+                gathered.over_limit.add(&raw);
+                continue;
+            }
+        }
+        touched.insert(path, Touched { kind, size, sent });
+    }
+    Err(io::Error::other("the workspace has more than 20,000,000 files"))
+}
+
+fn receive(file: &Touched, guest: &mut impl Read, changes: &mut Collector) -> io::Result<Side> {
+    let plausible = file.kind != FileKind::Link || (1..=MAX_LINK_TARGET).contains(&file.size);
+    if next_reply(guest)? != (FileReply::Content { size: file.size }) || !plausible {
+        return Err(malformed("a file unlike its listing"));
+    }
+    let side = changes.store(file.kind, guest.take(file.size))?;
+    if side.content.size == file.size { Ok(side) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+}
+
+fn is_same(snapshot: &Snapshot, sent: &Sent, after: &Side) -> io::Result<bool> {
+    if (sent.kind, sent.content.size) != (after.kind, after.content.size) {
+        return Ok(false);
+    }
+    Ok(copy_hashing(&mut sent.content.reader(&snapshot.spool), &mut io::sink())?.1 == after.sha256)
+}

@@ -1,0 +1,75 @@
+//! The ignore rules as they were before the turn, so that an agent can't hide a change with new ones.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+use super::path::RelPath;
+
+pub struct IgnoreRules {
+    workspace: PathBuf,
+    /// By the absolute directory that they start from. Later ones come first.
+    rules: HashMap<PathBuf, Vec<Gitignore>>,
+    /// Listings keep a directory's files together, so one remembered verdict saves most of the work.
+    last_dir: Option<(RelPath, bool)>,
+}
+
+impl IgnoreRules {
+    pub fn new(workspace: &Path) -> Self {
+        Self { workspace: workspace.to_owned(), rules: HashMap::new(), last_dir: None }
+    }
+
+    pub fn add(&mut self, dir: &Path, content: &[u8]) {
+        let mut builder = GitignoreBuilder::new("");
+        for line in String::from_utf8_lossy(content).trim_start_matches('\u{feff}').lines() {
+            // Git skips a pattern that it can't read, too.
+            let _ = builder.add_line(None, line);
+        }
+        self.rules.entry(dir.to_owned()).or_default().extend(builder.build());
+    }
+
+    pub fn ignores(&mut self, file: &RelPath) -> bool {
+        let in_ignored_dir = file.parent().is_some_and(|parent| match &self.last_dir {
+            Some((dir, verdict)) if *dir == parent => *verdict,
+            _ => {
+                let verdict = file.ancestors().any(|dir| self.matches(&dir, true));
+                self.last_dir = Some((parent, verdict));
+                verdict
+            }
+        });
+        in_ignored_dir || self.matches(file, false)
+    }
+
+    fn matches(&self, path: &RelPath, is_dir: bool) -> bool {
+        let path = self.workspace.join(path.as_path());
+        let verdicts = path.ancestors().skip(1).flat_map(|dir| {
+            let relative = path.strip_prefix(dir).unwrap_or(&path);
+            self.rules.get(dir).into_iter().flatten().rev().map(move |rules| rules.matched(relative, is_dir))
+        });
+        verdicts.into_iter().find(|verdict| !verdict.is_none()).is_some_and(|verdict| verdict.is_ignore())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_nearest_rule_wins_but_nothing_returns_from_an_ignored_directory() {
+        let mut rules = IgnoreRules::new(Path::new("/repo/app"));
+        rules.add(Path::new("/repo"), b"\xef\xbb\xbf*.log\r\n/app/out/\r\n");
+        rules.add(Path::new("/repo/app/sub"), b"!keep.log\n/local\n");
+        rules.add(Path::new("/repo/app/out"), b"!*\n");
+        for (path, ignored) in [
+            ("a.log", true),
+            ("sub/keep.log", false),
+            ("sub/local", true),
+            ("local", false),
+            ("out/x", true),
+            ("sub/out/x", false),
+        ] {
+            assert_eq!(rules.ignores(&RelPath::new(path).unwrap()), ignored, "{path}");
+        }
+    }
+}

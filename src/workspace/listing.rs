@@ -1,0 +1,137 @@
+//! Chooses the files that are copied in.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::git::Repository;
+use super::ignore_rules::IgnoreRules;
+use super::path::RelPath;
+use crate::error::{Code, Error, Result};
+
+const MAX_FILES: usize = 1_000_000;
+
+/// Names that usually hold a secret. A file that git tracks is sent whatever its name.
+const SECRET_NAMES: [&str; 9] =
+    [".env", ".netrc", ".pypirc", ".git-credentials", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", ".envrc"];
+const SECRET_ENDINGS: [&str; 5] = [".pem", ".key", ".p12", ".pfx", ".env"];
+const TEMPLATE_ENDINGS: [&str; 4] = [".example", ".sample", ".template", ".dist"];
+
+pub struct Listing {
+    pub files: BTreeSet<RelPath>,
+    pub secrets_kept_out: Vec<RelPath>,
+    pub rules: IgnoreRules,
+    /// Directories that are neither copied nor changed: our state, and git's under another name.
+    pub protected: Vec<PathBuf>,
+    pub repository: Option<Repository>,
+    pub excludes: Vec<u8>,
+}
+
+/// Returns the directory's real path, if it may be a workspace.
+pub fn check_directory(dir: &Path, state: &Path) -> Result<PathBuf> {
+    let refuse = |why: &str, fix: &str| {
+        Error::new(Code::WorkspaceInvalid, format!("`{}` can't be the workspace: {why}", dir.display())).fix(fix)
+    };
+    let real =
+        dir.canonicalize().map_err(|cause| refuse(&cause.to_string(), "give `--workspace` a directory that exists"))?;
+    let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
+    let why = if !real.is_dir() {
+        "it is not a directory"
+    } else if real.parent().is_none() || home.is_some_and(|home| home.starts_with(&real)) {
+        "it holds your whole home directory"
+    } else if real.starts_with(state) {
+        "it is agentnode's own state"
+    } else if real.iter().any(|name| name == ".git") {
+        "it is inside `.git`"
+    } else {
+        return Ok(real);
+    };
+    Err(refuse(why, "run from a project's directory, name one with `--workspace DIR`, or use `--no-workspace`"))
+}
+
+impl Listing {
+    pub fn of(root: &Path, state: &Path) -> io::Result<Self> {
+        let mut listing = Self {
+            files: BTreeSet::new(),
+            secrets_kept_out: Vec::new(),
+            rules: IgnoreRules::new(root),
+            protected: state.strip_prefix(root).map(PathBuf::from).into_iter().collect(),
+            repository: None,
+            excludes: Vec::new(),
+        };
+        match Repository::around(root)?.filter(|repository| !repository.ignores_directory()) {
+            Some(repository) => {
+                listing.excludes = repository.excludes();
+                listing.rules.add(&repository.top, &listing.excludes);
+                for above in root.ancestors().skip(1).take_while(|dir| dir.starts_with(&repository.top)) {
+                    listing.rules.add(above, &std::fs::read(above.join(".gitignore")).unwrap_or_default());
+                }
+                listing.add_repository(root, Path::new(""), &repository)?;
+                listing.repository = Some(repository);
+            }
+            None => listing.add_plain_directory(root)?,
+        }
+        Ok(listing)
+    }
+
+    fn add_repository(&mut self, root: &Path, prefix: &Path, repository: &Repository) -> io::Result<()> {
+        self.protected.extend(repository.git_dir.strip_prefix(root).map(PathBuf::from));
+        for (listed, tracked) in repository.files()? {
+            let path = prefix.join(std::ffi::OsStr::from_bytes(listed.strip_suffix(b"/").unwrap_or(&listed)));
+            let absolute = root.join(&path);
+            // A submodule, or a repository within this one, is listed as a single entry.
+            if absolute.join(".git").exists() && absolute.canonicalize().is_ok_and(|real| real == absolute) {
+                if let Some(inner) = Repository::around(&absolute)?.filter(|inner| inner.top == absolute) {
+                    self.add_repository(root, &path, &inner)?;
+                }
+            } else {
+                self.add_file(&path, tracked)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add_plain_directory(&mut self, root: &Path) -> io::Result<()> {
+        let mut walk = ignore::WalkBuilder::new(root);
+        walk.standard_filters(false)
+            .git_ignore(true)
+            .require_git(false)
+            .filter_entry(|entry| entry.file_name() != ".git");
+        for entry in walk.build() {
+            let entry = entry.map_err(io::Error::other)?;
+            if entry.file_type().is_some_and(|kind| !kind.is_dir()) {
+                self.add_file(entry.path().strip_prefix(root).map_err(io::Error::other)?, false)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add_file(&mut self, path: &Path, tracked: bool) -> io::Result<()> {
+        let path = RelPath::new(path.as_os_str().as_bytes()).filter(|path| !is_protected(&self.protected, path));
+        match path {
+            Some(path) if !tracked && looks_secret(&path) => self.secrets_kept_out.push(path),
+            path => self.files.extend(path),
+        }
+        if self.files.len() > MAX_FILES {
+            return Err(io::Error::other("it has more than 1,000,000 files"));
+        }
+        Ok(())
+    }
+}
+
+/// Letter case is ignored, as the user's file system may ignore it.
+pub fn is_protected(protected: &[PathBuf], path: &RelPath) -> bool {
+    protected.iter().any(|dir| {
+        let mut parts = path.as_path().iter();
+        dir.iter().all(|name| parts.next().is_some_and(|part| part.eq_ignore_ascii_case(name)))
+    })
+}
+
+fn looks_secret(path: &RelPath) -> bool {
+    let name = path.name().to_string_lossy().to_ascii_lowercase();
+    let ends_in = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
+    SECRET_NAMES.contains(&name.as_str())
+        || ends_in(&SECRET_ENDINGS)
+        || (name.starts_with(".env.") && !ends_in(&TEMPLATE_ENDINGS))
+}
