@@ -17,7 +17,7 @@ use tokio::io::AsyncWrite;
 use super::archive::Archive;
 use super::hardening::{self, USER_ID};
 use super::support::{Support, volume_mount};
-use super::{Engine, GUEST_PATH, Image, failed};
+use super::{Engine, Image, failed};
 use crate::error::{Code, Error, Result};
 use crate::policy::Limits;
 use crate::state::lease::Lease;
@@ -45,8 +45,8 @@ impl Engine {
     pub async fn launch(&self, launch: &Launch<'_>) -> Result<Container> {
         if let Some(support) = self.existing_support(launch.image).await? {
             match self.start(launch, &support).await {
-                // The volume is still being filled, or was left half filled, or was pruned just now.
-                Err(error) if error.message.contains(GUEST_PATH) => self.clean_up(&launch.lease.turn).await?,
+                // The volume may be still filling, or left half filled. No command has been sent yet.
+                Err(error) if error.code == Code::EngineFailed => self.clean_up(&launch.lease.turn).await?,
                 result => return result,
             }
         }

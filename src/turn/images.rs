@@ -40,7 +40,8 @@ fn resolve(state: &State, choice: &ImageChoice) -> Result<(Pin, Option<String>)>
         let fix = match Recipe::named(name) {
             Ok(recipe) => format!("run `agentnode sandbox build {}`", recipe.name()),
             Err(_) => {
-                let known: String = pins.keys().map(|name| format!(", or use `{name}`")).collect();
+                let known = pins.keys().map(Name::as_str).collect::<Vec<_>>().join(", ");
+                let known = if known.is_empty() { known } else { format!(", or use one of: {known}") };
                 format!("pin one with `agentnode sandbox pull REPO:TAG --as {name}`{known}")
             }
         };

@@ -86,7 +86,10 @@ fn passed_variable(name: &str, given: Option<OsString>) -> Result<OsString> {
         if let Some(secret) = provider.secret_variables().find(|secret| is_key(secret)) {
             let fix =
                 format!("use `--provider {}`: the command gets a placeholder, and the key stays here", provider.name);
-            return Err(Error::usage(format!("`--env {name}` would put {secret} into the container"), fix));
+            return Err(Error::usage(
+                format!("`--env {name}` would put a provider's key ({secret}) into the container"),
+                fix,
+            ));
         }
     }
     value.ok_or_else(|| {

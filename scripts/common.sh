@@ -1,0 +1,27 @@
+# shellcheck shell=bash
+# Shared by the other scripts.
+
+have() { command -v "$1" >/dev/null 2>&1; }
+
+as_root() {
+  if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+apt_install() {
+  if ! have apt-get; then
+    echo "Please install: $*" >&2
+    return 1
+  fi
+  # A third party's broken source must not stop Debian's own packages from being installed.
+  as_root apt-get update -qq || true
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@" >/dev/null
+}
+
+# need PROGRAM:PACKAGE... installs the packages whose programs are missing.
+need() {
+  local pair missing=()
+  for pair in "$@"; do
+    have "${pair%%:*}" || missing+=("${pair#*:}")
+  done
+  [ "${#missing[@]}" = 0 ] || apt_install "${missing[@]}"
+}

@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# The main job with no key: real Claude Code fixes a test, and a script plays the model.
+# Usage: demo.sh AGENTNODE
+set -euo pipefail
+PATH=$(cd "$(dirname "$1")" && pwd):$PATH
+compose=("$(cd "$(dirname "$0")" && pwd)/compose.sh" -p "agentnode-demo-$$")
+project=$(mktemp -d)
+
+finish() {
+  (cd "$project" && agentnode discard) >/dev/null 2>&1 || true
+  "${compose[@]}" down --timeout 1 >/dev/null 2>&1
+  rm -rf "$project"
+}
+trap finish EXIT
+
+show() {
+  printf '\n$ %s\n' "$1"
+  bash -c "$1" </dev/null
+}
+
+"${compose[@]}" up -d provider >/dev/null 2>&1 || "${compose[@]}" up -d provider
+ANTHROPIC_BASE_URL=http://$("${compose[@]}" port provider 8000)
+export ANTHROPIC_BASE_URL ANTHROPIC_API_KEY=demo-key-that-stays-on-the-host PYTHONDONTWRITEBYTECODE=1
+curl --silent --noproxy '*' --retry 20 --retry-all-errors --retry-delay 1 --output /dev/null "$ANTHROPIC_BASE_URL"
+
+cd "$project"
+printf 'def add(a, b):\n    return a - b\n' >calc.py
+cat >test_calc.py <<'PYTHON'
+import unittest
+
+from calc import add
+
+
+class Add(unittest.TestCase):
+    def test_add(self):
+        self.assertEqual(add(2, 3), 5)
+PYTHON
+echo __pycache__/ >.gitignore
+git init --quiet
+git add .
+git -c user.name=demo -c user.email=demo@localhost -c commit.gpgsign=false commit --quiet -m 'Add calc'
+
+show 'python3 -m unittest 2>&1 | tail -n 1'
+show 'agentnode run --agent claude "fix the failing test"'
+show 'agentnode diff'
+show 'agentnode apply'
+show 'python3 -m unittest'
+show 'agentnode run --provider anthropic --quiet -- printenv ANTHROPIC_API_KEY'

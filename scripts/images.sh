@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Builds and pins `base`, then the recipes named: images.sh AGENTNODE [RECIPE|stack]...
+# Where apt exists, the base is made from Debian's packages and no container registry is contacted.
+set -euo pipefail
+agentnode=$(cd "$(dirname "$1")" && pwd)/$(basename "$1")
+shift
+cd "$(dirname "$0")/.."
+. scripts/common.sh
+
+bootstrap=agentnode-bootstrap:bookworm
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+# Shows a step's output only if it fails.
+quietly() {
+  "$@" 2>"$scratch/log" || { cat "$scratch/log" >&2; return 1; }
+}
+
+bootstrap_debian() {
+  echo "Making a Debian image from its packages. This takes about a minute, once." >&2
+  need mmdebstrap:mmdebstrap
+  [ -e /usr/share/keyrings/debian-archive-keyring.gpg ] || apt_install debian-archive-keyring
+  # shellcheck disable=SC2016 # $1 is the hook's own argument
+  quietly as_root mmdebstrap --variant=minbase \
+    --include=ca-certificates,curl,git,less,openssh-client,procps,python3,python3-pip,python3-venv \
+    --customize-hook='rm -f "$1/etc/resolv.conf" "$1/etc/hostname"' \
+    bookworm - >"$scratch/debian.tar"
+  docker import --change 'ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin' \
+    "$scratch/debian.tar" "$bootstrap" >/dev/null
+}
+
+if have apt-get; then
+  docker image inspect "$bootstrap" >/dev/null 2>&1 || bootstrap_debian
+  pinned=$(quietly "$agentnode" sandbox build base --base "$(docker image inspect -f '{{.Id}}' "$bootstrap")")
+else
+  pinned=$(quietly "$agentnode" sandbox build base)
+fi
+echo "$pinned"
+
+for recipe in "$@"; do
+  if [ "$recipe" = stack ]; then
+    digest=${pinned##*sha256:}
+    quietly docker build --quiet --tag agentnode-stack --build-arg "BASE=agentnode-base:${digest:0:12}" tests/stack >/dev/null
+  else
+    quietly "$agentnode" sandbox build "$recipe"
+  fi
+done

@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Every linter, on all the code.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+. scripts/common.sh
+
+need shellcheck:shellcheck
+linters=${CARGO_TARGET_DIR:-target}/linters
+if [ ! -x "$linters/bin/mypy" ]; then
+  python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
+  python3 -m venv "$linters"
+  "$linters/bin/pip" install --quiet ruff==0.17.8 mypy==2.5.0
+fi
+
+cargo fmt --check
+cargo clippy --locked --all-targets -- --deny warnings
+"$linters/bin/ruff" check --no-cache .
+"$linters/bin/ruff" format --no-cache --check tests
+"$linters/bin/mypy" --strict --cache-dir "$linters/cache" tests/stack
+shellcheck --external-sources .ci/run scripts/*.sh images/*.sh

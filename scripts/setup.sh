@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Installs what the demo and the tests need besides Rust and Docker.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+. scripts/common.sh
+
+need cc:build-essential git:git python3:python3 curl:curl
+docker compose version >/dev/null 2>&1 || need docker-compose:docker-compose
+if ! docker info >/dev/null; then
+  echo "Docker does not answer. Start it, and check that this user may use it." >&2
+  exit 1
+fi

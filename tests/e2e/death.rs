@@ -1,0 +1,81 @@
+//! What happens when the runner is killed.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use rustix::process::Signal;
+
+use crate::harness::engine::docker;
+use crate::harness::{Node, command_lines, eventually, finish, signal};
+
+fn is_running(marker: &str) -> bool {
+    command_lines().iter().any(|line| line.starts_with(marker))
+}
+
+fn marker(name: &str) -> String {
+    format!("agentnode-test-{name}-{}", std::process::id())
+}
+
+#[test]
+fn the_command_dies_with_its_runner_and_another_turn_does_not() {
+    let node = Node::new();
+    let bystander = node.start("", "echo up; read; echo untouched");
+    for (name, work) in [("idle", "sleep 600"), ("flooding", "yes")] {
+        let marker = marker(name);
+        let mut turn =
+            node.start(&format!("--id {name}"), &format!("trap '' TERM HUP PIPE; echo up; exec -a {marker} {work}"));
+        eventually("the command runs", Duration::from_secs(10), || is_running(&marker));
+        turn.kill().unwrap();
+        eventually("the command is dead", Duration::from_secs(2), || !is_running(&marker));
+        turn.wait().unwrap();
+        node.agentnode("diff").ok();
+        assert_eq!(node.receipt(name)["outcome"]["code"], "runner_died");
+    }
+    assert_eq!(finish(bystander).ok(), "untouched\n");
+    assert_eq!(node.audit().len(), 3);
+    node.assert_nothing_left();
+}
+
+#[test]
+fn a_kill_at_any_moment_leaves_nothing_after_the_next_command() {
+    let marker = marker("any-moment");
+    // A new node's first turn also fills the support volume, so these moments cover that too.
+    for delay in [15, 40, 70, 110, 160, 220, 300, 400, 550, 750, 1000] {
+        let node = Node::new().with_repository(&[("file", "x")]);
+        let mut turn =
+            node.turn("--workspace .", &format!("exec -a {marker} sleep 600")).stderr(Stdio::null()).spawn().unwrap();
+        std::thread::sleep(Duration::from_millis(delay));
+        turn.kill().unwrap();
+        turn.wait().unwrap();
+        eventually("the command is dead", Duration::from_secs(2), || !is_running(&marker));
+        assert_eq!(node.sh("", "whoami").ok(), "agent\n");
+        node.assert_nothing_left();
+    }
+}
+
+#[test]
+fn the_guest_ends_the_turn_when_the_runner_falls_silent() {
+    let node = Node::new();
+    let turn = node.start("", "echo up; sleep 600");
+    signal(&turn, Signal::STOP);
+    eventually("the container is gone", Duration::from_secs(60), || node.containers().is_empty());
+    signal(&turn, Signal::CONT);
+    finish(turn).fails(125, "the container failed");
+    node.assert_nothing_left();
+}
+
+#[test]
+fn a_support_volume_that_was_left_empty_is_filled() {
+    let node = Node::new();
+    node.sh("", "true").ok();
+    let volume = node.volumes("support").remove(0);
+    let owner = docker(&format!("volume inspect {volume}"));
+    let owner: serde_json::Value = serde_json::from_str(&owner).unwrap();
+    docker(&format!("volume rm {volume}"));
+    docker(&format!(
+        "volume create --label agentnode.owner={} {volume}",
+        owner[0]["Labels"]["agentnode.owner"].as_str().unwrap()
+    ));
+    assert_eq!(node.sh("", "whoami; test -e /etc/debian_version").ok(), "agent\n");
+    node.assert_nothing_left();
+}

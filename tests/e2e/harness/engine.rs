@@ -1,0 +1,124 @@
+//! The engine, as seen with its own client.
+
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::Command;
+use std::{fs, thread};
+
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use super::{Node, Ran};
+
+#[track_caller]
+pub fn docker(words: &str) -> String {
+    Ran::of(Command::new("docker").args(words.split_whitespace())).ok().trim().to_owned()
+}
+
+/// An image that a test made. It is removed when dropped.
+pub struct TestImage(pub String);
+
+impl TestImage {
+    /// `instructions` follow a `FROM` of the base image.
+    pub fn on_base(node: &Node, instructions: &str) -> Self {
+        let context = tempfile::tempdir().unwrap();
+        let base = format!("agentnode-base:{}", &node.pin("base")["sha256:".len()..][..12]);
+        let unique = format!("LABEL test={}", context.path().display());
+        fs::write(context.path().join("Dockerfile"), format!("FROM {base}\n{unique}\n{instructions}\n")).unwrap();
+        Self(docker(&format!("build --quiet {}", context.path().display())))
+    }
+
+    /// Nothing but one static program, `/hello`.
+    pub fn static_only() -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let script = r#"echo 'fn main() { std::fs::write("out", "made").unwrap(); println!("static"); }' > hello.rs
+            rustc -C target-feature=+crt-static -C strip=symbols hello.rs && tar -c hello | docker import -"#;
+        Self(Ran::of(Command::new("sh").args(["-ec", script]).current_dir(dir.path())).ok().trim().into())
+    }
+}
+
+impl Drop for TestImage {
+    fn drop(&mut self) {
+        let _ = Command::new("docker").args(["rmi", "--force", &self.0]).output();
+    }
+}
+
+impl Node {
+    fn owner_filter(&self) -> Option<String> {
+        let file = self.path("state/owner").canonicalize().ok()?;
+        let inode = fs::metadata(&file).ok()?.ino().to_be_bytes();
+        let hash =
+            Sha256::digest([&fs::read(&file).ok()?, file.parent()?.as_os_str().as_encoded_bytes(), &inode].concat());
+        Some(format!("--filter label=agentnode.owner={}", hex::encode(&hash[..8])))
+    }
+
+    fn list(&self, listing: &str) -> Vec<String> {
+        let listed = self.owner_filter().map(|owner| docker(&format!("{listing} --quiet {owner}")));
+        listed.unwrap_or_default().lines().map(String::from).collect()
+    }
+
+    pub fn containers(&self) -> Vec<String> {
+        self.list("ps --all")
+    }
+
+    pub fn volumes(&self, role: &str) -> Vec<String> {
+        self.list(&format!("volume ls --filter label=agentnode.role={role}"))
+    }
+
+    /// The one container that is running.
+    pub fn inspect(&self) -> Value {
+        let [container] = &self.containers()[..] else { panic!("not one container") };
+        serde_json::from_str::<Value>(&docker(&format!("inspect {container}"))).unwrap()[0].take()
+    }
+
+    #[track_caller]
+    pub fn assert_nothing_left(&self) {
+        let files =
+            ["live", "scratch"].into_iter().flat_map(|dir| fs::read_dir(self.path("state").join(dir))).flatten();
+        let files = files.map(|entry| entry.unwrap().path().display().to_string());
+        assert_eq!([self.containers(), self.volumes("turn"), files.collect()].concat(), Vec::<String>::new());
+    }
+
+    pub(super) fn remove_everything_owned(&self) {
+        for (listing, removal) in [("ps --all", ["rm", "-fv"]), ("volume ls", ["volume", "rm"])] {
+            let names = self.list(listing);
+            if !names.is_empty() {
+                let _ = Command::new("docker").args(removal).args(names).output();
+            }
+        }
+    }
+
+    /// Puts a relay before the engine that rewrites requests, as an engine that ignores a setting
+    /// would. Returns its `DOCKER_HOST`.
+    pub fn forgetful_engine(&self, from: &'static str, to: &'static str) -> String {
+        let engine = std::env::var("DOCKER_HOST").unwrap_or("unix:///var/run/docker.sock".into());
+        let socket = self.path(&format!("{}.sock", &hex::encode(Sha256::digest(from))[..8]));
+        let listener = UnixListener::bind(&socket).unwrap();
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let server = UnixStream::connect(engine.strip_prefix("unix://").unwrap()).unwrap();
+                relay(client.try_clone().unwrap(), server.try_clone().unwrap(), from, to);
+                relay(server, client, "\0never", "");
+            }
+        });
+        format!("unix://{}", socket.display())
+    }
+}
+
+fn relay(mut source: UnixStream, mut sink: UnixStream, from: &'static str, to: &'static str) {
+    thread::spawn(move || {
+        let mut buffer = vec![0; 1 << 16];
+        while let Ok(count @ 1..) = source.read(&mut buffer) {
+            if let Some(at) = memchr::memmem::find(&buffer[..count], from.as_bytes()) {
+                // Padded, so that the declared length still holds.
+                buffer[at..at + from.len()].copy_from_slice(format!("{to:0$}", from.len()).as_bytes());
+            }
+            if sink.write_all(&buffer[..count]).is_err() {
+                break;
+            }
+        }
+        let _ = sink.shutdown(Shutdown::Both);
+    });
+}

@@ -1,0 +1,205 @@
+//! A user's machine in a temporary directory: a home, a state directory and a project.
+
+pub mod engine;
+pub mod provider;
+pub mod pty;
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+pub const AGENTNODE: &str = env!("CARGO_BIN_EXE_agentnode");
+
+pub struct Node {
+    root: tempfile::TempDir,
+    env: Vec<(String, String)>,
+}
+
+#[derive(Debug)]
+pub struct Ran {
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    pub fn of(command: &mut Command) -> Self {
+        command.output().unwrap().into()
+    }
+
+    /// The stdout of a command that must have succeeded.
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.status, 0, "{self:#?}");
+        self.stdout
+    }
+
+    #[track_caller]
+    pub fn fails(self, status: i32, words: &str) -> Self {
+        assert!(self.status == status && self.stderr.contains(words), "expected {status} and `{words}`: {self:#?}");
+        self
+    }
+}
+
+impl From<std::process::Output> for Ran {
+    fn from(output: std::process::Output) -> Self {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Self { status: output.status.code().unwrap_or(-1), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    }
+}
+
+impl Node {
+    /// With nothing pinned.
+    pub fn bare() -> Self {
+        let node = Self { root: tempfile::tempdir().unwrap(), env: Vec::new() };
+        for dir in ["home", "state", "project"] {
+            fs::create_dir(node.path(dir)).unwrap();
+        }
+        node
+    }
+
+    /// With `base`, `claude` and `codex` pinned.
+    pub fn new() -> Self {
+        let node = Self::bare();
+        let pins = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("state").join("images.json");
+        fs::copy(pins, node.path("state/images.json")).expect("the images are missing: run `make test`");
+        node
+    }
+
+    pub fn with_env(mut self, name: &str, value: impl Into<String>) -> Self {
+        self.env.push((name.into(), value.into()));
+        self
+    }
+
+    /// Makes the project a git repository with these files committed.
+    pub fn with_repository(self, files: &[(&str, &str)]) -> Self {
+        files.iter().for_each(|(path, content)| self.write(path, content));
+        self.host("git init -q -b main && git add -A && git commit -q --allow-empty -m first");
+        self
+    }
+
+    pub fn path(&self, relative: &str) -> PathBuf {
+        self.root.path().join(relative)
+    }
+
+    pub fn write(&self, path: &str, content: &str) {
+        let path = self.path("project").join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, content).unwrap();
+    }
+
+    pub fn read(&self, path: &str) -> Option<String> {
+        fs::read_to_string(self.path("project").join(path)).ok()
+    }
+
+    /// A program on the host, in the project, with none of this machine's keys or settings.
+    pub fn program(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.env_clear().current_dir(self.path("project")).stdin(Stdio::null());
+        command.envs(["PATH", "DOCKER_HOST"].iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+        command.env("HOME", self.path("home")).env("AGENTNODE_CONFIG", self.path("state")).env("AGENTNODE", AGENTNODE);
+        for role in ["AUTHOR", "COMMITTER"] {
+            command.env(format!("GIT_{role}_NAME"), "test").env(format!("GIT_{role}_EMAIL"), "test@localhost");
+        }
+        command.envs(self.env.iter().cloned());
+        command
+    }
+
+    /// A shell script on the host, where `$AGENTNODE` is the binary.
+    #[track_caller]
+    pub fn host(&self, script: &str) -> String {
+        Ran::of(self.program("bash").args(["-ec", script])).ok()
+    }
+
+    pub fn command<S: AsRef<OsStr>>(&self, arguments: impl IntoIterator<Item = S>) -> Command {
+        let mut command = self.program(AGENTNODE);
+        command.args(arguments);
+        command
+    }
+
+    /// `words` are split at spaces.
+    pub fn agentnode(&self, words: &str) -> Ran {
+        Ran::of(&mut self.command(words.split_whitespace()))
+    }
+
+    pub fn turn(&self, options: &str, script: &str) -> Command {
+        self.command(["run"].into_iter().chain(options.split_whitespace()).chain(["--", "bash", "-c", script]))
+    }
+
+    /// A shell script in a turn.
+    pub fn sh(&self, options: &str, script: &str) -> Ran {
+        Ran::of(&mut self.turn(options, script))
+    }
+
+    /// Starts a turn, and returns once its script has printed a line.
+    pub fn start(&self, options: &str, script: &str) -> Child {
+        let mut turn = self.turn(options, script);
+        let mut child = turn.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut line = String::new();
+        BufReader::with_capacity(1, child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        assert!(!line.is_empty(), "{:#?}", finish(child));
+        child
+    }
+
+    pub fn receipt(&self, id: &str) -> Value {
+        serde_json::from_slice(&fs::read(self.path(&format!("state/receipts/{id}.json"))).unwrap()).unwrap()
+    }
+
+    pub fn audit(&self) -> Vec<Value> {
+        let log = fs::read_to_string(self.path("state/audit.jsonl")).unwrap_or_default();
+        log.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    pub fn last_receipt(&self) -> Value {
+        let line = self.audit().into_iter().rfind(|line| line["event"] == "turn").unwrap();
+        self.receipt(line["request_id"].as_str().unwrap())
+    }
+
+    pub fn pin(&self, name: &str) -> String {
+        let pins: Value = serde_json::from_slice(&fs::read(self.path("state/images.json")).unwrap()).unwrap();
+        pins["pins"][name]["image"].as_str().unwrap().to_owned()
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.remove_everything_owned();
+    }
+}
+
+/// Closes the child's stdin, and waits for it.
+pub fn finish(child: Child) -> Ran {
+    child.wait_with_output().unwrap().into()
+}
+
+pub fn signal(child: &Child, signal: rustix::process::Signal) {
+    rustix::process::kill_process(rustix::process::Pid::from_child(child), signal).unwrap();
+}
+
+#[track_caller]
+pub fn eventually(what: &str, within: Duration, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < within, "not within {within:?}: {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// The most memory that a running process has held, in kilobytes.
+pub fn peak_resident(pid: impl std::fmt::Display) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    line.trim().trim_end_matches(" kB").parse().unwrap()
+}
+
+/// The command line of every process on this machine, containers' included.
+pub fn command_lines() -> Vec<String> {
+    let lines =
+        fs::read_dir("/proc").unwrap().flatten().filter_map(|process| fs::read(process.path().join("cmdline")).ok());
+    lines.map(|line| String::from_utf8_lossy(&line).replace('\0', " ")).collect()
+}

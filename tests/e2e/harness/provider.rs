@@ -1,0 +1,62 @@
+//! The scripted provider, on loopback.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+
+use serde_json::Value;
+
+use super::Node;
+
+/// The fake key. In two parts, so that a script can look for it without holding it.
+pub const KEY_PARTS: [&str; 2] = ["sk-canary-7f3a", "91c4e2d86b05"];
+
+pub fn key() -> String {
+    KEY_PARTS.concat()
+}
+
+pub struct Provider {
+    process: Child,
+    pub url: String,
+    log: tempfile::NamedTempFile,
+}
+
+impl Provider {
+    /// A provider whose model has the agent run `command`. It takes the fake key and no other.
+    pub fn running(command: &str) -> Self {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let mut process = Command::new("python3")
+            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stack/scripted_provider.py"))
+            .args(["--key-from", "KEY", "--run", command, "--log"])
+            .arg(log.path())
+            .env("KEY", key())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let url = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        Self { process, url, log }
+    }
+
+    pub fn requests(&self) -> Vec<Value> {
+        std::fs::read_to_string(self.log.path())
+            .unwrap()
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
+    }
+}
+
+impl Drop for Provider {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+impl Node {
+    pub fn with_provider(self, url: &str) -> Self {
+        self.with_env("ANTHROPIC_API_KEY", key())
+            .with_env("ANTHROPIC_BASE_URL", url)
+            .with_env("OPENAI_API_KEY", key())
+            .with_env("OPENAI_BASE_URL", format!("{url}/v1"))
+    }
+}

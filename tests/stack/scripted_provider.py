@@ -1,0 +1,470 @@
+#!/usr/bin/env python3
+"""A scripted stand-in for LLM providers, for testing real agents offline.
+
+Listens on 127.0.0.1, unless told otherwise. Routes (any path prefix and query string accepted):
+
+    POST .../v1/messages                Anthropic Messages, plain or SSE
+    POST .../v1/messages/count_tokens   Anthropic token count
+    POST .../chat/completions           OpenAI Chat Completions, plain or SSE
+    POST .../responses                  OpenAI Responses, plain or SSE
+    POST .../models/M:generateContent   Gemini (and :streamGenerateContent), text only
+    GET  .../models                     a one-entry model list
+
+WebSocket upgrades get 426 (Codex then falls back to HTTP); anything else 404.
+
+The script is stateless. If the request offers a shell tool that the mock knows
+and holds no tool result since the last user prompt, the reply is one tool call
+that runs the command given with ``--run``. Otherwise the reply is the text given
+with ``--say`` (for aider, which uses no tools, followed by an edit block that
+writes ``hello.txt``). Usage numbers are fixed, see the constants.
+
+``--fail STATUS`` refuses completions instead, to study how a client retries.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gzip
+import hmac
+import json
+import os
+import re
+import threading
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+
+Json = dict[str, Any]
+Event = tuple[str | None, Json | str]  # SSE event name, data
+
+
+@dataclass
+class Script:
+    """What the model does, and then says."""
+
+    command: str = "echo 'hello from mock' > hello.txt"
+    closing: str = "MOCK_DONE"
+
+
+SCRIPT = Script()
+AIDER_EDIT = "\n\nhello.txt\n```\n<<<<<<< SEARCH\n=======\nhello from mock\n>>>>>>> REPLACE\n```\n"
+MINI_SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+
+# Every reply bills the same tokens, expressed in each provider's own convention.
+FRESH_IN, CACHE_READ, CACHE_WRITE = 100, 40, 10  # cache writes: Anthropic only
+VISIBLE_OUT, REASONING = 15, 5
+
+# Tool name -> the argument that carries the command line.
+SHELL_TOOLS = {"Bash": "command", "bash": "command", "exec_command": "cmd", "shell_command": "command"}
+
+ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    529: "overloaded_error",
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    """A scripted tool call. ``arguments`` is JSON text, or source text if ``custom``."""
+
+    name: str
+    arguments: str
+    custom: bool = False
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex[:24]
+
+
+def halves(text: str) -> tuple[str, str]:
+    """Split a payload in two, so that clients must reassemble deltas."""
+    return text[: len(text) // 2], text[len(text) // 2 :]
+
+
+def shell_call(names: Iterable[str], command: str | None = None) -> Call | None:
+    """A call to the first known shell tool among ``names``."""
+    for name in names:
+        if name in SHELL_TOOLS:
+            return Call(name, json.dumps({SHELL_TOOLS[name]: command or SCRIPT.command}))
+    return None
+
+
+# --- Anthropic Messages ---------------------------------------------------------
+
+
+def messages_reply(req: Json) -> Json:
+    users = [m for m in req.get("messages", []) if m.get("role") == "user"]
+    last = users[-1]["content"] if users else ""
+    answered = isinstance(last, list) and any(b.get("type") == "tool_result" for b in last)
+    call = None if answered else shell_call(t.get("name") for t in req.get("tools") or [])
+    block: Json = {"type": "text", "text": SCRIPT.closing}
+    if call:
+        block = {"type": "tool_use", "id": new_id("toolu_"), "name": call.name, "input": json.loads(call.arguments)}
+    return {
+        "id": new_id("msg_"),
+        "type": "message",
+        "role": "assistant",
+        "model": req.get("model"),
+        "content": [block],
+        "stop_reason": "tool_use" if call else "end_turn",
+        "stop_sequence": None,
+        "usage": {
+            "input_tokens": FRESH_IN,
+            "cache_read_input_tokens": CACHE_READ,
+            "cache_creation_input_tokens": CACHE_WRITE,
+            "output_tokens": VISIBLE_OUT + REASONING,
+        },
+    }
+
+
+def messages_events(_req: Json, reply: Json) -> Iterator[Event]:
+    def event(kind: str, **fields: Any) -> Event:
+        return kind, {"type": kind, **fields}
+
+    block, usage = reply["content"][0], reply["usage"]
+    if block["type"] == "tool_use":
+        empty = {**block, "input": {}}
+        deltas = [{"type": "input_json_delta", "partial_json": p} for p in halves(json.dumps(block["input"]))]
+    else:
+        empty = {**block, "text": ""}
+        deltas = [{"type": "text_delta", "text": p} for p in halves(block["text"])]
+    opening: Json = {**reply, "content": [], "stop_reason": None, "usage": {**usage, "output_tokens": 1}}
+    yield event("message_start", message=opening)
+    yield event("content_block_start", index=0, content_block=empty)
+    yield event("ping")
+    for delta in deltas:
+        yield event("content_block_delta", index=0, delta=delta)
+    yield event("content_block_stop", index=0)
+    # Counts here are running totals: they replace those of message_start.
+    yield event("message_delta", delta={"stop_reason": reply["stop_reason"], "stop_sequence": None}, usage=usage)
+    yield event("message_stop")
+
+
+# --- OpenAI Chat Completions ----------------------------------------------------
+
+
+def chat_reply(req: Json) -> Json:
+    messages = req.get("messages") or [{}]
+    transcript = json.dumps(messages)
+    names = [t.get("function", {}).get("name") for t in req.get("tools") or []]
+    if messages[-1].get("role") != "tool":
+        call = shell_call(names)
+    elif MINI_SUBMIT in transcript:  # mini-swe-agent only stops on this command
+        call = shell_call(names, f"echo {MINI_SUBMIT}")
+    else:
+        call = None
+    message: Json = {"role": "assistant", "content": SCRIPT.closing + (AIDER_EDIT if "SEARCH/REPLACE" in transcript else "")}
+    if call:
+        function = {"name": call.name, "arguments": call.arguments}
+        message["content"] = None
+        message["tool_calls"] = [{"id": new_id("call_"), "type": "function", "function": function}]
+    prompt, completion = FRESH_IN + CACHE_READ, VISIBLE_OUT + REASONING
+    return {
+        "id": new_id("chatcmpl-"),
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": req.get("model"),
+        "choices": [{"index": 0, "message": message, "finish_reason": "tool_calls" if call else "stop"}],
+        "usage": {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": CACHE_READ},
+            "completion_tokens_details": {"reasoning_tokens": REASONING},
+        },
+    }
+
+
+def chat_events(req: Json, reply: Json) -> Iterator[Event]:
+    head = {**{k: reply[k] for k in ("id", "created", "model")}, "object": "chat.completion.chunk"}
+
+    def chunk(delta: Json, finish: str | None = None) -> Event:
+        return None, {**head, "choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+
+    choice = reply["choices"][0]
+    yield chunk({"role": "assistant"})
+    for call in choice["message"].get("tool_calls", []):
+        first, rest = halves(call["function"]["arguments"])
+        yield chunk({"tool_calls": [{**call, "index": 0, "function": {**call["function"], "arguments": first}}]})
+        yield chunk({"tool_calls": [{"index": 0, "function": {"arguments": rest}}]})
+    for part in filter(None, halves(choice["message"]["content"] or "")):
+        yield chunk({"content": part})
+    yield chunk({}, choice["finish_reason"])
+    if (req.get("stream_options") or {}).get("include_usage"):  # no usage unless asked
+        yield None, {**head, "choices": [], "usage": reply["usage"]}
+    yield None, "[DONE]"
+
+
+# --- OpenAI Responses -----------------------------------------------------------
+
+
+def responses_tools(req: Json) -> Iterator[Json]:
+    """All offered tools: top-level, inside namespaces, and in input items."""
+    pending = list(req.get("tools") or [])
+    if isinstance(req.get("input"), list):
+        pending += [t for item in req["input"] for t in item.get("tools") or []]
+    while pending:
+        tool = pending.pop(0)
+        pending += tool.get("tools") or []
+        yield tool
+
+
+def responses_reply(req: Json) -> Json:
+    items = req["input"] if isinstance(req.get("input"), list) else []
+    turn = [i for i in items if i.get("role") == "user" or str(i.get("type")).endswith("_call_output")]
+    call = None
+    if not turn or turn[-1].get("role") == "user":
+        tools = list(responses_tools(req))
+        call = shell_call(t.get("name", "") for t in tools)
+        if not call and any(t.get("type") == "custom" and t.get("name") == "exec" for t in tools):
+            # Codex "code mode": the only tool runs JavaScript, which calls the shell.
+            call = Call("exec", f"text(await tools.exec_command({json.dumps({'cmd': SCRIPT.command})}))", custom=True)
+    item: Json
+    if call is None:
+        text = {"type": "output_text", "text": SCRIPT.closing, "annotations": []}
+        item = {"type": "message", "id": new_id("msg_"), "role": "assistant", "content": [text]}
+    elif call.custom:
+        item = {"type": "custom_tool_call", "id": new_id("ctc_"), "input": call.arguments}
+    else:
+        item = {"type": "function_call", "id": new_id("fc_"), "arguments": call.arguments}
+    if call:
+        item |= {"call_id": new_id("call_"), "name": call.name}
+    prompt, completion = FRESH_IN + CACHE_READ, VISIBLE_OUT + REASONING
+    return {
+        "id": new_id("resp_"),
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": req.get("model"),
+        "status": "completed",
+        "output": [{**item, "status": "completed"}],
+        "usage": {
+            "input_tokens": prompt,
+            "input_tokens_details": {"cached_tokens": CACHE_READ},
+            "output_tokens": completion,
+            "output_tokens_details": {"reasoning_tokens": REASONING},
+            "total_tokens": prompt + completion,
+        },
+    }
+
+
+def responses_events(_req: Json, reply: Json) -> Iterator[Event]:
+    item = reply["output"][0]
+    at: Json = {"item_id": item["id"], "output_index": 0}
+    middle: list[tuple[str, Json]]
+    if item["type"] == "message":
+        part, at = item["content"][0], {**at, "content_index": 0}
+        empty = {**item, "content": []}
+        middle = [
+            ("content_part.added", {**at, "part": {**part, "text": ""}}),
+            *[("output_text.delta", {**at, "delta": p, "logprobs": []}) for p in halves(part["text"])],
+            ("output_text.done", {**at, "text": part["text"], "logprobs": []}),
+            ("content_part.done", {**at, "part": part}),
+        ]
+    else:
+        field = "input" if item["type"] == "custom_tool_call" else "arguments"
+        empty = {**item, field: ""}
+        middle = [
+            *[(f"{item['type']}_{field}.delta", {**at, "delta": p}) for p in halves(item[field])],
+            (f"{item['type']}_{field}.done", {**at, field: item[field]}),
+        ]
+    steps: list[tuple[str, Json]] = [
+        ("created", {"response": {**reply, "status": "in_progress", "output": [], "usage": None}}),
+        ("output_item.added", {"output_index": 0, "item": {**empty, "status": "in_progress"}}),
+        *middle,
+        ("output_item.done", {"output_index": 0, "item": item}),
+        ("completed", {"response": reply}),
+    ]
+    for number, (kind, fields) in enumerate(steps):
+        yield f"response.{kind}", {"type": f"response.{kind}", "sequence_number": number, **fields}
+
+
+# --- Gemini (text only) ---------------------------------------------------------
+
+
+def gemini_reply(_req: Json) -> Json:
+    return {
+        "candidates": [{"content": {"role": "model", "parts": [{"text": SCRIPT.closing}]}, "finishReason": "STOP"}],
+        "usageMetadata": {
+            "promptTokenCount": FRESH_IN + CACHE_READ,
+            "cachedContentTokenCount": CACHE_READ,
+            "candidatesTokenCount": VISIBLE_OUT,
+            "thoughtsTokenCount": REASONING,
+            "totalTokenCount": FRESH_IN + CACHE_READ + VISIBLE_OUT + REASONING,
+        },
+    }
+
+
+def gemini_events(_req: Json, reply: Json) -> Iterator[Event]:
+    yield None, reply
+
+
+# --- HTTP -----------------------------------------------------------------------
+
+ROUTES = (
+    (r"/v1/messages$", messages_reply, messages_events),
+    (r"/chat/completions$", chat_reply, chat_events),
+    (r"/responses$", responses_reply, responses_events),
+    (r":(streamG|g)enerateContent$", gemini_reply, gemini_events),
+)
+
+
+class Server(ThreadingHTTPServer):
+    """Holds the options and the request log that handlers share."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        super().__init__((options.bind, options.port), Handler)
+        self.options = options
+        self._log_lock = threading.Lock()
+
+    def record(self, entry: Json) -> None:
+        if self.options.log:
+            with self._log_lock, open(self.options.log, "a", encoding="utf-8") as log:
+                log.write(json.dumps(entry) + "\n")
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    server: Server
+    entry: Json
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Stay quiet: --log is the record."""
+
+    def handle(self) -> None:
+        try:
+            super().handle()
+        except ConnectionError:
+            pass  # the client hung up
+
+    def serve(self) -> None:
+        self.entry = {"time": time.time(), "method": self.command, "path": self.path, "headers": self.headers.items()}
+        try:
+            raw = self.read_body()
+            self.entry["bytes"] = len(raw)
+            if self.headers.get("content-encoding") == "gzip":
+                raw = gzip.decompress(raw)
+            self.entry["body"] = json.loads(raw) if raw else {}
+            self.route(self.entry["body"])
+        except (ValueError, LookupError, TypeError, AttributeError, EOFError, gzip.BadGzipFile) as problem:
+            self.close_connection = True
+            self.send_api_error(400, f"malformed request: {problem}")
+
+    do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = serve
+
+    def route(self, req: Json) -> None:
+        options, path = self.server.options, urlsplit(self.path).path
+        if not self.authorized():
+            return self.send_api_error(401, "invalid API key")
+        if self.headers.get("upgrade", "").lower() == "websocket":
+            return self.send_api_error(426, "WebSockets are not supported")
+        if self.command == "GET" and path.endswith("/models"):
+            model = {"id": "mock", "object": "model", "type": "model"}
+            return self.send_json(200, {"object": "list", "data": [model], "has_more": False})
+        if self.command == "POST" and path.endswith("/v1/messages/count_tokens"):
+            return self.send_json(200, {"input_tokens": FRESH_IN + CACHE_READ + CACHE_WRITE})
+        for pattern, make_reply, make_events in ROUTES:
+            if self.command == "POST" and re.search(pattern, path):
+                if options.fail:
+                    return self.send_api_error(options.fail, "budget exhausted", options.fail_code, options.fail_header)
+                reply = make_reply(req)
+                if req.get("stream") or path.endswith(":streamGenerateContent"):
+                    return self.send_events(make_events(req, reply))
+                return self.send_json(200, reply)
+        self.send_api_error(404, f"no route for {self.command} {path}")
+
+    def read_body(self) -> bytes:
+        if self.headers.get("transfer-encoding", "").lower() != "chunked":
+            return self.rfile.read(max(0, int(self.headers.get("content-length", 0))))
+        body = b""
+        while size := int(self.rfile.readline().split(b";")[0], 16):
+            body += self.rfile.read(size)
+            self.rfile.readline()
+        while self.rfile.readline().strip():  # trailers
+            pass
+        return body
+
+    def authorized(self) -> bool:
+        """With --key-from, every credential sent must match, so a leftover placeholder fails."""
+        if self.server.options.key_from is None:
+            return True
+        key = os.environ[self.server.options.key_from]
+        sent = [v.removeprefix("Bearer ") for v in self.headers.get_all("authorization", [])]
+        sent += self.headers.get_all("x-api-key", []) + self.headers.get_all("x-goog-api-key", [])
+        sent += parse_qs(urlsplit(self.path).query).get("key", [])
+        return bool(sent) and all(hmac.compare_digest(v.encode(), key.encode()) for v in sent)
+
+    def start(self, status: int, headers: Iterable[tuple[str, str]]) -> None:
+        self.server.record({**self.entry, "status": status})
+        self.send_response(status)
+        for name, value in headers:
+            self.send_header(name, value)
+        self.end_headers()
+
+    def send_json(self, status: int, body: Json, headers: Iterable[tuple[str, str]] = ()) -> None:
+        data = json.dumps(body).encode()
+        self.start(status, [("content-type", "application/json"), ("content-length", str(len(data))), *headers])
+        if self.command != "HEAD":
+            self.wfile.write(data)
+
+    def send_events(self, events: Iterable[Event]) -> None:
+        self.start(200, [("content-type", "text/event-stream"), ("transfer-encoding", "chunked")])
+        for name, data in events:
+            text = data if isinstance(data, str) else json.dumps(data)
+            frame = ((f"event: {name}\n" if name else "") + f"data: {text}\n\n").encode()
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(frame), frame))
+        self.wfile.write(b"0\r\n\r\n")
+
+    def send_api_error(
+        self, status: int, message: str, code: str | None = None, headers: Iterable[tuple[str, str]] = ()
+    ) -> None:
+        """Send an error in the body shape of the provider that the path belongs to."""
+        kind = code or ERROR_TYPES.get(status, "api_error")
+        body: Json
+        if "/v1/messages" in self.path:
+            body = {"type": "error", "error": {"type": kind, "message": message}}
+        elif "enerateContent" in self.path:
+            body = {"error": {"code": status, "message": message, "status": kind.upper()}}
+        else:
+            body = {"error": {"message": message, "type": kind, "param": None, "code": kind}}
+        self.send_json(status, body, headers)
+
+
+def header(text: str) -> tuple[str, str]:
+    name, value = text.split(":", 1)
+    return name.strip(), value.strip()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--port", type=int, default=0, help="loopback port (default: any free one; the URL is printed)")
+    add("--bind", default="127.0.0.1", help="address to listen on; in a container, 0.0.0.0")
+    add("--run", default=SCRIPT.command, metavar="COMMAND", help="what the model has the agent run")
+    add("--say", default=SCRIPT.closing, metavar="TEXT", help="what the model says at the end")
+    add("--key-from", metavar="VARIABLE", help="answer 401 unless the request carries this variable's value alone")
+    add("--log", metavar="FILE", help="append one JSON line per request, keys included: use fake ones")
+    add("--fail", type=int, metavar="STATUS", help="answer every completion with this HTTP status")
+    add("--fail-code", metavar="CODE", help="error type and code to use with --fail")
+    add("--fail-header", type=header, action="append", default=[], metavar="'NAME: VALUE'", help="repeatable")
+    options = parser.parse_args()
+    SCRIPT.command, SCRIPT.closing = options.run, options.say
+    with Server(options) as server:
+        print(f"http://127.0.0.1:{server.server_port}", flush=True)
+        try:
+            server.serve_forever()
+        except KeyboardInterrupt:
+            pass
+
+
+if __name__ == "__main__":
+    main()
