@@ -55,6 +55,17 @@ fn settle(
 
 impl Which {
     fn find(&self, state: &State) -> Result<Pending> {
+        self.look_up(state).inspect(|pending| {
+            if pending.left_out() > 0 {
+                let files = crate::text::count(pending.left_out(), "file");
+                console::say(&format!(
+                    "these changes are incomplete: {files} went past the limits, so deletions were left out too"
+                ));
+            }
+        })
+    }
+
+    fn look_up(&self, state: &State) -> Result<Pending> {
         let Some(typed) = &self.turn else { return only_one_here(state) };
         let turn = Name::parse(typed.trim())?;
         Pending::of_turn(state, &turn)?.ok_or_else(|| {

@@ -34,6 +34,12 @@ pub fn show(state: &State, report: &Report, quiet: bool) {
             console::say(&format!("left out of the changes, {why}: {}", some_of(&omitted.examples, omitted.count)));
         }
     }
+    if !quiet && gathered.ignored.count > 0 {
+        console::say(&format!(
+            "dropped, as your ignore rules cover them: {}",
+            some_of(&gathered.ignored.examples, gathered.ignored.count)
+        ));
+    }
     if ran && !quiet && receipt.grants.as_ref().is_some_and(|policy| policy.workspace.is_some()) {
         console::say(&changes(state, receipt));
     }

@@ -8,6 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
+use std::time::{Duration, Instant};
 
 use crate::channel::{Channel, Direction};
 use crate::sys::{self, Reaped};
@@ -16,11 +17,15 @@ use crate::wire::message::WORKSPACE;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const EVERY_OTHER_PROCESS: i32 = -1;
+/// Ctrl-Z, plain and in the two extended keyboard protocols.
+const SUSPEND_KEYS: [&[u8]; 3] = [b"\x1a", b"\x1b[122;5u", b"\x1b[27;5;122~"];
+const RESUME_AFTER: Duration = Duration::from_millis(500);
 
 pub struct Running {
     pid: i32,
     terminal: Option<File>,
     status: Option<u8>,
+    resume_at: Option<Instant>,
 }
 
 /// The command's three descriptors, and our ends of them.
@@ -74,7 +79,7 @@ impl Running {
         command.current_dir(WORKSPACE).stdin(stdin).stdout(stdout).stderr(stderr);
         sys::detach_on_exec(&mut command, stdio.terminal.is_some());
         let pid = command.spawn()?.id() as i32;
-        Ok(Self { pid, terminal: stdio.terminal, status: None })
+        Ok(Self { pid, terminal: stdio.terminal, status: None, resume_at: None })
     }
 
     /// As from a terminal, a signal that ends programs reaches the whole process group.
@@ -86,6 +91,20 @@ impl Running {
     pub fn resize(&self, size: (u16, u16)) {
         if let Some(terminal) = &self.terminal {
             sys::resize_terminal(terminal, size);
+        }
+    }
+
+    /// A program that suspends itself on Ctrl-Z would wait for ever, as there is no shell to type `fg` in.
+    pub fn note_input(&mut self, keys: &[u8]) {
+        if self.terminal.is_some() && SUSPEND_KEYS.iter().any(|key| keys.windows(key.len()).any(|typed| typed == *key))
+        {
+            self.resume_at = Some(Instant::now() + RESUME_AFTER);
+        }
+    }
+
+    pub fn resume_if_due(&mut self) {
+        if self.resume_at.take_if(|due| *due <= Instant::now()).is_some() {
+            self.signal(sys::SIGCONT);
         }
     }
 

@@ -92,6 +92,7 @@ pub fn run() -> io::Result<()> {
         if let Some(bytes) = guest.disk.as_ref().and_then(DiskWatch::news) {
             guest.say(&GuestMessage::DiskUsed { bytes });
         }
+        guest.command.iter_mut().for_each(Running::resume_if_due);
         guest.channels.retain(|_, channel| !channel.finish(&mut guest.outbox));
         if !guest.outbox.bytes.is_empty() {
             match output.write(&guest.outbox.bytes) {
@@ -148,6 +149,9 @@ impl Supervisor {
     }
 
     fn receive(&mut self, frame: Frame<'_>) -> io::Result<()> {
+        if let (Frame::Data(frame::STDIN, keys), Some(command)) = (frame, &mut self.command) {
+            command.note_input(keys);
+        }
         match frame {
             Frame::Message(mut bytes) => self.obey(HostMessage::decode(&mut bytes)?),
             Frame::Open(..) => Ok(()),

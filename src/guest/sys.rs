@@ -14,6 +14,7 @@ pub const WRITABLE: c_short = 0x4;
 pub const SIGKILL: c_int = 9;
 pub const SIGUSR1: c_int = 10;
 pub const SIGUSR2: c_int = 12;
+pub const SIGCONT: c_int = 18;
 
 const SIGCHLD: c_int = 17;
 const SIG_SETMASK: c_int = 2;

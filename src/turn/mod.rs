@@ -11,7 +11,7 @@ mod supervise;
 pub mod sweep;
 
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 
@@ -31,6 +31,8 @@ use supervise::Session;
 /// The exit status for a refusal, or a failure of agentnode or the engine.
 pub const OUR_FAILURE: u8 = 125;
 const LIMIT_REACHED: u8 = 124;
+/// A failure to write the output belongs in the receipt, but a slow reader must not hold that up.
+const OUTPUT_SETTLES_WITHIN: Duration = Duration::from_millis(250);
 
 /// What reaches a turn from outside while it runs.
 #[derive(Clone, Copy, Debug)]
@@ -122,9 +124,9 @@ pub async fn run(state: &State, recording: Recording, request: Result<Request>, 
         sweep::release(state, lease);
     }
     // The container is gone and the receipt written, however slowly the output is read.
-    if let Some((pumps, mut controls)) = draining {
+    if let Some((mut pumps, mut controls)) = draining {
         tokio::select! {
-            drained = stdio::Pumps::finish(pumps) => report.errors.extend(drained.err()),
+            drained = pumps.finish() => report.errors.extend(drained.err()),
             signal = next_stop(&mut controls) => report.interrupted_by = Some(signal),
         }
     }
@@ -187,21 +189,28 @@ impl Turn<'_> {
         };
 
         let strays = sweep::stray_containers(self.state, &engine);
+        let mut asked_to_stop = false;
         let ran = async {
             let (pumps, ended) = session.run(self.plan, io, &mut controls).await;
             self.report.receipt.count_model_calls(self.plan.brokers.iter().map(|broker| broker.calls()).sum());
             if let Some(ended) = self.report.note(ended) {
                 self.report.receipt.end(&ended);
+                asked_to_stop = ended.asked_to_stop;
                 self.report.note(ended.not_started.map_or(Ok(()), Err));
                 self.collect_changes(&mut session).await;
             }
             pumps
         };
-        let (pumps, ()) = tokio::join!(ran, strays);
+        let (mut pumps, ()) = tokio::join!(ran, strays);
         session.close().await;
         self.cleaned_up = self.report.note(engine.remove_container(&container).await).is_some();
+        if let Some(pumps) = &mut pumps
+            && let Ok(written) = tokio::time::timeout(OUTPUT_SETTLES_WITHIN, pumps.finish()).await
+        {
+            self.report.note(written);
+        }
         if self.plan.apply && self.report.exit_status() == 0 {
-            let applied = self.apply();
+            let applied = self.apply(asked_to_stop);
             self.report.note(applied);
         }
         Some((pumps?, controls))
@@ -249,8 +258,12 @@ impl Turn<'_> {
         }
     }
 
-    fn apply(&mut self) -> Result<()> {
+    fn apply(&mut self, asked_to_stop: bool) -> Result<()> {
         let turn = &self.lease.turn;
+        if asked_to_stop {
+            return Err(Error::new(Code::Interrupted, "nothing was applied, since the turn was interrupted")
+                .fix(format!("review what it had done with `agentnode diff {turn}`")));
+        }
         if self.report.gathered.over_limit.count > 0 {
             return Err(Error::new(Code::ApplyFailed, "nothing was applied, since some changes were left out")
                 .fix(format!("review the rest with `agentnode diff {turn}`")));

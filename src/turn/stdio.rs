@@ -57,7 +57,7 @@ pub fn terminal_size(terminal: impl AsFd) -> (u16, u16) {
 }
 
 pub struct Pumps {
-    outputs: [oneshot::Receiver<io::Result<()>>; 2],
+    outputs: Vec<oneshot::Receiver<io::Result<()>>>,
     _raw_mode: Option<RawMode>,
 }
 
@@ -70,11 +70,14 @@ impl Pumps {
             std::thread::spawn(move || done.send(pump_out(stream, &output)));
             outcome
         });
-        Self { outputs, _raw_mode: raw_mode }
+        Self { outputs: outputs.into(), _raw_mode: raw_mode }
     }
 
-    pub(super) async fn finish(self) -> Result<()> {
-        for outcome in futures::future::join_all(self.outputs).await {
+    /// Waits until the output is written. It may be cancelled, and called again.
+    pub(super) async fn finish(&mut self) -> Result<()> {
+        while let Some(output) = self.outputs.last_mut() {
+            let outcome = output.await;
+            self.outputs.pop();
             // A reader that has seen enough is no failure: the command gets SIGPIPE, as it would outside.
             if let Ok(Err(error)) = outcome
                 && error.kind() != ErrorKind::BrokenPipe

@@ -41,6 +41,8 @@ pub struct Ended {
     pub status: u8,
     pub limit: Option<Limit>,
     pub resources: Resources,
+    /// Some agents exit 0 when they are interrupted half-way.
+    pub asked_to_stop: bool,
     /// Why the status is 126 or 127, if the command never started.
     pub not_started: Option<Error>,
 }
@@ -153,6 +155,7 @@ impl Session {
             status,
             limit: ending.limit.or(out_of_memory.then_some(Limit::Memory)),
             resources,
+            asked_to_stop: ending.interrupted || ending.grace_over.is_some(),
             not_started: None,
         })
     }
@@ -202,7 +205,7 @@ fn not_started(plan: &Plan, found: bool, reason: &str) -> Ended {
         };
         (127, Error::new(Code::CommandNotFound, cause).fix(fix))
     };
-    Ended { status, limit: None, resources: Resources::default(), not_started: Some(error) }
+    Ended { status, limit: None, resources: Resources::default(), asked_to_stop: false, not_started: Some(error) }
 }
 
 /// When, and why, the host ends the command.

@@ -100,6 +100,8 @@ struct Header {
     version: u32,
     directory: StoredPath,
     created_at: jiff::Timestamp,
+    /// Files past the limits, which are not among the changes.
+    left_out: u64,
     #[serde(flatten)]
     counts: Counts,
 }
@@ -150,7 +152,7 @@ impl Collector {
         self.changes.push(change);
     }
 
-    pub fn finish(mut self, state: &State, turn: &Name, directory: &Path) -> io::Result<Counts> {
+    pub fn finish(mut self, state: &State, turn: &Name, directory: &Path, left_out: u64) -> io::Result<Counts> {
         let count = |before, after| {
             self.changes
                 .iter()
@@ -167,7 +169,7 @@ impl Collector {
             BufWriter::new(files::private_options().write(true).create_new(true).open(self.dir.path().join(INDEX))?);
         serde_json::to_writer(
             &mut index,
-            &Header { version: VERSION, directory, created_at: jiff::Timestamp::now(), counts },
+            &Header { version: VERSION, directory, created_at: jiff::Timestamp::now(), left_out, counts },
         )?;
         for change in &self.changes {
             index.write_all(b"\n")?;
@@ -215,6 +217,10 @@ impl Pending {
 
     pub fn counts(&self) -> Counts {
         self.header.counts
+    }
+
+    pub fn left_out(&self) -> u64 {
+        self.header.left_out
     }
 
     pub fn created_at(&self) -> jiff::Timestamp {

@@ -1,6 +1,6 @@
 //! Works out what a turn changed, from the guest's listing. No name or size in it is trusted.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
 
@@ -19,6 +19,8 @@ const MAX_NEW_NAME_BYTES: usize = 32 << 20;
 const MAX_REPLY: u64 = 16 << 10;
 const MAX_LINK_TARGET: u64 = 4095;
 const FETCH_BATCH: usize = 512;
+/// Ignored files that are compared with deleted ones, in case they were moved there.
+const MAX_MOVE_CANDIDATES: usize = 5000;
 const EXAMPLES_KEPT: usize = 3;
 
 #[derive(Debug, Default)]
@@ -28,6 +30,8 @@ pub struct Gathered {
     pub unsafe_paths: Omitted,
     /// Files past the limits on a set of changes, which is therefore incomplete.
     pub over_limit: Omitted,
+    /// New files that the ignore rules cover.
+    pub ignored: Omitted,
 }
 
 #[derive(Debug, Default)]
@@ -51,6 +55,8 @@ struct Touched {
     size: u64,
     /// Its place among the files that were sent.
     sent: Option<usize>,
+    /// It comes back only if it is a deleted file under a new name. Otherwise that would be lost.
+    ignored: bool,
 }
 
 /// Stores the changes as pending, `max_bytes` of them at most.
@@ -64,11 +70,27 @@ pub fn gather(
     let mut gathered = Gathered::default();
     let (touched, still_there) = list(snapshot, &mut guest, &mut gathered)?;
 
+    let deleted: Vec<_> =
+        snapshot.files.iter().zip(still_there).filter(|(_, there)| !there).map(|(sent, _)| sent).collect();
+    let deleted_sizes: HashSet<_> = deleted.iter().map(|sent| sent.content.size).collect();
+    let mut changes = Collector::new(scratch)?;
+    let deleted = deleted.into_iter().map(|sent| {
+        let before = changes.store(sent.kind, sent.content.reader(&snapshot.spool))?;
+        Ok(Change { path: sent.path.clone(), before: Some(before), after: None })
+    });
+    let deleted = deleted.collect::<io::Result<Vec<_>>>()?;
+    let deleted_hashes: HashSet<_> =
+        deleted.iter().flat_map(|change| &change.before).map(|side| side.sha256.clone()).collect();
+
     // Smallest first, so that edits survive when a huge file has used up the disk.
     let mut touched: Vec<_> = touched.into_iter().collect();
     touched.sort_by_key(|(_, file)| file.size);
     let mut total = 0u64;
     touched.retain(|(path, file)| {
+        if file.ignored && !deleted_sizes.contains(&file.size) {
+            gathered.ignored.add(path.as_bytes());
+            return false;
+        }
         total = total.saturating_add(file.size);
         if total > max_bytes {
             gathered.over_limit.add(path.as_bytes());
@@ -76,14 +98,17 @@ pub fn gather(
         total <= max_bytes
     });
 
-    let mut changes = Collector::new(scratch)?;
     for batch in touched.chunks(FETCH_BATCH) {
         let paths = batch.iter().map(|(path, _)| path.as_bytes().to_vec()).collect();
         FileRequest::Fetch { paths }.write_to(guest.get_mut())?;
         for (path, file) in batch {
             let after = receive(file, &mut guest, &mut changes)?;
             let sent = file.sent.map(|index| &snapshot.files[index]);
-            if sent.map_or(Ok(false), |sent| is_same(snapshot, sent, &after))? {
+            let ignored = file.ignored && !deleted_hashes.contains(&after.sha256);
+            if ignored {
+                gathered.ignored.add(path.as_bytes());
+            }
+            if ignored || sent.map_or(Ok(false), |sent| is_same(snapshot, sent, &after))? {
                 changes.unstore(&after)?;
                 continue;
             }
@@ -91,11 +116,9 @@ pub fn gather(
             changes.push(Change { path: path.clone(), before, after: Some(after) });
         }
     }
-    for (sent, _) in snapshot.files.iter().zip(still_there).filter(|(_, there)| !there) {
-        let before = changes.store(sent.kind, sent.content.reader(&snapshot.spool))?;
-        changes.push(Change { path: sent.path.clone(), before: Some(before), after: None });
-    }
-    gathered.counts = changes.finish(state, turn, &snapshot.root)?;
+    // A file that was left out may be the new name of a deleted one, so then nothing is deleted.
+    deleted.into_iter().filter(|_| gathered.over_limit.count == 0).for_each(|change| changes.push(change));
+    gathered.counts = changes.finish(state, turn, &snapshot.root, gathered.over_limit.count)?;
     Ok(gathered)
 }
 
@@ -114,7 +137,8 @@ fn list(
 ) -> io::Result<(BTreeMap<RelPath, Touched>, Vec<bool>)> {
     FileRequest::List.write_to(guest.get_mut())?;
     let (mut touched, mut still_there) = (BTreeMap::new(), vec![false; snapshot.files.len()]);
-    let (mut new_files, mut new_name_bytes) = (0, 0);
+    let (mut new_files, mut new_name_bytes, mut move_candidates) = (0, 0, 0);
+    let sent_sizes: HashSet<_> = snapshot.files.iter().map(|sent| sent.content.size).filter(|size| *size > 0).collect();
     for _ in 0..MAX_LISTED {
         let (raw, file) = match next_reply(guest)? {
             FileReply::Entry { path, kind, size, stamp } => (path, Some((kind, size, stamp))),
@@ -128,6 +152,13 @@ fn list(
         };
         let sent = snapshot.files.binary_search_by(|sent| sent.path.cmp(&path)).ok();
         if sent.is_none() && snapshot.rules.ignores(&path) {
+            match file.filter(|(_, size, _)| sent_sizes.contains(size) && move_candidates < MAX_MOVE_CANDIDATES) {
+                Some((kind, size, _)) => {
+                    move_candidates += 1;
+                    touched.insert(path, Touched { kind, size, sent, ignored: true });
+                }
+                None => gathered.ignored.add(&raw),
+            }
             continue;
         }
         let Some((kind, size, stamp)) = file else {
@@ -146,7 +177,7 @@ fn list(
                 continue;
             }
         }
-        touched.insert(path, Touched { kind, size, sent });
+        touched.insert(path, Touched { kind, size, sent, ignored: false });
     }
     Err(io::Error::other("the workspace has more than 20,000,000 files"))
 }

@@ -65,11 +65,14 @@ fn path(git: &mut Command) -> io::Result<PathBuf> {
 }
 
 impl Repository {
+    pub fn starts_at(dir: &Path) -> bool {
+        dir.join(".git").is_file() || dir.join(".git/HEAD").exists()
+    }
+
     /// The repository that `dir` is in. One that git can't read is an error, not "no repository":
     /// its ignore rules may be keeping secrets out.
     pub fn around(dir: &Path) -> io::Result<Option<Self>> {
-        let is_top = |dir: &Path| dir.join(".git").is_file() || dir.join(".git/HEAD").exists();
-        if !dir.ancestors().any(is_top) {
+        if !dir.ancestors().any(Self::starts_at) {
             return Ok(None);
         }
         let top = path(git(dir).args(["rev-parse", "--show-toplevel"]))?.canonicalize()?;
@@ -114,7 +117,15 @@ impl Repository {
         } else {
             "repositoryformatversion = 0"
         };
-        fs::write(clean.join("config"), format!("[core]\n\tbare = false\n\tfilemode = true\n\t{extension}\n"))?;
+        // Without it, files checked out with CRLF would all seem modified.
+        let autocrlf = line(git(&self.dir).args(["config", "core.autocrlf"])).ok();
+        let autocrlf = autocrlf
+            .filter(|value| !value.is_empty() && value.bytes().all(|it| it.is_ascii_alphanumeric()))
+            .unwrap_or("false".into());
+        fs::write(
+            clean.join("config"),
+            format!("[core]\n\tbare = false\n\tfilemode = true\n\tautocrlf = {autocrlf}\n\t{extension}\n"),
+        )?;
         fs::write(clean.join("HEAD"), format!("ref: {}\n", branch.as_deref().unwrap_or("refs/heads/main")))?;
         fs::write(clean.join("info/exclude"), excludes)?;
 

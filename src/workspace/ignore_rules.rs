@@ -1,6 +1,6 @@
 //! The ignore rules as they were before the turn, so that an agent can't hide a change with new ones.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
@@ -11,28 +11,47 @@ pub struct IgnoreRules {
     workspace: PathBuf,
     /// By the absolute directory that they start from. Later ones come first.
     rules: HashMap<PathBuf, Vec<Gitignore>>,
+    /// The tops of nested repositories, where the rules from above stop.
+    boundaries: HashSet<PathBuf>,
     /// Listings keep a directory's files together, so one remembered verdict saves most of the work.
     last_dir: Option<(RelPath, bool)>,
 }
 
 impl IgnoreRules {
     pub fn new(workspace: &Path) -> Self {
-        Self { workspace: workspace.to_owned(), rules: HashMap::new(), last_dir: None }
+        Self { workspace: workspace.to_owned(), rules: HashMap::new(), boundaries: HashSet::new(), last_dir: None }
     }
 
     pub fn add(&mut self, dir: &Path, content: &[u8]) {
         let mut builder = GitignoreBuilder::new("");
         for line in String::from_utf8_lossy(content).trim_start_matches('\u{feff}').lines() {
             // Git skips a pattern that it can't read, too.
-            let _ = builder.add_line(None, line);
+            // For git, braces are plain characters.
+            let _ = builder
+                .add_line(None, &line.replace("\\{", "{").replace("\\}", "}").replace('{', "\\{").replace('}', "\\}"));
         }
         self.rules.entry(dir.to_owned()).or_default().extend(builder.build());
+    }
+
+    pub fn add_repository(&mut self, top: &Path, excludes: &[u8]) {
+        self.boundaries.insert(top.to_owned());
+        self.add(top, excludes);
+    }
+
+    /// A tool's cache may have a `.gitignore` that ignores itself, and so was not sent.
+    fn add_unsent(&mut self, dir: &RelPath) {
+        let dir = self.workspace.join(dir.as_path());
+        let file = dir.join(".gitignore");
+        if !self.rules.contains_key(&dir) && file.symlink_metadata().is_ok_and(|file| file.is_file()) {
+            self.add(&dir, &std::fs::read(file).unwrap_or_default());
+        }
     }
 
     pub fn ignores(&mut self, file: &RelPath) -> bool {
         let in_ignored_dir = file.parent().is_some_and(|parent| match &self.last_dir {
             Some((dir, verdict)) if *dir == parent => *verdict,
             _ => {
+                file.ancestors().for_each(|dir| self.add_unsent(&dir));
                 let verdict = file.ancestors().any(|dir| self.matches(&dir, true));
                 self.last_dir = Some((parent, verdict));
                 verdict
@@ -43,7 +62,9 @@ impl IgnoreRules {
 
     fn matches(&self, path: &RelPath, is_dir: bool) -> bool {
         let path = self.workspace.join(path.as_path());
-        let verdicts = path.ancestors().skip(1).flat_map(|dir| {
+        let within =
+            path.ancestors().skip(1).position(|dir| self.boundaries.contains(dir)).map_or(usize::MAX, |top| top + 1);
+        let verdicts = path.ancestors().skip(1).take(within).flat_map(|dir| {
             let relative = path.strip_prefix(dir).unwrap_or(&path);
             self.rules.get(dir).into_iter().flatten().rev().map(move |rules| rules.matched(relative, is_dir))
         });

@@ -63,7 +63,7 @@ impl Listing {
         match Repository::around(root)?.filter(|repository| !repository.ignores_directory()) {
             Some(repository) => {
                 listing.excludes = repository.excludes();
-                listing.rules.add(&repository.top, &listing.excludes);
+                listing.rules.add_repository(&repository.top, &listing.excludes);
                 for above in root.ancestors().skip(1).take_while(|dir| dir.starts_with(&repository.top)) {
                     listing.rules.add(above, &std::fs::read(above.join(".gitignore")).unwrap_or_default());
                 }
@@ -81,10 +81,8 @@ impl Listing {
             let path = prefix.join(std::ffi::OsStr::from_bytes(listed.strip_suffix(b"/").unwrap_or(&listed)));
             let absolute = root.join(&path);
             // A submodule, or a repository within this one, is listed as a single entry.
-            if absolute.join(".git").exists() && absolute.canonicalize().is_ok_and(|real| real == absolute) {
-                if let Some(inner) = Repository::around(&absolute)?.filter(|inner| inner.top == absolute) {
-                    self.add_repository(root, &path, &inner)?;
-                }
+            if Repository::starts_at(&absolute) && absolute.canonicalize().is_ok_and(|real| real == absolute) {
+                self.add_nested_repository(root, &path)?;
             } else {
                 self.add_file(&path, tracked)?;
             }
@@ -92,16 +90,26 @@ impl Listing {
         Ok(())
     }
 
+    fn add_nested_repository(&mut self, root: &Path, path: &Path) -> io::Result<()> {
+        let top = root.join(path);
+        let Some(inner) = Repository::around(&top)?.filter(|inner| inner.top == top) else { return Ok(()) };
+        self.rules.add_repository(&top, &inner.excludes());
+        self.add_repository(root, path, &inner)
+    }
+
     fn add_plain_directory(&mut self, root: &Path) -> io::Result<()> {
         let mut walk = ignore::WalkBuilder::new(root);
-        walk.standard_filters(false)
-            .git_ignore(true)
-            .require_git(false)
-            .filter_entry(|entry| entry.file_name() != ".git");
+        walk.standard_filters(false).git_ignore(true).require_git(false).filter_entry(|entry| {
+            entry.file_name() != ".git"
+                && (entry.depth() < 2 || !entry.path().parent().is_some_and(Repository::starts_at))
+        });
         for entry in walk.build() {
             let entry = entry.map_err(io::Error::other)?;
+            let path = entry.path().strip_prefix(root).map_err(io::Error::other)?;
             if entry.file_type().is_some_and(|kind| !kind.is_dir()) {
-                self.add_file(entry.path().strip_prefix(root).map_err(io::Error::other)?, false)?;
+                self.add_file(path, false)?;
+            } else if entry.depth() > 0 && Repository::starts_at(entry.path()) {
+                self.add_nested_repository(root, path)?;
             }
         }
         Ok(())

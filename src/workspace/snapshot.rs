@@ -63,9 +63,7 @@ impl Snapshot {
         if let Some(repository) = repository {
             let clean = tempfile::tempdir_in(scratch)?;
             repository.write_clean_copy(clean.path(), &excludes)?;
-            spool.request(&FileRequest::MakeDirectory { path: ".git/objects".into() })?;
-            spool.request(&FileRequest::MakeDirectory { path: ".git/refs/heads".into() })?;
-            spool.add_tree(&Tree::open(clean.path())?, all_files(clean.path())?, ".git/")?;
+            spool.add_tree(&Tree::open(clean.path())?, all_entries(clean.path())?, ".git/")?;
         }
         let spool = spool.out.into_inner().map_err(io::Error::from)?;
         for sent in files.iter().filter(|sent| sent.path.name() == ".gitignore" && sent.kind != FileKind::Link) {
@@ -76,7 +74,7 @@ impl Snapshot {
     }
 }
 
-fn all_files(dir: &Path) -> io::Result<Vec<RelPath>> {
+fn all_entries(dir: &Path) -> io::Result<Vec<RelPath>> {
     let mut files = Vec::new();
     for entry in ignore::WalkBuilder::new(dir).standard_filters(false).build() {
         let entry = entry.map_err(io::Error::other)?;
@@ -107,9 +105,15 @@ impl Spool {
                 }
                 // Git also lists files that were deleted, or whose directory is now a link.
                 let Parent::Open(dir) = &open.1 else { return Ok(None) };
-                let Entry::File(file) = entry_in(dir, path.name())? else { return Ok(None) };
+                let name = [prefix.as_bytes(), path.as_bytes()].concat();
+                let file = match entry_in(dir, path.name())? {
+                    Entry::File(file) => file,
+                    // A submodule that was never checked out.
+                    Entry::Directory => return self.request(&FileRequest::MakeDirectory { path: name }).map(|()| None),
+                    Entry::Missing | Entry::Special => return Ok(None),
+                };
                 let kind = file.kind;
-                self.put([prefix.as_bytes(), path.as_bytes()].concat(), *file).map(|content| Some((kind, content)))
+                self.put(name, *file).map(|content| Some((kind, content)))
             };
             let added = add().map_err(|error| io::Error::other(format!("{prefix}{path}: {error}")))?;
             sent.extend(added.map(|(kind, content)| Sent { path, kind, content, stamp: 0 }));

@@ -49,6 +49,11 @@ fn an_agent_with_no_prompt_is_interactive_on_a_terminal() {
     let node = Node::new().with_provider(&provider.url).with_repository(&[]);
     let mut terminal = Terminal::run(node.command(["run", "--agent", "claude"]));
     terminal.expect("shift+tab");
+    terminal.press("\x1a");
+    terminal.expect("suspended");
+    crate::harness::eventually("it resumes", std::time::Duration::from_secs(30), || {
+        terminal.screen().split_once("suspended").is_some_and(|(_, after)| after.contains("shift+tab"))
+    });
     terminal.press("zebra");
     terminal.expect("zebra");
     terminal.press("\r");

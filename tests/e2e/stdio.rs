@@ -93,7 +93,12 @@ fn a_reader_that_leaves_gives_the_command_sigpipe() {
 
 #[test]
 fn output_that_cannot_be_written_is_a_failure() {
-    assert_eq!(Node::new().host("$AGENTNODE run -- echo lost >/dev/full || echo $?"), "125\n");
+    let node = Node::new();
+    assert_eq!(
+        node.host("$AGENTNODE run --workspace . --apply -- sh -c 'touch made; echo lost' >/dev/full || echo $?; ls"),
+        "125\n"
+    );
+    assert_eq!(node.last_receipt()["outcome"]["code"], "output_failed");
 }
 
 #[test]

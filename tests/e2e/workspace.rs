@@ -175,3 +175,38 @@ fn a_workspace_larger_than_the_disk_limit_is_refused() {
     Ran::of(&mut node.turn("--workspace . --disk 20m", "test -s big")).ok();
     node.assert_nothing_left();
 }
+
+#[test]
+fn an_interrupted_turn_is_not_applied_even_if_it_exits_0() {
+    let node = Node::new();
+    let turn = node.start("--workspace . --apply", "trap 'exit 0' INT; touch half; echo up; sleep 60 & wait");
+    crate::harness::signal(&turn, rustix::process::Signal::INT);
+    finish(turn).fails(125, "the turn was interrupted");
+    assert!(node.read("half").is_none() && node.agentnode("diff").ok().contains("half"));
+}
+
+#[test]
+fn a_moved_file_is_never_lost() {
+    let node = Node::new().with_repository(&[(".gitignore", "out/\n"), ("notes", "mine"), ("data", "mine too")]);
+    node.sh("--workspace . --apply", "mkdir out; mv notes out/; printf junk > out/built")
+        .fails(0, "cover them: out/built\n");
+    assert_eq!(node.host(LIST), ".gitignore data out/notes\n");
+
+    node.sh("--workspace . --disk 20m", "mv data grown; truncate -s 30M grown; touch small").fails(0, "too large");
+    node.agentnode("apply").fails(0, "incomplete");
+    assert_eq!(node.host(LIST), ".gitignore data out/notes small\n");
+}
+
+#[test]
+fn what_is_ignored_is_what_git_ignores() {
+    let node = Node::new().with_repository(&[(".gitignore", "*.json\n*.{js,map}\n")]);
+    node.host(
+        "mkdir cache; echo '*' > cache/.gitignore; touch cache/old
+        git init -q lib; touch lib/{kept.pem,excluded}; echo excluded > lib/.git/info/exclude; git -C lib add kept.pem",
+    );
+    node.sh("--workspace . --apply", "mkdir cache; echo x | tee app.js top.json lib/new.json cache/old")
+        .fails(0, "applied: 2 added");
+    assert_eq!(node.host("cat app.js lib/new.json cache/old"), "x\nx\n");
+    node.host("rm -rf .git .gitignore cache");
+    assert_eq!(node.sh("--workspace .", LIST).ok(), "app.js lib/kept.pem lib/new.json\n");
+}

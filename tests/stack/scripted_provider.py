@@ -163,7 +163,10 @@ def chat_reply(req: Json) -> Json:
         call = shell_call(names, f"echo {MINI_SUBMIT}")
     else:
         call = None
-    message: Json = {"role": "assistant", "content": SCRIPT.closing + (AIDER_EDIT if "SEARCH/REPLACE" in transcript else "")}
+    message: Json = {
+        "role": "assistant",
+        "content": SCRIPT.closing + (AIDER_EDIT if "SEARCH/REPLACE" in transcript else ""),
+    }
     if call:
         function = {"name": call.name, "arguments": call.arguments}
         message["content"] = None

@@ -47,7 +47,7 @@ fn scene(before: &Files, after: &Files) -> Scene {
         collector.push(Change { path: RelPath::new(path.as_str()).unwrap(), before, after });
     }
     let turn = Name::random();
-    collector.finish(&state, &turn, &dir).unwrap();
+    collector.finish(&state, &turn, &dir, 0).unwrap();
     Scene { pending: Pending::of_turn(&state, &turn).unwrap().unwrap(), scratch, dir }
 }
 
