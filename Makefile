@@ -16,8 +16,9 @@ demo: build
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude stack
 	@$(LOCAL_STATE) scripts/demo.sh "$(AGENTNODE)"
 
-test: build
-	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude codex stack
+test: setup
+	cargo build --locked --all-targets
+	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude codex stack clients
 	cargo test --locked
 
 # Pins base, claude and codex in your own state directory. With apt, it needs no container registry.

@@ -12,6 +12,7 @@ use sha2::{Digest, Sha256};
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     embed(&["policies/agents"], "policies/agents", &out.join("agents.rs"))?;
+    embed(&["policies/named"], "policies/named", &out.join("named_policies.rs"))?;
     embed(&["images"], "images", &out.join("images.rs"))?;
     let mut hash = embed(&["src/guest", "src/wire"], "", &out.join("guest_sources.rs"))?;
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds and pins `base`, then the recipes named: images.sh AGENTNODE [RECIPE|stack]...
+# Builds and pins `base`, then the recipes named: images.sh AGENTNODE [RECIPE|stack|clients]...
 # Where apt exists, the base is made from Debian's packages and no container registry is contacted.
 set -euo pipefail
 agentnode=$(cd "$(dirname "$1")" && pwd)/$(basename "$1")
@@ -38,9 +38,10 @@ fi
 echo "$pinned"
 
 for recipe in "$@"; do
-  if [ "$recipe" = stack ]; then
+  if [ -f "tests/stack/$recipe.Dockerfile" ]; then
     digest=${pinned##*sha256:}
-    quietly docker build --quiet --tag agentnode-stack --build-arg "BASE=agentnode-base:${digest:0:12}" tests/stack >/dev/null
+    quietly docker build --quiet --tag "agentnode-$recipe" --build-arg "BASE=agentnode-base:${digest:0:12}" \
+      --file "tests/stack/$recipe.Dockerfile" tests/stack >/dev/null
   else
     quietly "$agentnode" sandbox build "$recipe"
   fi

@@ -5,6 +5,8 @@ cd "$(dirname "$0")/.."
 . scripts/common.sh
 
 need cc:build-essential git:git python3:python3 curl:curl
+# For the tests' own network namespaces.
+[ "$(uname)" != Linux ] || PATH=$PATH:/usr/sbin need ip:iproute2 nsenter:util-linux
 docker compose version >/dev/null 2>&1 || need docker-compose:docker-compose
 if ! docker info >/dev/null; then
   echo "Docker does not answer. Start it, and check that this user may use it." >&2

@@ -12,6 +12,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Code {
     Usage,
     ConfigInvalid,
+    PolicyInvalid,
+    AboveCeiling,
     EngineUnavailable,
     EngineUnsupported,
     HardeningDropped,
@@ -19,6 +21,7 @@ pub enum Code {
     ImageMissing,
     GuestMissing,
     KeyMissing,
+    SecretMissing,
     WorkspaceInvalid,
     NothingPending,
     Ambiguous,

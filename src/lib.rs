@@ -3,6 +3,7 @@
 
 mod broker;
 mod cli;
+mod egress;
 mod engine;
 mod error;
 mod net;

@@ -38,7 +38,7 @@ pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
 pub fn suggest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<_> = known.into_iter().collect();
     let typed = typed.to_lowercase();
-    let scored = known.iter().map(|name| (strsim::damerau_levenshtein(&typed, name), name));
+    let scored = known.iter().map(|name| (strsim::damerau_levenshtein(&typed, &name.to_lowercase()), name));
     match scored.min().filter(|(distance, name)| *distance <= name.len().div_ceil(3).min(3)) {
         Some((_, name)) => format!("did you mean `{name}`?"),
         None => format!("use one of: {}", known.join(", ")),

@@ -53,10 +53,5 @@ pub fn for_provider(headers: &HeaderMap) -> HeaderMap {
 }
 
 pub fn for_agent(headers: &HeaderMap, mask: &Mask) -> HeaderMap {
-    let masked = listed(headers, TO_AGENT).filter_map(|(name, value)| {
-        let mut value = value.as_bytes().to_vec();
-        mask.apply(&mut value);
-        Some((name, HeaderValue::from_bytes(&value).ok()?))
-    });
-    masked.collect()
+    listed(headers, TO_AGENT).filter_map(|(name, value)| Some((name, mask.header(value)?))).collect()
 }

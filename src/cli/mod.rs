@@ -1,6 +1,8 @@
 //! The command line: arguments in, words out. It decides nothing.
 
 mod console;
+mod grants;
+mod policy;
 mod progress;
 mod review;
 mod run;
@@ -54,6 +56,9 @@ enum Command {
     Apply(review::Which),
     /// Drop a turn's changes
     Discard(review::Which),
+    /// List, check and explain policies
+    #[command(subcommand)]
+    Policy(policy::Command),
     /// Get images, and check the engine
     #[command(subcommand)]
     Sandbox(sandbox::Command),
@@ -88,6 +93,7 @@ async fn dispatch(arguments: Arguments) -> u8 {
         Some(Command::Diff(which)) => with_state(async |state| review::diff(state, &which)).await,
         Some(Command::Apply(which)) => with_state(async |state| review::apply(state, &which)).await,
         Some(Command::Discard(which)) => with_state(async |state| review::discard(state, &which)).await,
+        Some(Command::Policy(command)) => with_state(async |state| policy::run(state, command).await).await,
         Some(Command::Sandbox(command)) => tokio::select! {
             done = with_state(async |state| sandbox::run(state, command).await) => done,
             _ = tokio::signal::ctrl_c() => Ok(INTERRUPTED),

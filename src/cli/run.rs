@@ -1,20 +1,21 @@
 //! `agentnode run`
 
-use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
+use rustix::process::{Resource, getrlimit, setrlimit};
+
+use super::grants::GrantOptions;
 use super::{console, signals, summary};
 use crate::error::{Error, Result};
-use crate::policy::{self, Agent, ImageChoice, Limits, Policy, Provider};
+use crate::policy::Agent;
 use crate::state::State;
-use crate::turn::{self, Command, Io, OUR_FAILURE, Output, Recording, Request};
-use crate::workspace;
+use crate::turn::grants::Grants;
+use crate::turn::{self, Io, OUR_FAILURE, Output, Recording, Request};
 
-// Values are taken as text and parsed later, so that a bad one still gets its receipt.
 #[derive(clap::Args)]
 #[command(
     override_usage = "agentnode run [OPTIONS] -- COMMAND [ARG...]\n       agentnode run [OPTIONS] --agent NAME [PROMPT] [-- ARG...]",
@@ -30,44 +31,14 @@ pub struct Options {
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
 
-    /// Run a known agent (claude, codex), with its image and provider, on the current directory
-    #[arg(long, value_name = "NAME")]
-    agent: Option<String>,
-    /// A pin's name, REPO@sha256:DIGEST or sha256:ID. Never a tag
-    #[arg(long, value_name = "PIN")]
-    image: Option<String>,
-    /// Allow model calls to this provider (anthropic, openai); the key stays on the host
-    #[arg(long, value_name = "NAME")]
-    provider: Vec<String>,
-    /// Pass a variable in
-    #[arg(long, value_name = "NAME[=VALUE]")]
-    env: Vec<OsString>,
-
-    /// Copy this directory in, and keep the changes for `diff` and `apply`
-    #[arg(long, value_name = "DIR", help_heading = "Files")]
-    workspace: Option<PathBuf>,
-    /// Copy nothing in
-    #[arg(long, conflicts_with = "workspace", help_heading = "Files")]
-    no_workspace: bool,
+    /// Print what would be granted, and run nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    grants: GrantOptions,
     /// Apply the changes if the command exits 0
     #[arg(long, help_heading = "Files")]
     apply: bool,
-
-    /// Such as 90s, 2h or none [default: 30m, and none on a terminal]
-    #[arg(long, value_name = "TIME", help_heading = "Limits", allow_hyphen_values = true)]
-    timeout: Option<String>,
-    /// [default: 2g]
-    #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
-    memory: Option<String>,
-    /// [default: 2]
-    #[arg(long, value_name = "N", help_heading = "Limits", allow_hyphen_values = true)]
-    cpus: Option<String>,
-    /// Processes and threads [default: 512]
-    #[arg(long, value_name = "N", help_heading = "Limits", allow_hyphen_values = true)]
-    pids: Option<String>,
-    /// [default: 10g]
-    #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
-    disk: Option<String>,
 
     /// Name the turn
     #[arg(long, help_heading = "Records")]
@@ -81,13 +52,28 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> u8 {
-    let controls = signals::forward();
     let Ok(state) = State::from_environment().inspect_err(console::report) else { return OUR_FAILURE };
-    let request = options.request(&state);
-    let io = Io { controls: Some(controls), ..standard_streams(request.as_ref().ok().map(|request| &request.command)) };
+    let grants = options.grants.settle(&state).await;
+    if options.dry_run {
+        return grants
+            .inspect_err(console::report)
+            .map(|grants| super::policy::show(&grants.policy, false))
+            .map_or(OUR_FAILURE, |()| 0);
+    }
+    let request = grants.and_then(|grants| options.request(grants));
+    raise_descriptor_limit();
+    let io = Io { controls: Some(signals::forward()), ..standard_streams(request.as_ref().ok()) };
     let report = turn::run(&state, Recording { id: options.id, receipt_copy: options.receipt }, request, io).await;
     summary::show(&state, &report, options.quiet);
     report.exit_status()
+}
+
+/// The usual 1,024 is fewer than the connections that a turn may have.
+fn raise_descriptor_limit() {
+    const NEEDED: u64 = 8192;
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.current.map(|current| current.max(NEEDED.min(limit.maximum.unwrap_or(NEEDED))));
+    let _ = setrlimit(Resource::Nofile, limit);
 }
 
 /// A turn whose options can't be read is a refused turn, and is recorded as one.
@@ -109,97 +95,59 @@ pub async fn record_bad_usage() -> u8 {
 }
 
 impl Options {
-    fn request(&self, state: &State) -> Result<Request> {
-        let command = self.command()?;
-        let agent = match &command {
-            Command::Agent { agent, .. } => Some(agent),
-            Command::Plain(_) => None,
-        };
-        let workspace = self.workspace.clone().or_else(|| (agent.is_some() && !self.no_workspace).then(|| ".".into()));
-        if self.apply && workspace.is_none() {
-            return Err(Error::usage("`--apply` has no workspace to apply changes to", "add `--workspace DIR`"));
-        }
-        let variables = self.env.iter().map(|text| parse_variable(text)).collect::<Result<BTreeMap<_, _>>>()?;
-        let providers = self.provider.iter().chain(agent.map(|agent| &agent.provider));
-        let image = self.image.as_deref().map(ImageChoice::parse).transpose()?;
-        let policy = Policy {
-            agent: agent.map(|agent| agent.name.clone()),
-            image: image.or(agent.map(|agent| ImageChoice::Named(agent.image.clone()))),
-            providers: providers.map(|name| Ok(Provider::named(name)?.name.clone())).collect::<Result<_>>()?,
-            env: variables.keys().cloned().collect(),
-            workspace: workspace.map(|dir| workspace::check_directory(&dir, state.root())).transpose()?,
-            limits: self.limits()?,
-        };
-        let env_values = variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
-        Ok(Request { policy, command, env_values, apply: self.apply })
-    }
-
-    fn command(&self) -> Result<Command> {
-        let Some(name) = &self.agent else {
-            return match (self.words.is_empty(), self.command.is_empty()) {
-                (true, false) => Ok(Command::Plain(self.command.clone())),
-                (true, true) => Err(Error::usage(
-                    "there is nothing to run",
-                    "write `agentnode run -- COMMAND`, or `agentnode run --agent NAME PROMPT`",
-                )),
-                (false, _) => Err(Error::usage(
+    fn request(&self, grants: Grants) -> Result<Request> {
+        let prompt = match &grants.agent {
+            Some(agent) => self.prompt_for(agent)?,
+            None if !self.words.is_empty() => {
+                return Err(Error::usage(
                     "a command goes after `--`, and a prompt needs an agent",
                     "write `agentnode run -- COMMAND`, or add `--agent NAME`",
-                )),
-            };
+                ));
+            }
+            None if self.command.is_empty() => {
+                return Err(Error::usage(
+                    "there is nothing to run",
+                    "write `agentnode run -- COMMAND`, or `agentnode run --agent NAME PROMPT`",
+                ));
+            }
+            None => None,
         };
-        let agent = Box::new(Agent::named(name)?);
-        let prompt = match self.words.as_slice() {
+        if self.apply && grants.policy.workspace.is_none() {
+            return Err(Error::usage("`--apply` has no workspace to apply changes to", "add `--workspace DIR`"));
+        }
+        if self.apply && grants.policy.read_only {
+            return Err(Error::usage(
+                "the policy makes the workspace read-only",
+                "leave `--apply` out, or choose another policy",
+            ));
+        }
+        Ok(Request { grants, prompt, words: self.command.clone(), apply: self.apply })
+    }
+
+    fn prompt_for(&self, agent: &Agent) -> Result<Option<OsString>> {
+        match self.words.as_slice() {
             [prompt] if prompt.as_bytes().trim_ascii().is_empty() => {
-                return Err(Error::usage("the prompt is empty", "say what the agent should do"));
+                Err(Error::usage("the prompt is empty", "say what the agent should do"))
             }
             [] if self.command.is_empty() && !(console::is_attended() && io::stdout().is_terminal()) => {
                 let fix = format!("give one: `agentnode run --agent {} \"fix the failing test\"`", agent.name);
-                return Err(Error::usage("with no terminal to talk on, the agent needs a prompt", fix));
+                Err(Error::usage("with no terminal to talk on, the agent needs a prompt", fix))
             }
-            [] | [_] => self.words.first().cloned(),
-            _ => return Err(Error::usage("the prompt is in several pieces", "put quotes around it")),
-        };
-        Ok(Command::Agent { agent, prompt, arguments: self.command.clone() })
-    }
-
-    fn limits(&self) -> Result<Limits> {
-        let usual = Limits::default();
-        let usual_timeout = usual.timeout_ms.filter(|_| !console::is_attended());
-        Ok(Limits {
-            timeout_ms: self.timeout.as_deref().map_or(Ok(usual_timeout), policy::parse_timeout)?,
-            memory_bytes: self.memory.as_deref().map_or(Ok(usual.memory_bytes), policy::parse_memory)?,
-            cpus: self.cpus.as_deref().map_or(Ok(usual.cpus), policy::parse_cpus)?,
-            pids: self.pids.as_deref().map_or(Ok(usual.pids), policy::parse_pids)?,
-            disk_bytes: self.disk.as_deref().map_or(Ok(usual.disk_bytes), policy::parse_disk)?,
-        })
+            [] | [_] => Ok(self.words.first().cloned()),
+            _ => Err(Error::usage("the prompt is in several pieces", "put quotes around it")),
+        }
     }
 }
 
-fn parse_variable(text: &OsStr) -> Result<(String, Option<OsString>)> {
-    let mut parts = text.as_bytes().splitn(2, |byte| *byte == b'=');
-    let name = parts.next().and_then(|name| str::from_utf8(name).ok()).unwrap_or_default();
-    if name.is_empty() || !name.chars().all(|it| it.is_ascii_alphanumeric() || "_.".contains(it)) {
-        // Not quoted: it may be a value that lost its name.
-        return Err(Error::usage(
-            "`--env` was given something that is not a variable's name",
-            "write `--env NAME` or `--env NAME=VALUE`",
-        ));
-    }
-    Ok((name.into(), parts.next().map(|value| OsStr::from_bytes(value).into())))
-}
-
-fn standard_streams(command: Option<&Command>) -> Io {
+fn standard_streams(request: Option<&Request>) -> Io {
     let stdin = io::stdin();
     // Reading the terminal from a background job would stop the runner.
     let in_background = rustix::termios::tcgetpgrp(&stdin).is_ok_and(|group| group != rustix::process::getpgrp());
     let reads_stdin = !in_background
-        && match command {
-            Some(Command::Agent { agent, prompt: Some(_), .. }) => {
-                agent.reads_stdin_with_prompt && !stdin.is_terminal()
-            }
-            other => other.is_some(),
-        };
+        && request.is_some_and(|request| match (&request.grants.agent, &request.prompt) {
+            (Some(agent), Some(_)) => agent.reads_stdin_with_prompt && !stdin.is_terminal(),
+            _ => true,
+        });
     let on_terminal = reads_stdin && stdin.is_terminal() && io::stdout().is_terminal();
     Io {
         stdin: stdin.as_fd().try_clone_to_owned().ok().filter(|_| reads_stdin).map(Into::into),

@@ -1,6 +1,7 @@
 //! What is said on stderr when a turn is over.
 
 use super::{console, review};
+use crate::policy::network::{Denial, Pattern};
 use crate::state::State;
 use crate::text::{count, size};
 use crate::turn::{Kind, Limit, Receipt, Report};
@@ -22,6 +23,7 @@ pub fn show(state: &State, report: &Report, quiet: bool) {
             size(limits.memory_bytes)
         ));
     }
+    egress(receipt, quiet);
     if ran && !quiet && !report.secrets_kept_out.is_empty() {
         let names = some_of(&report.secrets_kept_out, report.secrets_kept_out.len() as u64);
         console::say(&format!("kept out, as likely secrets that git doesn't track: {names}"));
@@ -62,7 +64,41 @@ fn headline(receipt: &Receipt) -> String {
     format!("turn {} {ending} after {seconds:.1} s{}", receipt.id, calls.unwrap_or_default())
 }
 
+fn egress(receipt: &Receipt, quiet: bool) {
+    let record = &receipt.egress;
+    let reached: Vec<_> = record.allowed.iter().map(|it| Pattern::exact(it.host.clone(), it.port).as_grant()).collect();
+    if !quiet && !reached.is_empty() {
+        console::say(&format!("reached {}", some_of(&reached, reached.len() as u64)));
+    }
+    for failed in &record.failed {
+        console::say(&format!("could not reach {}:{}: {}", failed.host, failed.port, failed.error));
+    }
+    for denied in &record.denied {
+        let place = denied.port.map_or(denied.host.clone(), |port| format!("{}:{port}", denied.host));
+        let remedy = denied.reason.remedy(&denied.host, denied.port).map(|option| {
+            // A name is refused before the program has named its port.
+            format!(
+                "; to allow it, add `{option}`{}",
+                if denied.port.is_none() { " (with :PORT, unless that is 443)" } else { "" }
+            )
+        });
+        console::say(&format!("blocked {place}, as {}{}", denied.reason.explanation(), remedy.unwrap_or_default()));
+    }
+    if record.denied_unlisted > 0 {
+        console::say(&format!(
+            "blocked {}, to names that are not listed",
+            count(record.denied_unlisted, "more attempt")
+        ));
+    }
+    if record.denied.iter().filter(|denied| denied.reason == Denial::NotAllowed).count() > 1 {
+        console::say(&format!("`agentnode policy learn {}` drafts a policy from these", receipt.id));
+    }
+}
+
 fn changes(state: &State, receipt: &Receipt) -> String {
+    if receipt.grants.as_ref().is_some_and(|policy| policy.read_only) {
+        return "the workspace is read-only, so no change came back".into();
+    }
     let counts = receipt.changes.counts;
     if counts == Counts::default() {
         return counts.to_string();

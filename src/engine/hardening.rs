@@ -28,6 +28,10 @@ pub fn request(
         security_opt: Some(vec!["no-new-privileges".into()]),
         network_mode: Some("none".into()),
         ipc_mode: Some("private".into()),
+        // The guest is the name server, and listens on ports such as 443, with no capability.
+        dns: Some(vec!["127.0.0.1".into()]),
+        dns_search: Some(vec![".".into()]),
+        sysctls: Some([("net.ipv4.ip_unprivileged_port_start".into(), "0".into())].into()),
         // The wire must not be written to the engine's disk.
         log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
         memory,

@@ -18,7 +18,7 @@ pub const ROLE: &str = "support";
 pub const IMAGE_LABEL: &str = "agentnode.image";
 const READY_LABEL: &str = "agentnode.ready-dirs";
 /// Part of the volume's name. Raise it when `additions` changes.
-const LAYOUT: &str = "1";
+const LAYOUT: &str = "2";
 const MAX_TABLE: usize = 4 << 20;
 
 pub struct Support {
@@ -127,7 +127,8 @@ async fn additions(loader: &Loader<'_>, guest: &[u8]) -> Result<Archive> {
             loader.read(&format!("/etc/{table}"), MAX_TABLE).await?.map_or(root.into(), |found| found.content);
         archive.file(table, 0o644, with_entry(&String::from_utf8_lossy(&existing), &user));
     }
-    archive.file("hosts", 0o644, format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost\n"));
+    // The guest listens on IPv4, and some programs try only the first address of `localhost`.
+    archive.file("hosts", 0o644, format!("127.0.0.1 localhost {HOSTNAME}\n::1 ip6-localhost\n"));
     archive.file("hostname", 0o644, format!("{HOSTNAME}\n"));
     archive.file("resolv.conf", 0o644, "nameserver 127.0.0.1\n");
     archive.directory("agentnode", 0o755, 0);

@@ -7,6 +7,7 @@
 mod channel;
 mod command;
 mod disk;
+mod dns;
 mod files;
 mod probe;
 mod supervisor;

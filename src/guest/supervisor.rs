@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use crate::channel::{Channel, Direction, Outbox, is_transient};
 use crate::command::{Running, Stdio};
 use crate::disk::DiskWatch;
+use crate::dns::NameServer;
 use crate::sys::{self, PollFd};
 use crate::wire::codec::Codec;
 use crate::wire::frame::{self, Decoder, Frame, MAX_CONNECTIONS, MAX_DATA, StreamId};
@@ -27,6 +28,7 @@ struct Supervisor {
     outbox: Outbox,
     channels: BTreeMap<StreamId, Channel>,
     listeners: Vec<TcpListener>,
+    names: NameServer,
     next_connection: StreamId,
     command: Option<Running>,
     disk: Option<DiskWatch>,
@@ -39,7 +41,7 @@ pub fn run() -> io::Result<()> {
         return Err(io::Error::other("the guest must be the container's first process"));
     }
     sys::become_non_dumpable()?;
-    sys::raise_descriptor_limit(4 * MAX_CONNECTIONS as u64);
+    sys::raise_descriptor_limit(8 * MAX_CONNECTIONS as u64);
     let mut child_exits = sys::child_exits()?;
     let mut input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
@@ -52,6 +54,7 @@ pub fn run() -> io::Result<()> {
         outbox: Outbox { bytes: Vec::new(), window_pool: WINDOW_POOL },
         channels: BTreeMap::new(),
         listeners: Vec::new(),
+        names: NameServer::start()?,
         next_connection: frame::FIRST_CONNECTION,
         command: None,
         disk: None,
@@ -66,12 +69,16 @@ pub fn run() -> io::Result<()> {
             PollFd::new(&input, sys::READABLE),
             PollFd::new(&child_exits, sys::READABLE),
             PollFd::new(&output, unsent),
+            PollFd::new(&guest.names.socket, if guest.names.has_room() { sys::READABLE } else { 0 }),
         ];
         guest.add_interests(&mut fds);
         sys::poll(&mut fds, TICK)?;
 
         round += 1;
-        guest.serve_ready(&fds[3..], round, &mut scratch)?;
+        guest.serve_ready(&fds[4..], round, &mut scratch)?;
+        if fds[3].is_ready() {
+            guest.names.receive().iter().for_each(|question| guest.say(question));
+        }
         if fds[0].is_ready() {
             match input.read(&mut scratch) {
                 Ok(count) if count > 0 => decoder.push(&scratch[..count]),
@@ -184,6 +191,15 @@ impl Supervisor {
                 };
                 self.say(&report);
                 channels.into_iter().for_each(|channel| self.adopt(channel));
+            }
+            (HostMessage::Answer { id, found }, _) => {
+                for (address, port) in
+                    found.iter().flat_map(|(address, ports)| ports.iter().map(|port| (*address, *port)))
+                {
+                    // It fails if the command listens on that port of every address, and so would answer itself.
+                    let _ = self.listen(SocketAddrV4::new(address, port));
+                }
+                self.names.answer(id, found.map(|(address, _)| address));
             }
             (HostMessage::Signal { number }, Some(command)) => command.signal(number.into()),
             (HostMessage::Resize { size }, Some(command)) => command.resize(size),

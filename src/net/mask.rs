@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
+use hyper::header::HeaderValue;
 use memchr::memmem::Finder;
 
 /// Shorter values, such as `ollama`, are words that a reply may well contain.
@@ -19,7 +20,17 @@ impl Mask {
         Self { secrets: secrets.map(|secret| Finder::new(secret).into_owned()).collect() }
     }
 
-    pub fn apply(&self, bytes: &mut [u8]) {
+    pub fn finds(&self, bytes: &[u8]) -> bool {
+        self.secrets.iter().any(|secret| secret.find(bytes).is_some())
+    }
+
+    pub fn header(&self, value: &HeaderValue) -> Option<HeaderValue> {
+        let mut value = value.as_bytes().to_vec();
+        self.apply(&mut value);
+        HeaderValue::from_bytes(&value).ok()
+    }
+
+    fn apply(&self, bytes: &mut [u8]) {
         for secret in &self.secrets {
             let mut from = 0;
             while let Some(found) = secret.find(&bytes[from..]) {

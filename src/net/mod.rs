@@ -1,6 +1,8 @@
 //! What everything that goes out from the host shares.
 
+pub mod dial;
 pub mod mask;
+pub mod tls;
 
 use std::time::Duration;
 
@@ -11,8 +13,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// A client that follows no redirect, since a key in a header would follow too, and that has no
 /// total time-out, since a model may think for many minutes.
 pub fn http_client(base: &url::Url) -> Result<reqwest::Client> {
-    #[expect(deprecated, reason = "the other provider needs CMake and a far longer build")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = tls::provider().install_default();
     let mut builder = reqwest::Client::builder()
         .redirect(reqwest::redirect::Policy::none())
         .retry(reqwest::retry::never())

@@ -1,13 +1,13 @@
 //! Resource limits, and how people write them.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
     /// `None` is no limit.
     pub timeout_ms: Option<u64>,
@@ -21,6 +21,25 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self { timeout_ms: Some(30 * 60_000), memory_bytes: 2 * GIB, cpus: 2.0, pids: 512, disk_bytes: 10 * GIB }
+    }
+}
+
+impl Limits {
+    /// Each limit's key in a policy, and its value as a person would write it.
+    pub fn as_written(&self) -> [(&'static str, String); 5] {
+        let in_units = |amount: u64, units: &[(u64, &str)]| {
+            let (size, unit) = units.iter().find(|(size, _)| amount.is_multiple_of(*size)).unwrap_or(&(1, ""));
+            format!("{}{unit}", amount / size)
+        };
+        let time = |milliseconds| in_units(milliseconds, &[(3_600_000, "h"), (60_000, "m"), (1000, "s"), (1, "ms")]);
+        let size = |bytes| in_units(bytes, &[(GIB, "g"), (MIB, "m")]);
+        [
+            ("timeout", self.timeout_ms.map_or("none".into(), time)),
+            ("memory", size(self.memory_bytes)),
+            ("cpus", self.cpus.to_string()),
+            ("pids", self.pids.to_string()),
+            ("disk", size(self.disk_bytes)),
+        ]
     }
 }
 

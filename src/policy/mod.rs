@@ -1,22 +1,38 @@
-//! What a turn is granted, and the built-in data about agents and providers. No I/O.
+//! What a turn is granted: parsing, merging and deciding, and the built-in data. No I/O.
 
 mod agent;
+mod ceiling;
+mod file;
 mod image;
+mod layer;
 mod limits;
 mod name;
+pub mod network;
+mod preset;
 mod provider;
+mod render;
+mod secret;
+#[cfg(test)]
+mod tests;
+mod value;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 pub use agent::Agent;
+pub use file::{built_in, built_in_names, parse, schema};
 pub use image::{ImageChoice, Pin, PullTarget, shipped_pin};
-pub use limits::{Limits, parse_cpus, parse_disk, parse_memory, parse_pids, parse_timeout};
+pub use layer::{Layer, LimitsLayer, ModelLayer, NetworkLayer, WorkspaceLayer};
+pub use limits::Limits;
 pub use name::Name;
+pub use preset::Preset;
 pub use provider::{Dialect, PLACEHOLDER_KEY, Provider};
+pub use render::{learn, to_toml};
+pub use secret::{Secret, Source};
+pub use value::{FromText, Text, Variable};
 
 /// The effective policy of one turn. It holds names and never values, so it may be recorded.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -27,7 +43,11 @@ pub struct Policy {
     pub env: BTreeSet<String>,
     #[serde(serialize_with = "lossy_path")]
     pub workspace: Option<PathBuf>,
+    /// The copy can be written to, but no change comes back.
+    pub read_only: bool,
     pub limits: Limits,
+    pub network: network::Network,
+    pub secrets: BTreeMap<String, Secret>,
 }
 
 impl Policy {
@@ -39,3 +59,15 @@ impl Policy {
 fn lossy_path<S: serde::Serializer>(path: &Option<PathBuf>, out: S) -> Result<S::Ok, S::Error> {
     path.as_ref().map(|path| path.to_string_lossy()).serialize(out)
 }
+
+/// Serialises each type as its `Display` text.
+macro_rules! serialize_as_text {
+    ($($kind:ty),*) => {$(
+        impl serde::Serialize for $kind {
+            fn serialize<S: serde::Serializer>(&self, out: S) -> std::result::Result<S::Ok, S::Error> {
+                out.collect_str(self)
+            }
+        }
+    )*};
+}
+use serialize_as_text;

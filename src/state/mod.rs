@@ -1,9 +1,11 @@
 //! The state directory, which several runs share. `docs/state.md` lists what is in it.
 
 pub mod audit;
+pub mod credentials;
 pub mod files;
 pub mod lease;
 pub mod pins;
+pub mod policies;
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};

@@ -92,7 +92,7 @@ pub async fn examine(state: &State, image: ImageChoice) -> Vec<Check> {
 async fn prove_isolation(state: &State, image: ImageChoice) -> Result<()> {
     let policy = Policy { image: Some(image), ..Policy::default() };
     let (memory, processes) = (policy.limits.memory_bytes.to_string(), policy.limits.pids.to_string());
-    let report = images::run_for_output(state, policy, &[GUEST_PATH, "probe"]).await?;
+    let report = images::output_of(state, policy, &[GUEST_PATH, "probe"]).await?;
     let found: HashMap<_, _> = report.lines().filter_map(|line| line.split_once('=')).collect();
     let expected = [
         ("uid", "1000"),

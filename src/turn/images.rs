@@ -1,10 +1,10 @@
 //! From a pin's name to an image on the engine, and the two ways to get one there.
 
-use std::collections::BTreeMap;
 use std::io::{Read, Seek};
 use std::time::Duration;
 
-use super::{Command, Io, Output, Recording, Request, sweep};
+use super::grants::Grants;
+use super::{Io, Output, Recording, Request, sweep};
 use crate::engine::{Engine, Image, Progress, Recipe, RecipeInputs, has_guest_for};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Agent, ImageChoice, Name, Pin, Policy, PullTarget, shipped_pin};
@@ -20,6 +20,14 @@ pub struct NewPin {
     pub name: Name,
     pub image: Pin,
     pub replaced: Option<Pin>,
+}
+
+pub(super) fn or_default(choice: Option<&ImageChoice>) -> Result<ImageChoice> {
+    choice.cloned().map_or_else(|| Name::parse(DEFAULT).map(ImageChoice::Named), Ok)
+}
+
+pub(super) fn pin_of(state: &State, choice: Option<&ImageChoice>) -> Result<Pin> {
+    Ok(resolve(state, &or_default(choice)?)?.0)
 }
 
 /// The pin, and the name that it was found under.
@@ -148,30 +156,33 @@ async fn build_one(
 /// An agent copied into an image that lacks its libraries must fail now, not in the user's first turn.
 async fn try_agent(state: &State, image: &Pin, agent: &Agent) -> Result<String> {
     let policy = Policy { image: Some(ImageChoice::Pinned(image.clone())), ..Policy::default() };
-    let output = run_for_output(state, policy, &[agent.program(), "--version"]).await.map_err(|error| {
+    let output = output_of(state, policy, &[agent.program(), "--version"]).await.map_err(|error| {
         Error::new(error.code, format!("{} doesn't start in the new image: {error}", agent.name))
             .fix("choose a `--base` that has glibc, such as Debian or Ubuntu")
     })?;
     Ok(output.lines().last().unwrap_or_default().to_owned())
 }
 
-/// Runs a short command of our own in a turn, and returns what it printed if it succeeded.
-pub(super) async fn run_for_output(state: &State, mut policy: Policy, argv: &[&str]) -> Result<String> {
-    policy.limits.timeout_ms = Some(60_000);
+/// Runs a short command of our own in a turn, and returns its status and what it printed.
+pub(super) async fn run_for_output(state: &State, mut grants: Grants, argv: &[&str]) -> Result<(u8, String)> {
+    grants.policy.limits.timeout_ms = Some(60_000);
     let mut file = tempfile::tempfile_in(state.root()).context(Code::StateFailed, || "cannot make a temporary file")?;
-    let command = Command::Plain(argv.iter().map(Into::into).collect());
-    let request = Request { policy, command, env_values: BTreeMap::new(), apply: false };
+    let request = Request { grants, prompt: None, words: argv.iter().map(Into::into).collect(), apply: false };
     let report =
         super::run(state, Recording::default(), Ok(request), Io::detached(Output::to(&file), Output::to(&file))).await;
     let mut output = Vec::new();
     file.rewind()
-        .and_then(|()| file.take(16 << 10).read_to_end(&mut output))
+        .and_then(|()| file.take(64 << 10).read_to_end(&mut output))
         .context(Code::StateFailed, || "cannot read a temporary file")?;
-    let output = String::from_utf8_lossy(&output).trim().to_owned();
-    match (report.exit_status(), report.errors.into_iter().next()) {
-        (_, Some(error)) => Err(error),
-        (0, None) => Ok(output),
-        (status, None) => Err(Error::new(Code::GuestFailed, format!("exit status {status}: {output}"))),
+    let ran = (report.exit_status(), String::from_utf8_lossy(&output).trim().to_owned());
+    report.errors.into_iter().next().map_or(Ok(ran), Err)
+}
+
+/// As `run_for_output`, for a command that must succeed.
+pub(super) async fn output_of(state: &State, policy: Policy, argv: &[&str]) -> Result<String> {
+    match run_for_output(state, policy.into(), argv).await? {
+        (0, output) => Ok(output),
+        (status, output) => Err(Error::new(Code::GuestFailed, format!("exit status {status}: {output}"))),
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod blocking;
 pub mod doctor;
+pub mod grants;
 pub mod images;
 mod plan;
 mod receipt;
@@ -23,7 +24,7 @@ use crate::state::{State, audit, files};
 use crate::wire::link::Link;
 use crate::workspace::{self, Gathered, Pending, Snapshot};
 use plan::Plan;
-pub use plan::{Command, Request};
+pub use plan::Request;
 pub use receipt::{Kind, Limit, Receipt, record_review};
 pub use stdio::{Io, Output, terminal_size};
 use supervise::Session;
@@ -93,7 +94,7 @@ impl Report {
 pub async fn run(state: &State, recording: Recording, request: Result<Request>, io: Io) -> Report {
     let started = Instant::now();
     sweep::abandoned_turns(state).await;
-    let receipt = Receipt::begin(request.as_ref().ok().map(|request| &request.policy));
+    let receipt = Receipt::begin(request.as_ref().ok().map(|request| &request.grants.policy));
     let mut report = Report {
         receipt,
         errors: Vec::new(),
@@ -109,7 +110,7 @@ pub async fn run(state: &State, recording: Recording, request: Result<Request>, 
     let Some(lease) = report.note(lease) else { return report };
     let copy_checked = recording.receipt_copy.as_deref().map(receipt::check_copy_path).transpose();
     let copy = copy_checked.as_ref().ok().and(recording.receipt_copy);
-    let plan = refusal.map_or(Ok(()), Err).and(copy_checked).and(request).and_then(Plan::new);
+    let plan = refusal.map_or(Ok(()), Err).and(copy_checked).and(request).and_then(|request| Plan::new(state, request));
 
     let (mut draining, mut cleaned_up) = (None, true);
     if let Some(plan) = report.note(plan.and_then(|plan| audit::check_writable(state).map(|()| plan))) {
@@ -193,11 +194,14 @@ impl Turn<'_> {
         let ran = async {
             let (pumps, ended) = session.run(self.plan, io, &mut controls).await;
             self.report.receipt.count_model_calls(self.plan.brokers.iter().map(|broker| broker.calls()).sum());
+            self.report.receipt.egress = self.plan.egress.record();
             if let Some(ended) = self.report.note(ended) {
                 self.report.receipt.end(&ended);
                 asked_to_stop = ended.asked_to_stop;
                 self.report.note(ended.not_started.map_or(Ok(()), Err));
-                self.collect_changes(&mut session).await;
+                if !self.plan.policy.read_only {
+                    self.collect_changes(&mut session).await;
+                }
             }
             pumps
         };

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
+use super::grants::Grants;
 use crate::broker::{Broker, Upstream};
+use crate::egress::Egress;
 use crate::error::{Error, Result};
-use crate::policy::{Agent, ImageChoice, Name, Policy, Provider};
-use crate::state::variable;
+use crate::policy::{ImageChoice, Policy, Provider};
+use crate::state::{State, variable};
 use crate::wire::message::{HOME, WORKSPACE};
 
 /// All that a turn gets from the host's variables unasked.
@@ -17,16 +19,12 @@ const GIT_IDENTITY: &str = "[user]\n\tname = agentnode\n\temail = agentnode@loca
 const SHORTEST_RECOGNISED_KEY: usize = 8;
 
 pub struct Request {
-    pub policy: Policy,
-    pub command: Command,
-    /// Values for the policy's `env`. The rest are read from the host.
-    pub env_values: BTreeMap<String, OsString>,
+    pub grants: Grants,
+    /// Only for an agent.
+    pub prompt: Option<OsString>,
+    /// The command; or, for an agent, more arguments.
+    pub words: Vec<OsString>,
     pub apply: bool,
-}
-
-pub enum Command {
-    Plain(Vec<OsString>),
-    Agent { agent: Box<Agent>, prompt: Option<OsString>, arguments: Vec<OsString> },
 }
 
 pub struct Plan {
@@ -34,46 +32,61 @@ pub struct Plan {
     pub image: ImageChoice,
     pub argv: Vec<OsString>,
     pub env: BTreeMap<String, OsString>,
-    pub home_files: Vec<(String, String)>,
+    pub home_files: Vec<(String, Vec<u8>)>,
     pub brokers: Vec<Arc<Broker>>,
+    pub egress: Arc<Egress>,
     pub apply: bool,
 }
 
 impl Plan {
-    pub fn new(request: Request) -> Result<Self> {
-        let Request { policy, command, mut env_values, apply } = request;
+    pub fn new(state: &State, request: Request) -> Result<Self> {
+        let Request { grants: Grants { policy, agent, mut env_values, for_presets, .. }, prompt, words, apply } =
+            request;
         let mut env = BTreeMap::new();
         let fixed = [("HOME", HOME), ("USER", "agent"), ("LOGNAME", "agent"), ("PWD", WORKSPACE)];
         env.extend(fixed.map(|(name, value)| (name.to_owned(), OsString::from(value))));
         env.extend(INHERITED.iter().filter_map(|name| Some((name.to_string(), variable(name)?.into()))));
+        let mut home_files = vec![(".gitconfig".to_owned(), GIT_IDENTITY.into())];
 
-        let mut home_files = vec![(".gitconfig".to_owned(), GIT_IDENTITY.to_owned())];
-        let argv = match command {
-            Command::Plain(argv) => argv,
-            Command::Agent { agent, prompt, arguments } => {
-                env.extend(agent.env.iter().map(|(name, value)| (name.clone(), value.into())));
-                home_files.extend(agent.home_files(Provider::named(&agent.provider)?));
-                agent.command_line(prompt, arguments)
-            }
-        };
+        let (egress, for_egress) = Egress::new(state, &policy)?;
+        for surroundings in [for_presets, for_egress] {
+            env.extend(surroundings.env.into_iter().map(|(name, value)| (name, value.into())));
+            home_files.extend(surroundings.home_files);
+        }
+        let mut argv = words;
+        if let Some(agent) = agent {
+            env.extend(agent.env.iter().map(|(name, value)| (name.clone(), value.into())));
+            home_files
+                .extend(agent.home_files(Provider::named(&agent.provider)?).map(|(path, text)| (path, text.into())));
+            argv = agent.command_line(prompt, argv);
+        }
         for name in &policy.env {
-            env.insert(name.clone(), passed_variable(name, env_values.remove(name))?);
+            let value = passed_variable(name, env_values.remove(name))?;
+            if let Some(secret) =
+                egress.secret_within(value.as_encoded_bytes()).or(policy.secrets.contains_key(name).then_some(name))
+            {
+                let cause = format!("passing the variable {name} would put the secret {secret} into the container");
+                return Err(Error::usage(cause, format!("leave it out: the turn gets a placeholder in ${secret}")));
+            }
+            env.insert(name.clone(), value);
         }
         let mut brokers = Vec::new();
         for name in &policy.providers {
             let provider = Provider::named(name)?;
             brokers.push(Broker::new(Upstream::from_environment(provider)?));
             for (name, value) in provider.placeholders() {
-                if policy.env.contains(&name) {
-                    let fix = format!("set {} on the host instead, where the broker reads it", provider.base_url_env);
-                    return Err(Error::usage(format!("`--env {name}` would lead past the broker, to nowhere"), fix));
+                if policy.env.contains(&name) || policy.secrets.contains_key(&name) {
+                    let fix = format!(
+                        "leave it out: the broker reads {} and {} on the host",
+                        provider.key_env, provider.base_url_env
+                    );
+                    return Err(Error::usage(format!("{name} is the broker's to set in the container"), fix));
                 }
                 env.insert(name, value.into());
             }
         }
-        let image =
-            policy.image.clone().map_or_else(|| Name::parse(super::images::DEFAULT).map(ImageChoice::Named), Ok)?;
-        Ok(Self { policy, image, argv, env, home_files, brokers, apply })
+        let image = super::images::or_default(policy.image.as_ref())?;
+        Ok(Self { policy, image, argv, env, home_files, brokers, egress, apply })
     }
 }
 

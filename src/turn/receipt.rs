@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::supervise::Ended;
+use crate::egress::Record;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Name, Pin, Policy};
 use crate::state::{State, audit, files};
@@ -27,7 +28,7 @@ pub struct Receipt {
     pub outcome: Outcome,
     pub resources: Resources,
     pub model: ModelUse,
-    egress: Value,
+    pub egress: Record,
     pub changes: Changes,
 }
 
@@ -117,7 +118,7 @@ impl Receipt {
             outcome: Outcome { kind: Kind::Failed, exit_code: None, limit: None, code: None },
             resources: Resources::default(),
             model: ModelUse::default(),
-            egress: json!({"allowed": [], "denied": []}),
+            egress: Record::default(),
             changes: Changes::default(),
         };
         receipt.count_model_calls(0);
@@ -183,7 +184,7 @@ pub(super) fn file(state: &State, turn: &Name, receipt: &Value) -> Result<()> {
     files::write_json(&state.receipt_path(turn), receipt)?;
     let outcome = &receipt["outcome"];
     let words = ["kind", "limit", "code"].into_iter().filter_map(|field| outcome[field].as_str());
-    let fields = ["image", "policy_sha256", "outcome", "duration_ms", "model", "changes"];
+    let fields = ["image", "policy_sha256", "outcome", "duration_ms", "model", "egress", "changes"];
     audit::append(
         state,
         &audit::Record {

@@ -28,6 +28,7 @@ const GUEST_ANSWERS_WITHIN: Duration = Duration::from_secs(30);
 const GRACE: Duration = Duration::from_secs(10);
 /// More than a pipe can hold.
 const LAST_OUTPUT: u32 = 2 << 20;
+const LAST_WRITES_WITHIN: Duration = Duration::from_millis(250);
 const MAX_CHANGES: u64 = 2 << 30;
 const KILLED: u8 = 128 + 9;
 
@@ -101,7 +102,7 @@ impl Session {
         let start = HostMessage::Start {
             argv: plan.argv.iter().cloned().map(OsString::into_vec).collect(),
             env: plan.env.iter().map(|(name, value)| (name.clone().into_bytes(), value.clone().into_vec())).collect(),
-            listen: plan.brokers.iter().map(|broker| broker.address()).collect(),
+            listen: plan.brokers.iter().map(|broker| broker.address()).chain(plan.egress.local_listeners()).collect(),
             terminal: io.terminal,
             stderr_on_terminal: io.stderr.is_terminal,
             disk_limit: plan.policy.limits.disk_bytes,
@@ -126,9 +127,13 @@ impl Session {
             tokio::select! {
                 event = self.link.next() => match event.map_err(guest_failed)? {
                     Event::Connection(address, stream) => {
-                        if let Some(broker) = plan.brokers.iter().find(|broker| broker.address() == address) {
-                            connections.spawn(Arc::clone(broker).serve(stream));
-                        }
+                        match plan.brokers.iter().find(|broker| broker.address() == address) {
+                            Some(broker) => connections.spawn(Arc::clone(broker).serve(stream)),
+                            None => connections.spawn(Arc::clone(&plan.egress).serve(address, stream)),
+                        };
+                    }
+                    Event::Message(GuestMessage::LookUp { id, name }) => {
+                        self.link.send(&HostMessage::Answer { id, found: plan.egress.look_up(&name) });
                     }
                     Event::Message(GuestMessage::DiskUsed { bytes }) if bytes > limits.disk_bytes => {
                         ending.kill(&self.link, Some(Limit::Disk));
@@ -144,7 +149,8 @@ impl Session {
             }
         };
         tracing::debug!(status, "command ended");
-        drop(connections);
+        // What a program wrote just before it exited is still on its way out.
+        let _ = self.ignoring_events(timeout(LAST_WRITES_WITHIN, connections.join_all())).await;
         let output =
             futures::future::join_all([STDOUT, STDERR].map(|stream| self.link.buffer_rest(stream, LAST_OUTPUT)));
         self.ignoring_events(timeout(GUEST_ANSWERS_WITHIN, output))

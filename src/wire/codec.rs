@@ -100,14 +100,23 @@ impl Codec for String {
     }
 }
 
-impl Codec for SocketAddrV4 {
+impl Codec for Ipv4Addr {
     fn encode(&self, out: &mut Vec<u8>) {
-        (self.ip().to_bits(), self.port()).encode(out);
+        self.to_bits().encode(out);
     }
 
     fn decode(input: &mut dyn Read) -> io::Result<Self> {
-        let (bits, port) = Codec::decode(input)?;
-        Ok(Self::new(Ipv4Addr::from_bits(bits), port))
+        u32::decode(input).map(Self::from_bits)
+    }
+}
+
+impl Codec for SocketAddrV4 {
+    fn encode(&self, out: &mut Vec<u8>) {
+        (*self.ip(), self.port()).encode(out);
+    }
+
+    fn decode(input: &mut dyn Read) -> io::Result<Self> {
+        Codec::decode(input).map(|(address, port)| Self::new(address, port))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Control messages. The host speaks first, since output written before the attach is lost.
 
-use std::net::SocketAddrV4;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use super::codec::wire_enum;
 
@@ -28,6 +28,8 @@ wire_enum! {
         4 Resize { size: (u16, u16) },
         /// Ends every process but the guest.
         5 Kill,
+        /// The guest starts to listen on these ports of the address, and then answers the query.
+        6 Answer { id: u32, found: Option<(Ipv4Addr, Vec<u16>)> },
     }
 }
 
@@ -40,5 +42,7 @@ wire_enum! {
         3 DiskUsed { bytes: u64 },
         /// Sent once no process of the command is left. After signal n, `status` is 128 + n.
         4 Exited { status: u8, peak_memory: Option<u64>, oom_kills: u64 },
+        /// A program asked DNS for this name.
+        5 LookUp { id: u32, name: Vec<u8> },
     }
 }

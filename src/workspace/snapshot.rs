@@ -141,7 +141,7 @@ impl Spool {
 /// Sends the snapshot, and files for `HOME`, and waits until the guest has written them.
 pub fn send(
     snapshot: Option<&mut Snapshot>,
-    home_files: &[(String, String)],
+    home_files: &[(String, Vec<u8>)],
     guest: &mut (impl Read + Write),
 ) -> io::Result<()> {
     let mut spooled = 0;
@@ -156,7 +156,7 @@ pub fn send(
         let path = format!("{HOME}/{path}").into_bytes();
         FileRequest::Put { path, kind: FileKind::File, size: content.len() as u64, modified: now }
             .encode(&mut requests);
-        requests.extend_from_slice(content.as_bytes());
+        requests.extend_from_slice(content);
     }
     FileRequest::Sync.encode(&mut requests);
     guest.write_all(&requests)?;

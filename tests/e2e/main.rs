@@ -1,13 +1,17 @@
 //! The built binary, on the real engine. `make test` builds the images that these need.
 
 mod agents;
+mod clients;
 mod death;
 mod docs;
+mod egress;
 mod harness;
 mod images;
 mod isolation;
 mod limits;
+mod policies;
 mod refusals;
+mod secrets;
 mod stdio;
 mod terminal;
 mod workspace;

@@ -1,6 +1,7 @@
 //! A user's machine in a temporary directory: a home, a state directory and a project.
 
 pub mod engine;
+pub mod lab;
 pub mod provider;
 pub mod pty;
 
@@ -16,6 +17,7 @@ use serde_json::Value;
 pub const AGENTNODE: &str = env!("CARGO_BIN_EXE_agentnode");
 
 pub struct Node {
+    lab: Option<lab::Lab>,
     root: tempfile::TempDir,
     env: Vec<(String, String)>,
 }
@@ -56,7 +58,7 @@ impl From<std::process::Output> for Ran {
 impl Node {
     /// With nothing pinned.
     pub fn bare() -> Self {
-        let node = Self { root: tempfile::tempdir().unwrap(), env: Vec::new() };
+        let node = Self { lab: None, root: tempfile::tempdir().unwrap(), env: Vec::new() };
         for dir in ["home", "state", "project"] {
             fs::create_dir(node.path(dir)).unwrap();
         }
@@ -99,7 +101,8 @@ impl Node {
 
     /// A program on the host, in the project, with none of this machine's keys or settings.
     pub fn program(&self, program: &str) -> Command {
-        let mut command = Command::new(program);
+        let mut command =
+            self.lab.as_ref().map_or_else(|| Command::new(program), |lab| lab.program(program, &self.path("project")));
         command.env_clear().current_dir(self.path("project")).stdin(Stdio::null());
         command.envs(["PATH", "DOCKER_HOST"].iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
         command.env("HOME", self.path("home")).env("AGENTNODE_CONFIG", self.path("state")).env("AGENTNODE", AGENTNODE);

@@ -1,0 +1,127 @@
+//! The options that grant and limit, which `run` and `policy` share.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use super::console;
+use crate::error::{Error, Result};
+use crate::policy::{
+    FromText, Layer, Limits, LimitsLayer, ModelLayer, NetworkLayer, Secret, Text, Variable, WorkspaceLayer,
+};
+use crate::state::State;
+use crate::turn::grants::{self, Grants};
+
+// Values are taken as text and parsed later, so that a bad one still gets its receipt.
+#[derive(clap::Args, Default)]
+pub struct GrantOptions {
+    /// Start from this policy. A file's name has a `/` or ends in `.toml`
+    #[arg(long, value_name = "NAME|FILE")]
+    policy: Option<String>,
+    /// Run a known agent (claude, codex), with its image and provider, on the current directory
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
+    /// A pin's name, REPO@sha256:DIGEST or sha256:ID. Never a tag
+    #[arg(long, value_name = "PIN")]
+    image: Option<String>,
+    /// Allow model calls to this provider (anthropic, openai); the key stays on the host
+    #[arg(long, value_name = "NAME")]
+    provider: Vec<String>,
+    /// Pass a variable in
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    env: Vec<OsString>,
+
+    /// Allow a host (port 443 unless given), *.HOST, localhost:PORT, or a preset such as @pip
+    #[arg(long, value_name = "HOST[:PORT]|@PRESET", help_heading = "Network", value_delimiter = ',')]
+    allow: Vec<String>,
+    /// Deny a host (every port unless given), whatever allows it
+    #[arg(long, value_name = "HOST[:PORT]", help_heading = "Network", value_delimiter = ',')]
+    deny: Vec<String>,
+    /// Dial this address for an allowed name, even a private one
+    #[arg(long, value_name = "NAME=ADDRESS", help_heading = "Network")]
+    resolve: Vec<String>,
+    /// Give the turn a placeholder in $NAME, which becomes the real value on HTTPS to these hosts
+    #[arg(long, value_name = "NAME=HOST[,HOST]", help_heading = "Network")]
+    secret: Vec<String>,
+
+    /// Copy this directory in, and keep the changes for `diff` and `apply`
+    #[arg(long, value_name = "DIR", help_heading = "Files")]
+    workspace: Option<PathBuf>,
+    /// Copy nothing in
+    #[arg(long, conflicts_with = "workspace", help_heading = "Files")]
+    no_workspace: bool,
+
+    /// Such as 90s, 2h or none [default: 30m, and none on a terminal]
+    #[arg(long, value_name = "TIME", help_heading = "Limits", allow_hyphen_values = true)]
+    timeout: Option<String>,
+    /// [default: 2g]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
+    memory: Option<String>,
+    /// [default: 2]
+    #[arg(long, value_name = "N", help_heading = "Limits", allow_hyphen_values = true)]
+    cpus: Option<String>,
+    /// Processes and threads [default: 512]
+    #[arg(long, value_name = "N", help_heading = "Limits", allow_hyphen_values = true)]
+    pids: Option<String>,
+    /// [default: 10g]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
+    disk: Option<String>,
+}
+
+impl GrantOptions {
+    pub fn of_policy(name: String) -> Self {
+        Self { policy: Some(name), ..Self::default() }
+    }
+
+    /// Also tells the user what a preset turned out to be, and what their ceiling cut.
+    pub async fn settle(&self, state: &State) -> Result<Grants> {
+        let mut usual = Limits::default();
+        usual.timeout_ms = usual.timeout_ms.filter(|_| !console::is_attended());
+        let grants = grants::settle(state, self.policy.as_deref(), self.layer()?, usual).await?;
+        grants.notices.iter().for_each(|notice| console::say(notice));
+        Ok(grants)
+    }
+
+    fn layer(&self) -> Result<Layer> {
+        let pinned = |text: &String| {
+            let parts = text
+                .split_once('=')
+                .ok_or_else(|| Error::usage("`--resolve` needs an address", "write `--resolve NAME=ADDRESS`"));
+            parts.and_then(|(name, address)| Ok((Text::parse(name)?, Text::parse(address)?)))
+        };
+        Ok(Layer {
+            agent: one(&self.agent)?,
+            image: one(&self.image)?,
+            env: all(&self.env, |text| Variable::parse(text).map(Text))?,
+            workspace: WorkspaceLayer {
+                dir: self.workspace.clone(),
+                enabled: self.no_workspace.then_some(false),
+                read_only: None,
+            },
+            limits: LimitsLayer {
+                timeout: one(&self.timeout)?,
+                memory: one(&self.memory)?,
+                cpus: one(&self.cpus)?,
+                pids: one(&self.pids)?,
+                disk: one(&self.disk)?,
+            },
+            model: ModelLayer { providers: all(&self.provider, Text::parse)? },
+            network: NetworkLayer {
+                allow: all(&self.allow, Text::parse)?,
+                deny: all(&self.deny, Text::parse)?.unwrap_or_default(),
+                resolve: all(&self.resolve, pinned)?,
+                rule: Vec::new(),
+            },
+            secrets: Secret::parse_options(&self.secret)?,
+            ..Layer::default()
+        })
+    }
+}
+
+fn one<T: FromText>(text: &Option<String>) -> Result<Option<Text<T>>> {
+    text.as_ref().map(Text::parse).transpose()
+}
+
+/// `None` if the option wasn't given, since an empty list would take the policy's grants away.
+fn all<'a, T, U, C: FromIterator<U>>(given: &'a [T], parse: impl Fn(&'a T) -> Result<U>) -> Result<Option<C>> {
+    (!given.is_empty()).then(|| given.iter().map(parse).collect()).transpose()
+}

@@ -1,0 +1,202 @@
+//! Finds a package manager's hosts by asking it, and its index, and remembers the answer.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use url::Url;
+
+use crate::error::Result;
+use crate::net::{self, dial};
+use crate::policy::Preset;
+use crate::policy::network::{Class, Host, Pattern, classify};
+use crate::state::{State, files, variable};
+
+const FILE: &str = "presets.json";
+const VERSION: u32 = 1;
+const KEPT: SignedDuration = SignedDuration::from_hours(24 * 7);
+/// For an answer with something missing, such as an index that was out of reach.
+const KEPT_IF_PARTIAL: SignedDuration = SignedDuration::from_mins(10);
+const STEP_WITHIN: Duration = Duration::from_secs(10);
+const MAX_PAGE: usize = 1 << 20;
+const MAX_REDIRECTS: usize = 5;
+const MAX_HOSTS: usize = 32;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Answer {
+    /// Without any login. `None` if no package manager answered.
+    pub index: Option<String>,
+    /// Each is `HOST:PORT`.
+    pub hosts: BTreeSet<String>,
+    /// The names among them that may be at private addresses.
+    pub mirrors: BTreeSet<String>,
+    /// Whether the preset's `files` are to be written.
+    #[serde(default)]
+    pub needs_files: bool,
+    #[serde(default)]
+    depends_on: String,
+    #[serde(default)]
+    expires: Timestamp,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    version: u32,
+    presets: BTreeMap<String, Answer>,
+}
+
+impl Answer {
+    pub fn patterns(&self) -> Vec<Pattern> {
+        self.hosts.iter().filter_map(|host| Pattern::parse(host).ok()).collect()
+    }
+}
+
+fn load(state: &State) -> Result<BTreeMap<String, Answer>> {
+    Ok(files::read_json::<Stored>(&state.root().join(FILE), VERSION)?.map(|stored| stored.presets).unwrap_or_default())
+}
+
+/// What is known without asking. `image` names the image that would be asked if the host can't say.
+pub fn remembered(state: &State, name: &str, preset: &Preset, image: &str) -> Result<Option<Answer>> {
+    if preset.ask.is_empty() {
+        return Ok(Some(Answer {
+            hosts: preset.hosts.iter().map(|host| format!("{host}:443")).collect(),
+            ..Answer::default()
+        }));
+    }
+    let current = [fingerprint(preset, ""), fingerprint(preset, image)];
+    Ok(load(state)?
+        .remove(name)
+        .filter(|answer| answer.expires > Timestamp::now() && current.contains(&answer.depends_on)))
+}
+
+/// `in_image` runs a command in a sealed turn, and returns its output.
+pub async fn discover(
+    state: &State,
+    (name, preset): (&str, &Preset),
+    image: &str,
+    in_image: impl AsyncFn(&[String]) -> Option<String>,
+) -> Result<Answer> {
+    let (output, asked_image) = match first_answer(preset, on_host).await {
+        Some(output) => (output, ""),
+        None => (first_answer(preset, in_image).await.unwrap_or_default(), image),
+    };
+    let indexes = preset.indexes_in(&output);
+    let mut answer =
+        Answer { index: indexes.first().map(|index| index.as_str().trim_end_matches('/').into()), ..Answer::default() };
+    answer.needs_files = output.contains(&preset.files_if);
+    let mut whole = !indexes.is_empty();
+    for index in &indexes {
+        // An image's word is not the user's, so it opens nothing on their machine or their network.
+        let Some(reach) = reach_of(index).await.filter(|reach| *reach == Class::Public || asked_image.is_empty())
+        else {
+            continue;
+        };
+        let mut found = vec![index.clone()];
+        whole &= probe(preset, index, reach, &mut found).await.is_some();
+        for (host, port) in found.iter().filter_map(endpoint).take(MAX_HOSTS) {
+            answer.mirrors.extend((reach == Class::Private).then(|| host.to_string()));
+            answer.hosts.insert(format!("{host}:{port}"));
+        }
+    }
+    answer.depends_on = fingerprint(preset, asked_image);
+    answer.expires = Timestamp::now() + if whole { KEPT } else { KEPT_IF_PARTIAL };
+
+    let _lock = state.lock("presets")?;
+    let mut presets = load(state)?;
+    presets.insert(name.into(), answer.clone());
+    files::write_json(&state.root().join(FILE), &Stored { version: VERSION, presets }).map(|()| answer)
+}
+
+async fn first_answer(preset: &Preset, run: impl AsyncFn(&[String]) -> Option<String>) -> Option<String> {
+    for command in &preset.ask {
+        if let Some(output) = run(command).await.filter(|output| !preset.indexes_in(output).is_empty()) {
+            return Some(output);
+        }
+    }
+    None
+}
+
+async fn on_host(command: &[String]) -> Option<String> {
+    // Empty, so that no repository's settings are read; and wide, so that no URL is wrapped.
+    let (dir, (program, arguments)) = (tempfile::tempdir().ok()?, command.split_first()?);
+    let mut manager = tokio::process::Command::new(program);
+    manager
+        .args(arguments)
+        .current_dir(dir.path())
+        .env("PWD", dir.path())
+        .env("COLUMNS", "2000")
+        .stdin(Stdio::null())
+        .kill_on_drop(true);
+    let output = tokio::time::timeout(STEP_WITHIN, manager.output()).await.ok()?.ok()?;
+    Some(String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned())
+}
+
+fn endpoint(url: &Url) -> Option<(Host, u16)> {
+    let host = if net::is_loopback(url) { Host::localhost() } else { Host::parse(url.host_str()?).ok()? };
+    Some((host, url.port_or_known_default()?))
+}
+
+/// `None` for a place that no turn could reach. A name that doesn't resolve here is left to the proxy.
+async fn reach_of(url: &Url) -> Option<Class> {
+    let (host, _) = endpoint(url)?;
+    if host.is_localhost() {
+        return Some(Class::Loopback);
+    }
+    let addresses =
+        tokio::time::timeout(STEP_WITHIN, dial::look_up(&host)).await.ok().and_then(Result::ok).unwrap_or_default();
+    let classes: Vec<_> = addresses.into_iter().map(classify).collect();
+    let is = |class| classes.contains(&class);
+    (!is(Class::Forbidden) && !is(Class::Loopback)).then_some(if is(Class::Private) {
+        Class::Private
+    } else {
+        Class::Public
+    })
+}
+
+/// Adds the places that the index sends downloads to. `None` if it couldn't be asked.
+async fn probe(preset: &Preset, index: &Url, reach: Class, found: &mut Vec<Url>) -> Option<()> {
+    let Some(path) = &preset.probe else { return Some(()) };
+    let start = Url::parse(&format!("{}{path}", index.as_str().trim_end_matches('/'))).ok()?;
+    let mut reply = follow(start, reach, found).await?;
+    let mut page = Vec::new();
+    while let Some(chunk) = reply.chunk().await.ok().flatten().filter(|_| page.len() < MAX_PAGE) {
+        page.extend(chunk);
+    }
+    let mut origins = BTreeMap::new();
+    origins.extend(
+        preset.links_in(&String::from_utf8_lossy(&page), reply.url()).into_iter().map(|link| (endpoint(&link), link)),
+    );
+    for link in origins.into_values().take(4) {
+        follow(link, reach, found).await;
+    }
+    Some(())
+}
+
+/// A public index can't send the user into their own network.
+async fn follow(mut url: Url, reach: Class, found: &mut Vec<Url>) -> Option<reqwest::Response> {
+    for _ in 0..MAX_REDIRECTS {
+        reach_of(&url).await.filter(|next| [Class::Public, reach].contains(next))?;
+        found.push(url.clone());
+        let reply = net::http_client(&url).ok()?.get(url.clone()).timeout(STEP_WITHIN).send().await.ok()?;
+        match reply.headers().get(hyper::header::LOCATION).filter(|_| reply.status().is_redirection()) {
+            Some(location) => url = url.join(location.to_str().ok()?).ok()?,
+            None => return Some(reply),
+        }
+    }
+    None
+}
+
+/// Changes when the manager's settings do. A hash, since a variable may hold a login.
+fn fingerprint(preset: &Preset, image: &str) -> String {
+    let mut hash = Sha256::new_with_prefix(image);
+    for setting in &preset.depends_on {
+        let in_home = setting.strip_prefix("~/").and_then(|path| Some(std::env::home_dir()?.join(path)));
+        let changed = in_home.unwrap_or(PathBuf::from(setting)).metadata().and_then(|file| file.modified()).ok();
+        hash.update(if setting.contains('/') { format!("{changed:?}") } else { format!("{:?}", variable(setting)) });
+    }
+    hex::encode(&hash.finalize()[..8])
+}

@@ -1,0 +1,74 @@
+//! The user's ceiling: a policy that grants nothing, and that no turn exceeds.
+//!
+//! A key that it leaves out sets no bound. Limits and hosts are cut down to it. Any other grant
+//! beyond it refuses the turn, which would be pointless without that grant.
+
+use super::network::Pattern;
+use super::{Layer, Limits, Policy};
+use crate::error::{Code, Error, Result};
+
+impl Policy {
+    /// Returns what the user should be told was cut. `ceiling.workspace.dir` must be a real path.
+    pub fn hold_under(&mut self, ceiling: &Layer, preset_hosts: &dyn Fn(&str) -> Vec<Pattern>) -> Result<Vec<String>> {
+        let unbounded =
+            Limits { timeout_ms: None, memory_bytes: u64::MAX, cpus: f64::MAX, pids: u32::MAX, disk_bytes: u64::MAX };
+        let most = ceiling.settle(unbounded, preset_hosts);
+        if let Some(grant) = self.first_beyond(ceiling, &most) {
+            return Err(Error::new(Code::AboveCeiling, format!("your ceiling doesn't allow {grant}"))
+                .fix("leave that out, or change policy.toml in the state directory"));
+        }
+        self.read_only |= most.read_only;
+
+        let (asked, usual) = (self.limits, Limits::default());
+        self.limits = Limits {
+            timeout_ms: [asked.timeout_ms, most.limits.timeout_ms].into_iter().flatten().min(),
+            memory_bytes: asked.memory_bytes.min(most.limits.memory_bytes),
+            cpus: asked.cpus.min(most.limits.cpus),
+            pids: asked.pids.min(most.limits.pids),
+            disk_bytes: asked.disk_bytes.min(most.limits.disk_bytes),
+        };
+        // A default that was lowered is what the user's ceiling is for, and needs no remark.
+        let rows = asked.as_written().into_iter().zip(self.limits.as_written()).zip(usual.as_written());
+        let lowered = rows.filter(|((asked, now), usual)| asked != now && asked != usual && asked.1 != "none");
+        let mut notices: Vec<_> =
+            lowered.map(|((_, (name, now)), _)| format!("your ceiling lowers {name} to {now}")).collect();
+
+        notices.extend(self.network.hold_under(most.network, ceiling.network.allow.is_some()));
+        Ok(notices)
+    }
+
+    fn first_beyond(&self, ceiling: &Layer, most: &Policy) -> Option<String> {
+        let mut beyond = Vec::new();
+        if ceiling.agent.is_some() && self.agent != most.agent {
+            beyond.push(format!("anything but the agent `{}`", most.agent.as_deref().unwrap_or_default()));
+        }
+        if ceiling.image.is_some() && self.image != most.image {
+            beyond.push("any image but the one that it names".into());
+        }
+        if ceiling.model.providers.is_some() {
+            beyond.extend(self.providers.difference(&most.providers).map(|name| format!("the provider `{name}`")));
+        }
+        if ceiling.env.is_some() {
+            beyond.extend(self.env.difference(&most.env).map(|name| format!("passing the variable {name}")));
+        }
+        if let Some(dir) = &self.workspace
+            && (ceiling.workspace.enabled == Some(false)
+                || ceiling.workspace.dir.as_ref().is_some_and(|top| !dir.starts_with(top)))
+        {
+            beyond.push(format!("the workspace `{}`", dir.display()));
+        }
+        if ceiling.network.resolve.is_some() {
+            let other =
+                self.network.resolve.iter().filter(|(host, address)| most.network.resolve.get(host) != Some(address));
+            beyond.extend(other.map(|(host, _)| format!("that address for {host}")));
+        }
+        if ceiling.secrets.is_some() {
+            let other = self
+                .secrets
+                .iter()
+                .filter(|(name, secret)| !most.secrets.get(*name).is_some_and(|most| most.covers(secret)));
+            beyond.extend(other.map(|(name, _)| format!("the secret {name}, from that source and for those hosts")));
+        }
+        beyond.into_iter().next()
+    }
+}

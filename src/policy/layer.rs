@@ -1,0 +1,200 @@
+//! One policy as it was written, in a file or as options, and how policies are stacked.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::limits::Limits;
+use super::network::{Denied, Grant, Host, Network, Pattern, PinnedAddress, Rule};
+use super::value::{Cpus, Disk, Memory, Pids, ProviderName, Text, Timeout, Variable, VariableName};
+use super::{Agent, ImageChoice, Policy, Secret};
+
+/// An agentnode policy. A key that is absent is inherited.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[schemars(title = "agentnode policy")]
+pub struct Layer {
+    /// The format's version.
+    #[schemars(range(min = 1, max = 1))]
+    pub version: Option<u32>,
+    /// Shown by `policy list`.
+    pub description: Option<String>,
+    /// The policy to start from: a name, or a path from this file's directory.
+    pub extends: Option<String>,
+    /// A known agent. It brings its provider, its image and the current directory.
+    pub agent: Option<Text<Agent>>,
+    /// A pin's name, `repo@sha256:…` or `sha256:…`.
+    pub image: Option<Text<ImageChoice>>,
+    /// Variables to pass: `NAME` or `NAME=VALUE`.
+    pub env: Option<Vec<Text<Variable>>>,
+    pub workspace: WorkspaceLayer,
+    pub limits: LimitsLayer,
+    pub model: ModelLayer,
+    pub network: NetworkLayer,
+    /// By the name of the variable that holds the placeholder.
+    #[schemars(with = "Option<BTreeMap<String, Secret>>")]
+    pub secrets: Option<BTreeMap<Text<VariableName>, Secret>>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct WorkspaceLayer {
+    /// The directory to copy in. A relative one starts from the current directory.
+    pub dir: Option<PathBuf>,
+    /// `false` copies nothing in.
+    pub enabled: Option<bool>,
+    /// `true` lets no change come back.
+    pub read_only: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct LimitsLayer {
+    /// Such as `90s`, `30m` or `none`.
+    pub timeout: Option<Text<Timeout>>,
+    /// Such as `2g`.
+    pub memory: Option<Text<Memory>>,
+    pub cpus: Option<Text<Cpus>>,
+    /// Processes and threads.
+    pub pids: Option<Text<Pids>>,
+    /// Such as `10g`.
+    pub disk: Option<Text<Disk>>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct ModelLayer {
+    /// The providers that may be called, through the broker.
+    pub providers: Option<Vec<Text<ProviderName>>>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct NetworkLayer {
+    /// `HOST[:PORT]`, `*.HOST[:PORT]`, `localhost:PORT` or `@preset`. No port means 443.
+    pub allow: Option<Vec<Text<Grant>>>,
+    /// Beats `allow`. No port means every port.
+    pub deny: Vec<Text<Denied>>,
+    /// The address to dial for an allowed name, even a private one.
+    #[schemars(with = "Option<BTreeMap<String, String>>")]
+    pub resolve: Option<BTreeMap<Text<Host>, Text<PinnedAddress>>>,
+    /// A host that has rules takes only the HTTP requests that match one.
+    pub rule: Vec<Rule>,
+}
+
+impl Layer {
+    /// Puts `above` on this layer. Grants and denials add up, and `[]` takes the inherited grants
+    /// away. Limits are replaced, and so are the rules of each host that `above` has rules for.
+    pub fn stack(mut self, above: Self) -> Self {
+        let of_agent = above.agent.as_ref().map(|agent| vec![Text(ProviderName(agent.0.provider.clone()))]);
+        self.network.rule.retain(|rule| above.network.rule.iter().all(|newer| newer.host != rule.host));
+        let (limits, network) = (above.limits, above.network);
+        Self {
+            version: above.version,
+            description: above.description,
+            extends: None,
+            agent: above.agent.or(self.agent),
+            image: above.image.or(self.image),
+            env: add(self.env, above.env),
+            workspace: WorkspaceLayer {
+                enabled: above
+                    .workspace
+                    .enabled
+                    .or(above.workspace.dir.as_ref().map(|_| true))
+                    .or(self.workspace.enabled),
+                dir: above.workspace.dir.or(self.workspace.dir),
+                read_only: above.workspace.read_only.or(self.workspace.read_only),
+            },
+            limits: LimitsLayer {
+                timeout: limits.timeout.or(self.limits.timeout),
+                memory: limits.memory.or(self.limits.memory),
+                cpus: limits.cpus.or(self.limits.cpus),
+                pids: limits.pids.or(self.limits.pids),
+                disk: limits.disk.or(self.limits.disk),
+            },
+            model: ModelLayer { providers: add(add(self.model.providers, of_agent), above.model.providers) },
+            network: NetworkLayer {
+                allow: add(self.network.allow, network.allow),
+                deny: [self.network.deny, network.deny].concat(),
+                resolve: add(self.network.resolve, network.resolve),
+                rule: [self.network.rule, network.rule].concat(),
+            },
+            secrets: add(self.secrets, above.secrets),
+        }
+    }
+
+    /// The presets that this layer names.
+    pub fn presets(&self) -> impl Iterator<Item = &str> {
+        let grants = self
+            .network
+            .allow
+            .iter()
+            .flatten()
+            .map(|grant| &grant.0)
+            .chain(self.network.deny.iter().map(|denied| &denied.0.0));
+        grants.filter_map(|grant| match grant {
+            Grant::Preset(name) => Some(name.as_str()),
+            Grant::Hosts(_) => None,
+        })
+    }
+
+    pub fn chosen_image(&self) -> Option<ImageChoice> {
+        let of_agent = || self.agent.as_ref().map(|agent| ImageChoice::Named(agent.0.image.clone()));
+        self.image.clone().map(|image| image.0).or_else(of_agent)
+    }
+
+    /// The policy of a finished stack. `usual` has the limits that nothing replaced.
+    pub fn settle(&self, usual: Limits, preset_hosts: &dyn Fn(&str) -> Vec<Pattern>) -> Policy {
+        let copies = self.workspace.enabled.unwrap_or(self.agent.is_some());
+        let limits = &self.limits;
+        let secrets = self.secrets.iter().flatten();
+        Policy {
+            agent: self.agent.as_ref().map(|agent| agent.0.name.clone()),
+            image: self.chosen_image(),
+            providers: self.model.providers.iter().flatten().map(|provider| provider.0.0.clone()).collect(),
+            env: self.env.iter().flatten().map(|variable| variable.0.name.clone()).collect(),
+            workspace: copies.then(|| self.workspace.dir.clone().unwrap_or(".".into())),
+            read_only: self.workspace.read_only.unwrap_or(false),
+            limits: Limits {
+                timeout_ms: limits.timeout.as_ref().map_or(usual.timeout_ms, |it| it.0.0),
+                memory_bytes: limits.memory.as_ref().map_or(usual.memory_bytes, |it| it.0.0),
+                cpus: limits.cpus.as_ref().map_or(usual.cpus, |it| it.0.0),
+                pids: limits.pids.as_ref().map_or(usual.pids, |it| it.0.0),
+                disk_bytes: limits.disk.as_ref().map_or(usual.disk_bytes, |it| it.0.0),
+            },
+            network: self.network.settle(preset_hosts),
+            secrets: secrets.map(|(name, secret)| (name.0.0.clone(), secret.clone())).collect(),
+        }
+    }
+}
+
+impl NetworkLayer {
+    pub(super) fn settle(&self, preset_hosts: &dyn Fn(&str) -> Vec<Pattern>) -> Network {
+        let expand = |grant: &Grant| match grant {
+            Grant::Preset(name) => preset_hosts(name),
+            Grant::Hosts(patterns) => patterns.clone(),
+        };
+        let mut network = Network::default();
+        network.allow = self.allow.iter().flatten().flat_map(|grant| expand(&grant.0)).collect();
+        network.deny = self.deny.iter().flat_map(|denied| expand(&denied.0.0)).collect();
+        network.resolve = self.resolve.iter().flatten().map(|(host, address)| (host.0.clone(), address.0)).collect();
+        network.rules = self.rule.clone();
+        network
+    }
+}
+
+fn add<C, T>(below: Option<C>, above: Option<C>) -> Option<C>
+where
+    C: IntoIterator<Item = T> + Extend<T>,
+    for<'a> &'a C: IntoIterator,
+{
+    match (below, above) {
+        (Some(mut below), Some(above)) if (&above).into_iter().next().is_some() => {
+            below.extend(above);
+            Some(below)
+        }
+        (below, above) => above.or(below),
+    }
+}

@@ -1,0 +1,105 @@
+//! Writes policies back as TOML: the effective one, and the smallest that a turn would have needed.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Map, Value, json};
+
+use super::network::{Host, Pattern};
+use super::{Limits, Policy};
+
+/// A file that grants what `policy` does.
+pub fn to_toml(policy: &Policy) -> String {
+    let mut layer = as_layer(&json!(policy));
+    layer["limits"] = Value::Object(
+        policy.limits.as_written().into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
+    );
+    write(layer)
+}
+
+/// Rearranges a receipt's `grants` into the keys of a policy file.
+fn as_layer(grants: &Value) -> Value {
+    let (network, dir) = (&grants["network"], &grants["workspace"]);
+    json!({
+        "version": 1,
+        "agent": grants["agent"],
+        "image": grants["image"],
+        "env": grants["env"],
+        "workspace": {
+            "dir": dir,
+            "enabled": (dir.is_null() && !grants["agent"].is_null()).then_some(false),
+            "read_only": grants["read_only"].as_bool().filter(|read_only| *read_only),
+        },
+        "limits": {},
+        "model": {"providers": grants["providers"]},
+        "network": {"allow": network["allow"], "deny": network["deny"], "resolve": network["resolve"], "rule": network["rules"]},
+        "secrets": grants["secrets"],
+    })
+}
+
+fn write(mut layer: Value) -> String {
+    // In a rule or a secret an empty list means something, so only the outer levels are pruned.
+    let agent_lost_provider = !layer["agent"].is_null() && layer["model"]["providers"] == json!([]);
+    prune(&mut layer, 2);
+    if agent_lost_provider {
+        layer["model"] = json!({"providers": []});
+    }
+    toml::to_string_pretty(&layer).unwrap_or_default()
+}
+
+fn prune(value: &mut Value, depth: u8) {
+    if let (Value::Object(table), 1..) = (value, depth) {
+        table.values_mut().for_each(|inner| prune(inner, depth - 1));
+        table.retain(|_, inner| !(inner.is_null() || *inner == json!([]) || *inner == json!({})));
+    }
+}
+
+/// A draft that allows the hosts which the turn reached or was blocked from, and no others.
+pub fn learn(receipt: &Value) -> String {
+    let endpoints = |list: &str, wanted: fn(&Value) -> bool| -> BTreeSet<(Host, u16)> {
+        let entries = receipt["egress"][list].as_array().into_iter().flatten().filter(|entry| wanted(entry));
+        let port = |entry: &Value| entry["port"].as_u64().and_then(|port| port.try_into().ok()).unwrap_or(443);
+        entries.filter_map(|entry| Some((Host::parse(entry["host"].as_str()?).ok()?, port(entry)))).collect()
+    };
+    let blocked = endpoints("denied", |entry| entry["reason"] == "not_allowed");
+    let used: BTreeSet<_> = [endpoints("allowed", |_| true), blocked.clone()].into_iter().flatten().collect();
+    let written = |(host, port): &(Host, u16)| Pattern::exact(host.clone(), *port).as_grant();
+    let is_used = |pattern: &Value| {
+        let pattern = pattern.as_str().and_then(|text| Pattern::parse(text).ok());
+        pattern.is_some_and(|pattern| used.iter().any(|(host, port)| pattern.matches(host, *port)))
+    };
+
+    let mut layer = as_layer(&receipt["grants"]);
+    layer["network"]["allow"] = used.iter().map(written).collect();
+    layer["network"]["deny"] = Value::Null;
+    layer["network"]["rule"].as_array_mut().into_iter().for_each(|rules| rules.retain(|rule| is_used(&rule["host"])));
+    layer["network"]["resolve"]
+        .as_object_mut()
+        .into_iter()
+        .for_each(|pins| pins.retain(|host, _| is_used(&json!(host))));
+    layer["secrets"].as_object_mut().into_iter().for_each(|secrets| {
+        secrets.retain(|_, secret| {
+            secret["hosts"].as_array_mut().is_some_and(|hosts| {
+                hosts.retain(is_used);
+                !hosts.is_empty()
+            })
+        });
+    });
+    if receipt["model"]["calls"] == 0 && layer["agent"].is_null() {
+        layer["model"] = Value::Null;
+    }
+    if layer["workspace"]["dir"].is_string() {
+        layer["workspace"]["dir"] = ".".into();
+    }
+    let limits = serde_json::from_value::<Limits>(receipt["grants"]["limits"].clone()).unwrap_or_default();
+    let unusual = limits
+        .as_written()
+        .into_iter()
+        .filter(|limit| !Limits::default().as_written().contains(limit) && limit.1 != "none");
+    layer["limits"] = Value::Object(unusual.map(|(name, value)| (name.into(), value.into())).collect::<Map<_, _>>());
+
+    let warnings: String = blocked
+        .iter()
+        .map(|host| format!("# {} was blocked. The agent chose that name: check it.\n", written(host)))
+        .collect();
+    warnings + &write(layer)
+}
