@@ -3,7 +3,7 @@ AGENTNODE := $(TARGET)/debug/agentnode
 # The demo and the tests pin their images here, and leave your own state directory alone.
 LOCAL_STATE := AGENTNODE_CONFIG="$(TARGET)/state"
 
-.PHONY: build demo images lint setup test
+.PHONY: build demo images lint setup test test-local-model
 
 build: setup
 	cargo build --locked
@@ -18,12 +18,18 @@ demo: build
 
 test: setup
 	cargo build --locked --all-targets
-	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude codex stack clients
+	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude codex aider stack clients
+	@scripts/sdks.sh
 	cargo test --locked
 
-# Pins base, claude and codex in your own state directory. With apt, it needs no container registry.
+# A real model on llama-server, through the broker.
+test-local-model: build
+	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)"
+	@$(LOCAL_STATE) scripts/local-model.sh "$(AGENTNODE)"
+
+# Pins base and the agents in your own state directory. With apt, it needs no container registry.
 images: build
-	@scripts/images.sh "$(AGENTNODE)" claude codex
+	@scripts/images.sh "$(AGENTNODE)" claude codex aider
 
 lint: setup
 	scripts/lint.sh

@@ -41,7 +41,7 @@ git add .
 git -c user.name=demo -c user.email=demo@localhost -c commit.gpgsign=false commit --quiet -m 'Add calc'
 
 show 'python3 -m unittest 2>&1 | tail -n 1'
-show 'agentnode run --agent claude "fix the failing test"'
+show 'agentnode run --agent claude --budget 2 "fix the failing test"'
 show 'agentnode diff'
 show 'agentnode apply'
 show 'python3 -m unittest'

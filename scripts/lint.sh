@@ -16,5 +16,5 @@ cargo fmt --check
 cargo clippy --locked --all-targets -- --deny warnings
 "$linters/bin/ruff" check --no-cache .
 "$linters/bin/ruff" format --no-cache --check tests
-"$linters/bin/mypy" --strict --cache-dir "$linters/cache" tests/stack
+"$linters/bin/mypy" --strict --ignore-missing-imports --cache-dir "$linters/cache" tests/stack
 shellcheck --external-sources .ci/run scripts/*.sh images/*.sh

@@ -13,6 +13,7 @@ pub enum Code {
     Usage,
     ConfigInvalid,
     PolicyInvalid,
+    LedgerInvalid,
     AboveCeiling,
     EngineUnavailable,
     EngineUnsupported,

@@ -1,58 +1,91 @@
-//! What differs between providers' APIs.
+//! The routes of each provider's API, and the shape of its errors.
 
 use hyper::{Method, StatusCode};
+use serde_json::{Value, json};
 
-use super::{anthropic, openai};
+use super::format::Format;
+use super::format::anthropic::Messages;
+use super::format::chat::Chat;
+use super::format::gemini::Gemini;
+use super::format::responses::Responses;
 use crate::policy::Dialect;
 
-/// A route that may be called. Files, batches and all other account-wide state are not among them.
-pub struct Route {
-    pub method: Method,
-    /// Relative to the provider's base URL. A final `*` stands for a model's name.
-    pub path: &'static str,
-    pub is_completion: bool,
+/// Files, batches and all other account-wide state are not among the routes.
+#[derive(Clone, Copy)]
+pub enum Route {
+    /// A `GET`.
+    Listing,
+    /// It has a body, and costs nothing.
+    Count(&'static dyn Format),
+    Completion(&'static dyn Format),
+    /// A completion that takes no output limit.
+    Compaction(&'static dyn Format),
 }
 
 impl Route {
-    pub const fn completion(path: &'static str) -> Self {
-        Self { method: Method::POST, path, is_completion: true }
-    }
-
-    pub const fn free(method: Method, path: &'static str) -> Self {
-        Self { method, path, is_completion: false }
-    }
-
-    pub fn find(dialect: Dialect, method: &Method, path: &str) -> Option<&'static Self> {
-        let routes: &[Self] = match dialect {
-            Dialect::Anthropic => &anthropic::ROUTES,
-            Dialect::OpenAi => &openai::ROUTES,
-        };
-        routes.iter().find(|route| route.method == method && route.matches(path))
-    }
-
-    fn matches(&self, path: &str) -> bool {
-        let Some(prefix) = self.path.strip_suffix('*') else {
-            return path == self.path;
-        };
+    /// `path` is relative to the provider's base URL. Also returns the model, if the path names one.
+    pub fn find<'a>(dialect: Dialect, method: &Method, path: &'a str) -> Option<(Self, Option<&'a str>)> {
+        let path = match dialect {
+            Dialect::Anthropic => path.strip_prefix("/v1/"),
+            Dialect::OpenAi => path.strip_prefix('/'),
+            Dialect::Gemini => path.strip_prefix("/v1/").or(path.strip_prefix("/v1beta/")),
+        }?;
         // No slash, escape or dot segment, so the name can't lead to another route.
-        path.strip_prefix(prefix).is_some_and(|name| {
+        let named = path.strip_prefix("models/").filter(|name| {
             name.starts_with(|first: char| first.is_ascii_alphanumeric())
                 && name.chars().all(|next| next.is_ascii_alphanumeric() || "._:-".contains(next))
-        })
+        });
+        let route = match (dialect, method.as_str(), path) {
+            (_, "GET", _)
+                if path == "models" || named.is_some_and(|name| dialect != Dialect::Gemini || !name.contains(':')) =>
+            {
+                return Some((Self::Listing, named));
+            }
+            (Dialect::Anthropic, "POST", "messages") => Self::Completion(&Messages),
+            (Dialect::Anthropic, "POST", "messages/count_tokens") => Self::Count(&Messages),
+            (Dialect::OpenAi, "POST", "chat/completions") | (Dialect::Gemini, "POST", "openai/chat/completions") => {
+                Self::Completion(&Chat)
+            }
+            (Dialect::OpenAi, "POST", "responses") => Self::Completion(&Responses { stores: true }),
+            (Dialect::OpenAi, "POST", "responses/compact") => Self::Compaction(&Responses { stores: false }),
+            (Dialect::OpenAi, "POST", "responses/input_tokens") => Self::Count(&Responses { stores: false }),
+            (Dialect::Gemini, "POST", _) => {
+                return match named?.split_once(':')? {
+                    (model, "generateContent" | "streamGenerateContent") => {
+                        Some((Self::Completion(&Gemini), Some(model)))
+                    }
+                    (model, "countTokens") => Some((Self::Count(&Gemini), Some(model))),
+                    _ => None,
+                };
+            }
+            _ => return None,
+        };
+        Some((route, None))
     }
 }
 
-/// The header that carries the key, and what comes before the key in it.
-pub fn key_header(dialect: Dialect) -> (&'static str, &'static str) {
+/// The path at which a key can be tried for nothing.
+pub fn listing_path(dialect: Dialect) -> &'static str {
     match dialect {
-        Dialect::Anthropic => ("x-api-key", ""),
-        Dialect::OpenAi => ("authorization", "Bearer "),
+        Dialect::Anthropic => "/v1/models",
+        Dialect::OpenAi => "/models",
+        Dialect::Gemini => "/v1beta/models",
     }
 }
 
-pub fn error_body(dialect: Dialect, status: StatusCode, message: &str) -> serde_json::Value {
+pub fn error_body(dialect: Dialect, status: StatusCode, message: &str) -> Value {
+    // At `insufficient_quota` the main agents and SDKs give up at once.
+    let (kind, google) = match status.as_u16() {
+        403 => ("permission_error", "PERMISSION_DENIED"),
+        404 => ("not_found_error", "NOT_FOUND"),
+        413 => ("request_too_large", "INVALID_ARGUMENT"),
+        429 => ("insufficient_quota", "RESOURCE_EXHAUSTED"),
+        400..500 => ("invalid_request_error", "INVALID_ARGUMENT"),
+        _ => ("api_error", "UNAVAILABLE"),
+    };
     match dialect {
-        Dialect::Anthropic => anthropic::error_body(status, message),
-        Dialect::OpenAi => openai::error_body(status, message),
+        Dialect::Anthropic => json!({"type": "error", "error": {"type": kind, "message": message}}),
+        Dialect::OpenAi => json!({"error": {"message": message, "type": kind, "param": null, "code": kind}}),
+        Dialect::Gemini => json!({"error": {"code": status.as_u16(), "message": message, "status": google}}),
     }
 }

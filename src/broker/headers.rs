@@ -7,8 +7,6 @@ use crate::net::mask::Mask;
 /// No credential, no cookie, and nothing that picks an organisation, a project or another route.
 const TO_PROVIDER: &[&str] = &[
     "accept",
-    "content-encoding",
-    "content-type",
     "user-agent",
     "anthropic-beta",
     "anthropic-dangerous-direct-browser-access",
@@ -21,6 +19,7 @@ const TO_PROVIDER: &[&str] = &[
     "x-claude-code-*",
     "x-client-request-id",
     "x-codex-*",
+    "x-goog-api-client",
     "x-openai-*",
     "x-stainless-*",
 ];

@@ -1,21 +1,108 @@
+//! The broker against a provider that each test plays by hand.
+
+mod caps;
+mod metering;
+mod policing;
+mod relaying;
+
+use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
-use crate::policy::{Dialect, Provider};
+use crate::policy::tests::policy;
+use crate::policy::{Name, Providers};
+use crate::state::State;
+use crate::state::lease::Lease;
 
 const KEY: &str = "sk-real-key-0123456789";
-const CALL: &str = "POST /v1/messages HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\n{}";
-const CHUNKED: &str = "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n";
+const MESSAGES: &str = "/v1/messages";
+const CHUNKED: &str = "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
 
-/// An agent's connection to a broker, and the provider's listener.
-async fn connect(provider: &str) -> (DuplexStream, TcpListener) {
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let base = format!("http://{}/prefix/", listener.local_addr().unwrap());
-    let broker = Broker::new(Upstream::new(Provider::named(provider).unwrap(), &base, KEY).unwrap());
-    let (agent, served) = tokio::io::duplex(1 << 16);
-    tokio::spawn(broker.serve(served));
-    (agent, listener)
+struct Rig {
+    broker: Arc<Broker>,
+    provider: TcpListener,
+    state: State,
+    _held: (Lease, tempfile::TempDir),
+}
+
+impl Rig {
+    /// The model `m` costs $1 a million for input, and $1,000 for output.
+    async fn new(provider: &str, source: &str) -> Self {
+        let (listener, dir, turn) =
+            (TcpListener::bind("127.0.0.1:0").await.unwrap(), tempfile::tempdir().unwrap(), Name::random());
+        let (state, base) =
+            (State::open(dir.path()).unwrap(), format!("http://{}/prefix/", listener.local_addr().unwrap()));
+        let prices = serde_json::from_value(json!({"m": {"input": 1, "output": 1000}})).unwrap();
+        let governor = Governor::new(&state, &turn, &policy(&[source]), prices).unwrap();
+        let upstream = Upstream::new(Providers::default().named(provider).unwrap(), &base, KEY, "a test").unwrap();
+        let lease = Lease::take(&state, &turn, b"").unwrap().unwrap();
+        Self { broker: Broker::new(upstream, &governor), provider: listener, state, _held: (lease, dir) }
+    }
+
+    async fn raw(&self, request: &str) -> DuplexStream {
+        let (mut agent, served) = tokio::io::duplex(1 << 16);
+        tokio::spawn(Arc::clone(&self.broker).serve(served));
+        agent.write_all(request.as_bytes()).await.unwrap();
+        agent
+    }
+
+    async fn post(&self, path: &str, body: impl ToString) -> DuplexStream {
+        let body = body.to_string();
+        // HTTP/1.0, so that the reply comes without chunks.
+        self.raw(&format!("POST {path} HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", body.len())).await
+    }
+
+    /// The provider's end of the next call, its head, and its body.
+    async fn accept(&self) -> (TcpStream, String, Value) {
+        let (mut connection, mut seen) = (self.provider.accept().await.unwrap().0, String::new());
+        loop {
+            seen += &read_until(&mut connection, "}").await;
+            if let Some((head, Ok(body))) =
+                seen.split_once("\r\n\r\n").map(|(head, body)| (head, serde_json::from_str(body)))
+            {
+                return (connection, head.into(), body);
+            }
+        }
+    }
+
+    /// Returns the body that the provider got, and the reply that the agent got.
+    async fn exchange(&self, path: &str, body: Value, reply: &str) -> (Value, String) {
+        let mut agent = self.post(path, body).await;
+        let (connection, _, sent) = self.accept().await;
+        answer(connection, reply).await;
+        (sent, read_all(&mut agent).await)
+    }
+
+    /// The broker's own answer to a call that must not reach the provider.
+    async fn refusal(&self, path: &str, body: impl ToString) -> String {
+        let mut agent = self.post(path, body).await;
+        tokio::select! {
+            reply = read_all(&mut agent) => reply,
+            _ = self.provider.accept() => panic!("the call was forwarded"),
+        }
+    }
+
+    async fn record(&self) -> Record {
+        self.broker.governor.close().await
+    }
+}
+
+async fn answer(mut connection: TcpStream, body: &str) {
+    let kind = if body.starts_with(['{', '[']) { "application/json" } else { "text/event-stream" };
+    let reply = format!(
+        "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-type: {kind}\r\ncontent-length: {}\r\n\r\n{body}",
+        body.len()
+    );
+    connection.write_all(reply.as_bytes()).await.unwrap();
+}
+
+fn events(events: &[Value]) -> String {
+    events.iter().map(|event| format!("event: x\r\ndata: {event}\r\n\r\n")).collect()
+}
+
+fn used(output_tokens: u64) -> String {
+    json!({"usage": {"input_tokens": 100, "output_tokens": output_tokens}}).to_string()
 }
 
 /// Reads until `marker` has arrived, or to the end.
@@ -25,130 +112,13 @@ async fn read_until(stream: &mut (impl AsyncRead + Unpin), marker: &str) -> Stri
     String::from_utf8_lossy(&seen).into_owned()
 }
 
-async fn call(request: &str) -> (DuplexStream, TcpStream, String) {
-    let (mut agent, listener) = connect("anthropic").await;
-    agent.write_all(request.as_bytes()).await.unwrap();
-    let (mut provider, _) = listener.accept().await.unwrap();
-    let received = read_until(&mut provider, "{}").await;
-    (agent, provider, received)
+async fn read_all(stream: &mut DuplexStream) -> String {
+    read_until(stream, "\0").await
 }
 
-#[tokio::test]
-async fn the_real_key_replaces_whatever_the_agent_sent() {
-    let (_agent, _provider, received) = call(
-        "POST http://elsewhere.test/v1/messages?beta=true HTTP/1.1\r\nhost: elsewhere.test\r\nx-api-key: theirs\r\n\
-         authorization: Bearer theirs\r\ncookie: theirs\r\nx-http-method-override: theirs\r\n\
-         anthropic-beta: one\r\naccept-encoding: br\r\ncontent-length: 2\r\n\r\n{}",
-    )
-    .await;
-    assert!(received.starts_with("POST /prefix/v1/messages?beta=true HTTP/1.1\r\n"), "{received}");
-    for expected in [&format!("x-api-key: {KEY}"), "anthropic-beta: one", "accept-encoding: identity"] {
-        assert!(received.contains(expected), "{received}");
-    }
-    assert!(!received.contains("theirs") && !received.contains("elsewhere"), "{received}");
-}
-
-#[tokio::test]
-async fn an_event_is_passed_on_before_the_next_exists_however_long_that_takes() {
-    let (mut agent, mut provider, _) = call(CALL).await;
-    provider.write_all(format!("{CHUNKED}5\r\none\n\n\r\n").as_bytes()).await.unwrap();
-    assert!(read_until(&mut agent, "one\n\n").await.contains("one\n\n"));
+/// Lets time pass on a paused clock.
+async fn wait(seconds: u64) {
     tokio::time::pause();
-    tokio::time::sleep(Duration::from_secs(3600)).await;
+    tokio::time::sleep(Duration::from_secs(seconds)).await;
     tokio::time::resume();
-    provider.write_all(b"5\r\ntwo\n\n\r\n0\r\n\r\n").await.unwrap();
-    assert!(read_until(&mut agent, "0\r\n\r\n").await.ends_with("two\n\n\r\n0\r\n\r\n"));
-}
-
-#[tokio::test]
-async fn an_upstream_cut_is_not_given_a_clean_ending() {
-    let (mut agent, mut provider, _) = call(CALL).await;
-    provider.write_all(format!("{CHUNKED}5\r\none\n\n\r\n").as_bytes()).await.unwrap();
-    read_until(&mut agent, "one\n\n\r\n").await;
-    drop(provider);
-    assert_eq!(read_until(&mut agent, "0\r\n\r\n").await, "");
-}
-
-#[tokio::test]
-async fn an_agent_that_hangs_up_ends_the_upstream_call() {
-    let (agent, mut provider, _) = call(CALL).await;
-    drop(agent);
-    assert_eq!(provider.read(&mut [0]).await.unwrap(), 0);
-}
-
-#[tokio::test]
-async fn a_redirect_is_neither_followed_nor_shown() {
-    let elsewhere = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    elsewhere.set_nonblocking(true).unwrap();
-    let (mut agent, mut provider, _) = call(CALL).await;
-    let redirect =
-        format!("HTTP/1.1 307 X\r\nlocation: http://{}/\r\ncontent-length: 0\r\n\r\n", elsewhere.local_addr().unwrap());
-    provider.write_all(redirect.as_bytes()).await.unwrap();
-    let reply = read_until(&mut agent, "}}").await;
-    assert!(reply.starts_with("HTTP/1.1 502") && !reply.contains("location"), "{reply}");
-    assert!(elsewhere.accept().is_err());
-}
-
-#[tokio::test]
-async fn a_key_that_the_provider_echoes_is_masked() {
-    let (mut agent, mut provider, _) = call(CALL).await;
-    let reply = format!(
-        "HTTP/1.1 401 X\r\nrequest-id: {KEY}\r\nset-cookie: a\r\ncontent-length: {}\r\n\r\n{KEY}!",
-        KEY.len() + 1
-    );
-    provider.write_all(reply.as_bytes()).await.unwrap();
-    let reply = read_until(&mut agent, "!").await;
-    assert!(reply.starts_with("HTTP/1.1 401") && reply.ends_with("***!"), "{reply}");
-    assert!(!reply.contains(KEY) && !reply.contains("cookie"), "{reply}");
-}
-
-#[tokio::test]
-async fn refusals_come_in_the_providers_shape() {
-    let oversized = format!(
-        "POST /v1/responses HTTP/1.1\r\ncontent-length: {}\r\n\r\n{}",
-        MAX_REQUEST + 1,
-        " ".repeat(MAX_REQUEST + 1)
-    );
-    for (provider, request, status, shape) in [
-        ("anthropic", "GET /v1/files HTTP/1.1\r\n\r\n", "404", r#"{"type":"error","error":{"type":"not_found_error""#),
-        (
-            "openai",
-            "GET /v1/responses HTTP/1.1\r\nupgrade: WebSocket\r\n\r\n",
-            "426",
-            r#"{"error":{"message":"agentnode:"#,
-        ),
-        ("openai", &oversized, "413", "32 MiB"),
-    ] {
-        let (mut agent, _listener) = connect(provider).await;
-        agent.write_all(request.as_bytes()).await.unwrap();
-        let reply = read_until(&mut agent, "}}").await;
-        assert!(reply.starts_with(&format!("HTTP/1.1 {status}")) && reply.contains(shape), "{reply}");
-    }
-}
-
-#[test]
-fn only_listed_routes_match() {
-    let found = |method: &str, path| Route::find(Dialect::OpenAi, &method.parse().unwrap(), path).is_some();
-    assert!(found("POST", "/responses") && found("GET", "/models/gpt-6.1-sol"));
-    for (method, path) in [
-        ("GET", "/responses"),
-        ("DELETE", "/models/x"),
-        ("POST", "/responses/resp_1/cancel"),
-        ("POST", "/responses/../files"),
-        ("GET", "/models/../files"),
-        ("GET", "/models/.."),
-        ("GET", "/models/a%2f..%2f..%2ffiles"),
-        ("GET", "/models/a\\..\\..\\files"),
-    ] {
-        assert!(!found(method, path), "{method} {path}");
-    }
-}
-
-#[test]
-fn a_base_url_that_would_expose_the_key_is_refused_without_being_quoted() {
-    let provider = Provider::named("openai").unwrap();
-    for url in ["http://hidden.test/v1", "https://user:hidden@a.test", "hidden.test", "ftp://hidden.test"] {
-        let error = Upstream::new(provider, url, KEY).err().unwrap();
-        assert!(error.message.contains("OPENAI_BASE_URL") && !error.message.contains("hidden"), "{error}");
-    }
 }

@@ -1,63 +1,115 @@
 //! A provider's real address and key. This is the only place that holds the key.
 
-use bytes::Bytes;
-use hyper::header::{ACCEPT_ENCODING, HeaderValue};
-use hyper::http::request::Parts;
+use std::time::Duration;
+
+use hyper::header::{ACCEPT_ENCODING, HeaderMap, HeaderValue};
+use hyper::{Method, StatusCode};
 use url::Url;
 
 use super::{dialect, headers};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Result, causes};
 use crate::net::{self, mask::Mask};
-use crate::policy::Provider;
-use crate::state::variable;
+use crate::policy::{Dialect, Provider};
+use crate::state::{State, credentials, variable};
+
+/// Google's API would take any field of the body from the query too.
+const QUERY_KEYS: [&str; 8] = ["beta", "alt", "limit", "after", "after_id", "before_id", "pageSize", "pageToken"];
+/// How Anthropic's subscription tokens start, and the flag that they need.
+const OAUTH: (&str, &str) = ("sk-ant-oat", "oauth-2025-04-20");
 
 pub struct Upstream {
     pub(super) provider: Provider,
     pub(super) mask: Mask,
+    /// Where the key came from, in words.
+    pub key_source: String,
     base: Url,
-    credential: HeaderValue,
+    /// Empty for a local server that needs none.
+    key: String,
     client: reqwest::Client,
 }
 
 impl Upstream {
-    pub fn from_environment(provider: &Provider) -> Result<Self> {
-        let key = variable(&provider.key_env).ok_or_else(|| {
-            Error::new(Code::KeyMissing, format!("there is no key for {}", provider.name))
-                .fix(format!("set {} in this shell; it stays on the host", provider.key_env))
+    pub fn load(state: &State, provider: &Provider) -> Result<Self> {
+        let found = credentials::key_for(state, provider)?
+            .or_else(|| provider.key_optional.then(|| (String::new(), "none needed".into())));
+        let (key, source) = found.ok_or_else(|| {
+            Error::new(Code::KeyMissing, format!("there is no key for {}", provider.name)).fix(format!(
+                "run `agentnode auth set {}`, or set {}; it stays on the host",
+                provider.name, provider.key_env
+            ))
         })?;
-        Self::new(provider, &variable(&provider.base_url_env).unwrap_or(provider.base_url.clone()), &key)
+        Self::new(provider, &variable(&provider.base_url_env).unwrap_or(provider.base_url.clone()), &key, &source)
     }
 
-    pub fn new(provider: &Provider, base_url: &str, key: &str) -> Result<Self> {
-        let (_, prefix) = dialect::key_header(provider.dialect);
-        let credential = HeaderValue::from_str(&format!("{prefix}{key}")).ok();
-        let mut credential =
-            credential.filter(|_| key.bytes().all(|byte| byte.is_ascii_graphic())).ok_or_else(|| {
-                let cause = format!("{} holds a space, a line break or a character that no key has", provider.key_env);
-                Error::new(Code::KeyMissing, cause).fix("set it to the key alone")
-            })?;
-        credential.set_sensitive(true);
+    pub fn new(provider: &Provider, base_url: &str, key: &str, source: &str) -> Result<Self> {
+        if !key.bytes().all(|byte| byte.is_ascii_graphic()) {
+            let cause = format!("the key in {source} holds a space, a line break or a character that no key has");
+            return Err(Error::new(Code::KeyMissing, cause).fix("set it to the key alone"));
+        }
         let base = parse_base(provider, base_url)?;
         Ok(Self {
             provider: provider.clone(),
             mask: Mask::new([key]),
+            key_source: source.into(),
             client: net::http_client(&base)?,
             base,
-            credential,
+            key: key.into(),
         })
     }
 
     /// `path` is a route's, so the request stays beneath the base URL whatever the agent wrote.
-    pub(super) async fn send(&self, head: &Parts, path: &str, body: Bytes) -> reqwest::Result<reqwest::Response> {
+    pub(super) fn request(
+        &self,
+        method: &Method,
+        path: &str,
+        query: Option<&str>,
+        from_agent: &HeaderMap,
+    ) -> reqwest::RequestBuilder {
         let mut url = self.base.clone();
         url.set_path(&format!("{}{path}", self.base.path().trim_end_matches('/')));
-        let query: Vec<_> = self.base.query().into_iter().chain(head.uri.query()).collect();
-        url.set_query(Some(query.join("&")).filter(|query| !query.is_empty()).as_deref());
-
-        let mut headers = headers::for_provider(&head.headers);
-        headers.insert(dialect::key_header(self.provider.dialect).0, self.credential.clone());
+        for (key, value) in url::form_urlencoded::parse(query.unwrap_or_default().as_bytes())
+            .filter(|(key, _)| QUERY_KEYS.contains(&key.as_ref()))
+        {
+            url.query_pairs_mut().append_pair(&key, &value);
+        }
+        let mut headers = headers::for_provider(from_agent);
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        self.client.request(head.method.clone(), url).headers(headers).body(body).send().await
+        let is_oauth = self.provider.dialect == Dialect::Anthropic
+            && (self.key.starts_with(OAUTH.0) || self.key_source.contains("OAUTH"));
+        if is_oauth {
+            let flags: Vec<_> = headers
+                .get_all("anthropic-beta")
+                .iter()
+                .filter_map(|flags| flags.to_str().ok())
+                .chain([OAUTH.1])
+                .collect();
+            HeaderValue::from_str(&flags.join(",")).ok().map(|flags| headers.insert("anthropic-beta", flags));
+        }
+        let (name, prefix) = match self.provider.dialect {
+            Dialect::Anthropic if !is_oauth && !self.provider.token_env.contains(&self.key_source) => ("x-api-key", ""),
+            Dialect::Gemini if !path.contains("/openai/") => ("x-goog-api-key", ""),
+            _ => ("authorization", "Bearer "),
+        };
+        if let Some(mut credential) =
+            HeaderValue::from_str(&format!("{prefix}{}", self.key)).ok().filter(|_| !self.key.is_empty())
+        {
+            credential.set_sensitive(true);
+            headers.insert(name, credential);
+        }
+        self.client.request(method.clone(), url).headers(headers)
+    }
+
+    /// Tries the key on a route that costs nothing. The error is why the provider can't be reached.
+    pub async fn try_key(&self) -> Result<StatusCode, String> {
+        // OpenRouter lists its models to anyone.
+        let path =
+            if self.provider.name == "openrouter" { "/key" } else { dialect::listing_path(self.provider.dialect) };
+        let version = HeaderMap::from_iter([(
+            hyper::header::HeaderName::from_static("anthropic-version"),
+            HeaderValue::from_static("2023-06-01"),
+        )]);
+        let sent = self.request(&Method::GET, path, None, &version).timeout(Duration::from_secs(20)).send().await;
+        sent.map(|reply| reply.status()).map_err(|error| causes(&error.without_url()))
     }
 }
 

@@ -5,9 +5,7 @@ use std::path::PathBuf;
 
 use super::console;
 use crate::error::{Error, Result};
-use crate::policy::{
-    FromText, Layer, Limits, LimitsLayer, ModelLayer, NetworkLayer, Secret, Text, Variable, WorkspaceLayer,
-};
+use crate::policy::{FromText, Layer, LimitsLayer, ModelLayer, NetworkLayer, Secret, Text, Variable, WorkspaceLayer};
 use crate::state::State;
 use crate::turn::grants::{self, Grants};
 
@@ -17,18 +15,28 @@ pub struct GrantOptions {
     /// Start from this policy. A file's name has a `/` or ends in `.toml`
     #[arg(long, value_name = "NAME|FILE")]
     policy: Option<String>,
-    /// Run a known agent (claude, codex), with its image and provider, on the current directory
+    /// Run a known agent (claude, codex, aider), with its image and provider, on the current directory
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
     /// A pin's name, REPO@sha256:DIGEST or sha256:ID. Never a tag
     #[arg(long, value_name = "PIN")]
     image: Option<String>,
-    /// Allow model calls to this provider (anthropic, openai); the key stays on the host
+    /// Allow model calls to this provider (`auth status` lists them); the key stays on the host
     #[arg(long, value_name = "NAME")]
     provider: Vec<String>,
     /// Pass a variable in
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
+
+    /// Allow only models that match; an agent is started on one of them
+    #[arg(long, value_name = "GLOB", help_heading = "Models", value_delimiter = ',')]
+    model: Vec<String>,
+    /// Let the model be offered, and call, only these tools; '' means none
+    #[arg(long, value_name = "A,B", help_heading = "Models", value_delimiter = ',')]
+    tools: Option<Vec<String>>,
+    /// End the turn rather than spend more than this
+    #[arg(long, value_name = "USD", help_heading = "Models", allow_hyphen_values = true)]
+    budget: Option<String>,
 
     /// Allow a host (port 443 unless given), *.HOST, localhost:PORT, or a preset such as @pip
     #[arg(long, value_name = "HOST[:PORT]|@PRESET", help_heading = "Network", value_delimiter = ',')]
@@ -74,9 +82,7 @@ impl GrantOptions {
 
     /// Also tells the user what a preset turned out to be, and what their ceiling cut.
     pub async fn settle(&self, state: &State) -> Result<Grants> {
-        let mut usual = Limits::default();
-        usual.timeout_ms = usual.timeout_ms.filter(|_| !console::is_attended());
-        let grants = grants::settle(state, self.policy.as_deref(), self.layer()?, usual).await?;
+        let grants = grants::settle(state, self.policy.as_deref(), self.layer()?, console::is_attended()).await?;
         grants.notices.iter().for_each(|notice| console::say(notice));
         Ok(grants)
     }
@@ -88,6 +94,14 @@ impl GrantOptions {
                 .ok_or_else(|| Error::usage("`--resolve` needs an address", "write `--resolve NAME=ADDRESS`"));
             parts.and_then(|(name, address)| Ok((Text::parse(name)?, Text::parse(address)?)))
         };
+        let mut model = ModelLayer::default();
+        (model.providers, model.models, model.budget_usd) =
+            (all(&self.provider, Text::parse)?, all(&self.model, Text::parse)?, one(&self.budget)?);
+        let tools = self
+            .tools
+            .as_ref()
+            .map(|names| names.iter().filter(|name| !name.trim().is_empty()).map(Text::parse).collect());
+        model.tools = tools.transpose()?;
         Ok(Layer {
             agent: one(&self.agent)?,
             image: one(&self.image)?,
@@ -104,7 +118,7 @@ impl GrantOptions {
                 pids: one(&self.pids)?,
                 disk: one(&self.disk)?,
             },
-            model: ModelLayer { providers: all(&self.provider, Text::parse)? },
+            model,
             network: NetworkLayer {
                 allow: all(&self.allow, Text::parse)?,
                 deny: all(&self.deny, Text::parse)?.unwrap_or_default(),

@@ -1,5 +1,7 @@
 //! The command line: arguments in, words out. It decides nothing.
 
+mod auth;
+mod config;
 mod console;
 mod grants;
 mod policy;
@@ -8,6 +10,7 @@ mod review;
 mod run;
 mod sandbox;
 mod signals;
+mod spend;
 mod summary;
 
 use std::process::ExitCode;
@@ -59,6 +62,18 @@ enum Command {
     /// List, check and explain policies
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Keep keys and tokens in the OS keychain
+    Auth {
+        #[command(subcommand)]
+        command: Option<auth::Command>,
+    },
+    /// Read and change settings
+    Config {
+        #[command(subcommand)]
+        command: Option<config::Command>,
+    },
+    /// Show what model calls have cost
+    Spend(spend::Options),
     /// Get images, and check the engine
     #[command(subcommand)]
     Sandbox(sandbox::Command),
@@ -94,6 +109,9 @@ async fn dispatch(arguments: Arguments) -> u8 {
         Some(Command::Apply(which)) => with_state(async |state| review::apply(state, &which)).await,
         Some(Command::Discard(which)) => with_state(async |state| review::discard(state, &which)).await,
         Some(Command::Policy(command)) => with_state(async |state| policy::run(state, command).await).await,
+        Some(Command::Auth { command }) => with_state(async |state| auth::run(state, command).await).await,
+        Some(Command::Config { command }) => with_state(async |state| config::run(state, command)).await,
+        Some(Command::Spend(options)) => with_state(async |state| spend::run(state, &options)).await,
         Some(Command::Sandbox(command)) => tokio::select! {
             done = with_state(async |state| sandbox::run(state, command).await) => done,
             _ = tokio::signal::ctrl_c() => Ok(INTERRUPTED),

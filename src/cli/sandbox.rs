@@ -22,7 +22,7 @@ pub enum Command {
     },
     /// Build an image from a recipe, and pin it under the recipe's name
     Build {
-        /// base (Python, git and curl), claude or codex
+        /// base (Python, git and curl), claude, codex or aider
         name: String,
         /// Add to this image of yours
         #[arg(long, value_name = "PIN")]

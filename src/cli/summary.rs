@@ -23,6 +23,13 @@ pub fn show(state: &State, report: &Report, quiet: bool) {
             size(limits.memory_bytes)
         ));
     }
+    receipt.model.warnings.iter().for_each(|warning| console::say(&format!("warning: {warning}")));
+    if !receipt.model.withheld.is_empty() {
+        console::say(&format!(
+            "the broker withheld: {}",
+            receipt.model.withheld.iter().cloned().collect::<Vec<_>>().join("; ")
+        ));
+    }
     egress(receipt, quiet);
     if ran && !quiet && !report.secrets_kept_out.is_empty() {
         let names = some_of(&report.secrets_kept_out, report.secrets_kept_out.len() as u64);
@@ -50,16 +57,21 @@ pub fn show(state: &State, report: &Report, quiet: bool) {
 
 fn headline(receipt: &Receipt) -> String {
     let limits = receipt.grants.as_ref().map(|policy| policy.limits).unwrap_or_default();
+    let stopped_by = receipt.model.stopped_by.as_deref().unwrap_or_default();
     let ending = match receipt.outcome.limit {
         None => format!("exited {}", receipt.outcome.exit_code.unwrap_or_default()),
         Some(Limit::Time) => {
             format!("reached its time limit (`--timeout`, {} s)", limits.timeout_ms.unwrap_or_default() as f64 / 1000.0)
         }
         Some(Limit::Memory) => format!("reached its memory limit (`--memory`, {})", size(limits.memory_bytes)),
+        Some(Limit::Budget) => format!("reached its budget limit ({stopped_by})"),
+        Some(Limit::Breaker) => format!("was ended by a breaker ({stopped_by})"),
         Some(Limit::Disk) => format!("reached its disk limit (`--disk`, {})", size(limits.disk_bytes)),
     };
-    let calls =
-        receipt.model.calls.filter(|calls| *calls > 0).map(|calls| format!(" and {}", count(calls, "model call")));
+    let calls = receipt.model.calls.filter(|calls| *calls > 0).map(|calls| {
+        let cost = receipt.model.cost_usd.map_or("cost unknown".into(), |usd| format!("${usd:.4}"));
+        format!(" and {} ({cost})", count(calls, "model call"))
+    });
     let seconds = receipt.duration_ms.unwrap_or_default() as f64 / 1000.0;
     format!("turn {} {ending} after {seconds:.1} s{}", receipt.id, calls.unwrap_or_default())
 }

@@ -77,7 +77,7 @@ impl Authority {
             .with_safe_default_protocol_versions()?;
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
         let mut config = builder.with_no_client_auth().with_single_cert(chain, key)?;
-        config.alpn_protocols = vec![b"http/1.1".to_vec()];
+        config.alpn_protocols = vec![b"http/1.1".to_vec(), b"http/1.0".to_vec()];
         Ok(Arc::clone(servers.entry(host.clone()).or_insert(Arc::new(config))))
     }
 }

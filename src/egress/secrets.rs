@@ -87,13 +87,13 @@ fn basic_login(header: &str) -> Option<String> {
 fn spellings(value: &str) -> std::collections::BTreeSet<String> {
     let json = serde_json::Value::from(value).to_string();
     let json = &json[1..json.len() - 1];
-    [
-        value.into(),
-        json.into(),
-        json.replace('/', "\\/"),
-        url::form_urlencoded::byte_serialize(value.as_bytes()).collect(),
-    ]
-    .into()
+    let form: String = url::form_urlencoded::byte_serialize(value.as_bytes()).collect();
+    let percent = form.replace('+', "%20");
+    // Within a Basic login the value may start at any of three offsets of a base64 group.
+    let whole_groups =
+        |skip: usize| value.as_bytes().get(skip..).map(|rest| STANDARD.encode(&rest[..rest.len() / 3 * 3]));
+    let plain = [value.into(), json.into(), json.replace('/', "\\/"), percent.replace("%2F", "/"), percent, form];
+    plain.into_iter().chain((0..3).filter_map(whole_groups)).collect()
 }
 
 fn read(state: &State, name: &str, grant: &Secret) -> Result<String> {
@@ -103,14 +103,14 @@ fn read(state: &State, name: &str, grant: &Secret) -> Result<String> {
         Some(Source::Store(from)) => (
             credentials::get(state, from)?,
             format!("the key store has no `{from}`"),
-            "store it there, or use `env:NAME`".into(),
+            format!("run `agentnode auth set {from}`"),
         ),
         None => {
             let value = variable(name).map_or_else(|| credentials::get(state, &stored), |value| Ok(Some(value)))?;
             (
                 value,
                 format!("{name} is not set, and the key store has no `{stored}`"),
-                format!("set {name} in this shell"),
+                format!("set {name}, or run `agentnode auth set {stored}`"),
             )
         }
     };

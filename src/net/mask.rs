@@ -16,8 +16,10 @@ pub struct Mask {
 
 impl Mask {
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Self {
-        let secrets = secrets.into_iter().filter(|secret| secret.len() >= SHORTEST_MASKED);
-        Self { secrets: secrets.map(|secret| Finder::new(secret).into_owned()).collect() }
+        let mut secrets: Vec<_> = secrets.into_iter().filter(|secret| secret.len() >= SHORTEST_MASKED).collect();
+        // A short one that is part of a long one would leave the rest of that showing.
+        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        Self { secrets: secrets.into_iter().map(|secret| Finder::new(secret).into_owned()).collect() }
     }
 
     pub fn finds(&self, bytes: &[u8]) -> bool {

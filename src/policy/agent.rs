@@ -20,13 +20,15 @@ pub struct Agent {
     _version: u32,
     pub image: Name,
     pub provider: String,
+    pub model: String,
     command: Vec<String>,
+    prompt_option: Option<String>,
     with_prompt: Vec<String>,
     pub reads_stdin_with_prompt: bool,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
     #[serde(default)]
-    files: BTreeMap<String, String>,
+    pub files: BTreeMap<String, String>,
 }
 
 impl Agent {
@@ -47,20 +49,26 @@ impl Agent {
         self.command.first().map_or("", String::as_str)
     }
 
+    /// Fills in the templates of its command, variables and files.
+    pub fn set_up_for(mut self, provider: &Provider, model: &str) -> Self {
+        for template in self.command.iter_mut().chain(self.env.values_mut()).chain(self.files.values_mut()) {
+            *template = template
+                .replace("{base_url}", &provider.brokered_url())
+                .replace("{placeholder}", PLACEHOLDER_KEY)
+                .replace("{model}", model);
+        }
+        self
+    }
+
     pub fn command_line(&self, prompt: Option<OsString>, arguments: Vec<OsString>) -> Vec<OsString> {
         let with_prompt = self.with_prompt.iter().filter(|_| prompt.is_some());
         let fixed: Vec<_> = self.command.iter().chain(with_prompt).map(OsString::from).collect();
-        // After `--`, a prompt that starts with a dash is still a prompt.
-        let prompt = prompt.into_iter().flat_map(|prompt| ["--".into(), prompt]);
+        // After `--` or `=`, a prompt that starts with a dash is still a prompt.
+        let prompt = prompt.into_iter().flat_map(|prompt| match &self.prompt_option {
+            Some(option) => vec![OsString::from_iter([option.into(), "=".into(), prompt])],
+            None => vec!["--".into(), prompt],
+        });
         fixed.into_iter().chain(arguments).chain(prompt).collect()
-    }
-
-    /// The settings to write into `HOME`: a relative path and the content of each.
-    pub fn home_files(&self, provider: &Provider) -> impl Iterator<Item = (String, String)> {
-        self.files.iter().map(|(path, content)| {
-            let content = content.replace("{base_url}", &provider.brokered_url());
-            (path.clone(), content.replace("{placeholder}", PLACEHOLDER_KEY))
-        })
     }
 }
 
@@ -69,10 +77,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_built_in_agent_loads_and_names_a_provider() {
+    fn every_built_in_agent_loads_and_names_a_priced_model() {
         assert!(Agent::names().count() >= 2);
         for name in Agent::names() {
-            Provider::named(&Agent::named(name).unwrap().provider).unwrap();
+            let (agent, providers) = (Agent::named(name).unwrap(), crate::policy::Providers::default());
+            assert!(
+                crate::policy::Prices::default().of(providers.named(&agent.provider).unwrap(), &agent.model).is_some()
+            );
         }
     }
 

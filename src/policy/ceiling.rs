@@ -18,6 +18,8 @@ impl Policy {
                 .fix("leave that out, or change policy.toml in the state directory"));
         }
         self.read_only |= most.read_only;
+        self.model.hold_under(&most.model);
+        self.breakers = self.breakers.under(most.breakers);
 
         let (asked, usual) = (self.limits, Limits::default());
         self.limits = Limits {

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::limits::Limits;
 use super::network::{Denied, Grant, Host, Network, Pattern, PinnedAddress, Rule};
 use super::value::{Cpus, Disk, Memory, Pids, ProviderName, Text, Timeout, Variable, VariableName};
-use super::{Agent, ImageChoice, Policy, Secret};
+use super::{Agent, Breakers, ImageChoice, ModelLayer, Policy, Secret};
 
 /// An agentnode policy. A key that is absent is inherited.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -32,6 +32,7 @@ pub struct Layer {
     pub workspace: WorkspaceLayer,
     pub limits: LimitsLayer,
     pub model: ModelLayer,
+    pub breakers: Breakers,
     pub network: NetworkLayer,
     /// By the name of the variable that holds the placeholder.
     #[schemars(with = "Option<BTreeMap<String, Secret>>")]
@@ -65,13 +66,6 @@ pub struct LimitsLayer {
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
-pub struct ModelLayer {
-    /// The providers that may be called, through the broker.
-    pub providers: Option<Vec<Text<ProviderName>>>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct NetworkLayer {
     /// `HOST[:PORT]`, `*.HOST[:PORT]`, `localhost:PORT` or `@preset`. No port means 443.
     pub allow: Option<Vec<Text<Grant>>>,
@@ -89,6 +83,7 @@ impl Layer {
     /// away. Limits are replaced, and so are the rules of each host that `above` has rules for.
     pub fn stack(mut self, above: Self) -> Self {
         let of_agent = above.agent.as_ref().map(|agent| vec![Text(ProviderName(agent.0.provider.clone()))]);
+        self.model.providers = add(self.model.providers, of_agent);
         self.network.rule.retain(|rule| above.network.rule.iter().all(|newer| newer.host != rule.host));
         let (limits, network) = (above.limits, above.network);
         Self {
@@ -114,7 +109,8 @@ impl Layer {
                 pids: limits.pids.or(self.limits.pids),
                 disk: limits.disk.or(self.limits.disk),
             },
-            model: ModelLayer { providers: add(add(self.model.providers, of_agent), above.model.providers) },
+            model: self.model.stack(above.model),
+            breakers: self.breakers.stack(above.breakers),
             network: NetworkLayer {
                 allow: add(self.network.allow, network.allow),
                 deny: [self.network.deny, network.deny].concat(),
@@ -164,6 +160,8 @@ impl Layer {
                 pids: limits.pids.as_ref().map_or(usual.pids, |it| it.0.0),
                 disk_bytes: limits.disk.as_ref().map_or(usual.disk_bytes, |it| it.0.0),
             },
+            model: self.model.clone(),
+            breakers: self.breakers,
             network: self.network.settle(preset_hosts),
             secrets: secrets.map(|(name, secret)| (name.0.0.clone(), secret.clone())).collect(),
         }
@@ -178,14 +176,20 @@ impl NetworkLayer {
         };
         let mut network = Network::default();
         network.allow = self.allow.iter().flatten().flat_map(|grant| expand(&grant.0)).collect();
-        network.deny = self.deny.iter().flat_map(|denied| expand(&denied.0.0)).collect();
+        let denied = self.deny.iter().flat_map(|Text(Denied(denied))| {
+            let every_port = matches!(denied, Grant::Preset(_));
+            expand(denied)
+                .into_iter()
+                .map(move |pattern| Pattern { port: pattern.port.filter(|_| !every_port), ..pattern })
+        });
+        network.deny = denied.collect();
         network.resolve = self.resolve.iter().flatten().map(|(host, address)| (host.0.clone(), address.0)).collect();
         network.rules = self.rule.clone();
         network
     }
 }
 
-fn add<C, T>(below: Option<C>, above: Option<C>) -> Option<C>
+pub(super) fn add<C, T>(below: Option<C>, above: Option<C>) -> Option<C>
 where
     C: IntoIterator<Item = T> + Extend<T>,
     for<'a> &'a C: IntoIterator,

@@ -6,14 +6,16 @@ mod file;
 mod image;
 mod layer;
 mod limits;
+mod model;
 mod name;
 pub mod network;
 mod preset;
+mod price;
 mod provider;
 mod render;
 mod secret;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod value;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,11 +27,13 @@ use sha2::{Digest, Sha256};
 pub use agent::Agent;
 pub use file::{built_in, built_in_names, parse, schema};
 pub use image::{ImageChoice, Pin, PullTarget, shipped_pin};
-pub use layer::{Layer, LimitsLayer, ModelLayer, NetworkLayer, WorkspaceLayer};
+pub use layer::{Layer, LimitsLayer, NetworkLayer, WorkspaceLayer};
 pub use limits::Limits;
+pub use model::{Breakers, ModelLayer};
 pub use name::Name;
 pub use preset::Preset;
-pub use provider::{Dialect, PLACEHOLDER_KEY, Provider};
+pub use price::{Money, Price, Prices, Usage, money, usd};
+pub use provider::{Dialect, PLACEHOLDER_KEY, Provider, ProviderSettings, Providers};
 pub use render::{learn, to_toml};
 pub use secret::{Secret, Source};
 pub use value::{FromText, Text, Variable};
@@ -46,6 +50,10 @@ pub struct Policy {
     /// The copy can be written to, but no change comes back.
     pub read_only: bool,
     pub limits: Limits,
+    #[serde(serialize_with = "without_nulls")]
+    pub model: ModelLayer,
+    #[serde(serialize_with = "without_nulls")]
+    pub breakers: Breakers,
     pub network: network::Network,
     pub secrets: BTreeMap<String, Secret>,
 }
@@ -54,6 +62,12 @@ impl Policy {
     pub fn sha256(&self) -> String {
         hex::encode(Sha256::digest(serde_json::to_vec(self).unwrap_or_default()))
     }
+}
+
+fn without_nulls<S: serde::Serializer>(table: &impl Serialize, out: S) -> Result<S::Ok, S::Error> {
+    let mut table = serde_json::json!(table);
+    table.as_object_mut().into_iter().for_each(|table| table.retain(|_, value| !value.is_null()));
+    table.serialize(out)
 }
 
 fn lossy_path<S: serde::Serializer>(path: &Option<PathBuf>, out: S) -> Result<S::Ok, S::Error> {

@@ -1,8 +1,7 @@
-//! Model providers, from `policies/providers.toml`.
+//! Model providers: those of `policies/providers.toml`, and the user's own.
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::sync::LazyLock;
 
 use serde::Deserialize;
 
@@ -11,12 +10,14 @@ use crate::text;
 
 /// What the agent holds in place of a key. Claude Code remembers a key by its last 20 characters.
 pub const PLACEHOLDER_KEY: &str = "agentnode-brokered-0";
+const FIRST_CUSTOM_PORT: u16 = 29_200;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Dialect {
     Anthropic,
     OpenAi,
+    Gemini,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -27,31 +28,89 @@ pub struct Provider {
     pub dialect: Dialect,
     pub base_url: String,
     pub key_env: String,
+    #[serde(default)]
+    pub token_env: Vec<String>,
     pub base_url_env: String,
     #[serde(default)]
     also_url_env: Vec<String>,
-    #[serde(default)]
-    also_secret_env: Vec<String>,
     port: u16,
     pub path: String,
+    #[serde(default)]
+    pub local: bool,
+    #[serde(skip)]
+    pub key_optional: bool,
 }
 
-static BUILT_IN: LazyLock<Vec<Provider>> = LazyLock::new(|| {
-    let table: BTreeMap<String, Provider> =
-        toml::from_str(include_str!("../../policies/providers.toml")).expect("built in, and tested");
-    table.into_iter().map(|(name, provider)| Provider { name, ..provider }).collect()
-});
+/// An entry of `llm.providers` in `config.json`: a new OpenAI-compatible provider, or changes to one of ours.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct ProviderSettings {
+    base_url: Option<String>,
+    api_key_env: Option<String>,
+    requires_key: Option<bool>,
+}
 
-impl Provider {
-    pub fn all() -> &'static [Self] {
-        &BUILT_IN
+#[derive(Clone, Debug)]
+pub struct Providers(Vec<Provider>);
+
+impl Default for Providers {
+    fn default() -> Self {
+        let table: BTreeMap<String, Provider> =
+            toml::from_str(include_str!("../../policies/providers.toml")).expect("built in, and tested");
+        Self(
+            table
+                .into_iter()
+                .map(|(name, provider)| Provider { name, key_optional: provider.local, ..provider })
+                .collect(),
+        )
+    }
+}
+
+impl Providers {
+    pub fn with(settings: &BTreeMap<String, ProviderSettings>) -> Self {
+        let mut all = Self::default().0;
+        for ((name, settings), port) in settings.iter().zip(FIRST_CUSTOM_PORT..u16::MAX) {
+            let name = name.trim().to_ascii_lowercase();
+            if settings.base_url.is_some() && all.iter().all(|provider| provider.name != name) {
+                all.push(Provider::compatible(&name, port));
+            }
+            let Some(provider) = all.iter_mut().find(|provider| provider.name == name) else { continue };
+            settings.base_url.iter().for_each(|url| provider.base_url = url.trim().into());
+            settings.api_key_env.iter().for_each(|variable| provider.key_env = variable.trim().into());
+            provider.key_optional = settings.requires_key.map_or(provider.key_optional, |required| !required);
+        }
+        Self(all)
     }
 
-    pub fn named(name: &str) -> Result<&'static Self> {
-        Self::all().iter().find(|it| it.name.eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
-            let known = Self::all().iter().map(|provider| provider.name.as_str());
-            Error::usage(format!("there is no provider `{name}`"), text::suggest(name, known))
+    pub fn iter(&self) -> impl Iterator<Item = &Provider> {
+        self.0.iter()
+    }
+
+    pub fn named(&self, name: &str) -> Result<&Provider> {
+        self.iter().find(|provider| provider.name.eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
+            Error::usage(
+                format!("there is no provider `{name}`"),
+                text::suggest(name, self.iter().map(|provider| provider.name.as_str())),
+            )
         })
+    }
+}
+
+impl Provider {
+    fn compatible(name: &str, port: u16) -> Self {
+        let prefix = name.to_ascii_uppercase().replace(|it: char| !it.is_ascii_alphanumeric(), "_");
+        Self {
+            name: name.into(),
+            dialect: Dialect::OpenAi,
+            base_url: String::new(),
+            key_env: format!("{prefix}_API_KEY"),
+            token_env: Vec::new(),
+            base_url_env: format!("{prefix}_BASE_URL"),
+            also_url_env: Vec::new(),
+            port,
+            path: "/v1".into(),
+            local: false,
+            key_optional: false,
+        }
     }
 
     /// Where the guest serves this provider.
@@ -63,14 +122,16 @@ impl Provider {
         format!("http://{}{}", self.address(), self.path)
     }
 
-    /// The variables that send this provider's SDKs to the broker.
-    pub fn placeholders(&self) -> impl Iterator<Item = (String, String)> {
-        let urls = self.also_url_env.iter().chain([&self.base_url_env]);
-        urls.map(|name| (name.clone(), self.brokered_url())).chain([(self.key_env.clone(), PLACEHOLDER_KEY.to_owned())])
+    /// The variables that send this provider's SDKs to the broker of `served_by`.
+    pub fn placeholders(&self, served_by: &Self) -> Vec<(String, String)> {
+        let urls =
+            self.also_url_env.iter().chain([&self.base_url_env]).map(|name| (name.clone(), served_by.brokered_url()));
+        urls.chain([(self.key_env.clone(), PLACEHOLDER_KEY.to_owned())]).collect()
     }
 
+    /// In the order in which they are tried.
     pub fn secret_variables(&self) -> impl Iterator<Item = &str> {
-        self.also_secret_env.iter().chain([&self.key_env]).map(String::as_str)
+        [&self.key_env].into_iter().chain(&self.token_env).map(String::as_str)
     }
 }
 
@@ -80,7 +141,12 @@ mod tests {
 
     #[test]
     fn every_provider_has_a_port_of_its_own() {
-        let ports: std::collections::BTreeSet<_> = Provider::all().iter().map(|it| it.port).collect();
-        assert_eq!(ports.len(), Provider::all().len());
+        let own = serde_json::from_str(
+            r#"{"Mine": {"base_url": "https://a.test"}, "ollama": {"base_url": "https://b.test"}}"#,
+        )
+        .unwrap();
+        let providers = Providers::with(&own);
+        assert_eq!(providers.iter().map(|it| it.port).collect::<std::collections::BTreeSet<_>>().len(), 9);
+        assert_eq!(providers.named("mine").unwrap().key_env, "MINE_API_KEY");
     }
 }

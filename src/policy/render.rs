@@ -19,6 +19,8 @@ pub fn to_toml(policy: &Policy) -> String {
 /// Rearranges a receipt's `grants` into the keys of a policy file.
 fn as_layer(grants: &Value) -> Value {
     let (network, dir) = (&grants["network"], &grants["workspace"]);
+    let mut model = serde_json::Map::from_iter([("providers".to_owned(), grants["providers"].clone())]);
+    model.extend(grants["model"].as_object().cloned().into_iter().flatten().filter(|(key, _)| key != "ceiling"));
     json!({
         "version": 1,
         "agent": grants["agent"],
@@ -30,7 +32,8 @@ fn as_layer(grants: &Value) -> Value {
             "read_only": grants["read_only"].as_bool().filter(|read_only| *read_only),
         },
         "limits": {},
-        "model": {"providers": grants["providers"]},
+        "model": model,
+        "breakers": grants["breakers"],
         "network": {"allow": network["allow"], "deny": network["deny"], "resolve": network["resolve"], "rule": network["rules"]},
         "secrets": grants["secrets"],
     })
@@ -39,9 +42,11 @@ fn as_layer(grants: &Value) -> Value {
 fn write(mut layer: Value) -> String {
     // In a rule or a secret an empty list means something, so only the outer levels are pruned.
     let agent_lost_provider = !layer["agent"].is_null() && layer["model"]["providers"] == json!([]);
+    let empty_filters: Vec<_> =
+        ["models", "tools"].into_iter().filter(|key| layer["model"][key] == json!([])).collect();
     prune(&mut layer, 2);
-    if agent_lost_provider {
-        layer["model"] = json!({"providers": []});
+    for key in empty_filters.into_iter().chain(agent_lost_provider.then_some("providers")) {
+        layer["model"][key] = json!([]);
     }
     toml::to_string_pretty(&layer).unwrap_or_default()
 }
@@ -85,7 +90,7 @@ pub fn learn(receipt: &Value) -> String {
         });
     });
     if receipt["model"]["calls"] == 0 && layer["agent"].is_null() {
-        layer["model"] = Value::Null;
+        (layer["model"], layer["breakers"]) = (Value::Null, Value::Null);
     }
     if layer["workspace"]["dir"].is_string() {
         layer["workspace"]["dir"] = ".".into();

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Agent, ImageChoice, Provider, limits};
+use super::{Agent, ImageChoice, Name, limits};
 use crate::error::{Error, Result};
 
 pub trait FromText: Sized {
@@ -130,7 +130,8 @@ pub struct ProviderName(pub String);
 
 impl FromText for ProviderName {
     fn from_text(text: &str) -> Result<Self> {
-        Provider::named(text).map(|provider| Self(provider.name.clone()))
+        // The user may have providers of their own, so whether it exists is found out later.
+        Name::parse(&text.trim().to_ascii_lowercase()).map(|name| Self(name.to_string()))
     }
 }
 

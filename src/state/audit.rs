@@ -50,7 +50,7 @@ pub fn check_writable(state: &State) -> Result<()> {
 pub fn append<D: Serialize>(state: &State, record: &Record<'_, D>) -> Result<()> {
     let _lock = state.lock("audit")?;
     let line = Line {
-        ts: jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S.%6f+00:00").to_string(),
+        ts: super::now(),
         event: record.event,
         slug: "",
         tool_name: None,

@@ -56,14 +56,18 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
 
 /// Reads a file that a person may have edited. `None` if it doesn't exist.
 pub fn read_text(path: &Path) -> Result<Option<String>> {
+    read_text_within(path, MAX_SETTINGS)
+}
+
+pub fn read_text_within(path: &Path, limit: u64) -> Result<Option<String>> {
     let invalid =
         |cause: &str, fix: &str| Error::new(Code::ConfigInvalid, format!("`{}` {cause}", path.display())).fix(fix);
     let mut bytes = Vec::new();
-    match File::open(path).and_then(|file| file.take(MAX_SETTINGS + 1).read_to_end(&mut bytes)) {
+    match File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(invalid(&format!("can't be read: {error}"), "check that it is a file, and its permissions")),
-        Ok(size) if size as u64 > MAX_SETTINGS => {
-            Err(invalid("is larger than 1 MiB", "check that it is the right file"))
+        Ok(size) if size as u64 > limit => {
+            Err(invalid(&format!("is larger than {}", text::size(limit)), "check that it is the right file"))
         }
         Ok(_) => text::decode(&bytes).map(Some).ok_or_else(|| invalid("is not UTF-8 text", "save it as UTF-8")),
     }

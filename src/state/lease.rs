@@ -57,6 +57,11 @@ impl Lease {
         state.root().join(DIR).join(turn.as_str()).exists()
     }
 
+    /// Whether the turn's runner, or someone clearing up after it, is alive.
+    pub fn is_held(state: &State, turn: &Name) -> bool {
+        File::open(state.root().join(DIR).join(turn.as_str())).is_ok_and(|file| file.try_lock_shared().is_err())
+    }
+
     pub fn note(&self) -> Vec<u8> {
         let mut note = Vec::new();
         let _ = (&self.file).read_to_end(&mut note);

@@ -1,9 +1,11 @@
 //! The state directory, which several runs share. `docs/state.md` lists what is in it.
 
 pub mod audit;
+pub mod config;
 pub mod credentials;
 pub mod files;
 pub mod lease;
+pub mod ledger;
 pub mod pins;
 pub mod policies;
 
@@ -30,6 +32,11 @@ pub fn variable(name: &str) -> Option<String> {
 /// A variable that is set to anything but a spelling of "no".
 pub fn switched_on(name: &str) -> bool {
     variable(name).is_some_and(|value| !["0", "false", "no", "off"].contains(&value.to_lowercase().as_str()))
+}
+
+/// The time, as the Python SDK writes it.
+fn now() -> String {
+    jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S.%6f+00:00").to_string()
 }
 
 impl State {

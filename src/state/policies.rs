@@ -27,7 +27,13 @@ pub fn ceiling(state: &State) -> Result<Option<Layer>> {
     if path.symlink_metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound) {
         return Ok(None);
     }
-    Ok(Some(chain(state, path)?.into_iter().rfold(Layer::default(), Layer::stack)))
+    let ceiling = chain(state, path.clone())?.into_iter().rfold(Layer::default(), Layer::stack);
+    // It would move with the current directory, and so bound nothing.
+    if ceiling.workspace.dir.as_ref().is_some_and(|dir| dir.is_relative()) {
+        let cause = format!("the ceiling {} has a relative workspace `dir`", path.display());
+        return Err(Error::new(Code::PolicyInvalid, cause).fix("write the whole path, from `/`"));
+    }
+    Ok(Some(ceiling))
 }
 
 /// The user's own policies.

@@ -9,7 +9,7 @@ use crate::broker::Upstream;
 use crate::engine::{Endpoint, Engine, GUEST_PATH, has_guest_for};
 use crate::error::{Code, Error, Result};
 use crate::policy::{ImageChoice, Policy, Provider};
-use crate::state::{State, variable};
+use crate::state::{State, config, credentials};
 
 /// The names and the layout are those of the Python SDK's `sandbox doctor --json`.
 #[derive(Serialize)]
@@ -58,30 +58,26 @@ impl Checks {
         passed.into_iter().collect()
     }
 
-    fn keys(&mut self) {
-        let (set, unset): (Vec<_>, Vec<_>) =
-            Provider::all().iter().partition(|provider| variable(&provider.key_env).is_some());
-        if set.is_empty() {
-            let names: Vec<_> = unset.iter().map(|provider| provider.key_env.as_str()).collect();
-            let fix = format!("to run an agent, set {}", names.join(" or "));
-            return self.0.push(Check {
-                check: "key",
-                ok: None,
-                detail: "no provider has a key".into(),
-                fix: Some(fix),
-            });
-        }
-        let usable = set.iter().map(|provider| Upstream::from_environment(provider).map(|_| provider.key_env.as_str()));
-        self.add("key", usable.collect::<Result<Vec<_>>>(), |names| {
-            format!("{} (stays on the host)", names.join(", "))
+    fn keys(&mut self, state: &State) {
+        let usable = config::llm(state).and_then(|llm| {
+            let has_key = |provider: &&Provider| !matches!(credentials::key_for(state, provider), Ok(None));
+            let described = |provider: &Provider| {
+                Ok(format!("{} from {}", provider.name, Upstream::load(state, provider)?.key_source))
+            };
+            llm.providers.iter().filter(has_key).map(described).collect::<Result<Vec<_>>>()
         });
+        if usable.as_ref().is_ok_and(Vec::is_empty) {
+            let fix = Some("to run an agent, run `agentnode auth set anthropic` or `agentnode auth set openai`".into());
+            return self.0.push(Check { check: "key", ok: None, detail: "no provider has a key".into(), fix });
+        }
+        self.add("key", usable, |keys| keys.join(", "));
     }
 }
 
 pub async fn examine(state: &State, image: ImageChoice) -> Vec<Check> {
     let mut checks = Checks::default();
     let can_run = checks.engine_and_image(state, &image).await.is_some();
-    checks.keys();
+    checks.keys(state);
     if can_run {
         let proved = |(): &()| "seen from inside a turn: uid 1000, no capabilities, read-only root, no network".into();
         checks.add("isolation", prove_isolation(state, image).await, proved);

@@ -9,8 +9,8 @@ use crate::egress::presets::{self, Answer};
 use crate::engine::Endpoint;
 use crate::error::Result;
 use crate::policy::network::{Denial, Host, Pattern};
-use crate::policy::{Agent, ImageChoice, Layer, Limits, Policy, Preset, Provider};
-use crate::state::{State, policies, variable};
+use crate::policy::{Agent, Breakers, ImageChoice, Layer, Limits, Policy, Preset, Providers};
+use crate::state::{State, config, policies, variable};
 use crate::{net, workspace};
 
 /// Docker's ports, which are kept out of reach even when this turn's engine is on a socket.
@@ -34,8 +34,10 @@ impl From<Policy> for Grants {
     }
 }
 
-/// `usual` has the limits for what nothing sets.
-pub async fn settle(state: &State, named: Option<&str>, options: Layer, usual: Limits) -> Result<Grants> {
+/// With a person there to end it, a turn has no breakers, and no time limit unless one is set.
+pub async fn settle(state: &State, named: Option<&str>, options: Layer, attended: bool) -> Result<Grants> {
+    let providers = config::llm(state)?.providers;
+    let usual = Limits { timeout_ms: Limits::default().timeout_ms.filter(|_| !attended), ..Limits::default() };
     let layer = named.map(|name| policies::load(state, name)).transpose()?.unwrap_or_default().stack(options);
     let mut ceiling = policies::ceiling(state)?;
     let mut grants = Grants { agent: layer.agent.clone().map(|agent| agent.0), ..Grants::default() };
@@ -63,7 +65,10 @@ pub async fn settle(state: &State, named: Option<&str>, options: Layer, usual: L
         policy.network.mirrors.extend(answer.mirrors.iter().filter_map(|name| Host::parse(name).ok()));
         point_at_index(&mut grants.for_presets, &Preset::all()[name], answer);
     }
-    policy.network.reserve(reserved())?;
+    if !policy.providers.is_empty() {
+        policy.breakers = if attended { Breakers::default() } else { policy.breakers.or_usual() };
+    }
+    check_against(policy, &providers)?;
     if let Some(ceiling) = &mut ceiling {
         ceiling.workspace.dir = ceiling.workspace.dir.take().map(|dir| dir.canonicalize().unwrap_or(dir));
         grants.notices.extend(policy.hold_under(ceiling, &preset_hosts)?);
@@ -74,7 +79,13 @@ pub async fn settle(state: &State, named: Option<&str>, options: Layer, usual: L
 
 /// Checks what can be checked without asking any package manager, or looking for any directory.
 pub fn check(state: &State, named: &str) -> Result<()> {
-    policies::load(state, named)?.settle(Limits::default(), &|_| Vec::new()).network.reserve(reserved())
+    let mut policy = policies::load(state, named)?.settle(Limits::default(), &|_| Vec::new());
+    check_against(&mut policy, &config::llm(state)?.providers)
+}
+
+fn check_against(policy: &mut Policy, providers: &Providers) -> Result<()> {
+    policy.providers.iter().try_for_each(|name| providers.named(name).map(drop))?;
+    policy.network.reserve(reserved(providers))
 }
 
 /// A preset's hosts, and whether they were found just now.
@@ -122,13 +133,13 @@ fn point_at_index(surroundings: &mut Surroundings, preset: &Preset, answer: &Ans
 }
 
 /// The places that only the broker, or nobody, may reach.
-fn reserved() -> Vec<(Pattern, Denial)> {
+fn reserved(providers: &Providers) -> Vec<(Pattern, Denial)> {
     let place = |text: &str| {
         let url = url::Url::parse(text).ok()?;
         let host = if net::is_loopback(&url) { Host::localhost() } else { Host::parse(url.host_str()?).ok()? };
         Some(Pattern::exact(host, url.port_or_known_default()?))
     };
-    let upstreams = Provider::all().iter().flat_map(|provider| {
+    let upstreams = providers.iter().flat_map(|provider| {
         let urls = [Some(provider.base_url.clone()), variable(&provider.base_url_env), Some(provider.brokered_url())];
         urls.into_iter().flatten().filter_map(|url| place(&url))
     });
@@ -137,12 +148,14 @@ fn reserved() -> Vec<(Pattern, Denial)> {
     upstreams.map(|place| (place, Denial::Provider)).chain(engines.map(|place| (place, Denial::Engine))).collect()
 }
 
-/// Secrets and addresses never grant a host, which is easy to forget.
+/// Secrets, rules and addresses never grant a host, which is easy to forget.
 fn unused(policy: &Policy) -> Vec<String> {
     let network = &policy.network;
     let is_allowed = |pattern: &Pattern| network.allow.iter().any(|allowed| allowed.overlaps(pattern));
     let secrets = policy.secrets.iter().filter(|(_, secret)| !secret.patterns().any(is_allowed));
     let secrets = secrets.map(|(name, _)| format!("no host of the secret {name} is allowed; add `--allow` for them"));
+    let rules = network.rules.iter().map(|rule| &rule.host.0).filter(|host| !is_allowed(host));
+    let secrets = secrets.chain(rules.map(|host| format!("the rule for {host} applies to no allowed host")));
     let pinned =
         network.resolve.keys().filter(|host| network.look_up(host).is_err_and(|denial| denial == Denial::NotAllowed));
     secrets

@@ -110,7 +110,11 @@ pub async fn run(state: &State, recording: Recording, request: Result<Request>, 
     let Some(lease) = report.note(lease) else { return report };
     let copy_checked = recording.receipt_copy.as_deref().map(receipt::check_copy_path).transpose();
     let copy = copy_checked.as_ref().ok().and(recording.receipt_copy);
-    let plan = refusal.map_or(Ok(()), Err).and(copy_checked).and(request).and_then(|request| Plan::new(state, request));
+    let plan = refusal
+        .map_or(Ok(()), Err)
+        .and(copy_checked)
+        .and(request)
+        .and_then(|request| Plan::new(state, &lease.turn, request));
 
     let (mut draining, mut cleaned_up) = (None, true);
     if let Some(plan) = report.note(plan.and_then(|plan| audit::check_writable(state).map(|()| plan))) {
@@ -193,7 +197,7 @@ impl Turn<'_> {
         let mut asked_to_stop = false;
         let ran = async {
             let (pumps, ended) = session.run(self.plan, io, &mut controls).await;
-            self.report.receipt.count_model_calls(self.plan.brokers.iter().map(|broker| broker.calls()).sum());
+            self.report.receipt.model = self.plan.governor.close().await;
             self.report.receipt.egress = self.plan.egress.record();
             if let Some(ended) = self.report.note(ended) {
                 self.report.receipt.end(&ended);

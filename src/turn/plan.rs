@@ -5,11 +5,11 @@ use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
 use super::grants::Grants;
-use crate::broker::{Broker, Upstream};
+use crate::broker::{Broker, Governor, Upstream};
 use crate::egress::Egress;
 use crate::error::{Error, Result};
-use crate::policy::{ImageChoice, Policy, Provider};
-use crate::state::{State, variable};
+use crate::policy::{Dialect, ImageChoice, Name, Policy, Provider, Providers};
+use crate::state::{State, config, variable};
 use crate::wire::message::{HOME, WORKSPACE};
 
 /// All that a turn gets from the host's variables unasked.
@@ -34,12 +34,13 @@ pub struct Plan {
     pub env: BTreeMap<String, OsString>,
     pub home_files: Vec<(String, Vec<u8>)>,
     pub brokers: Vec<Arc<Broker>>,
+    pub governor: Arc<Governor>,
     pub egress: Arc<Egress>,
     pub apply: bool,
 }
 
 impl Plan {
-    pub fn new(state: &State, request: Request) -> Result<Self> {
+    pub fn new(state: &State, turn: &Name, request: Request) -> Result<Self> {
         let Request { grants: Grants { policy, agent, mut env_values, for_presets, .. }, prompt, words, apply } =
             request;
         let mut env = BTreeMap::new();
@@ -53,15 +54,28 @@ impl Plan {
             env.extend(surroundings.env.into_iter().map(|(name, value)| (name, value.into())));
             home_files.extend(surroundings.home_files);
         }
+        let config::Llm { providers, prices } = config::llm(state)?;
+        let granted = policy.providers.iter().map(|name| providers.named(name)).collect::<Result<Vec<_>>>()?;
+        // Without OpenAI itself, its SDKs and agents are pointed at a provider that speaks its API.
+        let (openai, speaks_openai) =
+            (providers.named("openai")?, |provider: &&Provider| provider.dialect == Dialect::OpenAi);
+        let for_openai = granted
+            .iter()
+            .copied()
+            .filter(speaks_openai)
+            .min_by_key(|provider| provider.name != openai.name)
+            .unwrap_or(openai);
         let mut argv = words;
         if let Some(agent) = agent {
+            let provider = if agent.provider == openai.name { for_openai } else { providers.named(&agent.provider)? };
+            let model = policy.model.choose_model(&agent.model, &provider.name);
+            let agent = agent.set_up_for(provider, &model);
             env.extend(agent.env.iter().map(|(name, value)| (name.clone(), value.into())));
-            home_files
-                .extend(agent.home_files(Provider::named(&agent.provider)?).map(|(path, text)| (path, text.into())));
+            home_files.extend(agent.files.iter().map(|(path, text)| (path.clone(), text.clone().into())));
             argv = agent.command_line(prompt, argv);
         }
         for name in &policy.env {
-            let value = passed_variable(name, env_values.remove(name))?;
+            let value = passed_variable(&providers, name, env_values.remove(name))?;
             if let Some(secret) =
                 egress.secret_within(value.as_encoded_bytes()).or(policy.secrets.contains_key(name).then_some(name))
             {
@@ -70,29 +84,31 @@ impl Plan {
             }
             env.insert(name.clone(), value);
         }
-        let mut brokers = Vec::new();
-        for name in &policy.providers {
-            let provider = Provider::named(name)?;
-            brokers.push(Broker::new(Upstream::from_environment(provider)?));
-            for (name, value) in provider.placeholders() {
-                if policy.env.contains(&name) || policy.secrets.contains_key(&name) {
-                    let fix = format!(
-                        "leave it out: the broker reads {} and {} on the host",
-                        provider.key_env, provider.base_url_env
-                    );
-                    return Err(Error::usage(format!("{name} is the broker's to set in the container"), fix));
-                }
-                env.insert(name, value.into());
+        let governor = Governor::new(state, turn, &policy, prices)?;
+        let brokers = granted
+            .iter()
+            .map(|provider| Ok(Broker::new(Upstream::load(state, provider)?, &governor)))
+            .collect::<Result<_>>()?;
+        let placeholders = granted.iter().flat_map(|provider| provider.placeholders(provider));
+        for (name, value) in placeholders
+            .chain(openai.placeholders(for_openai).into_iter().filter(|_| granted.iter().any(speaks_openai)))
+        {
+            if policy.env.contains(&name) || policy.secrets.contains_key(&name) {
+                return Err(Error::usage(
+                    format!("{name} is the broker's to set in the container"),
+                    "leave it out: the broker reads it on the host",
+                ));
             }
+            env.insert(name, value.into());
         }
         let image = super::images::or_default(policy.image.as_ref())?;
-        Ok(Self { policy, image, argv, env, home_files, brokers, egress, apply })
+        Ok(Self { policy, image, argv, env, home_files, brokers, governor, egress, apply })
     }
 }
 
-fn passed_variable(name: &str, given: Option<OsString>) -> Result<OsString> {
+fn passed_variable(providers: &Providers, name: &str, given: Option<OsString>) -> Result<OsString> {
     let value = given.or_else(|| std::env::var_os(name));
-    for provider in Provider::all() {
+    for provider in providers.iter() {
         let is_key = |secret: &str| {
             secret.eq_ignore_ascii_case(name) || value.as_deref().is_some_and(|value| holds(value, secret))
         };

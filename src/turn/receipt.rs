@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::supervise::Ended;
+use crate::broker;
 use crate::egress::Record;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Name, Pin, Policy};
@@ -27,7 +28,7 @@ pub struct Receipt {
     pub grants: Option<Policy>,
     pub outcome: Outcome,
     pub resources: Resources,
-    pub model: ModelUse,
+    pub model: broker::Record,
     pub egress: Record,
     pub changes: Changes,
 }
@@ -56,6 +57,8 @@ pub enum Limit {
     Time,
     Memory,
     Disk,
+    Budget,
+    Breaker,
 }
 
 /// As the guest read them from the container's control group.
@@ -63,17 +66,6 @@ pub enum Limit {
 pub struct Resources {
     pub peak_memory_bytes: Option<u64>,
     pub oom_kills: u64,
-}
-
-/// What is unknown is `None`, never 0.
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct ModelUse {
-    pub calls: Option<u64>,
-    input_tokens: Option<u64>,
-    cache_read_tokens: Option<u64>,
-    cache_write_tokens: Option<u64>,
-    output_tokens: Option<u64>,
-    cost_usd: Option<f64>,
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -117,29 +109,16 @@ impl Receipt {
             grants: None,
             outcome: Outcome { kind: Kind::Failed, exit_code: None, limit: None, code: None },
             resources: Resources::default(),
-            model: ModelUse::default(),
+            model: broker::Record::of(&Default::default(), true),
             egress: Record::default(),
             changes: Changes::default(),
         };
-        receipt.count_model_calls(0);
         policy.into_iter().for_each(|policy| receipt.grant(policy));
         receipt
     }
 
     pub(super) fn grant(&mut self, policy: &Policy) {
         (self.policy_sha256, self.grants) = (Some(policy.sha256()), Some(policy.clone()));
-    }
-
-    pub(super) fn count_model_calls(&mut self, calls: u64) {
-        let tokens = (calls == 0).then_some(0);
-        self.model = ModelUse {
-            calls: Some(calls),
-            input_tokens: tokens,
-            cache_read_tokens: tokens,
-            cache_write_tokens: tokens,
-            output_tokens: tokens,
-            cost_usd: tokens.map(|_| 0.0),
-        };
     }
 
     pub(super) fn end(&mut self, ended: &Ended) {
@@ -150,7 +129,7 @@ impl Receipt {
 
     /// The receipt that the next command files for this turn, should its runner be killed.
     pub(super) fn if_runner_dies(&self) -> Self {
-        let mut receipt = Self { model: ModelUse::default(), ..self.clone() };
+        let mut receipt = Self { model: broker::Record::default(), ..self.clone() };
         receipt.outcome.note(Code::RunnerDied);
         receipt
     }

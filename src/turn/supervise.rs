@@ -14,6 +14,7 @@ use super::plan::Plan;
 use super::receipt::{Limit, Resources};
 use super::stdio::{Io, Pumps};
 use super::{Control, Signal, sweep};
+use crate::broker::Stop;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
 use crate::state::State;
@@ -143,6 +144,7 @@ impl Session {
                     }
                     Event::Message(_) => {}
                 },
+                () = plan.governor.stopped(), if ending.killed_at.is_none() => ending.kill(&self.link, None),
                 Some(control) = controls.recv() => ending.obey(&self.link, control),
                 Some(_) = connections.join_next() => {}
                 () = ending.next_deadline() => ending.on_deadline(&self.link)?,
@@ -156,10 +158,13 @@ impl Session {
         self.ignoring_events(timeout(GUEST_ANSWERS_WITHIN, output))
             .await
             .map_err(|_| guest_failed("its output never ended"))?;
+        // The agent may have given up at the broker's refusal, before it could be killed.
+        let stopped =
+            plan.governor.stop().map(|stop| if matches!(stop, Stop::Cap(_)) { Limit::Budget } else { Limit::Breaker });
         let out_of_memory = status == KILLED && resources.oom_kills > 0 && ending.killed_at.is_none();
         Ok(Ended {
             status,
-            limit: ending.limit.or(out_of_memory.then_some(Limit::Memory)),
+            limit: ending.limit.or(stopped).or(out_of_memory.then_some(Limit::Memory)),
             resources,
             asked_to_stop: ending.interrupted || ending.grace_over.is_some(),
             not_started: None,

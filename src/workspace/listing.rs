@@ -84,7 +84,7 @@ impl Listing {
             if Repository::starts_at(&absolute) && absolute.canonicalize().is_ok_and(|real| real == absolute) {
                 self.add_nested_repository(root, &path)?;
             } else {
-                self.add_file(&path, tracked)?;
+                self.add_file(root, &path, tracked)?;
             }
         }
         Ok(())
@@ -107,7 +107,7 @@ impl Listing {
             let entry = entry.map_err(io::Error::other)?;
             let path = entry.path().strip_prefix(root).map_err(io::Error::other)?;
             if entry.file_type().is_some_and(|kind| !kind.is_dir()) {
-                self.add_file(path, false)?;
+                self.add_file(root, path, false)?;
             } else if entry.depth() > 0 && Repository::starts_at(entry.path()) {
                 self.add_nested_repository(root, path)?;
             }
@@ -115,10 +115,12 @@ impl Listing {
         Ok(())
     }
 
-    fn add_file(&mut self, path: &Path, tracked: bool) -> io::Result<()> {
+    fn add_file(&mut self, root: &Path, path: &Path, tracked: bool) -> io::Result<()> {
         let path = RelPath::new(path.as_os_str().as_bytes()).filter(|path| !is_protected(&self.protected, path));
         match path {
-            Some(path) if !tracked && looks_secret(&path) => self.secrets_kept_out.push(path),
+            Some(path) if !tracked && looks_secret(&path) && !is_public_pem(&root.join(path.as_path())) => {
+                self.secrets_kept_out.push(path)
+            }
             path => self.files.extend(path),
         }
         if self.files.len() > MAX_FILES {
@@ -142,4 +144,13 @@ fn looks_secret(path: &RelPath) -> bool {
     SECRET_NAMES.contains(&name.as_str())
         || ends_in(&SECRET_ENDINGS)
         || (name.starts_with(".env.") && !ends_in(&TEMPLATE_ENDINGS))
+}
+
+/// Most PEM files are certificates, and programs break without them.
+fn is_public_pem(file: &Path) -> bool {
+    let is_small_pem = file.extension().is_some_and(|ending| ending == "pem")
+        && file.symlink_metadata().is_ok_and(|it| it.is_file() && it.len() < 4 << 20);
+    is_small_pem
+        && std::fs::read_to_string(file)
+            .is_ok_and(|text| text.contains("BEGIN CERTIFICATE") && !text.contains("PRIVATE KEY"))
 }

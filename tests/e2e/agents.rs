@@ -24,7 +24,10 @@ fn edits_a_repository(agent: &str, route: &str) {
     assert!(requests[0]["body"].to_string().contains("fix the failing test"));
     assert!(!requests[0]["body"]["tools"].to_string().to_lowercase().replace('_', "").contains("\"websearch"));
     let receipt = node.last_receipt();
-    assert!(receipt["model"]["calls"] == requests.len() && receipt["model"]["cost_usd"].is_null(), "{receipt}");
+    assert!(
+        receipt["model"]["calls"] == requests.len() && receipt["model"]["output_tokens"] == 20 * requests.len(),
+        "{receipt}"
+    );
     assert!(!node.host("cat $AGENTNODE_CONFIG/audit.jsonl $AGENTNODE_CONFIG/receipts/*").contains("failing test"));
 
     assert!(node.agentnode("diff").ok().contains("-    return a - b\n+    return a + b\n"));

@@ -98,7 +98,7 @@ fn an_agent_is_added_to_the_users_own_image_if_it_can_run_there() {
     node.agentnode(&format!("sandbox build claude --base {}", no_libc.0)).fails(1, "has glibc");
     assert_eq!(node.pin("claude"), built.0);
     node.agentnode("sandbox build claude --base debian:12").fails(1, "is a tag");
-    node.agentnode("sandbox build nonsense").fails(2, "base, claude, codex");
+    node.agentnode("sandbox build nonsense").fails(2, "aider, base, claude, codex");
 }
 
 /// The checks that passed, and the last one that failed.

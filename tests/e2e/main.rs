@@ -1,10 +1,12 @@
 //! The built binary, on the real engine. `make test` builds the images that these need.
 
 mod agents;
+mod auth;
 mod clients;
 mod death;
 mod docs;
 mod egress;
+mod governing;
 mod harness;
 mod images;
 mod isolation;

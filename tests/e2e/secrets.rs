@@ -110,3 +110,12 @@ fn a_push_reaches_only_its_branches_and_the_token_never_enters() {
         ![outside, ran.stderr, node.host("find $AGENTNODE_CONFIG -type f -exec cat {} +")].concat().contains(&token())
     );
 }
+
+#[test]
+fn a_login_is_masked_in_later_replies_and_unusual_framing_is_kept() {
+    let script = "for user in a ab abc; do curl -s -o /dev/null -u $user:$TOKEN https://a.test; done
+        curl -s -o /dev/null -X GET -H 'Transfer-Encoding: chunked' -d chunked-body https://a.test; curl -s -0 https://a.test/events";
+    let log = Node::in_lab().with_env("TOKEN", token()).sh("--allow a.test --secret TOKEN=a.test", script).ok();
+    assert!(log.contains("chunked-body") && log.matches("Basic ").count() == 3, "{log}");
+    assert!(["a", "ab", "abc"].iter().all(|user| !log.contains(&basic(user)[8..24])), "{log}");
+}

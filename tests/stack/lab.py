@@ -93,6 +93,9 @@ class Web(SimpleHTTPRequestHandler):
             self.answer(200, seen.encode(), ("X-Seen", self.headers.get("Authorization", "")))
         elif url.path == "/echo-gzip":
             self.answer(200, gzip.compress(seen.encode()), ("Content-Encoding", "gzip"))
+        elif url.path == "/events":
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + (DIR / "events").read_bytes())
+            self.close_connection = True
         elif url.path == "/cut":
             self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\npart\r\n")
             self.close_connection = True

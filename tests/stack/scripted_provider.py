@@ -48,6 +48,8 @@ class Script:
 
     command: str = "echo 'hello from mock' > hello.txt"
     closing: str = "MOCK_DONE"
+    insist: bool = False
+    loop: bool = False
 
 
 SCRIPT = Script()
@@ -106,7 +108,8 @@ def messages_reply(req: Json) -> Json:
     users = [m for m in req.get("messages", []) if m.get("role") == "user"]
     last = users[-1]["content"] if users else ""
     answered = isinstance(last, list) and any(b.get("type") == "tool_result" for b in last)
-    call = None if answered else shell_call(t.get("name") for t in req.get("tools") or [])
+    offered = ["Bash"] if SCRIPT.insist else [t.get("name") for t in req.get("tools") or []]
+    call = None if answered and not SCRIPT.loop else shell_call(offered)
     block: Json = {"type": "text", "text": SCRIPT.closing}
     if call:
         block = {"type": "tool_use", "id": new_id("toolu_"), "name": call.name, "input": json.loads(call.arguments)}
@@ -226,8 +229,8 @@ def responses_reply(req: Json) -> Json:
     items = req["input"] if isinstance(req.get("input"), list) else []
     turn = [i for i in items if i.get("role") == "user" or str(i.get("type")).endswith("_call_output")]
     call = None
-    if not turn or turn[-1].get("role") == "user":
-        tools = list(responses_tools(req))
+    if SCRIPT.loop or not turn or turn[-1].get("role") == "user":
+        tools = [{"type": "custom", "name": "exec"}] if SCRIPT.insist else list(responses_tools(req))
         call = shell_call(t.get("name", "") for t in tools)
         if not call and any(t.get("type") == "custom" and t.get("name") == "exec" for t in tools):
             # Codex "code mode": the only tool runs JavaScript, which calls the shell.
@@ -454,6 +457,8 @@ def main() -> None:
     add("--bind", default="127.0.0.1", help="address to listen on; in a container, 0.0.0.0")
     add("--run", default=SCRIPT.command, metavar="COMMAND", help="what the model has the agent run")
     add("--say", default=SCRIPT.closing, metavar="TEXT", help="what the model says at the end")
+    add("--insist", action="store_true", help="call the shell even if it is not offered")
+    add("--loop", action="store_true", help="make the same call again after every result")
     add("--key-from", metavar="VARIABLE", help="answer 401 unless the request carries this variable's value alone")
     add("--log", metavar="FILE", help="append one JSON line per request, keys included: use fake ones")
     add("--fail", type=int, metavar="STATUS", help="answer every completion with this HTTP status")
@@ -461,6 +466,7 @@ def main() -> None:
     add("--fail-header", type=header, action="append", default=[], metavar="'NAME: VALUE'", help="repeatable")
     options = parser.parse_args()
     SCRIPT.command, SCRIPT.closing = options.run, options.say
+    SCRIPT.insist, SCRIPT.loop = options.insist, options.loop
     with Server(options) as server:
         print(f"http://127.0.0.1:{server.server_port}", flush=True)
         try:

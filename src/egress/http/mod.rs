@@ -103,7 +103,12 @@ impl Exchange<'_> {
             }
         }
 
+        let is_chunked = head.headers.contains_key(header::TRANSFER_ENCODING);
         strip_hop_headers(&mut head.headers, wants_websocket);
+        if is_chunked {
+            // Without it, a GET would be sent with no body.
+            head.headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
         let mask = (self.tls && self.egress.secrets.any_for(&self.permit)).then(|| {
             head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
             self.egress.secrets.attach(&self.permit, &mut head.headers)

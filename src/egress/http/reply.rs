@@ -45,10 +45,18 @@ fn decoded(chunks: Chunks, headers: &mut HeaderMap) -> io::Result<Chunks> {
         headers.get_all(header::CONTENT_ENCODING).iter().map(|value| value.as_bytes().to_ascii_lowercase()).collect();
     let decoded = match encodings.concat().as_slice() {
         b"" | b"identity" => return Ok(chunks),
-        b"gzip" | b"x-gzip" => ReaderStream::new(GzipDecoder::new(StreamReader::new(chunks))).boxed(),
+        b"gzip" | b"x-gzip" => {
+            let mut decoder = GzipDecoder::new(StreamReader::new(chunks));
+            decoder.multiple_members(true);
+            ReaderStream::new(decoder).boxed()
+        }
         b"deflate" => ReaderStream::new(ZlibDecoder::new(StreamReader::new(chunks))).boxed(),
         b"br" => ReaderStream::new(BrotliDecoder::new(StreamReader::new(chunks))).boxed(),
-        b"zstd" => ReaderStream::new(ZstdDecoder::new(StreamReader::new(chunks))).boxed(),
+        b"zstd" => {
+            let mut decoder = ZstdDecoder::new(StreamReader::new(chunks));
+            decoder.multiple_members(true);
+            ReaderStream::new(decoder).boxed()
+        }
         _ => return Err(io::Error::other("it answered in an encoding in which a secret can't be masked")),
     };
     headers.remove(header::CONTENT_ENCODING);

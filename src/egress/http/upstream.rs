@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use futures::StreamExt;
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper::header::{self, HeaderValue};
@@ -11,6 +12,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
+use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::{Body, Exchange, MAX_HEAD};
 use crate::egress::Stop;
@@ -71,7 +73,14 @@ impl Upstream {
                 return speak_http(server).await;
             }
             let name = permit.host().to_string().try_into().map_err(io::Error::other)?;
-            speak_http(TlsConnector::from(tls::client_config()).connect(name, server).await?).await
+            let (reader, writer) =
+                tokio::io::split(TlsConnector::from(tls::client_config()).connect(name, server).await?);
+            // Many servers close without TLS's goodbye. A reply with a length or chunks still shows a cut.
+            let is_bare_close =
+                |read: &io::Result<_>| read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::UnexpectedEof);
+            let chunks = ReaderStream::with_capacity(reader, 16 << 10)
+                .take_while(move |read| std::future::ready(!is_bare_close(read)));
+            speak_http(tokio::io::join(StreamReader::new(chunks), writer)).await
         };
         let sender = tokio::time::timeout(HANDSHAKE_WITHIN, handshakes).await.unwrap_or_else(|late| Err(late.into()));
         Ok(Open { sender: sender.map_err(Stop::Unreachable)?, proxy })

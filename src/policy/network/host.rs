@@ -270,6 +270,9 @@ pub struct Denied(pub Grant);
 
 impl FromText for Denied {
     fn from_text(text: &str) -> Result<Self> {
+        if text.trim().eq_ignore_ascii_case("@public") {
+            return Ok(Self(Grant::Hosts(vec![Pattern { names: Names::Public, port: None }])));
+        }
         let is_preset = text.trim().starts_with('@');
         if is_preset { Grant::from_text(text) } else { Pattern::parse(text).map(|pattern| Grant::Hosts(vec![pattern])) }
             .map(Self)

@@ -119,11 +119,14 @@ impl Network {
         if on_loopback {
             self.check_reserved(&Host::localhost(), port)?;
         }
-        if self.deny.iter().any(|pattern| pattern.matches(host, port)) {
+        let denies = |pattern: &Pattern| {
+            pattern.matches(host, port) || (on_loopback && pattern.matches(&Host::localhost(), port))
+        };
+        if self.deny.iter().any(denies) {
             return Err(Denial::Denied);
         }
         if let Some(ceiling) = &self.ceiling
-            && (ceiling.deny.iter().any(|pattern| pattern.matches(host, port))
+            && (ceiling.deny.iter().any(denies)
                 || ceiling.allow.as_ref().is_some_and(|allow| !allow.iter().any(|pattern| pattern.grants(host, port))))
         {
             return Err(Denial::Ceiling);

@@ -82,6 +82,14 @@ fn ports_count_and_a_denial_beats_any_grant() {
 }
 
 #[test]
+fn a_denial_covers_every_port_of_a_preset_and_every_name_for_loopback() {
+    let source = "network = {allow = ['a.test:22', 'b.test'], deny = ['@github', 'localhost'], resolve = {'b.test' = '127.0.0.1'}}";
+    let hosts = |_: &str| vec![Pattern::exact(host("a.test"), 443)];
+    let policy = crate::policy::parse(source, "").unwrap().settle(Default::default(), &hosts);
+    assert_eq!([verdict(&policy, "a.test", 22), verdict(&policy, "b.test", 443)], [Err(Denial::Denied); 2]);
+}
+
+#[test]
 fn only_public_answers_pass_unless_declared() {
     let mut network = policy(&[r#"network.allow = ["@public"]"#]).network;
     network.mirrors.insert(host("mirror.test"));

@@ -23,10 +23,15 @@ pub struct Provider {
 impl Provider {
     /// A provider whose model has the agent run `command`. It takes the fake key and no other.
     pub fn running(command: &str) -> Self {
+        Self::with(&["--run", command])
+    }
+
+    pub fn with(options: &[&str]) -> Self {
         let log = tempfile::NamedTempFile::new().unwrap();
         let mut process = Command::new("python3")
             .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stack/scripted_provider.py"))
-            .args(["--key-from", "KEY", "--run", command, "--log"])
+            .args(options)
+            .args(["--key-from", "KEY", "--log"])
             .arg(log.path())
             .env("KEY", key())
             .stdout(Stdio::piped())

@@ -1,0 +1,12 @@
+# Adds aider, in a virtual environment on the image's own Python, which must be 3.10 to 3.12 and have venv.
+ARG BASE
+
+# The host's index and certificates are used in this stage alone, and stay out of the image.
+FROM ${BASE} AS fetch
+USER root
+COPY . /recipe
+RUN sh /recipe/fetch.sh /opt/aider && mkdir /opt/aider/exported && ln -s ../bin/aider /opt/aider/exported/
+
+FROM ${BASE}
+COPY --from=fetch /opt/aider /opt/aider
+ENV PATH=/opt/aider/exported:${PATH}

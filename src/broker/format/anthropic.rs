@@ -1,0 +1,160 @@
+//! Anthropic's Messages API.
+
+use serde_json::{Value, json};
+
+use super::{Filter, Format, Seen, ToolResult, items, limit, number, objects_mut, remove, text};
+use crate::broker::Refusal;
+use crate::broker::gate::{Gate, Tool};
+use crate::policy::{Provider, Usage};
+
+const FIELDS: &str = "model messages system max_tokens stream stop_sequences temperature top_k top_p metadata thinking tools \
+    tool_choice context_management output_config output_format cache_control service_tier mcp_servers fallbacks";
+const STATE: [&str; 3] = ["container", "thread", "resumption"];
+const CLIENT_RUN: [&str; 4] = ["bash_", "text_editor_", "computer_", "memory_"];
+const LEAST_THINKING: u64 = 1024;
+
+pub struct Messages;
+
+fn tool(definition: &Value) -> Tool<'_> {
+    match text(&definition["type"]) {
+        kind if matches!(kind, "" | "custom") || CLIENT_RUN.iter().any(|prefix| kind.starts_with(prefix)) => {
+            Tool::Client(text(&definition["name"]))
+        }
+        kind => Tool::Hosted(kind),
+    }
+}
+
+/// Whether every tool that a block adds or refers to, at any depth, may be offered.
+fn adds_only_allowed(value: &Value, gate: &mut Gate<'_>) -> Result<bool, Refusal> {
+    let kind = text(&value["type"]);
+    if kind == "tool_reference" {
+        return Ok(gate.policy.allows_tool(None, value["tool_name"].as_str().unwrap_or(text(&value["name"]))));
+    }
+    let is_wrapper = value.is_array()
+        || matches!(kind, "tool_addition" | "tool_definition" | "ephemeral")
+        || (kind.is_empty() && value["name"].is_null());
+    if !is_wrapper {
+        return gate.admits(value, tool(value), None);
+    }
+    let mut inner = items(value).iter().chain(value.as_object().into_iter().flat_map(|object| object.values()));
+    let named = value["name"].as_str().is_none_or(|name| gate.policy.allows_tool(None, name));
+    inner.try_fold(named, |allowed, inner| Ok(allowed & adds_only_allowed(inner, gate)?))
+}
+
+fn police_blocks(holder: &mut Value, gate: &mut Gate<'_>) -> Result<(), Refusal> {
+    for block in objects_mut(holder, "content") {
+        if matches!(text(&block["type"]), "tool_addition" | "tool_reference") && !adds_only_allowed(block, gate)? {
+            *block = json!({"type": "text", "text": "(A tool that is not allowed was left out.)"});
+        }
+        police_blocks(block, gate)?;
+    }
+    Ok(())
+}
+
+fn usage_of(usage: &Value) -> Usage {
+    Usage {
+        input_tokens: number(&usage["input_tokens"]),
+        cache_read_tokens: number(&usage["cache_read_input_tokens"]),
+        cache_write_tokens: number(&usage["cache_creation_input_tokens"]),
+        output_tokens: number(&usage["output_tokens"]),
+        long_cache_write_tokens: number(&usage["cache_creation"]["ephemeral_1h_input_tokens"]),
+    }
+}
+
+fn filter_message(message: &mut Value, filter: &mut Filter) {
+    for (block, index) in objects_mut(message, "content").zip(0..).filter(|(block, _)| block["type"] == "tool_use") {
+        if let Some(notice) = filter.check((0, index), None, text(&block["name"])) {
+            *block = json!({"type": "text", "text": notice});
+        }
+    }
+    if message["stop_reason"] == "tool_use" && filter.blocked_all(0) {
+        message["stop_reason"] = "end_turn".into();
+    }
+}
+
+impl Format for Messages {
+    fn police(&self, body: &mut Value, gate: &mut Gate<'_>) -> Result<(), Refusal> {
+        gate.keep_fields(body, FIELDS, &STATE)?;
+        gate.hosted_field(body, "mcp_servers", "mcp");
+        gate.other_models(body, "fallbacks")?;
+        gate.filter_tools(body, "tools", tool)?;
+        gate.drop_stale_choice(body, |choice| &choice["name"]);
+        objects_mut(body, "messages").try_for_each(|message| police_blocks(message, gate))?;
+        ["messages", "system"].iter().try_for_each(|key| gate.check_inputs(&body[key]))
+    }
+
+    fn output_asked(&self, body: &Value) -> (Option<u64>, u64) {
+        (limit(&body["max_tokens"]), 1)
+    }
+
+    fn limit_output(&self, body: &mut Value, limit: u64, _: &Provider) {
+        body["max_tokens"] = limit.into();
+        // The API wants the thinking budget below the limit.
+        match number(&body["thinking"]["budget_tokens"]) >= limit {
+            true if limit > LEAST_THINKING => {
+                body["thinking"]["budget_tokens"] = (limit / 2).max(LEAST_THINKING).into()
+            }
+            true => drop(remove(body, "thinking")),
+            false => {}
+        }
+    }
+
+    fn new_results(&self, body: &Value) -> Vec<ToolResult> {
+        let messages = items(&body["messages"]);
+        let Some(last) = messages.iter().rposition(|message| message["role"] == "assistant") else { return Vec::new() };
+        let results = messages[last..]
+            .iter()
+            .flat_map(|message| items(&message["content"]))
+            .filter(|block| block["type"] == "tool_result");
+        results
+            .map(|result| {
+                let call = items(&messages[last]["content"])
+                    .iter()
+                    .find(|block| block["id"] == result["tool_use_id"])
+                    .unwrap_or(&Value::Null);
+                let (place, call) =
+                    (format!("{last} {}", result["tool_use_id"]), format!("{} {}", call["name"], call["input"]));
+                ToolResult { place, call, output: result["content"].clone(), is_error: result["is_error"] == true }
+            })
+            .collect()
+    }
+
+    fn observe(&self, event: &Value, seen: &mut Seen) {
+        // The counts are running totals, and a later event may leave some out.
+        for usage in [&event["message"]["usage"], &event["usage"]].into_iter().filter_map(Value::as_object) {
+            usage
+                .iter()
+                .filter(|(_, count)| !count.is_null())
+                .for_each(|(name, count)| seen.reported[name] = count.clone());
+            seen.usage = usage_of(&seen.reported);
+            // Compaction is billed, and is not in the totals.
+            let extra = items(&seen.reported["iterations"]).iter().filter(|iteration| iteration["type"] != "message");
+            extra.for_each(|iteration| seen.usage.add(&usage_of(iteration)));
+        }
+        seen.usage_is_final |= event["usage"]["output_tokens"].is_number();
+        let blocks = items(&event["content"]).iter().chain([&event["content_block"]]);
+        seen.tool_calls += blocks.filter(|block| block["type"] == "tool_use").count() as u64;
+        seen.refused |= event["stop_reason"] == "refusal" || event["delta"]["stop_reason"] == "refusal";
+    }
+
+    fn filter(&self, mut event: Value, filter: &mut Filter) -> Vec<Value> {
+        let index = number(&event["index"]);
+        if event["content_block"]["type"] == "tool_use"
+            && let Some(notice) = filter.check((0, index), None, text(&event["content_block"]["name"]))
+        {
+            event["content_block"] = json!({"type": "text", "text": ""});
+            return vec![
+                event,
+                json!({"type": "content_block_delta", "index": index, "delta": {"type": "text_delta", "text": notice}}),
+            ];
+        }
+        if event["type"] == "content_block_delta" && filter.is_blocked((0, index)) {
+            return Vec::new();
+        }
+        filter_message(&mut event, filter);
+        ["message", "delta"]
+            .iter()
+            .for_each(|key| event.get_mut(key).into_iter().for_each(|inner| filter_message(inner, filter)));
+        vec![event]
+    }
+}

@@ -1,0 +1,158 @@
+//! OpenAI's Chat Completions API, which most other providers speak too.
+
+use serde_json::{Value, json};
+
+use super::{
+    Filter, Format, Seen, ToolResult, copies, inclusive_usage, items, limit, number, objects_mut, remove, text,
+};
+use crate::broker::Refusal;
+use crate::broker::gate::{Gate, Tool};
+use crate::policy::Provider;
+
+const FIELDS: &str = "model messages stream stream_options max_tokens max_completion_tokens n_predict n temperature top_p stop seed \
+    frequency_penalty presence_penalty logit_bias logprobs top_logprobs response_format reasoning_effort verbosity tools tool_choice \
+    parallel_tool_calls functions function_call user metadata safety_identifier prompt_cache_key service_tier store web_search_options \
+    models plugins provider reasoning thinking top_k min_p repeat_penalty repetition_penalty random_seed safe_prompt enable_thinking \
+    chat_template_kwargs grammar json_schema";
+/// llama.cpp lets the later ones override the first.
+const LIMITS: [&str; 3] = ["max_tokens", "max_completion_tokens", "n_predict"];
+
+pub struct Chat;
+
+fn tool(definition: &Value) -> Tool<'_> {
+    match text(&definition["type"]) {
+        "" | "function" => Tool::Client(text(&definition["function"]["name"])),
+        "custom" => Tool::Client(text(&definition["custom"]["name"])),
+        kind => Tool::Hosted(kind),
+    }
+}
+
+fn name_of(call: &Value) -> &Value {
+    if call["function"].is_object() { &call["function"]["name"] } else { &call["custom"]["name"] }
+}
+
+/// Returns whether the call, or this fragment of it, passes.
+fn filter_call(call: &mut Value, place: (u64, u64), filter: &mut Filter, notices: &mut String) -> bool {
+    if !filter.calls.contains_key(&place) {
+        notices.extend(filter.check(place, None, text(name_of(call))));
+    } else {
+        // A later fragment must not add to a name that has passed.
+        ["function", "custom"].iter().for_each(|key| drop(call.get_mut(key).and_then(|inner| remove(inner, "name"))));
+    }
+    // Clients collect calls into a list by this number, so it must have no gaps.
+    let position = filter.calls.get(&place).copied().flatten();
+    position.zip(call.get_mut("index")).into_iter().for_each(|(position, index)| *index = position.into());
+    position.is_some()
+}
+
+impl Format for Chat {
+    fn police(&self, body: &mut Value, gate: &mut Gate<'_>) -> Result<(), Refusal> {
+        gate.keep_fields(body, FIELDS, &[])?;
+        gate.hosted_field(body, "web_search_options", "web_search");
+        gate.hosted_field(body, "plugins", "web_search");
+        gate.other_models(body, "models")?;
+        if gate.policy.account_state != Some(true) {
+            remove(body, "store");
+        }
+        gate.filter_tools(body, "tools", tool)?;
+        objects_mut(body, "messages").try_for_each(|message| gate.filter_tools(message, "tools", tool))?;
+        gate.drop_stale_choice(body, name_of);
+        if gate.policy.lists_tools() {
+            ["functions", "function_call"].iter().for_each(|key| gate.drop_field(body, key));
+        }
+        // Without this a stream reports no usage.
+        if body["stream"] == true {
+            if !body["stream_options"].is_object() {
+                body["stream_options"] = json!({});
+            }
+            body["stream_options"]["include_usage"] = true.into();
+        }
+        gate.check_inputs(&body["messages"])
+    }
+
+    fn output_asked(&self, body: &Value) -> (Option<u64>, u64) {
+        (LIMITS.iter().filter_map(|key| limit(&body[key])).max(), copies(&body["n"]))
+    }
+
+    fn limit_output(&self, body: &mut Value, most: u64, provider: &Provider) {
+        // OpenAI's newer models refuse the older name, and many other servers know no other.
+        let usual = if provider.name == "openai" && body["max_tokens"].is_null() {
+            "max_completion_tokens"
+        } else {
+            "max_tokens"
+        };
+        for key in LIMITS {
+            if key == usual || body.get(key).is_some() {
+                body[key] = limit(&body[key]).map_or(most, |asked| asked.min(most)).into();
+            }
+        }
+    }
+
+    fn new_results(&self, body: &Value) -> Vec<ToolResult> {
+        let messages = items(&body["messages"]);
+        let Some(last) = messages.iter().rposition(|message| message["role"] == "assistant") else { return Vec::new() };
+        messages[last..]
+            .iter()
+            .filter(|message| message["role"] == "tool")
+            .map(|result| {
+                let call = items(&messages[last]["tool_calls"])
+                    .iter()
+                    .find(|call| call["id"] == result["tool_call_id"])
+                    .unwrap_or(&Value::Null);
+                let (place, call) =
+                    (format!("{last} {}", result["tool_call_id"]), format!("{} {}", call["function"], call["custom"]));
+                ToolResult { place, call, output: result["content"].clone(), is_error: false }
+            })
+            .collect()
+    }
+
+    fn observe(&self, event: &Value, seen: &mut Seen) {
+        let (usage, choices) = (&event["usage"], items(&event["choices"]));
+        for choice in choices {
+            let message = choice.get("delta").unwrap_or(&choice["message"]);
+            seen.tool_calls +=
+                items(&message["tool_calls"]).iter().filter(|call| !text(name_of(call)).is_empty()).count() as u64;
+            seen.refused |= choice["finish_reason"] == "content_filter" || !text(&message["refusal"]).is_empty();
+            if choice["finish_reason"].is_string() || choice["message"].is_object() {
+                seen.reported = true.into();
+            }
+        }
+        if usage["completion_tokens"].is_number() {
+            // Some providers leave reasoning out of the completion, and count it only in the total.
+            let output = number(&usage["completion_tokens"])
+                .max(number(&usage["total_tokens"]).saturating_sub(number(&usage["prompt_tokens"])));
+            let deepseek = json!({"cached_tokens": usage["prompt_cache_hit_tokens"]});
+            let details = usage.get("prompt_tokens_details").filter(|details| details.is_object()).unwrap_or(&deepseek);
+            seen.usage = inclusive_usage(&usage["prompt_tokens"], details, output);
+            // Others report running totals in every chunk.
+            seen.usage_is_final = choices.is_empty() || seen.reported == true;
+        }
+    }
+
+    fn filter(&self, mut event: Value, filter: &mut Filter) -> Vec<Value> {
+        for (choice, place) in objects_mut(&mut event, "choices").zip(0..) {
+            let choice_index = choice["index"].as_u64().unwrap_or(place);
+            for key in ["delta", "message"] {
+                let Some(message) = choice.get_mut(key).filter(|message| message.is_object()) else { continue };
+                remove(message, "function_call");
+                let Some(Value::Array(calls)) = remove(message, "tool_calls") else { continue };
+                let mut notices = String::new();
+                let kept = calls.into_iter().zip(0..).filter_map(|(mut call, place)| {
+                    let place = (choice_index, call["index"].as_u64().filter(|_| key == "delta").unwrap_or(place));
+                    filter_call(&mut call, place, filter, &mut notices).then_some(call)
+                });
+                let kept: Vec<_> = kept.collect();
+                if !kept.is_empty() {
+                    message["tool_calls"] = kept.into();
+                }
+                if !notices.is_empty() {
+                    message["content"] = format!("{}{notices}", text(&message["content"])).into();
+                }
+            }
+            if choice["finish_reason"] == "tool_calls" && filter.blocked_all(choice_index) {
+                choice["finish_reason"] = "stop".into();
+            }
+        }
+        vec![event]
+    }
+}

@@ -1,0 +1,134 @@
+//! OpenAI's Responses API.
+
+use serde_json::{Value, json};
+
+use super::{Filter, Format, Seen, ToolResult, inclusive_usage, items, limit, number, objects_mut, text};
+use crate::broker::Refusal;
+use crate::broker::gate::{Gate, Tool};
+use crate::policy::Provider;
+
+const FIELDS: &str = "model input instructions stream stream_options max_output_tokens max_tool_calls temperature top_p top_logprobs \
+    tools tool_choice parallel_tool_calls reasoning text include truncation context_management user metadata client_metadata \
+    safety_identifier prompt_cache_key service_tier store";
+const STATE: [&str; 3] = ["previous_response_id", "conversation", "prompt"];
+/// Items that report what the provider ran itself. Any other `…_call` asks the agent to act.
+const HOSTED_CALLS: [&str; 5] =
+    ["web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_call"];
+
+/// Compaction and token counts take no `store`.
+pub struct Responses {
+    pub stores: bool,
+}
+
+fn tool(definition: &Value) -> Tool<'_> {
+    match text(&definition["type"]) {
+        "function" | "custom" => Tool::Client(text(&definition["name"])),
+        "namespace" => Tool::Namespace(text(&definition["name"])),
+        kind @ ("local_shell" | "apply_patch" | "computer" | "computer_use_preview") => Tool::Client(kind),
+        "shell" if definition["environment"].is_null() || definition["environment"]["type"] == "local" => {
+            Tool::Client("shell")
+        }
+        kind @ ("tool_search" | "video_read") if definition["execution"] == "client" => Tool::Client(kind),
+        kind => Tool::Hosted(kind),
+    }
+}
+
+/// The tool that an output item asks the agent to run.
+fn called(item: &Value) -> Option<&str> {
+    let kind = text(&item["type"]);
+    let tool = kind.strip_suffix("_call").filter(|_| !HOSTED_CALLS.contains(&kind) && item["execution"] != "server")?;
+    Some(if matches!(tool, "function" | "custom_tool") { text(&item["name"]) } else { tool })
+}
+
+fn filter_item(item: &mut Value, index: u64, filter: &mut Filter) {
+    if let Some(notice) = called(item).and_then(|name| filter.check((0, index), item["namespace"].as_str(), name)) {
+        let content = json!([{"type": "output_text", "text": notice, "annotations": []}]);
+        *item = json!({"type": "message", "id": format!("msg_agentnode_{index}"), "role": "assistant", "status": "completed", "content": content});
+    }
+}
+
+impl Format for Responses {
+    fn police(&self, body: &mut Value, gate: &mut Gate<'_>) -> Result<(), Refusal> {
+        if body["background"] == true {
+            return Err(gate.refuse("background", "a background response can't be metered"));
+        }
+        gate.keep_fields(body, FIELDS, &STATE)?;
+        // Left out, it means true.
+        if self.stores && gate.policy.account_state != Some(true) {
+            body["store"] = false.into();
+        }
+        gate.filter_tools(body, "tools", tool)?;
+        objects_mut(body, "input").try_for_each(|item| gate.filter_tools(item, "tools", tool))?;
+        if let Some(input) = body.get_mut("input").and_then(Value::as_array_mut) {
+            input.retain(|item| item["type"] != "additional_tools" || !item["tools"].is_null());
+        }
+        objects_mut(body, "input")
+            .filter(|item| item["type"] == "tool_search_output" && item["tools"].is_null())
+            .for_each(|item| item["tools"] = json!([]));
+        gate.drop_stale_choice(body, |choice| &choice["name"]);
+        ["input", "instructions"].iter().try_for_each(|key| gate.check_inputs(&body[key]))
+    }
+
+    fn output_asked(&self, body: &Value) -> (Option<u64>, u64) {
+        (limit(&body["max_output_tokens"]), 1)
+    }
+
+    fn limit_output(&self, body: &mut Value, limit: u64, _: &Provider) {
+        body["max_output_tokens"] = limit.into();
+    }
+
+    fn new_results(&self, body: &Value) -> Vec<ToolResult> {
+        let input = items(&body["input"]);
+        let Some(last) = input.iter().rposition(|item| called(item).is_some() || item["role"] == "assistant") else {
+            return Vec::new();
+        };
+        input[last..]
+            .iter()
+            .filter(|item| text(&item["type"]).ends_with("_call_output"))
+            .map(|result| {
+                let call = input[..=last]
+                    .iter()
+                    .rfind(|call| called(call).is_some() && call["call_id"] == result["call_id"])
+                    .unwrap_or(&Value::Null);
+                let call = ["name", "arguments", "input", "action"].map(|key| call[key].to_string()).join(" ");
+                ToolResult {
+                    place: format!("{last} {}", result["call_id"]),
+                    call,
+                    output: result["output"].clone(),
+                    is_error: result["status"] == "failed",
+                }
+            })
+            .collect()
+    }
+
+    fn observe(&self, event: &Value, seen: &mut Seen) {
+        let response = event.get("response").unwrap_or(event);
+        let usage = &response["usage"];
+        if usage["output_tokens"].is_number() && response["status"] != "in_progress" {
+            seen.usage = inclusive_usage(
+                &usage["input_tokens"],
+                &usage["input_tokens_details"],
+                number(&usage["output_tokens"]),
+            );
+            seen.usage_is_final = true;
+        }
+        let done = (event["type"] == "response.output_item.done").then_some(&event["item"]);
+        for item in items(&event["output"]).iter().chain(done) {
+            seen.tool_calls += u64::from(called(item).is_some());
+            seen.refused |= items(&item["content"]).iter().any(|part| part["type"] == "refusal");
+        }
+        seen.refused |= response["incomplete_details"]["reason"] == "content_filter";
+    }
+
+    fn filter(&self, mut event: Value, filter: &mut Filter) -> Vec<Value> {
+        let index = event["output_index"].as_u64();
+        match event.get_mut("item") {
+            Some(item) => filter_item(item, index.unwrap_or(0), filter),
+            None if index.is_some_and(|index| filter.is_blocked((0, index))) => return Vec::new(),
+            None => {}
+        }
+        let response = if event["response"].is_object() { &mut event["response"] } else { &mut event };
+        objects_mut(response, "output").zip(0..).for_each(|(item, index)| filter_item(item, index, filter));
+        vec![event]
+    }
+}

@@ -1,0 +1,104 @@
+//! Reads a reply as it passes. Its bytes go on untouched, unless a tool list must be held.
+
+use std::io;
+
+use bytes::Bytes;
+use serde_json::Value;
+
+use super::format::{Filter, Format, Seen};
+
+/// The largest event, or reply that isn't streamed.
+const MAX_EVENT: usize = 64 << 20;
+
+pub struct Reader {
+    format: &'static dyn Format,
+    pub filter: Option<Filter>,
+    is_stream: bool,
+    /// The unfinished line of a stream, or all of a plain reply.
+    held: Vec<u8>,
+    data: Vec<u8>,
+    is_named: bool,
+    after_carriage_return: bool,
+}
+
+impl Reader {
+    pub fn new(format: &'static dyn Format, filter: Option<Filter>, is_stream: bool) -> Self {
+        Self {
+            format,
+            filter,
+            is_stream,
+            held: Vec::new(),
+            data: Vec::new(),
+            is_named: false,
+            after_carriage_return: false,
+        }
+    }
+
+    /// Returns what the agent gets now.
+    pub fn push(&mut self, chunk: Bytes, seen: &mut Seen) -> io::Result<Bytes> {
+        let (mut filtered, mut rest) = (Vec::new(), &chunk[..]);
+        while let Some(end) = memchr::memchr2(b'\n', b'\r', rest).filter(|_| self.is_stream) {
+            let completes_crlf = self.after_carriage_return && end == 0 && self.held.is_empty() && rest[0] == b'\n';
+            self.after_carriage_return = rest[end] == b'\r';
+            self.held.extend(&rest[..end]);
+            rest = &rest[end + 1..];
+            if !completes_crlf {
+                self.end_line(seen, &mut filtered);
+            }
+        }
+        self.held.extend(rest);
+        if self.held.len() + self.data.len() > MAX_EVENT {
+            return Err(io::Error::other("the reply has a part larger than 64 MiB"));
+        }
+        Ok(if self.filter.is_some() { filtered.into() } else { chunk })
+    }
+
+    /// At a clean end. Returns what the agent is still owed.
+    pub fn finish(&mut self, seen: &mut Seen) -> io::Result<Bytes> {
+        let mut filtered = Vec::new();
+        if self.is_stream {
+            (0..2).for_each(|_| self.end_line(seen, &mut filtered));
+            return Ok(filtered.into());
+        }
+        let passed = match serde_json::from_slice(&self.held) {
+            // Gemini streams a list, unless it is asked for events.
+            Ok(Value::Array(events)) => Some(events.into_iter().flat_map(|event| self.pass(event, seen)).collect()),
+            Ok(reply) => self.pass(reply, seen).into_iter().next(),
+            Err(_) => None,
+        };
+        match (passed, &self.filter) {
+            (_, None) => Ok(Bytes::new()),
+            (Some(reply), _) => Ok(reply.to_string().into()),
+            (None, _) => Err(io::Error::other("the reply can't be checked against the tool list")),
+        }
+    }
+
+    fn pass(&mut self, event: Value, seen: &mut Seen) -> Vec<Value> {
+        self.format.observe(&event, seen);
+        self.filter.as_mut().map_or(Vec::new(), |filter| self.format.filter(event, filter))
+    }
+
+    fn end_line(&mut self, seen: &mut Seen, filtered: &mut Vec<u8>) {
+        let line = std::mem::take(&mut self.held);
+        self.is_named |= line.starts_with(b"event:");
+        if let Some(data) = line.strip_prefix(b"data:") {
+            self.data.extend(data);
+            self.data.push(b'\n');
+        } else if line.starts_with(b":") {
+            filtered.extend(self.filter.iter().flat_map(|_| b":\n"));
+        } else if line.is_empty() {
+            let (data, is_named) = (std::mem::take(&mut self.data), std::mem::take(&mut self.is_named));
+            if data.trim_ascii() == b"[DONE]" {
+                filtered.extend(self.filter.iter().flat_map(|_| b"data: [DONE]\n\n"));
+            }
+            // Under a tool list, an event that can't be read is dropped.
+            for event in serde_json::from_slice(&data).into_iter().flat_map(|event| self.pass(event, seen)) {
+                let name = event["type"].as_str().filter(|name| is_named && !name.contains(char::is_control));
+                filtered.extend(
+                    format!("{}data: {event}\n\n", name.map_or(String::new(), |name| format!("event: {name}\n")))
+                        .bytes(),
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! What tokens cost: `policies/prices.toml`, and the user's overrides.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use serde::{Deserialize, Serialize};
+
+use super::Provider;
+
+/// In billionths of a dollar, so that sums are exact.
+pub type Money = u64;
+
+pub fn money(usd: f64) -> Money {
+    (usd * 1e9).round() as Money
+}
+
+pub fn usd(money: Money) -> f64 {
+    money as f64 / 1e9
+}
+
+/// `input` excludes cached tokens, and `output` includes reasoning.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub input_tokens: u64,
+    pub cache_read_tokens: u64,
+    pub cache_write_tokens: u64,
+    pub output_tokens: u64,
+    /// The part of the cache writes that is kept for an hour or more.
+    #[serde(skip)]
+    pub long_cache_write_tokens: u64,
+}
+
+impl Usage {
+    pub fn all_input(&self) -> u64 {
+        self.input_tokens.saturating_add(self.cache_read_tokens).saturating_add(self.cache_write_tokens)
+    }
+
+    /// What counts against a rate. An agent reads its whole history from the cache in every round.
+    pub fn fresh(&self) -> u64 {
+        self.input_tokens.saturating_add(self.cache_write_tokens).saturating_add(self.output_tokens)
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.input_tokens = self.input_tokens.saturating_add(other.input_tokens);
+        self.cache_read_tokens = self.cache_read_tokens.saturating_add(other.cache_read_tokens);
+        self.cache_write_tokens = self.cache_write_tokens.saturating_add(other.cache_write_tokens);
+        self.output_tokens = self.output_tokens.saturating_add(other.output_tokens);
+        self.long_cache_write_tokens = self.long_cache_write_tokens.saturating_add(other.long_cache_write_tokens);
+    }
+}
+
+/// In USD per million tokens. A cache price that is missing is the input's.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Price {
+    input: f64,
+    output: f64,
+    cache_read: Option<f64>,
+    cache_write: Option<f64>,
+    cache_write_long: Option<f64>,
+    pub max_input: Option<u64>,
+    pub max_output: Option<u64>,
+    long: Option<Box<Price>>,
+    #[serde(default)]
+    above: u64,
+}
+
+impl Price {
+    pub fn is_valid(&self) -> bool {
+        let rates = [Some(self.input), Some(self.output), self.cache_read, self.cache_write, self.cache_write_long];
+        rates.into_iter().flatten().all(|rate| (0.0..=1e9).contains(&rate))
+            && self.long.as_deref().is_none_or(Self::is_valid)
+    }
+
+    fn at(&self, input_tokens: u64) -> &Self {
+        self.long.as_deref().filter(|long| input_tokens > long.above).unwrap_or(self)
+    }
+
+    pub fn cost(&self, usage: &Usage) -> Money {
+        let price = self.at(usage.all_input());
+        let (write, long_writes) =
+            (price.cache_write.unwrap_or(price.input), usage.long_cache_write_tokens.min(usage.cache_write_tokens));
+        let parts = [
+            (usage.input_tokens, price.input),
+            (usage.cache_read_tokens, price.cache_read.unwrap_or(price.input)),
+            (usage.cache_write_tokens - long_writes, write),
+            (long_writes, price.cache_write_long.unwrap_or(write)),
+            (usage.output_tokens, price.output),
+        ];
+        money(parts.iter().map(|(tokens, rate)| *tokens as f64 * rate).sum::<f64>() / 1e6)
+    }
+
+    /// The most that so much input can cost, and then each token of output.
+    pub fn worst_case(&self, input_tokens: u64, long_cache: bool) -> (Money, Money) {
+        let price = self.at(input_tokens);
+        let rates = [price.cache_read, price.cache_write, price.cache_write_long.filter(|_| long_cache)];
+        let dearest = rates.into_iter().flatten().fold(price.input, f64::max);
+        ((input_tokens as f64 * dearest * 1e3).ceil() as Money, (price.output * 1e3).ceil() as Money)
+    }
+}
+
+static BUILT_IN: LazyLock<BTreeMap<String, BTreeMap<String, Price>>> =
+    LazyLock::new(|| toml::from_str(include_str!("../../policies/prices.toml")).expect("built in, and tested"));
+
+/// The user's overrides, by model, in front of the table.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Prices(pub BTreeMap<String, Price>);
+
+impl Prices {
+    pub fn of(&self, provider: &Provider, model: &str) -> Option<Price> {
+        let listed = || BUILT_IN.get(&provider.name)?.get(model);
+        self.0.get(model).or_else(listed).cloned().or_else(|| provider.local.then(Price::default))
+    }
+
+    /// Sorted, so that later versions of a model come later.
+    pub fn models_of(provider: &str) -> impl DoubleEndedIterator<Item = &'static String> {
+        BUILT_IN.get(provider).into_iter().flat_map(BTreeMap::keys)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(40))]
+
+        #[test]
+        fn no_split_of_the_input_costs_more_than_the_worst_case(parts in [0..200_000u64, 0..200_000, 0..200_000, 0..9000], slack in 0..90_000u64) {
+            let [input_tokens, cache_read_tokens, cache_write_tokens, output_tokens] = parts;
+            let usage = Usage { input_tokens, cache_read_tokens, cache_write_tokens, output_tokens, long_cache_write_tokens: cache_write_tokens };
+            for (model, price) in BUILT_IN.values().flatten() {
+                let (input, each) = price.worst_case(usage.all_input() + slack, true);
+                prop_assert!(price.is_valid() && price.cost(&usage) <= input + each * output_tokens, "{}", model);
+            }
+        }
+    }
+}
