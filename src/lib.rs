@@ -7,6 +7,7 @@ mod egress;
 mod engine;
 mod error;
 mod net;
+mod package;
 mod policy;
 mod state;
 #[cfg(test)]

@@ -1,9 +1,11 @@
 //! The command line: arguments in, words out. It decides nothing.
 
+mod audit;
 mod auth;
 mod config;
 mod console;
 mod grants;
+mod lock;
 mod policy;
 mod progress;
 mod review;
@@ -74,6 +76,11 @@ enum Command {
     },
     /// Show what model calls have cost
     Spend(spend::Options),
+    /// Show the audit log
+    Audit(audit::Options),
+    /// Seal and verify the Python SDK's lockfile
+    #[command(subcommand)]
+    Lock(lock::Command),
     /// Get images, and check the engine
     #[command(subcommand)]
     Sandbox(sandbox::Command),
@@ -112,6 +119,8 @@ async fn dispatch(arguments: Arguments) -> u8 {
         Some(Command::Auth { command }) => with_state(async |state| auth::run(state, command).await).await,
         Some(Command::Config { command }) => with_state(async |state| config::run(state, command)).await,
         Some(Command::Spend(options)) => with_state(async |state| spend::run(state, &options)).await,
+        Some(Command::Audit(options)) => with_state(async |state| audit::run(state, &options)).await,
+        Some(Command::Lock(command)) => with_state(async |state| lock::run(state, command)).await,
         Some(Command::Sandbox(command)) => tokio::select! {
             done = with_state(async |state| sandbox::run(state, command).await) => done,
             _ = tokio::signal::ctrl_c() => Ok(INTERRUPTED),

@@ -1,11 +1,13 @@
 //! The audit log: one JSON line for each decision, in the layout that the Python SDK reads.
 
+use std::collections::VecDeque;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
 use serde::Serialize;
+use serde_json::Value;
 
 use super::{State, files, switched_on};
 use crate::error::{Code, Context, Result};
@@ -15,9 +17,18 @@ const FILE: &str = "audit.jsonl";
 const ROTATE_ABOVE: u64 = 10 << 20;
 const OLD_FILES_KEPT: u32 = 5;
 
+pub enum Subject<'a> {
+    Turn(&'a Name),
+    /// `source` names the check that decided.
+    Package {
+        slug: &'a str,
+        source: &'a str,
+    },
+}
+
 pub struct Record<'a, D> {
     pub event: &'static str,
-    pub turn: &'a Name,
+    pub subject: Subject<'a>,
     pub allowed: bool,
     pub reason: String,
     /// Further fields. Never a secret, a prompt, a reply or a command's arguments.
@@ -35,7 +46,7 @@ struct Line<'a, D> {
     reason: &'a str,
     trust: &'a str,
     env: String,
-    request_id: &'a Name,
+    request_id: Option<&'a Name>,
     version: u32,
     #[serde(flatten)]
     details: &'a D,
@@ -49,22 +60,42 @@ pub fn check_writable(state: &State) -> Result<()> {
 
 pub fn append<D: Serialize>(state: &State, record: &Record<'_, D>) -> Result<()> {
     let _lock = state.lock("audit")?;
+    let (slug, source, request_id) = match record.subject {
+        Subject::Turn(turn) => ("", "agentnode", Some(turn)),
+        Subject::Package { slug, source } => (slug, source, None),
+    };
     let line = Line {
         ts: super::now(),
         event: record.event,
-        slug: "",
+        slug,
         tool_name: None,
         action: if record.allowed { "allow" } else { "deny" },
-        source: "agentnode",
+        source,
         reason: &record.reason,
         trust: "unknown",
         env: environment(),
-        request_id: record.turn,
+        request_id,
         version: 1,
         details: &record.details,
     };
     let path = state.root().join(FILE);
     write_line(&path, &line).context(Code::StateFailed, || format!("cannot write the audit log `{}`", path.display()))
+}
+
+/// The last lines of the current file that match, oldest first. A line that was torn is skipped.
+pub fn last(state: &State, count: usize, matches: impl Fn(&Value) -> bool) -> Result<Vec<Value>> {
+    let (path, mut lines) = (state.root().join(FILE), VecDeque::new());
+    let step = || format!("cannot read the audit log `{}`", path.display());
+    let log = match File::open(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        log => log.context(Code::StateFailed, step)?,
+    };
+    for line in BufReader::new(log).split(b'\n') {
+        let line = serde_json::from_slice::<Value>(&line.context(Code::StateFailed, step)?);
+        lines.extend(line.ok().filter(|line| line.is_object() && matches(line)));
+        lines.drain(..lines.len().saturating_sub(count));
+    }
+    Ok(lines.into())
 }
 
 fn open(path: &Path) -> io::Result<File> {
@@ -115,8 +146,13 @@ mod tests {
     use super::*;
 
     fn record_one(state: &State) {
-        let record =
-            Record { event: "turn", turn: &Name::random(), allowed: true, reason: "x".repeat(9000), details: () };
+        let record = Record {
+            event: "turn",
+            subject: Subject::Turn(&Name::random()),
+            allowed: true,
+            reason: "x".repeat(9000),
+            details: (),
+        };
         append(state, &record).unwrap();
     }
 

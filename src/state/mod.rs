@@ -35,7 +35,7 @@ pub fn switched_on(name: &str) -> bool {
 }
 
 /// The time, as the Python SDK writes it.
-fn now() -> String {
+pub fn now() -> String {
     jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S.%6f+00:00").to_string()
 }
 

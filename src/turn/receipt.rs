@@ -168,7 +168,7 @@ pub(super) fn file(state: &State, turn: &Name, receipt: &Value) -> Result<()> {
         state,
         &audit::Record {
             event: "turn",
-            turn,
+            subject: audit::Subject::Turn(turn),
             allowed: outcome["kind"] != "refused",
             reason: words.collect::<Vec<_>>().join(": "),
             details: fields
@@ -185,5 +185,14 @@ pub fn record_review(state: &State, event: &'static str, pending: &Pending, resu
         .as_ref()
         .map_or_else(|error| json!(error.code).as_str().unwrap_or_default().to_owned(), |()| "done".into());
     let details = json!({"changes": pending.counts()});
-    audit::append(state, &audit::Record { event, turn: &pending.turn, allowed: result.is_ok(), reason, details })
+    audit::append(
+        state,
+        &audit::Record {
+            event,
+            subject: audit::Subject::Turn(&pending.turn),
+            allowed: result.is_ok(),
+            reason,
+            details,
+        },
+    )
 }

@@ -3,6 +3,7 @@
 mod agents;
 mod auth;
 mod clients;
+mod compatibility;
 mod death;
 mod docs;
 mod egress;

@@ -1,0 +1,71 @@
+//! `agentnode lock`
+
+use super::{FAILED, console};
+use crate::error::Result;
+use crate::package::{Lockfile, Status};
+use crate::state::State;
+use crate::text::count;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Seal the entries that are unsealed, and the file as a whole
+    Seal {
+        /// Accept what has changed, and seal everything again
+        #[arg(long)]
+        force: bool,
+    },
+    /// Check every seal and signature
+    Verify {
+        /// Fail on whatever is unsealed, too
+        #[arg(long)]
+        strict: bool,
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+pub fn run(state: &State, command: Command) -> Result<u8> {
+    let path = Lockfile::path();
+    let (done, status_if_absent) = match command {
+        Command::Seal { force } => {
+            let sealed = Lockfile::seal(state, &path, force)?;
+            (sealed.map(|sealed| console::print(&format!("sealed {}", count(sealed.len(), "package")))).map(|()| 0), 0)
+        }
+        Command::Verify { strict, json } => {
+            (Lockfile::read(&path)?.map(|lockfile| verify(&lockfile, strict, json)), u8::from(strict))
+        }
+    };
+    Ok(done.unwrap_or_else(|| {
+        console::print(&format!("there is no lockfile at {}", path.display()));
+        status_if_absent
+    }))
+}
+
+fn verify(lockfile: &Lockfile, strict: bool, json: bool) -> u8 {
+    let report = lockfile.verify(strict);
+    let status = if report.ok { 0 } else { FAILED };
+    if json {
+        console::print_json(&report);
+        return status;
+    }
+    for (slugs, seal) in [
+        (&report.verified, "sealed"),
+        (&report.missing, "unsealed"),
+        (&report.mismatch, "CHANGED"),
+        (&report.invalid, "BAD SEAL"),
+    ] {
+        for slug in slugs {
+            let signature = report.signatures.get(slug).map_or("not checked", |verdict| verdict.status);
+            console::print(&format!("{seal:9} {slug}, signature {signature}"));
+        }
+    }
+    let structure = match report.structure {
+        Status::Verified => "sealed",
+        Status::Missing => "unsealed",
+        Status::Mismatch => "CHANGED",
+        Status::Invalid | Status::Unsupported => "BAD SEAL",
+    };
+    console::print(&format!("{structure:9} the list of {}", count(report.total, "package")));
+    console::print(if report.ok { "lockfile: ok" } else { "lockfile: failed" });
+    status
+}

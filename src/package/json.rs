@@ -1,0 +1,251 @@
+//! JSON as Python reads and writes it, since the SDK's hashes are over Python's output.
+//!
+//! That is not RFC 8785: integers are exact at any size, and floats have their own spelling.
+
+use std::collections::HashSet;
+use std::fmt::Write;
+
+const MAX_DEPTH: usize = 128;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Json {
+    Null,
+    Bool(bool),
+    /// In its canonical spelling.
+    Number(String),
+    Text(String),
+    List(Vec<Json>),
+    /// In the file's order, with no key twice.
+    Object(Vec<(String, Json)>),
+}
+
+impl Json {
+    /// The error gives the cause and its line.
+    pub fn parse(source: &str) -> Result<Self, String> {
+        let mut parser = Parser { rest: source };
+        let parsed = parser.value(0).and_then(|value| {
+            if parser.rest.trim_ascii().is_empty() { Ok(value) } else { Err("text after the end".into()) }
+        });
+        parsed.map_err(|cause| {
+            format!("{cause}, at line {}", source[..source.len() - parser.rest.len()].matches('\n').count() + 1)
+        })
+    }
+
+    pub fn object<'a>(fields: impl IntoIterator<Item = (&'a str, Self)>) -> Self {
+        Self::Object(fields.into_iter().map(|(key, value)| (key.into(), value)).collect())
+    }
+
+    pub fn fields(&self) -> &[(String, Self)] {
+        if let Self::Object(fields) = self { fields } else { &[] }
+    }
+
+    /// `None` if the key is absent, which differs from its being null.
+    pub fn find(&self, key: &str) -> Option<&Self> {
+        self.fields().iter().find(|(name, _)| name == key).map(|(_, value)| value)
+    }
+
+    pub fn get(&self, key: &str) -> &Self {
+        self.find(key).unwrap_or(&Self::Null)
+    }
+
+    pub fn set(&mut self, key: &str, value: Self) {
+        let Self::Object(fields) = self else { return };
+        match fields.iter_mut().find(|(name, _)| name == key) {
+            Some((_, old)) => *old = value,
+            None => fields.push((key.into(), value)),
+        }
+    }
+
+    pub fn as_str(&self) -> Option<&str> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+
+    pub fn as_u64(&self) -> Option<u64> {
+        if let Self::Number(digits) = self { digits.parse().ok() } else { None }
+    }
+
+    /// Compact, with keys sorted and non-ASCII text as it is. This is what is hashed and signed.
+    pub fn canonical(&self) -> String {
+        self.written(None)
+    }
+
+    /// Indented and in ASCII, as the SDK stores it.
+    pub fn pretty(&self) -> String {
+        self.written(Some(0)) + "\n"
+    }
+
+    fn written(&self, depth: Option<usize>) -> String {
+        let inner = depth.map(|depth| depth + 1);
+        let enclose = |open: char, items: Vec<String>, close: char| match depth.filter(|_| !items.is_empty()) {
+            Some(depth) => format!(
+                "{open}\n{0}  {1}\n{0}{close}",
+                "  ".repeat(depth),
+                items.join(&format!(",\n{}", "  ".repeat(depth + 1)))
+            ),
+            None => format!("{open}{}{close}", items.join(",")),
+        };
+        match self {
+            Self::Null => "null".into(),
+            Self::Bool(value) => value.to_string(),
+            Self::Number(digits) => digits.clone(),
+            Self::Text(text) => quoted(text, depth.is_some()),
+            Self::List(items) => enclose('[', items.iter().map(|item| item.written(inner)).collect(), ']'),
+            Self::Object(fields) => {
+                let mut fields: Vec<_> = fields.iter().collect();
+                if depth.is_none() {
+                    fields.sort_by_key(|(key, _)| key);
+                }
+                let colon = if depth.is_some() { ": " } else { ":" };
+                enclose(
+                    '{',
+                    fields
+                        .iter()
+                        .map(|(key, value)| quoted(key, depth.is_some()) + colon + &value.written(inner))
+                        .collect(),
+                    '}',
+                )
+            }
+        }
+    }
+}
+
+impl From<&str> for Json {
+    fn from(text: &str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl From<u64> for Json {
+    fn from(number: u64) -> Self {
+        Self::Number(number.to_string())
+    }
+}
+
+fn quoted(text: &str, ascii_only: bool) -> String {
+    // serde_json escapes the same characters as Python, in the same way.
+    let mut out = String::new();
+    for character in serde_json::Value::from(text).to_string().chars() {
+        if ascii_only && character > '~' {
+            character.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(out, "\\u{unit:04x}"));
+        } else {
+            out.push(character);
+        }
+    }
+    out
+}
+
+/// Python's `repr`: the shortest digits, with an exponent only outside 1e-4 to 1e16.
+fn spelled(float: f64) -> String {
+    let scientific = format!("{float:e}");
+    match scientific.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+        Some((digits, exponent)) if !(-4..16).contains(&exponent) => format!("{digits}e{exponent:+03}"),
+        _ if float.fract() == 0.0 => format!("{float}.0"),
+        _ => float.to_string(),
+    }
+}
+
+struct Parser<'a> {
+    rest: &'a str,
+}
+
+impl Parser<'_> {
+    fn eat(&mut self, token: &str) -> bool {
+        self.rest = self.rest.trim_ascii_start();
+        self.rest.strip_prefix(token).map(|rest| self.rest = rest).is_some()
+    }
+
+    fn value(&mut self, depth: usize) -> Result<Json, String> {
+        if depth > MAX_DEPTH {
+            return Err(format!("it is nested more than {MAX_DEPTH} deep"));
+        }
+        if self.eat("[") {
+            return self.items("]", |parser| parser.value(depth + 1)).map(Json::List);
+        }
+        if self.eat("{") {
+            let mut keys = HashSet::new();
+            let fields = self.items("}", |parser| match parser.text()? {
+                key if !keys.insert(key.clone()) => Err(format!("the key `{key}` is given twice")),
+                key if parser.eat(":") => Ok((key, parser.value(depth + 1)?)),
+                _ => Err("a `:` is missing".into()),
+            });
+            return fields.map(Json::Object);
+        }
+        match [("null", Json::Null), ("true", Json::Bool(true)), ("false", Json::Bool(false))]
+            .into_iter()
+            .find(|(word, _)| self.eat(word))
+        {
+            Some((_, value)) => Ok(value),
+            None if self.rest.starts_with('"') => self.text().map(Json::Text),
+            None => self.number(),
+        }
+    }
+
+    fn items<T>(
+        &mut self,
+        close: &str,
+        mut item: impl FnMut(&mut Self) -> Result<T, String>,
+    ) -> Result<Vec<T>, String> {
+        let mut items = Vec::new();
+        while !self.eat(close) {
+            if !items.is_empty() && !self.eat(",") {
+                return Err(format!("a `,` or `{close}` is missing"));
+            }
+            items.push(item(self)?);
+        }
+        Ok(items)
+    }
+
+    fn text(&mut self) -> Result<String, String> {
+        let mut strings = serde_json::Deserializer::from_str(self.rest).into_iter::<String>();
+        let text = strings.next().and_then(Result::ok).ok_or("a string in double quotes was expected")?;
+        self.rest = &self.rest[strings.byte_offset()..];
+        Ok(text)
+    }
+
+    fn number(&mut self) -> Result<Json, String> {
+        let end = self.rest.find(|it: char| !it.is_ascii_digit() && !"+-.eE".contains(it)).unwrap_or(self.rest.len());
+        let (literal, rest) = self.rest.split_at(end);
+        serde_json::from_str::<serde::de::IgnoredAny>(literal).map_err(|_| "a value was expected")?;
+        self.rest = rest;
+        if !literal.contains(['.', 'e', 'E']) {
+            return Ok(Json::Number(if literal == "-0" { "0" } else { literal }.into()));
+        }
+        let float = literal.parse().ok().filter(|float: &f64| float.is_finite());
+        float.map(|float| Json::Number(spelled(float))).ok_or("a number is too large".into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_and_text_are_spelled_as_python_spells_them() {
+        let source = r#"{"b": [1.50E3, -0.0, -0, 1e16, 1e15, 0.0001, 1e-5, 2.5e-7, 1e100, 123456789012345678901234567890], "a": "é\u007f\u001f/😀"}"#;
+        let numbers =
+            "[1500.0,-0.0,0,1e+16,1000000000000000.0,0.0001,1e-05,2.5e-07,1e+100,123456789012345678901234567890]";
+        let parsed = Json::parse(source).unwrap();
+        assert_eq!(parsed.canonical(), format!("{{\"a\":\"é\u{7f}\\u001f/😀\",\"b\":{numbers}}}"));
+        assert_eq!(parsed.get("a").pretty(), "\"\\u00e9\\u007f\\u001f/\\ud83d\\ude00\"\n");
+        assert_eq!(Json::parse(&parsed.pretty()).unwrap(), parsed);
+    }
+
+    #[test]
+    fn what_is_not_plain_json_is_refused() {
+        for source in [
+            "",
+            "{",
+            "[1,]",
+            r#"{"a":1,}"#,
+            "[1 2]",
+            "01",
+            "1e999",
+            "NaN",
+            "{} x",
+            r#"{"a":1,"\u0061":2}"#,
+            &"[".repeat(9999),
+        ] {
+            assert!(Json::parse(source).is_err(), "{source}");
+        }
+    }
+}
