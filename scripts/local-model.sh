@@ -27,7 +27,7 @@ export OPENAI_BASE_URL=http://127.0.0.1:$port/v1 OPENAI_API_KEY=local-fake-key
 "$agentnode" run --provider openai --budget 0.001 --receipt "$scratch/receipt" -- python3 -c '
 import json, os, urllib.request
 question = {"role": "user", "content": "What is the capital of France?"}
-body = {"model": "smollm2", "stream": True, "temperature": 0, "messages": [question]}
+body = {"model": "smollm2", "stream": True, "stream_options": {"include_usage": True}, "temperature": 0, "messages": [question]}
 print(urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/chat/completions", json.dumps(body).encode()).read().decode())
 ' </dev/null >"$scratch/reply"
 

@@ -65,7 +65,8 @@ impl Broker {
             parts,
             likely_tokens: known / 4,
         };
-        let ticket = governor.admit(application, &format.new_results(body)).await?;
+        let mut ticket = governor.admit(application, &format.new_results(body)).await?;
+        ticket.hides_usage = gate.added_usage;
         if let Some(limit) = ticket.output_limit.filter(|_| can_lower && per_token > 0) {
             format.limit_output(body, limit, provider);
         }
@@ -129,8 +130,9 @@ impl Broker {
             .headers()
             .get(CONTENT_TYPE)
             .is_some_and(|kind| kind.as_bytes().to_ascii_lowercase().starts_with(b"text/event-stream"));
+        let is_rewritten = !ticket.is_free && (policy.lists_tools() || (is_stream && ticket.hides_usage));
         let mut reader =
-            Reader::new(format, (policy.lists_tools() && !ticket.is_free).then(|| Filter::new(policy)), is_stream);
+            Reader::new(format, is_rewritten.then(|| Filter::new(policy, is_stream && ticket.hides_usage)), is_stream);
         // The agent must wait for our ending, not for a count of bytes.
         head.headers_mut().remove(CONTENT_LENGTH);
         let _ = head_sender.send(Ok(head));

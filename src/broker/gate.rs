@@ -24,13 +24,23 @@ pub struct Gate<'a> {
     /// What was removed or refused, by name.
     pub withheld: Vec<String>,
     pub offers_tools: bool,
+    removed_tools: bool,
+    /// The request didn't ask for its usage, and now does.
+    pub added_usage: bool,
     /// The input can't be told from the request's size.
     pub input_unbounded: bool,
 }
 
 impl<'a> Gate<'a> {
     pub fn new(policy: &'a ModelLayer) -> Self {
-        Self { policy, withheld: Vec::new(), offers_tools: false, input_unbounded: false }
+        Self {
+            policy,
+            withheld: Vec::new(),
+            offers_tools: false,
+            removed_tools: false,
+            added_usage: false,
+            input_unbounded: false,
+        }
     }
 
     pub fn refuse(&mut self, what: &str, why: &str) -> Refusal {
@@ -108,7 +118,16 @@ impl<'a> Gate<'a> {
         };
         // An advisor, or an image generator, names a model of its own.
         definition["model"].as_str().filter(|_| admitted).into_iter().try_for_each(|model| self.check_model(model))?;
+        let container = &definition["container"];
+        if admitted
+            && (container.is_string()
+                || !items(&container["file_ids"]).is_empty()
+                || !definition["vector_store_ids"].is_null())
+        {
+            self.need_state("a tool's stored files")?;
+        }
         self.offers_tools |= admitted;
+        self.removed_tools |= !admitted;
         Ok(admitted)
     }
 
@@ -157,7 +176,7 @@ impl<'a> Gate<'a> {
         let is_plain = choice.is_string() || matches!(text(&choice["type"]), "auto" | "any" | "none");
         let is_stale = match name_of(choice).as_str() {
             Some(name) => !self.policy.allows_tool(None, name),
-            None => !is_plain && (self.policy.lists_tools() || !self.withheld.is_empty()),
+            None => !is_plain && self.removed_tools,
         };
         if is_stale || !self.offers_tools {
             remove(body, "tool_choice");
@@ -173,7 +192,9 @@ impl<'a> Gate<'a> {
             return items(content).iter().try_for_each(|item| self.check_inputs(item));
         };
         let kind = text(&content["type"]);
-        let is_bare_id = kind.is_empty() && object.len() == 1 && content["id"].is_string();
+        let is_bare_id = kind.is_empty()
+            && object.values().filter(|value| !value.is_null()).count() == 1
+            && content["id"].is_string();
         if matches!(kind, "container_upload" | "item_reference") || is_bare_id {
             self.need_state("a stored item")?;
         }
@@ -182,6 +203,9 @@ impl<'a> Gate<'a> {
             let names_url = match key.to_ascii_lowercase().as_str() {
                 "file_id" => self.need_state("file_id").map(|()| false)?,
                 "source" => value["type"] == "url",
+                "filedata" if text(&value["fileUri"]).contains("files/") => {
+                    self.need_state("a stored file").map(|()| true)?
+                }
                 "filedata" => true,
                 "file_data" | "data" => {
                     text(value).get(..64).unwrap_or(text(value)).contains("://") && is_remote(value) && kind != "text"

@@ -112,6 +112,7 @@ pub(super) struct Ticket {
     reservation: Option<(Name, Money)>,
     /// The output limit to send, if a cap sets one.
     pub output_limit: Option<u64>,
+    pub hides_usage: bool,
     pub seen: Seen,
     pub reply_bytes: u64,
     /// The provider never got it, or turned it down.
@@ -204,6 +205,7 @@ impl Governor {
                     account,
                     reservation,
                     output_limit,
+                    hides_usage: false,
                     seen: Seen::default(),
                     reply_bytes: 0,
                     is_free: false,
@@ -237,7 +239,13 @@ impl Governor {
             match self.reserve(books, &application.ask, account, &id) {
                 Ok(Fit::Output(output)) => admission = (Some((id, application.ask.cost(output))), Some(output)),
                 Ok(Fit::Wait) => return Ok(None),
-                Ok(Fit::Never(cap)) => stop = Some(Stop::Cap(cap)),
+                Ok(Fit::Never(cap)) => {
+                    stop = Some(Stop::Cap(cap));
+                    if books.in_flight == 0 {
+                        let worst = usd(application.ask.input);
+                        books.warnings.insert(format!("the next call's input could have cost ${worst:.4}, which model.{cap} doesn't leave room for"));
+                    }
+                }
                 Err(error) => {
                     books.warnings.insert(error.message);
                     return Err(Refusal::forbidden("the spend ledger can't be used, so no call under a cap is sent"));

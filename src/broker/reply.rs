@@ -1,4 +1,5 @@
-//! Reads a reply as it passes. Its bytes go on untouched, unless a tool list must be held.
+//! Reads a reply as it passes. Its bytes go on untouched, unless a tool list must be held, or a chunk
+//! that only the broker asked for left out.
 
 use std::io;
 

@@ -108,7 +108,7 @@ pub struct Prices(pub BTreeMap<String, Price>);
 
 impl Prices {
     pub fn of(&self, provider: &Provider, model: &str) -> Option<Price> {
-        let listed = || BUILT_IN.get(&provider.name)?.get(model);
+        let listed = || BUILT_IN.get(&provider.name)?.get(model.trim_start_matches("models/"));
         self.0.get(model).or_else(listed).cloned().or_else(|| provider.local.then(Price::default))
     }
 

@@ -168,7 +168,9 @@ def web(tls: ssl.SSLContext | None) -> Callable[[socket.socket], object]:
 
 
 def in_container(*command: str) -> Callable[[socket.socket], object]:
-    return lambda client: subprocess.call(["docker", "exec", "-i", sys.argv[2], *command], stdin=client, stdout=client)
+    return lambda client: subprocess.call(
+        ["docker", "exec", "-i", sys.argv[2], *command], stdin=client.fileno(), stdout=client.fileno()
+    )
 
 
 class Server(socketserver.ThreadingTCPServer):

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Filter, Format, Seen, ToolResult, items, limit, number, objects_mut, remove, text};
+use super::{Filter, Format, MAX_RESULTS, Seen, ToolResult, describe, items, limit, number, objects_mut, remove, text};
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
 use crate::policy::{Provider, Usage};
@@ -88,7 +88,10 @@ impl Format for Messages {
     }
 
     fn limit_output(&self, body: &mut Value, limit: u64, _: &Provider) {
-        body["max_tokens"] = limit.into();
+        // 0 warms the cache, and asks for no output.
+        if body["max_tokens"] != 0 {
+            body["max_tokens"] = limit.into();
+        }
         // The API wants the thinking budget below the limit.
         match number(&body["thinking"]["budget_tokens"]) >= limit {
             true if limit > LEAST_THINKING => {
@@ -107,13 +110,14 @@ impl Format for Messages {
             .flat_map(|message| items(&message["content"]))
             .filter(|block| block["type"] == "tool_result");
         results
+            .take(MAX_RESULTS)
             .map(|result| {
                 let call = items(&messages[last]["content"])
                     .iter()
                     .find(|block| block["id"] == result["tool_use_id"])
                     .unwrap_or(&Value::Null);
                 let (place, call) =
-                    (format!("{last} {}", result["tool_use_id"]), format!("{} {}", call["name"], call["input"]));
+                    (format!("{last} {}", result["tool_use_id"]), describe(&[&call["name"], &call["input"]]));
                 ToolResult { place, call, output: result["content"].clone(), is_error: result["is_error"] == true }
             })
             .collect()

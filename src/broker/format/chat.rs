@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    Filter, Format, Seen, ToolResult, copies, inclusive_usage, items, limit, number, objects_mut, remove, text,
+    Filter, Format, MAX_RESULTS, Seen, ToolResult, copies, describe, inclusive_usage, items, limit, number,
+    objects_mut, remove, text,
 };
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
@@ -11,7 +12,7 @@ use crate::policy::Provider;
 
 const FIELDS: &str = "model messages stream stream_options max_tokens max_completion_tokens n_predict n temperature top_p stop seed \
     frequency_penalty presence_penalty logit_bias logprobs top_logprobs response_format reasoning_effort verbosity tools tool_choice \
-    parallel_tool_calls functions function_call user metadata safety_identifier prompt_cache_key service_tier store web_search_options \
+    parallel_tool_calls functions function_call user metadata safety_identifier prompt_cache_key prompt_cache_retention service_tier store web_search_options \
     models plugins provider reasoning thinking top_k min_p repeat_penalty repetition_penalty random_seed safe_prompt enable_thinking \
     chat_template_kwargs grammar json_schema";
 /// llama.cpp lets the later ones override the first.
@@ -65,7 +66,7 @@ impl Format for Chat {
             if !body["stream_options"].is_object() {
                 body["stream_options"] = json!({});
             }
-            body["stream_options"]["include_usage"] = true.into();
+            gate.added_usage = std::mem::replace(&mut body["stream_options"]["include_usage"], true.into()) != true;
         }
         gate.check_inputs(&body["messages"])
     }
@@ -94,13 +95,14 @@ impl Format for Chat {
         messages[last..]
             .iter()
             .filter(|message| message["role"] == "tool")
+            .take(MAX_RESULTS)
             .map(|result| {
                 let call = items(&messages[last]["tool_calls"])
                     .iter()
                     .find(|call| call["id"] == result["tool_call_id"])
                     .unwrap_or(&Value::Null);
                 let (place, call) =
-                    (format!("{last} {}", result["tool_call_id"]), format!("{} {}", call["function"], call["custom"]));
+                    (format!("{last} {}", result["tool_call_id"]), describe(&[&call["function"], &call["custom"]]));
                 ToolResult { place, call, output: result["content"].clone(), is_error: false }
             })
             .collect()
@@ -130,6 +132,12 @@ impl Format for Chat {
     }
 
     fn filter(&self, mut event: Value, filter: &mut Filter) -> Vec<Value> {
+        if filter.hides_usage && event["usage"].is_object() && items(&event["choices"]).is_empty() {
+            return Vec::new();
+        }
+        if !filter.policy.lists_tools() {
+            return vec![event];
+        }
         for (choice, place) in objects_mut(&mut event, "choices").zip(0..) {
             let choice_index = choice["index"].as_u64().unwrap_or(place);
             for key in ["delta", "message"] {
@@ -137,7 +145,11 @@ impl Format for Chat {
                 remove(message, "function_call");
                 let Some(Value::Array(calls)) = remove(message, "tool_calls") else { continue };
                 let mut notices = String::new();
-                let kept = calls.into_iter().zip(0..).filter_map(|(mut call, place)| {
+                let kept = calls.into_iter().filter_map(|mut call| {
+                    // Without a number, a fragment with a name starts a call, and one without continues the last.
+                    let known = filter.calls.keys().filter(|place| place.0 == choice_index).count() as u64;
+                    let place =
+                        if key == "delta" && text(name_of(&call)).is_empty() { known.saturating_sub(1) } else { known };
                     let place = (choice_index, call["index"].as_u64().filter(|_| key == "delta").unwrap_or(place));
                     filter_call(&mut call, place, filter, &mut notices).then_some(call)
                 });

@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::{Filter, Format, Seen, ToolResult, copies, items, limit, number, objects_mut, remove, text};
+use super::{
+    Filter, Format, MAX_RESULTS, Seen, ToolResult, copies, describe, items, limit, number, objects_mut, remove, text,
+};
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
 use crate::policy::{Provider, Usage};
@@ -10,7 +12,8 @@ use crate::policy::{Provider, Usage};
 const FIELDS: &str =
     "model contents systemInstruction tools toolConfig safetySettings generationConfig generateContentRequest";
 /// The keys beneath these are the user's own.
-const FREE_FORM: [&str; 8] = [
+const FREE_FORM: [&str; 9] = [
+    "schema",
     "args",
     "response",
     "parameters",
@@ -109,10 +112,11 @@ impl Format for Gemini {
         let results = contents[last..].iter().flat_map(parts).filter_map(|part| part.get("functionResponse"));
         calls
             .zip(results)
+            .take(MAX_RESULTS)
             .enumerate()
             .map(|(position, (call, result))| ToolResult {
                 place: format!("{last} {position} {}", result["id"]),
-                call: format!("{} {}", call["name"], call["args"]),
+                call: describe(&[&call["name"], &call["args"]]),
                 output: result["response"].clone(),
                 is_error: !result["response"]["error"].is_null(),
             })

@@ -6,6 +6,7 @@ pub mod gemini;
 pub mod responses;
 
 use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::Value;
 
@@ -32,10 +33,20 @@ pub trait Format: Sync {
     fn filter(&self, event: Value, filter: &mut Filter) -> Vec<Value>;
 }
 
+/// The results of one request that the breakers look at. Each costs a search of the request.
+const MAX_RESULTS: usize = 32;
+
+/// The start of a call, and a hash of all of it.
+fn describe(call: &[&Value]) -> String {
+    let (written, mut hasher) = (serde_json::to_string(call).unwrap_or_default(), DefaultHasher::new());
+    written.hash(&mut hasher);
+    format!("{written:.256} {:x}", hasher.finish())
+}
+
 pub struct ToolResult {
     /// Tells a retry of a request from a new result.
     pub place: String,
-    /// The tool's name and arguments.
+    /// The tool's name and arguments, as `describe` gives them.
     pub call: String,
     pub output: Value,
     pub is_error: bool,
@@ -56,14 +67,16 @@ pub struct Seen {
 /// The state of the tool list over one reply.
 pub struct Filter {
     policy: ModelLayer,
+    /// The broker asked for a last chunk with the usage, which the agent doesn't expect.
+    hides_usage: bool,
     blocked: Vec<String>,
     /// By a call's place in the reply: its place among those that passed, or `None`.
     calls: BTreeMap<(u64, u64), Option<u64>>,
 }
 
 impl Filter {
-    pub fn new(policy: &ModelLayer) -> Self {
-        Self { policy: policy.clone(), blocked: Vec::new(), calls: BTreeMap::new() }
+    pub fn new(policy: &ModelLayer, hides_usage: bool) -> Self {
+        Self { policy: policy.clone(), hides_usage, blocked: Vec::new(), calls: BTreeMap::new() }
     }
 
     pub fn newly_blocked(&mut self) -> Vec<String> {

@@ -2,14 +2,16 @@
 
 use serde_json::{Value, json};
 
-use super::{Filter, Format, Seen, ToolResult, inclusive_usage, items, limit, number, objects_mut, text};
+use super::{
+    Filter, Format, MAX_RESULTS, Seen, ToolResult, describe, inclusive_usage, items, limit, number, objects_mut, text,
+};
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
 use crate::policy::Provider;
 
 const FIELDS: &str = "model input instructions stream stream_options max_output_tokens max_tool_calls temperature top_p top_logprobs \
     tools tool_choice parallel_tool_calls reasoning text include truncation context_management user metadata client_metadata \
-    safety_identifier prompt_cache_key service_tier store";
+    safety_identifier prompt_cache_key prompt_cache_retention service_tier store";
 const STATE: [&str; 3] = ["previous_response_id", "conversation", "prompt"];
 /// Items that report what the provider ran itself. Any other `…_call` asks the agent to act.
 const HOSTED_CALLS: [&str; 5] =
@@ -85,12 +87,13 @@ impl Format for Responses {
         input[last..]
             .iter()
             .filter(|item| text(&item["type"]).ends_with("_call_output"))
+            .take(MAX_RESULTS)
             .map(|result| {
                 let call = input[..=last]
                     .iter()
                     .rfind(|call| called(call).is_some() && call["call_id"] == result["call_id"])
                     .unwrap_or(&Value::Null);
-                let call = ["name", "arguments", "input", "action"].map(|key| call[key].to_string()).join(" ");
+                let call = describe(&["name", "arguments", "input", "action"].map(|key| &call[key]));
                 ToolResult {
                     place: format!("{last} {}", result["call_id"]),
                     call,

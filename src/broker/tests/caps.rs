@@ -132,3 +132,11 @@ async fn each_breaker_trips_at_its_count_and_not_before() {
         assert_eq!(rig.broker.governor.stop(), Some(Stop::Breaker(breaker)));
     }
 }
+
+#[test]
+fn many_results_for_one_large_call_take_little_room() {
+    let results = vec![json!({"type": "tool_result", "tool_use_id": 1}); 2000];
+    let body = json!({"messages": [{"role": "assistant", "content": [{"id": 1, "input": "x".repeat(200_000)}]}, {"content": results}]});
+    let found = format::Format::new_results(&format::anthropic::Messages, &body);
+    assert!((1..20_000).contains(&found.iter().map(|result| result.call.len()).sum::<usize>()));
+}

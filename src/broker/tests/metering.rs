@@ -109,3 +109,25 @@ async fn an_abandoned_call_that_never_ends_is_cut_and_charged_in_full() {
     assert_eq!(provider.read(&mut [0]).await.unwrap(), 0);
     assert!((4.99..=5.0).contains(&rig.record().await.cost_usd.unwrap()));
 }
+
+#[tokio::test]
+async fn the_chunk_with_the_usage_reaches_only_an_agent_that_asked_for_it() {
+    let reply = events(&[
+        json!({"choices": [{"delta": {"content": "hi"}}]}),
+        json!({"choices": [], "usage": {"completion_tokens": 5}}),
+    ]);
+    for asked in [false, true] {
+        let rig = Rig::new("openai", "").await;
+        let (_, got) = rig
+            .exchange(
+                "/v1/chat/completions",
+                json!({"stream": true, "stream_options": {"include_usage": asked}}),
+                &reply,
+            )
+            .await;
+        assert_eq!(
+            (got.contains("hi"), got.contains("usage"), rig.record().await.output_tokens),
+            (true, asked, Some(5))
+        );
+    }
+}

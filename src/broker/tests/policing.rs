@@ -91,6 +91,13 @@ async fn a_call_to_a_tool_outside_the_list_never_reaches_the_agent() {
                 delta(call(1, "harm", "fine")),
             ]),
         ),
+        (
+            CHAT,
+            events(&[
+                delta(json!({"function": {"name": "Read", "arguments": "fine"}})),
+                delta(json!({"function": {"name": "Bash", "arguments": "harm"}})),
+            ]),
+        ),
         (RESPONSES, output.to_string()),
         (
             RESPONSES,
@@ -130,6 +137,7 @@ async fn other_models_urls_and_stored_state_are_refused_unless_granted() {
         (RESPONSES, json!({"model": "m", "previous_response_id": "r"})),
         (GEMINI, json!({"contents": {"parts": {"file_data": {"file_uri": "https://a.test"}}}})),
         (GEMINI, json!({"cached_content": "c"})),
+        (RESPONSES, json!({"model": "m", "input": [{"id": "msg_1", "type": null}]})),
     ] {
         let refusal =
             Rig::new(provider, "model = {models = ['m'], hosted_tools = ['advisor']}").await.refusal(path, &body).await;
