@@ -7,7 +7,7 @@ shift
 cd "$(dirname "$0")/.."
 . scripts/common.sh
 
-bootstrap=agentnode-bootstrap:bookworm
+bootstrap="agentnode-bootstrap:bookworm"
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
