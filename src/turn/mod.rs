@@ -131,6 +131,8 @@ pub async fn run(state: &State, recording: Recording, request: Result<Request>, 
     // The container is gone and the receipt written, however slowly the output is read.
     if let Some((mut pumps, mut controls)) = draining {
         tokio::select! {
+            // A late signal must not replace the status of a turn whose output is all written.
+            biased;
             drained = pumps.finish() => report.errors.extend(drained.err()),
             signal = next_stop(&mut controls) => report.interrupted_by = Some(signal),
         }
