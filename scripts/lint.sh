@@ -15,6 +15,6 @@ fi
 cargo fmt --check
 cargo clippy --locked --all-targets -- --deny warnings
 "$linters/bin/ruff" check --no-cache .
-"$linters/bin/ruff" format --no-cache --check tests
-"$linters/bin/mypy" --strict --ignore-missing-imports --cache-dir "$linters/cache" tests/stack
+"$linters/bin/ruff" format --no-cache --check src tests
+"$linters/bin/mypy" --strict --ignore-missing-imports --cache-dir "$linters/cache" src tests/stack
 shellcheck --external-sources .ci/run scripts/*.sh images/*.sh

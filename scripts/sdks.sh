@@ -1,13 +1,34 @@
 #!/usr/bin/env bash
-# Unpacks the providers' official SDKs for the base image's Python. A test copies them into a turn.
+# Downloads the real clients and servers that the tests use, once.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 . scripts/common.sh
 
-sdks=${CARGO_TARGET_DIR:-target}/sdks
-[ ! -d "$sdks" ] || exit 0
-python3 -m pip --version >/dev/null 2>&1 || apt_install python3-pip
-rm -rf "$sdks.part"
-python3 -m pip install --quiet --no-compile --no-warn-conflicts --python-version 3.11 --only-binary :all: --target "$sdks.part" \
+target=${CARGO_TARGET_DIR:-target}
+python3 -c 'import ensurepip, pip' 2>/dev/null || apt_install python3-pip python3-venv
+# The base image's Python, whatever the host's is.
+for_image=(--quiet --disable-pip-version-check --python-version 3.11 --only-binary :all:)
+
+# once NAME COMMAND... runs the command unless it has already run to its end.
+once() {
+  local made=$target/$1
+  shift
+  [ "$(cat "$made.done" 2>/dev/null)" != "$*" ] || return 0
+  rm -rf "$made"
+  "$@"
+  echo "$*" >"$made.done"
+}
+
+in_venv() {
+  python3 -m venv "$1"
+  "$1/bin/pip" install --quiet --disable-pip-version-check --no-compile "${@:2}"
+}
+
+# The providers' SDKs, which a test copies into a turn.
+once sdks python3 -m pip install "${for_image[@]}" --no-compile --no-warn-conflicts --target "$target/sdks" \
   anthropic==2.25.0 openai==3.76.1 google-genai==3.12.0
-mv "$sdks.part" "$sdks"
+# A real MCP server, which a test serves as an index.
+once wheels python3 -m pip download "${for_image[@]}" --dest "$target/wheels" mcp-server-time==2026.10.19
+# Clients that run on the host.
+once python-sdk in_venv "$target/python-sdk" agentnode-sdk==0.24.1
+once clients in_venv "$target/clients" mcp==2.4.1

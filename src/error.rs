@@ -30,6 +30,15 @@ pub enum Code {
     ApplyFailed,
     CommandNotFound,
     CommandNotExecutable,
+    NotInstalled,
+    PackageInvalid,
+    PackageDenied,
+    NeedsConfirmation,
+    DownloadFailed,
+    BuildFailed,
+    ToolFailed,
+    NoAnswer,
+    TimedOut,
     EngineFailed,
     GuestFailed,
     StateFailed,
@@ -40,11 +49,20 @@ pub enum Code {
 }
 
 impl Code {
+    pub fn name(self) -> String {
+        serde_json::json!(self).as_str().unwrap_or_default().into()
+    }
+
     /// A refusal would be repeated if nothing were changed; a failure might not be.
     pub fn is_refusal(self) -> bool {
         !matches!(
             self,
             Self::ApplyFailed
+                | Self::DownloadFailed
+                | Self::BuildFailed
+                | Self::ToolFailed
+                | Self::NoAnswer
+                | Self::TimedOut
                 | Self::EngineFailed
                 | Self::GuestFailed
                 | Self::StateFailed

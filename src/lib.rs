@@ -6,6 +6,7 @@ mod cli;
 mod egress;
 mod engine;
 mod error;
+mod json;
 mod net;
 mod package;
 mod policy;

@@ -38,6 +38,17 @@ pub struct Governor {
     turn: Name,
     agent: Option<String>,
     books: Mutex<Books>,
+    purse: Purse,
+}
+
+/// What counts against `budget_usd`: spent, and reserved. A turn shares it with the turns that it calls.
+#[derive(Clone, Default)]
+pub struct Purse(Arc<Mutex<(Money, Money)>>);
+
+impl Purse {
+    fn open(&self) -> MutexGuard<'_, (Money, Money)> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 #[derive(Default)]
@@ -45,7 +56,6 @@ pub(super) struct Books {
     pub estimator: Estimator,
     watch: Watch,
     spent: Spent,
-    reserved: Money,
     admitted: u64,
     in_flight: u64,
     tokens_in_flight: u64,
@@ -120,13 +130,14 @@ pub(super) struct Ticket {
 }
 
 impl Governor {
-    pub fn new(state: &State, turn: &Name, policy: &Policy, prices: Prices) -> Result<Arc<Self>> {
+    pub fn new(state: &State, turn: &Name, policy: &Policy, prices: Prices, purse: Purse) -> Result<Arc<Self>> {
         if policy.model.enforces_cap() && !policy.providers.is_empty() {
             Month::read(state, &ledger::today())?;
         }
         Ok(Arc::new(Self {
             policy: policy.model.clone(),
             prices,
+            purse,
             calls: TaskTracker::new(),
             turn_over: CancellationToken::new(),
             stopped: CancellationToken::new(),
@@ -236,7 +247,7 @@ impl Governor {
             return Ok(None);
         } else if stop.is_none() && self.policy.enforces_cap() {
             let id = Name::random();
-            match self.reserve(books, &application.ask, account, &id) {
+            match self.reserve(&application.ask, account, &id) {
                 Ok(Fit::Output(output)) => admission = (Some((id, application.ask.cost(output))), Some(output)),
                 Ok(Fit::Wait) => return Ok(None),
                 Ok(Fit::Never(cap)) => {
@@ -260,21 +271,21 @@ impl Governor {
         }
         (books.admitted, books.in_flight) = (books.admitted + 1, books.in_flight + 1);
         books.tokens_in_flight += application.likely_tokens;
-        books.reserved += admission.0.as_ref().map_or(0, |(_, amount)| *amount);
+        self.purse.open().1 += admission.0.as_ref().map_or(0, |(_, amount)| *amount);
         Ok(Some(admission))
     }
 
-    fn caps(&self, books: &Books, month: &Month, day: &str) -> Vec<Cap> {
-        let totals = [(books.spent.nano_usd, books.reserved), month.totals(day), month.totals("")];
+    fn caps(&self, month: &Month, day: &str) -> Vec<Cap> {
+        let totals = [*self.purse.open(), month.totals(day), month.totals("")];
         let caps = CAP_NAMES.into_iter().zip(self.policy.caps()).zip(totals);
         caps.filter_map(|((name, amount), (spent, reserved))| Some(Cap { name, amount: amount?, spent, reserved }))
             .collect()
     }
 
-    fn reserve(&self, books: &Books, ask: &Ask, account: &Account, id: &Name) -> Result<Fit> {
+    fn reserve(&self, ask: &Ask, account: &Account, id: &Name) -> Result<Fit> {
         let mut fit = Fit::Wait;
         Month::update(&self.state, &account.day, |month| {
-            fit = budget::fit(ask, &self.caps(books, month, &account.day));
+            fit = budget::fit(ask, &self.caps(month, &account.day));
             let Fit::Output(output) = fit else { return None };
             month.reserved.push(Reservation {
                 id: id.clone(),
@@ -339,7 +350,11 @@ impl Drop for Ticket {
         let books = &mut *governor.books();
         books.in_flight -= 1;
         books.tokens_in_flight -= self.application.likely_tokens;
-        books.reserved -= self.reservation.as_ref().map_or(0, |(_, amount)| *amount);
+        {
+            let (paid, reserved) = &mut *governor.purse.open();
+            *paid = paid.saturating_add(spent.nano_usd);
+            *reserved -= self.reservation.as_ref().map_or(0, |(_, amount)| *amount);
+        }
         books.spent.add(&spent);
         if let Some(usage) = usage {
             books.estimator.learn(
@@ -366,7 +381,7 @@ impl Drop for Ticket {
             if !self.is_free {
                 month.charge(&self.account, &spent);
             }
-            Some(governor.caps(books, month, &self.account.day))
+            Some(governor.caps(month, &self.account.day))
         });
         match settled {
             Ok(caps) => {

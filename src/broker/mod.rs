@@ -35,7 +35,7 @@ use tokio::sync::Semaphore;
 use crate::error::causes;
 use dialect::Route;
 use gate::Gate;
-pub use governor::{Governor, Record, Stop};
+pub use governor::{Governor, Purse, Record, Stop};
 pub use upstream::Upstream;
 
 /// The most that Anthropic takes.
@@ -115,9 +115,30 @@ impl Broker {
         }
         let declared = body.size_hint().upper().map_or(MAX_REQUEST, |size| size.min(MAX_REQUEST as u64) as usize);
         let room = Arc::clone(&self.buffered).acquire_many_owned(declared as u32).await.ok();
-        let body = read_request(body).await?;
+        let path = head.uri.path().strip_prefix(&self.upstream.provider.path).unwrap_or_default();
+        self.decide(&head, path, read_request(body).await?, room).await
+    }
+
+    /// A call that the host makes for a package, under the same checks. The error is fit to show it.
+    pub async fn call(self: &Arc<Self>, path: &str, body: &Value) -> Result<Value, String> {
+        let (mut head, ()) = Request::new(()).into_parts();
+        head.method = hyper::Method::POST;
+        head.headers.insert("anthropic-version", HeaderValue::from_static("2023-06-01"));
+        let reply = self.decide(&head, path, body.to_string().into(), None).await.map_err(|refusal| refusal.message)?;
+        let (name, status) = (&self.upstream.provider.name, reply.status());
+        let body = http_body_util::Limited::new(reply.into_body(), MAX_REQUEST).collect().await;
+        let body = body.ok().and_then(|body| serde_json::from_slice(&body.to_bytes()).ok());
+        body.filter(|_| status.is_success()).ok_or_else(|| format!("{name} answered {status}, with no usable reply"))
+    }
+
+    async fn decide(
+        self: &Arc<Self>,
+        head: &hyper::http::request::Parts,
+        path: &str,
+        body: Bytes,
+        room: Option<tokio::sync::OwnedSemaphorePermit>,
+    ) -> Result<Response<Body>, Refusal> {
         let provider = &self.upstream.provider;
-        let path = head.uri.path().strip_prefix(&provider.path).unwrap_or_default();
         let Some((route, model_in_path)) = Route::find(provider.dialect, &head.method, path) else {
             let message = format!("{} {} is not a route that is brokered", head.method, head.uri.path());
             return Err(Refusal { status: StatusCode::NOT_FOUND, message });

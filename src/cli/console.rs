@@ -53,10 +53,14 @@ pub fn print_json(value: &impl serde::Serialize) {
 
 /// Anything but a yes, and any question that nobody is there for, is a no.
 pub async fn confirm(question: &str) -> bool {
-    if !is_attended() {
-        return false;
-    }
-    let _ = write!(io::stderr(), "{} [y/N] ", escape(question));
+    is_attended() && ["y", "yes"].contains(&ask(&format!("{question} [y/N]")).await.as_str())
+}
+
+/// The answer, in lower case.
+pub async fn ask(question: &str) -> String {
+    // What was typed before the question appeared is no answer to it.
+    let _ = rustix::termios::tcflush(io::stdin(), rustix::termios::QueueSelector::IFlush);
+    let _ = write!(io::stderr(), "{} ", escape(question));
     let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next()?.ok()).await;
-    answer.ok().flatten().is_some_and(|answer| ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
+    answer.ok().flatten().unwrap_or_default().trim().to_lowercase()
 }

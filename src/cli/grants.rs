@@ -87,6 +87,30 @@ impl GrantOptions {
         Ok(grants)
     }
 
+    /// Whether a word after the options is a prompt.
+    pub fn may_name_agent(&self) -> bool {
+        self.agent.is_some() || self.policy.is_some()
+    }
+
+    /// Options may limit a package, and grant it nothing that it doesn't declare.
+    pub fn for_package(&self) -> Result<Layer> {
+        let granting = [
+            ("agent", self.agent.is_some()),
+            ("policy", self.policy.is_some()),
+            ("image", self.image.is_some()),
+            ("allow", !self.allow.is_empty()),
+            ("secret", !self.secret.is_empty()),
+            ("env", !self.env.is_empty()),
+        ];
+        match granting.into_iter().find(|(_, is_given)| *is_given) {
+            Some((option, _)) => Err(Error::usage(
+                format!("`--{option}` is not for a package, which gets what it declares"),
+                "leave it out",
+            )),
+            None => self.layer(),
+        }
+    }
+
     fn layer(&self) -> Result<Layer> {
         let pinned = |text: &String| {
             let parts = text

@@ -2,7 +2,7 @@
 
 use super::{FAILED, console};
 use crate::error::Result;
-use crate::package::{Lockfile, Status};
+use crate::package::{Lockfile, Registry, Report, Status};
 use crate::state::State;
 use crate::text::count;
 
@@ -19,20 +19,27 @@ pub enum Command {
         /// Fail on whatever is unsealed, too
         #[arg(long)]
         strict: bool,
+        /// Ask the registry whether each publisher's key is still active
+        #[arg(long)]
+        online: bool,
         #[arg(long)]
         json: bool,
     },
 }
 
-pub fn run(state: &State, command: Command) -> Result<u8> {
+pub async fn run(state: &State, command: Command) -> Result<u8> {
     let path = Lockfile::path();
     let (done, status_if_absent) = match command {
         Command::Seal { force } => {
             let sealed = Lockfile::seal(state, &path, force)?;
             (sealed.map(|sealed| console::print(&format!("sealed {}", count(sealed.len(), "package")))).map(|()| 0), 0)
         }
-        Command::Verify { strict, json } => {
-            (Lockfile::read(&path)?.map(|lockfile| verify(&lockfile, strict, json)), u8::from(strict))
+        Command::Verify { strict, online, json } => {
+            let mut report = Lockfile::read(&path)?.map(|lockfile| lockfile.verify(strict));
+            if let Some(report) = report.as_mut().filter(|_| online) {
+                report.check_keys(&Registry::configured(state)?).await;
+            }
+            (report.map(|report| show(&report, json)), u8::from(strict))
         }
     };
     Ok(done.unwrap_or_else(|| {
@@ -41,11 +48,10 @@ pub fn run(state: &State, command: Command) -> Result<u8> {
     }))
 }
 
-fn verify(lockfile: &Lockfile, strict: bool, json: bool) -> u8 {
-    let report = lockfile.verify(strict);
+fn show(report: &Report, json: bool) -> u8 {
     let status = if report.ok { 0 } else { FAILED };
     if json {
-        console::print_json(&report);
+        console::print_json(report);
         return status;
     }
     for (slugs, seal) in [
@@ -58,6 +64,11 @@ fn verify(lockfile: &Lockfile, strict: bool, json: bool) -> u8 {
             let signature = report.signatures.get(slug).map_or("not checked", |verdict| verdict.status);
             console::print(&format!("{seal:9} {slug}, signature {signature}"));
         }
+    }
+    for (slug, key) in report.key_status.iter().flatten() {
+        console::print(
+            format!("{:9} the key of {slug} {}", key.status, key.error.as_deref().unwrap_or_default()).trim_end(),
+        );
     }
     let structure = match report.structure {
         Status::Verified => "sealed",

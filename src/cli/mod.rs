@@ -5,15 +5,24 @@ mod auth;
 mod config;
 mod console;
 mod grants;
+mod guard;
+mod inspect;
+mod install;
 mod lock;
+mod logs;
+mod mcp;
+mod person;
 mod policy;
 mod progress;
+mod publish;
 mod review;
 mod run;
+mod run_package;
 mod sandbox;
 mod signals;
 mod spend;
 mod summary;
+mod trust;
 
 use std::process::ExitCode;
 
@@ -53,7 +62,7 @@ To start:
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a command or an agent in a sealed container
+    /// Run a command, an agent or a package in a sealed container
     Run(Box<run::Options>),
     /// Show the changes that a turn left pending
     Diff(review::Which),
@@ -78,7 +87,38 @@ enum Command {
     Spend(spend::Options),
     /// Show the audit log
     Audit(audit::Options),
-    /// Seal and verify the Python SDK's lockfile
+    /// Build a package, and add it to the lockfile
+    Install(install::Options),
+    /// Take a package out of the lockfile, and delete its build
+    Remove(install::Removal),
+    /// List the lockfile's packages
+    #[command(visible_alias = "capabilities")]
+    List {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show a package's origin, permissions and signature, and what a run of it would get
+    Inspect(inspect::Options),
+    /// Make a package's archive, and sign it
+    Pack(publish::Options),
+    /// Make or show your signing key
+    #[command(subcommand)]
+    Key(publish::KeyCommand),
+    /// Choose whose packages to trust
+    #[command(subcommand)]
+    Trust(trust::Command),
+    /// Choose which of a package's actions need a yes
+    #[command(subcommand)]
+    Guard(guard::Command),
+    /// Serve packages over MCP, check servers, and let them use secrets
+    #[command(subcommand)]
+    Mcp(mcp::Command),
+    /// The Python SDK's name for `mcp serve`
+    #[command(hide = true)]
+    Serve(mcp::Served),
+    /// Show what agent packages did
+    Logs(logs::Options),
+    /// Seal and verify the lockfile
     #[command(subcommand)]
     Lock(lock::Command),
     /// Get images, and check the engine
@@ -97,7 +137,7 @@ pub fn main() -> ExitCode {
     };
     let status = runtime.block_on(async {
         match Arguments::try_parse() {
-            Ok(arguments) => dispatch(arguments).await,
+            Ok(arguments) => Box::pin(dispatch(arguments)).await,
             Err(error) => explain_usage(&error).await,
         }
     });
@@ -120,22 +160,43 @@ async fn dispatch(arguments: Arguments) -> u8 {
         Some(Command::Config { command }) => with_state(async |state| config::run(state, command)).await,
         Some(Command::Spend(options)) => with_state(async |state| spend::run(state, &options)).await,
         Some(Command::Audit(options)) => with_state(async |state| audit::run(state, &options)).await,
-        Some(Command::Lock(command)) => with_state(async |state| lock::run(state, command)).await,
+        Some(Command::Lock(command)) => with_state(async |state| lock::run(state, command).await).await,
+        Some(Command::Install(options)) => with_state(async |state| install::install(state, options).await).await,
+        Some(Command::Remove(removal)) => with_state(async |state| install::remove(state, &removal).await).await,
+        Some(Command::List { json }) => with_state(async |state| inspect::list(state, json)).await,
+        Some(Command::Inspect(options)) => with_state(async |state| inspect::inspect(state, &options).await).await,
+        Some(Command::Pack(options)) => with_state(async |state| publish::pack(state, &options)).await,
+        Some(Command::Key(command)) => with_state(async |state| publish::key(state, &command)).await,
+        Some(Command::Trust(command)) => with_state(async |state| trust::run(state, command)).await,
+        Some(Command::Guard(command)) => with_state(async |state| guard::run(state, command).await).await,
+        Some(Command::Mcp(command)) => with_state(async |state| mcp::run(state, command).await).await,
+        Some(Command::Serve(served)) => {
+            with_state(async |state| mcp::run(state, mcp::Command::Serve(served)).await).await
+        }
+        Some(Command::Logs(options)) => with_state(async |state| logs::run(state, &options)).await,
         Some(Command::Sandbox(command)) => tokio::select! {
             done = with_state(async |state| sandbox::run(state, command).await) => done,
             _ = tokio::signal::ctrl_c() => Ok(INTERRUPTED),
         },
     };
+    exit_status(done)
+}
+
+fn exit_status(done: Result<u8>) -> u8 {
     done.unwrap_or_else(|error| {
         console::report(&error);
-        if error.code == Code::Usage { BAD_USAGE } else { FAILED }
+        match error.code {
+            Code::Usage => BAD_USAGE,
+            Code::Interrupted => INTERRUPTED,
+            _ => FAILED,
+        }
     })
 }
 
 async fn with_state(command: impl AsyncFnOnce(&State) -> Result<u8>) -> Result<u8> {
     let state = State::from_environment()?;
     turn::sweep::abandoned_turns(&state).await;
-    command(&state).await
+    Box::pin(command(&state)).await
 }
 
 async fn explain_usage(error: &clap::Error) -> u8 {
@@ -145,7 +206,13 @@ async fn explain_usage(error: &clap::Error) -> u8 {
     }
     // The global options take no value, so the first other word is the command.
     let command = std::env::args_os().skip(1).find(|word| !word.as_encoded_bytes().starts_with(b"-"));
-    if command.is_some_and(|command| command == "run") { run::record_bad_usage().await } else { BAD_USAGE }
+    let mut options = std::env::args_os().take_while(|word| word != "--");
+    let is_for_package = options.any(|word| word.as_encoded_bytes().starts_with(b"--input"));
+    if command.is_some_and(|command| command == "run") && !is_for_package {
+        run::record_bad_usage().await
+    } else {
+        BAD_USAGE
+    }
 }
 
 fn start_logging(verbose: u8) {

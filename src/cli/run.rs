@@ -9,8 +9,10 @@ use std::path::PathBuf;
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::grants::GrantOptions;
+use super::run_package::{Order, PackageOptions};
 use super::{console, signals, summary};
 use crate::error::{Error, Result};
+use crate::package::Lockfile;
 use crate::policy::Agent;
 use crate::state::State;
 use crate::turn::grants::Grants;
@@ -18,14 +20,14 @@ use crate::turn::{self, Io, OUR_FAILURE, Output, Recording, Request};
 
 #[derive(clap::Args)]
 #[command(
-    override_usage = "agentnode run [OPTIONS] -- COMMAND [ARG...]\n       agentnode run [OPTIONS] --agent NAME [PROMPT] [-- ARG...]",
+    override_usage = "agentnode run [OPTIONS] -- COMMAND [ARG...]\n       agentnode run [OPTIONS] --agent NAME [PROMPT] [-- ARG...]\n       agentnode run [OPTIONS] SLUG[:TOOL] --input JSON",
     after_help = "With no options, a turn gets no network, no model and no files.\n\n\
         Exit status: the command's own; 124 if a limit ended it; 125 if agentnode refused or failed; \
-        126 or 127 if the command can't be executed or wasn't found."
+        126 or 127 if the command can't be executed or wasn't found. A package's run exits 0, 1, 2 or 130."
 )]
 pub struct Options {
-    /// What to ask the agent. Without one, on a terminal, the agent is interactive
-    #[arg(value_name = "PROMPT")]
+    /// What to ask the agent, which is otherwise interactive; or an installed package
+    #[arg(value_name = "PROMPT|SLUG")]
     words: Vec<OsString>,
     /// The command, or more arguments for the agent
     #[arg(last = true, value_name = "COMMAND")]
@@ -39,6 +41,9 @@ pub struct Options {
     /// Apply the changes if the command exits 0
     #[arg(long, help_heading = "Files")]
     apply: bool,
+    /// Read a package's input from this file
+    #[arg(long, value_name = "PATH", help_heading = "Files")]
+    file: Vec<String>,
 
     /// Name the turn
     #[arg(long, help_heading = "Records")]
@@ -49,9 +54,15 @@ pub struct Options {
     /// Leave out the closing summary, unless something went wrong
     #[arg(short, long, help_heading = "Records")]
     quiet: bool,
+    #[command(flatten)]
+    package: PackageOptions,
 }
 
 pub async fn run(options: Options) -> u8 {
+    raise_descriptor_limit();
+    if options.is_for_package() {
+        return super::exit_status(super::with_state(async |state| options.run_package(state).await).await);
+    }
     let Ok(state) = State::from_environment().inspect_err(console::report) else { return OUR_FAILURE };
     let grants = options.grants.settle(&state).await;
     if options.dry_run {
@@ -61,9 +72,8 @@ pub async fn run(options: Options) -> u8 {
             .map_or(OUR_FAILURE, |()| 0);
     }
     let request = grants.and_then(|grants| options.request(grants));
-    raise_descriptor_limit();
     let io = Io { controls: Some(signals::forward()), ..standard_streams(request.as_ref().ok()) };
-    let report = turn::run(&state, Recording { id: options.id, receipt_copy: options.receipt }, request, io).await;
+    let report = turn::run(&state, options.recording(), request, io).await;
     summary::show(&state, &report, options.quiet);
     report.exit_status()
 }
@@ -88,13 +98,45 @@ pub async fn record_bad_usage() -> u8 {
                 .filter(|value| !value.starts_with(b"-"))
                 .map(|value| PathBuf::from(OsStr::from_bytes(value)))
         };
-        let recording = Recording { id: None, receipt_copy: value_of("--receipt") };
+        let recording = Recording { receipt_copy: value_of("--receipt"), ..Recording::default() };
         turn::run(&state, recording, Err(Error::usage("bad usage", "see --help")), standard_streams(None)).await;
     }
     OUR_FAILURE
 }
 
 impl Options {
+    fn recording(&self) -> Recording {
+        Recording { id: self.id.clone(), receipt_copy: self.receipt.clone(), parent: None }
+    }
+
+    fn is_for_package(&self) -> bool {
+        let is_listed = |word: &OsString| {
+            let slug = word.to_str().and_then(|word| word.split(':').next()).unwrap_or_default();
+            Lockfile::read(&Lockfile::path()).ok().flatten().is_some_and(|lockfile| lockfile.entry(slug).is_some())
+        };
+        let may_be = !self.grants.may_name_agent() && self.command.is_empty();
+        self.package.any_given() || !self.file.is_empty() || (may_be && self.words.first().is_some_and(is_listed))
+    }
+
+    async fn run_package(&self, state: &State) -> Result<u8> {
+        let ([target], []) = (self.words.as_slice(), self.command.as_slice()) else {
+            return Err(Error::usage(
+                "these options are for one package",
+                "write `agentnode run SLUG[:TOOL] --input JSON`",
+            ));
+        };
+        let (target, layer) = (&target.to_string_lossy(), self.grants.for_package()?);
+        let order = Order {
+            target,
+            files: &self.file,
+            layer,
+            recording: self.recording(),
+            apply: self.apply,
+            dry_run: self.dry_run,
+        };
+        self.package.run(state, order).await
+    }
+
     fn request(&self, grants: Grants) -> Result<Request> {
         let prompt = match &grants.agent {
             Some(agent) => self.prompt_for(agent)?,
@@ -121,7 +163,7 @@ impl Options {
                 "leave `--apply` out, or choose another policy",
             ));
         }
-        Ok(Request { grants, prompt, words: self.command.clone(), apply: self.apply })
+        Ok(Request { grants, prompt, words: self.command.clone(), apply: self.apply, ..Request::default() })
     }
 
     fn prompt_for(&self, agent: &Agent) -> Result<Option<OsString>> {

@@ -1,5 +1,7 @@
 //! `agentnode sandbox`
 
+use serde_json::{Value, json};
+
 use super::progress::Display;
 use super::{FAILED, console};
 use crate::engine::Recipe;
@@ -8,6 +10,7 @@ use crate::policy::{ImageChoice, Name, PullTarget};
 use crate::state::State;
 use crate::turn::doctor::{self, Check};
 use crate::turn::images::{self, DEFAULT, NewPin};
+use crate::turn::packages;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -30,6 +33,8 @@ pub enum Command {
     },
     /// Check all that a turn needs, then prove the isolation from inside one
     Doctor {
+        /// Check this installed package instead
+        slug: Option<String>,
         #[command(flatten)]
         checked: Checked,
         /// Print the checks as JSON
@@ -56,7 +61,11 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
             images::build(state, recipe, base, &mut |progress| display.show(progress)).await?.iter().for_each(announce);
             Ok(0)
         }
-        Command::Doctor { checked, json } => examine(state, &checked.image, json).await,
+        Command::Doctor { slug: Some(slug), json, .. } => {
+            let checks = packages::doctor::examine(state, &slug, false, true).await;
+            Ok(show_checks(&checks, json.then(|| json!({"mode": "package", "slug": slug}))))
+        }
+        Command::Doctor { slug: None, checked, json } => examine(state, &checked.image, json).await,
         Command::Status(checked) => {
             let checks = doctor::examine(state, ImageChoice::parse(&checked.image)?).await;
             console::print(&verdict(&checks));
@@ -82,8 +91,7 @@ fn announce(pinned: &NewPin) {
 async fn examine(state: &State, image: &str, json: bool) -> Result<u8> {
     let mut checks = doctor::examine(state, ImageChoice::parse(image)?).await;
     if json {
-        console::print_json(&serde_json::json!({"mode": "env", "ready": status(&checks) == 0, "checks": checks}));
-        return Ok(status(&checks));
+        return Ok(show_checks(&checks, Some(json!({"mode": "env"}))));
     }
     print_checks(&checks);
     if image == DEFAULT
@@ -95,6 +103,18 @@ async fn examine(state: &State, image: &str, json: bool) -> Result<u8> {
         print_checks(&checks);
     }
     Ok(status(&checks))
+}
+
+/// As JSON, if there is an object to add them to. Returns the exit status.
+pub fn show_checks(checks: &[Check], json: Option<Value>) -> u8 {
+    match json {
+        Some(mut report) => {
+            (report["ready"], report["checks"]) = ((status(checks) == 0).into(), json!(checks));
+            console::print_json(&report);
+        }
+        None => print_checks(checks),
+    }
+    status(checks)
 }
 
 fn print_checks(checks: &[Check]) {

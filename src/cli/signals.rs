@@ -5,6 +5,7 @@ use std::io;
 use rustix::process::Signal as Host;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 
 use super::console;
 use crate::turn::{Control, Signal, terminal_size};
@@ -40,6 +41,16 @@ pub fn forward() -> mpsc::Receiver<Control> {
     // The guest would take a stopped runner for a dead one, and the turn's changes would be lost.
     on(Host::TSTP, || console::say("a turn can't be suspended; Ctrl-C ends it and keeps its changes"));
     controls
+}
+
+/// For work that must tidy up before it ends.
+pub fn on_stop() -> CancellationToken {
+    let stop = CancellationToken::new();
+    for number in [Host::HUP, Host::INT, Host::TERM].into_iter().filter(|number| !is_ignored(*number)) {
+        let stop = stop.clone();
+        on(number, move || stop.cancel());
+    }
+    stop
 }
 
 /// Lets a short piece of work that changes the user's files run to its end.

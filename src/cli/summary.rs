@@ -10,12 +10,31 @@ use crate::workspace::Counts;
 const NAMES_SHOWN: usize = 3;
 
 pub fn show(state: &State, report: &Report, quiet: bool) {
-    let (receipt, gathered) = (&report.receipt, &report.gathered);
-    let limits = receipt.grants.as_ref().map(|policy| policy.limits).unwrap_or_default();
+    let receipt = &report.receipt;
     let ran = matches!(receipt.outcome.kind, Kind::Exited | Kind::Limit);
     if ran && (!quiet || receipt.outcome.limit.is_some()) {
         console::say(&headline(receipt));
     }
+    notes(report, quiet);
+    if ran && !quiet && receipt.grants.as_ref().is_some_and(|policy| policy.workspace.is_some()) {
+        console::say(&changes(state, receipt));
+    }
+    report.errors.iter().for_each(console::report);
+}
+
+/// A package's result, or its error, is shown apart.
+pub fn show_for_package(state: &State, report: &Report) {
+    notes(report, true);
+    if report.receipt.changes.counts != Counts::default() {
+        console::say(&changes(state, &report.receipt));
+    }
+}
+
+fn notes(report: &Report, quiet: bool) {
+    let (receipt, gathered) = (&report.receipt, &report.gathered);
+    let limits = receipt.grants.as_ref().map(|policy| policy.limits).unwrap_or_default();
+    let ran = matches!(receipt.outcome.kind, Kind::Exited | Kind::Limit);
+    report.notices.iter().for_each(|notice| console::say(notice));
     if receipt.resources.oom_kills > 0 && receipt.outcome.limit != Some(Limit::Memory) {
         let times = count(receipt.resources.oom_kills, "time");
         console::say(&format!(
@@ -49,25 +68,10 @@ pub fn show(state: &State, report: &Report, quiet: bool) {
             some_of(&gathered.ignored.examples, gathered.ignored.count)
         ));
     }
-    if ran && !quiet && receipt.grants.as_ref().is_some_and(|policy| policy.workspace.is_some()) {
-        console::say(&changes(state, receipt));
-    }
-    report.errors.iter().for_each(console::report);
 }
 
 fn headline(receipt: &Receipt) -> String {
-    let limits = receipt.grants.as_ref().map(|policy| policy.limits).unwrap_or_default();
-    let stopped_by = receipt.model.stopped_by.as_deref().unwrap_or_default();
-    let ending = match receipt.outcome.limit {
-        None => format!("exited {}", receipt.outcome.exit_code.unwrap_or_default()),
-        Some(Limit::Time) => {
-            format!("reached its time limit (`--timeout`, {} s)", limits.timeout_ms.unwrap_or_default() as f64 / 1000.0)
-        }
-        Some(Limit::Memory) => format!("reached its memory limit (`--memory`, {})", size(limits.memory_bytes)),
-        Some(Limit::Budget) => format!("reached its budget limit ({stopped_by})"),
-        Some(Limit::Breaker) => format!("was ended by a breaker ({stopped_by})"),
-        Some(Limit::Disk) => format!("reached its disk limit (`--disk`, {})", size(limits.disk_bytes)),
-    };
+    let ending = receipt.ending();
     let calls = receipt.model.calls.filter(|calls| *calls > 0).map(|calls| {
         let cost = receipt.model.cost_usd.map_or("cost unknown".into(), |usd| format!("${usd:.4}"));
         format!(" and {} ({cost})", count(calls, "model call"))

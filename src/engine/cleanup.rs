@@ -64,7 +64,7 @@ impl Engine {
                 None => false,
             };
             if !image_present || !name.contains(&GUEST_HASH[..12]) {
-                let _ = self.docker.remove_volume(&name, None::<RemoveVolumeOptions>).await;
+                self.remove_volume_if_unused(&name).await;
             }
         }
         Ok(())
@@ -80,7 +80,7 @@ impl Engine {
         Ok(listed.into_iter().filter_map(|container| container.id.zip(container.labels)).collect())
     }
 
-    async fn volumes(&self, label: &str) -> Result<Vec<Listed>> {
+    pub(super) async fn volumes(&self, label: &str) -> Result<Vec<Listed>> {
         let options = ListVolumesOptionsBuilder::new().filters(&self.ours(label)).build();
         let listed = self.docker.list_volumes(Some(options)).await.map_err(failed("list volumes"))?;
         Ok(listed.volumes.into_iter().flatten().map(|volume| (volume.name, volume.labels)).collect())

@@ -21,6 +21,7 @@ use super::{Engine, Image, failed};
 use crate::error::{Code, Error, Result};
 use crate::policy::Limits;
 use crate::state::lease::Lease;
+use crate::state::trees::{Copy, Tree};
 use crate::wire::message::WRITABLE;
 
 const MAX_LAST_WORDS: usize = 1024;
@@ -31,6 +32,7 @@ pub struct Launch<'a> {
     pub limits: &'a Limits,
     /// The engine's.
     pub architecture: &'a str,
+    pub tree: Option<(&'a Tree, &'a Copy)>,
 }
 
 /// Drop both ends of the pipe before removing it: the engine hangs while they are open.
@@ -55,8 +57,9 @@ impl Engine {
 
     async fn start(&self, launch: &Launch<'_>, support: &Support) -> Result<Container> {
         let labels = self.labels("turn", Some(&launch.lease.turn));
-        let request =
-            hardening::request(&launch.image.id, launch.limits, mounts(launch.image, support, &labels), labels);
+        let mut mounts = mounts(launch.image, support, &labels);
+        mounts.extend(launch.tree.map(|(tree, copy)| self.tree_mount(tree, copy, true)));
+        let request = hardening::request(&launch.image.id, launch.limits, mounts, labels);
         let name = format!("agentnode-{}-{}", &self.state.owner()[..8], launch.lease.turn);
         launch.lease.touch();
         let options = CreateContainerOptionsBuilder::new().name(&name).build();

@@ -7,6 +7,7 @@ use bollard::query_parameters::{
     ContainerArchiveInfoOptions, CreateContainerOptions, DownloadFromContainerOptions, UploadToContainerOptions,
 };
 use futures::TryStreamExt;
+use tokio_util::io::ReaderStream;
 
 use super::archive::Archive;
 use super::{Engine, failed, found};
@@ -15,6 +16,8 @@ use crate::state::lease::Lease;
 
 /// The directory bit in the modes that the engine reports, which are Go's.
 const GO_DIRECTORY: u32 = 1 << 31;
+
+const LARGE_UPLOAD_WITHIN: std::time::Duration = std::time::Duration::from_secs(1800);
 
 pub struct Loader<'a> {
     engine: &'a Engine,
@@ -71,6 +74,13 @@ impl Loader<'_> {
         let upload =
             self.engine.docker.upload_to_container(&self.id, Some(options), bollard::body_full(archive.finish()?));
         upload.await.map_err(failed("fill a volume"))
+    }
+
+    pub async fn write_from(&self, dir: &str, bundle: std::fs::File) -> Result<()> {
+        let options = UploadToContainerOptions { path: dir.into(), ..Default::default() };
+        let body = bollard::body_try_stream(ReaderStream::with_capacity(tokio::fs::File::from_std(bundle), 256 << 10));
+        let patient = self.engine.docker.clone().with_timeout(LARGE_UPLOAD_WITHIN);
+        patient.upload_to_container(&self.id, Some(options), body).await.map_err(failed("fill a volume"))
     }
 
     pub async fn remove(self) -> Result<()> {

@@ -10,6 +10,7 @@ mod launch;
 mod loader;
 mod recipes;
 mod support;
+mod trees;
 
 use std::collections::HashMap;
 use std::time::Duration;

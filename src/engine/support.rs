@@ -11,7 +11,7 @@ use super::guest::{GUEST_HASH, GUEST_PATH};
 use super::hardening::{HOSTNAME, USER_ID};
 use super::loader::{Found, Loader};
 use super::{Engine, Image, Launch, failed, found};
-use crate::error::{Code, Context, Result};
+use crate::error::Result;
 use crate::wire::message::{HOME, WRITABLE};
 
 pub const ROLE: &str = "support";
@@ -48,9 +48,7 @@ impl Engine {
 
     /// Makes the volume, or completes it. Several runs may call this at once.
     pub(super) async fn prepare_support(&self, launch: &Launch<'_>) -> Result<Support> {
-        let (state, image) = (self.state.clone(), launch.image);
-        let lock = tokio::task::spawn_blocking(move || state.lock("support")).await;
-        let _lock = lock.context(Code::StateFailed, || "cannot lock the state directory")??;
+        let (image, _lock) = (launch.image, self.state.wait_for_lock("support").await?);
 
         let support = match self.existing_support(image).await? {
             Some(support) => support,

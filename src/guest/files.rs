@@ -15,7 +15,7 @@ use crate::disk::open_up;
 use crate::sys;
 use crate::wire::codec::Codec;
 use crate::wire::files::{FileKind, FileReply, FileRequest};
-use crate::wire::message::WORKSPACE;
+use crate::wire::message::{TREE, WORKSPACE};
 
 const BUFFER: usize = 64 * 1024;
 const MAX_REQUEST: u64 = 16 << 20;
@@ -59,6 +59,7 @@ impl Server<'_> {
                 FileRequest::MakeDirectory { path } => fs::create_dir_all(resolve(&path))?,
                 FileRequest::Sync => self.sync()?,
                 FileRequest::List => self.list()?,
+                FileRequest::Export { path } => self.export(&resolve(&path))?,
                 FileRequest::Fetch { paths } => {
                     for path in paths.iter().map(|path| resolve(path)) {
                         self.fetch(&path).map_err(naming(&path))?;
@@ -141,6 +142,23 @@ impl Server<'_> {
         FileReply::Done.write_to(&mut self.output)
     }
 
+    fn export(&mut self, top: &Path) -> io::Result<()> {
+        walk(top, &mut |path, metadata| {
+            let Some(kind) = kind_of(metadata) else { return Ok(()) };
+            let name = path.strip_prefix(top).unwrap_or(path).as_os_str().as_bytes().to_vec();
+            FileReply::Entry { path: name, kind, size: metadata.len(), stamp: 0 }.write_to(&mut self.output)?;
+            if kind == FileKind::Link {
+                return self.output.write_all(fs::read_link(path)?.as_os_str().as_bytes());
+            }
+            open_up(path);
+            copy_buffered(
+                &mut BufReader::with_capacity(BUFFER, File::open(path)?.take(metadata.len())),
+                &mut self.output,
+            )
+        })?;
+        FileReply::Done.write_to(&mut self.output)
+    }
+
     fn fetch(&mut self, path: &Path) -> io::Result<()> {
         if let Ok(target) = fs::read_link(path) {
             let target = target.as_os_str().as_bytes();
@@ -153,6 +171,35 @@ impl Server<'_> {
         FileReply::Content { size }.write_to(&mut self.output)?;
         copy_buffered(&mut BufReader::with_capacity(BUFFER, file.take(size)), &mut self.output)
     }
+}
+
+/// Visits all but the directories, in the order of their names.
+fn walk(dir: &Path, visit: &mut dyn FnMut(&Path, &Metadata) -> io::Result<()>) -> io::Result<()> {
+    let mut pending = vec![dir.to_owned()];
+    while let Some(path) = pending.pop() {
+        let metadata = fs::symlink_metadata(&path).map_err(naming(&path))?;
+        if !metadata.is_dir() {
+            visit(&path, &metadata).map_err(naming(&path))?;
+            continue;
+        }
+        open_up(&path);
+        let first = pending.len();
+        for entry in fs::read_dir(&path).map_err(naming(&path))? {
+            pending.push(entry?.path());
+        }
+        pending[first..].sort_unstable_by(|one, other| other.cmp(one));
+    }
+    Ok(())
+}
+
+pub fn survey_tree() -> io::Result<(u64, u64)> {
+    let (mut files, mut hasher) = (0, DefaultHasher::new());
+    walk(Path::new(TREE), &mut |path, metadata| {
+        files += 1;
+        (path, stamp(metadata)).hash(&mut hasher);
+        Ok(())
+    })?;
+    Ok((files, hasher.finish()))
 }
 
 /// `io::copy` would probe both ends with several system calls for every small file.

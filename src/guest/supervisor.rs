@@ -171,8 +171,9 @@ impl Supervisor {
 
     fn obey(&mut self, message: HostMessage) -> io::Result<()> {
         match (message, &self.command) {
-            (HostMessage::Hello, _) => {
-                self.say(&GuestMessage::Ready { interfaces: surroundings::interfaces_up()? });
+            (HostMessage::Hello { has_tree }, _) => {
+                let tree = has_tree.then(files::survey_tree).and_then(Result::ok);
+                self.say(&GuestMessage::Ready { interfaces: surroundings::interfaces_up()?, tree });
                 self.adopt(Channel::new(frame::FILES, files::serve()?, Direction::Both)?);
             }
             (HostMessage::Start { argv, env, listen, terminal, stderr_on_terminal, disk_limit }, None) => {

@@ -4,7 +4,7 @@
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::json::Json;
+use crate::json::Json;
 
 /// What version 1 hashes, with `BUILD_FIELDS`. The publisher signs these.
 pub const PUBLISHED_FIELDS: &str = "version package_type runtime entrypoint artifact_hash tools permissions mcp_command \

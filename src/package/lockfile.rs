@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::integrity::{self, Status};
-use super::json::Json;
+use super::registry::{KeyStatus, Registry};
 use super::signature::{self, Verdict};
 use crate::error::{Code, Context, Error, Result};
+use crate::json::Json;
 use crate::state::{self, State, audit, files};
 
 const VERSION: &str = "0.1";
@@ -31,9 +32,135 @@ pub struct Report {
     pub invalid: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub signature_invalid: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_status: Option<BTreeMap<String, KeyStatus>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    key_status_failures: Vec<String>,
+}
+
+impl Report {
+    /// Asks the registry about the key of each signed package that has a publisher there.
+    pub async fn check_keys(&mut self, registry: &Registry) {
+        let statuses = self.key_status.insert(BTreeMap::new());
+        for (slug, verdict) in &self.signatures {
+            let Some((publisher, key)) = verdict.publisher_slug.as_ref().zip(verdict.signer.as_ref()) else { continue };
+            let status = registry.key_status(publisher, key).await;
+            self.key_status_failures.extend((status.status != "active").then(|| slug.clone()));
+            statuses.insert(slug.clone(), status);
+        }
+        self.ok &= self.key_status_failures.is_empty();
+    }
+}
+
+/// What a run needs to know of the seals.
+#[derive(Clone, Copy, Serialize)]
+pub struct Seals {
+    pub entry_status: Status,
+    structure_status: Status,
+}
+
+impl Seals {
+    pub fn has_sound_entry(self) -> bool {
+        self.entry_status == Status::Verified
+    }
+
+    pub fn fault(self) -> Option<&'static str> {
+        match (self.entry_status, self.structure_status) {
+            (Status::Verified, Status::Verified) => None,
+            (Status::Missing, _) => Some("its entry is not sealed"),
+            (Status::Verified, Status::Missing) => Some("the list of packages is not sealed"),
+            (Status::Verified, _) => Some("the list of packages has changed since it was sealed"),
+            _ => Some("its entry has changed since it was sealed"),
+        }
+    }
+}
+
+/// The SDK's writers take this lock too.
+fn lock_for_writing(path: &Path) -> Result<File> {
+    let lock = File::options().append(true).create(true).open(path.with_added_extension("lk"));
+    lock.and_then(|lock| lock.lock().map(|()| lock))
+        .context(Code::StateFailed, || format!("cannot write `{}`", path.display()))
 }
 
 impl Lockfile {
+    pub fn entries(&self) -> &[(String, Json)] {
+        self.0.get("packages").fields()
+    }
+
+    pub fn entry(&self, slug: &str) -> Option<&Json> {
+        self.0.get("packages").find(slug)
+    }
+
+    pub fn seals(&self, entry: &Json) -> Seals {
+        Seals { entry_status: integrity::entry_status(entry), structure_status: integrity::structure_status(&self.0) }
+    }
+
+    pub fn lacks(slug: &str) -> Error {
+        Error::new(Code::NotInstalled, format!("{slug} is not installed: `{}` doesn't list it", Self::path().display()))
+            .fix(format!("run `agentnode install {slug}`; `agentnode list` shows what is"))
+    }
+
+    /// Its real path, and the file if there is one.
+    pub fn for_change() -> Result<(PathBuf, Option<Self>)> {
+        let path = Path::new(".").join(Self::path());
+        let in_real_dir = || {
+            Ok::<_, std::io::Error>(path.with_file_name("").canonicalize()?.join(path.file_name().unwrap_or_default()))
+        };
+        let real = path.canonicalize().or_else(|_| in_real_dir());
+        let real =
+            real.context(Code::ConfigInvalid, || format!("cannot find the directory of `{}`", path.display()))?;
+        Self::read_sound(&real).map(|lockfile| (real, lockfile))
+    }
+
+    /// Writing a file seals it, which would hide an edit.
+    fn read_sound(path: &Path) -> Result<Option<Self>> {
+        let Some(lockfile) = Self::read(path)? else { return Ok(None) };
+        let unsound = lockfile.entries().iter().filter(|(_, entry)| integrity::entry_status(entry) != Status::Verified);
+        let unsound: Vec<_> = unsound.map(|(slug, _)| slug.clone()).collect();
+        if unsound.is_empty() && [Status::Verified, Status::Missing].contains(&integrity::structure_status(&lockfile.0))
+        {
+            return Ok(Some(lockfile));
+        }
+        Err(Error::new(Code::ConfigInvalid, format!("`{}` is not as it was sealed", path.display()))
+            .details(unsound)
+            .fix("review it; then restore it, or accept it with `agentnode lock seal --force`"))
+    }
+
+    /// Adds, replaces or removes an entry, and returns the one that was there.
+    pub fn put(path: &Path, slug: &str, mut entry: Option<Json>) -> Result<Option<Json>> {
+        let _lock = lock_for_writing(path)?;
+        let empty = || {
+            Json::object([
+                ("lockfile_version", VERSION.into()),
+                ("updated_at", Json::Null),
+                ("packages", Json::object([])),
+            ])
+        };
+        let content = Self::read_sound(path)?.map_or_else(empty, |lockfile| lockfile.0);
+        let mut packages = content.get("packages").clone();
+        let earlier = packages.find(slug).cloned();
+        entry.iter_mut().for_each(|entry| entry.set("_integrity", integrity::entry_seal(entry)));
+        if entry.as_ref().map(Json::canonical) == earlier.as_ref().map(Json::canonical) {
+            return Ok(earlier);
+        }
+        match entry {
+            Some(entry) => packages.set(slug, entry),
+            None => drop(packages.take(slug)),
+        }
+        Self::write(path, content, packages).map(|()| earlier)
+    }
+
+    fn write(path: &Path, mut content: Json, packages: Json) -> Result<()> {
+        content.set("packages", packages);
+        content.set("structure_digest", integrity::structure_seal(&content).unwrap_or(Json::Null));
+        content.set("updated_at", state::now().as_str().into());
+        let usual = std::os::unix::fs::PermissionsExt::from_mode(0o644);
+        let permissions = fs::metadata(path).map_or(usual, |file| file.permissions());
+        files::write_atomically(path, content.pretty().as_bytes())
+            .and_then(|()| fs::set_permissions(path, permissions))
+            .context(Code::StateFailed, || format!("cannot write `{}`", path.display()))
+    }
+
     pub fn path() -> PathBuf {
         state::variable("AGENTNODE_LOCKFILE").unwrap_or("agentnode.lock".into()).into()
     }
@@ -93,6 +220,8 @@ impl Lockfile {
             structure,
             signatures,
             signature_invalid,
+            key_status: None,
+            key_status_failures: Vec::new(),
         }
     }
 
@@ -100,11 +229,7 @@ impl Lockfile {
     /// sealed, or `None` if there is no lockfile.
     pub fn seal(state: &State, path: &Path, force: bool) -> Result<Option<Vec<String>>> {
         let Ok(path) = path.canonicalize() else { return Ok(None) };
-        let step = || format!("cannot write `{}`", path.display());
-        // The SDK's writers take this lock too.
-        let _lock = File::create(path.with_added_extension("lk"))
-            .and_then(|lock| lock.lock().map(|()| lock))
-            .context(Code::StateFailed, step)?;
+        let _lock = lock_for_writing(&path)?;
         let Some(lockfile) = Self::read(&path)? else { return Ok(None) };
         let report = lockfile.verify(false);
         let broken = [report.mismatch, report.invalid].concat();
@@ -120,20 +245,14 @@ impl Lockfile {
             return Ok(Some(Vec::new()));
         }
 
-        let (mut content, mut sealed) = (lockfile.0, Vec::new());
+        let (content, mut sealed) = (lockfile.0, Vec::new());
         let mut entries = content.get("packages").fields().to_vec();
         for (slug, entry) in entries.iter_mut().filter(|(_, entry)| force || entry.find("_integrity").is_none()) {
             entry.set("_integrity", integrity::entry_seal(entry));
             sealed.push(slug.clone());
         }
-        content.set("packages", Json::Object(entries));
-        content.set("structure_digest", integrity::structure_seal(&content).unwrap_or(Json::Null));
-        content.set("updated_at", state::now().as_str().into());
         audit::check_writable(state)?;
-        let permissions = fs::metadata(&path).context(Code::StateFailed, step)?.permissions();
-        files::write_atomically(&path, content.pretty().as_bytes())
-            .and_then(|()| fs::set_permissions(&path, permissions))
-            .context(Code::StateFailed, step)?;
+        Self::write(&path, content, Json::Object(entries))?;
 
         let (of_entry, of_all) = if force {
             ("entry force-resealed", "structure force-reseal")
@@ -141,10 +260,11 @@ impl Lockfile {
             ("entry sealed", "structure sealed")
         };
         for (slug, reason) in sealed.iter().map(|slug| (slug.as_str(), of_entry)).chain([("-", of_all)]) {
-            let subject = audit::Subject::Package { slug, source: "lock_integrity" };
+            let subject =
+                audit::Subject::Package { slug, tool: None, trust: None, source: "lock_integrity", run: None };
             audit::append(
                 state,
-                &audit::Record { event: "lock_seal", subject, allowed: true, reason: reason.into(), details: () },
+                &audit::Record { event: "lock_seal", subject, action: true.into(), reason: reason.into(), details: () },
             )?;
         }
         Ok(Some(sealed))

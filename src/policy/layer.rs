@@ -164,6 +164,7 @@ impl Layer {
             breakers: self.breakers,
             network: self.network.settle(preset_hosts),
             secrets: secrets.map(|(name, secret)| (name.0.0.clone(), secret.clone())).collect(),
+            packages: Default::default(),
         }
     }
 }

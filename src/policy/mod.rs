@@ -3,6 +3,7 @@
 mod agent;
 mod ceiling;
 mod file;
+pub mod gate;
 mod image;
 mod layer;
 mod limits;
@@ -56,6 +57,9 @@ pub struct Policy {
     pub breakers: Breakers,
     pub network: network::Network,
     pub secrets: BTreeMap<String, Secret>,
+    /// Those that it may call, each in a turn of its own.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub packages: BTreeSet<String>,
 }
 
 impl Policy {

@@ -33,6 +33,7 @@ pub struct Provider {
     pub base_url_env: String,
     #[serde(default)]
     also_url_env: Vec<String>,
+    pub default_model: String,
     port: u16,
     pub path: String,
     #[serde(default)]
@@ -47,6 +48,8 @@ pub struct ProviderSettings {
     base_url: Option<String>,
     api_key_env: Option<String>,
     requires_key: Option<bool>,
+    default_model: Option<String>,
+    model: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -76,6 +79,8 @@ impl Providers {
             let Some(provider) = all.iter_mut().find(|provider| provider.name == name) else { continue };
             settings.base_url.iter().for_each(|url| provider.base_url = url.trim().into());
             settings.api_key_env.iter().for_each(|variable| provider.key_env = variable.trim().into());
+            let model = settings.default_model.as_ref().or(settings.model.as_ref());
+            model.iter().for_each(|model| provider.default_model = model.trim().into());
             provider.key_optional = settings.requires_key.map_or(provider.key_optional, |required| !required);
         }
         Self(all)
@@ -106,6 +111,7 @@ impl Provider {
             token_env: Vec::new(),
             base_url_env: format!("{prefix}_BASE_URL"),
             also_url_env: Vec::new(),
+            default_model: String::new(),
             port,
             path: "/v1".into(),
             local: false,

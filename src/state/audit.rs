@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::{State, files, switched_on};
 use crate::error::{Code, Context, Result};
 use crate::policy::Name;
+use crate::policy::gate::{Trust, Verdict};
 
 const FILE: &str = "audit.jsonl";
 const ROTATE_ABOVE: u64 = 10 << 20;
@@ -22,14 +23,17 @@ pub enum Subject<'a> {
     /// `source` names the check that decided.
     Package {
         slug: &'a str,
+        tool: Option<&'a str>,
+        trust: Option<Trust>,
         source: &'a str,
+        run: Option<&'a str>,
     },
 }
 
 pub struct Record<'a, D> {
     pub event: &'static str,
     pub subject: Subject<'a>,
-    pub allowed: bool,
+    pub action: Verdict,
     pub reason: String,
     /// Further fields. Never a secret, a prompt, a reply or a command's arguments.
     pub details: D,
@@ -46,7 +50,7 @@ struct Line<'a, D> {
     reason: &'a str,
     trust: &'a str,
     env: String,
-    request_id: Option<&'a Name>,
+    request_id: Option<&'a str>,
     version: u32,
     #[serde(flatten)]
     details: &'a D,
@@ -60,26 +64,27 @@ pub fn check_writable(state: &State) -> Result<()> {
 
 pub fn append<D: Serialize>(state: &State, record: &Record<'_, D>) -> Result<()> {
     let _lock = state.lock("audit")?;
-    let (slug, source, request_id) = match record.subject {
-        Subject::Turn(turn) => ("", "agentnode", Some(turn)),
-        Subject::Package { slug, source } => (slug, source, None),
+    let (slug, tool_name, trust, source, request_id) = match record.subject {
+        Subject::Turn(turn) => ("", None, None, "agentnode", Some(turn.as_str())),
+        Subject::Package { slug, tool, trust, source, run } => (slug, tool, trust, source, run),
     };
     let line = Line {
         ts: super::now(),
         event: record.event,
         slug,
-        tool_name: None,
-        action: if record.allowed { "allow" } else { "deny" },
+        tool_name,
+        action: record.action.as_str(),
         source,
         reason: &record.reason,
-        trust: "unknown",
+        trust: trust.map_or("unknown", Trust::as_str),
         env: environment(),
         request_id,
         version: 1,
         details: &record.details,
     };
     let path = state.root().join(FILE);
-    write_line(&path, &line).context(Code::StateFailed, || format!("cannot write the audit log `{}`", path.display()))
+    write_line(&path, &line, &super::config::load(state).unwrap_or_default()["audit"])
+        .context(Code::StateFailed, || format!("cannot write the audit log `{}`", path.display()))
 }
 
 /// The last lines of the current file that match, oldest first. A line that was torn is skipped.
@@ -102,9 +107,13 @@ fn open(path: &Path) -> io::Result<File> {
     files::private_options().read(true).append(true).create(true).open(path)
 }
 
-fn write_line(path: &Path, line: &impl Serialize) -> io::Result<()> {
-    if fs::metadata(path).is_ok_and(|metadata| metadata.len() > ROTATE_ABOVE) {
-        rotate(path)?;
+fn write_line(path: &Path, line: &impl Serialize, settings: &Value) -> io::Result<()> {
+    let largest = settings["max_size_mb"]
+        .as_f64()
+        .filter(|size| *size > 0.0)
+        .map_or(ROTATE_ABOVE, |size| (size * 1_048_576.0) as u64);
+    if fs::metadata(path).is_ok_and(|metadata| metadata.len() > largest) {
+        rotate(path, settings["max_files"].as_u64().map_or(OLD_FILES_KEPT, |count| count.min(1000) as u32))?;
     }
     let mut file = open(path)?;
     let metadata = file.metadata()?;
@@ -122,9 +131,9 @@ fn write_line(path: &Path, line: &impl Serialize) -> io::Result<()> {
     file.write_all(&bytes)
 }
 
-fn rotate(path: &Path) -> io::Result<()> {
+fn rotate(path: &Path, kept: u32) -> io::Result<()> {
     let numbered = |number: u32| path.with_added_extension(number.to_string());
-    for number in (1..OLD_FILES_KEPT).rev().filter(|number| numbered(*number).exists()) {
+    for number in (1..kept).rev().filter(|number| numbered(*number).exists()) {
         fs::rename(numbered(number), numbered(number + 1))?;
     }
     fs::rename(path, numbered(1))
@@ -132,13 +141,9 @@ fn rotate(path: &Path) -> io::Result<()> {
 
 /// The SDK's summary of where a decision was made, such as `linux/user/no_ci/no_secrets`.
 fn environment() -> String {
-    const SECRET_PREFIXES: [&str; 8] =
-        ["AWS_", "OPENAI_", "STRIPE_", "GCP_", "AZURE_", "ANTHROPIC_", "DATABASE_URL", "SECRET"];
     let user = if rustix::process::geteuid().is_root() { "root" } else { "user" };
     let ci = if switched_on("CI") { "ci" } else { "no_ci" };
-    let has_secrets = std::env::vars_os()
-        .any(|(name, _)| SECRET_PREFIXES.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())));
-    format!("{}/{user}/{ci}/{}", std::env::consts::OS, if has_secrets { "secrets" } else { "no_secrets" })
+    format!("{}/{user}/{ci}/{}", std::env::consts::OS, if super::has_secrets() { "secrets" } else { "no_secrets" })
 }
 
 #[cfg(test)]
@@ -149,7 +154,7 @@ mod tests {
         let record = Record {
             event: "turn",
             subject: Subject::Turn(&Name::random()),
-            allowed: true,
+            action: Verdict::Allow,
             reason: "x".repeat(9000),
             details: (),
         };

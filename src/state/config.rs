@@ -6,8 +6,10 @@ use std::path::PathBuf;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{State, files};
+use super::{State, files, switched_on, variable};
 use crate::error::{Code, Error, Result};
+use crate::json::Json;
+use crate::policy::gate::Settings;
 use crate::policy::{Prices, ProviderSettings, Providers};
 use crate::text;
 
@@ -44,6 +46,7 @@ const PRICE_FIELDS: [&str; 5] = ["input", "output", "cache_read", "cache_write",
 pub struct Llm {
     pub providers: Providers,
     pub prices: Prices,
+    pub default_provider: String,
 }
 
 fn path(state: &State) -> PathBuf {
@@ -58,22 +61,41 @@ fn invalid(state: &State, cause: impl std::fmt::Display) -> Error {
 /// With the defaults filled in.
 pub fn load(state: &State) -> Result<Value> {
     let text = files::read_text(&path(state))?.unwrap_or("{}".into());
-    let mut config = Value::Object(serde_json::from_str(&text).map_err(|cause| invalid(state, cause))?);
-    if ![json!(null), json!("1"), json!(1)].contains(&config["version"]) {
+    let config = Json::parse(&text).map_err(|cause| invalid(state, cause))?.to_value();
+    if config.get("version").is_some_and(|version| ![json!(null), json!("1"), json!(1)].contains(version)) {
         return Err(invalid(state, "it is in a later format").fix("upgrade agentnode"));
     }
-    let defaults = CHOICES
-        .iter()
-        .map(|(key, default, _)| (*key, *default))
-        .chain([("version", "1"), (DEFAULT_PROVIDER, "openai")]);
-    for (key, default) in defaults {
-        let slot =
-            slot(&mut config, &split(key)).ok_or_else(|| invalid(state, format!("{key} is not inside an object")))?;
-        if slot.is_null() {
-            *slot = word(default);
+    with_defaults(config).map_err(|cause| invalid(state, cause))
+}
+
+pub fn with_defaults(mut config: Value) -> Result<Value, String> {
+    let defaults = CHOICES.iter().map(|(key, default, _)| (*key, *default));
+    for (key, default) in defaults.chain([("version", "1"), (DEFAULT_PROVIDER, "openai")]) {
+        let slot = slot(&mut config, &split(key)).ok_or_else(|| format!("{key} is not inside an object"))?;
+        if slot.is_null() || slot.is_string() {
+            *slot = word(&slot.as_str().unwrap_or(default).trim().to_lowercase());
         }
     }
     Ok(config)
+}
+
+/// A value that isn't understood refuses every package, rather than fall to a default.
+pub fn gate(state: &State) -> Result<Settings> {
+    let config = load(state)?;
+    for (key, _, words) in CHOICES {
+        let value = split(key).into_iter().fold(&config, |value, part| &value[part]);
+        // The SDK obeys this level in the file, and won't set it.
+        let is_lowest = key == "trust.minimum_trust_level" && value == "unverified";
+        if !is_lowest && words.iter().all(|known| word(known) != *value) {
+            return Err(invalid(state, format!("{key} must be one of: {}", words.join(", "))));
+        }
+    }
+    let mut settings: Settings = serde_path_to_error::deserialize(config).map_err(|cause| invalid(state, cause))?;
+    (settings.strict, settings.has_secrets) = (switched_on("AGENTNODE_GUARD_STRICT"), super::has_secrets());
+    if variable("AGENTNODE_AGENT_SANDBOX").is_some() {
+        settings.agent_sandbox.enabled = switched_on("AGENTNODE_AGENT_SANDBOX");
+    }
+    Ok(settings)
 }
 
 pub fn llm(state: &State) -> Result<Llm> {
@@ -86,9 +108,10 @@ fn parse_llm(config: &Value) -> Result<Llm, String> {
     let prices = Option::<Prices>::deserialize(&config["llm"]["prices"])
         .map_err(|cause| format!("llm.prices: {cause}"))?
         .unwrap_or_default();
+    let default_provider = config["llm"]["default_provider"].as_str().unwrap_or_default().into();
     match prices.0.iter().find(|(_, price)| !price.is_valid()) {
         Some((model, _)) => Err(format!("a price of {model} is negative")),
-        None => Ok(Llm { providers: Providers::with(&providers), prices }),
+        None => Ok(Llm { providers: Providers::with(&providers), prices, default_provider }),
     }
 }
 
@@ -110,8 +133,7 @@ fn word(text: &str) -> Value {
 }
 
 pub fn set(state: &State, key: &str, typed: &str) -> Result<()> {
-    let _lock = state.lock("config")?;
-    let (mut config, parts, typed) = (load(state)?, split(key), typed.trim());
+    let (parts, typed) = (split(key), typed.trim());
     let refuse = |cause: String, fix: String| Error::new(Code::ConfigInvalid, cause).fix(fix);
     let one_of = |words: &[&str]| match typed.to_lowercase() {
         lower if words.contains(&lower.as_str()) => Ok(word(&lower)),
@@ -126,6 +148,7 @@ pub fn set(state: &State, key: &str, typed: &str) -> Result<()> {
         }
         (_, ["llm", "providers", _, "requires_key"]) => one_of(BOOLEAN)?,
         (_, ["llm", "providers", _, field]) if PROVIDER_FIELDS.contains(field) => typed.into(),
+        (_, ["registry", "url" | "public_key"]) => typed.into(),
         (_, ["llm", "prices", ..]) => {
             serde_json::from_str(typed).map_err(|_| refuse(format!("`{typed}` is not a price"), price_fix()))?
         }
@@ -134,12 +157,28 @@ pub fn set(state: &State, key: &str, typed: &str) -> Result<()> {
                 DEFAULT_PROVIDER,
                 "llm.providers.NAME.base_url",
                 "llm.prices.MODEL",
+                "registry.url",
+                "registry.public_key",
             ]);
             return Err(refuse(format!("`{key}` is not a key that can be set"), text::suggest(key, known)));
         }
     };
-    *slot(&mut config, &parts).ok_or_else(|| invalid(state, format!("{key} is not inside an object")))? = value;
-    parse_llm(&config).map_err(|cause| refuse(cause, price_fix()))?;
+    put(state, &parts, value)
+        .map_err(|error| if key.starts_with("llm.prices") { error.fix(price_fix()) } else { error })
+}
+
+/// A null removes the key.
+pub fn put(state: &State, parts: &[&str], value: Value) -> Result<()> {
+    let _lock = state.lock("config")?;
+    let mut config = load(state)?;
+    let (last, above) = parts.split_last().unwrap_or((&"", &[]));
+    let misplaced = || invalid(state, format!("{} is not inside an object", parts.join(".")));
+    let is_removal = value.is_null();
+    *slot(&mut config, parts).ok_or_else(misplaced)? = value;
+    if let Some(table) = slot(&mut config, above).and_then(Value::as_object_mut).filter(|_| is_removal) {
+        table.shift_remove(*last);
+    }
+    parse_llm(&config).map_err(|cause| Error::new(Code::ConfigInvalid, cause))?;
     config["updated_at"] = super::now().into();
     if config["created_at"].is_null() {
         config["created_at"] = config["updated_at"].clone();

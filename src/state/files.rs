@@ -7,6 +7,7 @@ use std::path::Path;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
 use crate::error::{Code, Context, Error, Result};
@@ -99,4 +100,23 @@ pub fn parse_versioned<T: DeserializeOwned>(json: &str, path: &Path, version: u3
 pub fn names_in(dir: &Path) -> Vec<crate::policy::Name> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     entries.filter_map(|entry| crate::policy::Name::parse(entry.file_name().to_str()?).ok()).collect()
+}
+
+/// Copies `from` to `to`, and returns the number of bytes and their SHA-256.
+pub fn copy_hashing(from: &mut dyn Read, to: &mut dyn Write) -> io::Result<(u64, String)> {
+    let (mut hash, mut size, mut buffer) = (Sha256::new(), 0, [0; 32 << 10]);
+    loop {
+        match from.read(&mut buffer)? {
+            0 => return Ok((size, hex::encode(hash.finalize()))),
+            count => {
+                hash.update(&buffer[..count]);
+                to.write_all(&buffer[..count])?;
+                size += count as u64;
+            }
+        }
+    }
+}
+
+pub fn sha256_of(content: &mut impl Read) -> io::Result<String> {
+    copy_hashing(content, &mut io::sink()).map(|(_, sha256)| sha256)
 }

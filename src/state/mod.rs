@@ -8,6 +8,8 @@ pub mod lease;
 pub mod ledger;
 pub mod pins;
 pub mod policies;
+pub mod runs;
+pub mod trees;
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -32,6 +34,14 @@ pub fn variable(name: &str) -> Option<String> {
 /// A variable that is set to anything but a spelling of "no".
 pub fn switched_on(name: &str) -> bool {
     variable(name).is_some_and(|value| !["0", "false", "no", "off"].contains(&value.to_lowercase().as_str()))
+}
+
+/// Whether the host's variables look as if they hold secrets, as the Python SDK judges that.
+pub fn has_secrets() -> bool {
+    const PREFIXES: [&str; 8] =
+        ["AWS_", "OPENAI_", "STRIPE_", "GCP_", "AZURE_", "ANTHROPIC_", "DATABASE_URL", "SECRET"];
+    std::env::vars_os()
+        .any(|(name, _)| PREFIXES.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())))
 }
 
 /// The time, as the Python SDK writes it.
@@ -90,6 +100,14 @@ impl State {
 
     pub fn receipt_path(&self, turn: &Name) -> PathBuf {
         self.root.join("receipts").join(format!("{turn}.json"))
+    }
+
+    /// As `lock`, for one that is held while the engine works.
+    pub async fn wait_for_lock(&self, name: &str) -> Result<fs::File> {
+        let (state, name) = (self.clone(), name.to_owned());
+        tokio::task::spawn_blocking(move || state.lock(&name))
+            .await
+            .context(Code::StateFailed, || "cannot lock the state directory")?
     }
 
     /// Waits for a lock that other runs respect. It is held until the file is dropped.

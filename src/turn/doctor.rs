@@ -22,10 +22,10 @@ pub struct Check {
 }
 
 #[derive(Default)]
-struct Checks(Vec<Check>);
+pub(super) struct Checks(pub Vec<Check>);
 
 impl Checks {
-    fn add<T>(&mut self, check: &'static str, result: Result<T>, detail: impl FnOnce(&T) -> String) -> Option<T> {
+    pub fn add<T>(&mut self, check: &'static str, result: Result<T>, detail: impl FnOnce(&T) -> String) -> Option<T> {
         self.0.push(match &result {
             Ok(value) => Check { check, ok: Some(true), detail: detail(value), fix: None },
             Err(error) => Check { check, ok: Some(false), detail: error.message.clone(), fix: error.fix.clone() },
@@ -34,7 +34,7 @@ impl Checks {
     }
 
     /// `None` if anything failed. A check that depends on a failed one is left out.
-    async fn engine_and_image(&mut self, state: &State, image: &ImageChoice) -> Option<()> {
+    pub async fn engine_and_image(&mut self, state: &State, image: &ImageChoice) -> Option<()> {
         let endpoint = Endpoint::resolve().and_then(|endpoint| endpoint.check_present().map(|()| endpoint));
         let endpoint = self.add("runtime", endpoint, |endpoint| format!("Docker at {}", endpoint.url()))?;
         self.add("permission", endpoint.check_permission(), |()| "this user may use it".into())?;

@@ -167,7 +167,7 @@ async fn try_agent(state: &State, image: &Pin, agent: &Agent) -> Result<String> 
 pub(super) async fn run_for_output(state: &State, mut grants: Grants, argv: &[&str]) -> Result<(u8, String)> {
     grants.policy.limits.timeout_ms = Some(60_000);
     let mut file = tempfile::tempfile_in(state.root()).context(Code::StateFailed, || "cannot make a temporary file")?;
-    let request = Request { grants, prompt: None, words: argv.iter().map(Into::into).collect(), apply: false };
+    let request = Request { grants, words: argv.iter().map(Into::into).collect(), ..Request::default() };
     let report =
         super::run(state, Recording::default(), Ok(request), Io::detached(Output::to(&file), Output::to(&file))).await;
     let mut output = Vec::new();

@@ -4,6 +4,7 @@ mod blocking;
 pub mod doctor;
 pub mod grants;
 pub mod images;
+pub mod packages;
 mod plan;
 mod receipt;
 mod screen;
@@ -14,19 +15,20 @@ pub mod sweep;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use futures::future::OptionFuture;
 use tokio::sync::mpsc;
 
-use crate::engine::{Container, Engine, Launch};
+use crate::engine::{Container, Engine, Image, Launch};
 use crate::error::{Code, Context, Error, Result};
-use crate::policy::Name;
+use crate::policy::{Limits, Name};
 use crate::state::lease::Lease;
 use crate::state::{State, audit, files};
 use crate::wire::link::Link;
 use crate::workspace::{self, Gathered, Pending, Snapshot};
 use plan::Plan;
-pub use plan::Request;
+pub use plan::{Extras, Request};
 pub use receipt::{Kind, Limit, Receipt, record_review};
-pub use stdio::{Io, Output, terminal_size};
+pub use stdio::{Handover, Io, Output, terminal_size};
 use supervise::Session;
 
 /// The exit status for a refusal, or a failure of agentnode or the engine.
@@ -40,6 +42,7 @@ const OUTPUT_SETTLES_WITHIN: Duration = Duration::from_millis(250);
 pub enum Control {
     Signal(Signal),
     Resize((u16, u16)),
+    Kill,
 }
 
 /// With Linux's numbers, whatever the host's are.
@@ -54,16 +57,32 @@ pub enum Signal {
 }
 
 /// How the turn is recorded. This is settled first, so that even a refusal gets its receipt.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Recording {
     pub id: Option<String>,
     pub receipt_copy: Option<PathBuf>,
+    /// The turn that called for this one.
+    pub parent: Option<Name>,
+}
+
+impl Recording {
+    /// For a caller that uses the id before the turn does.
+    pub fn check(&self, state: &State) -> Result<()> {
+        let id = self.id.as_deref().map(Name::parse).transpose()?;
+        id.filter(|id| state.receipt_path(id).exists()).map_or(Ok(()), |id| Err(name_taken(&id)))?;
+        self.receipt_copy.as_deref().map_or(Ok(()), receipt::check_copy_path)
+    }
+}
+
+fn name_taken(id: &Name) -> Error {
+    Error::usage(format!("there is already a turn named `{id}`"), "choose another `--id`, or leave it out")
 }
 
 pub struct Report {
     pub receipt: Receipt,
     pub errors: Vec<Error>,
     pub secrets_kept_out: Vec<String>,
+    pub notices: Vec<String>,
     pub gathered: Gathered,
     interrupted_by: Option<Signal>,
 }
@@ -94,11 +113,12 @@ impl Report {
 pub async fn run(state: &State, recording: Recording, request: Result<Request>, io: Io) -> Report {
     let started = Instant::now();
     sweep::abandoned_turns(state).await;
-    let receipt = Receipt::begin(request.as_ref().ok().map(|request| &request.grants.policy));
+    let receipt = Receipt::begin(request.as_ref().ok().map(|request| &request.grants.policy), recording.parent);
     let mut report = Report {
         receipt,
         errors: Vec::new(),
         secrets_kept_out: Vec::new(),
+        notices: Vec::new(),
         gathered: Gathered::default(),
         interrupted_by: None,
     };
@@ -147,10 +167,7 @@ fn claim(state: &State, receipt: &mut Receipt, id: Name) -> Result<Lease> {
         Some(lease) if !state.receipt_path(&receipt.id).exists() => Ok(lease),
         taken => {
             taken.into_iter().for_each(Lease::release);
-            Err(Error::usage(
-                format!("there is already a turn named `{}`", receipt.id),
-                "choose another `--id`, or leave it out",
-            ))
+            Err(name_taken(&receipt.id))
         }
     }
 }
@@ -161,6 +178,7 @@ async fn next_stop(controls: &mut mpsc::Receiver<Control>) -> Signal {
         match controls.recv().await {
             Some(Control::Signal(Signal::User1 | Signal::User2) | Control::Resize(_)) => {}
             Some(Control::Signal(signal)) => return signal,
+            Some(Control::Kill) => return Signal::Terminate,
             None => std::future::pending().await,
         }
     }
@@ -208,6 +226,10 @@ impl Turn<'_> {
                 if !self.plan.policy.read_only {
                     self.collect_changes(&mut session).await;
                 }
+                if ended.status == 0 && !self.plan.extras.collections.is_empty() {
+                    let collected = session.collect(self.plan).await;
+                    self.report.note(collected);
+                }
             }
             pumps
         };
@@ -244,13 +266,43 @@ impl Turn<'_> {
         receipt.grant(&policy);
 
         self.cleaned_up = false;
-        let launch =
-            Launch { lease: self.lease, image: &image, limits: &policy.limits, architecture: &info.architecture };
-        let (container, snapshot) = tokio::join!(engine.launch(&launch), self.snapshot());
-        let (Container { id, incoming, outgoing }, snapshot) = (container?, snapshot?);
+        let (started, snapshot) =
+            tokio::join!(self.start(engine, &image, &policy.limits, &info.architecture), self.snapshot());
+        let ((id, mut session, was_refilled), snapshot) = (started?, snapshot?);
+        self.report.notices.extend(
+            was_refilled.then(|| "the package's volume was gone or had changed, so it was filled again".into()),
+        );
         self.report.secrets_kept_out =
             snapshot.iter().flat_map(|it| &it.secrets_kept_out).map(ToString::to_string).collect();
-        Ok((id, Session::open(Link::open(incoming, outgoing), snapshot, plan).await?))
+        session.copy_in(snapshot, plan).await.map(|()| (id, session))
+    }
+
+    /// A volume that no longer holds the turn's tree is filled again, once. The flag tells of that.
+    async fn start(
+        &self,
+        engine: &Engine,
+        image: &Image,
+        limits: &Limits,
+        architecture: &str,
+    ) -> Result<(String, Session, bool)> {
+        let (tree, mut spoiled) = (self.plan.extras.tree.as_ref(), None);
+        loop {
+            let mut copy =
+                OptionFuture::from(tree.map(|tree| engine.copy_of(tree, spoiled.as_ref(), self.lease, image)))
+                    .await
+                    .transpose()?;
+            let launch = Launch { lease: self.lease, image, limits, architecture, tree: tree.zip(copy.as_ref()) };
+            let Container { id, incoming, outgoing } = engine.launch(&launch).await?;
+            let (session, saw) = Session::greet(Link::open(incoming, outgoing), tree.is_some()).await?;
+            if tree.zip(copy.as_mut()).map_or(Ok(true), |(tree, copy)| engine.is_intact(tree, copy, saw))? {
+                return Ok((id, session, spoiled.is_some()));
+            }
+            session.close().await;
+            engine.remove_container(&id).await?;
+            if std::mem::replace(&mut spoiled, copy).is_some() {
+                return Err(Error::new(Code::EngineFailed, "the engine's volume doesn't hold what was put there"));
+            }
+        }
     }
 
     async fn snapshot(&self) -> Result<Option<Snapshot>> {

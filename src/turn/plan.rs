@@ -2,15 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::sync::Arc;
 
 use super::grants::Grants;
-use crate::broker::{Broker, Governor, Upstream};
+use crate::broker::{Broker, Governor, Purse, Upstream};
 use crate::egress::Egress;
 use crate::error::{Error, Result};
 use crate::policy::{Dialect, ImageChoice, Name, Policy, Provider, Providers};
+use crate::state::trees::Tree;
 use crate::state::{State, config, variable};
 use crate::wire::message::{HOME, WORKSPACE};
+use crate::workspace::bundle::Collection;
 
 /// All that a turn gets from the host's variables unasked.
 const INHERITED: [&str; 3] = ["TERM", "LANG", "LC_ALL"];
@@ -18,6 +21,7 @@ const GIT_IDENTITY: &str = "[user]\n\tname = agentnode\n\temail = agentnode@loca
 /// A shorter key, such as a local server's `x`, turns up in harmless values.
 const SHORTEST_RECOGNISED_KEY: usize = 8;
 
+#[derive(Default)]
 pub struct Request {
     pub grants: Grants,
     /// Only for an agent.
@@ -25,6 +29,21 @@ pub struct Request {
     /// The command; or, for an agent, more arguments.
     pub words: Vec<OsString>,
     pub apply: bool,
+    pub extras: Extras,
+}
+
+/// What our own kinds of turn need besides their grants.
+#[derive(Default)]
+pub struct Extras {
+    pub env: Vec<(String, String)>,
+    pub home_files: Vec<(String, Vec<u8>)>,
+    pub tree: Option<Tree>,
+    /// Bundles, each with the directory that it goes into.
+    pub deliveries: Vec<(File, String)>,
+    pub collections: Vec<Collection>,
+    /// The host calls the model for the command, which can't reach the broker itself.
+    pub brokers_stay_on_host: bool,
+    pub purse: Purse,
 }
 
 pub struct Plan {
@@ -37,24 +56,33 @@ pub struct Plan {
     pub governor: Arc<Governor>,
     pub egress: Arc<Egress>,
     pub apply: bool,
+    pub extras: Arc<Extras>,
 }
 
 impl Plan {
     pub fn new(state: &State, turn: &Name, request: Request) -> Result<Self> {
-        let Request { grants: Grants { policy, agent, mut env_values, for_presets, .. }, prompt, words, apply } =
-            request;
+        let Request {
+            grants: Grants { policy, agent, mut env_values, for_presets, .. },
+            prompt,
+            words,
+            apply,
+            mut extras,
+        } = request;
         let mut env = BTreeMap::new();
         let fixed = [("HOME", HOME), ("USER", "agent"), ("LOGNAME", "agent"), ("PWD", WORKSPACE)];
         env.extend(fixed.map(|(name, value)| (name.to_owned(), OsString::from(value))));
         env.extend(INHERITED.iter().filter_map(|name| Some((name.to_string(), variable(name)?.into()))));
         let mut home_files = vec![(".gitconfig".to_owned(), GIT_IDENTITY.into())];
 
+        home_files.append(&mut extras.home_files);
+        env.extend(extras.env.drain(..).map(|(name, value)| (name, value.into())));
+
         let (egress, for_egress) = Egress::new(state, &policy)?;
         for surroundings in [for_presets, for_egress] {
             env.extend(surroundings.env.into_iter().map(|(name, value)| (name, value.into())));
             home_files.extend(surroundings.home_files);
         }
-        let config::Llm { providers, prices } = config::llm(state)?;
+        let config::Llm { providers, prices, .. } = config::llm(state)?;
         let granted = policy.providers.iter().map(|name| providers.named(name)).collect::<Result<Vec<_>>>()?;
         // Without OpenAI itself, its SDKs and agents are pointed at a provider that speaks its API.
         let (openai, speaks_openai) =
@@ -84,11 +112,12 @@ impl Plan {
             }
             env.insert(name.clone(), value);
         }
-        let governor = Governor::new(state, turn, &policy, prices)?;
+        let governor = Governor::new(state, turn, &policy, prices, extras.purse.clone())?;
         let brokers = granted
             .iter()
             .map(|provider| Ok(Broker::new(Upstream::load(state, provider)?, &governor)))
             .collect::<Result<_>>()?;
+        let granted = if extras.brokers_stay_on_host { Vec::new() } else { granted };
         let placeholders = granted.iter().flat_map(|provider| provider.placeholders(provider));
         for (name, value) in placeholders
             .chain(openai.placeholders(for_openai).into_iter().filter(|_| granted.iter().any(speaks_openai)))
@@ -102,7 +131,12 @@ impl Plan {
             env.insert(name, value.into());
         }
         let image = super::images::or_default(policy.image.as_ref())?;
-        Ok(Self { policy, image, argv, env, home_files, brokers, governor, egress, apply })
+        Ok(Self { policy, image, argv, env, home_files, brokers, governor, egress, apply, extras: Arc::new(extras) })
+    }
+
+    /// Those that the guest listens for.
+    pub fn served_brokers(&self) -> impl Iterator<Item = &Arc<Broker>> {
+        self.brokers.iter().filter(|_| !self.extras.brokers_stay_on_host)
     }
 }
 

@@ -11,6 +11,7 @@ use crate::egress::Record;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Name, Pin, Policy};
 use crate::state::{State, audit, files};
+use crate::text::size;
 use crate::workspace::{Counts, Pending};
 
 #[derive(Clone, Debug, Serialize)]
@@ -95,11 +96,11 @@ impl Outcome {
 }
 
 impl Receipt {
-    pub(super) fn begin(policy: Option<&Policy>) -> Self {
+    pub(super) fn begin(policy: Option<&Policy>, parent_id: Option<Name>) -> Self {
         let mut receipt = Self {
             version: 1,
             id: Name::random(),
-            parent_id: None,
+            parent_id,
             started_at: jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S.%3fZ").to_string(),
             duration_ms: None,
             engine: None,
@@ -125,6 +126,25 @@ impl Receipt {
         let kind = if ended.limit.is_some() { Kind::Limit } else { Kind::Exited };
         self.outcome = Outcome { kind, exit_code: Some(ended.status), limit: ended.limit, code: None };
         self.resources = ended.resources.clone();
+    }
+
+    /// How the command ended, in words.
+    pub fn ending(&self) -> String {
+        let limits = self.grants.as_ref().map(|policy| policy.limits).unwrap_or_default();
+        let stopped_by = self.model.stopped_by.as_deref().unwrap_or_default();
+        match self.outcome.limit {
+            None => format!("exited {}", self.outcome.exit_code.unwrap_or_default()),
+            Some(Limit::Time) => {
+                format!(
+                    "reached its time limit (`--timeout`, {} s)",
+                    limits.timeout_ms.unwrap_or_default() as f64 / 1000.0
+                )
+            }
+            Some(Limit::Memory) => format!("reached its memory limit (`--memory`, {})", size(limits.memory_bytes)),
+            Some(Limit::Budget) => format!("reached its budget limit ({stopped_by})"),
+            Some(Limit::Breaker) => format!("was ended by a breaker ({stopped_by})"),
+            Some(Limit::Disk) => format!("reached its disk limit (`--disk`, {})", size(limits.disk_bytes)),
+        }
     }
 
     /// The receipt that the next command files for this turn, should its runner be killed.
@@ -169,7 +189,7 @@ pub(super) fn file(state: &State, turn: &Name, receipt: &Value) -> Result<()> {
         &audit::Record {
             event: "turn",
             subject: audit::Subject::Turn(turn),
-            allowed: outcome["kind"] != "refused",
+            action: (outcome["kind"] != "refused").into(),
             reason: words.collect::<Vec<_>>().join(": "),
             details: fields
                 .into_iter()
@@ -181,16 +201,14 @@ pub(super) fn file(state: &State, turn: &Name, receipt: &Value) -> Result<()> {
 
 /// Records a later `apply` or `discard`. The receipt stays as it was when the turn ended.
 pub fn record_review(state: &State, event: &'static str, pending: &Pending, result: &Result<()>) -> Result<()> {
-    let reason = result
-        .as_ref()
-        .map_or_else(|error| json!(error.code).as_str().unwrap_or_default().to_owned(), |()| "done".into());
+    let reason = result.as_ref().map_or_else(|error| error.code.name(), |()| "done".into());
     let details = json!({"changes": pending.counts()});
     audit::append(
         state,
         &audit::Record {
             event,
             subject: audit::Subject::Turn(&pending.turn),
-            allowed: result.is_ok(),
+            action: result.is_ok().into(),
             reason,
             details,
         },

@@ -24,8 +24,16 @@ pub struct Io {
     /// Gives the command a terminal of this size, and puts `stdin` into raw mode.
     pub terminal: Option<(u16, u16)>,
     pub controls: Option<mpsc::Receiver<Control>>,
+    /// Takes the command's streams in place of the three above, once it has started.
+    pub handover: Option<oneshot::Sender<Handover>>,
 }
 
+pub struct Handover {
+    pub streams: [Stream; 3],
+    pub brokers: Vec<std::sync::Arc<crate::broker::Broker>>,
+}
+
+#[derive(Default)]
 pub struct Output {
     /// `None` discards it.
     file: Option<File>,
@@ -42,7 +50,11 @@ impl Output {
 impl Io {
     /// No input and no signals.
     pub fn detached(stdout: Output, stderr: Output) -> Self {
-        Self { stdin: None, stdout, stderr, terminal: None, controls: None }
+        Self { stdin: None, stdout, stderr, terminal: None, controls: None, handover: None }
+    }
+
+    pub fn none() -> Self {
+        Self::detached(Output::default(), Output::default())
     }
 
     pub(super) fn take_controls(&mut self) -> mpsc::Receiver<Control> {
@@ -56,6 +68,7 @@ pub fn terminal_size(terminal: impl AsFd) -> (u16, u16) {
     size.map_or((24, 80), |size| (size.ws_row, size.ws_col))
 }
 
+#[derive(Default)]
 pub struct Pumps {
     outputs: Vec<oneshot::Receiver<io::Result<()>>>,
     _raw_mode: Option<RawMode>,

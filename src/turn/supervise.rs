@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout};
 use super::blocking::{self, BlockingStream};
 use super::plan::Plan;
 use super::receipt::{Limit, Resources};
-use super::stdio::{Io, Pumps};
+use super::stdio::{Handover, Io, Pumps};
 use super::{Control, Signal, sweep};
 use crate::broker::Stop;
 use crate::error::{Code, Context, Error, Result};
@@ -36,7 +36,8 @@ const KILLED: u8 = 128 + 9;
 pub struct Session {
     link: Link,
     stdio: Option<[Stream; 3]>,
-    files: Option<(Stream, Snapshot)>,
+    files: Option<Stream>,
+    snapshot: Option<Snapshot>,
 }
 
 pub struct Ended {
@@ -54,34 +55,43 @@ fn guest_failed(cause: impl std::fmt::Display) -> Error {
 }
 
 impl Session {
-    /// Greets the guest, checks what it found, and copies the files in.
-    pub async fn open(
-        (link, streams): (Link, FixedStreams),
-        mut snapshot: Option<Snapshot>,
-        plan: &Plan,
-    ) -> Result<Self> {
+    /// Greets the guest, and checks that it has no network. Also returns what it saw of the tree.
+    pub async fn greet((link, streams): (Link, FixedStreams), has_tree: bool) -> Result<(Self, Option<(u64, u64)>)> {
         let FixedStreams { stdin, stdout, stderr, files } = streams;
-        let mut session = Self { link, stdio: Some([stdin, stdout, stderr]), files: None };
-        match session.ask(&HostMessage::Hello).await? {
-            GuestMessage::Ready { interfaces } if interfaces.is_empty() => {}
-            GuestMessage::Ready { interfaces } => {
+        let mut session = Self { link, stdio: Some([stdin, stdout, stderr]), files: Some(files), snapshot: None };
+        match session.ask(&HostMessage::Hello { has_tree }).await? {
+            GuestMessage::Ready { interfaces, tree } if interfaces.is_empty() => Ok((session, tree)),
+            GuestMessage::Ready { interfaces, .. } => {
                 let cause =
                     format!("the container has a network ({}), although none was asked for", interfaces.join(", "));
-                return Err(
-                    Error::new(Code::HardeningDropped, cause).fix("use an engine that honours `--network none`")
-                );
+                Err(Error::new(Code::HardeningDropped, cause).fix("use an engine that honours `--network none`"))
             }
-            _ => return Err(guest_failed("it spoke out of turn")),
+            _ => Err(guest_failed("it spoke out of turn")),
         }
-        let (mut guest, home_files) = (BlockingStream::new(files), plan.home_files.clone());
-        session.files = blocking::run(move || {
-            workspace::send(snapshot.as_mut(), &home_files, &mut guest)
-                .context(Code::WorkspaceFailed, || "cannot copy the files in")?;
-            Ok(snapshot.map(|snapshot| (guest.stream, snapshot)))
-        })
-        .await?;
+    }
+
+    pub async fn copy_in(&mut self, mut snapshot: Option<Snapshot>, plan: &Plan) -> Result<()> {
+        let (home_files, extras) = (plan.home_files.clone(), Arc::clone(&plan.extras));
+        let send = move |guest: &mut _| {
+            workspace::send(snapshot.as_mut(), &extras.deliveries, &home_files, guest).map(|()| snapshot)
+        };
+        self.snapshot = self.with_files("cannot copy the files in", send).await?;
         tracing::debug!("files copied in");
-        Ok(session)
+        Ok(())
+    }
+
+    /// After an error the stream is out of step, and is not used again.
+    async fn with_files<T: Send + 'static>(
+        &mut self,
+        step: &'static str,
+        work: impl FnOnce(&mut BlockingStream) -> std::io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let mut guest = BlockingStream::new(self.files.take().ok_or_else(|| guest_failed(step))?);
+        let working =
+            blocking::run(move || Ok((work(&mut guest).context(Code::WorkspaceFailed, || step)?, guest.stream)));
+        let (done, stream) = self.ignoring_events(working).await?;
+        self.files = Some(stream);
+        Ok(done)
     }
 
     async fn ask(&mut self, question: &HostMessage) -> Result<GuestMessage> {
@@ -97,13 +107,13 @@ impl Session {
     pub async fn run(
         &mut self,
         plan: &Plan,
-        io: Io,
+        mut io: Io,
         controls: &mut mpsc::Receiver<Control>,
     ) -> (Option<Pumps>, Result<Ended>) {
         let start = HostMessage::Start {
             argv: plan.argv.iter().cloned().map(OsString::into_vec).collect(),
             env: plan.env.iter().map(|(name, value)| (name.clone().into_bytes(), value.clone().into_vec())).collect(),
-            listen: plan.brokers.iter().map(|broker| broker.address()).chain(plan.egress.local_listeners()).collect(),
+            listen: plan.served_brokers().map(|broker| broker.address()).chain(plan.egress.local_listeners()).collect(),
             terminal: io.terminal,
             stderr_on_terminal: io.stderr.is_terminal,
             disk_limit: plan.policy.limits.disk_bytes,
@@ -111,7 +121,13 @@ impl Session {
         match (self.ask(&start).await, self.stdio.take()) {
             (Ok(GuestMessage::Started), Some(streams)) => {
                 tracing::debug!("command started");
-                let pumps = Pumps::start(io, streams);
+                let pumps = match io.handover.take() {
+                    Some(handover) => {
+                        let _ = handover.send(Handover { streams, brokers: plan.brokers.clone() });
+                        Pumps::default()
+                    }
+                    None => Pumps::start(io, streams),
+                };
                 (Some(pumps), self.watch(plan, controls).await)
             }
             (Ok(GuestMessage::NotStarted { found, reason }), _) => (None, Ok(not_started(plan, found, &reason))),
@@ -128,7 +144,7 @@ impl Session {
             tokio::select! {
                 event = self.link.next() => match event.map_err(guest_failed)? {
                     Event::Connection(address, stream) => {
-                        match plan.brokers.iter().find(|broker| broker.address() == address) {
+                        match plan.served_brokers().find(|broker| broker.address() == address) {
                             Some(broker) => connections.spawn(Arc::clone(broker).serve(stream)),
                             None => connections.spawn(Arc::clone(&plan.egress).serve(address, stream)),
                         };
@@ -184,14 +200,20 @@ impl Session {
     }
 
     pub async fn gather(&mut self, state: &State, turn: &Name, disk_limit: u64) -> Result<Gathered> {
-        let Some((stream, mut snapshot)) = self.files.take() else { return Ok(Gathered::default()) };
-        let (guest, scratch) = (BlockingStream::new(stream), sweep::scratch_dir(state, turn)?);
-        let (state, turn) = (state.clone(), turn.clone());
-        self.ignoring_events(blocking::run(move || {
+        let Some(mut snapshot) = self.snapshot.take() else { return Ok(Gathered::default()) };
+        let (state, turn, scratch) = (state.clone(), turn.clone(), sweep::scratch_dir(state, turn)?);
+        let gather = move |guest: &mut _| {
             workspace::gather(&mut snapshot, guest, disk_limit.min(MAX_CHANGES), (&state, &turn, &scratch))
-                .context(Code::WorkspaceFailed, || "cannot gather the changes")
-        }))
-        .await
+        };
+        self.with_files("cannot gather the changes", gather).await
+    }
+
+    pub async fn collect(&mut self, plan: &Plan) -> Result<()> {
+        let extras = Arc::clone(&plan.extras);
+        let collect = move |guest: &mut BlockingStream| {
+            extras.collections.iter().try_for_each(|it| workspace::bundle::collect(it, &mut *guest))
+        };
+        self.with_files("cannot copy the results out", collect).await
     }
 
     pub async fn close(self) {
@@ -237,6 +259,7 @@ impl Ending {
     fn obey(&mut self, link: &Link, control: Control) {
         match control {
             Control::Resize(size) => link.send(&HostMessage::Resize { size }),
+            Control::Kill => self.kill(link, None),
             Control::Signal(Signal::Interrupt) if self.interrupted => self.kill(link, None),
             Control::Signal(signal) => {
                 self.interrupted |= signal == Signal::Interrupt;

@@ -25,6 +25,8 @@ wire_enum! {
         3 List,
         /// Answered by a `Content` for each path.
         4 Fetch { paths: Vec<Vec<u8>> },
+        /// Answered by an `Entry` and its content for each file beneath `path`, then `Done`.
+        5 Export { path: Vec<u8> },
     }
 }
 

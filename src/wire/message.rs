@@ -7,12 +7,14 @@ use super::codec::wire_enum;
 /// The command's working directory.
 pub const WORKSPACE: &str = "/workspace";
 pub const HOME: &str = "/home/agent";
+/// Where a built package is mounted, read-only.
+pub const TREE: &str = "/pack";
 /// The directories that the command may write to, each on a disk-backed volume of its own.
 pub const WRITABLE: [&str; 4] = [WORKSPACE, HOME, "/tmp", "/var/tmp"];
 
 wire_enum! {
     HostMessage {
-        0 Hello,
+        0 Hello { has_tree: bool },
         1 Heartbeat,
         /// Connections to `listen` arrive as streams. `terminal` is in rows and columns.
         2 Start {
@@ -35,8 +37,9 @@ wire_enum! {
 
 wire_enum! {
     GuestMessage {
-        /// `interfaces` are those that are up, other than loopback.
-        0 Ready { interfaces: Vec<String> },
+        /// `interfaces` are those that are up, other than loopback. `tree` is the number of files in
+        /// `TREE`, and a stamp that changes when any of them does.
+        0 Ready { interfaces: Vec<String>, tree: Option<(u64, u64)> },
         1 Started,
         2 NotStarted { found: bool, reason: String },
         3 DiskUsed { bytes: u64 },

@@ -9,11 +9,11 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use super::path::{RelPath, StoredPath};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
+use crate::state::files::copy_hashing;
 use crate::state::{State, files};
 use crate::wire::files::FileKind;
 
@@ -104,21 +104,6 @@ struct Header {
     left_out: u64,
     #[serde(flatten)]
     counts: Counts,
-}
-
-/// Copies `from` to `to`, and returns the number of bytes and their SHA-256.
-pub fn copy_hashing(from: &mut dyn Read, to: &mut dyn Write) -> io::Result<(u64, String)> {
-    let (mut hash, mut size, mut buffer) = (Sha256::new(), 0, [0; 32 << 10]);
-    loop {
-        match from.read(&mut buffer)? {
-            0 => return Ok((size, hex::encode(hash.finalize()))),
-            count => {
-                hash.update(&buffer[..count]);
-                to.write_all(&buffer[..count])?;
-                size += count as u64;
-            }
-        }
-    }
 }
 
 /// Changes being collected. They become pending all at once, or not at all.

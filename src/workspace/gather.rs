@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, HashSet};
 use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
 
-use super::changes::{Change, Collector, Counts, Side, copy_hashing};
+use super::changes::{Change, Collector, Counts, Side};
 use super::listing::is_protected;
 use super::path::RelPath;
 use super::snapshot::{Sent, Snapshot};
 use crate::policy::Name;
 use crate::state::State;
+use crate::state::files::copy_hashing;
 use crate::wire::codec::{Codec, malformed};
 use crate::wire::files::{FileKind, FileReply, FileRequest};
 

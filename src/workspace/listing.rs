@@ -118,9 +118,7 @@ impl Listing {
     fn add_file(&mut self, root: &Path, path: &Path, tracked: bool) -> io::Result<()> {
         let path = RelPath::new(path.as_os_str().as_bytes()).filter(|path| !is_protected(&self.protected, path));
         match path {
-            Some(path) if !tracked && looks_secret(&path) && !is_public_pem(&root.join(path.as_path())) => {
-                self.secrets_kept_out.push(path)
-            }
+            Some(path) if !tracked && is_likely_secret(&root.join(path.as_path())) => self.secrets_kept_out.push(path),
             path => self.files.extend(path),
         }
         if self.files.len() > MAX_FILES {
@@ -138,8 +136,12 @@ pub fn is_protected(protected: &[PathBuf], path: &RelPath) -> bool {
     })
 }
 
-fn looks_secret(path: &RelPath) -> bool {
-    let name = path.name().to_string_lossy().to_ascii_lowercase();
+pub fn is_likely_secret(file: &Path) -> bool {
+    looks_secret(file) && !is_public_pem(file)
+}
+
+fn looks_secret(file: &Path) -> bool {
+    let name = file.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
     let ends_in = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
     SECRET_NAMES.contains(&name.as_str())
         || ends_in(&SECRET_ENDINGS)

@@ -138,9 +138,10 @@ impl Spool {
     }
 }
 
-/// Sends the snapshot, and files for `HOME`, and waits until the guest has written them.
+/// Sends the snapshot, bundles for their directories and files for `HOME`, and waits until the guest has written them.
 pub fn send(
     snapshot: Option<&mut Snapshot>,
+    deliveries: &[(File, String)],
     home_files: &[(String, Vec<u8>)],
     guest: &mut (impl Read + Write),
 ) -> io::Result<()> {
@@ -150,6 +151,11 @@ pub fn send(
         spool.rewind()?;
         spooled = io::copy(&mut spool, guest)?;
     }
+    let mut buffered = BufWriter::with_capacity(BUFFER, &mut *guest);
+    for (bundle, dir) in deliveries {
+        spooled += 8 * super::bundle::deliver(bundle, dir, &mut buffered)?;
+    }
+    buffered.into_inner()?;
     let now = u64::try_from(jiff::Timestamp::now().as_nanosecond()).unwrap_or(0);
     let mut requests = Vec::new();
     for (path, content) in home_files {

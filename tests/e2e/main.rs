@@ -1,5 +1,6 @@
 //! The built binary, on the real engine. `make test` builds the images that these need.
 
+mod agent_packages;
 mod agents;
 mod auth;
 mod clients;
@@ -10,11 +11,14 @@ mod egress;
 mod governing;
 mod harness;
 mod images;
+mod installing;
 mod isolation;
 mod limits;
+mod mcp;
 mod policies;
 mod refusals;
 mod secrets;
 mod stdio;
 mod terminal;
+mod toolpacks;
 mod workspace;

@@ -96,8 +96,8 @@ def halves(text: str) -> tuple[str, str]:
 def shell_call(names: Iterable[str], command: str | None = None) -> Call | None:
     """A call to the first known shell tool among ``names``."""
     for name in names:
-        if name in SHELL_TOOLS:
-            return Call(name, json.dumps({SHELL_TOOLS[name]: command or SCRIPT.command}))
+        if argument := SHELL_TOOLS.get(name.rpartition("__")[2]):
+            return Call(name, json.dumps({argument: command or SCRIPT.command}))
     return None
 
 

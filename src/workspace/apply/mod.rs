@@ -10,10 +10,11 @@ use std::io;
 
 use cap_std::fs::Dir;
 
-use super::changes::{Change, Pending, Side, copy_hashing};
+use super::changes::{Change, Pending, Side};
 use super::path::RelPath;
 use super::tree::{Entry, Parent, Tree, entry_in};
 use crate::error::{Code, Context, Error, Result};
+use crate::state::files::copy_hashing;
 use crate::text;
 use staging::Staging;
 

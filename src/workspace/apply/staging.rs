@@ -15,8 +15,9 @@ use rustix::io::Errno;
 
 use super::Found;
 use crate::policy::Name;
+use crate::state::files::copy_hashing;
 use crate::wire::files::FileKind;
-use crate::workspace::changes::{Change, Side, copy_hashing};
+use crate::workspace::changes::{Change, Side};
 use crate::workspace::path::RelPath;
 use crate::workspace::tree::{Parent, Tree, inherit_owner};
 

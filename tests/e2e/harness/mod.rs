@@ -2,6 +2,7 @@
 
 pub mod engine;
 pub mod lab;
+pub mod packages;
 pub mod provider;
 pub mod pty;
 
@@ -193,11 +194,13 @@ pub fn eventually(what: &str, within: Duration, mut holds: impl FnMut() -> bool)
     }
 }
 
-/// The most memory that a running process has held, in kilobytes.
+/// The most memory that a running process has held, in kilobytes, less its unoptimised code.
 pub fn peak_resident(pid: impl std::fmt::Display) -> u64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    line.trim().trim_end_matches(" kB").parse().unwrap()
+    let field = |name| -> u64 {
+        status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().trim_end_matches(" kB").parse().unwrap()
+    };
+    field("VmHWM:") - field("RssFile:")
 }
 
 /// The command line of every process on this machine, containers' included.

@@ -5,6 +5,8 @@
 use std::collections::HashSet;
 use std::fmt::Write;
 
+use serde_json::Value;
+
 const MAX_DEPTH: usize = 128;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -56,6 +58,27 @@ impl Json {
         }
     }
 
+    pub fn take(&mut self, key: &str) -> Option<Self> {
+        let Self::Object(fields) = self else { return None };
+        Some(fields.remove(fields.iter().position(|(name, _)| name == key)?).1)
+    }
+
+    pub fn of(value: &impl serde::Serialize) -> Self {
+        (&serde_json::json!(value)).into()
+    }
+
+    /// An integer past 64 bits becomes a float.
+    pub fn to_value(&self) -> Value {
+        match self {
+            Self::Null => Value::Null,
+            Self::Bool(value) => (*value).into(),
+            Self::Number(digits) => serde_json::from_str(digits).unwrap_or_default(),
+            Self::Text(text) => text.as_str().into(),
+            Self::List(items) => items.iter().map(Self::to_value).collect(),
+            Self::Object(fields) => fields.iter().map(|(key, value)| (key, value.to_value())).collect(),
+        }
+    }
+
     pub fn as_str(&self) -> Option<&str> {
         if let Self::Text(text) = self { Some(text) } else { None }
     }
@@ -66,16 +89,25 @@ impl Json {
 
     /// Compact, with keys sorted and non-ASCII text as it is. This is what is hashed and signed.
     pub fn canonical(&self) -> String {
-        self.written(None)
+        self.written(Style { depth: None, is_sorted: true, is_ascii: false })
+    }
+
+    /// Compact and in ASCII, with the keys in their order.
+    pub fn line(&self) -> String {
+        self.written(Style { depth: None, is_sorted: false, is_ascii: true })
+    }
+
+    pub fn readable(&self) -> String {
+        self.written(Style { depth: None, is_sorted: false, is_ascii: false })
     }
 
     /// Indented and in ASCII, as the SDK stores it.
     pub fn pretty(&self) -> String {
-        self.written(Some(0)) + "\n"
+        self.written(Style { depth: Some(0), is_sorted: false, is_ascii: true }) + "\n"
     }
 
-    fn written(&self, depth: Option<usize>) -> String {
-        let inner = depth.map(|depth| depth + 1);
+    fn written(&self, style: Style) -> String {
+        let (depth, inner) = (style.depth, Style { depth: style.depth.map(|depth| depth + 1), ..style });
         let enclose = |open: char, items: Vec<String>, close: char| match depth.filter(|_| !items.is_empty()) {
             Some(depth) => format!(
                 "{open}\n{0}  {1}\n{0}{close}",
@@ -88,11 +120,11 @@ impl Json {
             Self::Null => "null".into(),
             Self::Bool(value) => value.to_string(),
             Self::Number(digits) => digits.clone(),
-            Self::Text(text) => quoted(text, depth.is_some()),
+            Self::Text(text) => quoted(text, style.is_ascii),
             Self::List(items) => enclose('[', items.iter().map(|item| item.written(inner)).collect(), ']'),
             Self::Object(fields) => {
                 let mut fields: Vec<_> = fields.iter().collect();
-                if depth.is_none() {
+                if style.is_sorted {
                     fields.sort_by_key(|(key, _)| key);
                 }
                 let colon = if depth.is_some() { ": " } else { ":" };
@@ -100,11 +132,34 @@ impl Json {
                     '{',
                     fields
                         .iter()
-                        .map(|(key, value)| quoted(key, depth.is_some()) + colon + &value.written(inner))
+                        .map(|(key, value)| quoted(key, style.is_ascii) + colon + &value.written(inner))
                         .collect(),
                     '}',
                 )
             }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Style {
+    /// `None` is compact.
+    depth: Option<usize>,
+    is_sorted: bool,
+    is_ascii: bool,
+}
+
+impl From<&Value> for Json {
+    fn from(value: &Value) -> Self {
+        match value {
+            Value::Null => Self::Null,
+            Value::Bool(value) => Self::Bool(*value),
+            Value::Number(number) => {
+                Self::Number(number.as_f64().filter(|_| number.is_f64()).map_or_else(|| number.to_string(), spelled))
+            }
+            Value::String(text) => Self::Text(text.clone()),
+            Value::Array(items) => Self::List(items.iter().map(Self::from).collect()),
+            Value::Object(fields) => Self::object(fields.iter().map(|(key, value)| (key.as_str(), value.into()))),
         }
     }
 }

@@ -1,0 +1,83 @@
+//! The read-only volumes that hold built trees.
+
+use std::fs::File;
+
+use bollard::models::{HostConfig, Mount};
+use bollard::query_parameters::RemoveVolumeOptions;
+use sha2::{Digest, Sha256};
+
+use super::guest::GUEST_HASH;
+use super::support::volume_mount;
+use super::{Engine, Image};
+use crate::error::{Code, Context, Result};
+use crate::policy::Name;
+use crate::state::lease::Lease;
+use crate::state::trees::{Copy, Tree};
+use crate::wire::message::TREE;
+
+const TREE_LABEL: &str = "agentnode.tree";
+
+impl Engine {
+    /// A stamp means something only to the guest that took it, and on that engine.
+    fn place(&self) -> String {
+        hex::encode(&Sha256::digest([self.endpoint.url(), GUEST_HASH].join(" "))[..8])
+    }
+
+    pub(super) fn tree_mount(&self, tree: &Tree, copy: &Copy, read_only: bool) -> Mount {
+        let mut labels = self.labels("tree", None);
+        labels.insert(TREE_LABEL.into(), tree.sha256.clone());
+        volume_mount(Some(&copy.volume), TREE, read_only, false, &labels)
+    }
+
+    /// A volume that holds `tree`, and is not the `spoiled` one. It is filled if need be.
+    pub async fn copy_of(&self, tree: &Tree, spoiled: Option<&Copy>, lease: &Lease, image: &Image) -> Result<Copy> {
+        let known = || {
+            tree.copy_at(&self.state, &self.place()).filter(|copy| spoiled.is_none_or(|it| it.volume != copy.volume))
+        };
+        if let Some(copy) = known() {
+            return Ok(copy);
+        }
+        let _lock = self.state.wait_for_lock("trees").await?;
+        if let Some(copy) = known() {
+            return Ok(copy);
+        }
+        let bundle = self.verified(tree).await?;
+        self.remove_copies(tree).await?;
+        let copy = Copy::in_volume(format!("agentnode-tree-{:.12}-{}", tree.sha256, Name::random()));
+        let mounts = Some(vec![self.tree_mount(tree, &copy, false)]);
+        let loader = self.loader(lease, &image.id, HostConfig { mounts, ..Default::default() }).await?;
+        loader.write_from(TREE, bundle).await?;
+        loader.remove().await?;
+        // Noted last, so that a volume which was left half filled is never used.
+        tree.note_copy(&self.state, &self.place(), &copy).map(|()| copy)
+    }
+
+    async fn verified(&self, tree: &Tree) -> Result<File> {
+        let (state, tree) = (self.state.clone(), tree.clone());
+        tokio::task::spawn_blocking(move || tree.open_verified(&state))
+            .await
+            .context(Code::StateFailed, || "an internal task failed")?
+    }
+
+    /// Whether what the guest `saw`, a count of files and a stamp, is the tree as it was filled.
+    pub fn is_intact(&self, tree: &Tree, copy: &mut Copy, saw: Option<(u64, u64)>) -> Result<bool> {
+        let Some((_, stamp)) = saw.filter(|(files, _)| *files == tree.files) else { return Ok(false) };
+        if copy.stamp.is_none() {
+            copy.stamp = Some(stamp);
+            tree.note_copy(&self.state, &self.place(), copy)?;
+        }
+        Ok(copy.stamp == Some(stamp))
+    }
+
+    /// One that is in use stays.
+    pub async fn remove_copies(&self, tree: &Tree) -> Result<()> {
+        for (name, _) in self.volumes(&format!("{TREE_LABEL}={}", tree.sha256)).await? {
+            self.remove_volume_if_unused(&name).await;
+        }
+        Ok(())
+    }
+
+    pub async fn remove_volume_if_unused(&self, name: &str) {
+        let _ = self.docker.remove_volume(name, None::<RemoveVolumeOptions>).await;
+    }
+}

@@ -1,0 +1,79 @@
+//! Built trees: each a bundle named by its hash, and a note of the engine's volume that holds a copy.
+
+use std::fs::File;
+use std::io::Seek;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::{State, files};
+use crate::error::{Code, Context, Error, Result};
+
+const DIR: &str = "trees";
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tree {
+    pub sha256: String,
+    /// Files and links.
+    pub files: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Copy {
+    version: u32,
+    pub volume: String,
+    /// What the guest saw there when the volume was new. Any change to it gives another.
+    pub stamp: Option<u64>,
+}
+
+impl Copy {
+    pub fn in_volume(volume: String) -> Self {
+        Self { version: VERSION, volume, stamp: None }
+    }
+}
+
+impl Tree {
+    fn dir(&self, state: &State) -> PathBuf {
+        state.root().join(DIR).join(self.sha256.replace(|it: char| !it.is_ascii_hexdigit(), "_"))
+    }
+
+    fn bundle(&self, state: &State) -> PathBuf {
+        self.dir(state).join("tree.tar")
+    }
+
+    /// The bundle, if it still has its hash.
+    pub fn open_verified(&self, state: &State) -> Result<File> {
+        let path = self.bundle(state);
+        let open = || {
+            let mut file = File::open(&path).ok()?;
+            (files::sha256_of(&mut file).ok()? == self.sha256 && file.rewind().is_ok()).then_some(file)
+        };
+        open().ok_or_else(|| {
+            Error::new(
+                Code::PackageInvalid,
+                format!("the built package `{}` is missing or has changed", path.display()),
+            )
+            .fix("run `agentnode install`")
+        })
+    }
+
+    pub fn store(&self, state: &State, bundle: tempfile::NamedTempFile) -> Result<()> {
+        state.dir(self.dir(state))?;
+        let stored = bundle.as_file().sync_data().and_then(|()| Ok(bundle.persist(self.bundle(state))?));
+        stored.map(drop::<File>).context(Code::StateFailed, || "cannot store the built package")
+    }
+
+    /// `place` tells engines and guests apart. A note that can't be read is made again.
+    pub fn copy_at(&self, state: &State, place: &str) -> Option<Copy> {
+        files::read_json(&self.dir(state).join(format!("{place}.json")), VERSION).ok().flatten()
+    }
+
+    pub fn note_copy(&self, state: &State, place: &str, copy: &Copy) -> Result<()> {
+        files::write_json(&self.dir(state).join(format!("{place}.json")), copy)
+    }
+
+    pub fn delete(&self, state: &State) {
+        let _ = std::fs::remove_dir_all(self.dir(state));
+    }
+}

@@ -1,0 +1,56 @@
+//! Calls a Python function of a package.
+
+use super::conversation::converse;
+use super::{Assessment, Call, Outcome, Runner};
+use crate::json::Json;
+use crate::package::Installed;
+use crate::package::terms::Terms;
+use crate::turn::grants::Grants;
+use crate::turn::{Extras, Request};
+use crate::wire::message::{HOME, TREE};
+
+pub const SECONDS: u64 = 30;
+pub const CALLER: (&str, &str) = ("call.py", include_str!("python/call.py"));
+
+/// A turn that runs the first of our `scripts`.
+pub fn python_request(grants: Grants, scripts: &[(&str, &str)]) -> Request {
+    let in_home = |name: &str| format!(".agentnode/{name}");
+    let home_files = scripts.iter().map(|(name, source)| (in_home(name), source.as_bytes().to_vec())).collect();
+    let first = scripts.first().map(|(name, _)| format!("{HOME}/{}", in_home(name)));
+    let words = ["python3".into(), "-B".into()].into_iter().chain(first.map(Into::into)).collect();
+    Request { grants, words, extras: Extras { home_files, ..Extras::default() }, ..Request::default() }
+}
+
+/// Without `arguments` added, the function is only looked for.
+pub fn job(root: &str, entrypoint: &str, tried_first: Option<&str>) -> Json {
+    let (module, function) = entrypoint.rsplit_once(':').unwrap_or((entrypoint, "run"));
+    let functions = tried_first.into_iter().chain([function]).map(Json::from).collect();
+    Json::object([("root", root.into()), ("module", module.into()), ("functions", Json::List(functions))])
+}
+
+pub fn job_for(root: &str, terms: &Terms, tool: Option<&str>, is_named: bool, input: &Json) -> Json {
+    let mut job = match terms.tools.iter().find(|it| Some(&*it.name) == tool) {
+        Some(tool) => job(root, &tool.entrypoint, None),
+        None => job(root, &terms.entrypoint, tool.filter(|_| is_named)),
+    };
+    job.set("arguments", input.clone());
+    job
+}
+
+impl Runner {
+    pub(super) fn for_package(&self, mut request: Request, package: &Installed, call: &Call) -> Request {
+        request.apply = call.apply && request.grants.policy.workspace.is_some() && !request.grants.policy.read_only;
+        request.extras.tree = Some(package.tree.clone());
+        request.extras.purse = self.purse.clone();
+        request
+    }
+
+    pub(super) async fn call_tool(&self, call: &Call, Assessment { found, grants, tool, .. }: Assessment) -> Outcome {
+        let job = job_for(TREE, &found.terms, tool.as_deref(), call.tool.is_some(), &call.input);
+        let request = self.for_package(python_request(grants, &[CALLER]), &found.package, call);
+        let turn = (call.recording.clone(), request);
+        let (result, report) = converse(&self.state, turn, &call.cancel, async |peer| peer.exchange(&job).await).await;
+        self.person.turn_ended(&report);
+        Outcome::new("sandbox", result)
+    }
+}

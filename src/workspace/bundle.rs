@@ -1,0 +1,171 @@
+//! Bundles: trees of files as plain tar, on their way into a turn or out of one.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path};
+
+use tar::{EntryType, Header};
+
+use crate::text;
+use crate::wire::codec::{Codec, malformed};
+use crate::wire::files::{FileKind, FileReply, FileRequest};
+
+const MAX_FILES: u64 = 500_000;
+const MAX_REPLY: u64 = 16 << 10;
+const MAX_LINK_TARGET: u64 = 4095;
+/// 2020-01-01. A zip file, and so a wheel, can't hold a time before 1980.
+const FIXED_TIME: u64 = 1_577_836_800;
+const BUFFER: usize = 64 << 10;
+
+/// What to bring out of a turn whose command has succeeded.
+pub struct Collection {
+    /// An absolute path in the container.
+    pub from: String,
+    pub into: File,
+    pub max_bytes: u64,
+}
+
+/// The same files, added in the same order, give the same bytes.
+pub struct Writer(tar::Builder<BufWriter<File>>);
+
+impl Writer {
+    pub fn new(file: File) -> Self {
+        Self(tar::Builder::new(BufWriter::with_capacity(BUFFER, file)))
+    }
+
+    pub fn add_bytes(&mut self, name: &str, is_executable: bool, content: &[u8]) -> io::Result<()> {
+        let kind = if is_executable { FileKind::Executable } else { FileKind::File };
+        self.add(Path::new(name), kind, content.len() as u64, content)
+    }
+
+    fn add(&mut self, name: &Path, kind: FileKind, size: u64, content: impl Read) -> io::Result<()> {
+        let (mut header, mut content) = (Header::new_gnu(), content.take(size));
+        header.set_mode(if kind == FileKind::File { 0o644 } else { 0o755 });
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_mtime(FIXED_TIME);
+        header.set_size(if kind == FileKind::Link { 0 } else { size });
+        if kind == FileKind::Link {
+            let mut target = Vec::new();
+            content.read_to_end(&mut target)?;
+            header.set_entry_type(EntryType::Symlink);
+            self.0.append_link(&mut header, name, OsStr::from_bytes(&target))?;
+        } else {
+            header.set_entry_type(EntryType::Regular);
+            self.0.append_data(&mut header, name, &mut content)?;
+        }
+        if content.limit() == 0 { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+    }
+
+    pub fn finish(self) -> io::Result<File> {
+        self.0.into_inner()?.into_inner().map_err(io::Error::from)
+    }
+}
+
+/// Calls `visit` with each file's name, kind, size and content.
+pub fn each(
+    mut bundle: &File,
+    mut visit: impl FnMut(&[u8], FileKind, u64, &mut dyn Read) -> io::Result<()>,
+) -> io::Result<()> {
+    bundle.rewind()?;
+    for entry in tar::Archive::new(BufReader::with_capacity(BUFFER, bundle)).entries()? {
+        let mut entry = entry?;
+        let name = entry.path_bytes().into_owned();
+        match entry.link_name_bytes().map(|target| target.into_owned()) {
+            Some(target) => visit(&name, FileKind::Link, target.len() as u64, &mut target.as_slice())?,
+            None if entry.header().mode()? & 0o100 == 0 => visit(&name, FileKind::File, entry.size(), &mut entry)?,
+            None => visit(&name, FileKind::Executable, entry.size(), &mut entry)?,
+        }
+    }
+    Ok(())
+}
+
+/// Has the guest write a bundle's files under `dir`. Returns their number.
+pub(super) fn deliver(bundle: &File, dir: &str, guest: &mut impl Write) -> io::Result<u64> {
+    let mut count = 0;
+    each(bundle, |name, kind, size, content| {
+        let path = [dir.as_bytes(), b"/", name].concat();
+        FileRequest::Put { path, kind, size, modified: FIXED_TIME * 1_000_000_000 }.write_to(guest)?;
+        count += 1;
+        io::copy(content, guest).map(drop)
+    })?;
+    Ok(count)
+}
+
+/// Every name is relative and plain, none is given twice, and none lies beneath a link or a file.
+pub fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<()> {
+    let mut guest = BufReader::with_capacity(BUFFER, guest);
+    FileRequest::Export { path: collection.from.clone().into_bytes() }.write_to(guest.get_mut())?;
+    let (mut out, mut bytes) = (Writer::new(collection.into.try_clone()?), 0u64);
+    // Hashes, so that long names can't fill the memory.
+    let (hasher, mut files, mut dirs) = (std::hash::RandomState::new(), HashSet::new(), HashSet::new());
+    let hash = |path: &Path| std::hash::BuildHasher::hash_one(&hasher, path);
+    loop {
+        let (name, kind, size) = match FileReply::read_from(&mut guest, MAX_REPLY)? {
+            FileReply::Entry { path, kind, size, .. } => (path, kind, size),
+            FileReply::Done => return out.finish().map(drop),
+            FileReply::Failed { reason } => return Err(io::Error::other(reason)),
+            _ => return Err(malformed("a reply out of turn")),
+        };
+        let is_plain =
+            !name.contains(&0) && name.split(|it| *it == b'/').all(|part| !matches!(part, b"" | b"." | b".."));
+        let name = Path::new(OsStr::from_bytes(&name));
+        let is_new = !dirs.contains(&hash(name)) && name.ancestors().all(|path| !files.contains(&hash(path)));
+        if !is_plain || !is_new || (kind == FileKind::Link && !(1..=MAX_LINK_TARGET).contains(&size)) {
+            return Err(malformed("a file that can't be in a tree"));
+        }
+        files.insert(hash(name));
+        dirs.extend(name.ancestors().skip(1).map(hash));
+        bytes = bytes.saturating_add(size);
+        if bytes > collection.max_bytes || (files.len() + dirs.len()) as u64 > MAX_FILES {
+            let limit = text::size(collection.max_bytes);
+            return Err(io::Error::other(format!(
+                "it has more than 500,000 files and directories, or more than {limit}"
+            )));
+        }
+        out.add(name, kind, size, &mut guest)?;
+    }
+}
+
+/// Whether the link at `name` leads to a place inside its tree, going up before it goes down.
+pub fn link_stays_inside(name: &[u8], target: &[u8]) -> bool {
+    let parts: Vec<_> =
+        Path::new(OsStr::from_bytes(target)).components().filter(|it| *it != Component::CurDir).collect();
+    let up = parts.iter().take_while(|part| **part == Component::ParentDir).count();
+    up <= name.iter().filter(|byte| **byte == b'/').count()
+        && parts[up..].iter().all(|it| matches!(it, Component::Normal(_)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn collected(names: &[(&str, FileKind)]) -> io::Result<()> {
+        let (ours, mut theirs) = std::os::unix::net::UnixStream::pair()?;
+        for (name, kind) in names {
+            FileReply::Entry { path: name.as_bytes().into(), kind: *kind, size: 1, stamp: 0 }.write_to(&mut theirs)?;
+            theirs.write_all(b"x")?;
+        }
+        FileReply::Done.write_to(&mut theirs)?;
+        collect(&Collection { from: "/x".into(), into: tempfile::tempfile()?, max_bytes: 2 }, ours)
+    }
+
+    #[test]
+    fn a_guest_cannot_hand_over_a_tree_that_writes_outside_itself() {
+        use FileKind::{File, Link};
+        assert!(collected(&[("a/b", File), ("a/c", Link)]).is_ok());
+        for bad in
+            [&[("../a", File)][..], &[("/a", File)], &[("a", Link), ("a/b", File)], &[("a/b", File), ("a", Link)]]
+        {
+            assert!(collected(bad).is_err(), "{bad:?}");
+        }
+        assert!(collected(&[("a", File), ("b", File), ("c", File)]).is_err());
+        assert!(link_stays_inside(b"bin/x", b"../lib/x"));
+        assert!(
+            ![&b"../../x"[..], b"/etc/passwd", b"up/../../x"].iter().any(|target| link_stays_inside(b"bin/x", target))
+        );
+    }
+}
