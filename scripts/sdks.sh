@@ -31,4 +31,4 @@ once sdks python3 -m pip install "${for_image[@]}" --no-compile --no-warn-confli
 once wheels python3 -m pip download "${for_image[@]}" --dest "$target/wheels" mcp-server-time==2026.10.19
 # Clients that run on the host.
 once python-sdk in_venv "$target/python-sdk" agentnode-sdk==0.24.1
-once clients in_venv "$target/clients" mcp==2.4.1
+once clients in_venv "$target/clients" mcp==2.4.1 claude-agent-sdk==0.2.205

@@ -27,6 +27,10 @@ pub enum Code {
     NothingPending,
     Ambiguous,
     ApplyConflict,
+    ApplySensitive,
+    SessionBusy,
+    SessionInvalid,
+    SetupFailed,
     ApplyFailed,
     CommandNotFound,
     CommandNotExecutable,
@@ -59,6 +63,8 @@ impl Code {
             self,
             Self::ApplyFailed
                 | Self::DownloadFailed
+                | Self::SetupFailed
+                | Self::SessionBusy
                 | Self::BuildFailed
                 | Self::ToolFailed
                 | Self::NoAnswer

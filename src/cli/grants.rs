@@ -5,7 +5,9 @@ use std::path::PathBuf;
 
 use super::console;
 use crate::error::{Error, Result};
-use crate::policy::{FromText, Layer, LimitsLayer, ModelLayer, NetworkLayer, Secret, Text, Variable, WorkspaceLayer};
+use crate::policy::{
+    FromText, Layer, LimitsLayer, ModelLayer, NetworkLayer, Part, Secret, Share, Text, Variable, WorkspaceLayer,
+};
 use crate::state::State;
 use crate::turn::grants::{self, Grants};
 
@@ -14,8 +16,8 @@ use crate::turn::grants::{self, Grants};
 pub struct GrantOptions {
     /// Start from this policy. A file's name has a `/` or ends in `.toml`
     #[arg(long, value_name = "NAME|FILE")]
-    policy: Option<String>,
-    /// Run a known agent (claude, codex, aider), with its image and provider, on the current directory
+    pub policy: Option<String>,
+    /// Run a known agent (claude, codex, aider, or one of yours), with its image and provider, on the current directory
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
     /// A pin's name, REPO@sha256:DIGEST or sha256:ID. Never a tag
@@ -57,6 +59,21 @@ pub struct GrantOptions {
     /// Copy nothing in
     #[arg(long, conflicts_with = "workspace", help_heading = "Files")]
     no_workspace: bool,
+    /// Copy these in even if they are ignored, or look like secrets
+    #[arg(long, value_name = "PATTERN", help_heading = "Files")]
+    include: Vec<String>,
+    /// Never copy these in, or back
+    #[arg(long, value_name = "PATTERN", help_heading = "Files")]
+    exclude: Vec<String>,
+    /// Copy one more file or directory in. For a package: read its input from this file
+    #[arg(long, value_name = "SRC:DEST", help_heading = "Files")]
+    pub file: Vec<String>,
+    /// Copy a file or directory out afterwards
+    #[arg(long, value_name = "SRC:DEST", help_heading = "Files")]
+    output: Vec<String>,
+    /// Copy these parts of your own set-up of the agent in
+    #[arg(long, value_name = "PART", help_heading = "Files", value_delimiter = ',', ignore_case = true)]
+    share: Vec<Part>,
 
     /// Such as 90s, 2h or none [default: 30m, and none on a terminal]
     #[arg(long, value_name = "TIME", help_heading = "Limits", allow_hyphen_values = true)]
@@ -101,6 +118,7 @@ impl GrantOptions {
             ("allow", !self.allow.is_empty()),
             ("secret", !self.secret.is_empty()),
             ("env", !self.env.is_empty()),
+            ("share", !self.share.is_empty()),
         ];
         match granting.into_iter().find(|(_, is_given)| *is_given) {
             Some((option, _)) => Err(Error::usage(
@@ -111,7 +129,7 @@ impl GrantOptions {
         }
     }
 
-    fn layer(&self) -> Result<Layer> {
+    pub fn layer(&self) -> Result<Layer> {
         let pinned = |text: &String| {
             let parts = text
                 .split_once('=')
@@ -134,7 +152,12 @@ impl GrantOptions {
                 dir: self.workspace.clone(),
                 enabled: self.no_workspace.then_some(false),
                 read_only: None,
+                include: all(&self.include, Text::parse)?,
+                exclude: all(&self.exclude, Text::parse)?.unwrap_or_default(),
+                files: all(&self.file, Text::parse)?,
+                outputs: all(&self.output, Text::parse)?,
             },
+            share: Share::of(&self.share),
             limits: LimitsLayer {
                 timeout: one(&self.timeout)?,
                 memory: one(&self.memory)?,

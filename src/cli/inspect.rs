@@ -115,6 +115,15 @@ pub async fn inspect(state: &State, Options { slug, json }: &Options) -> Result<
     for field in shown.split_whitespace().filter(|field| !report[field].is_null()) {
         console::print(&format!("{:20} {}", field.replace('_', " "), text(&report[field])));
     }
+    for tool in assessed.iter().flat_map(|it| &it.found.package.tools) {
+        let arguments: Vec<_> = tool["inputSchema"]["properties"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(name, _)| name.as_str())
+            .collect();
+        console::print(&format!("{:20} {}({})", "tool", text(&tool["name"]), arguments.join(", ")));
+    }
     console::print("");
     console::print("a run now:");
     let lines =

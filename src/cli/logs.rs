@@ -6,22 +6,32 @@ use super::console;
 use crate::error::{Code, Error, Result};
 use crate::policy::Name;
 use crate::state::{State, runs};
+use crate::turn::detached::Detached;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// An agent package's run [default: list the latest runs]
+    /// A detached turn, its session, or an agent package's run [default: list the latest runs of agent packages]
     id: Option<String>,
     /// List this many
     #[arg(short = 'n', long, default_value_t = 10, value_name = "N")]
     limit: usize,
+    /// Go on until the turn ends
+    #[arg(short, long)]
+    follow: bool,
     #[arg(long)]
     json: bool,
 }
 
-pub fn run(state: &State, options: &Options) -> Result<u8> {
+pub async fn run(state: &State, options: &Options) -> Result<u8> {
+    if let Some(turn) = options.id.as_deref().and_then(|id| Detached::find(state, &Name::parse(id.trim()).ok()?)) {
+        super::signals::on_stop().run_until_cancelled(turn.show(options.follow)).await.transpose()?;
+        (!turn.is_running()).then(|| super::background::finish(&turn));
+        return Ok(0);
+    }
     let rows = match &options.id {
         Some(id) => runs::read(state, &Name::parse(id.trim())?)?.ok_or_else(|| {
-            Error::new(Code::NothingPending, format!("there is no log of `{id}`")).fix("`agentnode logs` lists them")
+            Error::new(Code::NothingPending, format!("there is no log of `{id}`"))
+                .fix("only a turn started with `--detach` keeps its output; `agentnode ps` lists those")
         })?,
         None => runs::all(state).iter().take(options.limit).filter_map(|(_, id)| overview(state, id)).collect(),
     };

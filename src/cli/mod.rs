@@ -2,6 +2,8 @@
 
 mod audit;
 mod auth;
+mod background;
+mod chooser;
 mod config;
 mod console;
 mod grants;
@@ -14,11 +16,13 @@ mod mcp;
 mod person;
 mod policy;
 mod progress;
+mod ps;
 mod publish;
 mod review;
 mod run;
 mod run_package;
 mod sandbox;
+mod shim;
 mod signals;
 mod spend;
 mod summary;
@@ -65,11 +69,31 @@ enum Command {
     /// Run a command, an agent or a package in a sealed container
     Run(Box<run::Options>),
     /// Show the changes that a turn left pending
-    Diff(review::Which),
-    /// Write a turn's changes into your files
-    Apply(review::Which),
+    Diff(review::DiffOptions),
+    /// Write a turn's changes, or a patch, into your files
+    Apply(review::ApplyOptions),
     /// Drop a turn's changes
     Discard(review::Which),
+    /// List running turns, sessions and pending changes
+    Ps {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Join a turn that runs in the background
+    Attach {
+        /// [default: the only one]
+        #[arg(value_name = "TURN|SESSION")]
+        name: Option<String>,
+    },
+    /// Show a detached turn's output, or what an agent package did
+    Logs(logs::Options),
+    /// End a session or a detached turn now. Its changes stay pending
+    Collect {
+        #[arg(value_name = "SESSION|TURN")]
+        name: String,
+    },
+    /// Remove old sessions, logs and caches, but no unapplied change
+    Gc(ps::GcOptions),
     /// List, check and explain policies
     #[command(subcommand)]
     Policy(policy::Command),
@@ -116,14 +140,18 @@ enum Command {
     /// The Python SDK's name for `mcp serve`
     #[command(hide = true)]
     Serve(mcp::Served),
-    /// Show what agent packages did
-    Logs(logs::Options),
     /// Seal and verify the lockfile
     #[command(subcommand)]
     Lock(lock::Command),
     /// Get images, and check the engine
     #[command(subcommand)]
     Sandbox(sandbox::Command),
+    /// Write an executable to use in an agent's place, such as for an SDK's cli_path
+    Shim(shim::Options),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page
+    Man,
 }
 
 /// Runs the `agentnode` command with this process's arguments and standard streams.
@@ -150,10 +178,22 @@ async fn dispatch(arguments: Arguments) -> u8 {
     console::set_colour(!arguments.no_color);
     start_logging(arguments.verbose);
     let done = match arguments.command {
+        None if console::is_attended() && std::io::IsTerminal::is_terminal(&std::io::stderr()) => {
+            with_state(chooser::run).await
+        }
         None => Ok(Arguments::command().print_help().map_or(FAILED, |()| 0)),
         Some(Command::Run(options)) => return run::run(*options).await,
         Some(Command::Diff(which)) => with_state(async |state| review::diff(state, &which)).await,
-        Some(Command::Apply(which)) => with_state(async |state| review::apply(state, &which)).await,
+        Some(Command::Apply(which)) => with_state(async |state| review::apply(state, &which).await).await,
+        Some(Command::Ps { json }) => with_state(async |state| ps::list(state, json)).await,
+        Some(Command::Attach { name }) => {
+            with_state(async |state| background::attach(state, name.as_deref()).await).await
+        }
+        Some(Command::Collect { name }) => with_state(async |state| ps::collect(state, &name).await).await,
+        Some(Command::Gc(options)) => with_state(async |state| ps::gc(state, &options).await).await,
+        Some(Command::Shim(options)) => with_state(async |state| shim::write(state, options).await).await,
+        Some(Command::Completions { shell }) => Ok(shim::completions(shell)),
+        Some(Command::Man) => shim::man(),
         Some(Command::Discard(which)) => with_state(async |state| review::discard(state, &which)).await,
         Some(Command::Policy(command)) => with_state(async |state| policy::run(state, command).await).await,
         Some(Command::Auth { command }) => with_state(async |state| auth::run(state, command).await).await,
@@ -173,7 +213,7 @@ async fn dispatch(arguments: Arguments) -> u8 {
         Some(Command::Serve(served)) => {
             with_state(async |state| mcp::run(state, mcp::Command::Serve(served)).await).await
         }
-        Some(Command::Logs(options)) => with_state(async |state| logs::run(state, &options)).await,
+        Some(Command::Logs(options)) => with_state(async |state| logs::run(state, &options).await).await,
         Some(Command::Sandbox(command)) => tokio::select! {
             done = with_state(async |state| sandbox::run(state, command).await) => done,
             _ = tokio::signal::ctrl_c() => Ok(INTERRUPTED),

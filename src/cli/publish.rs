@@ -1,8 +1,7 @@
 //! `agentnode pack` and `key`
 
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io::{self, Seek};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use super::console;
@@ -10,7 +9,7 @@ use crate::error::{Code, Context, Result};
 use crate::package::artifact::{self, Artifact};
 use crate::package::keys::SigningKey;
 use crate::package::{SIGNATURE_ENDING, signature};
-use crate::state::State;
+use crate::state::{State, files};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -61,7 +60,8 @@ pub fn pack(state: &State, options: &Options) -> Result<u8> {
     let key =
         (options.sign || options.key.key.is_some()).then(|| SigningKey::load(&options.key.path(state))).transpose()?;
     let scratch = state.dir("scratch")?;
-    let archive = artifact::pack(&options.dir, &scratch)?;
+    let (archive, secrets) = artifact::pack(&options.dir, &scratch)?;
+    secrets.iter().for_each(|name| console::say(&format!("left out, as a likely secret: {}", name.display())));
     let copy = archive.try_clone().context(Code::StateFailed, || "cannot read a temporary file")?;
     let artifact = Artifact::read(copy, &options.dir.to_string_lossy(), &scratch)?;
     let manifest = artifact.manifest()?;
@@ -83,13 +83,6 @@ fn copy_all(mut from: File, to: &mut File) -> io::Result<()> {
     from.rewind().and_then(|()| io::copy(&mut from, to)).map(drop)
 }
 
-/// Whole or not at all, and readable by others.
 fn publish(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
-    let publish = || {
-        let dir = Path::new(".").join(path).with_file_name("");
-        let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(dir)?;
-        write(file.as_file_mut())?;
-        file.persist(path).map(drop).map_err(io::Error::from)
-    };
-    publish().context(Code::OutputFailed, || format!("cannot write `{}`", path.display()))
+    files::write_for_user(path, write).context(Code::OutputFailed, || format!("cannot write `{}`", path.display()))
 }

@@ -1,63 +1,238 @@
 //! `agentnode diff`, `apply` and `discard`
 
 use std::io::{self, BufWriter, IsTerminal};
+use std::path::{Path, PathBuf};
 
 use super::{console, signals};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
 use crate::state::State;
+use crate::text::{count, size};
 use crate::turn::record_review;
-use crate::workspace::{self, Pending, Style};
+use crate::workspace::{self, Pending, Review, Style, Summary};
 
 #[derive(clap::Args)]
 pub struct Which {
-    /// The turn's id [default: the one turn with pending changes for this directory]
+    /// A turn's id or a session; for `apply`, also a patch file [default: the one with pending changes for this directory]
+    #[arg(value_name = "TURN|SESSION")]
     turn: Option<String>,
+    /// Only the changes at or beneath these paths
+    #[arg(last = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
 }
 
-pub fn diff(state: &State, which: &Which) -> Result<u8> {
-    let pending = match which.find(state) {
+#[derive(clap::Args)]
+pub struct DiffOptions {
+    /// List the files, with the lines added and removed
+    #[arg(long, conflicts_with = "json")]
+    stat: bool,
+    /// The same, as JSON
+    #[arg(long)]
+    json: bool,
+    /// Print a whole patch, binary files included
+    #[arg(long, conflicts_with_all = ["stat", "json"])]
+    binary: bool,
+    #[command(flatten)]
+    which: Which,
+}
+
+#[derive(clap::Args)]
+pub struct ApplyOptions {
+    /// Show each file's change, and ask
+    #[arg(short, long)]
+    interactive: bool,
+    /// Make a branch with the agent's commits and changes, and leave your files alone
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["interactive", "paths", "skip_sensitive"])]
+    branch: Option<String>,
+    /// Also apply files that your machine would run or obey by itself
+    #[arg(long)]
+    apply_sensitive: bool,
+    /// Leave those files pending, and apply the rest
+    #[arg(long, conflicts_with = "apply_sensitive")]
+    skip_sensitive: bool,
+    #[command(flatten)]
+    which: Which,
+}
+
+fn style() -> Style {
+    let stdout = io::stdout();
+    if stdout.is_terminal() {
+        Style::Terminal { colour: console::has_colour(&stdout) }
+    } else {
+        Style::Exact { with_binary: false }
+    }
+}
+
+pub fn diff(state: &State, options: &DiffOptions) -> Result<u8> {
+    let pending = match options.which.find(state) {
         // As with `git diff`, having nothing to show is no failure.
-        Err(error) if error.code == Code::NothingPending && which.turn.is_none() => {
+        Err(error) if error.code == Code::NothingPending && options.which.turn.is_none() => {
             console::say(&error.message);
+            options.json.then(|| console::print_json(&serde_json::json!({"turn": null, "files": []})));
             return Ok(0);
         }
         found => found?,
     };
-    let stdout = io::stdout();
-    let style =
-        if stdout.is_terminal() { Style::Terminal { colour: console::has_colour(&stdout) } } else { Style::Exact };
-    workspace::write_diff(&pending, style, &mut BufWriter::new(stdout.lock())).map(|()| 0)
+    let review = options.which.review(&pending)?;
+    let summaries = || (0..review.count()).map(|place| review.summary(place)).collect::<Result<Vec<_>>>();
+    if options.json {
+        let (directory, files) = (pending.directory().to_string_lossy(), summaries()?);
+        let (turn, session, has_commits) = (&pending.turn, pending.session(), pending.has_commits());
+        console::print_json(
+            &serde_json::json!({"turn": turn, "session": session, "directory": directory, "has_commits": has_commits, "files": files}),
+        );
+    } else if options.stat {
+        stat(&summaries()?);
+    } else {
+        let style =
+            if options.binary && !io::stdout().is_terminal() { Style::Exact { with_binary: true } } else { style() };
+        review.write_diff(None, style, &mut BufWriter::new(io::stdout().lock()))?;
+        flag_sensitive(&review);
+    }
+    Ok(0)
 }
 
-pub fn apply(state: &State, which: &Which) -> Result<u8> {
-    settle(state, which, ("apply", "applied"), workspace::apply)
+pub fn flag_sensitive(review: &Review<'_>) {
+    let paths: Vec<_> = review.sensitive_paths().iter().map(ToString::to_string).collect();
+    if !paths.is_empty() {
+        let names = super::summary::some_of(&paths, paths.len() as u64);
+        console::say(&format!(
+            "your machine would run or obey these by itself, so they need `--apply-sensitive`: {names}"
+        ));
+    }
+}
+
+fn stat(files: &[Summary]) {
+    let width = files.iter().map(|file| file.path.chars().count()).max().unwrap_or(0).min(60);
+    for file in files {
+        let lines = file.lines_added.zip(file.lines_removed).map(|(added, removed)| format!("+{added} -{removed}"));
+        let lines = lines.unwrap_or(format!("binary, {}", size(file.size.unwrap_or(0))));
+        console::print(&format!(
+            "{:8} {:width$}  {lines}{}",
+            file.status,
+            file.path,
+            if file.sensitive { "  sensitive" } else { "" }
+        ));
+    }
+    let [added, removed] = [|it: &Summary| it.lines_added, |it: &Summary| it.lines_removed]
+        .map(|lines| files.iter().filter_map(lines).sum::<usize>());
+    console::print(&format!("{}, +{added} -{removed}", count(files.len(), "file")));
+}
+
+pub async fn apply(state: &State, options: &ApplyOptions) -> Result<u8> {
+    let scratch = tempfile::tempdir_in(state.dir("scratch")?)
+        .context(Code::StateFailed, || "cannot make a temporary directory")?;
+    let (pending, what) = match (options.which.find(state), options.which.turn.as_deref().map(Path::new)) {
+        (Err(_), Some(patch)) if patch.is_file() && options.branch.is_none() => {
+            match workspace::read_patch(patch, &here()?, scratch.path())? {
+                Some(pending) => (pending, patch.display().to_string()),
+                None => {
+                    console::say(&format!("{} changes nothing", patch.display()));
+                    return Ok(0);
+                }
+            }
+        }
+        (found, _) => {
+            found.map(|pending| (format!("turn {}", pending.turn), pending)).map(|(what, pending)| (pending, what))?
+        }
+    };
+    if let Some(branch) = &options.branch {
+        return recorded(state, "apply", &pending, || {
+            let commits = workspace::apply_as_branch(&pending, branch, options.apply_sensitive, scratch.path())?;
+            Ok(format!(
+                "made the branch {branch} from {what}, with {}; your files are as they were",
+                count(commits, "commit")
+            ))
+        });
+    }
+    let mut review = options.which.review(&pending)?;
+    if options.skip_sensitive || (options.interactive && !options.apply_sensitive) {
+        flag_sensitive(&review);
+        review.skip_sensitive();
+    }
+    if options.interactive {
+        choose(&mut review).await?;
+    }
+    let counts = pending.counts();
+    let left = (counts.added + counts.modified + counts.deleted) as usize - review.count();
+    recorded(state, "apply", &pending, || {
+        (!options.apply_sensitive).then(|| review.refuse_sensitive()).transpose()?;
+        let applied = review.apply()?;
+        applied.merged.iter().for_each(|path| console::say(&format!("merged with your own edit: {path}")));
+        let rest = if left > 0 { format!("; {} not applied", count(left, "file")) } else { String::new() };
+        Ok(format!("applied {what} in {}: {}{rest}", pending.directory().display(), applied.counts))
+    })
+}
+
+/// Nothing is written until every answer is in.
+async fn choose(review: &mut Review<'_>) -> Result<()> {
+    if !console::is_attended() {
+        return Err(Error::usage(
+            "`--interactive` needs a person at a terminal",
+            "name the files instead: `agentnode apply -- PATH`",
+        ));
+    }
+    let (mut chosen, mut place) = (std::collections::HashSet::new(), 0);
+    while place < review.count() {
+        review.write_diff(Some(place), style(), &mut io::stdout())?;
+        let question = format!(
+            "Apply {} ({} of {})? [y]es, [n]o, [a]ll the rest, [d]one, [q]uit",
+            review.summary(place)?.path,
+            place + 1,
+            review.count()
+        );
+        match console::ask(&question).await.chars().next() {
+            Some('y') => drop(chosen.insert(place)),
+            Some('a') => {
+                chosen.extend(place..review.count());
+                break;
+            }
+            Some('d') => break,
+            Some('q') => return Err(Error::new(Code::Interrupted, "nothing was applied")),
+            _ => {}
+        }
+        place += 1;
+    }
+    review.keep(|place| chosen.contains(&place));
+    Ok(())
 }
 
 pub fn discard(state: &State, which: &Which) -> Result<u8> {
-    settle(state, which, ("discard", "discarded"), workspace::discard)
+    let pending = which.find(state)?;
+    recorded(state, "discard", &pending, || {
+        let counts = if which.paths.is_empty() {
+            workspace::discard(&pending).map(|()| pending.counts())?
+        } else {
+            which.review(&pending)?.discard()?
+        };
+        Ok(format!("discarded turn {} in {}: {counts}", pending.turn, pending.directory().display()))
+    })
 }
 
-fn settle(
+/// `action` returns what to say.
+fn recorded(
     state: &State,
-    which: &Which,
-    (event, done): (&'static str, &str),
-    action: fn(&Pending) -> Result<()>,
+    event: &'static str,
+    pending: &Pending,
+    action: impl FnOnce() -> Result<String>,
 ) -> Result<u8> {
-    let pending = which.find(state)?;
     signals::hold_off();
-    let result = action(&pending);
-    let recorded = record_review(state, event, &pending, &result);
-    result?;
-    console::say(&format!("{done} turn {} in {}: {}", pending.turn, pending.directory().display(), pending.counts()));
-    recorded.map(|()| 0)
+    let result = action().map(|done| console::say(&done));
+    let recorded = record_review(state, event, pending, &result);
+    result.and(recorded).map(|()| 0)
+}
+
+fn here() -> Result<PathBuf> {
+    std::env::current_dir()
+        .and_then(|dir| dir.canonicalize())
+        .context(Code::WorkspaceInvalid, || "cannot find the current directory")
 }
 
 impl Which {
     fn find(&self, state: &State) -> Result<Pending> {
         self.look_up(state).inspect(|pending| {
             if pending.left_out() > 0 {
-                let files = crate::text::count(pending.left_out(), "file");
+                let files = count(pending.left_out(), "file");
                 console::say(&format!(
                     "these changes are incomplete: {files} went past the limits, so deletions were left out too"
                 ));
@@ -67,23 +242,37 @@ impl Which {
 
     fn look_up(&self, state: &State) -> Result<Pending> {
         let Some(typed) = &self.turn else { return only_one_here(state) };
-        let turn = Name::parse(typed.trim())?;
-        Pending::of_turn(state, &turn)?.ok_or_else(|| {
-            let cause = if state.receipt_path(&turn).exists() {
-                format!("turn {turn} has no pending changes")
-            } else {
-                format!("there is no turn `{turn}`")
-            };
-            Error::new(Code::NothingPending, cause).fix("leave the id out to see what is pending for this directory")
+        let unknown = || {
+            Error::new(
+                Code::NothingPending,
+                format!("there is no turn, session or patch `{typed}` with pending changes"),
+            )
+            .fix("`agentnode ps` lists what is pending; paths go after `--`")
+        };
+        let name = Name::parse(typed.trim()).map_err(|_| unknown())?;
+        if let Some(pending) = Pending::of_turn(state, &name)? {
+            return Ok(pending);
+        }
+        Pending::all(state)?.into_iter().rfind(|pending| pending.session() == Some(&name)).ok_or_else(|| {
+            match state.receipt_path(&name).exists() {
+                true => Error { message: format!("turn {name} has no pending changes"), ..unknown() },
+                false => unknown(),
+            }
         })
+    }
+
+    /// From outside the workspace, paths start at its top.
+    fn review<'a>(&self, pending: &'a Pending) -> Result<Review<'a>> {
+        let start =
+            here().ok().filter(|here| here.starts_with(pending.directory())).unwrap_or(pending.directory().into());
+        let mut review = Review::of(pending)?;
+        review.narrow_to(&self.paths.iter().map(|path| start.join(path)).collect::<Vec<_>>()).map(|()| review)
     }
 }
 
 /// Among the turns of the nearest workspace that holds the current directory.
 pub fn only_one_here(state: &State) -> Result<Pending> {
-    let here = std::env::current_dir()
-        .and_then(|dir| dir.canonicalize())
-        .context(Code::WorkspaceInvalid, || "cannot find the current directory")?;
+    let here = here()?;
     let (mut around, elsewhere): (Vec<_>, Vec<_>) =
         Pending::all(state)?.into_iter().partition(|pending| here.starts_with(pending.directory()));
     let depth = |pending: &Pending| pending.directory().components().count();

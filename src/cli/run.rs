@@ -6,19 +6,21 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
+use clap::Parser;
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::grants::GrantOptions;
 use super::run_package::{Order, PackageOptions};
-use super::{console, signals, summary};
+use super::{background, console, signals, summary};
 use crate::error::{Error, Result};
 use crate::package::Lockfile;
-use crate::policy::Agent;
-use crate::state::State;
-use crate::turn::grants::Grants;
-use crate::turn::{self, Io, OUR_FAILURE, Output, Recording, Request};
+use crate::policy::{Agent, Name, Policy, Text, Variable};
+use crate::state::{State, agents, variable};
+use crate::turn::detached::Detached;
+use crate::turn::grants::{self, Grants};
+use crate::turn::{self, Handling, Io, OUR_FAILURE, Output, Recording, Request, sessions};
 
-#[derive(clap::Args)]
+#[derive(Parser)]
 #[command(
     override_usage = "agentnode run [OPTIONS] -- COMMAND [ARG...]\n       agentnode run [OPTIONS] --agent NAME [PROMPT] [-- ARG...]\n       agentnode run [OPTIONS] SLUG[:TOOL] --input JSON",
     after_help = "With no options, a turn gets no network, no model and no files.\n\n\
@@ -36,14 +38,28 @@ pub struct Options {
     /// Print what would be granted, and run nothing
     #[arg(long)]
     dry_run: bool,
+    /// Keep the workspace and the conversation for later turns of this name
+    #[arg(long, value_name = "NAME")]
+    session: Option<String>,
+    /// Run in the background, and print the turn's id
+    #[arg(short, long)]
+    detach: bool,
+    #[arg(long, hide = true)]
+    in_background: Option<String>,
+    /// Take the agent's place for an SDK; `agentnode shim` writes this
+    #[arg(long, hide = true)]
+    shim: bool,
     #[command(flatten)]
     grants: GrantOptions,
     /// Apply the changes if the command exits 0
     #[arg(long, help_heading = "Files")]
     apply: bool,
-    /// Read a package's input from this file
-    #[arg(long, value_name = "PATH", help_heading = "Files")]
-    file: Vec<String>,
+    /// Also apply files that your machine would run or obey by itself
+    #[arg(long, help_heading = "Files")]
+    apply_sensitive: bool,
+    /// Write the changes there too, for `git apply` or `agentnode apply`
+    #[arg(long, value_name = "FILE", help_heading = "Files")]
+    patch: Option<PathBuf>,
 
     /// Name the turn
     #[arg(long, help_heading = "Records")]
@@ -58,24 +74,13 @@ pub struct Options {
     package: PackageOptions,
 }
 
-pub async fn run(options: Options) -> u8 {
+pub async fn run(mut options: Options) -> u8 {
     raise_descriptor_limit();
     if options.is_for_package() {
         return super::exit_status(super::with_state(async |state| options.run_package(state).await).await);
     }
-    let Ok(state) = State::from_environment().inspect_err(console::report) else { return OUR_FAILURE };
-    let grants = options.grants.settle(&state).await;
-    if options.dry_run {
-        return grants
-            .inspect_err(console::report)
-            .map(|grants| super::policy::show(&grants.policy, false))
-            .map_or(OUR_FAILURE, |()| 0);
-    }
-    let request = grants.and_then(|grants| options.request(grants));
-    let io = Io { controls: Some(signals::forward()), ..standard_streams(request.as_ref().ok()) };
-    let report = turn::run(&state, options.recording(), request, io).await;
-    summary::show(&state, &report, options.quiet);
-    report.exit_status()
+    let done = async { Box::pin(options.run_turn(&State::from_environment()?)).await };
+    done.await.inspect_err(console::report).unwrap_or(OUR_FAILURE)
 }
 
 /// The usual 1,024 is fewer than the connections that a turn may have.
@@ -99,14 +104,89 @@ pub async fn record_bad_usage() -> u8 {
                 .map(|value| PathBuf::from(OsStr::from_bytes(value)))
         };
         let recording = Recording { receipt_copy: value_of("--receipt"), ..Recording::default() };
-        turn::run(&state, recording, Err(Error::usage("bad usage", "see --help")), standard_streams(None)).await;
+        turn::run(&state, recording, Err(Error::usage("bad usage", "see --help")), Io::none()).await;
     }
     OUR_FAILURE
 }
 
 impl Options {
+    pub fn of_words(words: &[String]) -> Result<Self> {
+        Self::try_parse_from(["run"].into_iter().chain(words.iter().map(String::as_str))).map_err(|error| {
+            Error::usage(
+                error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: "),
+                "see `agentnode run --help`",
+            )
+        })
+    }
+
+    /// What they would grant.
+    pub async fn check(&self, state: &State) -> Result<Policy> {
+        Ok(self.grants.settle(state).await?.policy)
+    }
+
+    async fn run_turn(&mut self, state: &State) -> Result<u8> {
+        let is_interactive = self.words.is_empty() && self.command.is_empty();
+        if self.detach && self.in_background.is_none() && !self.dry_run {
+            let has_terminal =
+                is_interactive || (self.words.is_empty() && console::is_attended() && io::stdout().is_terminal());
+            let terminal = has_terminal.then(|| turn::terminal_size(io::stdin()));
+            return background::start(state, &self.recording(), self.session.as_deref(), terminal).await;
+        }
+        let detached =
+            self.in_background.as_deref().map(Name::parse).transpose()?.and_then(|id| Detached::find(state, &id));
+        // Somebody will attach to an interactive agent, and can end it.
+        let grants = self.settle(state, console::is_attended() || (detached.is_some() && is_interactive)).await;
+        if self.dry_run {
+            super::policy::show(&grants?.policy, false);
+            return Ok(0);
+        }
+        let request = grants.and_then(|grants| self.request(grants));
+        let io = detached.as_ref().map_or_else(|| Ok(standard_streams(request.as_ref().ok())), Detached::streams)?;
+        let report = turn::run(state, self.recording(), request, Io { controls: Some(signals::forward()), ..io }).await;
+        summary::show(state, &report, self.quiet);
+        detached.inspect(|turn| turn.note_status(report.exit_status()));
+        Ok(report.exit_status())
+    }
+
+    async fn settle(&mut self, state: &State, attended: bool) -> Result<Grants> {
+        let mut layer = self.grants.layer()?;
+        if let Some(agent) = layer.agent.as_ref().filter(|_| self.shim) {
+            let agent = agents::named(state, &agent.0.name)?;
+            let passed = agent.shim.env.iter().filter(|name| variable(name).is_some());
+            passed.for_each(|name| {
+                layer.env.get_or_insert_default().push(Text(Variable { name: name.clone(), value: None }))
+            });
+            let named = turn::files_named_in(&agent, &mut self.command).into_iter();
+            named.for_each(|file| layer.workspace.files.get_or_insert_default().push(Text(file)));
+            // SDKs ask for the version first, and give that little time.
+            if matches!(&self.command[..], [only] if ["-v", "-V", "--version"].iter().any(|option| only == option)) {
+                (self.session, self.apply, self.patch, layer.workspace.enabled) = (None, false, None, Some(false));
+                layer.setup = Some(Default::default());
+            }
+        }
+        let named = self.grants.policy.as_deref();
+        let grants = match &self.session {
+            Some(session) => sessions::settle(state, session, named, layer, attended).await?,
+            None => grants::settle(state, named, layer, attended).await?,
+        };
+        grants.notices.iter().for_each(|notice| console::say(notice));
+        Ok(grants)
+    }
+
     fn recording(&self) -> Recording {
-        Recording { id: self.id.clone(), receipt_copy: self.receipt.clone(), parent: None }
+        Recording {
+            id: self.in_background.clone().or(self.id.clone()),
+            receipt_copy: self.receipt.clone(),
+            parent: None,
+        }
+    }
+
+    fn handling(&self) -> Handling {
+        Handling {
+            apply: self.apply || self.apply_sensitive,
+            applies_sensitive: self.apply_sensitive,
+            patch: self.patch.clone(),
+        }
     }
 
     fn is_for_package(&self) -> bool {
@@ -114,24 +194,27 @@ impl Options {
             let slug = word.to_str().and_then(|word| word.split(':').next()).unwrap_or_default();
             Lockfile::read(&Lockfile::path()).ok().flatten().is_some_and(|lockfile| lockfile.entry(slug).is_some())
         };
-        let may_be = !self.grants.may_name_agent() && self.command.is_empty();
-        self.package.any_given() || !self.file.is_empty() || (may_be && self.words.first().is_some_and(is_listed))
+        let may_be = !self.grants.may_name_agent() && self.command.is_empty() && self.session.is_none();
+        self.package.any_given()
+            || (may_be && self.words.first().is_some_and(|word| !self.grants.file.is_empty() || is_listed(word)))
     }
 
-    async fn run_package(&self, state: &State) -> Result<u8> {
-        let ([target], []) = (self.words.as_slice(), self.command.as_slice()) else {
+    async fn run_package(&mut self, state: &State) -> Result<u8> {
+        let files = std::mem::take(&mut self.grants.file);
+        let ([target], [], None, false) = (self.words.as_slice(), self.command.as_slice(), &self.session, self.detach)
+        else {
             return Err(Error::usage(
-                "these options are for one package",
+                "a package is called with its name and its input, and in no session",
                 "write `agentnode run SLUG[:TOOL] --input JSON`",
             ));
         };
         let (target, layer) = (&target.to_string_lossy(), self.grants.for_package()?);
         let order = Order {
             target,
-            files: &self.file,
+            files: &files,
             layer,
             recording: self.recording(),
-            apply: self.apply,
+            handling: self.handling(),
             dry_run: self.dry_run,
         };
         self.package.run(state, order).await
@@ -139,6 +222,7 @@ impl Options {
 
     fn request(&self, grants: Grants) -> Result<Request> {
         let prompt = match &grants.agent {
+            Some(_) if self.shim => None,
             Some(agent) => self.prompt_for(agent)?,
             None if !self.words.is_empty() => {
                 return Err(Error::usage(
@@ -154,24 +238,31 @@ impl Options {
             }
             None => None,
         };
-        if self.apply && grants.policy.workspace.is_none() {
-            return Err(Error::usage("`--apply` has no workspace to apply changes to", "add `--workspace DIR`"));
+        let handling = self.handling();
+        if let Some(option) = handling.apply.then_some("--apply").or(handling.patch.as_ref().map(|_| "--patch")) {
+            if grants.policy.workspace.is_none() {
+                return Err(Error::usage(
+                    format!("`{option}` has no workspace to take changes from"),
+                    "add `--workspace DIR`",
+                ));
+            }
+            if grants.policy.read_only {
+                return Err(Error::usage(
+                    "the policy makes the workspace read-only",
+                    format!("leave `{option}` out, or choose another policy"),
+                ));
+            }
         }
-        if self.apply && grants.policy.read_only {
-            return Err(Error::usage(
-                "the policy makes the workspace read-only",
-                "leave `--apply` out, or choose another policy",
-            ));
-        }
-        Ok(Request { grants, prompt, words: self.command.clone(), apply: self.apply, ..Request::default() })
+        Ok(Request { grants, prompt, words: self.command.clone(), is_shim: self.shim, handling, ..Request::default() })
     }
 
     fn prompt_for(&self, agent: &Agent) -> Result<Option<OsString>> {
+        let has_terminal = self.detach || (console::is_attended() && io::stdout().is_terminal());
         match self.words.as_slice() {
             [prompt] if prompt.as_bytes().trim_ascii().is_empty() => {
                 Err(Error::usage("the prompt is empty", "say what the agent should do"))
             }
-            [] if self.command.is_empty() && !(console::is_attended() && io::stdout().is_terminal()) => {
+            [] if self.command.is_empty() && !has_terminal => {
                 let fix = format!("give one: `agentnode run --agent {} \"fix the failing test\"`", agent.name);
                 Err(Error::usage("with no terminal to talk on, the agent needs a prompt", fix))
             }

@@ -40,7 +40,7 @@ pub struct Order<'a> {
     pub files: &'a [String],
     pub layer: Layer,
     pub recording: Recording,
-    pub apply: bool,
+    pub handling: crate::turn::Handling,
     pub dry_run: bool,
 }
 
@@ -54,7 +54,7 @@ impl PackageOptions {
             .map_err(|cause| Error::usage(cause, "write `agentnode run SLUG[:TOOL] --input JSON`"))?;
         let mut call = Call::new(slug, tool, self.input(order.files)?, signals::on_stop());
         order.recording.check(state)?;
-        (call.mode, call.apply, call.recording) = (self.mode.unwrap_or_default(), order.apply, order.recording);
+        (call.mode, call.handling, call.recording) = (self.mode.unwrap_or_default(), order.handling, order.recording);
         let runner = Runner::new(state, User::here(state), order.layer);
         if order.dry_run {
             return Ok(runner
@@ -67,7 +67,7 @@ impl PackageOptions {
         {
             explanation(&assessment).iter().for_each(|line| console::say(line));
         }
-        Ok(self.show(&runner.run(call).await))
+        Ok(self.show(&runner.run(&mut call).await))
     }
 
     fn input(&self, files: &[String]) -> Result<Json> {
@@ -79,7 +79,7 @@ impl PackageOptions {
             }
             _ => {
                 return Err(Error::usage(
-                    "a package takes its input from one place",
+                    "a package needs its input, from one place",
                     "give `--input JSON` or `--file PATH`; `--input '{}'` is none",
                 ));
             }

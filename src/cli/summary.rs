@@ -5,7 +5,7 @@ use crate::policy::network::{Denial, Pattern};
 use crate::state::State;
 use crate::text::{count, size};
 use crate::turn::{Kind, Limit, Receipt, Report};
-use crate::workspace::Counts;
+use crate::workspace::{Counts, Pending, Review};
 
 const NAMES_SHOWN: usize = 3;
 
@@ -17,7 +17,7 @@ pub fn show(state: &State, report: &Report, quiet: bool) {
     }
     notes(report, quiet);
     if ran && !quiet && receipt.grants.as_ref().is_some_and(|policy| policy.workspace.is_some()) {
-        console::say(&changes(state, receipt));
+        changes(state, report);
     }
     report.errors.iter().for_each(console::report);
 }
@@ -26,7 +26,7 @@ pub fn show(state: &State, report: &Report, quiet: bool) {
 pub fn show_for_package(state: &State, report: &Report) {
     notes(report, true);
     if report.receipt.changes.counts != Counts::default() {
-        console::say(&changes(state, &report.receipt));
+        changes(state, report);
     }
 }
 
@@ -53,6 +53,14 @@ fn notes(report: &Report, quiet: bool) {
     if ran && !quiet && !report.secrets_kept_out.is_empty() {
         let names = some_of(&report.secrets_kept_out, report.secrets_kept_out.len() as u64);
         console::say(&format!("kept out, as likely secrets that git doesn't track: {names}"));
+    }
+    if !report.held_back.is_empty() {
+        let names = some_of(&report.held_back, report.held_back.len() as u64);
+        console::say(&format!("your edits were not sent, as the session's own changes to these are pending: {names}"));
+    }
+    report.outputs.iter().filter(|_| !quiet).for_each(|path| console::say(&format!("wrote {}", path.display())));
+    if gathered.lost_commits {
+        console::say("the agent's commits could not be read; what they changed is kept");
     }
     for (omitted, why) in [
         (&gathered.unsafe_paths, "as they can't be applied safely"),
@@ -111,23 +119,28 @@ fn egress(receipt: &Receipt, quiet: bool) {
     }
 }
 
-fn changes(state: &State, receipt: &Receipt) -> String {
-    if receipt.grants.as_ref().is_some_and(|policy| policy.read_only) {
-        return "the workspace is read-only, so no change came back".into();
-    }
-    let counts = receipt.changes.counts;
-    if counts == Counts::default() {
-        return counts.to_string();
-    }
-    if receipt.changes.applied {
-        return format!("applied: {counts}");
-    }
+fn changes(state: &State, report: &Report) {
+    let (receipt, counts) = (&report.receipt, report.receipt.changes.counts);
+    let pending = match Pending::of_turn(state, &receipt.id) {
+        _ if receipt.grants.as_ref().is_some_and(|policy| policy.read_only) => {
+            return console::say("the workspace is read-only, so no change came back");
+        }
+        _ if receipt.changes.applied => return console::say(&format!("applied: {counts}")),
+        Ok(Some(pending)) => pending,
+        _ => return console::say(&counts.to_string()),
+    };
     let is_default = review::only_one_here(state).is_ok_and(|pending| pending.turn == receipt.id);
-    let turn = if is_default { String::new() } else { format!(" {}", receipt.id) };
-    format!("pending: {counts}; see `agentnode diff{turn}`, then `agentnode apply{turn}` or `agentnode discard{turn}`")
+    let turn = if is_default { String::new() } else { format!(" {}", receipt.session.as_ref().unwrap_or(&receipt.id)) };
+    console::say(&format!(
+        "pending: {counts}; see `agentnode diff{turn}`, then `agentnode apply{turn}` or `agentnode discard{turn}`"
+    ));
+    if report.gathered.has_commits {
+        console::say(&format!("the agent made commits; `agentnode apply{turn} --branch NAME` keeps them"));
+    }
+    Review::of(&pending).iter().filter(|_| report.errors.is_empty()).for_each(review::flag_sensitive);
 }
 
-fn some_of(names: &[String], total: u64) -> String {
+pub fn some_of(names: &[String], total: u64) -> String {
     let shown = &names[..names.len().min(NAMES_SHOWN)];
     match total - shown.len() as u64 {
         0 => shown.join(", "),

@@ -33,6 +33,8 @@ pub struct Launch<'a> {
     /// The engine's.
     pub architecture: &'a str,
     pub tree: Option<(&'a Tree, &'a Copy)>,
+    /// The id of the session whose volumes it gets.
+    pub session: Option<&'a crate::policy::Name>,
 }
 
 /// Drop both ends of the pipe before removing it: the engine hangs while they are open.
@@ -57,7 +59,11 @@ impl Engine {
 
     async fn start(&self, launch: &Launch<'_>, support: &Support) -> Result<Container> {
         let labels = self.labels("turn", Some(&launch.lease.turn));
-        let mut mounts = mounts(launch.image, support, &labels);
+        let mut mounts = read_only_mounts(launch.image, support);
+        mounts.extend(WRITABLE.map(|dir| {
+            let kept = launch.session.and_then(|session| self.session_mount(session, dir, support.is_ready(dir)));
+            kept.unwrap_or_else(|| volume_mount(None, dir, false, support.is_ready(dir), &labels))
+        }));
         mounts.extend(launch.tree.map(|(tree, copy)| self.tree_mount(tree, copy, true)));
         let request = hardening::request(&launch.image.id, launch.limits, mounts, labels);
         let name = format!("agentnode-{}-{}", &self.state.owner()[..8], launch.lease.turn);
@@ -102,9 +108,8 @@ impl Engine {
     }
 }
 
-fn mounts(image: &Image, support: &Support, labels: &std::collections::HashMap<String, String>) -> Vec<Mount> {
+fn read_only_mounts(image: &Image, support: &Support) -> Vec<Mount> {
     let mut mounts = vec![volume_mount(Some(&support.volume), "/etc", true, false, &support.labels)];
-    mounts.extend(WRITABLE.map(|dir| volume_mount(None, dir, false, support.is_ready(dir), labels)));
     // Left alone, a VOLUME of the image would be writable, and outside the disk limit.
     let declared =
         image.volumes.iter().enumerate().filter(|(_, dir)| *dir != "/etc" && !WRITABLE.contains(&dir.as_str()));

@@ -9,6 +9,7 @@ mod images;
 mod launch;
 mod loader;
 mod recipes;
+mod sessions;
 mod support;
 mod trees;
 

@@ -15,7 +15,7 @@ use crate::state::lease::Lease;
 use crate::state::trees::{Copy, Tree};
 use crate::wire::message::TREE;
 
-const TREE_LABEL: &str = "agentnode.tree";
+pub(super) const TREE_LABEL: &str = "agentnode.tree";
 
 impl Engine {
     /// A stamp means something only to the guest that took it, and on that engine.

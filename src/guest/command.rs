@@ -65,16 +65,18 @@ fn pipe(id: StreamId, ours: &mut Vec<Channel>) -> io::Result<File> {
 }
 
 impl Running {
-    pub fn start(argv: &[Vec<u8>], env: &[(Vec<u8>, Vec<u8>)], stdio: Stdio) -> io::Result<Self> {
+    pub fn start(argv: &[Vec<u8>], env: &[(Vec<u8>, Vec<u8>)], path_prefix: &[u8], stdio: Stdio) -> io::Result<Self> {
         let (name, arguments) = argv.split_first().ok_or(io::ErrorKind::NotFound)?;
         let name = OsStr::from_bytes(name);
         let granted_path = env.iter().rfind(|(key, _)| key == b"PATH");
         let search = granted_path.map(|(_, value)| OsStr::from_bytes(value).to_owned());
         let search = search.or_else(|| std::env::var_os("PATH")).unwrap_or(DEFAULT_PATH.into());
+        let search = OsStr::from_bytes(&[path_prefix, search.as_bytes()].concat()).to_owned();
 
         let mut command = Command::new(locate(name, &search)?);
         command.arg0(name).args(arguments.iter().map(|argument| OsStr::from_bytes(argument)));
         command.envs(env.iter().map(|(key, value)| (OsStr::from_bytes(key), OsStr::from_bytes(value))));
+        command.envs((!path_prefix.is_empty()).then_some(("PATH", search)));
         let [stdin, stdout, stderr] = stdio.theirs;
         command.current_dir(WORKSPACE).stdin(stdin).stdout(stdout).stderr(stderr);
         sys::detach_on_exec(&mut command, stdio.terminal.is_some());

@@ -5,7 +5,7 @@ use std::fs::{self, File, Metadata, OpenOptions};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -56,10 +56,17 @@ impl Server<'_> {
                     let path = resolve(&path);
                     self.put(&path, kind, size, modified).map_err(naming(&path))?;
                 }
-                FileRequest::MakeDirectory { path } => fs::create_dir_all(resolve(&path))?,
+                FileRequest::MakeDirectory { path } => make_directory(&resolve(&path))?,
                 FileRequest::Sync => self.sync()?,
                 FileRequest::List => self.list()?,
-                FileRequest::Export { path } => self.export(&resolve(&path))?,
+                FileRequest::Export { path, only, except } => self.export(&resolve(&path), &only, &except)?,
+                FileRequest::Remove { path } => {
+                    let path = resolve(&path);
+                    clear(&path);
+                    // As git does. This fails at the first directory that isn't empty.
+                    let _ = path.ancestors().skip(1).try_for_each(fs::remove_dir);
+                    self.last_parent.clear();
+                }
                 FileRequest::Fetch { paths } => {
                     for path in paths.iter().map(|path| resolve(path)) {
                         self.fetch(&path).map_err(naming(&path))?;
@@ -72,18 +79,18 @@ impl Server<'_> {
 
     fn put(&mut self, path: &Path, kind: FileKind, size: u64, modified: u64) -> io::Result<()> {
         if let Some(parent) = path.parent().filter(|parent| *parent != self.last_parent) {
-            fs::create_dir_all(parent)?;
+            make_directory(parent)?;
             self.last_parent = parent.to_owned();
         }
         let mut content = (&mut self.input).take(size);
         let metadata = if kind == FileKind::Link {
             let mut target = Vec::new();
             content.read_to_end(&mut target)?;
-            symlink(OsStr::from_bytes(&target), path)?;
+            replacing(path, || symlink(OsStr::from_bytes(&target), path))?;
             fs::symlink_metadata(path)?
         } else {
             let mode = if kind == FileKind::Executable { 0o755 } else { 0o644 };
-            let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
+            let mut file = replacing(path, || OpenOptions::new().write(true).create_new(true).mode(mode).open(path))?;
             copy_buffered(&mut content, &mut file)?;
             // Build tools compare these times.
             file.set_modified(UNIX_EPOCH + Duration::from_nanos(modified))?;
@@ -142,11 +149,22 @@ impl Server<'_> {
         FileReply::Done.write_to(&mut self.output)
     }
 
-    fn export(&mut self, top: &Path) -> io::Result<()> {
-        walk(top, &mut |path, metadata| {
-            let Some(kind) = kind_of(metadata) else { return Ok(()) };
+    fn export(&mut self, top: &Path, only: &[Vec<u8>], except: &[Vec<u8>]) -> io::Result<()> {
+        let named = only.iter().map(|name| top.join(OsStr::from_bytes(name)));
+        let starts = named
+            .chain((only.is_empty() && top.is_dir()).then(|| top.join("")))
+            .filter(|start| start.symlink_metadata().is_ok());
+        walk(starts.collect(), &mut |path, metadata| {
             let name = path.strip_prefix(top).unwrap_or(path).as_os_str().as_bytes().to_vec();
-            FileReply::Entry { path: name, kind, size: metadata.len(), stamp: 0 }.write_to(&mut self.output)?;
+            let is_wanted = !except.iter().any(|start| name.starts_with(start));
+            let Some(kind) = kind_of(metadata).filter(|_| is_wanted) else { return Ok(()) };
+            FileReply::Entry {
+                path: name,
+                kind,
+                size: metadata.len(),
+                stamp: metadata.mtime().try_into().unwrap_or(0),
+            }
+            .write_to(&mut self.output)?;
             if kind == FileKind::Link {
                 return self.output.write_all(fs::read_link(path)?.as_os_str().as_bytes());
             }
@@ -173,9 +191,39 @@ impl Server<'_> {
     }
 }
 
+/// A session's earlier turn may have left anything there, under any permissions.
+fn clear(path: &Path) {
+    path.parent().into_iter().for_each(make_writable);
+    if fs::remove_file(path).is_err() && fs::remove_dir_all(path).is_err() && path.symlink_metadata().is_ok() {
+        make_writable(path);
+        fs::read_dir(path).into_iter().flatten().flatten().for_each(|entry| clear(&entry.path()));
+        let _ = fs::remove_dir(path);
+    }
+}
+
+fn make_writable(dir: &Path) {
+    if let Ok(metadata) = dir.metadata() {
+        let _ = fs::set_permissions(dir, fs::Permissions::from_mode(metadata.mode() | 0o700));
+    }
+}
+
+fn replacing<T>(path: &Path, make: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    make().or_else(|_| {
+        clear(path);
+        make()
+    })
+}
+
+fn make_directory(dir: &Path) -> io::Result<()> {
+    fs::create_dir_all(dir).or_else(|_| {
+        dir.parent().map_or(Ok(()), make_directory)?;
+        dir.parent().into_iter().for_each(make_writable);
+        if dir.is_dir() { Ok(()) } else { replacing(dir, || fs::create_dir(dir)) }
+    })
+}
+
 /// Visits all but the directories, in the order of their names.
-fn walk(dir: &Path, visit: &mut dyn FnMut(&Path, &Metadata) -> io::Result<()>) -> io::Result<()> {
-    let mut pending = vec![dir.to_owned()];
+fn walk(mut pending: Vec<PathBuf>, visit: &mut dyn FnMut(&Path, &Metadata) -> io::Result<()>) -> io::Result<()> {
     while let Some(path) = pending.pop() {
         let metadata = fs::symlink_metadata(&path).map_err(naming(&path))?;
         if !metadata.is_dir() {
@@ -194,7 +242,7 @@ fn walk(dir: &Path, visit: &mut dyn FnMut(&Path, &Metadata) -> io::Result<()>) -
 
 pub fn survey_tree() -> io::Result<(u64, u64)> {
     let (mut files, mut hasher) = (0, DefaultHasher::new());
-    walk(Path::new(TREE), &mut |path, metadata| {
+    walk(vec![TREE.into()], &mut |path, metadata| {
         files += 1;
         (path, stamp(metadata)).hash(&mut hasher);
         Ok(())

@@ -28,6 +28,7 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     let result = match std::env::args().nth(1).as_deref() {
         Some("probe") => probe::report(),
+        Some("nothing") => Ok(()),
         _ => supervisor::run(),
     };
     match result {

@@ -176,11 +176,11 @@ impl Supervisor {
                 self.say(&GuestMessage::Ready { interfaces: surroundings::interfaces_up()?, tree });
                 self.adopt(Channel::new(frame::FILES, files::serve()?, Direction::Both)?);
             }
-            (HostMessage::Start { argv, env, listen, terminal, stderr_on_terminal, disk_limit }, None) => {
+            (HostMessage::Start { argv, env, path_prefix, listen, terminal, stderr_on_terminal, disk_limit }, None) => {
                 listen.into_iter().try_for_each(|address| self.listen(address))?;
                 self.disk = Some(DiskWatch::start(disk_limit)?);
                 let (stdio, channels) = Stdio::open(terminal, stderr_on_terminal)?;
-                let report = match Running::start(&argv, &env, stdio) {
+                let report = match Running::start(&argv, &env, &path_prefix, stdio) {
                     Ok(command) => {
                         self.command = Some(command);
                         GuestMessage::Started

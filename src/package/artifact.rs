@@ -21,9 +21,9 @@ const MAX_MEMBER: u64 = 10 << 20;
 /// Directories are members too, and long names have members of their own.
 const MAX_ENTRIES: usize = 10 * MAX_MEMBERS;
 const MAX_HEADERS: u64 = 64 << 10;
-const LEFT_OUT: &str = ".git .hg .venv venv node_modules __pycache__ .pytest_cache .mypy_cache .ruff_cache .tox .DS_Store \
+const LEFT_OUT: &str = ".git .hg .venv node_modules __pycache__ .pytest_cache .mypy_cache .ruff_cache .tox .DS_Store \
     agentnode.lock agentnode.lock.lk";
-const LEFT_OUT_AT_TOP: [&str; 2] = ["build", "dist"];
+const LEFT_OUT_AT_TOP: [&str; 3] = ["build", "dist", "venv"];
 
 /// An archive that has passed every check.
 pub struct Artifact {
@@ -130,7 +130,8 @@ fn each_file(mut archive: &File, mut visit: impl FnMut(&str, bool, &[u8]) -> io:
 }
 
 /// Archives a package's directory. The same files give the same bytes, on any machine and at any time.
-pub fn pack(dir: &Path, scratch: &Path) -> Result<File> {
+/// Also returns the likely secrets that were left out.
+pub fn pack(dir: &Path, scratch: &Path) -> Result<(File, Vec<PathBuf>)> {
     let path = dir.join(manifest::FILE);
     let mut source = Vec::new();
     File::open(&path)
@@ -140,7 +141,9 @@ pub fn pack(dir: &Path, scratch: &Path) -> Result<File> {
     let slug = Manifest::parse(&source)?.slug().to_owned();
     let write = || {
         let mut members = bundle::Writer::new(tempfile::tempfile_in(scratch)?);
-        for name in files_of(dir, &slug)? {
+        let (secrets, names): (Vec<_>, Vec<_>) =
+            files_of(dir, &slug)?.into_iter().partition(|name| crate::workspace::is_likely_secret(&dir.join(name)));
+        for name in names {
             let file = dir.join(&name);
             let metadata = file.symlink_metadata()?;
             let name =
@@ -155,7 +158,7 @@ pub fn pack(dir: &Path, scratch: &Path) -> Result<File> {
             members.add_bytes(&format!("{slug}/{name}"), is_executable, &std::fs::read(file)?)?;
         }
         let archive = tempfile::tempfile_in(scratch)?;
-        gzip_stored(members.finish()?, BufWriter::new(&archive)).map(|()| archive)
+        gzip_stored(members.finish()?, BufWriter::new(&archive)).map(|()| (archive, secrets))
     };
     write()
         .context(Code::PackageInvalid, || format!("cannot pack `{}`", dir.display()))
@@ -170,8 +173,7 @@ fn files_of(dir: &Path, slug: &str) -> io::Result<BTreeSet<PathBuf>> {
             name.starts_with(&own_archives) && [".tar.gz", ".tar.gz.sig"].iter().any(|it| name.ends_with(it));
         !(LEFT_OUT.split_whitespace().any(|it| it == name)
             || (entry.depth() == 1 && (is_archive || LEFT_OUT_AT_TOP.contains(&&*name)))
-            || [".pyc", ".egg-info"].iter().any(|ending| name.ends_with(ending))
-            || (entry.path().is_file() && crate::workspace::is_likely_secret(entry.path())))
+            || [".pyc", ".egg-info"].iter().any(|ending| name.ends_with(ending)))
     };
     let mut walk = ignore::WalkBuilder::new(dir);
     walk.standard_filters(false).git_ignore(true).require_git(false).filter_entry(is_packed);

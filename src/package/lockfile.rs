@@ -97,7 +97,7 @@ impl Lockfile {
 
     pub fn lacks(slug: &str) -> Error {
         Error::new(Code::NotInstalled, format!("{slug} is not installed: `{}` doesn't list it", Self::path().display()))
-            .fix(format!("run `agentnode install {slug}`; `agentnode list` shows what is"))
+            .fix("`agentnode list` shows what is, and `agentnode install` adds a package")
     }
 
     /// Its real path, and the file if there is one.

@@ -40,6 +40,12 @@ impl Server {
         Err("mcp_server.install needs a plain package name and one exact version: no range, tag, extra or URL".into())
     }
 
+    pub(super) fn is_named_in(&self, command: &[String]) -> bool {
+        command.iter().any(|word| {
+            ["==", "@"].iter().any(|mark| word.eq_ignore_ascii_case(&format!("{}{mark}{}", self.package, self.version)))
+        })
+    }
+
     /// Chooses among the package's `programs`, and keeps the arguments that `command` gives it.
     pub fn command_line(&self, programs: &[String], command: &[String]) -> Option<Vec<String>> {
         let short = self.package.rsplit('/').next().unwrap_or_default();

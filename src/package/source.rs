@@ -22,6 +22,7 @@ use crate::json::Json;
 use crate::state::{State, files};
 
 pub const SIGNATURE_ENDING: &str = "sig";
+const SERVER: &str = "mcp_install";
 const MAX_SIGNATURE: u64 = 64 << 10;
 
 pub enum Source {
@@ -38,6 +39,8 @@ pub struct Candidate {
     /// What trust and consent are bound to: the archive's hash, or else that of all that describes it.
     pub fingerprint: String,
     pub signer: Option<PublicKey>,
+    /// The signer, if the signature covers the code that would run.
+    pub vouching_key: Option<PublicKey>,
     pub artifact: Option<Artifact>,
     pub server: Option<Server>,
     pub tools: Vec<Value>,
@@ -87,7 +90,7 @@ impl Source {
         let (artifact, signature) = match self {
             Self::Registry { slug, version } => return from_registry(state, slug, version.as_deref(), &scratch).await,
             Self::Path(dir) if dir.is_dir() => {
-                (Artifact::read(artifact::pack(dir, &scratch)?, &dir.to_string_lossy(), &scratch)?, None)
+                (Artifact::read(artifact::pack(dir, &scratch)?.0, &dir.to_string_lossy(), &scratch)?, None)
             }
             Self::Path(path) => {
                 let archive = File::open(path)
@@ -99,7 +102,7 @@ impl Source {
                 (Artifact::read(archive, &path.to_string_lossy(), &scratch)?, signature)
             }
             Self::Url(url) => {
-                let pinned = url.fragment().and_then(|fragment| fragment.strip_prefix("sha256="));
+                let pinned = url.fragment().map(hash_in).transpose()?;
                 (downloaded(url, pinned, &scratch).await?, signature_beside(url).await?)
             }
         };
@@ -118,7 +121,15 @@ impl Source {
 }
 
 impl Candidate {
-    fn new(manifest: &Manifest, entry: Json, artifact: Option<Artifact>) -> Result<Self> {
+    /// Whether it is the package that an entry of a lockfile records.
+    pub fn is(&self, listed: &Json) -> bool {
+        let program = |of: &Json| ["manager", "package", "version"].map(|key| of.get(key).clone());
+        let recorded = listed.find(SERVER).or(listed.find("mcp_preinstall"));
+        Terms::of(listed).is_ok_and(|terms| terms == self.terms)
+            && recorded.is_none_or(|it| program(it) == program(self.entry.get(SERVER)))
+    }
+
+    fn new(manifest: &Manifest, mut entry: Json, artifact: Option<Artifact>) -> Result<Self> {
         let slug = manifest.slug().to_owned();
         let refuse = |cause: String| {
             Error::new(Code::PackageInvalid, format!("{slug} can't be installed: {cause}")).fix("tell its publisher")
@@ -140,13 +151,18 @@ impl Candidate {
             }
             (None, None) => return Err(refuse("it has no archive with a SHA-256".into())),
         };
-        let tools = manifest.described_tools();
+        server.iter().for_each(|server| entry.set(SERVER, Json::of(server)));
+        // Without an archive, only the signed command can say which program the publisher meant.
+        let covers_code =
+            artifact.is_some() || server.as_ref().is_some_and(|server| server.is_named_in(&terms.mcp_command));
+        let (tools, vouching_key) = (manifest.described_tools(), verdict.signer.clone().filter(|_| covers_code));
         Ok(Self {
             slug,
             entry,
             terms,
             fingerprint,
             signer: verdict.signer,
+            vouching_key,
             artifact,
             server,
             tools,
@@ -198,6 +214,15 @@ async fn downloaded(url: &Url, sha256: Option<&str>, scratch: &Path) -> Result<A
         }
         _ => Ok(artifact),
     }
+}
+
+/// A pin that was misspelt must not pass for none.
+fn hash_in(fragment: &str) -> Result<&str> {
+    let named =
+        fragment.split_once(['=', ':']).filter(|(name, _)| name.replace('-', "").eq_ignore_ascii_case("sha256"));
+    named
+        .map(|(_, hash)| hash)
+        .ok_or_else(|| Error::usage("what follows `#` in the URL is not a hash", "write `#sha256=HASH`"))
 }
 
 async fn signature_beside(archive: &Url) -> Result<Option<String>> {

@@ -27,6 +27,7 @@ pub struct Installed {
     pub entry: String,
     pub fingerprint: String,
     pub signer: Option<PublicKey>,
+    pub vouching_key: Option<PublicKey>,
     /// The image that it was built in, whose Python its native modules fit.
     pub image: String,
     pub tree: Tree,
@@ -109,6 +110,6 @@ impl Installed {
     pub fn any_uses(state: &State, tree: &Tree) -> bool {
         let list = |dir: PathBuf| std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
         let mut records = list(state.root().join(DIR)).flat_map(list);
-        records.any(|path| read(&path).map_or(true, |package| package.is_some_and(|it| it.tree == *tree)))
+        records.any(|path| read(&path).map_or(true, |package| package.is_some_and(|it| it.tree.sha256 == tree.sha256)))
     }
 }

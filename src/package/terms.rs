@@ -101,7 +101,7 @@ impl Agent {
     }
 
     pub fn steps(&self) -> Option<&[Step]> {
-        (self.orchestration.mode == "sequential").then_some(&self.orchestration.steps)
+        (self.orchestration.mode.trim().eq_ignore_ascii_case("sequential")).then_some(&self.orchestration.steps)
     }
 
     fn check(&self) -> Result<(), String> {
@@ -117,6 +117,9 @@ impl Agent {
         }
         self.tool_access.allowed_packages.iter().try_for_each(|slug| check_slug(slug))?;
         self.entrypoint.iter().try_for_each(|entrypoint| check_entrypoint(entrypoint))?;
+        if !self.orchestration.steps.is_empty() && self.steps().is_none() {
+            return Err("agent.orchestration has steps, so its mode must be `sequential`".into());
+        }
         match self.steps() {
             Some([]) => Err("agent.orchestration has no steps".into()),
             steps => steps.into_iter().flatten().try_for_each(Step::check),

@@ -1,6 +1,6 @@
 //! Whom and what the user trusts. It is kept in their own state, so no repository can raise it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -24,6 +24,8 @@ pub struct TrustStore {
     pub packages: BTreeMap<String, TrustedPackage>,
     /// The key that each package was first installed with.
     pub signers: BTreeMap<String, PublicKey>,
+    /// For each fingerprint, the hashes of the lists of dependencies that it has been built with here.
+    pub dependencies: BTreeMap<String, BTreeSet<String>>,
 }
 
 #[derive(Serialize, Deserialize)]

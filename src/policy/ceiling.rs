@@ -18,6 +18,7 @@ impl Policy {
                 .fix("leave that out, or change policy.toml in the state directory"));
         }
         self.read_only |= most.read_only;
+        self.copying.exclude.extend(most.copying.exclude);
         self.model.hold_under(&most.model);
         self.breakers = self.breakers.under(most.breakers);
 
@@ -59,6 +60,27 @@ impl Policy {
         {
             beyond.push(format!("the workspace `{}`", dir.display()));
         }
+        let (own, allowed, bounds) = (&self.copying, &most.copying, &ceiling.workspace);
+        let included =
+            own.include.iter().filter(|pattern| bounds.include.is_some() && !allowed.include.contains(pattern));
+        beyond.extend(included.map(|pattern| format!("including `{pattern}`")));
+        beyond.extend(
+            own.files
+                .difference(&allowed.files)
+                .filter(|_| bounds.files.is_some())
+                .map(|file| format!("copying {file} in")),
+        );
+        beyond.extend(
+            own.outputs
+                .difference(&allowed.outputs)
+                .filter(|_| bounds.outputs.is_some())
+                .map(|file| format!("copying {file} out")),
+        );
+        beyond.extend(
+            own.share
+                .intersection(&ceiling.share.parts(false))
+                .map(|part| format!("sharing your {part:?}").to_lowercase()),
+        );
         if ceiling.network.resolve.is_some() {
             let other =
                 self.network.resolve.iter().filter(|(host, address)| most.network.resolve.get(host) != Some(address));

@@ -26,6 +26,10 @@ pub fn schema() -> Value {
 
 /// `origin` names the file in errors.
 pub fn parse(source: &str, origin: &str) -> Result<Layer> {
+    parse_toml(source, origin)
+}
+
+pub(super) fn parse_toml<T: serde::de::DeserializeOwned>(source: &str, origin: &str) -> Result<T> {
     // A later format may have keys that we don't know, and its version is the better explanation.
     let version = source.parse::<toml::Table>().ok().and_then(|table| table.get("version")?.as_integer());
     if let Some(version) = version.filter(|version| *version != VERSION) {
@@ -58,6 +62,9 @@ fn explain(message: &str, line: &str) -> (String, String) {
             _ => text::suggest(key, expected.split('`').skip(1).step_by(2)),
         };
         return (format!("unknown key `{key}`"), fix);
+    }
+    if let Some(key) = message.strip_prefix("missing field ") {
+        return (format!("the key {key} is missing"), "add it".into());
     }
     if let Some((_, expected)) = message.strip_prefix("invalid ").and_then(|rest| rest.rsplit_once(", expected ")) {
         let expected = match expected {

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::copying::{Copying, FileIn, FileOut, PathPattern, Setup, Share};
 use super::limits::Limits;
 use super::network::{Denied, Grant, Host, Network, Pattern, PinnedAddress, Rule};
 use super::value::{Cpus, Disk, Memory, Pids, ProviderName, Text, Timeout, Variable, VariableName};
@@ -23,13 +24,15 @@ pub struct Layer {
     pub description: Option<String>,
     /// The policy to start from: a name, or a path from this file's directory.
     pub extends: Option<String>,
-    /// A known agent. It brings its provider, its image and the current directory.
+    /// A built-in agent, or one of your own. It brings its provider, its image and the current directory.
     pub agent: Option<Text<Agent>>,
     /// A pin's name, `repo@sha256:…` or `sha256:…`.
     pub image: Option<Text<ImageChoice>>,
     /// Variables to pass: `NAME` or `NAME=VALUE`.
     pub env: Option<Vec<Text<Variable>>>,
     pub workspace: WorkspaceLayer,
+    pub setup: Option<Setup>,
+    pub share: Share,
     pub limits: LimitsLayer,
     pub model: ModelLayer,
     pub breakers: Breakers,
@@ -48,6 +51,14 @@ pub struct WorkspaceLayer {
     pub enabled: Option<bool>,
     /// `true` lets no change come back.
     pub read_only: Option<bool>,
+    /// Copy these in even if they are ignored, or look like secrets.
+    pub include: Option<Vec<Text<PathPattern>>>,
+    /// Never copy these in, or back. It beats `include`.
+    pub exclude: Vec<Text<PathPattern>>,
+    /// `SRC:DEST`: more of your files to copy in.
+    pub files: Option<Vec<Text<FileIn>>>,
+    /// `SRC:DEST`: the turn's files to copy out.
+    pub outputs: Option<Vec<Text<FileOut>>>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -101,7 +112,13 @@ impl Layer {
                     .or(self.workspace.enabled),
                 dir: above.workspace.dir.or(self.workspace.dir),
                 read_only: above.workspace.read_only.or(self.workspace.read_only),
+                include: add(self.workspace.include, above.workspace.include),
+                exclude: [self.workspace.exclude, above.workspace.exclude].concat(),
+                files: add(self.workspace.files, above.workspace.files),
+                outputs: add(self.workspace.outputs, above.workspace.outputs),
             },
+            setup: above.setup.or(self.setup),
+            share: self.share.stack(above.share),
             limits: LimitsLayer {
                 timeout: limits.timeout.or(self.limits.timeout),
                 memory: limits.memory.or(self.limits.memory),
@@ -137,8 +154,8 @@ impl Layer {
     }
 
     pub fn chosen_image(&self) -> Option<ImageChoice> {
-        let of_agent = || self.agent.as_ref().map(|agent| ImageChoice::Named(agent.0.image.clone()));
-        self.image.clone().map(|image| image.0).or_else(of_agent)
+        let of_agent = || self.agent.as_ref().and_then(|agent| agent.0.image.clone());
+        self.image.clone().or_else(of_agent).map(|image| image.0)
     }
 
     /// The policy of a finished stack. `usual` has the limits that nothing replaced.
@@ -153,6 +170,18 @@ impl Layer {
             env: self.env.iter().flatten().map(|variable| variable.0.name.clone()).collect(),
             workspace: copies.then(|| self.workspace.dir.clone().unwrap_or(".".into())),
             read_only: self.workspace.read_only.unwrap_or(false),
+            copying: Copying {
+                include: last_of_each(self.workspace.include.as_deref().unwrap_or_default()),
+                exclude: last_of_each(&self.workspace.exclude),
+                files: self.workspace.files.iter().flatten().map(|file| file.0.clone()).collect(),
+                outputs: self.workspace.outputs.iter().flatten().map(|file| file.0.clone()).collect(),
+                share: self.share.parts(true),
+            },
+            setup: self
+                .setup
+                .clone()
+                .filter(|setup| !setup.run.trim().is_empty())
+                .map(|it| Setup { run: it.run.replace("\r\n", "\n"), ..it }),
             limits: Limits {
                 timeout_ms: limits.timeout.as_ref().map_or(usual.timeout_ms, |it| it.0.0),
                 memory_bytes: limits.memory.as_ref().map_or(usual.memory_bytes, |it| it.0.0),
@@ -188,6 +217,12 @@ impl NetworkLayer {
         network.rules = self.rule.clone();
         network
     }
+}
+
+/// Of the patterns that match, the last decides.
+fn last_of_each(patterns: &[Text<PathPattern>]) -> Vec<String> {
+    let last = patterns.iter().enumerate().filter(|(place, pattern)| !patterns[place + 1..].contains(pattern));
+    last.map(|(_, pattern)| pattern.0.0.clone()).collect()
 }
 
 pub(super) fn add<C, T>(below: Option<C>, above: Option<C>) -> Option<C>

@@ -2,6 +2,7 @@
 
 mod agent;
 mod ceiling;
+mod copying;
 mod file;
 pub mod gate;
 mod image;
@@ -25,17 +26,18 @@ use std::path::PathBuf;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-pub use agent::Agent;
+pub use agent::{Agent, SettingsFile};
+pub use copying::{Copying, FileIn, FileOut, Part, Setup, Share};
 pub use file::{built_in, built_in_names, parse, schema};
 pub use image::{ImageChoice, Pin, PullTarget, shipped_pin};
 pub use layer::{Layer, LimitsLayer, NetworkLayer, WorkspaceLayer};
-pub use limits::Limits;
+pub use limits::{Limits, parse_timeout};
 pub use model::{Breakers, ModelLayer};
 pub use name::Name;
 pub use preset::Preset;
 pub use price::{Money, Price, Prices, Usage, money, usd};
 pub use provider::{Dialect, PLACEHOLDER_KEY, Provider, ProviderSettings, Providers};
-pub use render::{learn, to_toml};
+pub use render::{learn, to_lasting_toml, to_toml, write_toml};
 pub use secret::{Secret, Source};
 pub use value::{FromText, Text, Variable};
 
@@ -50,6 +52,10 @@ pub struct Policy {
     pub workspace: Option<PathBuf>,
     /// The copy can be written to, but no change comes back.
     pub read_only: bool,
+    #[serde(flatten)]
+    pub copying: Copying,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub setup: Option<Setup>,
     pub limits: Limits,
     #[serde(serialize_with = "without_nulls")]
     pub model: ModelLayer,

@@ -4,16 +4,42 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 
-use super::network::{Host, Pattern};
-use super::{Limits, Policy};
+use super::network::{Grant, Host, Pattern};
+use super::{Layer, Limits, Policy};
 
 /// A file that grants what `policy` does.
 pub fn to_toml(policy: &Policy) -> String {
+    write_toml(whole_layer(policy))
+}
+
+/// What a session keeps: without what is chosen for each turn, unless `asked` set it.
+pub fn to_lasting_toml(policy: &Policy, asked: &Layer) -> String {
+    let mut layer = whole_layer(policy);
+    if asked.limits.timeout.is_none() {
+        layer["limits"]["timeout"] = Value::Null;
+    }
+    (layer["breakers"], layer["workspace"]["outputs"]) = (json!(asked.breakers), Value::Null);
+    // The hosts alone would not point a package manager at its mirror.
+    let presets = asked
+        .network
+        .allow
+        .iter()
+        .flatten()
+        .filter_map(|grant| if let Grant::Preset(name) = &grant.0 { Some(name) } else { None });
+    layer["network"]["allow"]
+        .as_array_mut()
+        .into_iter()
+        .for_each(|allow| allow.extend(presets.clone().map(|name| format!("@{name}").into())));
+    write_toml(layer)
+}
+
+fn whole_layer(policy: &Policy) -> Value {
     let mut layer = as_layer(&json!(policy));
-    layer["limits"] = Value::Object(
-        policy.limits.as_written().into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
-    );
-    write(layer)
+    layer["limits"] = policy.limits.as_written().into_iter().collect();
+    if let Some(setup) = &policy.setup {
+        layer["setup"] = json!({"run": setup.run, "files": setup.files, "allow": setup.allow, "path": setup.path});
+    }
+    layer
 }
 
 /// Rearranges a receipt's `grants` into the keys of a policy file.
@@ -30,7 +56,12 @@ fn as_layer(grants: &Value) -> Value {
             "dir": dir,
             "enabled": (dir.is_null() && !grants["agent"].is_null()).then_some(false),
             "read_only": grants["read_only"].as_bool().filter(|read_only| *read_only),
+            "include": grants["include"],
+            "exclude": grants["exclude"],
+            "files": grants["files"],
+            "outputs": grants["outputs"],
         },
+        "share": grants["share"].as_array().into_iter().flatten().filter_map(|part| Some((part.as_str()?, "host"))).collect::<Value>(),
         "limits": {},
         "model": model,
         "breakers": grants["breakers"],
@@ -39,7 +70,7 @@ fn as_layer(grants: &Value) -> Value {
     })
 }
 
-fn write(mut layer: Value) -> String {
+pub fn write_toml(mut layer: Value) -> String {
     // In a rule or a secret an empty list means something, so only the outer levels are pruned.
     let agent_lost_provider = !layer["agent"].is_null() && layer["model"]["providers"] == json!([]);
     let empty_filters: Vec<_> =
@@ -106,5 +137,5 @@ pub fn learn(receipt: &Value) -> String {
         .iter()
         .map(|host| format!("# {} was blocked. The agent chose that name: check it.\n", written(host)))
         .collect();
-    warnings + &write(layer)
+    warnings + &write_toml(layer)
 }

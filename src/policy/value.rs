@@ -115,7 +115,7 @@ limit! {
 
 impl FromText for Agent {
     fn from_text(text: &str) -> Result<Self> {
-        Self::named(text)
+        Ok(Self::by_name(text))
     }
 }
 

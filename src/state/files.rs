@@ -43,6 +43,19 @@ pub fn create_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
     staged(path, content)?.persist_noclobber(path).map(drop).map_err(|failure| failure.error)
 }
 
+/// A file that the user named: whole or not at all, and with the usual permissions.
+pub fn write_for_user(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+    // Replacing `/dev/stdout`, a pipe or a link would not be writing to it.
+    if path.symlink_metadata().is_ok_and(|metadata| !metadata.is_file()) {
+        return write(&mut File::create(path)?);
+    }
+    let usual = std::os::unix::fs::PermissionsExt::from_mode(0o666);
+    let mut file =
+        tempfile::Builder::new().permissions(usual).tempfile_in(Path::new(".").join(path).with_file_name(""))?;
+    write(file.as_file_mut())?;
+    file.persist(path).map(drop).map_err(io::Error::from)
+}
+
 pub fn pretty_json(value: &impl Serialize) -> Vec<u8> {
     // Our types have string keys and no fallible serialisers.
     let mut json = serde_json::to_vec_pretty(value).unwrap_or_default();

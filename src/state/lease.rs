@@ -53,6 +53,13 @@ impl Lease {
         files::names_in(&dir).into_iter().filter_map(take_over).collect()
     }
 
+    /// The notes of the turns whose runners are alive.
+    pub fn live_notes(state: &State) -> Vec<Vec<u8>> {
+        let dir = state.root().join(DIR);
+        let live = files::names_in(&dir).into_iter().filter(|turn| Self::is_held(state, turn));
+        live.filter_map(|turn| fs::read(dir.join(turn.as_str())).ok()).collect()
+    }
+
     pub fn exists(state: &State, turn: &Name) -> bool {
         state.root().join(DIR).join(turn.as_str()).exists()
     }

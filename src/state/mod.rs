@@ -1,5 +1,6 @@
 //! The state directory, which several runs share. `docs/state.md` lists what is in it.
 
+pub mod agents;
 pub mod audit;
 pub mod config;
 pub mod credentials;
@@ -9,6 +10,7 @@ pub mod ledger;
 pub mod pins;
 pub mod policies;
 pub mod runs;
+pub mod sessions;
 pub mod trees;
 
 use std::fs;
@@ -112,10 +114,18 @@ impl State {
 
     /// Waits for a lock that other runs respect. It is held until the file is dropped.
     pub fn lock(&self, name: &str) -> Result<fs::File> {
+        self.with_lock_file(name, |file| file.lock().map(|()| file))
+    }
+
+    /// `None` if another run holds it.
+    pub fn try_lock(&self, name: &str) -> Result<Option<fs::File>> {
+        self.with_lock_file(name, |file| Ok(file.try_lock().ok().map(|()| file)))
+    }
+
+    fn with_lock_file<T>(&self, name: &str, take: impl FnOnce(fs::File) -> std::io::Result<T>) -> Result<T> {
         let path = self.dir("locks")?.join(name);
         let file = files::private_options().write(true).create(true).open(&path);
-        file.and_then(|file| file.lock().map(|()| file))
-            .context(Code::StateFailed, || format!("cannot lock `{}`", path.display()))
+        file.and_then(take).context(Code::StateFailed, || format!("cannot lock `{}`", path.display()))
     }
 }
 

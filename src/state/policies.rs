@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{State, files};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::policy::{self, Layer, Name};
 use crate::text;
 
@@ -45,6 +45,23 @@ pub fn profile_names(state: &State) -> Vec<String> {
     names
 }
 
+/// Never replaces one.
+pub fn save(state: &State, name: &str, source: &str) -> Result<PathBuf> {
+    let path = state.dir(PROFILES)?.join(format!("{}.toml", Name::parse(name)?));
+    if path.exists()
+        || policy::built_in(&name.to_ascii_lowercase()).is_some()
+        || name.to_ascii_lowercase().ends_with(".toml")
+    {
+        return Err(Error::usage(
+            format!("`{name}` is taken, or would be read as a file's name"),
+            "choose another name",
+        ));
+    }
+    files::create_atomically(&path, source.as_bytes())
+        .context(Code::StateFailed, || format!("cannot write `{}`", path.display()))?;
+    Ok(path)
+}
+
 /// The named policy first, then each that it extends.
 fn chain(state: &State, first: PathBuf) -> Result<Vec<Layer>> {
     let (mut layers, mut origins, mut seen) = (Vec::new(), Vec::new(), std::collections::HashSet::new());
@@ -61,7 +78,11 @@ fn chain(state: &State, first: PathBuf) -> Result<Vec<Layer>> {
             return Err(Error::new(Code::PolicyInvalid, cause)
                 .fix(format!("remove an `extends`, such as the one that leads to {origin}")));
         }
-        let layer = policy::parse(&source, &origin)?;
+        let mut layer = policy::parse(&source, &origin)?;
+        super::agents::resolve(state, &mut layer).map_err(|error| {
+            let line = source.lines().position(|line| line.trim_start().starts_with("agent")).unwrap_or(0) + 1;
+            Error { code: Code::PolicyInvalid, message: format!("{origin}, line {line}: {error}"), ..error }
+        })?;
         let dir = path.as_deref().and_then(Path::parent).map(PathBuf::from).unwrap_or_default();
         next = layer.extends.as_ref().map(|parent| (parent.trim().into(), dir));
         layers.push(layer);

@@ -73,6 +73,17 @@ impl Tree {
         files::write_json(&self.dir(state).join(format!("{place}.json")), copy)
     }
 
+    /// Each tree by its hash alone, and when it was last written.
+    pub fn all(state: &State) -> Vec<(Self, std::time::SystemTime)> {
+        let trees = files::names_in(&state.root().join(DIR))
+            .into_iter()
+            .map(|name| Self { sha256: name.to_string(), files: 0 });
+        trees
+            .filter_map(|tree| Some((tree.dir(state).metadata().ok()?.modified().ok()?, tree)))
+            .map(|(time, tree)| (tree, time))
+            .collect()
+    }
+
     pub fn delete(&self, state: &State) {
         let _ = std::fs::remove_dir_all(self.dir(state));
     }

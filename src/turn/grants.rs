@@ -10,7 +10,7 @@ use crate::engine::Endpoint;
 use crate::error::Result;
 use crate::policy::network::{Denial, Host, Pattern};
 use crate::policy::{Agent, Breakers, ImageChoice, Layer, Limits, Policy, Preset, Providers};
-use crate::state::{State, config, policies, variable};
+use crate::state::{State, agents, config, policies, variable};
 use crate::{net, workspace};
 
 /// Docker's ports, which are kept out of reach even when this turn's engine is on a socket.
@@ -26,6 +26,7 @@ pub struct Grants {
     pub for_presets: Surroundings,
     /// What the user should hear before the turn.
     pub notices: Vec<String>,
+    pub session: Option<std::sync::Arc<super::sessions::Session>>,
 }
 
 impl From<Policy> for Grants {
@@ -35,10 +36,20 @@ impl From<Policy> for Grants {
 }
 
 /// With a person there to end it, a turn has no breakers, and no time limit unless one is set.
-pub async fn settle(state: &State, named: Option<&str>, options: Layer, attended: bool) -> Result<Grants> {
+pub async fn settle(state: &State, named: Option<&str>, mut options: Layer, attended: bool) -> Result<Grants> {
+    agents::resolve(state, &mut options)?;
+    let layer = named.map(|name| policies::load(state, name)).transpose()?.unwrap_or_default().stack(options);
+    settle_layer(state, layer, attended, None).await
+}
+
+/// For a step of the turn that has this policy, which a ceiling takes to be the same agent's.
+pub(super) async fn settle_for(state: &State, layer: Layer, of_turn: &Policy) -> Result<Grants> {
+    settle_layer(state, layer, false, of_turn.agent.clone()).await
+}
+
+async fn settle_layer(state: &State, layer: Layer, attended: bool, for_agent: Option<String>) -> Result<Grants> {
     let providers = config::llm(state)?.providers;
     let usual = Limits { timeout_ms: Limits::default().timeout_ms.filter(|_| !attended), ..Limits::default() };
-    let layer = named.map(|name| policies::load(state, name)).transpose()?.unwrap_or_default().stack(options);
     let mut ceiling = policies::ceiling(state)?;
     let mut grants = Grants { agent: layer.agent.clone().map(|agent| agent.0), ..Grants::default() };
     let variables = layer.env.iter().flatten().map(|variable| (variable.0.name.clone(), variable.0.value.clone()));
@@ -59,6 +70,8 @@ pub async fn settle(state: &State, named: Option<&str>, options: Layer, attended
     let preset_hosts = |name: &str| answers.get(name).map(Answer::patterns).unwrap_or_default();
     let policy = &mut grants.policy;
     *policy = layer.settle(usual, &preset_hosts);
+    policy.agent = policy.agent.take().or(for_agent);
+    super::transfers::settle(&mut policy.copying, state)?;
     policy.workspace =
         policy.workspace.as_ref().map(|dir| workspace::check_directory(dir, state.root())).transpose()?;
     for (name, answer) in answers.iter().filter(|(name, _)| layer.presets().any(|own| own == *name)) {
@@ -156,9 +169,12 @@ fn unused(policy: &Policy) -> Vec<String> {
     let secrets = secrets.map(|(name, _)| format!("no host of the secret {name} is allowed; add `--allow` for them"));
     let rules = network.rules.iter().map(|rule| &rule.host.0).filter(|host| !is_allowed(host));
     let secrets = secrets.chain(rules.map(|host| format!("the rule for {host} applies to no allowed host")));
+    let unshared = (policy.agent.is_none() && !policy.copying.share.is_empty())
+        .then(|| "nothing is shared without an agent".into());
     let pinned =
         network.resolve.keys().filter(|host| network.look_up(host).is_err_and(|denial| denial == Denial::NotAllowed));
     secrets
+        .chain(unshared)
         .chain(pinned.map(|host| format!("{host} has an address, and is not allowed; add `--allow {host}`")))
         .collect()
 }

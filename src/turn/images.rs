@@ -144,9 +144,7 @@ async fn build_one(
         "this recipe needs a Debian or Ubuntu base; with no registry in reach, `make images` makes one from Debian's packages"
     };
     let image = engine.build_recipe(recipe, inputs, progress).await.map_err(|error| error.fix(fix))?;
-    if let Some(agent) =
-        Agent::names().filter_map(|name| Agent::named(name).ok()).find(|agent| agent.image.as_str() == recipe.name())
-    {
+    if let Some(agent) = Agent::built_in(recipe.name()) {
         progress(Progress::Line(try_agent(state, &image, &agent).await?));
     }
     engine.keep_image(&image, recipe.name()).await?;

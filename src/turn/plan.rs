@@ -2,17 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
 use std::sync::Arc;
 
 use super::grants::Grants;
+use super::sessions::Session;
+use super::{sharing, sweep, transfers};
 use crate::broker::{Broker, Governor, Purse, Upstream};
 use crate::egress::Egress;
 use crate::error::{Error, Result};
-use crate::policy::{Dialect, ImageChoice, Name, Policy, Provider, Providers};
+use crate::policy::{Dialect, ImageChoice, Name, Part, Policy, Provider, Providers};
 use crate::state::trees::Tree;
 use crate::state::{State, config, variable};
 use crate::wire::message::{HOME, WORKSPACE};
+use crate::workspace::Delivery;
 use crate::workspace::bundle::Collection;
 
 /// All that a turn gets from the host's variables unasked.
@@ -28,8 +30,17 @@ pub struct Request {
     pub prompt: Option<OsString>,
     /// The command; or, for an agent, more arguments.
     pub words: Vec<OsString>,
-    pub apply: bool,
+    pub is_shim: bool,
+    pub handling: Handling,
     pub extras: Extras,
+}
+
+/// What becomes of the changes, besides being pending.
+#[derive(Clone, Default)]
+pub struct Handling {
+    pub apply: bool,
+    pub applies_sensitive: bool,
+    pub patch: Option<std::path::PathBuf>,
 }
 
 /// What our own kinds of turn need besides their grants.
@@ -38,8 +49,10 @@ pub struct Extras {
     pub env: Vec<(String, String)>,
     pub home_files: Vec<(String, Vec<u8>)>,
     pub tree: Option<Tree>,
-    /// Bundles, each with the directory that it goes into.
-    pub deliveries: Vec<(File, String)>,
+    /// Directories to put first in `PATH`, each with its colon.
+    pub path_prefix: String,
+    pub deliveries: Vec<Delivery>,
+    /// Made if the command succeeds.
     pub collections: Vec<Collection>,
     /// The host calls the model for the command, which can't reach the broker itself.
     pub brokers_stay_on_host: bool,
@@ -55,19 +68,24 @@ pub struct Plan {
     pub brokers: Vec<Arc<Broker>>,
     pub governor: Arc<Governor>,
     pub egress: Arc<Egress>,
-    pub apply: bool,
+    pub handling: Handling,
+    pub session: Option<Arc<Session>>,
     pub extras: Arc<Extras>,
 }
 
 impl Plan {
-    pub fn new(state: &State, turn: &Name, request: Request) -> Result<Self> {
+    pub fn new(state: &State, turn: &Name, request: Request, notices: &mut Vec<String>) -> Result<Self> {
         let Request {
-            grants: Grants { policy, agent, mut env_values, for_presets, .. },
+            grants: Grants { policy, agent, mut env_values, for_presets, session, .. },
             prompt,
             words,
-            apply,
+            is_shim,
+            handling,
             mut extras,
         } = request;
+        handling.patch.as_deref().map(super::receipt::check_copy_path).transpose()?;
+        policy.setup.iter().for_each(|setup| extras.path_prefix = super::setup::path_prefix(setup));
+        let earlier = session.as_ref().map(|session| session.record().clone());
         let mut env = BTreeMap::new();
         let fixed = [("HOME", HOME), ("USER", "agent"), ("LOGNAME", "agent"), ("PWD", WORKSPACE)];
         env.extend(fixed.map(|(name, value)| (name.to_owned(), OsString::from(value))));
@@ -97,10 +115,33 @@ impl Plan {
         if let Some(agent) = agent {
             let provider = if agent.provider == openai.name { for_openai } else { providers.named(&agent.provider)? };
             let model = policy.model.choose_model(&agent.model, &provider.name);
-            let agent = agent.set_up_for(provider, &model);
+            let mut agent = if is_shim { agent.for_shim() } else { agent }.set_up_for(provider, &model);
+            let mut parts = policy.copying.share.clone();
+            // The session's own have grown since.
+            parts.retain(|part| *part != Part::Transcripts || earlier.as_ref().is_none_or(|record| record.turns == 0));
+            if !parts.is_empty() {
+                let scratch = sweep::scratch_dir(state, turn)?;
+                extras.deliveries.extend(sharing::share(
+                    &mut agent,
+                    &parts,
+                    policy.workspace.as_deref(),
+                    &scratch,
+                    notices,
+                )?);
+            }
             env.extend(agent.env.iter().map(|(name, value)| (name.clone(), value.into())));
             home_files.extend(agent.files.iter().map(|(path, text)| (path.clone(), text.clone().into())));
-            argv = agent.command_line(prompt, argv);
+            argv = agent.command_line(prompt, argv, earlier.is_some_and(|record| record.has_conversation));
+        }
+        if !policy.copying.files.is_empty() {
+            let files: Vec<_> = policy.copying.files.iter().cloned().collect();
+            extras.deliveries.push(transfers::pack(
+                &files,
+                &sweep::scratch_dir(state, turn)?,
+                policy.limits.disk_bytes,
+            )?);
+            // A file that the user names comes before one of ours.
+            home_files.retain(|(path, _)| files.iter().all(|file| file.inside != format!("{HOME}/{path}")));
         }
         for name in &policy.env {
             let value = passed_variable(&providers, name, env_values.remove(name))?;
@@ -131,7 +172,19 @@ impl Plan {
             env.insert(name, value.into());
         }
         let image = super::images::or_default(policy.image.as_ref())?;
-        Ok(Self { policy, image, argv, env, home_files, brokers, governor, egress, apply, extras: Arc::new(extras) })
+        Ok(Self {
+            policy,
+            image,
+            argv,
+            env,
+            home_files,
+            brokers,
+            governor,
+            egress,
+            handling,
+            session,
+            extras: Arc::new(extras),
+        })
     }
 
     /// Those that the guest listens for.

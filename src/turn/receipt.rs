@@ -5,6 +5,7 @@ use std::path::Path;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::grants::Grants;
 use super::supervise::Ended;
 use crate::broker;
 use crate::egress::Record;
@@ -19,6 +20,8 @@ pub struct Receipt {
     version: u32,
     pub id: Name,
     parent_id: Option<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub session: Option<Name>,
     started_at: String,
     pub duration_ms: Option<u64>,
     pub engine: Option<String>,
@@ -31,6 +34,9 @@ pub struct Receipt {
     pub resources: Resources,
     pub model: broker::Record,
     pub egress: Record,
+    /// Of the workspace.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub files_sent: Option<usize>,
     pub changes: Changes,
 }
 
@@ -96,11 +102,13 @@ impl Outcome {
 }
 
 impl Receipt {
-    pub(super) fn begin(policy: Option<&Policy>, parent_id: Option<Name>) -> Self {
+    pub(super) fn begin(grants: Option<&Grants>, parent_id: Option<Name>) -> Self {
         let mut receipt = Self {
             version: 1,
             id: Name::random(),
             parent_id,
+            session: grants.and_then(|grants| Some(grants.session.as_ref()?.record().name.clone())),
+            files_sent: None,
             started_at: jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S.%3fZ").to_string(),
             duration_ms: None,
             engine: None,
@@ -114,7 +122,7 @@ impl Receipt {
             egress: Record::default(),
             changes: Changes::default(),
         };
-        policy.into_iter().for_each(|policy| receipt.grant(policy));
+        grants.into_iter().for_each(|grants| receipt.grant(&grants.policy));
         receipt
     }
 
@@ -159,7 +167,7 @@ pub(super) fn check_copy_path(path: &Path) -> Result<()> {
     let dir = Path::new(".").join(path).with_file_name("");
     if path.is_dir() || !dir.is_dir() {
         return Err(Error::usage(
-            format!("the receipt can't be written to `{}`", path.display()),
+            format!("nothing can be written to `{}`", path.display()),
             "name a file in a directory that exists",
         ));
     }
@@ -169,10 +177,7 @@ pub(super) fn check_copy_path(path: &Path) -> Result<()> {
 pub(super) fn record(state: &State, receipt: &Receipt, copy: Option<&Path>) -> Result<()> {
     let filed = file(state, &receipt.id, &json!(receipt));
     let copied = copy.map_or(Ok(()), |path| {
-        let json = files::pretty_json(receipt);
-        // Replacing `/dev/stdout`, a pipe or a link would not be writing to it.
-        let is_special = path.symlink_metadata().is_ok_and(|metadata| !metadata.is_file());
-        let written = if is_special { std::fs::write(path, json) } else { files::write_atomically(path, &json) };
+        let written = files::write_for_user(path, |file| std::io::Write::write_all(file, &files::pretty_json(receipt)));
         written.context(Code::OutputFailed, || format!("cannot write the receipt to `{}`", path.display()))
     });
     filed.and(copied)

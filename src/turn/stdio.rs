@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 
 use futures::executor::block_on;
 use rustix::event::{PollFd, PollFlags};
@@ -16,6 +17,9 @@ use crate::error::{Code, Error, Result};
 use crate::wire::frame::MAX_DATA;
 use crate::wire::link::Stream;
 
+const MAX_LOG: u64 = 64 << 20;
+const KEPT_OF_FULL_LOG: usize = 1 << 20;
+
 pub struct Io {
     /// `None` gives the command an empty stdin.
     pub stdin: Option<File>,
@@ -26,6 +30,9 @@ pub struct Io {
     pub controls: Option<mpsc::Receiver<Control>>,
     /// Takes the command's streams in place of the three above, once it has started.
     pub handover: Option<oneshot::Sender<Handover>>,
+    pub on_start: Option<Box<dyn FnOnce() + Send>>,
+    /// Lets other commands signal and resize it.
+    pub is_remote: bool,
 }
 
 pub struct Handover {
@@ -38,19 +45,42 @@ pub struct Output {
     /// `None` discards it.
     file: Option<File>,
     pub(super) is_terminal: bool,
+    is_log: bool,
 }
 
 impl Output {
     pub fn to(destination: impl AsFd) -> Self {
         let file = destination.as_fd().try_clone_to_owned().ok().map(File::from);
-        Self { is_terminal: file.as_ref().is_some_and(File::is_terminal), file }
+        Self { is_terminal: file.as_ref().is_some_and(File::is_terminal), file, is_log: false }
+    }
+
+    /// A file, open to read and to append, that is cut to its last part whenever it is full.
+    pub(super) fn log(file: File, is_terminal: bool) -> Self {
+        Self { file: Some(file), is_terminal, is_log: true }
+    }
+
+    pub(super) fn again(&self) -> Self {
+        Self { file: self.file.as_ref().and_then(|file| file.try_clone().ok()), ..*self }
+    }
+
+    pub(super) fn note(&self, words: &str) {
+        let _ = write_all(self, format!("agentnode: {words}\n").as_bytes());
     }
 }
 
 impl Io {
     /// No input and no signals.
     pub fn detached(stdout: Output, stderr: Output) -> Self {
-        Self { stdin: None, stdout, stderr, terminal: None, controls: None, handover: None }
+        Self {
+            stdin: None,
+            stdout,
+            stderr,
+            terminal: None,
+            controls: None,
+            handover: None,
+            on_start: None,
+            is_remote: false,
+        }
     }
 
     pub fn none() -> Self {
@@ -125,6 +155,14 @@ fn pump_out(mut stream: Stream, output: &Output) -> io::Result<()> {
 }
 
 fn write_all(output: &Output, mut data: &[u8]) -> io::Result<()> {
+    if let Some(mut log) = output.file.as_ref().filter(|_| output.is_log)
+        && let size @ MAX_LOG.. = log.metadata()?.len()
+    {
+        let mut last = vec![0; KEPT_OF_FULL_LOG];
+        log.read_exact_at(&mut last, size - KEPT_OF_FULL_LOG as u64)?;
+        log.set_len(0)?;
+        log.write_all(&[b"[earlier output was dropped]\n".as_slice(), &last].concat())?;
+    }
     while let Some(file) = output.file.as_ref().filter(|_| !data.is_empty()) {
         data = &data[patiently(file, PollFlags::OUT, |mut file| file.write(data))?..];
     }
@@ -144,13 +182,13 @@ fn patiently(file: &File, ready: PollFlags, mut step: impl FnMut(&File) -> io::R
 }
 
 /// Restores the terminal when dropped.
-struct RawMode {
+pub(super) struct RawMode {
     terminal: File,
     saved: Termios,
 }
 
 impl RawMode {
-    fn enter(terminal: &File) -> Option<Self> {
+    pub(super) fn enter(terminal: &File) -> Option<Self> {
         let (terminal, saved) = (terminal.try_clone().ok()?, termios::tcgetattr(terminal).ok()?);
         let mut raw = saved.clone();
         raw.make_raw();

@@ -13,15 +13,13 @@ use super::blocking::{self, BlockingStream};
 use super::plan::Plan;
 use super::receipt::{Limit, Resources};
 use super::stdio::{Handover, Io, Pumps};
-use super::{Control, Signal, sweep};
+use super::{Control, Signal};
 use crate::broker::Stop;
 use crate::error::{Code, Context, Error, Result};
-use crate::policy::Name;
-use crate::state::State;
 use crate::wire::frame::{STDERR, STDOUT};
 use crate::wire::link::{Event, FixedStreams, Link, Stream};
 use crate::wire::message::{GuestMessage, HostMessage};
-use crate::workspace::{self, Gathered, Snapshot};
+use crate::workspace::{self, Delivery, Snapshot};
 
 /// How long the guest may take over a step that involves no work of the command's.
 const GUEST_ANSWERS_WITHIN: Duration = Duration::from_secs(30);
@@ -30,21 +28,18 @@ const GRACE: Duration = Duration::from_secs(10);
 /// More than a pipe can hold.
 const LAST_OUTPUT: u32 = 2 << 20;
 const LAST_WRITES_WITHIN: Duration = Duration::from_millis(250);
-const MAX_CHANGES: u64 = 2 << 30;
 const KILLED: u8 = 128 + 9;
 
-pub struct Session {
+pub struct Guest {
     link: Link,
     stdio: Option<[Stream; 3]>,
     files: Option<Stream>,
-    snapshot: Option<Snapshot>,
 }
 
 pub struct Ended {
     pub status: u8,
     pub limit: Option<Limit>,
     pub resources: Resources,
-    /// Some agents exit 0 when they are interrupted half-way.
     pub asked_to_stop: bool,
     /// Why the status is 126 or 127, if the command never started.
     pub not_started: Option<Error>,
@@ -54,13 +49,13 @@ fn guest_failed(cause: impl std::fmt::Display) -> Error {
     Error::new(Code::GuestFailed, format!("the container failed: {cause}")).fix("run `agentnode sandbox doctor`")
 }
 
-impl Session {
+impl Guest {
     /// Greets the guest, and checks that it has no network. Also returns what it saw of the tree.
     pub async fn greet((link, streams): (Link, FixedStreams), has_tree: bool) -> Result<(Self, Option<(u64, u64)>)> {
         let FixedStreams { stdin, stdout, stderr, files } = streams;
-        let mut session = Self { link, stdio: Some([stdin, stdout, stderr]), files: Some(files), snapshot: None };
-        match session.ask(&HostMessage::Hello { has_tree }).await? {
-            GuestMessage::Ready { interfaces, tree } if interfaces.is_empty() => Ok((session, tree)),
+        let mut guest = Self { link, stdio: Some([stdin, stdout, stderr]), files: Some(files) };
+        match guest.ask(&HostMessage::Hello { has_tree }).await? {
+            GuestMessage::Ready { interfaces, tree } if interfaces.is_empty() => Ok((guest, tree)),
             GuestMessage::Ready { interfaces, .. } => {
                 let cause =
                     format!("the container has a network ({}), although none was asked for", interfaces.join(", "));
@@ -70,18 +65,22 @@ impl Session {
         }
     }
 
-    pub async fn copy_in(&mut self, mut snapshot: Option<Snapshot>, plan: &Plan) -> Result<()> {
+    pub async fn copy_in(
+        &mut self,
+        mut snapshot: Option<Snapshot>,
+        built: Vec<Delivery>,
+        plan: &Plan,
+    ) -> Result<Option<Snapshot>> {
         let (home_files, extras) = (plan.home_files.clone(), Arc::clone(&plan.extras));
         let send = move |guest: &mut _| {
-            workspace::send(snapshot.as_mut(), &extras.deliveries, &home_files, guest).map(|()| snapshot)
+            workspace::send(snapshot.as_mut(), built.iter().chain(&extras.deliveries), &home_files, guest)
+                .map(|()| snapshot)
         };
-        self.snapshot = self.with_files("cannot copy the files in", send).await?;
-        tracing::debug!("files copied in");
-        Ok(())
+        self.with_files("cannot copy the files in", send).await.inspect(|_| tracing::debug!("files copied in"))
     }
 
     /// After an error the stream is out of step, and is not used again.
-    async fn with_files<T: Send + 'static>(
+    pub async fn with_files<T: Send + 'static>(
         &mut self,
         step: &'static str,
         work: impl FnOnce(&mut BlockingStream) -> std::io::Result<T> + Send + 'static,
@@ -113,6 +112,7 @@ impl Session {
         let start = HostMessage::Start {
             argv: plan.argv.iter().cloned().map(OsString::into_vec).collect(),
             env: plan.env.iter().map(|(name, value)| (name.clone().into_bytes(), value.clone().into_vec())).collect(),
+            path_prefix: plan.extras.path_prefix.clone().into(),
             listen: plan.served_brokers().map(|broker| broker.address()).chain(plan.egress.local_listeners()).collect(),
             terminal: io.terminal,
             stderr_on_terminal: io.stderr.is_terminal,
@@ -121,6 +121,7 @@ impl Session {
         match (self.ask(&start).await, self.stdio.take()) {
             (Ok(GuestMessage::Started), Some(streams)) => {
                 tracing::debug!("command started");
+                io.on_start.take().into_iter().for_each(|tell| tell());
                 let pumps = match io.handover.take() {
                     Some(handover) => {
                         let _ = handover.send(Handover { streams, brokers: plan.brokers.clone() });
@@ -197,23 +198,6 @@ impl Session {
             done = work => done,
             never = discard => never,
         }
-    }
-
-    pub async fn gather(&mut self, state: &State, turn: &Name, disk_limit: u64) -> Result<Gathered> {
-        let Some(mut snapshot) = self.snapshot.take() else { return Ok(Gathered::default()) };
-        let (state, turn, scratch) = (state.clone(), turn.clone(), sweep::scratch_dir(state, turn)?);
-        let gather = move |guest: &mut _| {
-            workspace::gather(&mut snapshot, guest, disk_limit.min(MAX_CHANGES), (&state, &turn, &scratch))
-        };
-        self.with_files("cannot gather the changes", gather).await
-    }
-
-    pub async fn collect(&mut self, plan: &Plan) -> Result<()> {
-        let extras = Arc::clone(&plan.extras);
-        let collect = move |guest: &mut BlockingStream| {
-            extras.collections.iter().try_for_each(|it| workspace::bundle::collect(it, &mut *guest))
-        };
-        self.with_files("cannot copy the results out", collect).await
     }
 
     pub async fn close(self) {

@@ -15,7 +15,7 @@ wire_enum! {
 wire_enum! {
     /// Relative paths start at the workspace.
     FileRequest {
-        /// Followed by `size` bytes. Has no reply.
+        /// Followed by `size` bytes. It replaces what is there, and has no reply.
         0 Put { path: Vec<u8>, kind: FileKind, size: u64, modified: u64 },
         /// Has no reply.
         1 MakeDirectory { path: Vec<u8> },
@@ -25,8 +25,11 @@ wire_enum! {
         3 List,
         /// Answered by a `Content` for each path.
         4 Fetch { paths: Vec<Vec<u8>> },
-        /// Answered by an `Entry` and its content for each file beneath `path`, then `Done`.
-        5 Export { path: Vec<u8> },
+        /// Answered by an `Entry` and its content for each file beneath `path`, then `Done`. Its `stamp`
+        /// is the time of the last write, in seconds. `only` has names, and `except` beginnings of names.
+        5 Export { path: Vec<u8>, only: Vec<Vec<u8>>, except: Vec<Vec<u8>> },
+        /// Has no reply.
+        6 Remove { path: Vec<u8> },
     }
 }
 

@@ -17,9 +17,11 @@ wire_enum! {
         0 Hello { has_tree: bool },
         1 Heartbeat,
         /// Connections to `listen` arrive as streams. `terminal` is in rows and columns.
+        /// `path_prefix` goes before `PATH`.
         2 Start {
             argv: Vec<Vec<u8>>,
             env: Vec<(Vec<u8>, Vec<u8>)>,
+            path_prefix: Vec<u8>,
             listen: Vec<SocketAddrV4>,
             terminal: Option<(u16, u16)>,
             stderr_on_terminal: bool,

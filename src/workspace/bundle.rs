@@ -20,12 +20,41 @@ const MAX_LINK_TARGET: u64 = 4095;
 const FIXED_TIME: u64 = 1_577_836_800;
 const BUFFER: usize = 64 << 10;
 
-/// What to bring out of a turn whose command has succeeded.
+/// What to bring out of a turn. If nothing is there, the bundle is empty.
 pub struct Collection {
     /// An absolute path in the container.
-    pub from: String,
+    from: String,
+    /// The names beneath it to take, if not all; and the beginnings of names to leave.
+    pub only: Vec<Vec<u8>>,
+    pub except: Vec<Vec<u8>>,
+    pub keeps_times: bool,
     pub into: File,
-    pub max_bytes: u64,
+    max_bytes: u64,
+}
+
+impl Collection {
+    pub fn new(from: String, into: File, max_bytes: u64) -> Self {
+        Self { from, only: Vec::new(), except: Vec::new(), keeps_times: false, into, max_bytes }
+    }
+
+    pub fn collect(&self, guest: impl Read + Write) -> io::Result<()> {
+        collect(self, guest)
+    }
+}
+
+pub struct Member {
+    pub name: Vec<u8>,
+    pub kind: FileKind,
+    /// A link's content is its target.
+    pub size: u64,
+    /// In seconds.
+    pub modified: u64,
+}
+
+impl Member {
+    pub fn undated(name: &[u8], kind: FileKind, size: u64) -> Self {
+        Self { name: name.into(), kind, size, modified: FIXED_TIME }
+    }
 }
 
 /// The same files, added in the same order, give the same bytes.
@@ -38,15 +67,16 @@ impl Writer {
 
     pub fn add_bytes(&mut self, name: &str, is_executable: bool, content: &[u8]) -> io::Result<()> {
         let kind = if is_executable { FileKind::Executable } else { FileKind::File };
-        self.add(Path::new(name), kind, content.len() as u64, content)
+        self.add(&Member::undated(name.as_bytes(), kind, content.len() as u64), content)
     }
 
-    fn add(&mut self, name: &Path, kind: FileKind, size: u64, content: impl Read) -> io::Result<()> {
+    pub(super) fn add(&mut self, member: &Member, content: impl Read) -> io::Result<()> {
+        let (name, kind, size) = (OsStr::from_bytes(&member.name), member.kind, member.size);
         let (mut header, mut content) = (Header::new_gnu(), content.take(size));
         header.set_mode(if kind == FileKind::File { 0o644 } else { 0o755 });
         header.set_uid(0);
         header.set_gid(0);
-        header.set_mtime(FIXED_TIME);
+        header.set_mtime(member.modified);
         header.set_size(if kind == FileKind::Link { 0 } else { size });
         if kind == FileKind::Link {
             let mut target = Vec::new();
@@ -65,56 +95,50 @@ impl Writer {
     }
 }
 
-/// Calls `visit` with each file's name, kind, size and content.
-pub fn each(
-    mut bundle: &File,
-    mut visit: impl FnMut(&[u8], FileKind, u64, &mut dyn Read) -> io::Result<()>,
-) -> io::Result<()> {
+pub fn each(mut bundle: &File, mut visit: impl FnMut(&Member, &mut dyn Read) -> io::Result<()>) -> io::Result<()> {
     bundle.rewind()?;
     for entry in tar::Archive::new(BufReader::with_capacity(BUFFER, bundle)).entries()? {
         let mut entry = entry?;
-        let name = entry.path_bytes().into_owned();
+        let kind = if entry.header().mode()? & 0o100 == 0 { FileKind::File } else { FileKind::Executable };
+        let member =
+            Member { name: entry.path_bytes().into(), kind, size: entry.size(), modified: entry.header().mtime()? };
         match entry.link_name_bytes().map(|target| target.into_owned()) {
-            Some(target) => visit(&name, FileKind::Link, target.len() as u64, &mut target.as_slice())?,
-            None if entry.header().mode()? & 0o100 == 0 => visit(&name, FileKind::File, entry.size(), &mut entry)?,
-            None => visit(&name, FileKind::Executable, entry.size(), &mut entry)?,
+            Some(target) => {
+                visit(&Member { kind: FileKind::Link, size: target.len() as u64, ..member }, &mut target.as_slice())?
+            }
+            None => visit(&member, &mut entry)?,
         }
     }
     Ok(())
 }
 
-/// Has the guest write a bundle's files under `dir`. Returns their number.
-pub(super) fn deliver(bundle: &File, dir: &str, guest: &mut impl Write) -> io::Result<u64> {
-    let mut count = 0;
-    each(bundle, |name, kind, size, content| {
-        let path = [dir.as_bytes(), b"/", name].concat();
-        FileRequest::Put { path, kind, size, modified: FIXED_TIME * 1_000_000_000 }.write_to(guest)?;
-        count += 1;
-        io::copy(content, guest).map(drop)
-    })?;
-    Ok(count)
-}
-
 /// Every name is relative and plain, none is given twice, and none lies beneath a link or a file.
-pub fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<()> {
+fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<()> {
     let mut guest = BufReader::with_capacity(BUFFER, guest);
-    FileRequest::Export { path: collection.from.clone().into_bytes() }.write_to(guest.get_mut())?;
+    let (only, except) = (collection.only.clone(), collection.except.clone());
+    FileRequest::Export { path: collection.from.clone().into_bytes(), only, except }.write_to(guest.get_mut())?;
     let (mut out, mut bytes) = (Writer::new(collection.into.try_clone()?), 0u64);
     // Hashes, so that long names can't fill the memory.
     let (hasher, mut files, mut dirs) = (std::hash::RandomState::new(), HashSet::new(), HashSet::new());
     let hash = |path: &Path| std::hash::BuildHasher::hash_one(&hasher, path);
     loop {
-        let (name, kind, size) = match FileReply::read_from(&mut guest, MAX_REPLY)? {
-            FileReply::Entry { path, kind, size, .. } => (path, kind, size),
+        let member = match FileReply::read_from(&mut guest, MAX_REPLY)? {
+            FileReply::Entry { path, kind, size, stamp } if collection.keeps_times => {
+                Member { name: path, kind, size, modified: stamp }
+            }
+            FileReply::Entry { path, kind, size, .. } => Member::undated(&path, kind, size),
             FileReply::Done => return out.finish().map(drop),
             FileReply::Failed { reason } => return Err(io::Error::other(reason)),
             _ => return Err(malformed("a reply out of turn")),
         };
+        let Member { ref name, kind, size, .. } = member;
         let is_plain =
             !name.contains(&0) && name.split(|it| *it == b'/').all(|part| !matches!(part, b"" | b"." | b".."));
-        let name = Path::new(OsStr::from_bytes(&name));
+        let name = Path::new(OsStr::from_bytes(name));
+        let is_asked_for =
+            collection.only.is_empty() || collection.only.iter().any(|it| name.starts_with(OsStr::from_bytes(it)));
         let is_new = !dirs.contains(&hash(name)) && name.ancestors().all(|path| !files.contains(&hash(path)));
-        if !is_plain || !is_new || (kind == FileKind::Link && !(1..=MAX_LINK_TARGET).contains(&size)) {
+        if !is_plain || !is_asked_for || !is_new || (kind == FileKind::Link && !(1..=MAX_LINK_TARGET).contains(&size)) {
             return Err(malformed("a file that can't be in a tree"));
         }
         files.insert(hash(name));
@@ -126,7 +150,7 @@ pub fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<
                 "it has more than 500,000 files and directories, or more than {limit}"
             )));
         }
-        out.add(name, kind, size, &mut guest)?;
+        out.add(&member, &mut guest)?;
     }
 }
 
@@ -150,7 +174,7 @@ mod tests {
             theirs.write_all(b"x")?;
         }
         FileReply::Done.write_to(&mut theirs)?;
-        collect(&Collection { from: "/x".into(), into: tempfile::tempfile()?, max_bytes: 2 }, ours)
+        collect(&Collection::new("/x".into(), tempfile::tempfile()?, 2), ours)
     }
 
     #[test]

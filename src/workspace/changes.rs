@@ -1,8 +1,9 @@
 //! A turn's pending changes, as they are stored in `pending/<turn>/`.
 //!
 //! `changes.jsonl` has a header line and then a line for each path. `content` holds both sides of
-//! every change, one after another.
+//! every change, one after another. `objects.tar` has the objects of the agent's commits.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::FileExt;
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::git::Origin;
 use super::path::{RelPath, StoredPath};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
@@ -20,10 +22,11 @@ use crate::wire::files::FileKind;
 const DIR: &str = "pending";
 const INDEX: &str = "changes.jsonl";
 const CONTENT: &str = "content";
+const OBJECTS: &str = "objects.tar";
 const VERSION: u32 = 1;
 
 /// A run of bytes in a file.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Span {
     pub offset: u64,
     pub size: u64,
@@ -56,7 +59,7 @@ impl Read for SpanReader<'_> {
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "FileKind", rename_all = "lowercase")]
-enum StoredKind {
+pub(super) enum StoredKind {
     File,
     Executable,
     Link,
@@ -70,6 +73,21 @@ pub struct Side {
     pub sha256: String,
     #[serde(flatten)]
     pub content: Span,
+}
+
+impl Side {
+    pub fn identity(&self) -> (FileKind, &str) {
+        (self.kind, &self.sha256)
+    }
+
+    /// As git writes it.
+    pub fn mode(&self) -> &'static str {
+        match self.kind {
+            FileKind::File => "100644",
+            FileKind::Executable => "100755",
+            FileKind::Link => "120000",
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -86,6 +104,14 @@ pub struct Counts {
     pub deleted: u64,
 }
 
+impl Counts {
+    pub(super) fn of(changes: &[Change]) -> Self {
+        let count =
+            |sides| changes.iter().filter(|it| (it.before.is_some(), it.after.is_some()) == sides).count() as u64;
+        Self { added: count((false, true)), modified: count((true, true)), deleted: count((true, false)) }
+    }
+}
+
 impl std::fmt::Display for Counts {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let parts = [(self.added, "added"), (self.modified, "modified"), (self.deleted, "deleted")];
@@ -95,15 +121,42 @@ impl std::fmt::Display for Counts {
     }
 }
 
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct About {
+    /// Files past the limits, which are not among the changes.
+    pub left_out: u64,
+    pub session: Option<Name>,
+    pub origin: Option<Origin>,
+    /// The agent's newest commit.
+    pub head: Option<String>,
+}
+
 #[derive(Serialize, Deserialize)]
 struct Header {
     version: u32,
     directory: StoredPath,
     created_at: jiff::Timestamp,
-    /// Files past the limits, which are not among the changes.
-    left_out: u64,
+    #[serde(flatten)]
+    about: About,
     #[serde(flatten)]
     counts: Counts,
+}
+
+fn write_index(dir: &Path, directory: &Path, about: About, changes: &[Change]) -> io::Result<()> {
+    let directory = directory.as_os_str().as_encoded_bytes().to_vec().into();
+    let header =
+        Header { version: VERSION, directory, created_at: jiff::Timestamp::now(), about, counts: Counts::of(changes) };
+    let mut index = BufWriter::new(tempfile::NamedTempFile::new_in(dir)?);
+    serde_json::to_writer(&mut index, &header)?;
+    for change in changes {
+        index.write_all(b"\n")?;
+        serde_json::to_writer(&mut index, change)?;
+    }
+    index.write_all(b"\n")?;
+    let index = index.into_inner()?;
+    index.as_file().sync_data()?;
+    index.persist(dir.join(INDEX)).map(drop).map_err(io::Error::from)
 }
 
 /// Changes being collected. They become pending all at once, or not at all.
@@ -117,7 +170,8 @@ pub struct Collector {
 impl Collector {
     pub fn new(scratch: &Path) -> io::Result<Self> {
         let dir = tempfile::tempdir_in(scratch)?;
-        let content = files::private_options().write(true).create_new(true).open(dir.path().join(CONTENT))?;
+        let content =
+            files::private_options().read(true).write(true).create_new(true).open(dir.path().join(CONTENT))?;
         Ok(Self { dir, content, length: 0, changes: Vec::new() })
     }
 
@@ -137,35 +191,29 @@ impl Collector {
         self.changes.push(change);
     }
 
-    pub fn finish(mut self, state: &State, turn: &Name, directory: &Path, left_out: u64) -> io::Result<Counts> {
-        let count = |before, after| {
-            self.changes
-                .iter()
-                .filter(|change| (change.before.is_some(), change.after.is_some()) == (before, after))
-                .count() as u64
-        };
-        let counts = Counts { added: count(false, true), modified: count(true, true), deleted: count(true, false) };
-        if self.changes.is_empty() {
-            return Ok(counts);
+    pub fn content(&self) -> &File {
+        &self.content
+    }
+
+    pub fn file_for_objects(&self) -> io::Result<File> {
+        files::private_options().write(true).create_new(true).open(self.dir.path().join(OBJECTS))
+    }
+
+    pub fn paths(&self) -> BTreeSet<RelPath> {
+        self.changes.iter().map(|change| change.path.clone()).collect()
+    }
+
+    /// Makes them pending at `place`, unless there is nothing.
+    pub fn finish(mut self, place: &Path, directory: &Path, about: About) -> io::Result<Counts> {
+        if !self.changes.is_empty() || about.head.is_some() {
+            self.changes.sort_by(|a, b| a.path.cmp(&b.path));
+            write_index(self.dir.path(), directory, about, &self.changes)?;
+            self.content.set_len(self.length)?;
+            self.content.sync_data()?;
+            files::create_private_dir(&place.with_file_name(""))?;
+            fs::rename(self.dir.path(), place)?;
         }
-        self.changes.sort_by(|a, b| a.path.cmp(&b.path));
-        let directory = directory.as_os_str().as_encoded_bytes().to_vec().into();
-        let mut index =
-            BufWriter::new(files::private_options().write(true).create_new(true).open(self.dir.path().join(INDEX))?);
-        serde_json::to_writer(
-            &mut index,
-            &Header { version: VERSION, directory, created_at: jiff::Timestamp::now(), left_out, counts },
-        )?;
-        for change in &self.changes {
-            index.write_all(b"\n")?;
-            serde_json::to_writer(&mut index, change)?;
-        }
-        index.write_all(b"\n")?;
-        index.into_inner()?.sync_data()?;
-        self.content.set_len(self.length)?;
-        self.content.sync_data()?;
-        fs::rename(self.dir.path(), state.dir(DIR).map_err(io::Error::other)?.join(turn.as_str()))?;
-        Ok(counts)
+        Ok(Counts::of(&self.changes))
     }
 }
 
@@ -176,8 +224,15 @@ pub struct Pending {
 }
 
 impl Pending {
+    pub fn place_for(state: &State, turn: &Name) -> PathBuf {
+        state.root().join(DIR).join(turn.as_str())
+    }
+
     pub fn of_turn(state: &State, turn: &Name) -> Result<Option<Self>> {
-        let dir = state.root().join(DIR).join(turn.as_str());
+        Self::at(Self::place_for(state, turn), turn)
+    }
+
+    pub(super) fn at(dir: PathBuf, turn: &Name) -> Result<Option<Self>> {
         let path = dir.join(INDEX);
         let mut first = String::new();
         match File::open(&path).and_then(|index| BufReader::new(index.take(1 << 20)).read_line(&mut first)) {
@@ -205,7 +260,28 @@ impl Pending {
     }
 
     pub fn left_out(&self) -> u64 {
-        self.header.left_out
+        self.header.about.left_out
+    }
+
+    pub fn session(&self) -> Option<&Name> {
+        self.header.about.session.as_ref()
+    }
+
+    pub fn has_commits(&self) -> bool {
+        self.header.about.head.is_some()
+    }
+
+    pub(super) fn origin(&self) -> Option<&Origin> {
+        self.header.about.origin.as_ref()
+    }
+
+    /// The newest one's id, and their objects.
+    pub(super) fn commits(&self) -> io::Result<Option<(&str, File)>> {
+        self.header.about.head.as_deref().map(|head| Ok((head, File::open(self.dir.join(OBJECTS))?))).transpose()
+    }
+
+    pub fn paths(&self) -> Result<BTreeSet<RelPath>> {
+        Ok(self.load()?.0.into_iter().map(|change| change.path).collect())
     }
 
     pub fn created_at(&self) -> jiff::Timestamp {
@@ -215,13 +291,14 @@ impl Pending {
     /// The changes, sorted by path, and the file that their spans point into.
     pub(super) fn load(&self) -> Result<(Vec<Change>, File)> {
         let load = || {
-            let lines = BufReader::new(File::open(self.dir.join(INDEX))?).lines().skip(1);
+            let mut lines = BufReader::new(File::open(self.dir.join(INDEX))?).lines();
+            let header: Header = serde_json::from_str(&lines.next().transpose()?.unwrap_or_default())?;
             let changes = lines.map(|line| Ok(serde_json::from_str(&line?)?)).collect::<io::Result<Vec<Change>>>()?;
-            let Counts { added, modified, deleted } = self.counts();
+            let Counts { added, modified, deleted } = header.counts;
             if [added, modified, deleted].into_iter().fold(0, u64::saturating_add) != changes.len() as u64 {
                 return Err(io::Error::other("the list is cut short"));
             }
-            Ok((changes, File::open(self.dir.join(CONTENT))?))
+            Ok((changes, File::options().read(true).write(true).open(self.dir.join(CONTENT))?))
         };
         load().context(Code::StateFailed, || format!("cannot read the changes in `{}`", self.dir.display()))
     }
@@ -229,10 +306,24 @@ impl Pending {
     /// Keeps any other `apply` or `discard` of these changes waiting, until the file is dropped.
     pub(super) fn lock(&self) -> Result<File> {
         let index = self.dir.join(INDEX);
-        let lock = File::open(&index).and_then(|file| file.lock().map(|()| file)).ok().filter(|_| index.exists());
+        let lock = File::open(self.dir.join(CONTENT))
+            .and_then(|file| file.lock().map(|()| file))
+            .ok()
+            .filter(|_| index.exists());
         lock.ok_or_else(|| {
             Error::new(Code::NothingPending, format!("turn {} was applied or discarded meanwhile", self.turn))
         })
+    }
+
+    /// Leaves the others pending. The agent's commits go when the last change does.
+    pub(super) fn settle(&self, done: &[Change]) -> Result<()> {
+        let (mut rest, done): (_, BTreeSet<_>) = (self.load()?.0, done.iter().map(|change| &change.path).collect());
+        rest.retain(|change| !done.contains(&change.path));
+        if rest.is_empty() {
+            return self.remove();
+        }
+        write_index(&self.dir, self.directory(), self.header.about.clone(), &rest)
+            .context(Code::StateFailed, || format!("cannot write in `{}`", self.dir.display()))
     }
 
     pub(super) fn remove(&self) -> Result<()> {

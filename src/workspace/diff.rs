@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use similar::{ChangeTag, TextDiff};
 
-use super::changes::{Change, Pending, Side};
+use super::changes::{Change, Side};
 use super::path::RelPath;
+use super::review::Review;
 use crate::error::{Code, Error, Result};
 use crate::text;
 use crate::wire::files::FileKind;
@@ -20,25 +21,63 @@ const TIME_PER_FILE: Duration = Duration::from_secs(2);
 const BOLD: &str = "1";
 const RED: &str = "31";
 const GREEN: &str = "32";
+const YELLOW: &str = "1;33";
 const CYAN: &str = "36";
 
 #[derive(Clone, Copy)]
 pub enum Style {
     /// Byte for byte, for `git apply`.
-    Exact,
+    Exact { with_binary: bool },
     /// Characters that could hide or reorder a change are escaped.
     Terminal { colour: bool },
 }
 
-pub fn write_diff(pending: &Pending, style: Style, out: &mut dyn Write) -> Result<()> {
-    let (changes, content) = pending.load()?;
-    let mut printer = Printer { style, out, content: &content };
-    match changes.iter().try_for_each(|change| printer.change(change)).and_then(|()| printer.out.flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::new(Code::OutputFailed, format!("cannot show the changes: {error}")))
+impl Review<'_> {
+    /// All the chosen changes, or the one at this place.
+    pub fn write_diff(&self, only: Option<usize>, style: Style, out: &mut dyn Write) -> Result<()> {
+        let mut printer = Printer { style, out, content: &self.content };
+        let changes = only.map_or(&self.chosen[..], |place| &self.chosen[place..=place]);
+        let written = changes.iter().try_for_each(|change| {
+            if matches!(style, Style::Terminal { .. }) && self.sensitive.has(change, &self.content) {
+                printer.line(YELLOW, "", b"sensitive: your machine would run or obey this file by itself")?;
+            }
+            printer.change(change)
+        });
+        match written.and_then(|()| printer.out.flush()) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                Err(Error::new(Code::OutputFailed, format!("cannot write the changes: {error}")))
+            }
+            _ => Ok(()),
         }
-        _ => Ok(()),
     }
+}
+
+/// `None` for a binary file.
+pub(super) fn text_of(side: Option<&Side>, content: &File) -> io::Result<Option<Vec<u8>>> {
+    match side {
+        None => Ok(Some(Vec::new())),
+        Some(side) if side.content.size > MAX_TEXT => Ok(None),
+        Some(side) => {
+            Ok(Some(side.content.read(content)?).filter(|bytes| !bytes[..bytes.len().min(8000)].contains(&0)))
+        }
+    }
+}
+
+/// Split here, since for git a lone carriage return ends no line.
+fn lines(text: &[u8]) -> Vec<&[u8]> {
+    text.split_inclusive(|byte| *byte == b'\n').collect()
+}
+
+/// Added and removed. `None` for a binary file.
+pub(super) fn count_lines(change: &Change, content: &File) -> io::Result<Option<(usize, usize)>> {
+    let Some((old, new)) = text_of(change.before.as_ref(), content)?.zip(text_of(change.after.as_ref(), content)?)
+    else {
+        return Ok(None);
+    };
+    let (old, new) = (lines(&old), lines(&new));
+    let diff = TextDiff::configure().timeout(TIME_PER_FILE).diff_slices(&old, &new);
+    let count = |tag| diff.iter_all_changes().filter(|change| change.tag() == tag).count();
+    Ok(Some((count(ChangeTag::Insert), count(ChangeTag::Delete))))
 }
 
 struct Printer<'a> {
@@ -61,7 +100,7 @@ impl Printer<'_> {
 
     fn file(&mut self, path: &RelPath, before: Option<&Side>, after: Option<&Side>) -> io::Result<()> {
         self.heading(&format!("diff --git {} {}", path.quoted("a/"), path.quoted("b/")))?;
-        match (before.map(mode), after.map(mode)) {
+        match (before.map(Side::mode), after.map(Side::mode)) {
             (None, Some(new)) => self.heading(&format!("new file mode {new}"))?,
             (Some(old), None) => self.heading(&format!("deleted file mode {old}"))?,
             (Some(old), Some(new)) if old != new => {
@@ -75,7 +114,10 @@ impl Printer<'_> {
         }
         let name = |side: Option<&Side>, prefix| side.map_or("/dev/null".into(), |_| path.quoted(prefix));
         let (old_name, new_name) = (name(before, "a/"), name(after, "b/"));
-        let (Some(old), Some(new)) = (self.text_of(before)?, self.text_of(after)?) else {
+        let (Some(old), Some(new)) = (text_of(before, self.content)?, text_of(after, self.content)?) else {
+            if matches!(self.style, Style::Exact { with_binary: true }) {
+                return super::binary_patch::write([before, after], self.content, self.out);
+            }
             return self.heading(&format!("Binary files {old_name} and {new_name} differ"));
         };
         if old.is_empty() && new.is_empty() {
@@ -88,20 +130,8 @@ impl Printer<'_> {
         self.hunks(&old, &new)
     }
 
-    /// `None` for a binary file.
-    fn text_of(&self, side: Option<&Side>) -> io::Result<Option<Vec<u8>>> {
-        match side {
-            None => Ok(Some(Vec::new())),
-            Some(side) if side.content.size > MAX_TEXT => Ok(None),
-            Some(side) => {
-                Ok(Some(side.content.read(self.content)?).filter(|bytes| !bytes[..bytes.len().min(8000)].contains(&0)))
-            }
-        }
-    }
-
     fn hunks(&mut self, old: &[u8], new: &[u8]) -> io::Result<()> {
-        // Split here, since for git a lone carriage return ends no line.
-        let [old, new] = [old, new].map(|text| text.split_inclusive(|byte| *byte == b'\n').collect::<Vec<_>>());
+        let (old, new) = (lines(old), lines(new));
         let diff = TextDiff::configure().timeout(TIME_PER_FILE).diff_slices(&old, &new);
         for hunk in diff.unified_diff().iter_hunks() {
             self.line(CYAN, "", hunk.header().to_string().as_bytes())?;
@@ -135,13 +165,5 @@ impl Printer<'_> {
         } else {
             writeln!(self.out, "{sign}{safe}")
         }
-    }
-}
-
-fn mode(side: &Side) -> &'static str {
-    match side.kind {
-        FileKind::File => "100644",
-        FileKind::Executable => "100755",
-        FileKind::Link => "120000",
     }
 }

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::{self, BufReader, Read, Write};
-use std::path::Path;
+use std::path::PathBuf;
 
-use super::changes::{Change, Collector, Counts, Side};
-use super::listing::is_protected;
+use super::changes::{About, Change, Collector, Counts, Side};
+use super::commits;
+use super::listing::{Selection, is_protected};
 use super::path::RelPath;
 use super::snapshot::{Sent, Snapshot};
 use crate::policy::Name;
-use crate::state::State;
 use crate::state::files::copy_hashing;
 use crate::wire::codec::{Codec, malformed};
 use crate::wire::files::{FileKind, FileReply, FileRequest};
@@ -33,6 +33,8 @@ pub struct Gathered {
     pub over_limit: Omitted,
     /// New files that the ignore rules cover.
     pub ignored: Omitted,
+    pub has_commits: bool,
+    pub lost_commits: bool,
 }
 
 #[derive(Debug, Default)]
@@ -60,21 +62,28 @@ struct Touched {
     ignored: bool,
 }
 
-/// Stores the changes as pending, `max_bytes` of them at most.
+/// Where the changes go, and how many bytes of them at most.
+pub struct Destination {
+    pub place: PathBuf,
+    pub scratch: PathBuf,
+    pub session: Option<Name>,
+    pub max_bytes: u64,
+}
+
 pub fn gather(
     snapshot: &mut Snapshot,
+    selection: &Selection,
     guest: impl Read + Write,
-    max_bytes: u64,
-    (state, turn, scratch): (&State, &Name, &Path),
+    Destination { place, scratch, session, max_bytes }: Destination,
 ) -> io::Result<Gathered> {
     let mut guest = BufReader::with_capacity(64 << 10, guest);
     let mut gathered = Gathered::default();
-    let (touched, still_there) = list(snapshot, &mut guest, &mut gathered)?;
+    let (touched, still_there) = list(snapshot, selection, &mut guest, &mut gathered)?;
 
     let deleted: Vec<_> =
-        snapshot.files.iter().zip(still_there).filter(|(_, there)| !there).map(|(sent, _)| sent).collect();
+        snapshot.contents.files.iter().zip(still_there).filter(|(_, there)| !there).map(|(sent, _)| sent).collect();
     let deleted_sizes: HashSet<_> = deleted.iter().map(|sent| sent.content.size).collect();
-    let mut changes = Collector::new(scratch)?;
+    let mut changes = Collector::new(&scratch)?;
     let deleted = deleted.into_iter().map(|sent| {
         let before = changes.store(sent.kind, sent.content.reader(&snapshot.spool))?;
         Ok(Change { path: sent.path.clone(), before: Some(before), after: None })
@@ -104,7 +113,7 @@ pub fn gather(
         FileRequest::Fetch { paths }.write_to(guest.get_mut())?;
         for (path, file) in batch {
             let after = receive(file, &mut guest, &mut changes)?;
-            let sent = file.sent.map(|index| &snapshot.files[index]);
+            let sent = file.sent.map(|index| &snapshot.contents.files[index]);
             let ignored = file.ignored && !deleted_hashes.contains(&after.sha256);
             if ignored {
                 gathered.ignored.add(path.as_bytes());
@@ -119,7 +128,21 @@ pub fn gather(
     }
     // A file that was left out may be the new name of a deleted one, so then nothing is deleted.
     deleted.into_iter().filter(|_| gathered.over_limit.count == 0).for_each(|change| changes.push(change));
-    gathered.counts = changes.finish(state, turn, &snapshot.root, gathered.over_limit.count)?;
+    let origin = snapshot.contents.origin.clone();
+    let mut commits = |origin| {
+        let head = commits::new_head(origin, guest.get_mut(), &scratch)?;
+        head.map(|head| {
+            commits::collect_objects(origin, guest.get_mut(), changes.file_for_objects()?, max_bytes).map(|()| head)
+        })
+        .transpose()
+    };
+    // The files matter more, so they are kept whatever the agent did to its repository.
+    let head =
+        origin.as_ref().map_or(Ok(None), &mut commits).inspect_err(|_| gathered.lost_commits = true).ok().flatten();
+    gathered.has_commits = head.is_some();
+    (snapshot.contents.diverged, snapshot.contents.has_own_commits) = (changes.paths(), gathered.has_commits);
+    let about = About { left_out: gathered.over_limit.count, session, origin, head };
+    gathered.counts = changes.finish(&place, &snapshot.root, about)?;
     Ok(gathered)
 }
 
@@ -133,13 +156,15 @@ fn next_reply(guest: &mut impl Read) -> io::Result<FileReply> {
 /// Returns the touched files, and for each file that was sent whether it is still there.
 fn list(
     snapshot: &mut Snapshot,
+    selection: &Selection,
     guest: &mut BufReader<impl Read + Write>,
     gathered: &mut Gathered,
 ) -> io::Result<(BTreeMap<RelPath, Touched>, Vec<bool>)> {
     FileRequest::List.write_to(guest.get_mut())?;
-    let (mut touched, mut still_there) = (BTreeMap::new(), vec![false; snapshot.files.len()]);
+    let (mut touched, mut still_there) = (BTreeMap::new(), vec![false; snapshot.contents.files.len()]);
     let (mut new_files, mut new_name_bytes, mut move_candidates) = (0, 0, 0);
-    let sent_sizes: HashSet<_> = snapshot.files.iter().map(|sent| sent.content.size).filter(|size| *size > 0).collect();
+    let sent_sizes: HashSet<_> =
+        snapshot.contents.files.iter().map(|sent| sent.content.size).filter(|size| *size > 0).collect();
     for _ in 0..MAX_LISTED {
         let (raw, file) = match next_reply(guest)? {
             FileReply::Entry { path, kind, size, stamp } => (path, Some((kind, size, stamp))),
@@ -151,8 +176,16 @@ fn list(
             gathered.unsafe_paths.add(&raw);
             continue;
         };
-        let sent = snapshot.files.binary_search_by(|sent| sent.path.cmp(&path)).ok();
-        if sent.is_none() && snapshot.rules.ignores(&path) {
+        let (sent, set_aside) = (snapshot.contents.position_of(&path), &snapshot.contents.set_aside);
+        if !set_aside.is_empty()
+            && (set_aside.contains(&path) || (sent.is_none() && path.ancestors().any(|dir| set_aside.contains(&dir))))
+        {
+            sent.into_iter().for_each(|index| still_there[index] = true);
+            continue;
+        }
+        if sent.is_none()
+            && (selection.excludes(&path) || (snapshot.rules.ignores(&path) && !selection.includes(&path)))
+        {
             match file.filter(|(_, size, _)| sent_sizes.contains(size) && move_candidates < MAX_MOVE_CANDIDATES) {
                 Some((kind, size, _)) => {
                     move_candidates += 1;
@@ -168,7 +201,7 @@ fn list(
         };
         if let Some(index) = sent {
             still_there[index] = true;
-            if snapshot.files[index].stamp == stamp {
+            if snapshot.contents.files[index].stamp == stamp {
                 continue;
             }
         } else {

@@ -1,6 +1,6 @@
 //! Reads the user's repository with git, and makes a clean `.git` for the copy.
 //!
-//! Git runs only in the user's own tree, before the turn, and with nothing that its settings could
+//! Git runs only in the user's own tree, and in directories of our own making, and with nothing that its settings could
 //! make it execute.
 
 use std::collections::HashSet;
@@ -10,6 +10,10 @@ use std::io::{self, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+
+use serde::{Deserialize, Serialize};
+
+use super::path::RelPath;
 
 /// How many commits of the current branch the copy gets.
 const HISTORY: &str = "--max-count=50";
@@ -24,16 +28,32 @@ const REPOSITORY_VARIABLES: [&str; 7] = [
     "GIT_NAMESPACE",
 ];
 
+/// Where a copy's history comes from.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Origin {
+    /// The user's commit, and the one that stands for it in the copy. `None` before the first commit.
+    pub base: Option<String>,
+    pub start: Option<String>,
+    /// The pack of the user's own objects.
+    pub pack: Option<String>,
+}
+
 pub struct Repository {
     dir: PathBuf,
     pub top: PathBuf,
     pub git_dir: PathBuf,
 }
 
-fn git(dir: &Path) -> Command {
+pub(super) fn git(dir: &Path) -> Command {
+    let mut git = unguarded_git(dir);
+    git.args(["-c", "core.fsmonitor=false", "-c", "core.hooksPath=/dev/null"]);
+    git
+}
+
+/// Only for reading settings, which runs nothing.
+fn unguarded_git(dir: &Path) -> Command {
     let mut git = Command::new("git");
-    git.current_dir(dir).stdin(Stdio::null());
-    git.args(["-c", "core.fsmonitor=false", "-c", "core.hooksPath=/dev/null", "-c", "safe.bareRepository=explicit"]);
+    git.current_dir(dir).stdin(Stdio::null()).args(["-c", "safe.bareRepository=explicit"]);
     git.envs([
         ("GIT_OPTIONAL_LOCKS", "0"),
         ("GIT_NO_LAZY_FETCH", "1"),
@@ -46,7 +66,7 @@ fn git(dir: &Path) -> Command {
     git
 }
 
-fn output(git: &mut Command) -> io::Result<Vec<u8>> {
+pub(super) fn output(git: &mut Command) -> io::Result<Vec<u8>> {
     let output = git.output().map_err(|error| io::Error::new(error.kind(), format!("cannot run git: {error}")))?;
     if output.status.success() {
         return Ok(output.stdout);
@@ -55,7 +75,7 @@ fn output(git: &mut Command) -> io::Result<Vec<u8>> {
     Err(io::Error::other(format!("git: {}", words.split_whitespace().collect::<Vec<_>>().join(" "))))
 }
 
-fn line(git: &mut Command) -> io::Result<String> {
+pub(super) fn line(git: &mut Command) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&output(git)?).trim_end().to_owned())
 }
 
@@ -103,9 +123,30 @@ impl Repository {
         files.filter_map(|file| fs::read(self.top.join(file)).ok()).collect::<Vec<_>>().join(&b'\n')
     }
 
+    pub fn head(&self) -> Option<String> {
+        line(git(&self.dir).args(["rev-parse", "--verify", "--quiet", "HEAD^{commit}"])).ok()
+    }
+
+    /// The hooks, and the other files that git's settings make it run or read.
+    pub fn obeyed_paths(&self) -> Vec<PathBuf> {
+        let keys = r"^(core\.(hookspath|fsmonitor)|include\.path|includeif\..*\.path)$";
+        let settings =
+            output(unguarded_git(&self.dir).args(["config", "-z", "--path", "--get-regexp", keys])).unwrap_or_default();
+        let named = settings.split(|byte| *byte == 0).filter_map(|setting| {
+            let (key, value) = setting.split_at(setting.iter().position(|byte| *byte == b'\n')?);
+            Some(if key.starts_with(b"core") { &self.top } else { &self.git_dir }.join(OsStr::from_bytes(&value[1..])))
+        });
+        named.chain([self.git_dir.join("hooks")]).collect()
+    }
+
     /// Fills the empty directory `clean` with the current branch and its recent history. Nothing
     /// is copied but objects, so no remote, credential, hook, stash or other branch can come along.
-    pub fn write_clean_copy(&self, clean: &Path, excludes: &[u8]) -> io::Result<()> {
+    pub fn write_clean_copy(
+        &self,
+        clean: &Path,
+        excludes: &[u8],
+        is_excluded: Option<impl Fn(&RelPath) -> bool>,
+    ) -> io::Result<Origin> {
         let branch = line(git(&self.dir).args(["symbolic-ref", "--quiet", "HEAD"])).ok();
         let branch = branch.filter(|name| name.starts_with("refs/heads/") && !name.contains(".."));
         let format = line(git(&self.dir).args(["rev-parse", "--show-object-format"]))?;
@@ -129,22 +170,28 @@ impl Repository {
         fs::write(clean.join("HEAD"), format!("ref: {}\n", branch.as_deref().unwrap_or("refs/heads/main")))?;
         fs::write(clean.join("info/exclude"), excludes)?;
 
-        let copy = CleanCopy { dir: clean, borrowed: self.git_dir.join("objects") };
-        let head = if self.dir == self.top { self.copy_history(&copy)? } else { self.copy_subtree(&copy)? };
-        let Some(head) = head else { return Ok(()) };
+        let Some(base) = self.head() else { return Ok(Origin::default()) };
+        let (copy, alternates) = (CleanCopy(clean), clean.join("objects/info"));
+        fs::create_dir(&alternates)?;
+        fs::write(alternates.join("alternates"), self.git_dir.join("objects").as_os_str().as_bytes())?;
+        let (start, objects) = match is_excluded {
+            None if self.dir == self.top => (base.clone(), self.history(&copy, &base)?),
+            _ => self.one_commit(&copy, is_excluded)?,
+        };
+        // No search for new deltas: the pack only crosses a local pipe.
+        let pack =
+            copy.given(&objects, &["pack-objects", "--quiet", "--window=0", "--compression=1", "objects/pack/pack"])?;
+        fs::remove_dir_all(alternates)?;
         let reference = clean.join(branch.as_deref().unwrap_or("HEAD"));
         fs::create_dir_all(reference.parent().unwrap_or(clean))?;
-        fs::write(reference, format!("{head}\n"))?;
-        output(copy.git().args(["-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false", "read-tree", "HEAD"]))
-            .map(drop)
+        fs::write(reference, format!("{start}\n"))?;
+        output(copy.git().args(["read-tree", "HEAD"]))?;
+        Ok(Origin { base: Some(base), start: Some(start), pack: pack.lines().next().map(String::from) })
     }
 
-    /// Returns the newest commit, or `None` if there is none yet.
-    fn copy_history(&self, copy: &CleanCopy<'_>) -> io::Result<Option<String>> {
-        let Ok(head) = line(git(&self.dir).args(["rev-parse", "--verify", "--quiet", "HEAD^{commit}"])) else {
-            return Ok(None);
-        };
-        let graph = line(git(&self.dir).args(["rev-list", "--parents", HISTORY, &head, "--"]))?;
+    /// The objects of the latest commits.
+    fn history(&self, copy: &CleanCopy<'_>, head: &str) -> io::Result<Vec<u8>> {
+        let graph = line(git(&self.dir).args(["rev-list", "--parents", HISTORY, head, "--"]))?;
         let commits: Vec<Vec<_>> = graph.lines().map(|line| line.split(' ').collect()).collect();
         let included: HashSet<_> = commits.iter().map(|commit| commit[0]).collect();
         // In a shallow clone, a commit that shows no parent may still name one.
@@ -153,56 +200,52 @@ impl Repository {
             |commit: &&Vec<&str>| commit.iter().any(|id| !included.contains(id)) || (was_shallow && commit.len() == 1);
         let edges: String = commits.iter().filter(is_edge).map(|commit| format!("{}\n", commit[0])).collect();
         if !edges.is_empty() {
-            fs::write(copy.dir.join("shallow"), edges)?;
+            fs::write(copy.0.join("shallow"), edges)?;
         }
-        copy.pack(&output(git(&self.dir).args([
-            "rev-list",
-            "--objects",
-            "--missing=allow-any",
-            HISTORY,
-            &head,
-            "--",
-        ]))?)?;
-        Ok(Some(head))
+        output(git(&self.dir).args(["rev-list", "--objects", "--missing=allow-any", HISTORY, head, "--"]))
     }
 
-    /// History would show the rest of the repository, so a subdirectory gets one commit of its own.
-    fn copy_subtree(&self, copy: &CleanCopy<'_>) -> io::Result<Option<String>> {
-        let Ok(tree) = line(git(&self.dir).args(["rev-parse", "--verify", "--quiet", "HEAD:./"])) else {
-            return Ok(None);
-        };
-        copy.pack(&output(git(&self.dir).args(["rev-list", "--objects", "--missing=allow-any", &tree, "--"]))?)?;
+    /// History would show what the turn doesn't get, so then it has one commit of its own. Returns its objects too.
+    fn one_commit(
+        &self,
+        copy: &CleanCopy<'_>,
+        is_excluded: Option<impl Fn(&RelPath) -> bool>,
+    ) -> io::Result<(String, Vec<u8>)> {
+        let mut tree = line(git(&self.dir).args(["rev-parse", "--verify", "--quiet", "HEAD:./"]))
+            .or_else(|_| copy.given(b"", &["mktree"]))?;
+        if let Some(is_excluded) = is_excluded {
+            let listing = output(copy.git().args(["ls-tree", "-r", "-z", &tree]))?;
+            let is_kept = |row: &&[u8]| {
+                let path = row
+                    .splitn(2, |byte| *byte == b'\t')
+                    .nth(1)
+                    .and_then(|path| RelPath::new(path.strip_suffix(b"\0")?));
+                path.is_some_and(|path| !is_excluded(&path))
+            };
+            let kept: Vec<_> = listing.split_inclusive(|byte| *byte == 0).filter(is_kept).collect();
+            copy.given(&kept.concat(), &["update-index", "-z", "--index-info"])?;
+            tree = line(copy.git().args(["write-tree", "--missing-ok"]))?;
+        }
         let identity = ["-c", "user.name=agentnode", "-c", "user.email=agentnode@localhost"];
-        line(copy.git().args(identity).args(["commit-tree", "--no-gpg-sign", "-m", "Start of the turn", &tree]))
-            .map(Some)
+        let commit =
+            line(copy.git().args(identity).args(["commit-tree", "--no-gpg-sign", "-m", "Start of the turn", &tree]))?;
+        Ok((commit, output(copy.git().args(["rev-list", "--objects", "--missing=allow-any", &tree, "--"]))?))
     }
 }
 
-struct CleanCopy<'a> {
-    dir: &'a Path,
-    borrowed: PathBuf,
-}
+struct CleanCopy<'a>(&'a Path);
 
 impl CleanCopy<'_> {
     fn git(&self) -> Command {
-        let mut git = git(self.dir);
-        git.env("GIT_DIR", self.dir);
+        let mut git = git(self.0);
+        git.env("GIT_DIR", self.0).args(["-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false"]);
         git
     }
 
-    fn pack(&self, objects: &[u8]) -> io::Result<()> {
-        let mut list = tempfile::tempfile_in(self.dir)?;
-        list.write_all(objects)?;
-        list.rewind()?;
-        let alternates = self.dir.join("objects/info");
-        fs::create_dir(&alternates)?;
-        fs::write(alternates.join("alternates"), self.borrowed.as_os_str().as_bytes())?;
-        // No search for new deltas: the pack only crosses a local pipe.
-        output(
-            self.git()
-                .args(["pack-objects", "--quiet", "--window=0", "--compression=1", "objects/pack/pack"])
-                .stdin(list),
-        )?;
-        fs::remove_dir_all(alternates)
+    fn given(&self, input: &[u8], arguments: &[&str]) -> io::Result<String> {
+        let mut file = tempfile::tempfile_in(self.0)?;
+        file.write_all(input)?;
+        file.rewind()?;
+        line(self.git().args(arguments).stdin(file))
     }
 }

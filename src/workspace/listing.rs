@@ -5,10 +5,14 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
 use super::git::Repository;
 use super::ignore_rules::IgnoreRules;
 use super::path::RelPath;
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Context, Error, Result};
+use crate::policy::Policy;
+use crate::state::State;
 
 const MAX_FILES: usize = 1_000_000;
 
@@ -17,6 +21,44 @@ const SECRET_NAMES: [&str; 9] =
     [".env", ".netrc", ".pypirc", ".git-credentials", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", ".envrc"];
 const SECRET_ENDINGS: [&str; 5] = [".pem", ".key", ".p12", ".pfx", ".env"];
 const TEMPLATE_ENDINGS: [&str; 4] = [".example", ".sample", ".template", ".dist"];
+
+/// A directory, and the user's word on which of its files go in.
+pub struct Selection {
+    pub root: PathBuf,
+    state: PathBuf,
+    include: Option<Gitignore>,
+    pub(super) exclude: Option<Gitignore>,
+}
+
+/// `None` if there are none.
+pub(super) fn patterns(globs: &[String]) -> io::Result<Option<Gitignore>> {
+    let mut builder = GitignoreBuilder::new("");
+    for glob in globs {
+        builder.add_line(None, glob).map_err(io::Error::other)?;
+    }
+    (!globs.is_empty()).then(|| builder.build().map_err(io::Error::other)).transpose()
+}
+
+fn matches(patterns: &Option<Gitignore>, path: &Path) -> bool {
+    patterns.as_ref().is_some_and(|patterns| patterns.matched_path_or_any_parents(path, false).is_ignore())
+}
+
+impl Selection {
+    /// `None` if the policy has no workspace.
+    pub fn of(policy: &Policy, state: &State) -> Result<Option<Self>> {
+        let parse = |globs| patterns(globs).context(Code::Usage, || "a pattern is not valid");
+        let (include, exclude) = (parse(&policy.copying.include)?, parse(&policy.copying.exclude)?);
+        Ok(policy.workspace.clone().map(|root| Self { root, state: state.root().into(), include, exclude }))
+    }
+
+    pub(super) fn excludes(&self, path: &RelPath) -> bool {
+        matches(&self.exclude, path.as_path())
+    }
+
+    pub(super) fn includes(&self, path: &RelPath) -> bool {
+        matches(&self.include, path.as_path())
+    }
+}
 
 pub struct Listing {
     pub files: BTreeSet<RelPath>,
@@ -51,7 +93,8 @@ pub fn check_directory(dir: &Path, state: &Path) -> Result<PathBuf> {
 }
 
 impl Listing {
-    pub fn of(root: &Path, state: &Path) -> io::Result<Self> {
+    pub fn of(selection: &Selection) -> io::Result<Self> {
+        let (root, state) = (selection.root.as_path(), &selection.state);
         let mut listing = Self {
             files: BTreeSet::new(),
             secrets_kept_out: Vec::new(),
@@ -72,7 +115,24 @@ impl Listing {
             }
             None => listing.add_plain_directory(root)?,
         }
+        if selection.include.is_some() {
+            listing.add_included(selection)?;
+        }
+        listing.files.retain(|path| !selection.excludes(path));
+        listing.secrets_kept_out.retain(|path| !selection.excludes(path) && !selection.includes(path));
         Ok(listing)
+    }
+
+    fn add_included(&mut self, selection: &Selection) -> io::Result<()> {
+        let mut walk = ignore::WalkBuilder::new(&selection.root);
+        // A directory that can't be read has nothing that could be sent.
+        for entry in walk.standard_filters(false).filter_entry(|entry| entry.file_name() != ".git").build().flatten() {
+            let path = entry.path().strip_prefix(&selection.root).map_err(io::Error::other)?;
+            if entry.file_type().is_some_and(|kind| !kind.is_dir()) && matches(&selection.include, path) {
+                self.add_file(&selection.root, path, true)?;
+            }
+        }
+        Ok(())
     }
 
     fn add_repository(&mut self, root: &Path, prefix: &Path, repository: &Repository) -> io::Result<()> {

@@ -1,20 +1,32 @@
 //! The agent works on a copy. Its changes wait in the state directory until `apply`.
 
 mod apply;
+mod binary_patch;
+mod branch;
 pub mod bundle;
 mod changes;
+mod commits;
 mod diff;
 mod gather;
 mod git;
 mod ignore_rules;
 mod listing;
+mod patch_file;
 mod path;
+mod review;
+mod send;
+mod sensitive;
 mod snapshot;
+pub mod transfer;
 mod tree;
 
-pub use apply::{apply, discard};
+pub use apply::discard;
+pub use branch::apply_as_branch;
 pub use changes::{Counts, Pending};
-pub use diff::{Style, write_diff};
-pub use gather::{Gathered, gather};
-pub use listing::{check_directory, is_likely_secret};
-pub use snapshot::{Snapshot, send};
+pub use diff::Style;
+pub use gather::{Destination, Gathered, gather};
+pub use listing::{Selection, check_directory, is_likely_secret};
+pub use patch_file::read_patch;
+pub use review::{Review, Summary};
+pub use send::{Delivery, send};
+pub use snapshot::{Contents, Earlier, Snapshot};

@@ -1,41 +1,78 @@
 //! What is sent into a turn. A copy stays on the host, to tell later what the turn changed.
 
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use cap_std::fs::MetadataExt;
+use cap_std::fs::{Dir, Metadata, MetadataExt};
+use serde::{Deserialize, Serialize};
 
-use super::changes::Span;
+use super::changes::{Span, StoredKind};
+use super::git::Origin;
 use super::ignore_rules::IgnoreRules;
-use super::listing::Listing;
+use super::listing::{Listing, Selection};
 use super::path::RelPath;
 use super::tree::{Entry, Opened, Parent, Tree, entry_in};
 use crate::error::{Code, Context, Result};
+use crate::state::files::sha256_of;
 use crate::text;
-use crate::wire::codec::{Codec, malformed};
-use crate::wire::files::{FileKind, FileReply, FileRequest};
-use crate::wire::message::HOME;
+use crate::wire::codec::Codec;
+use crate::wire::files::{FileKind, FileRequest};
 
 const BUFFER: usize = 64 << 10;
+/// A file that changed this recently may change again within the same tick of the clock.
+const SETTLES_WITHIN_NANOS: i128 = 50_000_000;
 
 pub struct Snapshot {
     pub root: PathBuf,
     pub secrets_kept_out: Vec<RelPath>,
-    /// The requests for the guest, contents included. It has no name, so a crash leaves nothing.
+    /// The user's edits that were not sent, since the session has pending changes of its own there.
+    pub held_back: Vec<RelPath>,
+    pub contents: Contents,
+    /// The requests for the guest, contents included.
     pub(super) spool: File,
-    /// Sorted by path, and in the order of the spool.
-    pub(super) files: Vec<Sent>,
+    /// What the guest doesn't have yet: paths to remove, then the spool from here.
+    pub(super) unsent: (Vec<Vec<u8>>, u64),
+    /// The places in `contents.files` of the files in that part of the spool.
+    pub(super) fresh: Vec<usize>,
     pub(super) rules: IgnoreRules,
     pub(super) protected: Vec<PathBuf>,
 }
 
+/// What a container's workspace was given. A session keeps it between turns.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Contents {
+    /// Of the spool.
+    pub(super) length: u64,
+    /// Sorted by path.
+    pub(super) files: Vec<Sent>,
+    pub(super) origin: Option<Origin>,
+    /// Put there by us and not from the user's directory, and so never a change.
+    pub(super) set_aside: HashSet<RelPath>,
+    /// Where the container differed when its changes were last gathered.
+    pub(super) diverged: BTreeSet<RelPath>,
+    pub(super) has_own_commits: bool,
+}
+
+#[derive(Serialize, Deserialize)]
 pub(super) struct Sent {
     pub path: RelPath,
+    #[serde(with = "StoredKind")]
     pub kind: FileKind,
     pub content: Span,
+    /// The guest's stamp of its copy, and ours of the user's file. 0 matches none.
     pub stamp: u64,
+    seen: u64,
+}
+
+/// What a session's container already holds.
+pub struct Earlier {
+    pub spool: File,
+    pub contents: Contents,
+    /// The paths of its changes that are neither applied nor discarded, if any are.
+    pub pending: Option<BTreeSet<RelPath>>,
 }
 
 struct Spool {
@@ -46,41 +83,160 @@ struct Spool {
 
 impl Snapshot {
     /// `scratch` is a private directory for temporary files.
-    pub fn take(root: &Path, state: &Path, scratch: &Path, disk_limit: u64) -> Result<Self> {
-        Self::try_take(root, state, scratch, disk_limit)
-            .context(Code::WorkspaceInvalid, || format!("cannot copy `{}`", root.display()))
-            .map_err(|error| {
-                error.fix("mend that, add what the turn doesn't need to .gitignore, or use `--no-workspace`")
-            })
+    pub fn take(selection: &Selection, scratch: &Path, disk_limit: u64, earlier: Option<Earlier>) -> Result<Self> {
+        let take = || {
+            // It has no name, so a crash leaves nothing.
+            let new = || {
+                tempfile::tempfile_in(scratch).map(|spool| Earlier {
+                    spool,
+                    contents: Contents::default(),
+                    pending: None,
+                })
+            };
+            Self::try_take(selection, scratch, disk_limit, earlier.map_or_else(new, Ok)?)
+        };
+        take()
+            .context(Code::WorkspaceInvalid, || format!("cannot copy `{}`", selection.root.display()))
+            .map_err(|error| error.fix("mend that, `--exclude` what the turn doesn't need, or use `--no-workspace`"))
     }
 
-    fn try_take(root: &Path, state: &Path, scratch: &Path, limit: u64) -> io::Result<Self> {
-        let Listing { files: paths, secrets_kept_out, mut rules, protected, repository, excludes } =
-            Listing::of(root, state)?;
-        let mut spool =
-            Spool { out: BufWriter::with_capacity(BUFFER, tempfile::tempfile_in(scratch)?), length: 0, limit };
-        let files = spool.add_tree(&Tree::open(root)?, paths, "")?;
-        if let Some(repository) = repository {
+    fn try_take(selection: &Selection, scratch: &Path, limit: u64, earlier: Earlier) -> io::Result<Self> {
+        let Listing { files: paths, secrets_kept_out, rules, protected, repository, excludes } =
+            Listing::of(selection)?;
+        let (Earlier { mut spool, contents, pending }, root) = (earlier, selection.root.clone());
+        let start = contents.length;
+        spool.set_len(start)?;
+        spool.seek(SeekFrom::End(0))?;
+        let mut out = Spool {
+            out: BufWriter::with_capacity(BUFFER, spool.try_clone()?),
+            length: start,
+            limit: start.saturating_add(limit),
+        };
+        let (held_back, unsent, fresh) = (Vec::new(), (Vec::new(), start), Vec::new());
+        let mut snapshot = Self { root, secrets_kept_out, held_back, contents, spool, unsent, fresh, rules, protected };
+        snapshot.add_files(&mut out, paths, pending.clone().unwrap_or_default())?;
+
+        let Self { contents, unsent: (removals, _), rules, spool, .. } = &mut snapshot;
+        // Pending commits lie on the history that the session has.
+        if let Some(repository) = repository.filter(|_| pending.is_none())
+            && (contents.has_own_commits
+                || contents.origin.as_ref().is_none_or(|origin| origin.base != repository.head()))
+        {
             let clean = tempfile::tempdir_in(scratch)?;
-            repository.write_clean_copy(clean.path(), &excludes)?;
-            spool.add_tree(&Tree::open(clean.path())?, all_entries(clean.path())?, ".git/")?;
+            let is_excluded = selection.exclude.as_ref().map(|_| |path: &RelPath| selection.excludes(path));
+            contents.origin = Some(repository.write_clean_copy(clean.path(), &excludes, is_excluded)?);
+            contents.has_own_commits = false;
+            removals.extend((start > 0).then(|| b".git".to_vec()));
+            out.add_git(clean.path())?;
         }
-        let spool = spool.out.into_inner().map_err(io::Error::from)?;
-        for sent in files.iter().filter(|sent| sent.path.name() == ".gitignore" && sent.kind != FileKind::Link) {
-            let file = root.join(sent.path.as_path());
-            rules.add(file.parent().unwrap_or(root), &sent.content.read(&spool)?);
+        out.out.flush()?;
+        contents.length = out.length;
+        for sent in contents.files.iter().filter(|sent| sent.path.name() == ".gitignore" && sent.kind != FileKind::Link)
+        {
+            let file = selection.root.join(sent.path.as_path());
+            rules.add(file.parent().unwrap_or(&selection.root), &sent.content.read(spool)?);
         }
-        Ok(Self { root: root.to_owned(), secrets_kept_out, spool, files, rules, protected })
+        Ok(snapshot)
+    }
+
+    /// Makes the container's files the user's, except where it has `pending` changes.
+    fn add_files(&mut self, out: &mut Spool, paths: BTreeSet<RelPath>, pending: BTreeSet<RelPath>) -> io::Result<()> {
+        let tree = Tree::open(&self.root)?;
+        let mut known: HashMap<_, _> = self.contents.files.drain(..).map(|sent| (sent.path.clone(), sent)).collect();
+        let above_pending: HashSet<_> = pending.iter().flat_map(RelPath::ancestors).collect();
+        let is_held = |path: &RelPath| {
+            !pending.is_empty()
+                && (pending.contains(path)
+                    || above_pending.contains(path)
+                    || path.ancestors().any(|dir| pending.contains(&dir)))
+        };
+        // Applied or discarded since: either way, the user's version is now the one.
+        let mut settled = &self.contents.diverged - &pending;
+        let mut all = paths.clone();
+        all.extend(known.keys().filter(|path| !paths.contains(path)).cloned());
+        let mut open = (None, Parent::Open(tree.root.try_clone()?));
+        for path in all {
+            let (earlier, is_settled) = (known.remove(&path), settled.contains(&path));
+            let mut add = |mut earlier: Option<Sent>| {
+                if open.0 != path.parent() {
+                    open = (path.parent(), tree.parent_of(&path)?);
+                }
+                // Git also lists files that were deleted, or whose directory is now a link.
+                let dir =
+                    if let Parent::Open(dir) = &open.1 { Some(dir).filter(|_| paths.contains(&path)) } else { None };
+                if let Some((sent, dir)) = earlier.as_mut().zip(dir).filter(|_| !is_settled)
+                    && sent.is_still(dir, &self.spool)?
+                {
+                    return Ok(earlier);
+                }
+                let entry = dir.map_or(Ok(Entry::Missing), |dir| entry_in(dir, path.name()))?;
+                if is_held(&path) {
+                    self.held_back.push(path.clone());
+                    return Ok(earlier);
+                }
+                match entry {
+                    Entry::File(file) => {
+                        settled.remove(&path);
+                        self.fresh.push(self.contents.files.len());
+                        let (kind, seen) = (file.kind, seen(&file.metadata));
+                        let content = out.put(path.as_bytes().into(), *file)?;
+                        return Ok(Some(Sent { path: path.clone(), kind, content, stamp: 0, seen }));
+                    }
+                    // A submodule that was never checked out.
+                    Entry::Directory if earlier.is_none() => {
+                        out.request(&FileRequest::MakeDirectory { path: path.as_bytes().into() })?
+                    }
+                    _ => settled.extend(earlier.map(|sent| sent.path)),
+                }
+                Ok::<_, io::Error>(None)
+            };
+            let sent = add(earlier).map_err(|error| io::Error::other(format!("{path}: {error}")))?;
+            self.contents.files.extend(sent);
+        }
+        self.unsent.0 = settled.iter().map(|path| path.as_bytes().to_vec()).collect();
+        self.contents.diverged = pending;
+        Ok(())
+    }
+
+    /// Makes what was spooled last, before anything that refers to it is stored.
+    pub fn sync(&self) -> io::Result<()> {
+        self.spool.sync_data()
+    }
+
+    pub fn files_sent(&self) -> usize {
+        self.fresh.len()
     }
 }
 
-fn all_entries(dir: &Path) -> io::Result<Vec<RelPath>> {
-    let mut files = Vec::new();
-    for entry in ignore::WalkBuilder::new(dir).standard_filters(false).build() {
-        let entry = entry.map_err(io::Error::other)?;
-        files.extend(entry.path().strip_prefix(dir).ok().and_then(|path| RelPath::new(path.as_os_str().as_bytes())));
+impl Contents {
+    pub(super) fn position_of(&self, path: &RelPath) -> Option<usize> {
+        self.files.binary_search_by(|sent| sent.path.cmp(path)).ok()
     }
-    Ok(files)
+}
+
+impl Sent {
+    fn is_still(&mut self, dir: &Dir, spool: &File) -> io::Result<bool> {
+        if self.seen != 0 && dir.symlink_metadata(self.path.name()).is_ok_and(|metadata| seen(&metadata) == self.seen) {
+            return Ok(true);
+        }
+        let Entry::File(mut file) = entry_in(dir, self.path.name())? else { return Ok(false) };
+        let is_same = (file.kind, file.metadata.len()) == (self.kind, self.content.size)
+            && sha256_of(&mut file.content)? == sha256_of(&mut self.content.reader(spool))?;
+        if is_same {
+            self.seen = seen(&file.metadata);
+        }
+        Ok(is_same)
+    }
+}
+
+fn seen(metadata: &Metadata) -> u64 {
+    let changed = i128::from(metadata.ctime()) * 1_000_000_000 + i128::from(metadata.ctime_nsec());
+    let tick = if metadata.ctime_nsec() == 0 { 2_000_000_000 } else { SETTLES_WITHIN_NANOS };
+    if jiff::Timestamp::now().as_nanosecond() - changed < tick {
+        return 0;
+    }
+    let parts = [changed as u64, metadata.mtime() as u64, metadata.ino(), metadata.len()];
+    parts.iter().fold(0, |mixed, part| (mixed ^ part).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29))
 }
 
 impl Spool {
@@ -90,35 +246,18 @@ impl Spool {
         self.out.write_all(&bytes)
     }
 
-    fn add_tree(
-        &mut self,
-        tree: &Tree,
-        paths: impl IntoIterator<Item = RelPath>,
-        prefix: &str,
-    ) -> io::Result<Vec<Sent>> {
-        let mut sent = Vec::new();
-        let mut open = (None, Parent::Open(tree.root.try_clone()?));
-        for path in paths {
-            let mut add = || {
-                if open.0 != path.parent() {
-                    open = (path.parent(), tree.parent_of(&path)?);
-                }
-                // Git also lists files that were deleted, or whose directory is now a link.
-                let Parent::Open(dir) = &open.1 else { return Ok(None) };
-                let name = [prefix.as_bytes(), path.as_bytes()].concat();
-                let file = match entry_in(dir, path.name())? {
-                    Entry::File(file) => file,
-                    // A submodule that was never checked out.
-                    Entry::Directory => return self.request(&FileRequest::MakeDirectory { path: name }).map(|()| None),
-                    Entry::Missing | Entry::Special => return Ok(None),
-                };
-                let kind = file.kind;
-                self.put(name, *file).map(|content| Some((kind, content)))
-            };
-            let added = add().map_err(|error| io::Error::other(format!("{prefix}{path}: {error}")))?;
-            sent.extend(added.map(|(kind, content)| Sent { path, kind, content, stamp: 0 }));
+    fn add_git(&mut self, clean: &Path) -> io::Result<()> {
+        let tree = Tree::open(clean)?;
+        for entry in ignore::WalkBuilder::new(clean).standard_filters(false).build() {
+            let entry = entry.map_err(io::Error::other)?;
+            let name = entry.path().strip_prefix(clean).map_err(io::Error::other)?.as_os_str();
+            let path = [b".git/", name.as_bytes()].concat();
+            match entry_in(&tree.root, if name.is_empty() { ".".as_ref() } else { name })? {
+                Entry::File(file) => drop(self.put(path, *file)?),
+                _ => self.request(&FileRequest::MakeDirectory { path })?,
+            }
         }
-        Ok(sent)
+        Ok(())
     }
 
     fn put(&mut self, path: Vec<u8>, file: Opened) -> io::Result<Span> {
@@ -135,47 +274,5 @@ impl Spool {
         }
         self.length += size;
         Ok(Span { offset: self.length - size, size })
-    }
-}
-
-/// Sends the snapshot, bundles for their directories and files for `HOME`, and waits until the guest has written them.
-pub fn send(
-    snapshot: Option<&mut Snapshot>,
-    deliveries: &[(File, String)],
-    home_files: &[(String, Vec<u8>)],
-    guest: &mut (impl Read + Write),
-) -> io::Result<()> {
-    let mut spooled = 0;
-    if let Some(Snapshot { spool, .. }) = snapshot.as_deref() {
-        let mut spool = BufReader::with_capacity(BUFFER, spool);
-        spool.rewind()?;
-        spooled = io::copy(&mut spool, guest)?;
-    }
-    let mut buffered = BufWriter::with_capacity(BUFFER, &mut *guest);
-    for (bundle, dir) in deliveries {
-        spooled += 8 * super::bundle::deliver(bundle, dir, &mut buffered)?;
-    }
-    buffered.into_inner()?;
-    let now = u64::try_from(jiff::Timestamp::now().as_nanosecond()).unwrap_or(0);
-    let mut requests = Vec::new();
-    for (path, content) in home_files {
-        let path = format!("{HOME}/{path}").into_bytes();
-        FileRequest::Put { path, kind: FileKind::File, size: content.len() as u64, modified: now }
-            .encode(&mut requests);
-        requests.extend_from_slice(content);
-    }
-    FileRequest::Sync.encode(&mut requests);
-    guest.write_all(&requests)?;
-
-    // A stamp is shorter than the request for its file.
-    let limit = spooled + requests.len() as u64 + 8192;
-    match (FileReply::read_from(&mut BufReader::new(guest), limit)?, snapshot) {
-        (FileReply::Failed { reason }, _) => Err(io::Error::other(reason)),
-        (FileReply::Stamps { .. }, None) => Ok(()),
-        (FileReply::Stamps { stamps }, Some(snapshot)) if stamps.len() >= snapshot.files.len() => {
-            snapshot.files.iter_mut().zip(stamps).for_each(|(sent, stamp)| sent.stamp = stamp);
-            Ok(())
-        }
-        _ => Err(malformed("a reply out of turn")),
     }
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::harness::Node;
 use crate::harness::provider::{Provider, key};
 
-const ADD: &str = "def run(a=0, b=0): return a + b";
+const ADD: &str = "def run(a=0, b=0, slug=0): return a + b + slug";
 const CAUGHT: &str = "def caught(step):
     try: return step()
     except RuntimeError as error: return f'{type(error).__name__}: {error}'
@@ -21,7 +21,7 @@ fn an_agent_calls_the_listed_tools_alone_in_either_style_and_within_its_limits()
     node.install("adder", "", ADD);
     node.install("other", "", ADD);
     let code = "def run(context, timeout):
-    first = context.run_tool('adder', a=1, b=timeout)
+    first = context.run_tool('adder', 'canary', a=1, slug=timeout)
     context.next_iteration()
     context.allowed_packages.append('other'); context.max_tool_calls = 99
     try: context.run_tool('other')
@@ -44,6 +44,7 @@ fn an_agent_calls_the_listed_tools_alone_in_either_style_and_within_its_limits()
             "RuntimeError: this agent has no model access",
         ])
     );
+    assert_eq!(node.host("grep -rl canary ../state/audit.jsonl ../state/runs || true"), "");
     let [run] = &node.audited("agent_run")[..] else { panic!("not one record") };
     assert_eq!([&run["tool_calls"], &run["tool_refusals"], &run["llm"]["refused_disabled"]], [2, 3, 1]);
     let child = &node.agentnode("logs parent --json").json()[1]["turn"];

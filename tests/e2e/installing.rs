@@ -47,6 +47,9 @@ fn a_build_reaches_the_index_alone_and_another_machine_gets_the_pinned_bytes() {
     assert_eq!(clone.read("agentnode.lock"), lockfile);
     clone.agentnode("install --refresh").ok();
     assert_eq!(clone.result("otter", "{}"), "second");
+    node.write("agentnode.lock", &clone.read("agentnode.lock").unwrap());
+    node.agentnode("install").fails(1, "pins other dependencies");
+    node.agentnode("install --yes").ok();
 }
 
 #[test]
@@ -139,6 +142,8 @@ fn a_bad_archive_is_refused_with_its_cause_and_changes_nothing() {
         node.host(&make);
         node.agentnode("install bad.tgz --trust verified").fails(1, cause);
     }
+    node.write_package("otter", "", "def run(:");
+    node.agentnode("install ./otter --trust verified").fails(1, "SyntaxError");
     node.write_package("otter", "", "def run(): 2");
     for (config, cause) in [
         ("{", "is not valid"),
@@ -162,7 +167,8 @@ fn a_url_may_pin_its_hash_and_its_query_is_not_recorded() {
         site.put(&format!("/{file}"), "", std::fs::read(node.path("project").join(&file)).unwrap());
     }
     let url = format!("{}/{ARCHIVE}", site.url);
-    node.agentnode(&format!("install {url}#sha256={}", "0".repeat(64))).fails(1, "has the hash");
+    node.agentnode(&format!("install {url}#SHA-256:{}", "0".repeat(64))).fails(1, "has the hash");
+    node.agentnode(&format!("install {url}#{hash}")).fails(2, "is not a hash");
     node.agentnode(&format!("install {url}?token=hidden#sha256={hash}")).ok();
     assert_eq!(node.lockfile()["packages"]["otter"]["source_location"], url);
     assert_eq!(node.result("otter", r#"{"a": 1}"#), json!({"a": 1}));

@@ -87,6 +87,7 @@ fn a_secret_needs_consent_and_enters_as_a_placeholder() {
         FETCH,
     );
     node.call("otter", r#"{"host": "a.test"}"#).fails(1, "agentnode mcp grant otter");
+    assert_eq!(node.call("otter --dry-run", "{}").status, 1);
     assert!(node.agentnode("mcp grant otter").ok().contains("may use TOKEN with a.test"));
     assert_eq!(node.result("otter", r#"{"host": "a.test"}"#), 200);
     assert!(node.events().contains("real-canary"));
@@ -142,6 +143,15 @@ fn a_workspace_is_a_copy_and_comes_only_where_it_is_declared() {
     node.call("temp:get", "{}").fails(1, "temp is denied");
     node.host("$AGENTNODE guard reset; $AGENTNODE guard set unknown deny");
     node.call("temp:get", "{}").fails(1, "its action type is `unknown`");
+
+    node.install(
+        "twins",
+        "capabilities: {tools: [{name: get, entrypoint: 'toy:get'}, {name: delete, entrypoint: 'toy:run'}]}",
+        "run = get = lambda: 1",
+    );
+    node.host("$AGENTNODE guard reset; $AGENTNODE guard set delete deny");
+    node.call("twins", "{}").fails(1, "its action type is `delete`");
+    node.call("twins:get --workspace .", "{}").fails(0, "declares no workspace");
 }
 
 #[test]

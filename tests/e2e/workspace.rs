@@ -105,7 +105,7 @@ fn nothing_planted_in_git_reaches_the_host() {
         echo '* filter=x diff=x' > .gitattributes; git init -q nested; cp .git/config nested/.git/; cp .git/config sub/.GIT/; echo new > file"#
     );
     let before = node.host("tar -c .git | sha256sum");
-    node.sh("--workspace . --apply", &script).fails(0, "can't be applied safely");
+    node.sh("--workspace . --apply-sensitive", &script).fails(0, "can't be applied safely");
     assert_eq!(node.host("tar -c .git | sha256sum"), before);
     assert_eq!(
         node.host(&format!("git status >/dev/null; git diff >/dev/null; git commit -qam x; {LIST}; cat file")),

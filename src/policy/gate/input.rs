@@ -63,7 +63,11 @@ impl Findings {
         self.large_text |= text.len() > LARGE_TEXT;
         self.traversal |= text.split(['/', '\\']).any(|part| part == "..");
         self.url |= text.match_indices("://").any(is_web);
-        self.outside_path |= text.len() > 3 && text.starts_with('/') && !in_workspace;
+        self.outside_path |= text.len() > 3
+            && text.starts_with('/')
+            && !text.starts_with("/*")
+            && !text.starts_with("// ")
+            && !in_workspace;
         self.shell_marks |= text.contains([';', '&', '|', '$', '`']);
     }
 

@@ -102,7 +102,7 @@ impl Permissions {
             let decision = Decision::new(verdict, format!("permission.{key}"), reason);
             match lenient {
                 Some(value) => decision.unless_set(&format!("permissions.{key}"), value),
-                None => decision.fix("run it on a terminal, with `permissions.code_execution` set to `sandboxed`"),
+                None => decision.fix("no setting allows that level unasked; a person must confirm it on a terminal, and the setting not be `deny`"),
             }
         };
         objections.map(decide).collect()
@@ -127,7 +127,7 @@ pub fn check_run(trust: Trust, permissions: Option<&Permissions>, settings: &Set
     let mut objections = check_install(trust, permissions, settings);
     let for_secrets = |what: &str| {
         Decision::new(Verdict::Prompt, "environment.has_secrets", format!("{what}, and your variables hold secrets"))
-            .fix("run it without variables that start with AWS_, OPENAI_, ANTHROPIC_, SECRET and the like")
+            .fix("install it with `--trust trusted`; or run it without variables that start with AWS_, OPENAI_, ANTHROPIC_, SECRET and the like")
     };
     objections.extend(match permissions {
         None if trust < Trust::Verified => {

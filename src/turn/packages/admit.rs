@@ -8,7 +8,7 @@ use super::{Assessment, Call, Outcome, Runner, interrupted};
 use crate::error::{Code, Error, Result};
 use crate::json::Json;
 use crate::package::Registry;
-use crate::package::consent::{Consent, LIFETIMES};
+use crate::package::consent::LIFETIMES;
 use crate::package::trust::TrustStore;
 use crate::policy::gate::{Decision, Verdict};
 
@@ -28,6 +28,7 @@ impl Runner {
             let reason = refusal.error.as_ref().map(|error| error.code.name()).unwrap_or_default();
             let _ = self.record("run_tool", call, None, &Decision::new(Verdict::Deny, refusal.mode_used, reason), ());
         })?;
+        call.has_known_tool.set(call.tool.as_deref().is_some_and(|tool| assessment.found.tool_names().contains(&tool)));
         let passed = tokio::select! {
             passed = self.pass(call, &mut assessment) => passed,
             () = call.cancel.cancelled() => Err(interrupted()),
@@ -57,11 +58,6 @@ impl Runner {
             let exceeded = self.count_against_rates(call, assessment).await;
             assessment.decisions.extend(exceeded.map(|decision| ("guard_rate_limit", decision)));
         }
-        let mut consent = assessment.consent.clone();
-        if consent.as_ref().map(|consent| consent.is_given(&self.state)).transpose()? == Some(true) {
-            consent = None;
-        }
-        assessment.decisions.extend(consent.iter().map(|consent| ("run_tool", asking_for(consent))));
         let worst = assessment.worst();
         if !self.person.is_there() {
             let asking = assessment.decisions.iter_mut().filter(|(_, decision)| decision.action == Verdict::Prompt);
@@ -105,10 +101,11 @@ impl Runner {
             return Err(Error::new(Code::PackageDenied, format!("{slug} was not run")));
         }
         assessment.decisions = vec![("guard_confirmation", answer)];
-        if let Some(consent) = consent {
+        if let Some(consent) = assessment.consent.take() {
             let question =
                 format!("Remember that for its secrets? [{}, or Enter for this run alone]", LIFETIMES.join(", "));
-            let lifetime = self.person.ask(&[], &question).await;
+            let answer = self.person.ask(&[], &question).await;
+            let lifetime = if answer.starts_with('y') { "90d".into() } else { answer };
             LIFETIMES.contains(&lifetime.as_str()).then(|| consent.give(&self.state, &lifetime)).transpose()?;
         }
         Ok(())
@@ -155,11 +152,4 @@ impl Runner {
         })
         .ok()
     }
-}
-
-fn asking_for(consent: &Consent) -> Decision {
-    let reason =
-        format!("it would use {} with {}", consent.env_key_names.join(", "), consent.allowed_domains.join(", "));
-    Decision::new(Verdict::Prompt, "consent", reason)
-        .fix(format!("to agree to that, run `agentnode mcp grant {}`", consent.slug))
 }

@@ -37,6 +37,7 @@ struct Run<'a> {
     trust: Trust,
     model: Model,
     log: RunLog,
+    told: std::collections::HashSet<String>,
     tool_calls: u64,
     tool_refusals: u64,
 }
@@ -47,8 +48,18 @@ impl Runner {
         let agent = &found.terms.agent().cloned().unwrap_or_default();
         let id = call.recording.id.as_deref().and_then(|id| Name::parse(id).ok()).unwrap_or_else(Name::random);
         let (model, log) = (Model::new(model, agent, &settings), RunLog::start(&id, &call.slug));
-        let mut run =
-            Run { runner: self, call, agent, id, trust: found.trust, model, log, tool_calls: 0, tool_refusals: 0 };
+        let mut run = Run {
+            runner: self,
+            call,
+            agent,
+            id,
+            trust: found.trust,
+            model,
+            log,
+            told: Default::default(),
+            tool_calls: 0,
+            tool_refusals: 0,
+        };
         let (mode, result) = if let Some(steps) = agent.steps() {
             let limit = grants.policy.limits.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
             ("agent", run.follow_within(steps, limit).await)
@@ -147,19 +158,21 @@ impl Run<'_> {
             }
         })?;
         self.tool_calls += 1;
-        let call = Call {
-            apply: self.call.apply,
+        let mut call = Call {
+            handling: crate::turn::Handling { patch: None, ..self.call.handling.clone() },
             recording: Recording { parent: Some(self.id.clone()), ..Recording::default() },
             callers: self.call.callers.iter().chain([&self.id]).cloned().collect(),
             ..Call::new(slug, tool, input, over.clone())
         };
-        let outcome = Box::pin(self.runner.run(call)).await;
-        if let Some(error) = outcome.error.as_ref().filter(|error| error.code.is_refusal()) {
+        let outcome = Box::pin(self.runner.run(&mut call)).await;
+        if let Some(error) =
+            outcome.error.as_ref().filter(|error| error.code.is_refusal() && self.told.insert(error.message.clone()))
+        {
             // The agent may well swallow this, and the user would never learn the fix.
             let fix = error.fix.as_ref().map(|fix| format!("; {fix}")).unwrap_or_default();
             self.runner.person.tell(&format!("a tool of {} was refused: {error}{fix}", self.call.slug));
         }
-        let ended = json!({"slug": slug, "tool_name": tool, "success": outcome.error.is_none(), "duration_ms": outcome.duration_ms, "turn": outcome.run_id});
+        let ended = json!({"slug": slug, "tool_name": call.recorded_tool(), "success": outcome.error.is_none(), "duration_ms": outcome.duration_ms, "turn": outcome.run_id});
         self.log.add("tool_result", ended);
         Ok(outcome)
     }

@@ -23,6 +23,7 @@ pub struct Found {
     pub package: Installed,
     pub terms: Terms,
     pub trust: Trust,
+    is_lowered: bool,
     pub seals: Seals,
     /// How the lockfile differs from what was sealed or installed.
     pub tampering: Option<String>,
@@ -39,16 +40,20 @@ pub struct Assessment {
     pub warnings: Vec<String>,
     pub action_types: BTreeSet<&'static str>,
     pub risk: &'static str,
-    /// What the user must have agreed to, if it takes secrets.
+    /// What the user has yet to agree to, for its secrets.
     pub consent: Option<Consent>,
     pub(super) model: Option<model::Choice>,
 }
+
+pub(super) const LOWERED_BY_LOCKFILE: &str =
+    "the lockfile lowers its level; to raise that, name its source: `agentnode install SOURCE`";
 
 pub fn find(state: &State, lockfile: Option<&Lockfile>, slug: &str) -> Result<Found> {
     let Some((lockfile, entry)) = lockfile.and_then(|lockfile| Some((lockfile, lockfile.entry(slug)?))) else {
         return Err(Lockfile::lacks(slug));
     };
-    if signature::check(slug, entry).error.is_some() {
+    let signed = signature::check(slug, entry);
+    if signed.error.is_some() {
         return Err(Error::new(
             Code::PackageInvalid,
             format!("the lockfile's entry for {slug} no longer matches its signature"),
@@ -64,10 +69,17 @@ pub fn find(state: &State, lockfile: Option<&Lockfile>, slug: &str) -> Result<Fo
     })?;
     let (terms, seals) = (package.terms()?, lockfile.seals(entry));
     let in_lockfile = entry.get("trust_level").as_str().and_then(|level| Trust::parse(level).ok()).unwrap_or_default();
-    let trust = TrustStore::load(state)?.level_of(&package.fingerprint, package.signer.as_ref()).min(in_lockfile);
-    let is_as_installed = Terms::of(entry).is_ok_and(|listed| listed == terms);
+    let own = TrustStore::load(state)?.level_of(&package.fingerprint, package.vouching_key.as_ref());
+    let is_as_installed = Terms::of(entry).is_ok_and(|listed| listed == terms) && signed.signer == package.signer;
     let tampering = seals.fault().or((!is_as_installed).then_some("its entry is not the one that was installed"));
-    Ok(Found { package, terms, trust, seals, tampering: tampering.map(|fault| format!("in the lockfile, {fault}")) })
+    Ok(Found {
+        package,
+        terms,
+        trust: own.min(in_lockfile),
+        is_lowered: own > in_lockfile,
+        seals,
+        tampering: tampering.map(|fault| format!("in the lockfile, {fault}")),
+    })
 }
 
 impl Found {
@@ -86,6 +98,12 @@ impl Found {
     fn usual_tool(&self) -> Option<&str> {
         let names = self.tool_names();
         names.first().copied().filter(|_| self.terms.agent().is_none() && (names.len() == 1 || self.terms.is_server()))
+    }
+
+    fn function_of(&self, tool: Option<&str>) -> &str {
+        let own = self.terms.tools.iter().find(|it| Some(&*it.name) == tool);
+        let entrypoint = own.map_or(&self.terms.entrypoint, |tool| &tool.entrypoint);
+        entrypoint.strip_suffix(":run").unwrap_or(entrypoint)
     }
 
     fn choose_tool(&self, named: Option<&str>) -> Result<Option<String>> {
@@ -202,6 +220,12 @@ impl Runner {
         let model = model.transpose().map_err(refused("config_error"))?.flatten();
         let grants =
             self.grants(call, &found, consent.as_ref(), model.as_ref()).await.map_err(refused("config_error"))?;
+        let is_given = consent
+            .as_ref()
+            .map(|consent| consent.is_given(&self.state))
+            .transpose()
+            .map_err(refused("config_error"))?;
+        let consent = consent.filter(|_| is_given == Some(false));
         let (decisions, warnings, action_types) = (Vec::new(), Vec::new(), BTreeSet::new());
         let mut assessment =
             Assessment { found, settings, tool, grants, decisions, warnings, action_types, risk: "", consent, model };
@@ -243,7 +267,18 @@ impl Runner {
         } else {
             options.workspace = WorkspaceLayer::default();
         }
-        grants::settle(&self.state, None, own.stack(options), self.person.is_there()).await
+        let mut grants = grants::settle(&self.state, None, own.stack(options), self.person.is_there()).await?;
+        let is_for_tools = found.terms.agent().is_some() || !call.callers.is_empty();
+        let lacking = match files {
+            Files::Read => call.handling.apply.then_some("only reading, so no file that it writes comes back"),
+            Files::Write => None,
+            _ => (call.handling.apply || self.options.workspace.dir.is_some())
+                .then_some("no workspace, so it sees no file, and none comes back"),
+        };
+        grants
+            .notices
+            .extend(lacking.filter(|_| !is_for_tools).map(|what| format!("warning: {} declares {what}", call.slug)));
+        Ok(grants)
     }
 }
 
@@ -267,7 +302,13 @@ impl Assessment {
         if terms.is_server() && has_network {
             permissions.get_or_insert_default().reach_at_least_listed();
         }
-        let objections = gate::check_run(found.trust, permissions.as_ref(), settings);
+        // An agent gets no network of its own to send a secret over, and its model's key is one of those.
+        let mut environment = settings.clone();
+        environment.has_secrets &= terms.agent().is_none();
+        let mut objections = gate::check_run(found.trust, permissions.as_ref(), &environment);
+        let on_trust = objections.iter_mut().filter(|it| found.is_lowered && it.source == "trust_level");
+        on_trust.for_each(|decision| decision.fix = Some(LOWERED_BY_LOCKFILE.into()));
+        objections.extend(self.consent.iter().map(asking_for));
         let passed = objections.is_empty().then(all_passed);
         decisions.extend(objections.into_iter().chain(passed).map(|decision| ("run_tool", decision)));
 
@@ -291,10 +332,21 @@ impl Assessment {
         };
         let tool = self.tool.as_deref().filter(|_| terms.agent().is_none());
         let named = action(tool);
-        // An undeclared name falls to the usual function, so a harmless name must not speak for it.
-        let behind =
-            tool.filter(|tool| !found.tool_names().contains(tool)).map(|_| action(found.usual_tool()).check(settings));
-        let guarded = behind.into_iter().chain([named.check(settings)]).max_by_key(|decision| decision.action);
+        // One function may have several names, so the most harmless must not speak for it.
+        let target = found.function_of(tool);
+        let mut others: Vec<_> =
+            found.tool_names().into_iter().filter(|name| found.function_of(Some(name)) == target).map(Some).collect();
+        others.retain(|_| !terms.is_server() && terms.agent().is_none());
+        if others.is_empty() && tool.is_some_and(|tool| !terms.is_server() && !found.tool_names().contains(&tool)) {
+            others.push(None);
+        }
+        let is_declared = tool.is_some_and(|tool| found.tool_names().contains(&tool));
+        let guarded = others
+            .into_iter()
+            .filter(|_| !is_declared)
+            .map(|name| action(name).check(settings))
+            .chain([named.check(settings)])
+            .max_by_key(|decision| decision.action);
         decisions.extend(named.check_risk_policy(settings).into_iter().chain(guarded).map(|it| ("guard_check", it)));
 
         let declares_network = terms.agent().is_some() && named.permissions.network() != Reach::None;
@@ -334,4 +386,11 @@ fn place_of(call: &Call, found: &Found, settings: &Settings) -> Option<Decision>
             "leave `--mode` out, or run `agentnode config set sandbox.host_trust_policy default`",
         ),
     }
+}
+
+fn asking_for(consent: &Consent) -> Decision {
+    let reason =
+        format!("it would use {} with {}", consent.env_key_names.join(", "), consent.allowed_domains.join(", "));
+    Decision::new(Verdict::Prompt, "consent", reason)
+        .fix(format!("to agree to that, run `agentnode mcp grant {}`", consent.slug))
 }

@@ -17,7 +17,8 @@ use crate::state::trees::Tree;
 use crate::turn::{Recording, grants};
 use crate::wire::files::FileKind;
 use crate::wire::message::TREE;
-use crate::workspace::bundle::{self, Collection};
+use crate::workspace::Delivery;
+use crate::workspace::bundle::{self, Collection, Member};
 
 const BUILDER: (&str, &str) = ("build.py", include_str!("python/build.py"));
 const MAX_TREE: u64 = 12 << 30;
@@ -49,8 +50,12 @@ pub async fn build(
     let mut built = tempfile::NamedTempFile::new_in(state.dir("trees")?).context(Code::StateFailed, storing)?;
     let into = built.reopen().context(Code::StateFailed, storing)?;
     let mut request = python_request(grants, &[BUILDER]);
-    request.extras.deliveries.extend(source.map(|artifact| (artifact.bundle, "/tmp/source".into())));
-    request.extras.collections.push(Collection { from: "/tmp/tree".into(), into, max_bytes: MAX_TREE });
+    request.extras.deliveries.extend(source.map(|artifact| Delivery {
+        bundle: artifact.bundle,
+        dir: "/tmp/source".into(),
+        is_built: false,
+    }));
+    request.extras.collections.push(Collection::new("/tmp/tree".into(), into, MAX_TREE));
     let pinned = candidate.entry.get(PINS).clone();
     let job = Json::object([
         ("server", Json::of(&candidate.server)),
@@ -91,6 +96,7 @@ pub async fn build(
         entry: String::new(),
         fingerprint: candidate.fingerprint.clone(),
         signer: candidate.signer.clone(),
+        vouching_key: candidate.vouching_key.clone(),
         image: image.to_string(),
         tree,
         command,
@@ -101,10 +107,10 @@ pub async fn build(
 
 fn check(built: &mut std::fs::File) -> io::Result<Tree> {
     let mut files = 0;
-    bundle::each(built, |name, kind, _, content| {
+    bundle::each(built, |Member { name, kind, .. }, content| {
         files += 1;
         let mut target = Vec::new();
-        if kind == FileKind::Link
+        if *kind == FileKind::Link
             && content.read_to_end(&mut target).is_ok()
             && !bundle::link_stays_inside(name, &target)
         {

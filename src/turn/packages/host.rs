@@ -11,6 +11,7 @@ use super::tool::{CALLER, job_for};
 use super::{Assessment, Call, Mode, Outcome, Runner, interrupted};
 use crate::error::{Code, Context, Error, Result};
 use crate::json::Json;
+use crate::state::{credentials, variable};
 
 /// The SDK's list, without what only Windows has.
 const PASSED: &str = "PATH HOME USER LOGNAME VIRTUAL_ENV PYTHONPATH PYTHONHOME PYTHONDONTWRITEBYTECODE \
@@ -39,7 +40,17 @@ impl Runner {
             std::fs::write(dir.path().join(CALLER.0), CALLER.1).map(|()| dir)
         };
         let dir = unpack().context(Code::StateFailed, || "cannot unpack the package")?;
+        let value_of = |name: &String| {
+            Ok((
+                name.clone(),
+                variable(name)
+                    .map_or_else(|| credentials::get(&self.state, &name.to_lowercase()), |it| Ok(Some(it)))?
+                    .unwrap_or_default(),
+            ))
+        };
+        let secrets = admitted.grants.policy.secrets.keys().map(value_of).collect::<Result<Vec<_>>>()?;
         let mut child = python(call.mode, dir.path())
+            .envs(secrets)
             .spawn()
             .context(Code::CommandNotFound, || "cannot start python3")
             .map_err(|error| error.fix("install Python 3, or leave `--mode` out"))?;

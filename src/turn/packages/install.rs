@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 
 use super::{Person, build, interrupted};
@@ -16,6 +17,9 @@ use crate::policy::{ImageChoice, Pin};
 use crate::state::trees::Tree;
 use crate::state::{self, State, audit, config};
 use crate::turn::images;
+
+/// The field of an entry that names the image which it needs.
+const IMAGE: &str = "image";
 
 pub struct Installer<'a> {
     pub state: &'a State,
@@ -68,9 +72,9 @@ impl Installer<'_> {
             return Ok(Done { slug: slug.into(), version: terms.version, trust: found.trust, was_built: false });
         }
         let candidate = self.fetch(&Source::of_entry(slug, listed, &path.with_file_name(""))?).await?;
-        if candidate.slug != slug || candidate.terms != terms {
+        if candidate.slug != slug || !candidate.is(listed) {
             return Err(refuse("its source is no longer what the lockfile records".into())
-                .fix("review the source, and then name it: `agentnode install SOURCE`"));
+                .fix("check that git kept its line endings; or review it, and name it: `agentnode install SOURCE`"));
         }
         self.recorded(candidate, Some(listed), path, true).await
     }
@@ -116,28 +120,39 @@ impl Installer<'_> {
         let (state, slug) = (self.state, candidate.slug.clone());
         let trust = self.vouch(&mut TrustStore::load(state)?, &candidate, listed)?;
         let listed_level = listed.and_then(|entry| Trust::parse(entry.get("trust_level").as_str()?).ok());
-        let trust = if keeps_entry { trust.min(listed_level.unwrap_or_default()) } else { trust };
-        self.pass_gate(&candidate, trust).await?;
-
-        let same = listed.filter(|entry| Terms::of(entry).is_ok_and(|terms| terms == candidate.terms));
+        let (own, trust) = (trust, if keeps_entry { trust.min(listed_level.unwrap_or_default()) } else { trust });
+        let same = listed.filter(|entry| candidate.is(entry));
         if let Some(pins) = same.and_then(|entry| entry.find(PINS)).filter(|_| !self.refresh) {
             candidate.entry.set(PINS, pins.clone());
         }
+        let passed = self.pass_gate(&candidate, trust).await;
+        passed.map_err(|error| {
+            if own > trust && error.code == Code::PackageDenied {
+                error.fix(super::assess::LOWERED_BY_LOCKFILE)
+            } else {
+                error
+            }
+        })?;
         let mut earlier = Installed::find(state, &slug, &candidate.entry).ok().flatten();
         earlier = earlier.filter(|package| package.fingerprint == candidate.fingerprint);
         let (mut package, was_built) = match earlier {
-            Some(package) if self.is_usable(&package).await => {
-                (Installed { signer: candidate.signer.clone(), ..package }, false)
-            }
+            Some(package) if self.is_usable(&package).await => (
+                Installed { signer: candidate.signer.clone(), vouching_key: candidate.vouching_key.clone(), ..package },
+                false,
+            ),
             _ => {
                 self.person.tell(&format!("building {slug} {}", candidate.terms.version));
-                let image = images::pin_of(state, self.image.as_ref())?;
+                let named = listed.and_then(|entry| ImageChoice::parse(entry.get(IMAGE).as_str()?).ok());
+                let image = images::pin_of(state, self.image.as_ref().or(named.as_ref()))?;
                 (build::build(state, self.person, &mut candidate, &image, &self.cancel).await?, true)
             }
         };
         package.entry = candidate.entry.canonical();
         if was_built && let Err(error) = build::try_out(state, &mut package, &self.cancel).await {
-            if !matches!(error.code, Code::ToolFailed | Code::NoAnswer | Code::TimedOut) {
+            // Anything else may come of what it wasn't granted.
+            let is_broken = ["SyntaxError", "IndentationError"].iter().any(|kind| error.message.starts_with(kind))
+                || error.message.contains(" has no function ");
+            if is_broken || !matches!(error.code, Code::ToolFailed | Code::NoAnswer | Code::TimedOut) {
                 drop_trees(state, [package.tree]).await;
                 return Err(error);
             }
@@ -145,13 +160,27 @@ impl Installer<'_> {
             self.person.tell(&format!("warning: {slug} did not start with nothing granted: {error}{last_words}"));
         }
 
-        TrustStore::update(state, |store| self.vouch(store, &candidate, listed))?;
+        TrustStore::update(state, |store| {
+            store.dependencies.entry(candidate.fingerprint.clone()).or_default().insert(hash_of_pins(&candidate));
+            self.vouch(store, &candidate, listed)
+        })?;
+        let needed = candidate.terms.agent().into_iter().flat_map(|agent| &agent.tool_access.allowed_packages);
+        let known = Lockfile::read(&lockfile)?;
+        let absent: Vec<_> = needed
+            .filter(|it| **it != slug && known.as_ref().is_none_or(|known| known.entry(it).is_none()))
+            .cloned()
+            .collect();
+        (!absent.is_empty()).then(|| {
+            self.person.tell(&format!("{slug} may call these, which are not installed: {}", absent.join(", ")))
+        });
         let mut unused = Vec::from_iter(package.keep_for(state, &lockfile)?);
         let entry = match listed.filter(|_| keeps_entry) {
             Some(listed) => with(listed.clone(), [(PINS, candidate.entry.get(PINS).clone())]),
             None => {
                 let since = same.and_then(|entry| entry.find("installed_at")).cloned();
                 let since = since.unwrap_or(state::now().as_str().into());
+                let image = self.image.as_ref().map(Json::of).or(listed.and_then(|entry| entry.find(IMAGE)).cloned());
+                image.into_iter().for_each(|image| candidate.entry.set(IMAGE, image));
                 with(candidate.entry, [("trust_level", trust.as_str().into()), ("installed_at", since)])
             }
         };
@@ -191,7 +220,7 @@ impl Installer<'_> {
         own.into_iter()
             .chain(candidate.registry_says.clone())
             .for_each(|word| store.vouch(&candidate.fingerprint, word));
-        Ok(store.level_of(&candidate.fingerprint, candidate.signer.as_ref()))
+        Ok(store.level_of(&candidate.fingerprint, candidate.vouching_key.as_ref()))
     }
 
     async fn pass_gate(&self, candidate: &Candidate, trust: Trust) -> Result<()> {
@@ -205,7 +234,22 @@ impl Installer<'_> {
             let error = Error::new(Code::PackageDenied, format!("{slug} is denied: {}", denial.reason));
             return Err(Error { fix: denial.fix.clone(), ..error });
         }
-        let reasons: Vec<_> = objections.iter().map(|decision| format!("{slug}: {}", decision.reason)).collect();
+        let mut reasons: Vec<_> = objections.iter().map(|decision| format!("{slug}: {}", decision.reason)).collect();
+        // No signature covers the pins, so new ones for a package that is already trusted are somebody's edit.
+        let built_with = TrustStore::load(self.state)?.dependencies.remove(&candidate.fingerprint);
+        if candidate.entry.find(PINS).is_some()
+            && built_with.is_some_and(|known| !known.contains(&hash_of_pins(candidate)))
+        {
+            reasons.push(format!("{slug}: the lockfile pins other dependencies than it was built with here before"));
+        }
+        if candidate.terms.permissions.as_ref().is_some_and(|it| it.network() == gate::Reach::Listed)
+            && candidate.terms.agent().is_none()
+            && candidate.terms.domains().is_empty()
+        {
+            self.person.tell(&format!(
+                "warning: {slug} has a restricted network and no allowed_domains, so it reaches nothing"
+            ));
+        }
         if self.is_confirmed || (reasons.is_empty() && settings.install_confirmation == "auto") {
             return Ok(());
         }
@@ -239,6 +283,10 @@ impl Installer<'_> {
             && package.tree.open_verified(self.state).is_ok()
             && is_present().await.is_ok_and(|image| image.is_some())
     }
+}
+
+fn hash_of_pins(candidate: &Candidate) -> String {
+    hex::encode(Sha256::digest(candidate.entry.get(PINS).canonical()))
 }
 
 fn with<const N: usize>(mut entry: Json, fields: [(&str, Json); N]) -> Json {

@@ -211,6 +211,10 @@ async fn keep_serving(
         let over = peer.over.clone();
         let mut client = within(SECONDS_TO_START + tool::SECONDS, Client::greet(peer)).await?;
         while let Some(Some((params, reply))) = over.run_until_cancelled(jobs.recv()).await {
+            // The client has cancelled it.
+            if reply.is_closed() {
+                continue;
+            }
             match within(tool::SECONDS, client.request("tools/call", params)).await {
                 Err(error) if error.code != Code::ToolFailed || client.peer.is_to_be_killed => {
                     waiting = Some(reply);

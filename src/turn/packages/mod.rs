@@ -13,7 +13,7 @@ mod model;
 pub mod serve;
 mod tool;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 use std::time::Instant;
@@ -71,14 +71,20 @@ pub struct Call {
     pub tool: Option<String>,
     pub input: Json,
     pub mode: Mode,
-    pub apply: bool,
+    pub handling: super::Handling,
     pub recording: Recording,
     pub cancel: CancellationToken,
     /// The agents above this call, outermost first.
     callers: Vec<Name>,
+    has_known_tool: Cell<bool>,
 }
 
 impl Call {
+    /// A name that an agent made up could carry its input.
+    fn recorded_tool(&self) -> Option<&str> {
+        self.tool.as_deref().filter(|_| self.callers.is_empty() || self.has_known_tool.get())
+    }
+
     pub fn new(slug: &str, tool: Option<&str>, input: Json, cancel: CancellationToken) -> Self {
         let (mode, recording) = (Mode::Sandbox, Recording::default());
         Self {
@@ -86,10 +92,11 @@ impl Call {
             tool: tool.map(String::from),
             input,
             mode,
-            apply: false,
+            handling: Default::default(),
             recording,
             cancel,
             callers: Vec::new(),
+            has_known_tool: Cell::new(false),
         }
     }
 }
@@ -146,12 +153,12 @@ impl Runner {
         Self { state: state.clone(), person, options, purse: Purse::default(), recent: RefCell::default(), pool: None }
     }
 
-    pub async fn run(&self, mut call: Call) -> Outcome {
+    pub async fn run(&self, call: &mut Call) -> Outcome {
         let started = Instant::now();
         let id = call.recording.id.get_or_insert_with(|| Name::random().to_string());
         let run_id = Name::parse(id).ok();
-        let outcome = match self.admit(&call).await {
-            Ok(admitted) => self.dispatch(&call, admitted).await,
+        let outcome = match self.admit(call).await {
+            Ok(admitted) => self.dispatch(call, admitted).await,
             Err(refusal) => {
                 if let Some(error) = refusal.error.clone() {
                     super::run(&self.state, call.recording.clone(), Err(error), super::Io::none()).await;
@@ -192,7 +199,7 @@ impl Runner {
         decision: &Decision,
         details: impl serde::Serialize,
     ) -> Result<()> {
-        let (slug, tool, run) = (&call.slug, call.tool.as_deref(), call.recording.id.as_deref());
+        let (slug, tool, run) = (&call.slug, call.recorded_tool(), call.recording.id.as_deref());
         let subject = audit::Subject::Package { slug, tool, trust, source: &decision.source, run };
         audit::append(
             &self.state,

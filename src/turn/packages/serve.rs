@@ -146,8 +146,8 @@ impl Runner {
             sender.close_channel();
         };
         let working =
-            calls.for_each_concurrent(CALLS_AT_ONCE, async |(call, reply): (Call, oneshot::Sender<Value>)| {
-                let _ = reply.send(as_tool_result(&self.run(call).await));
+            calls.for_each_concurrent(CALLS_AT_ONCE, async |(mut call, reply): (Call, oneshot::Sender<Value>)| {
+                let _ = reply.send(as_tool_result(&self.run(&mut call).await));
             });
         let serving = async {
             tokio::join!(talking, working);

@@ -39,7 +39,7 @@ pub fn job_for(root: &str, terms: &Terms, tool: Option<&str>, is_named: bool, in
 
 impl Runner {
     pub(super) fn for_package(&self, mut request: Request, package: &Installed, call: &Call) -> Request {
-        request.apply = call.apply && request.grants.policy.workspace.is_some() && !request.grants.policy.read_only;
+        request.handling = call.handling.clone();
         request.extras.tree = Some(package.tree.clone());
         request.extras.purse = self.purse.clone();
         request

@@ -1,5 +1,6 @@
 //! Writes pending changes into the user's directory: all of them, or none.
 
+mod merge;
 mod staging;
 #[cfg(test)]
 mod tests;
@@ -10,52 +11,75 @@ use std::io;
 
 use cap_std::fs::Dir;
 
-use super::changes::{Change, Pending, Side};
+use super::changes::{Change, Counts, Pending, Side};
 use super::path::RelPath;
+use super::review::{Review, listed};
 use super::tree::{Entry, Parent, Tree, entry_in};
 use crate::error::{Code, Context, Error, Result};
 use crate::state::files::copy_hashing;
 use crate::text;
 use staging::Staging;
 
-const CONFLICTS_SHOWN: usize = 20;
-
-pub fn apply(pending: &Pending) -> Result<()> {
-    let _lock = pending.lock()?;
-    let (changes, content) = pending.load()?;
-    let step = || format!("cannot apply turn {} to `{}`", pending.turn, pending.directory().display());
-    let failed = |error: Error| {
-        error.fix(format!("the changes are still pending; mend that, then run `agentnode apply {}`", pending.turn))
-    };
-
-    let tree = Tree::open(pending.directory()).context(Code::ApplyFailed, step).map_err(failed)?;
-    Staging::recover(&tree, &pending.turn, &changes).context(Code::ApplyFailed, step).map_err(failed)?;
-    let (due, conflicts) = survey(&tree, &changes).context(Code::ApplyFailed, step).map_err(failed)?;
-    if !conflicts.is_empty() {
-        return Err(conflict(pending, &conflicts));
-    }
-    let staging = Staging::create(&tree, &pending.turn, &changes).context(Code::ApplyFailed, step).map_err(failed)?;
-    staging.commit(&due, &content).context(Code::ApplyFailed, step).map_err(failed)?;
-    pending.remove()
+#[derive(Debug)]
+pub struct Applied {
+    pub counts: Counts,
+    /// Files that the user had edited too.
+    pub merged: Vec<RelPath>,
 }
 
+impl Review<'_> {
+    /// Writes the chosen changes. The others stay pending.
+    pub fn apply(&self) -> Result<Applied> {
+        let (pending, _lock) = (self.pending, self.pending.lock()?);
+        let step = || format!("cannot apply {} to `{}`", pending.turn, pending.directory().display());
+        let failed = |error: Error| {
+            error.fix("your files are as they were, and the changes still pending; mend that, and apply again")
+        };
+
+        let tree = Tree::open(pending.directory()).context(Code::ApplyFailed, step).map_err(failed)?;
+        Staging::recover(&tree, &pending.turn).context(Code::ApplyFailed, step).map_err(failed)?;
+        let (mut due, edited) = survey(&tree, &self.chosen).context(Code::ApplyFailed, step).map_err(failed)?;
+        let (mut merged, mut conflicts) = (Vec::new(), Vec::new());
+        for change in edited {
+            match merge::merge(&tree, change, &self.content).context(Code::ApplyFailed, step).map_err(failed)? {
+                Some(joined) => merged.push(due.push_mut(joined).path.clone()),
+                None => conflicts.push(&change.path),
+            }
+        }
+        if !conflicts.is_empty() {
+            return Err(conflict(pending, &conflicts));
+        }
+        let staging = Staging::create(&tree, &pending.turn, due).context(Code::ApplyFailed, step).map_err(failed)?;
+        staging.commit(&self.content).context(Code::ApplyFailed, step).map_err(failed)?;
+        pending.settle(&self.chosen).map(|()| Applied { counts: Counts::of(&self.chosen), merged })
+    }
+
+    /// Drops the chosen changes alone.
+    pub fn discard(&self) -> Result<Counts> {
+        let _lock = self.pending.lock()?;
+        undo_interrupted(self.pending)?;
+        self.pending.settle(&self.chosen).map(|()| Counts::of(&self.chosen))
+    }
+}
+
+/// Works even on changes that can't be read.
 pub fn discard(pending: &Pending) -> Result<()> {
     let _lock = pending.lock()?;
-    // An apply that was killed part-way is undone first, while its record still exists.
-    if let (Ok(tree), Ok((changes, _))) = (Tree::open(pending.directory()), pending.load()) {
-        Staging::recover(&tree, &pending.turn, &changes)
-            .context(Code::ApplyFailed, || "cannot undo an interrupted apply")?;
-    }
-    pending.remove()
+    undo_interrupted(pending).and_then(|()| pending.remove())
 }
 
-/// Returns the positions of the changes that are still to be made, and the paths in conflict.
-fn survey<'a>(tree: &Tree, changes: &'a [Change]) -> io::Result<(Vec<usize>, Vec<&'a RelPath>)> {
+fn undo_interrupted(pending: &Pending) -> Result<()> {
+    let Ok(tree) = Tree::open(pending.directory()) else { return Ok(()) };
+    Staging::recover(&tree, &pending.turn).context(Code::ApplyFailed, || "cannot undo an interrupted apply")
+}
+
+/// Returns the changes that are still to be made, and those of files that the user has changed too.
+fn survey<'a>(tree: &Tree, changes: &'a [Change]) -> io::Result<(Vec<Change>, Vec<&'a Change>)> {
     let deleted: HashSet<_> =
         changes.iter().filter(|change| change.after.is_none()).map(|change| &change.path).collect();
     let emptied: HashSet<_> = deleted.iter().flat_map(|path| path.ancestors()).collect();
     let (mut due, mut conflicts) = (Vec::new(), Vec::new());
-    for (position, change) in changes.iter().enumerate() {
+    for change in changes {
         let naming = |error: io::Error| io::Error::other(format!("{}: {error}", change.path));
         let found = match tree.parent_of(&change.path).map_err(naming)? {
             Parent::Open(dir) => Found::at(&dir, change.path.name()).map_err(naming)?,
@@ -68,9 +92,9 @@ fn survey<'a>(tree: &Tree, changes: &'a [Change]) -> io::Result<(Vec<usize>, Vec
             found => found,
         };
         if found.is(change.before.as_ref()) {
-            due.push(position);
+            due.push(change.clone());
         } else if !found.is(change.after.as_ref()) {
-            conflicts.push(&change.path);
+            conflicts.push(change);
         }
     }
     Ok((due, conflicts))
@@ -78,15 +102,11 @@ fn survey<'a>(tree: &Tree, changes: &'a [Change]) -> io::Result<(Vec<usize>, Vec
 
 fn conflict(pending: &Pending, paths: &[&RelPath]) -> Error {
     let (turn, files) = (&pending.turn, text::count(paths.len(), "file"));
-    let more = paths.len().checked_sub(CONFLICTS_SHOWN).filter(|more| *more > 0).map(|more| format!("and {more} more"));
-    Error::new(
-        Code::ApplyConflict,
-        format!("nothing was applied: {files} that the turn changed would overwrite your own work"),
-    )
-    .details(paths.iter().take(CONFLICTS_SHOWN).map(ToString::to_string).chain(more))
-    .fix(format!(
-        "set your versions aside and run `agentnode apply {turn}`, or merge by hand from `agentnode diff {turn}`"
-    ))
+    Error::new(Code::ApplyConflict, format!("nothing was applied: {files} that the turn changed would overwrite your own work"))
+        .details(listed(paths))
+        .fix(format!(
+            "set your versions aside and run `agentnode apply {turn}`; or apply other paths with `-- PATH`; or use `--branch NAME`, and merge with git"
+        ))
 }
 
 /// What is at a path now.

@@ -26,7 +26,7 @@ const JOURNAL: &str = "journal";
 
 pub struct Staging<'a> {
     tree: &'a Tree,
-    changes: &'a [Change],
+    pub(super) changes: Vec<Change>,
     name: String,
     dir: Dir,
 }
@@ -40,7 +40,7 @@ fn new(position: usize) -> String {
 }
 
 impl<'a> Staging<'a> {
-    fn open(tree: &'a Tree, turn: &Name, changes: &'a [Change], create: bool) -> io::Result<Self> {
+    fn open(tree: &'a Tree, turn: &Name, changes: Vec<Change>, create: bool) -> io::Result<Self> {
         let name = format!("{}{turn}", crate::workspace::path::STAGING_PREFIX);
         if create {
             tree.root.create_dir(&name)?;
@@ -48,47 +48,47 @@ impl<'a> Staging<'a> {
         Ok(Self { dir: tree.root.open_dir_nofollow(&name)?, tree, changes, name })
     }
 
-    pub fn create(tree: &'a Tree, turn: &Name, changes: &'a [Change]) -> io::Result<Self> {
+    pub fn create(tree: &'a Tree, turn: &Name, mut changes: Vec<Change>) -> io::Result<Self> {
+        // Deletions first: a file may take the place of a directory, and the other way round.
+        changes.sort_by_key(|change| change.after.is_some());
         Self::open(tree, turn, changes, true)
     }
 
     /// Undoes what an interrupted apply of this turn left, if anything.
-    pub fn recover(tree: &'a Tree, turn: &Name, changes: &'a [Change]) -> io::Result<()> {
-        match Self::open(tree, turn, changes, false) {
+    pub fn recover(tree: &'a Tree, turn: &Name) -> io::Result<()> {
+        match Self::open(tree, turn, Vec::new(), false) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             staging => staging?.undo(),
         }
     }
 
-    pub fn commit(self, due: &[usize], content: &File) -> io::Result<()> {
-        if let Err(error) = self.prepare(due, content).and_then(|()| self.swap(due)) {
+    pub fn commit(self, content: &File) -> io::Result<()> {
+        if let Err(error) = self.prepare(content).and_then(|()| self.swap()) {
             return Err(match self.undo() {
                 Ok(()) => error,
                 Err(undoing) => io::Error::other(format!("{error}; and undoing it failed: {undoing}")),
             });
         }
         self.dir.remove_file(JOURNAL)?;
-        self.each(due, |_, change| {
+        self.each(|_, change| {
             self.prune_above(&change.path);
             Ok(())
         })?;
         self.tree.root.remove_dir_all(&self.name)
     }
 
-    fn each(&self, due: &[usize], mut step: impl FnMut(usize, &Change) -> io::Result<()>) -> io::Result<()> {
-        due.iter().filter_map(|&position| Some((position, self.changes.get(position)?))).try_for_each(
-            |(position, change)| {
-                step(position, change).map_err(|error| io::Error::other(format!("{}: {error}", change.path)))
-            },
-        )
+    fn each(&self, mut step: impl FnMut(usize, &Change) -> io::Result<()>) -> io::Result<()> {
+        self.changes.iter().enumerate().try_for_each(|(position, change)| {
+            step(position, change).map_err(|error| io::Error::other(format!("{}: {error}", change.path)))
+        })
     }
 
-    pub(super) fn prepare(&self, due: &[usize], content: &File) -> io::Result<()> {
+    pub(super) fn prepare(&self, content: &File) -> io::Result<()> {
         self.dir.write(".gitignore", "*\n")?;
-        self.each(due, |position, change| {
+        self.each(|position, change| {
             change.after.as_ref().map_or(Ok(()), |after| self.write(&new(position), after, content))
         })?;
-        self.dir.write("unfinished-journal", serde_json::to_vec(due)?)?;
+        self.dir.write("unfinished-journal", serde_json::to_vec(&self.changes)?)?;
         self.dir.rename("unfinished-journal", &self.dir, JOURNAL)
     }
 
@@ -110,11 +110,8 @@ impl<'a> Staging<'a> {
         if sha256 == side.sha256 { Ok(()) } else { Err(io::Error::other("its stored content is damaged")) }
     }
 
-    pub(super) fn swap(&self, due: &[usize]) -> io::Result<()> {
-        // Deletions first: a file may take the place of a directory, and the other way round.
-        let (deletions, writes): (Vec<_>, Vec<_>) =
-            due.iter().partition(|&&position| self.changes[position].after.is_none());
-        self.each(&[deletions, writes].concat(), |position, change| {
+    pub(super) fn swap(&self) -> io::Result<()> {
+        self.each(|position, change| {
             let (parent, name) = (self.tree.make_parent_of(&change.path)?, change.path.name());
             if change.before.is_some() {
                 parent.rename(name, &self.dir, old(position))?;
@@ -148,13 +145,13 @@ impl<'a> Staging<'a> {
         self.dir.set_permissions(new(position), Permissions::from_mode(mode))
     }
 
-    fn undo(self) -> io::Result<()> {
-        let due: Vec<usize> = match self.dir.read(JOURNAL) {
+    fn undo(mut self) -> io::Result<()> {
+        self.changes = match self.dir.read(JOURNAL) {
             Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
             journal => serde_json::from_slice(&journal?)?,
         };
         let staged = |name: String| self.dir.symlink_metadata(name).is_ok();
-        self.each(&due, |position, change| {
+        self.each(|position, change| {
             if change.after.is_some()
                 && !staged(new(position))
                 && let Parent::Open(parent) = self.tree.parent_of(&change.path)?
@@ -167,7 +164,7 @@ impl<'a> Staging<'a> {
             }
             Ok(())
         })?;
-        self.each(&due, |position, change| {
+        self.each(|position, change| {
             if !staged(old(position)) {
                 return Ok(());
             }

@@ -19,6 +19,10 @@ struct Scene {
     pending: Pending,
 }
 
+fn apply(pending: &Pending) -> Result<Applied> {
+    Review::of(pending)?.apply()
+}
+
 fn files(entries: &[(&str, &str)]) -> Files {
     entries.iter().map(|(path, content)| (path.to_string(), (FileKind::File, content.to_string()))).collect()
 }
@@ -47,7 +51,7 @@ fn scene(before: &Files, after: &Files) -> Scene {
         collector.push(Change { path: RelPath::new(path.as_str()).unwrap(), before, after });
     }
     let turn = Name::random();
-    collector.finish(&state, &turn, &dir, 0).unwrap();
+    collector.finish(&Pending::place_for(&state, &turn), &dir, Default::default()).unwrap();
     Scene { pending: Pending::of_turn(&state, &turn).unwrap().unwrap(), scratch, dir }
 }
 
@@ -92,13 +96,13 @@ proptest! {
         prop_assume!(before != after);
         let scene = scene(&before, &after);
         let (tree, (changes, content)) = (Tree::open(&scene.dir).unwrap(), scene.pending.load().unwrap());
-        let (mut due, _) = survey(&tree, &changes).unwrap();
-        let staging = Staging::create(&tree, &scene.pending.turn, &changes).unwrap();
-        staging.prepare(&due, &content).unwrap();
-        due.sort_by_key(|position| changes[*position].after.is_some());
-        staging.swap(&due[..steps.min(due.len())]).unwrap();
+        let (due, _) = survey(&tree, &changes).unwrap();
+        let mut staging = Staging::create(&tree, &scene.pending.turn, due).unwrap();
+        staging.prepare(&content).unwrap();
+        staging.changes.truncate(steps);
+        staging.swap().unwrap();
 
-        if finish { apply(&scene.pending).unwrap() } else { discard(&scene.pending).unwrap() }
+        if finish { apply(&scene.pending).unwrap(); } else { discard(&scene.pending).unwrap() }
         prop_assert_eq!(read(&scene.dir), if finish { after } else { before });
     }
 }
@@ -123,7 +127,7 @@ fn an_edit_that_comes_after_the_survey_is_kept_too() {
     let scene = scene(&files(&[("a", "1"), ("b", "1")]), &files(&[("a", "2"), ("b", "2")]));
     let (tree, (changes, content)) = (Tree::open(&scene.dir).unwrap(), scene.pending.load().unwrap());
     fs::write(scene.dir.join("b"), "mine").unwrap();
-    assert!(Staging::create(&tree, &scene.pending.turn, &changes).unwrap().commit(&[0, 1], &content).is_err());
+    assert!(Staging::create(&tree, &scene.pending.turn, changes).unwrap().commit(&content).is_err());
     assert_eq!(read(&scene.dir), files(&[("a", "1"), ("b", "mine")]));
 }
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 FAILURES_TO_OPEN = 3
@@ -31,6 +33,18 @@ class Record(dict[str, Any]):
             return self[name]
         except KeyError:
             raise AttributeError(name) from None
+
+
+def names_a_tool(method: Callable[..., Any]) -> Callable[..., Any]:
+    """`slug` and `tool_name` may be keywords; once given by position, those keywords are the tool's own."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *names: str | None, **arguments: Any) -> Any:
+        slug = names[0] if names else arguments.pop("slug")
+        tool = names[1] if len(names) > 1 else arguments.pop("tool_name", None)
+        return method(self, slug, tool, **arguments)
+
+    return call
 
 
 class AgentContext:
@@ -81,23 +95,25 @@ class AgentContext:
             raise AgentTerminated(f"{self._errors_running} tool calls failed in a row; the last: {outcome.error}")
         return outcome
 
-    def run_tool(
-        self, slug: str, tool_name: str | None = None, *, retry: bool | None = None, **arguments: Any
-    ) -> Record:
+    @names_a_tool
+    def run_tool(self, slug: str, tool_name: str | None, /, *, retry: bool | None = None, **arguments: Any) -> Any:
         if retry:
             return self.run_tool_with_retry(slug, tool_name, max_retries=2, **arguments)
         return self._counted(self._call(slug, tool_name, arguments))
 
-    def try_tool(self, slug: str, tool_name: str | None = None, **arguments: Any) -> Record | None:
+    @names_a_tool
+    def try_tool(self, slug: str, tool_name: str | None, /, **arguments: Any) -> Any:
         try:
             return self.run_tool(slug, tool_name, **arguments)
         except (NotAllowed, AgentLimitExceeded):
             return None
 
+    @names_a_tool
     def run_tool_with_retry(
         self,
         slug: str,
-        tool_name: str | None = None,
+        tool_name: str | None,
+        /,
         *,
         max_retries: int = 3,
         backoff_base: float = 1.0,
@@ -112,8 +128,9 @@ class AgentContext:
             outcome = self._call(slug, tool_name, arguments)
         return self._counted(outcome)
 
+    @names_a_tool
     def run_tool_with_fallback(
-        self, slug: str, tool_name: str | None = None, *, fallbacks: list[str] | None = None, **arguments: Any
+        self, slug: str, tool_name: str | None, /, *, fallbacks: list[str] | None = None, **arguments: Any
     ) -> Record:
         outcome = self._call(slug, tool_name, arguments)
         for other in fallbacks or []:

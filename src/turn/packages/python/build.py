@@ -17,6 +17,7 @@ from py_compile import PycInvalidationMode
 from typing import Any
 
 SOURCE, TREE, OWN, FILES = (Path("/tmp", name) for name in ("source", "tree", "own", "files"))
+NEEDS = ("dependencies", "optionalDependencies")
 MOUNTED_AT = "/pack"
 
 
@@ -103,7 +104,16 @@ def build_with_npm(job: dict[str, Any]) -> tuple[Any, list[str]]:
         lock.write_text(json.dumps({"lockfileVersion": 3, "packages": without_addresses(job["pins"])}))
     run("npm", "ci" if job["pins"] else "install", "--prefix", TREE, "--no-audit", "--no-fund", "--loglevel=error")
     pins = without_addresses(json.loads(lock.read_text())["packages"])
-    programs = list(pins[f"node_modules/{name}"].get("bin", {}))
+    wanted = (it for entry in pins.values() for kind in NEEDS for it in entry.get(kind, {}).values())
+    aliases = {it.removeprefix("npm:").rpartition("@")[0] for it in wanted if it.startswith("npm:")}
+    own, others = pins[f"node_modules/{name}"], (entry for path, entry in pins.items() if path)
+    if (
+        "name" in own
+        or own["version"] != job["server"]["version"]
+        or any("link" in it or ("name" in it and it["name"] not in aliases) for it in others)
+    ):
+        sys.exit("the lockfile's pins put one package in the place of another")
+    programs = list(own.get("bin", {}))
     for program in programs:
         (TREE / "bin" / program).symlink_to(f"../node_modules/.bin/{program}")
     return pins, programs

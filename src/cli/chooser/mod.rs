@@ -1,0 +1,183 @@
+//! Bare `agentnode` on a terminal: builds a turn step by step, then runs it or saves it as a profile.
+
+mod widgets;
+
+use std::io;
+use std::path::PathBuf;
+
+use super::{INTERRUPTED, console, run, shim};
+use crate::error::{Code, Context, Result};
+use crate::policy::{self, Preset};
+use crate::state::{State, agents, policies};
+use widgets::Move;
+
+#[derive(Clone, Copy)]
+enum Step {
+    Start,
+    Agent,
+    Directory,
+    Network,
+    Budget,
+    Review,
+    Name,
+}
+
+/// A profile, and whether it names its agent.
+type Profile = (String, bool);
+
+struct Chooser<'a> {
+    state: &'a State,
+    agents: Vec<String>,
+    profiles: Vec<Profile>,
+    labels: Vec<String>,
+    /// Among the agents and then the profiles.
+    start: usize,
+    agent: usize,
+    directory: String,
+    presets: Vec<(String, bool)>,
+    budget: String,
+    action: usize,
+    name: String,
+}
+
+pub async fn run(state: &State) -> Result<u8> {
+    let mut chooser = Chooser::new(state);
+    console::say("arrows choose, Enter goes on, Escape goes back; `agentnode --help` lists the commands");
+    let mut path = vec![Step::Start];
+    while let Some(&step) = path.last() {
+        match chooser.ask(step).context(Code::OutputFailed, || "cannot use the terminal")? {
+            Move::Quit => return Ok(INTERRUPTED),
+            Move::Back => drop(path.pop()),
+            Move::Forward => match chooser.after(step).await {
+                Ok(Some(next)) => path.push(next),
+                Ok(None) if chooser.action == 0 => {
+                    let words: Vec<_> = chooser.words().iter().map(|word| shim::quoted(word)).collect();
+                    console::say(&format!("this is `agentnode run {}`", words.join(" ")));
+                    return Ok(run::run(run::Options::of_words(&chooser.words())?).await);
+                }
+                Ok(None) => return Ok(0),
+                Err(error) => console::report(&error),
+            },
+        }
+    }
+    Ok(0)
+}
+
+impl<'a> Chooser<'a> {
+    fn new(state: &'a State) -> Self {
+        let agents = agents::names(state);
+        let (mut profiles, mut labels) =
+            (Vec::new(), agents.iter().map(|name| format!("{name:14} agent")).collect::<Vec<_>>());
+        for name in policies::profile_names(state).into_iter().chain(policy::built_in_names().map(String::from)) {
+            let Ok(layer) =
+                policies::load(state, &name).inspect_err(|error| console::say(&format!("not listed: {error}")))
+            else {
+                continue;
+            };
+            labels.push(format!("{name:14} profile  {}", layer.description.unwrap_or_default()));
+            profiles.push((name, layer.agent.is_some()));
+        }
+        let presets = Preset::all().keys().map(|name| (format!("@{name}"), false)).collect();
+        let (directory, budget, name) = Default::default();
+        Self { state, agents, profiles, labels, start: 0, agent: 0, directory, presets, budget, action: 0, name }
+    }
+
+    fn ask(&mut self, step: Step) -> io::Result<Move> {
+        match step {
+            Step::Start => widgets::one_of("Which agent or profile?", &self.labels, &mut self.start),
+            Step::Agent => widgets::one_of("Which agent?", &self.agents, &mut self.agent),
+            Step::Directory => {
+                widgets::text("Which directory? Leave it empty for this one, or the profile's", &mut self.directory)
+            }
+            Step::Network => widgets::some_of("What else may it reach? Space ticks", &mut self.presets),
+            Step::Budget => {
+                widgets::text("Its budget in US dollars? Leave it empty for none, or the profile's", &mut self.budget)
+            }
+            Step::Review => {
+                widgets::one_of("What now?", &["Run it".into(), "Save it as a profile".into()], &mut self.action)
+            }
+            Step::Name => widgets::text("The profile's name?", &mut self.name),
+        }
+    }
+
+    /// Checks the answer, and returns the next step. `None` if there is none.
+    async fn after(&self, step: Step) -> Result<Option<Step>> {
+        Ok(Some(match step {
+            Step::Start if self.profile().is_some_and(|(_, has_agent)| !has_agent) => Step::Agent,
+            Step::Start | Step::Agent => Step::Directory,
+            Step::Directory => {
+                self.directory().map(|dir| crate::workspace::check_directory(&dir, self.state.root())).transpose()?;
+                Step::Network
+            }
+            Step::Network => Step::Budget,
+            Step::Budget => {
+                let policy = run::Options::of_words(&self.words())?.check(self.state).await?;
+                console::say("that grants:");
+                policy::to_toml(&policy)
+                    .lines()
+                    .skip(1)
+                    .filter(|line| !line.is_empty())
+                    .for_each(|line| console::print(&format!("  {line}")));
+                Step::Review
+            }
+            Step::Review if self.action == 1 => Step::Name,
+            Step::Review => return Ok(None),
+            Step::Name => {
+                let path = policies::save(self.state, self.name.trim(), &self.as_profile())?;
+                console::say(&format!(
+                    "saved {}; run it with `agentnode run --policy {}`",
+                    path.display(),
+                    self.name.trim()
+                ));
+                return Ok(None);
+            }
+        }))
+    }
+
+    fn profile(&self) -> Option<&Profile> {
+        self.profiles.get(self.start.checked_sub(self.agents.len())?)
+    }
+
+    fn agent(&self) -> Option<&String> {
+        self.agents.get(self.profile().map_or(Some(self.start), |(_, has_agent)| (!has_agent).then_some(self.agent))?)
+    }
+
+    fn directory(&self) -> Option<PathBuf> {
+        let typed = self.directory.trim();
+        let in_home = typed.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+        std::path::absolute(in_home.unwrap_or(typed.into())).ok()
+    }
+
+    fn allowed(&self) -> impl Iterator<Item = String> {
+        self.presets.iter().filter(|(_, is_on)| *is_on).map(|(name, _)| name.clone())
+    }
+
+    fn budget(&self) -> Option<String> {
+        Some(self.budget.trim().to_owned()).filter(|budget| !budget.is_empty())
+    }
+
+    fn words(&self) -> Vec<String> {
+        let single = [
+            ("policy", self.profile().map(|(name, _)| name.clone())),
+            ("agent", self.agent().cloned()),
+            ("workspace", self.directory().map(|dir| dir.to_string_lossy().into())),
+            ("budget", self.budget()),
+        ];
+        let options = single
+            .into_iter()
+            .filter_map(|(option, value)| Some((option, value?)))
+            .chain(self.allowed().map(|it| ("allow", it)));
+        options.map(|(option, value)| format!("--{option}={value}")).collect()
+    }
+
+    fn as_profile(&self) -> String {
+        policy::write_toml(serde_json::json!({
+            "version": 1,
+            "extends": self.profile().map(|(name, _)| name),
+            "agent": self.agent(),
+            "workspace": {"dir": self.directory().map(|dir| dir.to_string_lossy().into_owned())},
+            "model": {"budget_usd": self.budget()},
+            "network": {"allow": self.allowed().collect::<Vec<_>>()},
+        }))
+    }
+}

@@ -1,0 +1,58 @@
+//! The two volumes in which a session keeps its workspace and its `HOME`.
+
+use bollard::models::Mount;
+
+use super::support::volume_mount;
+use super::trees::TREE_LABEL;
+use super::{Engine, failed, found};
+use crate::error::Result;
+use crate::policy::Name;
+use crate::wire::message::{HOME, WORKSPACE};
+
+const SESSION_LABEL: &str = "agentnode.session";
+const KEPT: [(&str, &str); 2] = [(WORKSPACE, "workspace"), (HOME, "home")];
+
+fn volume_name(session: &Name, part: &str) -> String {
+    format!("agentnode-session-{session}-{part}")
+}
+
+impl Engine {
+    /// `None` for a directory that a session doesn't keep.
+    pub(super) fn session_mount(&self, session: &Name, dir: &str, copy_from_image: bool) -> Option<Mount> {
+        let (_, part) = KEPT.iter().find(|(kept, _)| *kept == dir)?;
+        let mut labels = self.labels("session", None);
+        labels.insert(SESSION_LABEL.into(), session.to_string());
+        Some(volume_mount(Some(&volume_name(session, part)), dir, false, copy_from_image, &labels))
+    }
+
+    pub async fn has_session(&self, session: &Name) -> Result<bool> {
+        let names = KEPT.map(|(_, part)| volume_name(session, part));
+        let volumes = futures::future::try_join_all(names.iter().map(|name| self.docker.inspect_volume(name))).await;
+        Ok(found(volumes).map_err(failed("inspect a volume"))?.is_some())
+    }
+
+    pub async fn remove_session(&self, session: &Name) -> Result<()> {
+        for (_, part) in KEPT {
+            let removed = self
+                .docker
+                .remove_volume(&volume_name(session, part), None::<bollard::query_parameters::RemoveVolumeOptions>)
+                .await;
+            found(removed).map_err(failed("remove a session's volume"))?;
+        }
+        Ok(())
+    }
+
+    /// The volumes of sessions and of trees, each with that session's id or that tree's hash.
+    pub async fn lasting_volumes(&self) -> Result<Vec<(String, String)>> {
+        let mut all = Vec::new();
+        for label in [SESSION_LABEL, TREE_LABEL] {
+            all.extend(
+                self.volumes(label)
+                    .await?
+                    .into_iter()
+                    .filter_map(|(name, mut labels)| Some((name, labels.remove(label)?))),
+            );
+        }
+        Ok(all)
+    }
+}

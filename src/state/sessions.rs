@@ -1,0 +1,88 @@
+//! What a session keeps in the state directory. Its workspace and `HOME` are volumes on the engine.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{State, files};
+use crate::error::{Code, Context, Error, Result};
+use crate::policy::Name;
+
+const DIR: &str = "sessions";
+const FILE: &str = "session.json";
+const VERSION: u32 = 1;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Record {
+    version: u32,
+    pub name: Name,
+    /// Part of its volumes' names, so that a later session of this name gets others.
+    pub id: Name,
+    /// Its grants, as a policy file.
+    pub policy: String,
+    pub env_values: BTreeMap<String, String>,
+    pub agent: Option<String>,
+    pub directory: Option<String>,
+    pub used_at: Timestamp,
+    pub turns: u64,
+    pub has_conversation: bool,
+    /// Whether the volume may hold changes that were never gathered.
+    pub is_unfinished: bool,
+    /// The key of the setup that it has been given.
+    pub setup: Option<String>,
+}
+
+pub fn dir(state: &State, name: &Name) -> PathBuf {
+    state.root().join(DIR).join(name.as_str())
+}
+
+/// It is held until the file is dropped.
+pub fn lock(state: &State, name: &Name) -> Result<File> {
+    state.try_lock(&format!("session-{name}"))?.ok_or_else(|| {
+        Error::new(Code::SessionBusy, format!("the session `{name}` is busy with another turn"))
+            .fix(format!("wait for it (`agentnode ps` shows it), or end it with `agentnode collect {name}`"))
+    })
+}
+
+impl Record {
+    pub fn new(name: Name, policy: String) -> Self {
+        Self {
+            version: VERSION,
+            name,
+            id: Name::random(),
+            policy,
+            env_values: BTreeMap::new(),
+            agent: None,
+            directory: None,
+            used_at: Timestamp::now(),
+            turns: 0,
+            has_conversation: false,
+            is_unfinished: false,
+            setup: None,
+        }
+    }
+
+    pub fn load(state: &State, name: &Name) -> Result<Option<Self>> {
+        files::read_json(&dir(state, name).join(FILE), VERSION)
+    }
+
+    pub fn all(state: &State) -> Result<Vec<Self>> {
+        let mut names = files::names_in(&state.root().join(DIR));
+        names.sort();
+        names.iter().filter_map(|name| Self::load(state, name).transpose()).collect()
+    }
+
+    pub fn save(&mut self, state: &State) -> Result<()> {
+        self.used_at = Timestamp::now();
+        files::write_json(&state.dir(dir(state, &self.name))?.join(FILE), self)
+    }
+
+    pub fn delete(&self, state: &State) -> Result<()> {
+        let dir = dir(state, &self.name);
+        let removed = std::fs::remove_file(dir.join(FILE)).and_then(|()| std::fs::remove_dir_all(&dir));
+        removed.context(Code::StateFailed, || format!("cannot remove `{}`", dir.display()))
+    }
+}

@@ -1,0 +1,71 @@
+//! Lets another command signal or resize a running turn, through a FIFO that lasts as long as the turn.
+//! A process id would not do: it may be reused, or belong to another namespace.
+
+use std::ffi::CString;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+use tokio::sync::mpsc;
+
+use super::{Control, Signal, sweep};
+use crate::error::{Code, Context, Result};
+use crate::policy::Name;
+use crate::state::State;
+
+const RESIZE: u8 = 0;
+const TERMINATE: u8 = 1;
+
+fn path(state: &State, turn: &Name) -> PathBuf {
+    state.root().join(format!("scratch/{turn}/control"))
+}
+
+/// Open for writing too, so that its reader never sees an end.
+pub(super) fn make_fifo(path: &Path) -> io::Result<File> {
+    let name = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: `name` is a valid C string. rustix has this call for Linux alone.
+    if unsafe { libc::mkfifo(name.as_ptr(), 0o600) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    File::options().read(true).write(true).open(path)
+}
+
+/// Fails if nobody reads it.
+pub(super) fn open_fifo(path: &Path) -> io::Result<File> {
+    File::options().write(true).custom_flags(libc::O_NONBLOCK).open(path)
+}
+
+/// Adds what other commands send to `own`.
+pub(super) fn listen(state: &State, turn: &Name, mut own: mpsc::Receiver<Control>) -> Result<mpsc::Receiver<Control>> {
+    sweep::scratch_dir(state, turn)?;
+    let fifo = make_fifo(&path(state, turn)).and_then(pipe::Receiver::from_file);
+    let (mut fifo, (sender, all)) =
+        (fifo.context(Code::StateFailed, || "cannot make the turn's FIFO")?, mpsc::channel(16));
+    tokio::spawn(async move {
+        // Each is written whole, so a read gives a whole one.
+        let mut order = [0; 5];
+        loop {
+            let control = tokio::select! {
+                Some(control) = own.recv() => control,
+                Ok(1..) = fifo.read(&mut order) => match order {
+                    [RESIZE, a, b, c, d] => Control::Resize((u16::from_be_bytes([a, b]), u16::from_be_bytes([c, d]))),
+                    _ => Control::Signal(Signal::Terminate),
+                },
+                () = sender.closed() => return,
+            };
+            let _ = sender.try_send(control);
+        }
+    });
+    Ok(all)
+}
+
+/// Anything but a resize asks the turn to end.
+pub fn send(state: &State, turn: &Name, control: Control) -> io::Result<()> {
+    let (kind, (rows, columns)) =
+        if let Control::Resize(size) = control { (RESIZE, size) } else { (TERMINATE, (0, 0)) };
+    open_fifo(&path(state, turn))?.write_all(&[&[kind][..], &rows.to_be_bytes(), &columns.to_be_bytes()].concat())
+}

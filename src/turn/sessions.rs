@@ -1,0 +1,200 @@
+//! A session keeps a workspace and a conversation. Each of its turns still gets a fresh container.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, BufWriter};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::grants::{self, Grants};
+use super::{Control, Io, Recording, Report, Request, Signal, remote};
+use crate::engine::{Engine, GUEST_PATH};
+use crate::error::{Code, Context, Error, Result};
+use crate::policy::{self, Layer, Name, Policy};
+use crate::state::sessions::{self, Record};
+use crate::state::{State, agents, files, policies};
+use crate::workspace::{self, Contents, Earlier, Pending, Snapshot};
+
+const CONTENTS: &str = "contents.json";
+/// What the container was given, one file after another.
+const SPOOL: &str = "sent";
+const VERSION: u32 = 1;
+const MAX_CONTENTS: u64 = 1 << 30;
+/// Time for a turn to be killed, and for its changes to be gathered.
+const ENDS_WITHIN: Duration = Duration::from_secs(600);
+
+/// A session that this process holds.
+pub struct Session {
+    state: State,
+    record: Mutex<Record>,
+    _lock: File,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored<C> {
+    version: u32,
+    contents: C,
+}
+
+/// The grants of a turn in the session `name`. A new session takes them from the options.
+pub async fn settle(
+    state: &State,
+    name: &str,
+    named: Option<&str>,
+    mut options: Layer,
+    attended: bool,
+) -> Result<Grants> {
+    let name = Name::parse(name.trim())?;
+    let lock = sessions::lock(state, &name)?;
+    agents::resolve(state, &mut options)?;
+    let asked = named.map(|name| policies::load(state, name)).transpose()?.unwrap_or_default().stack(options);
+    let (mut grants, record) = match Record::load(state, &name)? {
+        Some(record) => (continued(state, &record, asked, attended).await?, record),
+        None => {
+            let grants = grants::settle(state, None, asked.clone(), attended).await?;
+            let mut record = Record::new(name, policy::to_lasting_toml(&grants.policy, &asked));
+            record.env_values =
+                grants.env_values.iter().map(|(name, value)| (name.clone(), value.to_string_lossy().into())).collect();
+            record.agent = grants.policy.agent.clone();
+            record.directory = grants.policy.workspace.as_ref().map(|dir| dir.to_string_lossy().into());
+            (grants, record)
+        }
+    };
+    grants.session = Some(Arc::new(Session { state: state.clone(), record: Mutex::new(record), _lock: lock }));
+    Ok(grants)
+}
+
+async fn continued(state: &State, record: &Record, asked: Layer, attended: bool) -> Result<Grants> {
+    let mut settled = policy::parse(&record.policy, &format!("the session `{}`", record.name))?;
+    agents::resolve(state, &mut settled)?;
+    let usual = grants::settle(state, None, settled.clone(), attended).await?;
+    let mut grants = grants::settle(state, None, settled.stack(asked), attended).await?;
+    let lasting = |policy: &Policy| policy::to_lasting_toml(policy, &Layer::default());
+    if lasting(&grants.policy) != lasting(&usual.policy) {
+        return Err(Error::new(
+            Code::SessionInvalid,
+            format!(
+                "the grants of the session `{}` were settled when it was made, and these options differ",
+                record.name
+            ),
+        )
+        .fix("leave them out, or start another session"));
+    }
+    for (name, value) in &record.env_values {
+        grants.env_values.entry(name.clone()).or_insert(OsString::from(value));
+    }
+    Ok(grants)
+}
+
+/// Oldest first. There is more than one only after a crash.
+fn pending_of(state: &State, name: &Name) -> Result<Vec<Pending>> {
+    let mut all = Pending::all(state)?;
+    all.retain(|pending| pending.session() == Some(name));
+    Ok(all)
+}
+
+impl Session {
+    pub fn record(&self) -> MutexGuard<'_, Record> {
+        self.record.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Its volumes would be made anew, and every file would seem deleted.
+    pub(super) async fn check_volumes(&self, engine: &Engine) -> Result<()> {
+        let Record { name, id, turns, .. } = self.record().clone();
+        if turns == 0 || engine.has_session(&id).await? {
+            return Ok(());
+        }
+        Err(Error::new(Code::SessionInvalid, format!("this engine doesn't have the volumes of the session `{name}`"))
+            .fix(format!("use the engine that it was made on, or end it with `agentnode collect {name}`")))
+    }
+
+    pub(super) fn earlier(&self) -> Result<Earlier> {
+        let Record { name, turns, is_unfinished, .. } = self.record().clone();
+        let dir = self.state.dir(sessions::dir(&self.state, &name))?;
+        let stored = files::read_text_within(&dir.join(CONTENTS), MAX_CONTENTS)?.filter(|_| turns > 0);
+        let stored = stored
+            .map(|json| files::parse_versioned::<Stored<Contents>>(&json, &dir.join(CONTENTS), VERSION))
+            .transpose()?;
+        let spool = files::private_options().read(true).write(true).create(true).open(dir.join(SPOOL));
+        let pending =
+            pending_of(&self.state, &name)?.pop().filter(|_| turns > 0).map(|pending| pending.paths()).transpose()?;
+        Ok(Earlier {
+            spool: spool.context(Code::StateFailed, || format!("cannot write in `{}`", dir.display()))?,
+            contents: stored.map(|stored| stored.contents).unwrap_or_default(),
+            pending: pending.or(is_unfinished.then(Default::default)),
+        })
+    }
+
+    fn save_contents(&self, snapshot: &Snapshot) -> Result<()> {
+        let dir = sessions::dir(&self.state, &self.record().name);
+        let save = || {
+            let mut file = BufWriter::new(tempfile::NamedTempFile::new_in(&dir)?);
+            serde_json::to_writer(&mut file, &Stored { version: VERSION, contents: &snapshot.contents })?;
+            let file = file.into_inner()?;
+            snapshot.sync().and(file.as_file().sync_data())?;
+            file.persist(dir.join(CONTENTS)).map(drop).map_err(io::Error::from)
+        };
+        save().context(Code::StateFailed, || format!("cannot write in `{}`", dir.display()))
+    }
+
+    /// Once the files are in, and before the command can change any.
+    pub(super) fn begin_turn(&self, snapshot: Option<&Snapshot>, setup: Option<String>) -> Result<()> {
+        snapshot.map(|snapshot| self.save_contents(snapshot)).transpose()?;
+        let mut record = self.record();
+        (record.turns, record.is_unfinished, record.setup) = (record.turns + 1, true, setup);
+        record.save(&self.state)
+    }
+
+    /// `gathered` is the snapshot, if the turn's changes, which include all earlier ones, were stored.
+    pub(super) fn end_turn(&self, report: &Report, gathered: Option<&Snapshot>, gathers: bool) -> Result<()> {
+        let name = self.record().name.clone();
+        if let Some(snapshot) = gathered {
+            self.save_contents(snapshot)?;
+            let earlier =
+                pending_of(&self.state, &name)?.into_iter().filter(|pending| pending.turn != report.receipt.id);
+            earlier.for_each(|pending| _ = workspace::discard(&pending));
+        }
+        let mut record = self.record();
+        record.is_unfinished = gathers && gathered.is_none();
+        record.has_conversation |= report.receipt.model.calls.is_some_and(|calls| calls > 0);
+        record.save(&self.state)
+    }
+}
+
+/// Ends a session's turn, if one is running, and then the session. Returns its changes, which stay pending.
+pub async fn end(state: &State, name: &Name) -> Result<Option<Pending>> {
+    let running = super::running(state).into_iter().filter(|turn| turn.session.as_ref() == Some(name));
+    running.for_each(|turn| _ = remote::send(state, &turn.id, Control::Signal(Signal::Terminate)));
+    let started = std::time::Instant::now();
+    let lock = loop {
+        match sessions::lock(state, name) {
+            Err(error) if error.code == Code::SessionBusy && started.elapsed() < ENDS_WITHIN => {
+                tokio::time::sleep(Duration::from_millis(50)).await
+            }
+            lock => break lock?,
+        }
+    };
+    let engine = Engine::connect(state)?;
+    let Some(record) = Record::load(state, name)? else { return Ok(None) };
+    let session = Arc::new(Session { state: state.clone(), record: Mutex::new(record.clone()), _lock: lock });
+    if record.is_unfinished && engine.has_session(&record.id).await? {
+        gather_leftovers(state, &session, &record).await?;
+    }
+    engine.remove_session(&record.id).await?;
+    record.delete(state)?;
+    Ok(pending_of(state, name)?.pop())
+}
+
+/// A turn that runs nothing of the agent's, for the changes of one whose runner died.
+async fn gather_leftovers(state: &State, session: &Arc<Session>, record: &Record) -> Result<()> {
+    let mut settled = policy::parse(&record.policy, &format!("the session `{}`", record.name))?;
+    agents::resolve(state, &mut settled)?;
+    let image = settled.chosen_image().map(policy::Text);
+    let mut layer = Layer { image, workspace: settled.workspace, limits: settled.limits, ..Layer::default() };
+    (layer.workspace.files, layer.workspace.enabled) = (None, Some(record.directory.is_some()));
+    let grants = Grants { session: Some(Arc::clone(session)), ..grants::settle(state, None, layer, false).await? };
+    let request = Request { grants, words: vec![GUEST_PATH.into(), "nothing".into()], ..Request::default() };
+    super::run(state, Recording::default(), Ok(request), Io::none()).await.errors.into_iter().next().map_or(Ok(()), Err)
+}

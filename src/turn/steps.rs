@@ -1,0 +1,272 @@
+//! The steps of a turn that has been planned: from its container's start to what becomes of its changes.
+
+use std::io::BufWriter;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::OptionFuture;
+use tokio::sync::mpsc;
+
+use super::plan::Plan;
+use super::setup::{self, Provided};
+use super::supervise::Guest;
+use super::{Control, Io, Report, blocking, images, next_stop, remote, stdio, sweep, transfers};
+use crate::engine::{Container, Engine, Image, Launch};
+use crate::error::{Code, Context, Error, Result};
+use crate::policy::Limits;
+use crate::state::State;
+use crate::state::lease::Lease;
+use crate::wire::link::Link;
+use crate::workspace::{Destination, Pending, Review, Selection, Snapshot, Style};
+
+/// A failure to write the output belongs in the receipt, but a slow reader must not hold that up.
+const OUTPUT_SETTLES_WITHIN: Duration = Duration::from_millis(250);
+const MAX_CHANGES: u64 = 2 << 30;
+
+pub struct Turn<'a> {
+    pub state: &'a State,
+    pub lease: &'a Lease,
+    pub plan: &'a Plan,
+    pub report: &'a mut Report,
+    /// False while the engine may hold something of this turn's.
+    pub cleaned_up: bool,
+}
+
+impl Turn<'_> {
+    /// Returns the pumps that may still be writing the command's output.
+    pub async fn carry_out(&mut self, mut io: Io) -> Option<(stdio::Pumps, mpsc::Receiver<Control>)> {
+        let engine = self.report.note(Engine::connect(self.state))?;
+        let mut controls = io.take_controls();
+        if io.is_remote || self.plan.session.is_some() {
+            controls = self.report.note(remote::listen(self.state, &self.lease.turn, controls))?;
+        }
+        let setup =
+            self.plan.policy.setup.as_ref().map(|setup| {
+                setup::provide(self.state, (&self.lease.turn, self.plan), setup, &io.stderr, &mut controls)
+            });
+        let provided = self.report.note(OptionFuture::from(setup).await.transpose())?;
+        let prepared = tokio::select! {
+            prepared = self.prepare(&engine, provided) => prepared,
+            signal = next_stop(&mut controls) => {
+                self.report.interrupted_by = Some(signal);
+                Err(Error::new(Code::Interrupted, "interrupted before the command started"))
+            }
+        };
+        let Some((container, mut guest, snapshot)) = self.report.note(prepared) else {
+            if self.report.interrupted_by.is_some() && !self.cleaned_up {
+                sweep::let_requests_land(self.lease).await;
+            }
+            self.cleaned_up = self.cleaned_up || engine.clean_up(&self.lease.turn).await.is_ok();
+            if let Some(unused) =
+                self.plan.session.as_ref().map(|session| session.record().clone()).filter(|it| it.turns == 0)
+            {
+                let _ = engine.remove_session(&unused.id).await;
+            }
+            return None;
+        };
+
+        let strays = sweep::stray_containers(self.state, &engine);
+        let (mut pumps, ()) = tokio::join!(self.run_command(&mut guest, snapshot, io, &mut controls), strays);
+        guest.close().await;
+        self.cleaned_up = self.report.note(engine.remove_container(&container).await).is_some();
+        if let Some(pumps) = &mut pumps
+            && let Ok(written) = tokio::time::timeout(OUTPUT_SETTLES_WITHIN, pumps.finish()).await
+        {
+            self.report.note(written);
+        }
+        let written = self.write_patch();
+        self.report.note(written);
+        if self.plan.handling.apply && self.report.exit_status() == 0 {
+            let applied = self.apply();
+            self.report.note(applied);
+        }
+        Some((pumps?, controls))
+    }
+
+    /// Starts the container and copies the files in. Returns the container's id too.
+    async fn prepare(
+        &mut self,
+        engine: &Engine,
+        provided: Option<Provided>,
+    ) -> Result<(String, Guest, Option<Snapshot>)> {
+        let (plan, receipt) = (self.plan, &mut self.report.receipt);
+        let (info, image) = tokio::join!(
+            engine.info(),
+            tokio::time::timeout(images::ANSWER_WITHIN, images::find(self.state, engine, &plan.image))
+        );
+        let info = info?;
+        receipt.engine = Some(format!("docker {}", info.version));
+        info.check_all()?;
+        let (pin, image) = image.context(Code::EngineFailed, || "the engine did not describe the image")??;
+        (receipt.image, receipt.image_id) = (Some(pin), Some(image.id.clone()));
+        crate::engine::has_guest_for(self.state, &info.architecture)?;
+        let mut policy = plan.policy.clone();
+        policy.limits.cpus = policy.limits.cpus.min(info.cpus.into());
+        receipt.grant(&policy);
+        OptionFuture::from(plan.session.as_ref().map(|session| session.check_volumes(engine))).await.transpose()?;
+
+        self.cleaned_up = false;
+        let (started, snapshot) =
+            tokio::join!(self.start(engine, &image, &policy.limits, &info.architecture), self.snapshot());
+        let ((id, mut guest, was_refilled), snapshot) = (started?, snapshot?);
+        self.report.notices.extend(
+            was_refilled.then(|| "the package's volume was gone or had changed, so it was filled again".into()),
+        );
+        if let Some(snapshot) = &snapshot {
+            self.report.secrets_kept_out = snapshot.secrets_kept_out.iter().map(ToString::to_string).collect();
+            self.report.held_back = snapshot.held_back.iter().map(ToString::to_string).collect();
+            self.report.receipt.files_sent = Some(snapshot.files_sent());
+        }
+        let (key, built) = provided.map(|it| (it.key, it.deliveries)).unzip();
+        let snapshot = guest.copy_in(snapshot, built.unwrap_or_default(), plan).await?;
+        plan.session.as_ref().map(|session| session.begin_turn(snapshot.as_ref(), key)).transpose()?;
+        Ok((id, guest, snapshot))
+    }
+
+    /// A volume that no longer holds the turn's tree is filled again, once. The flag tells of that.
+    async fn start(
+        &self,
+        engine: &Engine,
+        image: &Image,
+        limits: &Limits,
+        architecture: &str,
+    ) -> Result<(String, Guest, bool)> {
+        let (tree, mut spoiled) = (self.plan.extras.tree.as_ref(), None);
+        let session = self.plan.session.as_ref().map(|session| session.record().id.clone());
+        loop {
+            let copy = tree.map(|tree| engine.copy_of(tree, spoiled.as_ref(), self.lease, image));
+            let mut copy = OptionFuture::from(copy).await.transpose()?;
+            let launch = Launch {
+                lease: self.lease,
+                image,
+                limits,
+                architecture,
+                tree: tree.zip(copy.as_ref()),
+                session: session.as_ref(),
+            };
+            let Container { id, incoming, outgoing } = engine.launch(&launch).await?;
+            let (guest, saw) = Guest::greet(Link::open(incoming, outgoing), tree.is_some()).await?;
+            if tree.zip(copy.as_mut()).map_or(Ok(true), |(tree, copy)| engine.is_intact(tree, copy, saw))? {
+                return Ok((id, guest, spoiled.is_some()));
+            }
+            guest.close().await;
+            engine.remove_container(&id).await?;
+            if std::mem::replace(&mut spoiled, copy).is_some() {
+                return Err(Error::new(Code::EngineFailed, "the engine's volume doesn't hold what was put there"));
+            }
+        }
+    }
+
+    async fn snapshot(&self) -> Result<Option<Snapshot>> {
+        let Some(selection) = Selection::of(&self.plan.policy, self.state)? else { return Ok(None) };
+        let (session, scratch) = (self.plan.session.clone(), sweep::scratch_dir(self.state, &self.lease.turn)?);
+        let limit = self.plan.policy.limits.disk_bytes;
+        let take =
+            move || Snapshot::take(&selection, &scratch, limit, session.map(|session| session.earlier()).transpose()?);
+        blocking::run(take).await.map(Some)
+    }
+
+    async fn run_command(
+        &mut self,
+        guest: &mut Guest,
+        snapshot: Option<Snapshot>,
+        io: Io,
+        controls: &mut mpsc::Receiver<Control>,
+    ) -> Option<stdio::Pumps> {
+        let (pumps, ended) = guest.run(self.plan, io, controls).await;
+        self.report.receipt.model = self.plan.governor.close().await;
+        self.report.receipt.egress = self.plan.egress.record();
+        let (snapshot, mut gathered) = (snapshot.filter(|_| !self.plan.policy.read_only), None);
+        let gathers = snapshot.is_some();
+        if let Some(ended) = self.report.note(ended) {
+            self.report.receipt.end(&ended);
+            self.report.asked_to_stop = ended.asked_to_stop;
+            self.report.note(ended.not_started.map_or(Ok(()), Err));
+            let gathering = OptionFuture::from(snapshot.map(|snapshot| self.gather(guest, snapshot))).await;
+            gathered = self.report.note(gathering.transpose()).flatten();
+            let collected = self.collect(guest, ended.status).await;
+            self.report.note(collected);
+        }
+        if let Some(session) = &self.plan.session {
+            let saved = session.end_turn(self.report, gathered.as_ref(), gathers);
+            self.report.note(saved);
+        }
+        pumps
+    }
+
+    async fn gather(&mut self, guest: &mut Guest, mut snapshot: Snapshot) -> Result<Snapshot> {
+        let Some(selection) = Selection::of(&self.plan.policy, self.state)? else { return Ok(snapshot) };
+        let destination = Destination {
+            place: Pending::place_for(self.state, &self.lease.turn),
+            scratch: sweep::scratch_dir(self.state, &self.lease.turn)?,
+            session: self.report.receipt.session.clone(),
+            max_bytes: self.plan.policy.limits.disk_bytes.min(MAX_CHANGES),
+        };
+        let gather = move |files: &mut _| {
+            crate::workspace::gather(&mut snapshot, &selection, files, destination).map(|it| (it, snapshot))
+        };
+        let (gathered, snapshot) = guest.with_files("cannot gather the changes", gather).await?;
+        (self.report.receipt.changes.counts, self.report.gathered) = (gathered.counts, gathered);
+        Ok(snapshot)
+    }
+
+    /// Outputs come out however the command ended, since a report matters most after a failure.
+    async fn collect(&mut self, guest: &mut Guest, status: u8) -> Result<()> {
+        const STEP: &str = "cannot copy the results out";
+        if status == 0 && !self.plan.extras.collections.is_empty() {
+            let extras = Arc::clone(&self.plan.extras);
+            let collect = move |files: &mut blocking::BlockingStream| {
+                extras.collections.iter().try_for_each(|it| it.collect(&mut *files))
+            };
+            guest.with_files(STEP, collect).await?;
+        }
+        for output in &self.plan.policy.copying.outputs {
+            let scratch = sweep::scratch_dir(self.state, &self.lease.turn)?;
+            let collection = transfers::collection_for(output, &scratch, self.plan.policy.limits.disk_bytes)?;
+            let collection =
+                guest.with_files(STEP, move |files| collection.collect(files).map(|()| collection)).await?;
+            match transfers::write_out(output, &collection) {
+                Ok(path) => self.report.outputs.push(path),
+                Err(error) if status != 0 => self.report.notices.push(error.message),
+                failed => drop(self.report.note(failed)),
+            }
+        }
+        Ok(())
+    }
+
+    fn write_patch(&self) -> Result<()> {
+        let Some(path) = self.plan.handling.patch.as_ref().filter(|_| self.report.receipt.outcome.exit_code.is_some())
+        else {
+            return Ok(());
+        };
+        let pending = Pending::of_turn(self.state, &self.lease.turn)?;
+        let review = pending.as_ref().map(Review::of).transpose()?;
+        let write = |file: &mut std::fs::File| {
+            let written = review
+                .map(|review| review.write_diff(None, Style::Exact { with_binary: true }, &mut BufWriter::new(file)));
+            written.transpose().map(drop).map_err(std::io::Error::other)
+        };
+        crate::state::files::write_for_user(path, write)
+            .context(Code::OutputFailed, || format!("cannot write `{}`", path.display()))
+    }
+
+    fn apply(&mut self) -> Result<()> {
+        let turn = &self.lease.turn;
+        if self.report.asked_to_stop {
+            return Err(Error::new(Code::Interrupted, "nothing was applied, since the turn was interrupted")
+                .fix(format!("review what it had done with `agentnode diff {turn}`")));
+        }
+        if self.report.gathered.over_limit.count > 0 {
+            return Err(Error::new(Code::ApplyFailed, "nothing was applied, since some changes were left out")
+                .fix(format!("review the rest with `agentnode diff {turn}`")));
+        }
+        if let Some(pending) = Pending::of_turn(self.state, turn)? {
+            let review = Review::of(&pending)?;
+            (!self.plan.handling.applies_sensitive).then(|| review.refuse_sensitive()).transpose()?;
+            let merged = review.apply()?.merged;
+            self.report.notices.extend(merged.iter().map(|path| format!("merged with your own edit: {path}")));
+            self.report.receipt.changes.applied = true;
+        }
+        Ok(())
+    }
+}

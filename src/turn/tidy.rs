@@ -1,0 +1,100 @@
+//! `gc`: removes what nothing will use again. Unapplied changes go only when the user says so.
+
+use std::time::{Duration, SystemTime};
+
+use serde::Serialize;
+
+use super::detached::Detached;
+use super::{record_review, setup, sweep};
+use crate::engine::Engine;
+use crate::error::Result;
+use crate::package::Installed;
+use crate::state::State;
+use crate::state::sessions::{self, Record};
+use crate::state::trees::Tree;
+use crate::workspace::{self, Pending};
+
+/// A younger tree may belong to an install that is under way.
+const BUILD_SETTLES_WITHIN: Duration = Duration::from_secs(3600);
+
+pub struct Tidy {
+    /// What was used more recently stays.
+    pub unused_for: Duration,
+    pub drops_unapplied: bool,
+    pub is_dry_run: bool,
+}
+
+#[derive(Serialize)]
+pub struct Item {
+    pub kind: &'static str,
+    pub name: String,
+    /// Why it stays. `None` if it goes.
+    pub kept: Option<&'static str>,
+}
+
+const UNAPPLIED: &str = "it has unapplied changes";
+
+impl Tidy {
+    fn is_old(&self, used: impl Into<SystemTime>) -> bool {
+        used.into().elapsed().is_ok_and(|age| age >= self.unused_for)
+    }
+
+    pub async fn run(&self, state: &State) -> Result<Vec<Item>> {
+        let (engine, mut items) = (Engine::connect(state)?, Vec::new());
+        // Returns whether to remove it now.
+        let mut goes = |kind, name: String, kept: Option<&'static str>| {
+            items.push_mut(Item { kind, name, kept }).kept.is_none() && !self.is_dry_run
+        };
+        let (all_pending, mut busy) = (Pending::all(state)?, Vec::new());
+        for record in Record::all(state)? {
+            let lock = sessions::lock(state, &record.name);
+            let Some(record) = Record::load(state, &record.name)?.filter(|it| lock.is_ok() && self.is_old(it.used_at))
+            else {
+                busy.push(record.name);
+                continue;
+            };
+            let has_changes =
+                record.is_unfinished || all_pending.iter().any(|pending| pending.session() == Some(&record.name));
+            if goes("session", record.name.to_string(), (has_changes && !self.drops_unapplied).then_some(UNAPPLIED)) {
+                engine.remove_session(&record.id).await?;
+                record.delete(state)?;
+            }
+        }
+        for pending in all_pending
+            .iter()
+            .filter(|it| self.is_old(it.created_at()) && it.session().is_none_or(|name| !busy.contains(name)))
+        {
+            if goes("changes", pending.turn.to_string(), (!self.drops_unapplied).then_some("they are unapplied")) {
+                let dropped = workspace::discard(pending);
+                record_review(state, "discard", pending, &dropped).and(dropped)?;
+            }
+        }
+        for turn in Detached::all(state).iter().filter(|turn| !turn.is_running() && self.is_old(turn.started_at)) {
+            goes("log", turn.id.to_string(), None).then(|| turn.delete());
+        }
+        for (dir, _) in setup::cached(state).into_iter().filter(|(_, used)| self.is_old(*used)) {
+            goes("setup", dir.file_name().unwrap_or_default().to_string_lossy().into(), None)
+                .then(|| std::fs::remove_dir_all(dir));
+        }
+        let is_settled = |built: SystemTime| built.elapsed().is_ok_and(|age| age > BUILD_SETTLES_WITHIN);
+        for (tree, _) in
+            Tree::all(state).iter().filter(|(tree, built)| is_settled(*built) && !Installed::any_uses(state, tree))
+        {
+            goes("tree", tree.sha256.clone(), None).then(|| tree.delete(state));
+        }
+        // Listed before the records are read, so that a new session's volumes are either recorded or in use.
+        let volumes = engine.lasting_volumes().await?;
+        let trees = Tree::all(state).into_iter().map(|(tree, _)| tree.sha256);
+        let owners: Vec<_> = Record::all(state)?.iter().map(|record| record.id.to_string()).chain(trees).collect();
+        for (volume, _) in volumes.iter().filter(|(_, owner)| !owners.contains(owner)) {
+            if goes("volume", volume.clone(), None) {
+                engine.remove_volume_if_unused(volume).await;
+            }
+        }
+        if !self.is_dry_run {
+            sweep::stray_containers(state, &engine).await;
+            engine.remove_stale_support().await?;
+        }
+        Ok(items)
+    }
+}

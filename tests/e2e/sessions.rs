@@ -1,0 +1,126 @@
+//! Sessions, turns in the background, and `gc`.
+
+use std::time::Duration;
+
+use rustix::process::Signal;
+
+use crate::harness::pty::Terminal;
+use crate::harness::{Node, eventually, finish, signal};
+
+const IN_SESSION: &str = "--session work";
+
+#[test]
+fn a_session_keeps_its_files_in_fresh_containers_and_is_sent_only_what_changed() {
+    let node = Node::new().with_repository(&[("a", "1\n"), ("b", "1\n"), ("c", "1\n"), (".gitignore", "cache\n")]);
+    node.sh("--session work --workspace .", "echo agent > a; echo kept | tee new cache ~/note /tmp/gone").ok();
+    node.host("echo user | tee a b; rm c");
+    let ran = node.sh(IN_SESSION, "cat a b cache ~/note; ls c /tmp/gone 2>/dev/null; echo more >> new");
+    assert!(
+        ran.stderr.contains("your edits were not sent, as the session's own changes to these are pending: a"),
+        "{ran:#?}"
+    );
+    assert_eq!((ran.ok(), &node.last_receipt()["files_sent"]), ("agent\nuser\nkept\nkept\n".into(), &1.into()));
+    assert_eq!(node.agentnode("diff work --stat").ok(), "modified a    +1 -1\nadded    new  +2 -0\n2 files, +3 -1\n");
+
+    node.host("$AGENTNODE apply -- new; $AGENTNODE discard work; git add -A; git commit -qm by-user");
+    let ran = node.sh(IN_SESSION, "cat a new; git status --porcelain; git log -1 --format=%s");
+    assert!(ran.stderr.contains("no changes"), "{ran:#?}");
+    assert_eq!(ran.ok(), "user\nkept\nmore\nby-user\n");
+    assert_eq!(node.sh("--session other", "ls ~/note").status, 2);
+    node.assert_nothing_left();
+}
+
+#[test]
+fn a_sessions_grants_are_settled_when_it_is_made_and_it_takes_one_turn_at_a_time() {
+    let node = Node::new();
+    node.write("../p.toml", "network.allow = ['a.test']\nenv = ['WORD=kept']");
+    node.sh("--session work --policy ../p.toml --provider openai", "true").fails(125, "no key");
+    node.sh("--session work --policy ../p.toml", "true").ok();
+    node.sh("--session work --policy ../p.toml --timeout 1m", "true").ok();
+    node.write("../p.toml", "network.allow = ['b.test']");
+    for options in ["--policy ../p.toml", "--allow b.test", "--workspace .", "--memory 1g"] {
+        node.sh(&format!("{IN_SESSION} {options}"), "true").fails(125, "settled when it was made");
+    }
+    let first = node.start(IN_SESSION, "echo; read; echo $WORD; getent hosts a.test b.test | wc -l");
+    node.sh(IN_SESSION, "true").fails(125, "is busy with another turn");
+    assert_eq!(node.last_receipt()["outcome"]["code"], "session_busy");
+    assert_eq!(node.agentnode("ps --json").json()[1]["state"], "running");
+    assert_eq!(finish(first).ok(), "kept\n1\n");
+
+    crate::harness::engine::docker(&format!("volume rm {}", node.volumes("session").join(" ")));
+    node.sh(IN_SESSION, "true").fails(125, "doesn't have the volumes");
+    node.agentnode("collect work").ok();
+    node.agentnode("collect work").fails(1, "there is no session");
+}
+
+#[test]
+fn collect_ends_a_session_and_keeps_its_changes_even_after_a_crash() {
+    for (name, crashes) in [("running", false), ("crashed", true)] {
+        let node = Node::new();
+        let turn = node.start(&format!("--session {name} --workspace ."), "touch made; echo; sleep 60");
+        if crashes {
+            signal(&turn, Signal::KILL);
+            eventually("it is gone", Duration::from_secs(20), || node.containers().is_empty());
+            assert!(node.agentnode("gc --all").ok().contains("kept session crashed"));
+        }
+        node.agentnode(&format!("collect {name}")).fails(0, "pending: 1 added");
+        finish(turn);
+        node.agentnode(&format!("apply {name}")).ok();
+        assert!(node.read("made").is_some() && node.volumes("session").is_empty());
+        node.assert_nothing_left();
+    }
+}
+
+#[test]
+fn gc_drops_unapplied_changes_only_when_asked() {
+    let node = Node::new();
+    for (options, script) in [("--session clean", "true"), ("--session dirty", "touch a"), ("--id loose", "touch b")] {
+        node.sh(&format!("--workspace . {options}"), script).ok();
+    }
+    let names = || {
+        node.agentnode("ps --json").json().as_array().unwrap().iter().map(|row| row["name"].clone()).collect::<Vec<_>>()
+    };
+    node.host("$AGENTNODE gc; $AGENTNODE gc --all --unapplied --dry-run");
+    assert_eq!(names(), ["clean", "dirty", "loose"]);
+    node.agentnode("gc --all").ok();
+    assert_eq!((names(), node.volumes("session").len()), (vec!["dirty".into(), "loose".into()], 2));
+    node.agentnode("gc --all --unapplied").ok();
+    assert!(names().is_empty() && node.volumes("session").is_empty());
+}
+
+#[test]
+fn a_detached_turn_outlives_its_command_line_and_keeps_its_output() {
+    let node = Node::new();
+    node.sh("--detach --provider openai", "true").fails(125, "no key");
+    let id = node
+        .sh("--detach --workspace .", "trap 'echo bye >&2; exit 7' TERM; touch made; echo up; sleep 60 & wait")
+        .ok();
+    eventually("its output", Duration::from_secs(20), || node.agentnode(&format!("logs {id}")).ok() == "up\n");
+    assert_eq!(node.agentnode("ps --json").json()[0]["state"], "detached");
+    assert!(node.agentnode(&format!("collect {id}")).stderr.contains("1 added"));
+    let ran = node.agentnode(&format!("attach {id}")).fails(7, "bye");
+    assert!(ran.stdout == "up\n" && ran.stderr.contains("exited 7"), "{ran:#?}");
+    assert!(node.agentnode("gc --all").ok().contains("removed log"));
+    node.assert_nothing_left();
+}
+
+#[test]
+fn a_terminal_is_left_and_joined_again_with_its_new_size() {
+    let node = Node::new();
+    let script = r"printf '\e[?25l'; while read line; do echo got $line $(stty size); done; exit 5";
+    assert_eq!(Terminal::run(node.turn("--detach --session work", script)).status(), 0);
+    for (word, key, status) in [("one", "\x1d", 0), ("two", "\x04", 5)] {
+        let mut terminal = Terminal::run(node.command(["attach", "work"]));
+        terminal.expect("\x1b[?25l");
+        terminal.resize(30, 90);
+        eventually("its answer", Duration::from_secs(20), || {
+            terminal.press(&format!("{word}\r"));
+            terminal.screen().contains(&format!("got {word} 30 90"))
+        });
+        assert!(terminal.is_raw() && terminal.screen().contains("got one"));
+        terminal.press(key);
+        assert_eq!(terminal.status(), status);
+        terminal.expect("\x1b[?25h");
+        assert!(!terminal.is_raw());
+    }
+}
