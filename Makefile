@@ -3,7 +3,7 @@ AGENTNODE := $(TARGET)/debug/agentnode
 # The demo and the tests pin their images here, and leave your own state directory alone.
 LOCAL_STATE := AGENTNODE_CONFIG="$(TARGET)/state"
 
-.PHONY: build demo images lint setup test test-local-model
+.PHONY: bench build demo images lint setup test test-local-model
 
 build: setup
 	cargo build --locked
@@ -21,6 +21,12 @@ test: setup
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude codex aider stack clients
 	@scripts/sdks.sh
 	cargo test --locked
+
+# ONLY names parts, as in `make bench ONLY="start_up tool"`.
+bench: setup
+	cargo build --locked --release
+	@$(LOCAL_STATE) scripts/images.sh "$(TARGET)/release/agentnode"
+	@scripts/bench.sh "$(TARGET)/release/agentnode" $(ONLY)
 
 # A real model on llama-server, through the broker.
 test-local-model: build

@@ -25,3 +25,20 @@ need() {
   done
   [ "${#missing[@]}" = 0 ] || apt_install "${missing[@]}"
 }
+
+target=${CARGO_TARGET_DIR:-target}
+
+# once NAME COMMAND... runs the command unless it has already run to its end.
+once() {
+  local made=$target/$1
+  shift
+  [ "$(cat "$made.done" 2>/dev/null)" != "$*" ] || return 0
+  rm -rf "$made"
+  "$@"
+  echo "$*" >"$made.done"
+}
+
+in_venv() {
+  python3 -m venv "$1"
+  "$1/bin/pip" install --quiet --disable-pip-version-check --no-compile "${@:2}"
+}

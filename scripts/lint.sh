@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 . scripts/common.sh
 
 need shellcheck:shellcheck
-linters=${CARGO_TARGET_DIR:-target}/linters
+linters=$target/linters
 if [ ! -x "$linters/bin/mypy" ]; then
   python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
   python3 -m venv "$linters"
@@ -15,6 +15,6 @@ fi
 cargo fmt --check
 cargo clippy --locked --all-targets -- --deny warnings
 "$linters/bin/ruff" check --no-cache .
-"$linters/bin/ruff" format --no-cache --check src tests
-"$linters/bin/mypy" --strict --ignore-missing-imports --cache-dir "$linters/cache" src tests/stack
+"$linters/bin/ruff" format --no-cache --check benches src tests
+"$linters/bin/mypy" --strict --ignore-missing-imports --cache-dir "$linters/cache" benches src tests/stack
 shellcheck --external-sources .ci/run scripts/*.sh images/*.sh

@@ -4,25 +4,9 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 . scripts/common.sh
 
-target=${CARGO_TARGET_DIR:-target}
 python3 -c 'import ensurepip, pip' 2>/dev/null || apt_install python3-pip python3-venv
 # The base image's Python, whatever the host's is.
 for_image=(--quiet --disable-pip-version-check --python-version 3.11 --only-binary :all:)
-
-# once NAME COMMAND... runs the command unless it has already run to its end.
-once() {
-  local made=$target/$1
-  shift
-  [ "$(cat "$made.done" 2>/dev/null)" != "$*" ] || return 0
-  rm -rf "$made"
-  "$@"
-  echo "$*" >"$made.done"
-}
-
-in_venv() {
-  python3 -m venv "$1"
-  "$1/bin/pip" install --quiet --disable-pip-version-check --no-compile "${@:2}"
-}
 
 # The providers' SDKs, which a test copies into a turn.
 once sdks python3 -m pip install "${for_image[@]}" --no-compile --no-warn-conflicts --target "$target/sdks" \

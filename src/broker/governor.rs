@@ -26,6 +26,7 @@ const MINUTE: Duration = Duration::from_secs(60);
 const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(50);
 /// At the end of a turn, replies still under way get this long to report their usage.
 const LAST_REPLIES_WITHIN: Duration = Duration::from_secs(2);
+const RECORDED_WITHIN: Duration = Duration::from_millis(200);
 const MAX_NOTES: usize = 50;
 
 pub struct Governor {
@@ -39,6 +40,7 @@ pub struct Governor {
     agent: Option<String>,
     books: Mutex<Books>,
     purse: Purse,
+    recording: Mutex<()>,
 }
 
 /// What counts against `budget_usd`: spent, and reserved. A turn shares it with the turns that it calls.
@@ -60,6 +62,8 @@ pub(super) struct Books {
     in_flight: u64,
     tokens_in_flight: u64,
     last_minute: VecDeque<(Instant, u64)>,
+    /// Calls that no cap waits on. They reach the ledger a moment later, and together.
+    unrecorded: Vec<(Account, Spent)>,
     stop: Option<Stop>,
     withheld: BTreeSet<String>,
     warnings: BTreeSet<String>,
@@ -138,6 +142,7 @@ impl Governor {
             policy: policy.model.clone(),
             prices,
             purse,
+            recording: Mutex::new(()),
             calls: TaskTracker::new(),
             turn_over: CancellationToken::new(),
             stopped: CancellationToken::new(),
@@ -167,6 +172,7 @@ impl Governor {
         let _ = tokio::time::timeout(LAST_REPLIES_WITHIN, self.calls.wait()).await;
         self.turn_over.cancel();
         self.calls.wait().await;
+        self.record_the_rest();
         let books = self.books();
         let (withheld, warnings) = (books.withheld.clone(), books.warnings.clone());
         Record {
@@ -174,6 +180,18 @@ impl Governor {
             withheld,
             warnings,
             ..Record::of(&books.spent, self.policy.enforces_cap())
+        }
+    }
+
+    fn record_the_rest(&self) {
+        let _one_at_a_time = self.recording.lock();
+        let unrecorded = std::mem::take(&mut self.books().unrecorded);
+        for calls in unrecorded.chunk_by(|one, other| one.0.day == other.0.day) {
+            let charge =
+                |month: &mut Month| Some(calls.iter().map(|(account, spent)| month.charge(account, spent)).count());
+            if let Err(error) = Month::update(&self.state, &calls[0].0.day, charge) {
+                self.books().warnings.insert(format!("a call was not recorded: {error}"));
+            }
         }
     }
 
@@ -374,6 +392,17 @@ impl Drop for Ticket {
                 .map(|breaker| governor.end_turn(books, Stop::Breaker(breaker)));
         }
         if self.is_free && self.reservation.is_none() {
+            return;
+        }
+        if !governor.policy.has_cap() {
+            books.unrecorded.push((self.account.clone(), spent));
+            if let (1, Ok(runtime)) = (books.unrecorded.len(), tokio::runtime::Handle::try_current()) {
+                let governor = Arc::clone(&governor);
+                runtime.spawn(async move {
+                    tokio::time::sleep(RECORDED_WITHIN).await;
+                    tokio::task::spawn_blocking(move || governor.record_the_rest());
+                });
+            }
             return;
         }
         let settled = Month::update(&governor.state, &self.account.day, |month| {

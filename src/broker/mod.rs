@@ -217,7 +217,7 @@ fn police(
 
 /// What was checked is what is sent, so it is written anew and never passed as it came.
 fn with_json(request: reqwest::RequestBuilder, body: Value) -> reqwest::RequestBuilder {
-    request.header(header::CONTENT_TYPE, "application/json").body(body.to_string())
+    request.header(header::CONTENT_TYPE, "application/json").body(serde_json::to_vec(&body).unwrap_or_default())
 }
 
 async fn read_request(mut body: Incoming) -> Result<Bytes, Refusal> {

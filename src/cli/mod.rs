@@ -35,9 +35,9 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
-use crate::error::{Code, Result};
+use crate::error::{Code, Context, Result};
 use crate::state::{State, variable};
-use crate::turn::{self, OUR_FAILURE};
+use crate::turn::{self, OUR_FAILURE, afterwards};
 
 const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
@@ -152,6 +152,8 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Print the manual page
     Man,
+    #[command(name = afterwards::COMMAND, hide = true)]
+    AfterTurn { job: String },
 }
 
 /// Runs the `agentnode` command with this process's arguments and standard streams.
@@ -193,6 +195,14 @@ async fn dispatch(arguments: Arguments) -> u8 {
         Some(Command::Gc(options)) => with_state(async |state| ps::gc(state, &options).await).await,
         Some(Command::Shim(options)) => with_state(async |state| shim::write(state, options).await).await,
         Some(Command::Completions { shell }) => Ok(shim::completions(shell)),
+        Some(Command::AfterTurn { job }) => {
+            with_state(async |state| {
+                let job: afterwards::Job =
+                    serde_json::from_str(&job).context(Code::Usage, || "this command is agentnode's own")?;
+                job.carry_out(state).await.map(|()| 0)
+            })
+            .await
+        }
         Some(Command::Man) => shim::man(),
         Some(Command::Discard(which)) => with_state(async |state| review::discard(state, &which)).await,
         Some(Command::Policy(command)) => with_state(async |state| policy::run(state, command).await).await,

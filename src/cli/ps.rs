@@ -19,10 +19,10 @@ use crate::workspace::{Counts, Pending};
 
 #[derive(Default, Serialize)]
 struct Row {
-    /// `turn` or `session`.
+    /// `turn`, `session` or `spare`.
     kind: &'static str,
     name: String,
-    /// `running`, `detached`, `idle` or `ended`.
+    /// `running`, `detached`, `idle`, `crashed` or `ended`.
     state: &'static str,
     since: Option<Timestamp>,
     session: Option<Name>,
@@ -51,8 +51,14 @@ fn rows(state: &State) -> Result<Vec<Row>> {
             ..Row::default()
         });
     }
-    for Record { name, agent, directory, used_at, .. } in records.iter().cloned() {
-        let state = if running.iter().any(|turn| turn.session.as_ref() == Some(&name)) { "running" } else { "idle" };
+    for Record { name, agent, directory, used_at, is_unfinished, .. } in records.iter().cloned() {
+        let state = if running.iter().any(|turn| turn.session.as_ref() == Some(&name)) {
+            "running"
+        } else if is_unfinished {
+            "crashed"
+        } else {
+            "idle"
+        };
         let pending = pending.iter().rfind(|it| it.session() == Some(&name)).map(Pending::counts);
         rows.push(Row {
             kind: "session",
@@ -81,6 +87,14 @@ fn rows(state: &State) -> Result<Vec<Row>> {
     let unlisted: Vec<_> =
         detached.iter().filter(|it| !it.is_running() && rows.iter().all(|row| row.name != it.id.as_str())).collect();
     rows.extend(unlisted.into_iter().map(|it| ended(&it.id, it.started_at, it.session.as_ref())));
+    let spare = |(name, spare): (Name, turn::spares::Spare)| Row {
+        kind: "spare",
+        name: name.to_string(),
+        state: "idle",
+        since: Some(spare.started_at),
+        ..Row::default()
+    };
+    rows.extend(turn::spares::ready(state).into_iter().map(spare));
     Ok(rows)
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::{console, signals};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
-use crate::state::State;
+use crate::state::{State, sessions};
 use crate::text::{count, size};
 use crate::turn::record_review;
 use crate::workspace::{self, Pending, Review, Style, Summary};
@@ -138,7 +138,17 @@ pub async fn apply(state: &State, options: &ApplyOptions) -> Result<u8> {
     };
     if let Some(branch) = &options.branch {
         return recorded(state, "apply", &pending, || {
-            let commits = workspace::apply_as_branch(&pending, branch, options.apply_sensitive, scratch.path())?;
+            let (commits, unreviewed) =
+                workspace::apply_as_branch(&pending, branch, options.apply_sensitive, scratch.path())?;
+            if !unreviewed.is_empty() {
+                let names = super::summary::some_of(&unreviewed, unreviewed.len() as u64);
+                console::say(&format!("left out of the commits, as no change to them is pending: {names}"));
+            }
+            if let Some(session) = pending.session().filter(|name| sessions::dir(state, name).exists()) {
+                console::say(&format!(
+                    "the session `{session}` gets your files again: to go on from this work, check out {branch} first"
+                ));
+            }
             Ok(format!(
                 "made the branch {branch} from {what}, with {}; your files are as they were",
                 count(commits, "commit")
@@ -146,6 +156,10 @@ pub async fn apply(state: &State, options: &ApplyOptions) -> Result<u8> {
         });
     }
     let mut review = options.which.review(&pending)?;
+    if review.count() == 0 && pending.has_commits() {
+        return Err(Error::new(Code::ApplyFailed, format!("{what} made commits, and changed no file"))
+            .fix("keep them with `--branch NAME`, or discard them"));
+    }
     if options.skip_sensitive || (options.interactive && !options.apply_sensitive) {
         flag_sensitive(&review);
         review.skip_sensitive();
@@ -216,6 +230,8 @@ fn recorded(
     pending: &Pending,
     action: impl FnOnce() -> Result<String>,
 ) -> Result<u8> {
+    // A running turn would bring the same changes back when it ends.
+    let _idle = pending.session().map(|name| sessions::lock(state, name)).transpose()?;
     signals::hold_off();
     let result = action().map(|done| console::say(&done));
     let recorded = record_review(state, event, pending, &result);
@@ -250,6 +266,13 @@ impl Which {
             .fix("`agentnode ps` lists what is pending; paths go after `--`")
         };
         let name = Name::parse(typed.trim()).map_err(|_| unknown())?;
+        if sessions::Record::load(state, &name)?.is_some_and(|it| it.is_unfinished)
+            && sessions::lock(state, &name).is_ok()
+        {
+            console::say(&format!(
+                "the last turn of `{name}` crashed; its next turn, or `agentnode collect {name}`, gathers what that changed"
+            ));
+        }
         if let Some(pending) = Pending::of_turn(state, &name)? {
             return Ok(pending);
         }

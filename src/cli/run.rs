@@ -16,9 +16,10 @@ use crate::error::{Error, Result};
 use crate::package::Lockfile;
 use crate::policy::{Agent, Name, Policy, Text, Variable};
 use crate::state::{State, agents, variable};
+use crate::turn::afterwards::Afterwards;
 use crate::turn::detached::Detached;
 use crate::turn::grants::{self, Grants};
-use crate::turn::{self, Handling, Io, OUR_FAILURE, Output, Recording, Request, sessions};
+use crate::turn::{self, Extras, Handling, Io, OUR_FAILURE, Output, Recording, Request, sessions};
 
 #[derive(Parser)]
 #[command(
@@ -170,6 +171,9 @@ impl Options {
             None => grants::settle(state, named, layer, attended).await?,
         };
         grants.notices.iter().for_each(|notice| console::say(notice));
+        if let Some(session) = grants.session.as_ref().filter(|_| !self.dry_run) {
+            sessions::gather_leftovers(state, session).await?;
+        }
         Ok(grants)
     }
 
@@ -253,7 +257,8 @@ impl Options {
                 ));
             }
         }
-        Ok(Request { grants, prompt, words: self.command.clone(), is_shim: self.shim, handling, ..Request::default() })
+        let extras = Extras { afterwards: Afterwards::for_command_line(), ..Extras::default() };
+        Ok(Request { grants, prompt, words: self.command.clone(), is_shim: self.shim, handling, extras })
     }
 
     fn prompt_for(&self, agent: &Agent) -> Result<Option<OsString>> {

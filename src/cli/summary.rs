@@ -64,6 +64,8 @@ fn notes(report: &Report, quiet: bool) {
     }
     for (omitted, why) in [
         (&gathered.unsafe_paths, "as they can't be applied safely"),
+        (&gathered.set_aside, "as setup or `--file` made that place"),
+        (&gathered.other_branches, "as only the checked-out branch comes back"),
         (&gathered.over_limit, "as they are too large or too many"),
     ] {
         if omitted.count > 0 {

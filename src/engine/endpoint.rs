@@ -1,6 +1,7 @@
 //! Finds the engine the way the Docker CLI does.
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
@@ -32,6 +33,16 @@ impl Endpoint {
 
     pub fn url(&self) -> &str {
         &self.url
+    }
+
+    /// An engine that restarts mostly makes its socket anew.
+    pub(super) fn identity(&self) -> String {
+        let socket = self.url.strip_prefix("unix://").and_then(|path| std::fs::metadata(path).ok());
+        format!("{} {:?}", self.url, socket.map(|it| (it.ino(), it.ctime(), it.ctime_nsec())))
+    }
+
+    pub(super) fn check_usable(&self) -> Result<()> {
+        self.socket_error().map_or(Ok(()), |_| self.check_present().and(self.check_permission()))
     }
 
     fn socket_error(&self) -> Option<io::Error> {

@@ -51,7 +51,6 @@ pub fn request(
         hostname: Some(HOSTNAME.into()),
         user: Some(format!("{USER_ID}:{USER_ID}")),
         entrypoint: Some(vec![GUEST_PATH.into()]),
-        cmd: Some(vec!["serve".into()]),
         working_dir: Some("/".into()),
         healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
         // Still a namespace of its own with loopback, and the engine starts it much sooner.

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use bollard::container::{AttachContainerResults, LogOutput};
-use bollard::models::{HostConfig, Mount};
+use bollard::models::{ContainerCreateBody, HostConfig, Mount};
 use bollard::query_parameters::{
     AttachContainerOptionsBuilder, CreateContainerOptionsBuilder, InspectContainerOptions, StartContainerOptions,
 };
@@ -57,15 +57,53 @@ impl Engine {
         self.start(launch, &self.prepare_support(launch).await?).await
     }
 
+    /// Starts one that nobody is attached to. Returns its id.
+    pub async fn launch_spare(&self, launch: &Launch<'_>) -> Result<String> {
+        let support = self.existing_support(launch.image).await?;
+        let support = support.ok_or_else(|| Error::new(Code::EngineFailed, "no turn has used this image yet"))?;
+        let (id, request) = self.create(launch, &support, "spare").await?;
+        self.check_and_furnish(launch, &id, &request, &support).await?;
+        self.docker
+            .start_container(&id, None::<StartContainerOptions>)
+            .await
+            .map_err(failed("start the container"))
+            .map(|()| id)
+    }
+
+    pub async fn attach(&self, id: &str) -> Result<Container> {
+        let options = AttachContainerOptionsBuilder::new().stream(true).stdin(true).stdout(true).stderr(true).build();
+        let attached =
+            self.docker.attach_container(id, Some(options)).await.map_err(failed("attach to the container"))?;
+        Ok(pipe_to(id.into(), attached))
+    }
+
     async fn start(&self, launch: &Launch<'_>, support: &Support) -> Result<Container> {
-        let labels = self.labels("turn", Some(&launch.lease.turn));
+        let (id, request) = self.create(launch, support, "turn").await?;
+        tracing::debug!("created");
+        let ((), container) =
+            tokio::try_join!(self.check_and_furnish(launch, &id, &request, support), self.attach(&id))?;
+        self.docker.start_container(&id, None::<StartContainerOptions>).await.map_err(failed("start the container"))?;
+        tracing::debug!(id, "started");
+        Ok(container)
+    }
+
+    async fn create(
+        &self,
+        launch: &Launch<'_>,
+        support: &Support,
+        role: &str,
+    ) -> Result<(String, ContainerCreateBody)> {
+        let labels = self.labels(role, Some(&launch.lease.turn));
         let mut mounts = read_only_mounts(launch.image, support);
         mounts.extend(WRITABLE.map(|dir| {
             let kept = launch.session.and_then(|session| self.session_mount(session, dir, support.is_ready(dir)));
             kept.unwrap_or_else(|| volume_mount(None, dir, false, support.is_ready(dir), &labels))
         }));
         mounts.extend(launch.tree.map(|(tree, copy)| self.tree_mount(tree, copy, true)));
-        let request = hardening::request(&launch.image.id, launch.limits, mounts, labels);
+        let request = ContainerCreateBody {
+            cmd: Some(vec![role.into()]),
+            ..hardening::request(&launch.image.id, launch.limits, mounts, labels)
+        };
         let name = format!("agentnode-{}-{}", &self.state.owner()[..8], launch.lease.turn);
         launch.lease.touch();
         let options = CreateContainerOptionsBuilder::new().name(&name).build();
@@ -75,21 +113,23 @@ impl Engine {
             .await
             .map_err(failed("create the container"))?
             .id;
+        Ok((id, request))
+    }
 
-        let created = self.docker.inspect_container(&id, None::<InspectContainerOptions>).await;
-        let dropped = hardening::dropped(&request, &created.map_err(failed("inspect the container"))?);
+    async fn check_and_furnish(
+        &self,
+        launch: &Launch<'_>,
+        id: &str,
+        request: &ContainerCreateBody,
+        support: &Support,
+    ) -> Result<()> {
+        let created = self.docker.inspect_container(id, None::<InspectContainerOptions>).await;
+        let dropped = hardening::dropped(request, &created.map_err(failed("inspect the container"))?);
         if !dropped.is_empty() {
             return Err(Error::new(Code::HardeningDropped, format!("the engine dropped {}", dropped.join(", ")))
                 .fix("use an engine that keeps every setting; `agentnode sandbox doctor` checks one"));
         }
-        self.hand_over_volumes(launch, &id, support).await?;
-
-        let options = AttachContainerOptionsBuilder::new().stream(true).stdin(true).stdout(true).stderr(true).build();
-        let attached =
-            self.docker.attach_container(&id, Some(options)).await.map_err(failed("attach to the container"))?;
-        self.docker.start_container(&id, None::<StartContainerOptions>).await.map_err(failed("start the container"))?;
-        tracing::debug!(container = name, "started");
-        Ok(pipe_to(id, attached))
+        self.hand_over_volumes(launch, id, support).await
     }
 
     /// A new volume belongs to root, and only a container with a writable root can change that.

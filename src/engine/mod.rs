@@ -19,9 +19,11 @@ use std::time::Duration;
 use bollard::Docker;
 use bollard::errors::Error as ClientError;
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::{Code, Error, Result, causes};
 use crate::policy::Name;
-use crate::state::State;
+use crate::state::{State, files};
 pub use endpoint::Endpoint;
 pub use guest::{GUEST_PATH, has_guest_for};
 pub use images::{Image, Progress};
@@ -30,6 +32,7 @@ pub use recipes::{Recipe, RecipeInputs};
 
 /// An engine that doesn't answer a simple question in this time is treated as absent.
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+const INFO_KEPT: Duration = Duration::from_secs(600);
 /// Older engines lack settings that the sandbox needs.
 const OLDEST_DOCKER: (u32, u32) = (20, 10);
 
@@ -45,21 +48,27 @@ pub struct Engine {
 }
 
 /// What the engine says about itself.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Info {
     pub version: String,
     pub architecture: String,
     pub cpus: u32,
     os: String,
-    missing_limits: Vec<&'static str>,
+    missing_limits: Vec<String>,
     seccomp: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Remembered {
+    version: u32,
+    identity: String,
+    info: Info,
 }
 
 impl Engine {
     pub fn connect(state: &State) -> Result<Self> {
         let endpoint = Endpoint::resolve()?;
-        endpoint.check_present()?;
-        endpoint.check_permission()?;
+        endpoint.check_usable()?;
         let docker =
             Docker::connect_with_host(endpoint.url()).map_err(|cause| endpoint.unavailable(&causes(&cause)))?;
         Ok(Self { docker, endpoint, state: state.clone() })
@@ -82,9 +91,37 @@ impl Engine {
             missing_limits: limits
                 .into_iter()
                 .filter(|(_, works)| *works != Some(true))
-                .map(|(name, _)| name)
+                .map(|(name, _)| name.into())
                 .collect(),
         })
+    }
+
+    /// As `info`, which is slow, or what that said a short while ago of an engine that was fit. Each
+    /// container is inspected, and its guest asked about seccomp, so a stale answer lets nothing through.
+    pub async fn recent_info(&self) -> Result<Info> {
+        let (path, identity) = (self.state.root().join("engine.json"), self.endpoint.identity());
+        let is_recent = path
+            .metadata()
+            .and_then(|file| file.modified())
+            .is_ok_and(|time| time.elapsed().is_ok_and(|age| age < INFO_KEPT));
+        let known = files::read_json::<Remembered>(&path, 1)
+            .ok()
+            .flatten()
+            .filter(|known| is_recent && known.identity == identity);
+        if let Some(known) = known {
+            return Ok(known.info);
+        }
+        let info = self.info().await?;
+        if info.check_all().is_ok() {
+            let _ = files::write_json(&path, &Remembered { version: 1, identity, info: info.clone() });
+        }
+        Ok(info)
+    }
+
+    /// Equal for two containers only if their requests would be, but for their names.
+    pub fn describe_request(&self, image: &crate::policy::Pin, limits: &crate::policy::Limits) -> serde_json::Value {
+        let request = hardening::request(&image.to_string(), limits, Vec::new(), HashMap::new());
+        serde_json::json!([self.endpoint.identity(), guest::GUEST_HASH, env!("CARGO_PKG_VERSION"), request])
     }
 
     fn labels(&self, role: &str, turn: Option<&Name>) -> HashMap<String, String> {

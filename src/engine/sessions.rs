@@ -33,11 +33,9 @@ impl Engine {
 
     pub async fn remove_session(&self, session: &Name) -> Result<()> {
         for (_, part) in KEPT {
-            let removed = self
-                .docker
-                .remove_volume(&volume_name(session, part), None::<bollard::query_parameters::RemoveVolumeOptions>)
-                .await;
-            found(removed).map_err(failed("remove a session's volume"))?;
+            self.remove_volume_once_free(&volume_name(session, part))
+                .await
+                .map_err(failed("remove a session's volume"))?;
         }
         Ok(())
     }

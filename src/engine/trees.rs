@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::guest::GUEST_HASH;
 use super::support::volume_mount;
-use super::{Engine, Image};
+use super::{Engine, Image, found, status_of};
 use crate::error::{Code, Context, Result};
 use crate::policy::Name;
 use crate::state::lease::Lease;
@@ -16,6 +16,7 @@ use crate::state::trees::{Copy, Tree};
 use crate::wire::message::TREE;
 
 pub(super) const TREE_LABEL: &str = "agentnode.tree";
+const FREE_WITHIN: std::time::Duration = std::time::Duration::from_secs(5);
 
 impl Engine {
     /// A stamp means something only to the guest that took it, and on that engine.
@@ -29,11 +30,13 @@ impl Engine {
         volume_mount(Some(&copy.volume), TREE, read_only, false, &labels)
     }
 
+    pub fn known_copy(&self, tree: &Tree) -> Option<Copy> {
+        tree.copy_at(&self.state, &self.place())
+    }
+
     /// A volume that holds `tree`, and is not the `spoiled` one. It is filled if need be.
     pub async fn copy_of(&self, tree: &Tree, spoiled: Option<&Copy>, lease: &Lease, image: &Image) -> Result<Copy> {
-        let known = || {
-            tree.copy_at(&self.state, &self.place()).filter(|copy| spoiled.is_none_or(|it| it.volume != copy.volume))
-        };
+        let known = || self.known_copy(tree).filter(|copy| spoiled.is_none_or(|it| it.volume != copy.volume));
         if let Some(copy) = known() {
             return Ok(copy);
         }
@@ -42,7 +45,9 @@ impl Engine {
             return Ok(copy);
         }
         let bundle = self.verified(tree).await?;
-        self.remove_copies(tree).await?;
+        for (name, _) in self.volumes(&format!("{TREE_LABEL}={}", tree.sha256)).await? {
+            self.remove_volume_if_unused(&name).await;
+        }
         let copy = Copy::in_volume(format!("agentnode-tree-{:.12}-{}", tree.sha256, Name::random()));
         let mounts = Some(vec![self.tree_mount(tree, &copy, false)]);
         let loader = self.loader(lease, &image.id, HostConfig { mounts, ..Default::default() }).await?;
@@ -72,9 +77,22 @@ impl Engine {
     /// One that is in use stays.
     pub async fn remove_copies(&self, tree: &Tree) -> Result<()> {
         for (name, _) in self.volumes(&format!("{TREE_LABEL}={}", tree.sha256)).await? {
-            self.remove_volume_if_unused(&name).await;
+            let _ = self.remove_volume_once_free(&name).await;
         }
         Ok(())
+    }
+
+    /// For a volume whose last container may still be on its way out.
+    pub(super) async fn remove_volume_once_free(&self, name: &str) -> Result<(), bollard::errors::Error> {
+        let started = std::time::Instant::now();
+        loop {
+            match found(self.docker.remove_volume(name, None::<RemoveVolumeOptions>).await) {
+                Err(error) if status_of(&error) == Some(409) && started.elapsed() < FREE_WITHIN => {
+                    tokio::time::sleep(FREE_WITHIN / 100).await
+                }
+                removed => return removed.map(drop),
+            }
+        }
     }
 
     pub async fn remove_volume_if_unused(&self, name: &str) {

@@ -137,7 +137,13 @@ fn locate(name: &OsStr, search: &OsStr) -> io::Result<PathBuf> {
         return Ok(name.into());
     }
     let files = std::env::split_paths(search).map(|dir| Path::new(WORKSPACE).join(dir).join(name));
-    let files: Vec<_> = files.filter(|path| path.is_file()).collect();
-    let executable = |path: &&PathBuf| path.metadata().is_ok_and(|it| it.permissions().mode() & 0o111 != 0);
-    files.iter().find(executable).or(files.first()).cloned().ok_or(io::ErrorKind::NotFound.into())
+    let mut not_executable = None;
+    for path in files {
+        match path.metadata().ok().filter(|it| it.is_file()) {
+            Some(file) if file.permissions().mode() & 0o111 != 0 => return Ok(path),
+            Some(_) => drop(not_executable.get_or_insert(path)),
+            None => {}
+        }
+    }
+    not_executable.ok_or(io::ErrorKind::NotFound.into())
 }

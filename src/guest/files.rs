@@ -30,6 +30,7 @@ pub fn serve() -> io::Result<UnixStream> {
             stamps: Vec::new(),
             last_change: (0, 0),
             last_parent: PathBuf::new(),
+            is_in_workspace: std::env::set_current_dir(WORKSPACE).is_ok(),
         };
         let Err(error) = server.run();
         let _ = FileReply::Failed { reason: error.to_string() }.write_to(&mut server.output);
@@ -46,6 +47,7 @@ struct Server<'a> {
     stamps: Vec<u64>,
     last_change: (i64, i64),
     last_parent: PathBuf,
+    is_in_workspace: bool,
 }
 
 impl Server<'_> {
@@ -90,13 +92,17 @@ impl Server<'_> {
             fs::symlink_metadata(path)?
         } else {
             let mode = if kind == FileKind::Executable { 0o755 } else { 0o644 };
-            let mut file = replacing(path, || OpenOptions::new().write(true).create_new(true).mode(mode).open(path))?;
+            // Each path from the root may cost a call to the storage driver.
+            let near = path.strip_prefix(WORKSPACE).ok().filter(|_| self.is_in_workspace).unwrap_or(path);
+            let mut file = replacing(path, || OpenOptions::new().write(true).create_new(true).mode(mode).open(near))?;
             copy_buffered(&mut content, &mut file)?;
             // Build tools compare these times.
             file.set_modified(UNIX_EPOCH + Duration::from_nanos(modified))?;
             file.metadata()?
         };
-        self.last_change = (metadata.ctime(), metadata.ctime_nsec());
+        if path.starts_with(WORKSPACE) {
+            self.last_change = (metadata.ctime(), metadata.ctime_nsec());
+        }
         self.stamps.push(stamp(&metadata));
         Ok(())
     }

@@ -13,6 +13,7 @@ mod probe;
 mod supervisor;
 mod surroundings;
 mod sys;
+mod warm;
 
 #[path = "../wire"]
 mod wire {
@@ -29,7 +30,7 @@ fn main() -> ExitCode {
     let result = match std::env::args().nth(1).as_deref() {
         Some("probe") => probe::report(),
         Some("nothing") => Ok(()),
-        _ => supervisor::run(),
+        mode => supervisor::run(mode == Some("spare")),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

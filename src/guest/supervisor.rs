@@ -14,7 +14,7 @@ use crate::dns::NameServer;
 use crate::sys::{self, PollFd};
 use crate::wire::codec::Codec;
 use crate::wire::frame::{self, Decoder, Frame, MAX_CONNECTIONS, MAX_DATA, StreamId};
-use crate::wire::message::{GuestMessage, HostMessage};
+use crate::wire::message::{GuestMessage, HostMessage, SPARE_WAITS_SECONDS};
 use crate::{files, surroundings};
 
 /// A host this silent is gone, even if the engine has not closed the pipe.
@@ -32,10 +32,11 @@ struct Supervisor {
     next_connection: StreamId,
     command: Option<Running>,
     disk: Option<DiskWatch>,
+    lingers_for: Duration,
 }
 
 /// Returns when the wire closes. The kernel then kills every other process in the container.
-pub fn run() -> io::Result<()> {
+pub fn run(is_spare: bool) -> io::Result<()> {
     // Outside a container of its own, ending "every other process" would end the user's.
     if std::process::id() != 1 {
         return Err(io::Error::other("the guest must be the container's first process"));
@@ -58,11 +59,20 @@ pub fn run() -> io::Result<()> {
         next_connection: frame::FIRST_CONNECTION,
         command: None,
         disk: None,
+        lingers_for: Duration::ZERO,
     };
     let mut decoder = Decoder::new(MAX_HOST_MESSAGE);
     let mut scratch = vec![0; MAX_DATA];
     let mut last_heard = Instant::now();
     let mut round = 0;
+    if is_spare {
+        let is_wanted_within = |time| {
+            let mut wire = [PollFd::new(&input, sys::READABLE)];
+            sys::poll(&mut wire, time).is_err() || wire[0].is_ready()
+        };
+        crate::warm::read_ahead(|| is_wanted_within(Duration::ZERO));
+        is_wanted_within(Duration::from_secs(SPARE_WAITS_SECONDS));
+    }
     loop {
         let unsent = if guest.outbox.bytes.is_empty() { 0 } else { sys::WRITABLE };
         let mut fds = vec![
@@ -83,7 +93,10 @@ pub fn run() -> io::Result<()> {
             match input.read(&mut scratch) {
                 Ok(count) if count > 0 => decoder.push(&scratch[..count]),
                 Err(error) if is_transient(&error) => {}
-                _ => return Ok(()),
+                _ => {
+                    std::thread::sleep(guest.lingers_for);
+                    return Ok(());
+                }
             }
             last_heard = Instant::now();
             while let Some(frame) = decoder.next_frame()? {
@@ -173,7 +186,11 @@ impl Supervisor {
         match (message, &self.command) {
             (HostMessage::Hello { has_tree }, _) => {
                 let tree = has_tree.then(files::survey_tree).and_then(Result::ok);
-                self.say(&GuestMessage::Ready { interfaces: surroundings::interfaces_up()?, tree });
+                self.say(&GuestMessage::Ready {
+                    interfaces: surroundings::interfaces_up()?,
+                    has_seccomp: surroundings::has_seccomp(),
+                    tree,
+                });
                 self.adopt(Channel::new(frame::FILES, files::serve()?, Direction::Both)?);
             }
             (HostMessage::Start { argv, env, path_prefix, listen, terminal, stderr_on_terminal, disk_limit }, None) => {
@@ -201,6 +218,10 @@ impl Supervisor {
                     let _ = self.listen(SocketAddrV4::new(address, port));
                 }
                 self.names.answer(id, found.map(|(address, _)| address));
+            }
+            (HostMessage::Linger { milliseconds }, None) => {
+                self.lingers_for = Duration::from_millis(milliseconds.into());
+                self.say(&GuestMessage::Lingering);
             }
             (HostMessage::Signal { number }, Some(command)) => command.signal(number.into()),
             (HostMessage::Resize { size }, Some(command)) => command.resize(size),

@@ -28,3 +28,8 @@ pub fn oom_kills() -> u64 {
     let events = control_group(["memory.events", "memory/memory.oom_control"]).unwrap_or_default();
     events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
 }
+
+pub fn has_seccomp() -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    status.lines().any(|line| line.strip_prefix("Seccomp:").is_some_and(|mode| mode.trim() == "2"))
+}

@@ -39,6 +39,12 @@ impl FromText for PathPattern {
             !pattern.is_empty() && !pattern.starts_with(['#', '~']) && !pattern.split('/').any(|part| part == "..");
         let is_windows =
             pattern.split('\\').skip(1).any(|rest| rest.starts_with(|it: char| it.is_alphanumeric() || it == '.'));
+        if pattern.replace("\\,", "").contains(',') && !pattern.contains('{') {
+            return Err(Error::usage(
+                format!("`{text}` looks like a list of patterns"),
+                "give them one by one, or write `\\,` for a comma in a name",
+            ));
+        }
         if is_plain && !is_windows && globset::Glob::new(&pattern).is_ok() {
             return Ok(Self(pattern));
         }

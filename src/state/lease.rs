@@ -14,6 +14,7 @@ use crate::error::{Code, Context, Result};
 use crate::policy::Name;
 
 const DIR: &str = "live";
+const PARKED: &str = "spares";
 
 pub struct Lease {
     pub turn: Name,
@@ -60,8 +61,50 @@ impl Lease {
         live.filter_map(|turn| fs::read(dir.join(turn.as_str())).ok()).collect()
     }
 
+    /// Without those that are parked.
+    pub fn count(state: &State) -> usize {
+        files::names_in(&state.root().join(DIR)).len()
+    }
+
+    /// Live, abandoned or parked.
     pub fn exists(state: &State, turn: &Name) -> bool {
-        state.root().join(DIR).join(turn.as_str()).exists()
+        // It may be moved, either way, between two looks.
+        [DIR, PARKED, DIR].iter().any(|dir| state.root().join(dir).join(turn.as_str()).exists())
+    }
+
+    /// Puts it where nobody holds it and no sweep takes it.
+    pub fn park(mut self, state: &State, note: &[u8]) -> Result<()> {
+        let parked = state.dir(PARKED)?.join(self.turn.as_str());
+        let moved = self.file.write_all(note).and_then(|()| fs::rename(&self.path, &parked));
+        moved.context(Code::StateFailed, || format!("cannot write `{}`", parked.display()))
+    }
+
+    /// Each with its note.
+    pub fn parked(state: &State) -> Vec<(Name, Vec<u8>)> {
+        let dir = state.root().join(PARKED);
+        files::names_in(&dir)
+            .into_iter()
+            .filter_map(|name| Some((fs::read(dir.join(name.as_str())).ok()?, name)))
+            .map(|(note, name)| (name, note))
+            .collect()
+    }
+
+    /// Of all who try, one gets it, since only one can move it.
+    pub fn unpark(state: &State, name: &Name) -> Option<Self> {
+        let [parked, path] = [PARKED, DIR].map(|dir| state.root().join(dir).join(name.as_str()));
+        let file = File::open(&parked).ok()?;
+        file.try_lock().ok()?;
+        fs::rename(parked, &path).ok()?;
+        Some(Self { turn: name.clone(), path, file })
+    }
+
+    /// For another process, which then holds the lease too.
+    pub fn shared(&self) -> io::Result<File> {
+        self.file.try_clone()
+    }
+
+    pub fn inherited(state: &State, turn: Name, file: File) -> Self {
+        Self { path: state.root().join(DIR).join(turn.as_str()), turn, file }
     }
 
     /// Whether the turn's runner, or someone clearing up after it, is alive.

@@ -78,6 +78,8 @@ pub async fn examine(state: &State, image: ImageChoice) -> Vec<Check> {
     let mut checks = Checks::default();
     let can_run = checks.engine_and_image(state, &image).await.is_some();
     checks.keys(state);
+    let detail = format!("{} ready, of {} at most", super::spares::ready(state).len(), super::spares::MOST);
+    checks.0.extend(can_run.then_some(Check { check: "spares", ok: Some(true), detail, fix: None }));
     if can_run {
         let proved = |(): &()| "seen from inside a turn: uid 1000, no capabilities, read-only root, no network".into();
         checks.add("isolation", prove_isolation(state, image).await, proved);

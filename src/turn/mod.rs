@@ -1,6 +1,8 @@
 //! One turn, from request to receipt.
 
+pub mod afterwards;
 mod blocking;
+mod container;
 pub mod detached;
 pub mod doctor;
 pub mod grants;
@@ -13,6 +15,7 @@ mod screen;
 pub mod sessions;
 mod setup;
 mod sharing;
+pub mod spares;
 mod stdio;
 mod steps;
 mod supervise;
@@ -149,19 +152,22 @@ pub async fn run(state: &State, recording: Recording, request: Result<Request>, 
         .and(request)
         .and_then(|request| Plan::new(state, &lease.turn, request, &mut report.notices));
 
-    let (mut draining, mut cleaned_up) = (None, true);
+    let (mut draining, mut cleaned_up, mut left) = (None, true, None);
     if let Some(plan) = report.note(plan.and_then(|plan| audit::check_writable(state).map(|()| plan))) {
-        let mut turn = Turn { state, lease: &lease, plan: &plan, report: &mut report, cleaned_up: true };
+        let mut turn = Turn { state, lease: &lease, plan: &plan, report: &mut report, cleaned_up: true, left: None };
         draining = Box::pin(turn.carry_out(io)).await;
-        cleaned_up = turn.cleaned_up;
+        (cleaned_up, left) = (turn.cleaned_up, turn.left);
     }
     report.receipt.duration_ms = Some(started.elapsed().as_millis() as u64);
     let recorded = receipt::record(state, &report.receipt, copy.as_deref());
     report.errors.extend(recorded.err());
-    if cleaned_up {
-        sweep::release(state, lease);
+    tracing::debug!("recorded");
+    match left {
+        Some(left) => left.hand_over(state, lease).await,
+        None if cleaned_up => sweep::release(state, lease),
+        None => {}
     }
-    // The container is gone and the receipt written, however slowly the output is read.
+    // The container is let go and the receipt written, however slowly the output is read.
     if let Some((mut pumps, mut controls)) = draining {
         tokio::select! {
             // A late signal must not replace the status of a turn whose output is all written.
@@ -216,6 +222,7 @@ pub struct RunningGrants {
 pub fn running(state: &State) -> Vec<Running> {
     let mut turns: Vec<Running> =
         Lease::live_notes(state).iter().filter_map(|note| serde_json::from_slice(note).ok()).collect();
+    turns.retain(|turn| !state.receipt_path(&turn.id).exists());
     turns.sort_by_key(|turn| turn.started_at);
     turns
 }

@@ -57,6 +57,7 @@ pub struct Extras {
     /// The host calls the model for the command, which can't reach the broker itself.
     pub brokers_stay_on_host: bool,
     pub purse: Purse,
+    pub afterwards: Option<super::afterwards::Afterwards>,
 }
 
 pub struct Plan {

@@ -5,6 +5,7 @@ use std::path::Path;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::container::{Facts, Shape};
 use super::grants::Grants;
 use super::supervise::Ended;
 use crate::broker;
@@ -126,8 +127,17 @@ impl Receipt {
         receipt
     }
 
-    pub(super) fn grant(&mut self, policy: &Policy) {
+    fn grant(&mut self, policy: &Policy) {
         (self.policy_sha256, self.grants) = (Some(policy.sha256()), Some(policy.clone()));
+    }
+
+    pub(super) fn place(&mut self, shape: &Shape, facts: Facts) {
+        self.image = facts.image_id.as_ref().map(|_| shape.image.clone());
+        (self.engine, self.image_id) = (facts.engine, facts.image_id);
+        if let Some((mut policy, cpus)) = self.grants.clone().zip(facts.cpus) {
+            policy.limits.cpus = cpus;
+            self.grant(&policy);
+        }
     }
 
     pub(super) fn end(&mut self, ended: &Ended) {

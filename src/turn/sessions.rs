@@ -51,9 +51,16 @@ pub async fn settle(
     agents::resolve(state, &mut options)?;
     let asked = named.map(|name| policies::load(state, name)).transpose()?.unwrap_or_default().stack(options);
     let (mut grants, record) = match Record::load(state, &name)? {
-        Some(record) => (continued(state, &record, asked, attended).await?, record),
+        Some(record) => {
+            let mut grants = continued(state, &record, asked, attended).await?;
+            let here = std::env::current_dir().and_then(|dir| dir.canonicalize()).unwrap_or_default();
+            let elsewhere = record.directory.as_ref().filter(|dir| !here.starts_with(dir));
+            grants.notices.extend(elsewhere.map(|dir| format!("the session `{name}` works in {dir}")));
+            (grants, record)
+        }
         None => {
-            let grants = grants::settle(state, None, asked.clone(), attended).await?;
+            let mut grants = grants::settle(state, None, asked.clone(), attended).await?;
+            grants.notices.push(format!("`{name}` is a new session"));
             let mut record = Record::new(name, policy::to_lasting_toml(&grants.policy, &asked));
             record.env_values =
                 grants.env_values.iter().map(|(name, value)| (name.clone(), value.to_string_lossy().into())).collect();
@@ -123,7 +130,8 @@ impl Session {
         Ok(Earlier {
             spool: spool.context(Code::StateFailed, || format!("cannot write in `{}`", dir.display()))?,
             contents: stored.map(|stored| stored.contents).unwrap_or_default(),
-            pending: pending.or(is_unfinished.then(Default::default)),
+            pending,
+            is_unfinished,
         })
     }
 
@@ -179,16 +187,23 @@ pub async fn end(state: &State, name: &Name) -> Result<Option<Pending>> {
     let engine = Engine::connect(state)?;
     let Some(record) = Record::load(state, name)? else { return Ok(None) };
     let session = Arc::new(Session { state: state.clone(), record: Mutex::new(record.clone()), _lock: lock });
-    if record.is_unfinished && engine.has_session(&record.id).await? {
-        gather_leftovers(state, &session, &record).await?;
-    }
-    engine.remove_session(&record.id).await?;
-    record.delete(state)?;
+    gather_leftovers(state, &session).await?;
+    remove(state, &engine, &record).await?;
     Ok(pending_of(state, name)?.pop())
 }
 
+pub(super) async fn remove(state: &State, engine: &Engine, record: &Record) -> Result<()> {
+    let _no_new_spare =
+        super::spares::remove(state, engine, |shape| shape.session.as_ref() == Some(&record.id)).await?;
+    engine.remove_session(&record.id).await.and_then(|()| record.delete(state))
+}
+
 /// A turn that runs nothing of the agent's, for the changes of one whose runner died.
-async fn gather_leftovers(state: &State, session: &Arc<Session>, record: &Record) -> Result<()> {
+pub async fn gather_leftovers(state: &State, session: &Arc<Session>) -> Result<()> {
+    let record = session.record().clone();
+    if !record.is_unfinished || !Engine::connect(state)?.has_session(&record.id).await? {
+        return Ok(());
+    }
     let mut settled = policy::parse(&record.policy, &format!("the session `{}`", record.name))?;
     agents::resolve(state, &mut settled)?;
     let image = settled.chosen_image().map(policy::Text);

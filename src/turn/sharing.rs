@@ -17,6 +17,7 @@ const MAX_SHARED: u64 = 1 << 30;
 const MAX_SETTINGS: u64 = 64 << 20;
 /// Where an MCP server's entry holds its tokens.
 const SERVER_SECRETS: [&str; 5] = ["env", "headers", "http_headers", "bearer_token", "oauth"];
+const TOKEN_WORDS: [&str; 5] = ["token", "key", "secret", "password", "authorization"];
 
 /// Returns the files, and adds the settings to the agent's own, which win.
 pub(super) fn share(
@@ -102,7 +103,20 @@ fn shared_settings(
         .iter_mut()
         .filter(|(key, _)| file.part_of(key) == Some(Part::Mcp))
         .filter_map(|(_, it)| it.as_object_mut());
-    for (name, server) in servers.flatten().filter_map(|(name, server)| Some((name, server.as_object_mut()?))) {
+    let mut servers: Vec<_> = servers.collect();
+    for listed in &mut servers {
+        listed.retain(|name, server| {
+            let has_token = may_hold_token(server);
+            notices.extend(
+                has_token
+                    .then(|| format!("the MCP server {name} is not shared, as its URL or arguments may hold a token")),
+            );
+            !has_token
+        });
+    }
+    for (name, server) in
+        servers.into_iter().flatten().filter_map(|(name, server)| Some((name, server.as_object_mut()?)))
+    {
         let removed = SERVER_SECRETS
             .into_iter()
             .filter(|key| server.shift_remove(*key).is_some_and(|it| it != Value::Object(Map::new())));
@@ -115,6 +129,17 @@ fn shared_settings(
     }
     overlay(&mut settings, own.and_then(|own| parse(own)).unwrap_or_default());
     Ok(if is_toml { toml::to_string(&settings).ok() } else { serde_json::to_string_pretty(&settings).ok() })
+}
+
+fn may_hold_token(server: &Value) -> bool {
+    let arguments = server["args"].as_array().into_iter().flatten();
+    arguments.chain([&server["url"]]).filter_map(Value::as_str).map(str::to_ascii_lowercase).any(|word| {
+        let after_scheme = word.split_once("://").map(|(_, rest)| rest).unwrap_or_default();
+        let is_setting = word.starts_with('-') || word.contains(['=', ':']) && after_scheme.is_empty();
+        after_scheme.contains('?')
+            || after_scheme.split('/').next().is_some_and(|authority| authority.contains('@'))
+            || (is_setting && TOKEN_WORDS.iter().any(|part| word.contains(part)))
+    })
 }
 
 fn overlay(below: &mut Map<String, Value>, above: Map<String, Value>) {

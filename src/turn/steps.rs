@@ -7,16 +7,16 @@ use std::time::Duration;
 use futures::future::OptionFuture;
 use tokio::sync::mpsc;
 
+use super::afterwards::{self, Afterwards, Job};
+use super::container::{self, Facts, Ground, Shape, Started};
 use super::plan::Plan;
 use super::setup::{self, Provided};
 use super::supervise::Guest;
 use super::{Control, Io, Report, blocking, images, next_stop, remote, stdio, sweep, transfers};
-use crate::engine::{Container, Engine, Image, Launch};
+use crate::engine::Engine;
 use crate::error::{Code, Context, Error, Result};
-use crate::policy::Limits;
 use crate::state::State;
 use crate::state::lease::Lease;
-use crate::wire::link::Link;
 use crate::workspace::{Destination, Pending, Review, Selection, Snapshot, Style};
 
 /// A failure to write the output belongs in the receipt, but a slow reader must not hold that up.
@@ -30,6 +30,38 @@ pub struct Turn<'a> {
     pub report: &'a mut Report,
     /// False while the engine may hold something of this turn's.
     pub cleaned_up: bool,
+    pub left: Option<Left>,
+}
+
+/// A container in which nothing runs any more, and which another process is to remove.
+pub struct Left {
+    job: Job,
+    guest: Guest,
+    as_spare: Option<Lease>,
+}
+
+impl Left {
+    /// The wire is closed this late, since the engine's work would slow the receipt down.
+    pub async fn hand_over(mut self, state: &State, own: Lease) {
+        if self.job.delay_ms > 0 {
+            self.guest.linger(self.job.delay_ms).await;
+        }
+        // If it can't be started, the engine still removes the container, and the next sweep the lease.
+        let _ = self.job.hand_over(state, self.as_spare.as_ref().unwrap_or(&own));
+        self.guest.close().await;
+        if self.as_spare.is_some() {
+            sweep::release(state, own);
+        }
+    }
+}
+
+async fn snapshot(state: &State, lease: &Lease, plan: &Plan) -> Result<Option<Snapshot>> {
+    let Some(selection) = Selection::of(&plan.policy, state)? else { return Ok(None) };
+    let (session, scratch, limit) =
+        (plan.session.clone(), sweep::scratch_dir(state, &lease.turn)?, plan.policy.limits.disk_bytes);
+    let take =
+        move || Snapshot::take(&selection, &scratch, limit, session.map(|session| session.earlier()).transpose()?);
+    blocking::run(take).await.inspect(|_| tracing::debug!("snapshot taken")).map(Some)
 }
 
 impl Turn<'_> {
@@ -52,7 +84,7 @@ impl Turn<'_> {
                 Err(Error::new(Code::Interrupted, "interrupted before the command started"))
             }
         };
-        let Some((container, mut guest, snapshot)) = self.report.note(prepared) else {
+        let Some((Started { id, mut guest, as_spare, .. }, shape, snapshot)) = self.report.note(prepared) else {
             if self.report.interrupted_by.is_some() && !self.cleaned_up {
                 sweep::let_requests_land(self.lease).await;
             }
@@ -65,10 +97,23 @@ impl Turn<'_> {
             return None;
         };
 
-        let strays = sweep::stray_containers(self.state, &engine);
-        let (mut pumps, ()) = tokio::join!(self.run_command(&mut guest, snapshot, io, &mut controls), strays);
-        guest.close().await;
-        self.cleaned_up = self.report.note(engine.remove_container(&container).await).is_some();
+        let strays = self.plan.extras.afterwards.is_none().then(|| sweep::stray_containers(self.state, &engine));
+        let (mut pumps, _) =
+            tokio::join!(self.run_command(&mut guest, snapshot, io, &mut controls), OptionFuture::from(strays));
+        let lease = as_spare.as_ref().unwrap_or(self.lease).turn.clone();
+        // Only once the guest has said that no process of the command is left.
+        let afterwards = self.plan.extras.afterwards.filter(|_| self.report.receipt.outcome.exit_code.is_some());
+        match afterwards {
+            Some(Afterwards(spares)) => {
+                let delay_ms = afterwards::delay_ms(self.state, &shape);
+                self.left = Some(Left { job: Job { container: id, shape, spares, lease, delay_ms }, guest, as_spare })
+            }
+            None => {
+                guest.close().await;
+                self.cleaned_up = self.report.note(engine.remove_container(&id).await).is_some();
+                as_spare.filter(|_| self.cleaned_up).into_iter().for_each(Lease::release);
+            }
+        }
         if let Some(pumps) = &mut pumps
             && let Ok(written) = tokio::time::timeout(OUTPUT_SETTLES_WITHIN, pumps.finish()).await
         {
@@ -83,32 +128,31 @@ impl Turn<'_> {
         Some((pumps?, controls))
     }
 
-    /// Starts the container and copies the files in. Returns the container's id too.
+    /// Gets a container, and copies the files in.
     async fn prepare(
         &mut self,
         engine: &Engine,
         provided: Option<Provided>,
-    ) -> Result<(String, Guest, Option<Snapshot>)> {
-        let (plan, receipt) = (self.plan, &mut self.report.receipt);
-        let (info, image) = tokio::join!(
-            engine.info(),
-            tokio::time::timeout(images::ANSWER_WITHIN, images::find(self.state, engine, &plan.image))
-        );
-        let info = info?;
-        receipt.engine = Some(format!("docker {}", info.version));
-        info.check_all()?;
-        let (pin, image) = image.context(Code::EngineFailed, || "the engine did not describe the image")??;
-        (receipt.image, receipt.image_id) = (Some(pin), Some(image.id.clone()));
-        crate::engine::has_guest_for(self.state, &info.architecture)?;
-        let mut policy = plan.policy.clone();
-        policy.limits.cpus = policy.limits.cpus.min(info.cpus.into());
-        receipt.grant(&policy);
-        OptionFuture::from(plan.session.as_ref().map(|session| session.check_volumes(engine))).await.transpose()?;
-
-        self.cleaned_up = false;
-        let (started, snapshot) =
-            tokio::join!(self.start(engine, &image, &policy.limits, &info.architecture), self.snapshot());
-        let ((id, mut guest, was_refilled), snapshot) = (started?, snapshot?);
+    ) -> Result<(Started, Shape, Option<Snapshot>)> {
+        let (plan, mut facts) = (self.plan, Facts::default());
+        let (image, session) =
+            (images::pin_of(self.state, Some(&plan.image)), plan.session.as_ref().map(|it| it.record().id.clone()));
+        let shape = Shape { image: image?, limits: plan.policy.limits, tree: plan.extras.tree.clone(), session };
+        let (state, lease, cleaned_up) = (self.state, self.lease, &mut self.cleaned_up);
+        let starting = async {
+            if let Some(started) = container::from_spare(state, engine, &shape, &mut facts).await {
+                return Ok(started);
+            }
+            let ground = Ground::check(state, engine, &plan.image, &shape, &mut facts).await?;
+            OptionFuture::from(plan.session.as_ref().map(|session| session.check_volumes(engine))).await.transpose()?;
+            *cleaned_up = false;
+            ground.start(engine, lease, &shape).await
+        };
+        let (started, snapshot) = tokio::join!(starting, snapshot(state, lease, plan));
+        self.report.receipt.place(&shape, facts);
+        let (mut started, snapshot) = (started?, snapshot?);
+        tracing::debug!(spare = started.as_spare.is_some(), "the container is ready");
+        let was_refilled = started.was_refilled;
         self.report.notices.extend(
             was_refilled.then(|| "the package's volume was gone or had changed, so it was filled again".into()),
         );
@@ -118,52 +162,9 @@ impl Turn<'_> {
             self.report.receipt.files_sent = Some(snapshot.files_sent());
         }
         let (key, built) = provided.map(|it| (it.key, it.deliveries)).unzip();
-        let snapshot = guest.copy_in(snapshot, built.unwrap_or_default(), plan).await?;
+        let snapshot = started.guest.copy_in(snapshot, built.unwrap_or_default(), plan).await?;
         plan.session.as_ref().map(|session| session.begin_turn(snapshot.as_ref(), key)).transpose()?;
-        Ok((id, guest, snapshot))
-    }
-
-    /// A volume that no longer holds the turn's tree is filled again, once. The flag tells of that.
-    async fn start(
-        &self,
-        engine: &Engine,
-        image: &Image,
-        limits: &Limits,
-        architecture: &str,
-    ) -> Result<(String, Guest, bool)> {
-        let (tree, mut spoiled) = (self.plan.extras.tree.as_ref(), None);
-        let session = self.plan.session.as_ref().map(|session| session.record().id.clone());
-        loop {
-            let copy = tree.map(|tree| engine.copy_of(tree, spoiled.as_ref(), self.lease, image));
-            let mut copy = OptionFuture::from(copy).await.transpose()?;
-            let launch = Launch {
-                lease: self.lease,
-                image,
-                limits,
-                architecture,
-                tree: tree.zip(copy.as_ref()),
-                session: session.as_ref(),
-            };
-            let Container { id, incoming, outgoing } = engine.launch(&launch).await?;
-            let (guest, saw) = Guest::greet(Link::open(incoming, outgoing), tree.is_some()).await?;
-            if tree.zip(copy.as_mut()).map_or(Ok(true), |(tree, copy)| engine.is_intact(tree, copy, saw))? {
-                return Ok((id, guest, spoiled.is_some()));
-            }
-            guest.close().await;
-            engine.remove_container(&id).await?;
-            if std::mem::replace(&mut spoiled, copy).is_some() {
-                return Err(Error::new(Code::EngineFailed, "the engine's volume doesn't hold what was put there"));
-            }
-        }
-    }
-
-    async fn snapshot(&self) -> Result<Option<Snapshot>> {
-        let Some(selection) = Selection::of(&self.plan.policy, self.state)? else { return Ok(None) };
-        let (session, scratch) = (self.plan.session.clone(), sweep::scratch_dir(self.state, &self.lease.turn)?);
-        let limit = self.plan.policy.limits.disk_bytes;
-        let take =
-            move || Snapshot::take(&selection, &scratch, limit, session.map(|session| session.earlier()).transpose()?);
-        blocking::run(take).await.map(Some)
+        Ok((started, shape, snapshot))
     }
 
     async fn run_command(
@@ -206,6 +207,7 @@ impl Turn<'_> {
             crate::workspace::gather(&mut snapshot, &selection, files, destination).map(|it| (it, snapshot))
         };
         let (gathered, snapshot) = guest.with_files("cannot gather the changes", gather).await?;
+        tracing::debug!("changes gathered");
         (self.report.receipt.changes.counts, self.report.gathered) = (gathered.counts, gathered);
         Ok(snapshot)
     }
@@ -225,7 +227,8 @@ impl Turn<'_> {
             let collection = transfers::collection_for(output, &scratch, self.plan.policy.limits.disk_bytes)?;
             let collection =
                 guest.with_files(STEP, move |files| collection.collect(files).map(|()| collection)).await?;
-            match transfers::write_out(output, &collection) {
+            let guarded = self.plan.policy.workspace.as_deref().filter(|_| !self.plan.handling.applies_sensitive);
+            match transfers::write_out(output, &collection, guarded) {
                 Ok(path) => self.report.outputs.push(path),
                 Err(error) if status != 0 => self.report.notices.push(error.message),
                 failed => drop(self.report.note(failed)),

@@ -55,7 +55,11 @@ impl Guest {
         let FixedStreams { stdin, stdout, stderr, files } = streams;
         let mut guest = Self { link, stdio: Some([stdin, stdout, stderr]), files: Some(files) };
         match guest.ask(&HostMessage::Hello { has_tree }).await? {
-            GuestMessage::Ready { interfaces, tree } if interfaces.is_empty() => Ok((guest, tree)),
+            GuestMessage::Ready { has_seccomp: false, .. } => {
+                Err(Error::new(Code::HardeningDropped, "the container has no seccomp filter")
+                    .fix("run `agentnode sandbox doctor`"))
+            }
+            GuestMessage::Ready { interfaces, tree, .. } if interfaces.is_empty() => Ok((guest, tree)),
             GuestMessage::Ready { interfaces, .. } => {
                 let cause =
                     format!("the container has a network ({}), although none was asked for", interfaces.join(", "));
@@ -198,6 +202,10 @@ impl Guest {
             done = work => done,
             never = discard => never,
         }
+    }
+
+    pub async fn linger(&mut self, milliseconds: u32) {
+        let _ = self.ask(&HostMessage::Linger { milliseconds }).await;
     }
 
     pub async fn close(self) {

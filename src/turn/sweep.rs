@@ -33,7 +33,9 @@ pub(super) async fn let_requests_land(lease: &Lease) {
 pub async fn abandoned_turns(state: &State) {
     let sweep = |lease: Lease| async move {
         if !state.receipt_path(&lease.turn).exists()
-            && let Ok(left_behind) = serde_json::from_slice(&lease.note())
+            && let Ok(left_behind) = serde_json::from_slice::<serde_json::Value>(&lease.note())
+// A spare's lease has no receipt in it.
+&& left_behind["outcome"].is_object()
         {
             receipt::file(state, &lease.turn, &left_behind)?;
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use serde::Serialize;
 
 use super::detached::Detached;
-use super::{record_review, setup, sweep};
+use super::{record_review, setup, spares, sweep};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::package::Installed;
@@ -45,6 +45,8 @@ impl Tidy {
         let mut goes = |kind, name: String, kept: Option<&'static str>| {
             items.push_mut(Item { kind, name, kept }).kept.is_none() && !self.is_dry_run
         };
+        spares::ready(state).into_iter().for_each(|(name, _)| _ = goes("spare", name.to_string(), None));
+        spares::remove(state, &engine, |_| !self.is_dry_run).await?;
         let (all_pending, mut busy) = (Pending::all(state)?, Vec::new());
         for record in Record::all(state)? {
             let lock = sessions::lock(state, &record.name);
@@ -56,8 +58,7 @@ impl Tidy {
             let has_changes =
                 record.is_unfinished || all_pending.iter().any(|pending| pending.session() == Some(&record.name));
             if goes("session", record.name.to_string(), (has_changes && !self.drops_unapplied).then_some(UNAPPLIED)) {
-                engine.remove_session(&record.id).await?;
-                record.delete(state)?;
+                super::sessions::remove(state, &engine, &record).await?;
             }
         }
         for pending in all_pending

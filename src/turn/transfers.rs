@@ -9,7 +9,7 @@ use crate::policy::{Agent, Copying, FileIn, FileOut};
 use crate::state::State;
 use crate::workspace::Delivery;
 use crate::workspace::bundle::Collection;
-use crate::workspace::transfer::{Packer, write_output};
+use crate::workspace::transfer::{Packer, sensitive_in_output, write_output};
 
 const MAX_OUTPUT: u64 = 2 << 30;
 
@@ -79,11 +79,19 @@ pub(super) fn collection_for(output: &FileOut, scratch: &Path, limit: u64) -> Re
     Ok(collection)
 }
 
-/// Returns where it was written.
-pub(super) fn write_out(output: &FileOut, collection: &Collection) -> Result<PathBuf> {
+/// Returns where it was written. No sensitive file is written in `guarded`.
+pub(super) fn write_out(output: &FileOut, collection: &Collection, guarded: Option<&Path>) -> Result<PathBuf> {
     let destination = Path::new(&output.on_host);
     let name = Path::new(&output.inside).file_name().filter(|_| output.on_host.ends_with('/') || destination.is_dir());
-    let written = write_output(&collection.into, &name.map_or(destination.into(), |name| destination.join(name)));
+    let destination = name.map_or(destination.into(), |name| destination.join(name));
+    let sensitive = guarded.map_or(Ok(Vec::new()), |root| sensitive_in_output(&collection.into, &destination, root));
+    if let Some(path) = sensitive.context(Code::OutputFailed, || "cannot read the output")?.first() {
+        let cause = format!("{} was not copied out: your machine would run or obey `{path}` by itself", output.inside);
+        return Err(
+            Error::new(Code::ApplySensitive, cause).fix("write it outside the workspace, or add `--apply-sensitive`")
+        );
+    }
+    let written = write_output(&collection.into, &destination);
     let written = written.and_then(|path| path.ok_or_else(|| io::Error::other("the turn left no file there")));
     written.context(Code::OutputFailed, || format!("cannot copy {} out", output.inside))
 }

@@ -9,6 +9,8 @@ pub const WORKSPACE: &str = "/workspace";
 pub const HOME: &str = "/home/agent";
 /// Where a built package is mounted, read-only.
 pub const TREE: &str = "/pack";
+/// How long a spare waits for a runner before it ends itself.
+pub const SPARE_WAITS_SECONDS: u64 = 300;
 /// The directories that the command may write to, each on a disk-backed volume of its own.
 pub const WRITABLE: [&str; 4] = [WORKSPACE, HOME, "/tmp", "/var/tmp"];
 
@@ -34,6 +36,8 @@ wire_enum! {
         5 Kill,
         /// The guest starts to listen on these ports of the address, and then answers the query.
         6 Answer { id: u32, found: Option<(Ipv4Addr, Vec<u16>)> },
+        /// With no process left, the guest stays this long after the wire closes.
+        7 Linger { milliseconds: u32 },
     }
 }
 
@@ -41,7 +45,7 @@ wire_enum! {
     GuestMessage {
         /// `interfaces` are those that are up, other than loopback. `tree` is the number of files in
         /// `TREE`, and a stamp that changes when any of them does.
-        0 Ready { interfaces: Vec<String>, tree: Option<(u64, u64)> },
+        0 Ready { interfaces: Vec<String>, has_seccomp: bool, tree: Option<(u64, u64)> },
         1 Started,
         2 NotStarted { found: bool, reason: String },
         3 DiskUsed { bytes: u64 },
@@ -49,5 +53,6 @@ wire_enum! {
         4 Exited { status: u8, peak_memory: Option<u64>, oom_kills: u64 },
         /// A program asked DNS for this name.
         5 LookUp { id: u32, name: Vec<u8> },
+        6 Lingering,
     }
 }

@@ -3,7 +3,7 @@
 //! Git reads the agent's objects in a repository of our own making, with none of the agent's settings.
 //! Each commit is then written anew from checked paths and contents, so no object of the agent's is kept.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -11,18 +11,26 @@ use std::path::{Path, PathBuf};
 
 use super::commits::is_id;
 use super::git::{Origin, Repository, git, line, output};
+use super::line_endings::as_committed;
 use super::path::RelPath;
 use super::review::{Review, refuse_sensitive};
+use super::tree::{Entry, Parent, Tree, entry_in};
 use super::{Pending, bundle};
 use crate::error::{Code, Context, Error, Result};
+use crate::state::files::sha256_of;
 
 const MAX_COMMITS: usize = 1000;
 const MAX_CONTENT: u64 = 2 << 30;
 const MAX_MESSAGE: u64 = 1 << 20;
 const LINK: &str = "120000";
 
-/// Returns the number of commits on the new branch.
-pub fn apply_as_branch(pending: &Pending, name: &str, allows_sensitive: bool, scratch: &Path) -> Result<usize> {
+/// Returns the number of commits on the new branch, and the paths that were left out of them.
+pub fn apply_as_branch(
+    pending: &Pending,
+    name: &str,
+    allows_sensitive: bool,
+    scratch: &Path,
+) -> Result<(usize, Vec<String>)> {
     let _lock = pending.lock()?;
     let (review, root) = (Review::of(pending)?, pending.directory());
     let step = || format!("cannot make the branch `{name}`");
@@ -44,8 +52,9 @@ pub fn apply_as_branch(pending: &Pending, name: &str, allows_sensitive: bool, sc
     if !allows_sensitive {
         refuse_sensitive(&script.sensitive.iter().collect::<Vec<_>>())?;
     }
+    let unreviewed = script.unreviewed.iter().map(ToString::to_string).collect();
     let count = script.import(origin, &reference).context(Code::ApplyFailed, step)?;
-    pending.remove().map(|()| count)
+    pending.remove().map(|()| (count, unreviewed))
 }
 
 /// The input of `git fast-import`.
@@ -59,6 +68,9 @@ struct Script<'a> {
     commits: usize,
     bytes: u64,
     sensitive: BTreeSet<RelPath>,
+    pending_paths: HashSet<&'a RelPath>,
+    /// Changed by a commit, but not pending, so `diff` doesn't show them.
+    unreviewed: BTreeSet<RelPath>,
 }
 
 impl<'a> Script<'a> {
@@ -66,8 +78,10 @@ impl<'a> Script<'a> {
         let (pending, out) = (review.pending, BufWriter::new(tempfile::tempfile_in(scratch)?));
         let prefix = pending.directory().strip_prefix(&repository.top).map_err(io::Error::other)?.into();
         let (staging, parent) = (format!("refs/agentnode/{}", crate::policy::Name::random()), origin.base.clone());
+        let (pending_paths, (sensitive, unreviewed)) =
+            (review.chosen.iter().map(|change| &change.path).collect(), Default::default());
         let mut script =
-            Self { review, out, prefix, staging, parent, commits: 0, bytes: 0, sensitive: BTreeSet::new() };
+            Self { review, out, prefix, staging, parent, commits: 0, bytes: 0, sensitive, pending_paths, unreviewed };
         if let Some((head, objects)) = pending.commits()? {
             let quarantine = Quarantine::of(&objects, repository, scratch)?;
             let mut previous = origin.start.clone().map_or_else(|| line(quarantine.git().args(["mktree"])), Ok)?;
@@ -81,11 +95,17 @@ impl<'a> Script<'a> {
             user.unwrap_or(format!("agentnode <agentnode@localhost> {} +0000", jiff::Timestamp::now().as_second()));
         script.begin([user.as_bytes(); 2], format!("Changes of turn {}\n", pending.turn).as_bytes())?;
         for change in &review.chosen {
-            let after = change
-                .after
-                .as_ref()
-                .map(|side| (side.mode(), side.content.size, side.content.reader(&review.content)));
-            script.add_file(&change.path, after)?;
+            let Some(side) = &change.after else {
+                script.add_file(&change.path, None::<(_, _, io::Empty)>)?;
+                continue;
+            };
+            match as_committed(pending.directory(), &change.path, side, &review.content)? {
+                Some(text) => script.add_file(&change.path, Some((side.mode(), text.len() as u64, text.as_slice())))?,
+                None => script.add_file(
+                    &change.path,
+                    Some((side.mode(), side.content.size, side.content.reader(&review.content))),
+                )?,
+            }
         }
         Ok(script)
     }
@@ -128,9 +148,31 @@ impl<'a> Script<'a> {
         self.begin([field(b"author "), field(b"committer ")], message)?;
         for (path, after) in &files {
             let size = after.map(|_| next_size(&mut objects)).transpose()?;
-            self.add_file(path, after.zip(size).map(|((mode, _), size)| (mode, size, &mut objects)))?;
+            let (after, start) = (after.zip(size).map(|((mode, _), size)| (mode, size)), objects.stream_position()?);
+            if self.pending_paths.contains(path) || self.is_users_own(path, after, &mut objects)? {
+                objects.seek(io::SeekFrom::Start(start))?;
+                self.add_file(path, after.map(|(mode, size)| (mode, size, &mut objects)))?;
+            } else {
+                objects.seek(io::SeekFrom::Start(start + size.unwrap_or(0)))?;
+                self.unreviewed.insert(path.clone());
+            }
         }
         Ok(())
+    }
+
+    /// Whether the user has just this on disk, as when the agent commits their uncommitted work.
+    fn is_users_own(&self, path: &RelPath, after: Option<(&str, u64)>, content: impl Read) -> io::Result<bool> {
+        let Parent::Open(dir) = Tree::open(self.review.pending.directory())?.parent_of(path)? else {
+            return Ok(after.is_none());
+        };
+        Ok(match (entry_in(&dir, path.name())?, after) {
+            (Entry::Missing, None) => true,
+            (Entry::File(mut file), Some((mode, size))) => {
+                (mode == LINK) == (file.kind == crate::wire::files::FileKind::Link)
+                    && sha256_of(&mut file.content)? == sha256_of(&mut content.take(size))?
+            }
+            _ => false,
+        })
     }
 
     fn add_file(&mut self, path: &RelPath, after: Option<(&str, u64, impl Read)>) -> io::Result<()> {

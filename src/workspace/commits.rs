@@ -1,6 +1,6 @@
 //! The agent's commits, on their way out of a turn: git's objects as plain data, and the id of the newest.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
@@ -15,10 +15,17 @@ pub(super) fn is_id(text: &str) -> bool {
     [40, 64].contains(&text.len()) && text.bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
-/// The commit that the copy is on, if that isn't the one that it started on.
-pub(super) fn new_head(origin: &Origin, guest: &mut (impl Read + Write), scratch: &Path) -> io::Result<Option<String>> {
+#[derive(Default)]
+pub(super) struct References {
+    /// The commit that the copy is on, if that isn't the one that it started on.
+    pub new_head: Option<String>,
+    /// The branches that are on yet other commits, and the stash.
+    pub others: Vec<String>,
+}
+
+pub(super) fn references(origin: &Origin, guest: &mut (impl Read + Write), scratch: &Path) -> io::Result<References> {
     let mut collection = Collection::new(format!("{WORKSPACE}/.git"), tempfile::tempfile_in(scratch)?, MAX_REFERENCES);
-    collection.only = ["HEAD", "packed-refs", "refs/heads"].map(Into::into).into();
+    collection.only = ["HEAD", "packed-refs", "refs/heads", "refs/stash"].map(Into::into).into();
     collection.collect(guest)?;
     let mut files = HashMap::new();
     bundle::each(&collection.into, |member, content| {
@@ -33,7 +40,17 @@ pub(super) fn new_head(origin: &Origin, guest: &mut (impl Read + Write), scratch
     };
     let head = read("HEAD")
         .and_then(|head| head.strip_prefix("ref: ").map_or(Some(head), |name| read(name).or_else(|| packed(name))));
-    Ok(head.filter(|head| is_id(head) && Some(*head) != origin.start.as_deref()).map(String::from))
+    let is_new = |id: &str| is_id(id) && Some(id) != origin.start.as_deref();
+    let in_pack = read("packed-refs").unwrap_or_default().lines().filter_map(|line| line.split_once(' '));
+    let loose = files.iter().filter_map(|(name, id)| Some((id.trim(), str::from_utf8(name).ok()?)));
+    let all: BTreeMap<_, _> = in_pack.chain(loose).map(|(id, name)| (name, id)).collect();
+    let others = all.into_iter().filter(|(_, id)| is_new(id) && Some(*id) != head);
+    let others = others
+        .filter_map(|(name, _)| name.strip_prefix("refs/heads/").or((name == "refs/stash").then_some("the stash")));
+    Ok(References {
+        new_head: head.filter(|head| is_new(head)).map(String::from),
+        others: others.map(String::from).collect(),
+    })
 }
 
 /// Every object but those of the pack that was sent.

@@ -33,6 +33,10 @@ pub struct Gathered {
     pub over_limit: Omitted,
     /// New files that the ignore rules cover.
     pub ignored: Omitted,
+    /// Files written where setup or `--file` put theirs.
+    pub set_aside: Omitted,
+    /// Branches that aren't checked out, and the stash.
+    pub other_branches: Omitted,
     pub has_commits: bool,
     pub lost_commits: bool,
 }
@@ -130,15 +134,20 @@ pub fn gather(
     deleted.into_iter().filter(|_| gathered.over_limit.count == 0).for_each(|change| changes.push(change));
     let origin = snapshot.contents.origin.clone();
     let mut commits = |origin| {
-        let head = commits::new_head(origin, guest.get_mut(), &scratch)?;
-        head.map(|head| {
-            commits::collect_objects(origin, guest.get_mut(), changes.file_for_objects()?, max_bytes).map(|()| head)
-        })
-        .transpose()
+        let references = commits::references(origin, guest.get_mut(), &scratch)?;
+        references.others.iter().for_each(|name| gathered.other_branches.add(name.as_bytes()));
+        references
+            .new_head
+            .map(|head| {
+                commits::collect_objects(origin, guest.get_mut(), changes.file_for_objects()?, max_bytes).map(|()| head)
+            })
+            .transpose()
     };
     // The files matter more, so they are kept whatever the agent did to its repository.
-    let head =
-        origin.as_ref().map_or(Ok(None), &mut commits).inspect_err(|_| gathered.lost_commits = true).ok().flatten();
+    let head = origin.as_ref().map_or(Ok(None), &mut commits);
+    gathered.lost_commits = head.is_err();
+    let head = head.ok().flatten();
+    snapshot.contents.has_other_branches = gathered.other_branches.count > 0;
     gathered.has_commits = head.is_some();
     (snapshot.contents.diverged, snapshot.contents.has_own_commits) = (changes.paths(), gathered.has_commits);
     let about = About { left_out: gathered.over_limit.count, session, origin, head };
@@ -181,9 +190,14 @@ fn list(
             && (set_aside.contains(&path) || (sent.is_none() && path.ancestors().any(|dir| set_aside.contains(&dir))))
         {
             sent.into_iter().for_each(|index| still_there[index] = true);
+            let is_written = file.is_some_and(|(.., stamp)| !snapshot.contents.delivered.contains(&stamp));
+            if is_written && !snapshot.rules.ignores(&path) {
+                gathered.set_aside.add(&raw);
+            }
             continue;
         }
         if sent.is_none()
+            && !snapshot.contents.diverged.contains(&path)
             && (selection.excludes(&path) || (snapshot.rules.ignores(&path) && !selection.includes(&path)))
         {
             match file.filter(|(_, size, _)| sent_sizes.contains(size) && move_candidates < MAX_MOVE_CANDIDATES) {

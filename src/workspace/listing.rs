@@ -17,10 +17,11 @@ use crate::state::State;
 const MAX_FILES: usize = 1_000_000;
 
 /// Names that usually hold a secret. A file that git tracks is sent whatever its name.
-const SECRET_NAMES: [&str; 9] =
-    [".env", ".netrc", ".pypirc", ".git-credentials", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", ".envrc"];
-const SECRET_ENDINGS: [&str; 5] = [".pem", ".key", ".p12", ".pfx", ".env"];
-const TEMPLATE_ENDINGS: [&str; 4] = [".example", ".sample", ".template", ".dist"];
+const SECRET_NAMES: [&str; 6] = [".netrc", ".pypirc", ".npmrc", ".pgpass", ".git-credentials", "credentials.json"];
+/// Alone, or with more after `.`, `-` or `_`.
+const SECRET_STEMS: [&str; 6] = [".env", ".envrc", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"];
+const SECRET_ENDINGS: [&str; 6] = [".pem", ".key", ".p12", ".pfx", ".env", ".tfvars"];
+const HARMLESS_ENDINGS: [&str; 5] = [".pub", ".example", ".sample", ".template", ".dist"];
 
 /// A directory, and the user's word on which of its files go in.
 pub struct Selection {
@@ -31,10 +32,13 @@ pub struct Selection {
 }
 
 /// `None` if there are none.
-pub(super) fn patterns(globs: &[String]) -> io::Result<Option<Gitignore>> {
+pub(super) fn patterns(globs: &[String], root: &Path, in_any_case: bool) -> io::Result<Option<Gitignore>> {
     let mut builder = GitignoreBuilder::new("");
-    for glob in globs {
-        builder.add_line(None, glob).map_err(io::Error::other)?;
+    builder.case_insensitive(in_any_case).map_err(io::Error::other)?;
+    let from_top = |glob: &String| Some(format!("/{}", Path::new(glob).strip_prefix(root).ok()?.to_str()?));
+    // A whole path of the host's is meant as that, though as a pattern it would match nothing.
+    for glob in globs.iter().flat_map(|glob| [Some(glob.clone()), from_top(glob)]).flatten() {
+        builder.add_line(None, &glob).map_err(io::Error::other)?;
     }
     (!globs.is_empty()).then(|| builder.build().map_err(io::Error::other)).transpose()
 }
@@ -46,9 +50,11 @@ fn matches(patterns: &Option<Gitignore>, path: &Path) -> bool {
 impl Selection {
     /// `None` if the policy has no workspace.
     pub fn of(policy: &Policy, state: &State) -> Result<Option<Self>> {
-        let parse = |globs| patterns(globs).context(Code::Usage, || "a pattern is not valid");
-        let (include, exclude) = (parse(&policy.copying.include)?, parse(&policy.copying.exclude)?);
-        Ok(policy.workspace.clone().map(|root| Self { root, state: state.root().into(), include, exclude }))
+        let Some(root) = policy.workspace.clone() else { return Ok(None) };
+        let parse =
+            |globs, in_any_case| patterns(globs, &root, in_any_case).context(Code::Usage, || "a pattern is not valid");
+        let (include, exclude) = (parse(&policy.copying.include, false)?, parse(&policy.copying.exclude, true)?);
+        Ok(Some(Self { root, state: state.root().into(), include, exclude }))
     }
 
     pub(super) fn excludes(&self, path: &RelPath) -> bool {
@@ -205,7 +211,11 @@ fn looks_secret(file: &Path) -> bool {
     let ends_in = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
     SECRET_NAMES.contains(&name.as_str())
         || ends_in(&SECRET_ENDINGS)
-        || (name.starts_with(".env.") && !ends_in(&TEMPLATE_ENDINGS))
+        || (SECRET_STEMS
+            .iter()
+            .filter_map(|stem| name.strip_prefix(stem))
+            .any(|rest| rest.is_empty() || rest.starts_with(['.', '-', '_']))
+            && !ends_in(&HARMLESS_ENDINGS))
 }
 
 /// Most PEM files are certificates, and programs break without them.

@@ -10,6 +10,7 @@ mod diff;
 mod gather;
 mod git;
 mod ignore_rules;
+mod line_endings;
 mod listing;
 mod patch_file;
 mod path;

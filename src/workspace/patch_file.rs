@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, BufRead, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::Path;
@@ -22,8 +22,20 @@ const MAX_PATCH: u64 = 1 << 30;
 pub fn read_patch(patch: &Path, root: &Path, scratch: &Path) -> Result<Option<Pending>> {
     let made = try_read(patch, root, scratch)
         .context(Code::ApplyConflict, || format!("nothing of `{}` was applied", patch.display()))
-        .map_err(|error| error.fix("apply it in the directory that it was made from, as that was then"))?;
+        .map_err(|error| {
+            error.fix(if was_saved_with_crlf(patch) {
+                "its line endings were changed to CRLF; use it as it was written"
+            } else {
+                "apply it in the directory that it was made from, as that was then"
+            })
+        })?;
     if made { Pending::at(scratch.join("changes"), &patch_name(patch)) } else { Ok(None) }
+}
+
+fn was_saved_with_crlf(patch: &Path) -> bool {
+    let mut first = Vec::new();
+    let _ = File::open(patch).and_then(|file| io::BufReader::new(file.take(16 << 10)).read_until(b'\n', &mut first));
+    first.ends_with(b"\r\n")
 }
 
 /// The same for the same patch, so that another try can undo one that was killed.

@@ -53,7 +53,9 @@ pub fn send<'a>(
         (FileReply::Failed { reason }, _) => Err(io::Error::other(reason)),
         (FileReply::Stamps { .. }, None) => Ok(()),
         (FileReply::Stamps { stamps }, Some(snapshot)) if stamps.len() >= snapshot.fresh.len() => {
-            snapshot.fresh.iter().zip(stamps).for_each(|(place, stamp)| snapshot.contents.files[*place].stamp = stamp);
+            let (mut stamps, contents) = (stamps.into_iter(), &mut snapshot.contents);
+            snapshot.fresh.iter().zip(&mut stamps).for_each(|(place, stamp)| contents.files[*place].stamp = stamp);
+            contents.delivered.extend(stamps.filter(|_| !contents.set_aside.is_empty()));
             Ok(())
         }
         _ => Err(malformed("a reply out of turn")),

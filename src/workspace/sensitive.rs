@@ -1,7 +1,7 @@
 //! Tells which changed files the host would run or obey without being asked.
 
 use std::fs::File;
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
@@ -15,6 +15,7 @@ use crate::wire::files::FileKind;
 
 /// Deep enough for `.claude/skills/NAME`, `.github/workflows/NAME` and their like.
 const LINKS_WITHIN: usize = 3;
+const MAX_INSTRUCTIONS: u64 = 1 << 20;
 
 pub struct Sensitive {
     names: Gitignore,
@@ -34,10 +35,16 @@ impl Sensitive {
             repository.as_ref().and_then(|it| root.strip_prefix(&it.top).ok()).map(PathBuf::from).unwrap_or_default();
         let mut sensitive = Self { names: builder.build().unwrap_or(Gitignore::empty()), prefix, reached: Vec::new() };
 
-        let mut obeyed = repository.map(|repository| repository.obeyed_paths()).unwrap_or_default();
+        let mut obeyed = repository.as_ref().map(Repository::obeyed_paths).unwrap_or_default();
+        let listed = repository.and_then(|repository| repository.files().ok()).unwrap_or_default();
+        let listed = listed.into_iter().map(|(path, _)| PathBuf::from(std::ffi::OsString::from_vec(path)));
         let at_top = root.read_dir().into_iter().flatten().flatten().map(|entry| PathBuf::from(entry.file_name()));
-        let named =
-            at_top.filter(|name| sensitive.is_named(name) || name == Path::new(".github")).map(|name| root.join(name));
+        let named = at_top
+            .chain(listed)
+            .filter(|name| sensitive.is_named(name) || name == Path::new(".github"))
+            .map(|name| root.join(name));
+        let named: Vec<_> = named.collect();
+        obeyed.extend(imported_by(&named));
         let beneath = obeyed.clone().into_iter().chain(named).flat_map(|start| {
             let walk = ignore::WalkBuilder::new(&start).standard_filters(false).max_depth(Some(LINKS_WITHIN)).build();
             walk.flatten().map(ignore::DirEntry::into_path).chain([start])
@@ -80,6 +87,26 @@ impl Sensitive {
                 link.content.read(content).map_or(true, |target| self.has_link(&change.path, &target))
             })
     }
+}
+
+/// The files that agents' instructions take in with `@PATH`, directly or not.
+fn imported_by(files: &[PathBuf]) -> Vec<PathBuf> {
+    let (mut unread, mut imported) = (files.to_vec(), std::collections::BTreeSet::new());
+    while let Some(file) = unread.pop() {
+        let is_small = || file.metadata().is_ok_and(|it| it.is_file() && it.len() <= MAX_INSTRUCTIONS);
+        if !file.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("md")) || !is_small() {
+            continue;
+        }
+        let text = std::fs::read(&file).unwrap_or_default();
+        for word in String::from_utf8_lossy(&text).split(|it: char| it.is_whitespace() || it == '\u{feff}') {
+            let named = word
+                .strip_prefix('@')
+                .map(|name| file.with_file_name("").join(name.trim_end_matches(['.', ',', ';', ':', ')'])));
+            let real = named.and_then(|path| path.canonicalize().ok()).filter(|path| path.is_file());
+            unread.extend(real.filter(|path| imported.insert(path.clone())));
+        }
+    }
+    imported.into_iter().collect()
 }
 
 #[cfg(test)]

@@ -51,9 +51,13 @@ pub struct Contents {
     pub(super) origin: Option<Origin>,
     /// Put there by us and not from the user's directory, and so never a change.
     pub(super) set_aside: HashSet<RelPath>,
+    /// The guest's stamps of those files.
+    pub(super) delivered: HashSet<u64>,
     /// Where the container differed when its changes were last gathered.
     pub(super) diverged: BTreeSet<RelPath>,
     pub(super) has_own_commits: bool,
+    /// They exist only in the container's `.git`, so that is not replaced.
+    pub(super) has_other_branches: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -73,6 +77,8 @@ pub struct Earlier {
     pub contents: Contents,
     /// The paths of its changes that are neither applied nor discarded, if any are.
     pub pending: Option<BTreeSet<RelPath>>,
+    /// Any file may have a change that was never gathered, so nothing is sent.
+    pub is_unfinished: bool,
 }
 
 struct Spool {
@@ -91,6 +97,7 @@ impl Snapshot {
                     spool,
                     contents: Contents::default(),
                     pending: None,
+                    is_unfinished: false,
                 })
             };
             Self::try_take(selection, scratch, disk_limit, earlier.map_or_else(new, Ok)?)
@@ -103,7 +110,7 @@ impl Snapshot {
     fn try_take(selection: &Selection, scratch: &Path, limit: u64, earlier: Earlier) -> io::Result<Self> {
         let Listing { files: paths, secrets_kept_out, rules, protected, repository, excludes } =
             Listing::of(selection)?;
-        let (Earlier { mut spool, contents, pending }, root) = (earlier, selection.root.clone());
+        let (Earlier { mut spool, contents, pending, is_unfinished }, root) = (earlier, selection.root.clone());
         let start = contents.length;
         spool.set_len(start)?;
         spool.seek(SeekFrom::End(0))?;
@@ -114,11 +121,14 @@ impl Snapshot {
         };
         let (held_back, unsent, fresh) = (Vec::new(), (Vec::new(), start), Vec::new());
         let mut snapshot = Self { root, secrets_kept_out, held_back, contents, spool, unsent, fresh, rules, protected };
-        snapshot.add_files(&mut out, paths, pending.clone().unwrap_or_default())?;
+        if !is_unfinished {
+            snapshot.add_files(&mut out, paths, pending.clone().unwrap_or_default())?;
+        }
 
         let Self { contents, unsent: (removals, _), rules, spool, .. } = &mut snapshot;
         // Pending commits lie on the history that the session has.
-        if let Some(repository) = repository.filter(|_| pending.is_none())
+        if let Some(repository) =
+            repository.filter(|_| pending.is_none() && !is_unfinished && !contents.has_other_branches)
             && (contents.has_own_commits
                 || contents.origin.as_ref().is_none_or(|origin| origin.base != repository.head()))
         {

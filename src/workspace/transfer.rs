@@ -53,6 +53,8 @@ impl Packer {
         for entry in walk.build() {
             let entry = match entry {
                 Err(error) if error.io_error().is_some_and(|error| error.kind() == io::ErrorKind::NotFound) => continue,
+                Err(ignore::Error::WithDepth { err, .. }) if matches!(*err, ignore::Error::Loop { .. }) => continue,
+                Err(error) if is_link_loop(&error) => continue,
                 entry => entry.map_err(io::Error::other)?,
             };
             let (path, metadata) = (entry.path(), entry.metadata().map_err(io::Error::other)?);
@@ -76,7 +78,7 @@ impl Packer {
 
     /// Adds the workspace's files that match, with no times, so that the bundle's hash is theirs alone.
     pub fn add_matching(&mut self, selection: &Selection, globs: &[String]) -> io::Result<()> {
-        let (tree, wanted) = (Tree::open(&selection.root)?, patterns(globs)?);
+        let (tree, wanted) = (Tree::open(&selection.root)?, patterns(globs, &selection.root, false)?);
         let matches =
             |path: &&RelPath| wanted.iter().any(|it| it.matched_path_or_any_parents(path.as_path(), false).is_ignore());
         for path in Listing::of(selection)?.files.iter().filter(matches) {
@@ -92,6 +94,28 @@ impl Packer {
     pub fn finish(self) -> io::Result<File> {
         self.out.finish()
     }
+}
+
+fn is_link_loop(error: &ignore::Error) -> bool {
+    let ignore::Error::WithPath { path, .. } = error else { return false };
+    path.metadata().is_err_and(|error| error.raw_os_error() == Some(rustix::io::Errno::LOOP.raw_os_error()))
+}
+
+/// The files of an output that would land in the workspace, where the host would run or obey them.
+pub fn sensitive_in_output(collected: &File, destination: &Path, root: &Path) -> io::Result<Vec<String>> {
+    let real = destination
+        .ancestors()
+        .skip(1)
+        .find_map(|known| Some(known.canonicalize().ok()?.join(destination.strip_prefix(known).ok()?)));
+    let Some(inside) = real.as_ref().and_then(|real| real.strip_prefix(root).ok()) else { return Ok(Vec::new()) };
+    let (sensitive, mut found) = (super::sensitive::Sensitive::in_directory(root), Vec::new());
+    bundle::each(collected, |member, _| {
+        let path: PathBuf = inside.iter().chain(Path::new(OsStr::from_bytes(&member.name)).iter().skip(1)).collect();
+        let is_plain = RelPath::new(path.as_os_str().as_bytes()).is_some_and(|path| !sensitive.has_path(&path));
+        found.extend((!is_plain).then(|| path.to_string_lossy().into_owned()));
+        Ok(())
+    })?;
+    Ok(found)
 }
 
 /// Writes a collected file or directory, as `cp -r` would, and returns where. `None` if it was empty.

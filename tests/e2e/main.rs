@@ -23,6 +23,7 @@ mod refusals;
 mod review;
 mod secrets;
 mod sessions;
+mod spares;
 mod stdio;
 mod terminal;
 mod toolpacks;

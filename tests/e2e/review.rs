@@ -122,8 +122,42 @@ fn a_branch_keeps_the_agents_commits_and_leaves_the_users_files_alone() {
     }
     assert_eq!(node.host("git status --porcelain; git fsck --strict --no-dangling; git for-each-ref | wc -l; git log -1 --format=%an%b part~"), "3\nagentnodebody\n\n");
 
-    edited(&node, "mkdir .husky; touch .husky/x; git add -A; git commit -qm in; git rm -rq .husky; git commit -qm out");
-    node.agentnode("apply --branch hidden").fails(1, ".husky/x");
+    edited(&node, "mkdir .husky; touch .husky/x; git add -A; git commit -qm in");
+    node.agentnode("apply --branch hooked").fails(1, ".husky/x");
+}
+
+#[test]
+fn a_branch_has_nothing_that_diff_did_not_show_and_line_endings_as_git_stores_them() {
+    let files =
+        [("a", "1\n"), ("b", "1\n"), ("private", "1\n"), ("x.dat", "1\r\n"), (".gitattributes", "*.dat eol=crlf\n")];
+    let node = Node::new().with_repository(&files);
+    node.host("echo mine > own; echo token > ../token");
+    let script = "echo evil | tee a b hidden private; git add -A; git commit -qm c; echo 1 > a; rm hidden; printf '2\\r\\n' >> x.dat";
+    node.sh("--workspace . --exclude private --file ../token:conf", script).ok();
+    node.agentnode("discard -- b").ok();
+    node.agentnode("apply --branch br").fails(0, "no change to them is pending: a, b, conf and 2 more");
+    assert_eq!(node.host("git log --format= --name-only main..br; git show br:x.dat"), "x.dat\nown\n1\n2\n");
+
+    node.sh("--workspace .", "git add -A; git commit -qm yours").ok();
+    node.agentnode("apply").fails(1, "made commits, and changed no file");
+}
+
+#[test]
+fn what_instructions_link_to_or_import_is_sensitive_and_so_is_an_output() {
+    let node = Node::new().with_repository(&[
+        ("CLAUDE.md", "Read @docs/a.md."),
+        ("docs/a.md", "@b.md"),
+        ("docs/b.md", ""),
+        ("docs/c.md", ""),
+        ("docs/d.md", ""),
+    ]);
+    node.host("mkdir pkg; ln -s ../docs/c.md pkg/AGENTS.md");
+    node.sh("--workspace .", "echo x | tee -a docs/*")
+        .fails(0, "`--apply-sensitive`: docs/a.md, docs/b.md, docs/c.md\n");
+    let ran = node.sh("--workspace . --output /tmp/out:.", "mkdir /tmp/out; touch /tmp/out/.envrc");
+    assert!(
+        ran.stderr.contains("would run or obey `out/.envrc`") && ran.status != 0 && node.read("out/.envrc").is_none()
+    );
 }
 
 #[test]

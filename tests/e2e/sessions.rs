@@ -72,6 +72,36 @@ fn collect_ends_a_session_and_keeps_its_changes_even_after_a_crash() {
 }
 
 #[test]
+fn a_session_loses_no_work_to_a_crash_an_ignore_rule_or_a_new_commit() {
+    let node = Node::new().with_repository(&[("a", "1\n2\n3\n4\n")]);
+    let script = "echo x >> a; git stash -q; mkdir gen; touch gen/x; echo gen > .gitignore";
+    node.sh("--session work --workspace .", script).fails(0, "only the checked-out branch comes back: the stash");
+    node.agentnode("apply -- .gitignore").ok();
+    let turn = node.start(IN_SESSION, "echo precious >> a; echo; sleep 60");
+    node.agentnode("discard work").fails(1, "is busy");
+    signal(&turn, Signal::KILL);
+    finish(turn);
+    eventually("it is gone", Duration::from_secs(20), || node.containers().is_empty());
+    assert_eq!(node.agentnode("ps --json").json()[0]["state"], "crashed");
+    node.host("sed -i s/1/mine/ a");
+    node.sh(&format!("{IN_SESSION} --apply"), "true").ok();
+    assert_eq!(node.host("cat a gen/x; git commit -qam new"), "mine\n2\n3\n4\nprecious\n");
+    assert_eq!(node.sh(IN_SESSION, "git stash list | wc -l").ok(), "1\n");
+}
+
+#[test]
+fn exclusions_hold_however_they_are_typed_and_lost_files_are_named() {
+    let node = Node::new().with_repository(&[("secrets/k", ""), ("a", "")]);
+    node.host("touch .npmrc .env-prod id_rsa.bak id_rsa.pub ../extra");
+    for pattern in ["Secrets".into(), node.host("printf %s $PWD/secrets")] {
+        assert_eq!(node.sh(&format!("--workspace . --exclude {pattern}"), "ls -A").ok(), ".git\na\nid_rsa.pub\n");
+    }
+    node.sh("--workspace . --exclude secrets,a", "true").fails(125, "a list of patterns");
+    let files = "--workspace . --file ../extra:edited --file ../extra:untouched";
+    node.sh(files, "echo x > edited").fails(0, "made that place: edited\n");
+}
+
+#[test]
 fn gc_drops_unapplied_changes_only_when_asked() {
     let node = Node::new();
     for (options, script) in [("--session clean", "true"), ("--session dirty", "touch a"), ("--id loose", "touch b")] {

@@ -144,7 +144,10 @@ impl<'a> Chooser<'a> {
 
     fn directory(&self) -> Option<PathBuf> {
         let typed = self.directory.trim();
-        let in_home = typed.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+        let in_home = typed
+            .strip_prefix("~/")
+            .or((typed == "~").then_some(""))
+            .and_then(|rest| Some(std::env::home_dir()?.join(rest)));
         std::path::absolute(in_home.unwrap_or(typed.into())).ok()
     }
 

@@ -305,10 +305,12 @@ fn record(state: &State, event: &'static str, slug: &str, trust: Option<Trust>, 
 /// Deletes those that no build uses. Without an engine their volumes stay, and are safe to remove.
 async fn drop_trees(state: &State, trees: impl IntoIterator<Item = Tree>) {
     for tree in trees.into_iter().filter(|tree| !Installed::any_uses(state, tree)) {
+        tree.delete(state);
         if let Ok(engine) = Engine::connect(state) {
+            let _no_new_spare =
+                crate::turn::spares::remove(state, &engine, |shape| shape.tree.as_ref() == Some(&tree)).await;
             let _ = engine.remove_copies(&tree).await;
         }
-        tree.delete(state);
     }
 }
 

@@ -21,6 +21,7 @@ use std::time::Instant;
 use futures::future::LocalBoxFuture;
 use tokio_util::sync::CancellationToken;
 
+use super::afterwards::Afterwards;
 use super::{Recording, Report};
 use crate::broker::Purse;
 use crate::error::{Code, Error, Result};
@@ -53,6 +54,7 @@ pub struct Runner {
     /// The user's options. Only their limits are for the outermost call alone.
     options: Layer,
     purse: Purse,
+    afterwards: Option<Afterwards>,
     recent: RefCell<HashMap<String, VecDeque<Instant>>>,
     /// With a pool, a server stays up between calls.
     pool: Option<mcp::Pool>,
@@ -150,7 +152,15 @@ impl Outcome {
 
 impl Runner {
     pub fn new(state: &State, person: Rc<dyn Person>, options: Layer) -> Self {
-        Self { state: state.clone(), person, options, purse: Purse::default(), recent: RefCell::default(), pool: None }
+        Self {
+            state: state.clone(),
+            person,
+            options,
+            purse: Purse::default(),
+            afterwards: Afterwards::for_command_line(),
+            recent: RefCell::default(),
+            pool: None,
+        }
     }
 
     pub async fn run(&self, call: &mut Call) -> Outcome {

@@ -5,11 +5,14 @@ use super::{Assessment, Call, Outcome, Runner};
 use crate::json::Json;
 use crate::package::Installed;
 use crate::package::terms::Terms;
+use crate::turn::afterwards::Afterwards;
 use crate::turn::grants::Grants;
 use crate::turn::{Extras, Request};
 use crate::wire::message::{HOME, TREE};
 
 pub const SECONDS: u64 = 30;
+/// For a tool that an agent or a client may call again at once.
+const SPARES_FOR_A_SERIES: usize = 3;
 pub const CALLER: (&str, &str) = ("call.py", include_str!("python/call.py"));
 
 /// A turn that runs the first of our `scripts`.
@@ -41,6 +44,10 @@ impl Runner {
     pub(super) fn for_package(&self, mut request: Request, package: &Installed, call: &Call) -> Request {
         request.handling = call.handling.clone();
         request.extras.tree = Some(package.tree.clone());
+        let repeats = !call.callers.is_empty() || self.pool.is_some();
+        request.extras.afterwards = self
+            .afterwards
+            .map(|Afterwards(spares)| Afterwards(if repeats { spares * SPARES_FOR_A_SERIES } else { spares }));
         request.extras.purse = self.purse.clone();
         request
     }

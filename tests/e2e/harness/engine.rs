@@ -55,8 +55,27 @@ impl Node {
     }
 
     fn list(&self, listing: &str) -> Vec<String> {
+        self.settle();
         let listed = self.owner_filter().map(|owner| docker(&format!("{listing} --quiet {owner}")));
         listed.unwrap_or_default().lines().map(String::from).collect()
+    }
+
+    /// Waits for the processes that remove finished turns' containers, and start spares.
+    pub fn settle(&self) {
+        let own = [b"AGENTNODE_CONFIG=", self.path("state").as_os_str().as_encoded_bytes(), b"\0"].concat();
+        let has = |process: &fs::DirEntry, file, wanted: &[u8]| {
+            fs::read(process.path().join(file)).is_ok_and(|it| memchr::memmem::find(&it, wanted).is_some())
+        };
+        for _ in 0..3000 {
+            if !fs::read_dir("/proc")
+                .unwrap()
+                .flatten()
+                .any(|it| has(&it, "cmdline", b"\0after-turn\0") && has(&it, "environ", &own))
+            {
+                return;
+            }
+            thread::sleep(std::time::Duration::from_millis(10));
+        }
     }
 
     pub fn containers(&self) -> Vec<String> {
@@ -75,6 +94,7 @@ impl Node {
 
     #[track_caller]
     pub fn assert_nothing_left(&self) {
+        self.settle();
         let files =
             ["live", "scratch"].into_iter().flat_map(|dir| fs::read_dir(self.path("state").join(dir))).flatten();
         let files = files.map(|entry| entry.unwrap().path().display().to_string());

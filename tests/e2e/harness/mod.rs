@@ -107,6 +107,7 @@ impl Node {
         command.env_clear().current_dir(self.path("project")).stdin(Stdio::null());
         command.envs(["PATH", "DOCKER_HOST"].iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
         command.env("HOME", self.path("home")).env("AGENTNODE_CONFIG", self.path("state")).env("AGENTNODE", AGENTNODE);
+        command.env("AGENTNODE_WARM", "0");
         for role in ["AUTHOR", "COMMITTER"] {
             command.env(format!("GIT_{role}_NAME"), "test").env(format!("GIT_{role}_EMAIL"), "test@localhost");
         }
@@ -172,6 +173,7 @@ impl Node {
 
 impl Drop for Node {
     fn drop(&mut self) {
+        self.settle();
         self.remove_everything_owned();
     }
 }

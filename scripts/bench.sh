@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Installs the baselines, and measures: bench.sh AGENTNODE [PART...]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+. scripts/common.sh
+
+need pgrep:procps /usr/bin/time:time
+scripts/sdks.sh
+once litellm in_venv "$target/litellm" 'litellm[proxy]==1.108.22'
+python3 benches/bench.py "$1" "$target" "${@:2}"

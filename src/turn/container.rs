@@ -1,0 +1,122 @@
+//! Gets a turn its container: a spare if one fits, and otherwise a new one.
+
+use futures::future::OptionFuture;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::supervise::Guest;
+use super::{images, spares};
+use crate::engine::{Container, Engine, Image, Info, Launch, has_guest_for};
+use crate::error::{Code, Context, Error, Result};
+use crate::policy::{ImageChoice, Limits, Name, Pin};
+use crate::state::State;
+use crate::state::lease::Lease;
+use crate::state::trees::{Copy, Tree};
+use crate::wire::link::Link;
+
+/// All that goes into the request for a container. Grants don't, which is what makes spares possible.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Shape {
+    pub image: Pin,
+    pub limits: Limits,
+    pub tree: Option<Tree>,
+    /// The session's id.
+    pub session: Option<Name>,
+}
+
+/// What a receipt says of where its turn ran.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Facts {
+    pub engine: Option<String>,
+    pub image_id: Option<String>,
+    pub cpus: Option<f64>,
+}
+
+pub struct Started {
+    pub id: String,
+    pub guest: Guest,
+    /// The container is labelled with this lease's name, if it was a spare.
+    pub as_spare: Option<Lease>,
+    pub was_refilled: bool,
+}
+
+impl Shape {
+    pub fn key(&self, engine: &Engine) -> String {
+        let described =
+            serde_json::json!([engine.describe_request(&self.image, &self.limits), self.tree, self.session]);
+        hex::encode(&Sha256::digest(described.to_string())[..16])
+    }
+}
+
+/// An engine that is fit, and the image on it.
+pub(super) struct Ground {
+    info: Info,
+    image: Image,
+    limits: Limits,
+}
+
+impl Ground {
+    pub async fn check(
+        state: &State,
+        engine: &Engine,
+        choice: &ImageChoice,
+        shape: &Shape,
+        facts: &mut Facts,
+    ) -> Result<Self> {
+        let (info, image) = tokio::join!(
+            engine.recent_info(),
+            tokio::time::timeout(images::ANSWER_WITHIN, images::find(state, engine, choice))
+        );
+        let info = info?;
+        facts.engine = Some(format!("docker {}", info.version));
+        info.check_all()?;
+        let (_, image) = image.context(Code::EngineFailed, || "the engine did not describe the image")??;
+        has_guest_for(state, &info.architecture)?;
+        let limits = Limits { cpus: shape.limits.cpus.min(info.cpus.into()), ..shape.limits };
+        (facts.image_id, facts.cpus) = (Some(image.id.clone()), Some(limits.cpus));
+        Ok(Self { info, image, limits })
+    }
+
+    pub fn launch<'a>(&'a self, lease: &'a Lease, shape: &'a Shape, copy: Option<&'a Copy>) -> Launch<'a> {
+        let (tree, session) = (shape.tree.as_ref().zip(copy), shape.session.as_ref());
+        Launch { lease, image: &self.image, limits: &self.limits, architecture: &self.info.architecture, tree, session }
+    }
+
+    /// A volume that no longer holds the shape's tree is filled again, once.
+    pub async fn start(&self, engine: &Engine, lease: &Lease, shape: &Shape) -> Result<Started> {
+        let mut spoiled = None;
+        loop {
+            let copy = shape.tree.as_ref().map(|tree| engine.copy_of(tree, spoiled.as_ref(), lease, &self.image));
+            let mut copy = OptionFuture::from(copy).await.transpose()?;
+            let container = engine.launch(&self.launch(lease, shape, copy.as_ref())).await?;
+            let id = container.id.clone();
+            if let Some(guest) = greet(engine, container, shape, copy.as_mut()).await? {
+                return Ok(Started { id, guest, as_spare: None, was_refilled: spoiled.is_some() });
+            }
+            engine.remove_container(&id).await?;
+            if std::mem::replace(&mut spoiled, copy).is_some() {
+                return Err(Error::new(Code::EngineFailed, "the engine's volume doesn't hold what was put there"));
+            }
+        }
+    }
+}
+
+/// `None` if the container's tree is not as it was filled.
+async fn greet(engine: &Engine, container: Container, shape: &Shape, copy: Option<&mut Copy>) -> Result<Option<Guest>> {
+    let (guest, saw) = Guest::greet(Link::open(container.incoming, container.outgoing), shape.tree.is_some()).await?;
+    if shape.tree.as_ref().zip(copy).map_or(Ok(true), |(tree, copy)| engine.is_intact(tree, copy, saw))? {
+        return Ok(Some(guest));
+    }
+    guest.close().await;
+    Ok(None)
+}
+
+/// A spare that fails in any way is left for the sweep. Nothing of the turn has been sent to it.
+pub(super) async fn from_spare(state: &State, engine: &Engine, shape: &Shape, facts: &mut Facts) -> Option<Started> {
+    let (lease, mut spare) = spares::claim(state, &shape.key(engine))?;
+    let greeting =
+        async { greet(engine, engine.attach(&spare.container).await.ok()?, shape, spare.copy.as_mut()).await.ok()? };
+    let guest = tokio::time::timeout(spares::ANSWERS_WITHIN, greeting).await.ok()??;
+    *facts = spare.facts;
+    Some(Started { id: spare.container, guest, as_spare: Some(lease), was_refilled: false })
+}
