@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import math
 import os
@@ -114,10 +113,3 @@ class Machine:
     def close(self) -> None:
         self.settle()
         self.agentnode("gc", "--all", "--unapplied")
-        # The guest's own volume outlasts `gc`, and has this state directory's owner.
-        log = self.state / "owner"
-        if log.exists():
-            inode = log.stat().st_ino.to_bytes(8, "big")
-            owner = hashlib.sha256(log.read_bytes() + bytes(self.state.resolve()) + inode).hexdigest()[:16]
-            if volumes := self.run(["docker", "volume", "ls", "-q", "-f", f"label=agentnode.owner={owner}"]).split():
-                self.run(["docker", "volume", "rm", *volumes])

@@ -42,6 +42,7 @@ pub enum Code {
     BuildFailed,
     ToolFailed,
     NoAnswer,
+    ReceiptInvalid,
     TimedOut,
     EngineFailed,
     GuestFailed,
@@ -54,7 +55,7 @@ pub enum Code {
 
 impl Code {
     pub fn name(self) -> String {
-        serde_json::json!(self).as_str().unwrap_or_default().into()
+        crate::events::name_of(self)
     }
 
     /// A refusal would be repeated if nothing were changed; a failure might not be.

@@ -1,11 +1,14 @@
 //! Runs an AI agent, a tool or any command in a sealed container, and stands between it and
-//! everything else. `docs/architecture.md` describes the parts.
+//! everything else. `docs/architecture.md` describes the parts. To run one from a program, start at [`Turn`].
 
 mod broker;
+mod ci_log;
 mod cli;
 mod egress;
+mod embed;
 mod engine;
 mod error;
+mod events;
 mod json;
 mod net;
 mod package;
@@ -19,3 +22,6 @@ mod wire;
 mod workspace;
 
 pub use cli::main;
+pub use embed::{Error, Handle, Running, Turn};
+pub use events::Event;
+pub use state::approvals::Answer;

@@ -16,6 +16,7 @@ use super::budget::{self, Ask, Cap, Fit};
 use super::estimate::{Estimator, Parts};
 use super::format::{Seen, ToolResult};
 use crate::error::Result;
+use crate::events::{Event, Events};
 use crate::policy::{ModelLayer, Money, Name, Policy, Price, Prices, Usage, usd};
 use crate::state::State;
 use crate::state::ledger::{self, Account, Month, Reservation, Spent};
@@ -27,6 +28,7 @@ const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(50);
 /// At the end of a turn, replies still under way get this long to report their usage.
 const LAST_REPLIES_WITHIN: Duration = Duration::from_secs(2);
 const RECORDED_WITHIN: Duration = Duration::from_millis(200);
+const MAX_MODEL_NAME: usize = 200;
 const MAX_NOTES: usize = 50;
 
 pub struct Governor {
@@ -41,6 +43,7 @@ pub struct Governor {
     books: Mutex<Books>,
     purse: Purse,
     recording: Mutex<()>,
+    events: Events,
 }
 
 /// What counts against `budget_usd`: spent, and reserved. A turn shares it with the turns that it calls.
@@ -134,7 +137,14 @@ pub(super) struct Ticket {
 }
 
 impl Governor {
-    pub fn new(state: &State, turn: &Name, policy: &Policy, prices: Prices, purse: Purse) -> Result<Arc<Self>> {
+    pub fn new(
+        state: &State,
+        turn: &Name,
+        policy: &Policy,
+        prices: Prices,
+        purse: Purse,
+        events: &Events,
+    ) -> Result<Arc<Self>> {
         if policy.model.enforces_cap() && !policy.providers.is_empty() {
             Month::read(state, &ledger::today())?;
         }
@@ -142,6 +152,7 @@ impl Governor {
             policy: policy.model.clone(),
             prices,
             purse,
+            events: events.clone(),
             recording: Mutex::new(()),
             calls: TaskTracker::new(),
             turn_over: CancellationToken::new(),
@@ -374,6 +385,11 @@ impl Drop for Ticket {
             *reserved -= self.reservation.as_ref().map_or(0, |(_, amount)| *amount);
         }
         books.spent.add(&spent);
+        governor.events.emit(|| {
+            let Record { output_tokens, cost_usd, .. } = Record::of(&spent, self.reservation.is_some());
+            let model = self.application.model.chars().take(MAX_MODEL_NAME).collect();
+            Event::ModelCall { provider: self.application.provider.clone(), model, output_tokens, cost_usd }
+        });
         if let Some(usage) = usage {
             books.estimator.learn(
                 &self.application.model,

@@ -34,7 +34,8 @@ impl Rig {
         let (state, base) =
             (State::open(dir.path()).unwrap(), format!("http://{}/prefix/", listener.local_addr().unwrap()));
         let prices = serde_json::from_value(json!({"m": {"input": 1, "output": 1000}})).unwrap();
-        let governor = Governor::new(&state, &turn, &policy(&[source]), prices, Purse::default()).unwrap();
+        let governor =
+            Governor::new(&state, &turn, &policy(&[source]), prices, Purse::default(), &Default::default()).unwrap();
         let upstream = Upstream::new(Providers::default().named(provider).unwrap(), &base, KEY, "a test").unwrap();
         let lease = Lease::take(&state, &turn, b"").unwrap().unwrap();
         Self { broker: Broker::new(upstream, &governor), provider: listener, state, _held: (lease, dir) }

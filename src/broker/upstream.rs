@@ -38,7 +38,21 @@ impl Upstream {
                 provider.name, provider.key_env
             ))
         })?;
-        Self::new(provider, &variable(&provider.base_url_env).unwrap_or(provider.base_url.clone()), &key, &source)
+        Self::with_key(provider, &key, &source)
+    }
+
+    /// Never falls back on this machine's keys, which may be another customer's.
+    pub fn given(provider: &Provider, key: Option<&String>) -> Result<Self> {
+        let key = key.map(String::as_str).filter(|key| !key.is_empty()).or(provider.key_optional.then_some(""));
+        let missing = || {
+            Error::new(Code::KeyMissing, format!("no key was given for {}", provider.name))
+                .fix("give it with `Turn::key`")
+        };
+        Self::with_key(provider, key.ok_or_else(missing)?, "`Turn::key`")
+    }
+
+    fn with_key(provider: &Provider, key: &str, source: &str) -> Result<Self> {
+        Self::new(provider, &variable(&provider.base_url_env).unwrap_or(provider.base_url.clone()), key, source)
     }
 
     pub fn new(provider: &Provider, base_url: &str, key: &str, source: &str) -> Result<Self> {

@@ -5,12 +5,16 @@ use serde_json::Value;
 use super::console;
 use crate::error::Result;
 use crate::state::{State, audit};
+use crate::text::count;
 
 /// The Python SDK's. The log itself has more.
 const FIELDS: [&str; 8] = ["ts", "event", "slug", "tool_name", "action", "source", "reason", "trust"];
 
 #[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
 pub struct Options {
+    #[command(subcommand)]
+    command: Option<Command>,
     /// Show the last N that match
     #[arg(short = 'n', long, default_value_t = 20, value_name = "N")]
     limit: usize,
@@ -30,7 +34,36 @@ pub struct Options {
     json: bool,
 }
 
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Check that no line was edited, removed or moved
+    Verify {
+        /// A hash that an earlier check printed, which a line must still have
+        #[arg(long, value_name = "HASH")]
+        head: Option<String>,
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+fn verify(state: &State, anchor: Option<&str>, json: bool) -> Result<u8> {
+    let found = audit::verify(state, anchor)?;
+    match &found.fault {
+        _ if json => console::print_json(&found),
+        Some(fault) => console::print(&format!("the audit log is not intact: {fault}")),
+        None if found.lines == 0 => console::print("the audit log has no chained line"),
+        None => console::print(&format!("verified {}, up to {}", count(found.lines, "line"), found.head)),
+    }
+    if found.unchained > 0 && found.fault.is_none() && !json {
+        console::print(&format!("not covered: {} that agentnode did not write whole", count(found.unchained, "line")));
+    }
+    Ok(found.fault.is_some().into())
+}
+
 pub fn run(state: &State, options: &Options) -> Result<u8> {
+    if let Some(Command::Verify { head, json }) = &options.command {
+        return verify(state, head.as_deref(), *json);
+    }
     let filters =
         [("event", &options.event), ("slug", &options.slug), ("action", &options.action), ("tool_name", &options.tool)];
     let matches = |line: &Value| {

@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use crate::ci_log::defused;
 use crate::error::Error;
 use crate::state::{switched_on, variable};
 use crate::text::escape;
@@ -29,7 +30,7 @@ pub fn is_attended() -> bool {
 // Write errors are ignored throughout: a closed stream must not turn a result into a panic.
 fn labelled(label: &str, colour_code: &str, text: &str) {
     let label = if has_colour(&io::stderr()) { format!("\x1b[{colour_code}m{label}\x1b[0m") } else { label.into() };
-    let _ = io::stderr().write_all(format!("{label} {}\n", escape(text)).as_bytes());
+    let _ = io::stderr().write_all(&defused(format!("{label} {}\n", escape(text))));
 }
 
 pub fn say(text: &str) {
@@ -44,7 +45,7 @@ pub fn report(error: &Error) {
 
 /// A line of a command's result, on stdout.
 pub fn print(text: &str) {
-    let _ = writeln!(io::stdout(), "{}", escape(text));
+    let _ = io::stdout().write_all(&defused(escape(text) + "\n"));
 }
 
 pub fn print_json(value: &impl serde::Serialize) {

@@ -30,6 +30,13 @@ pub struct GrantOptions {
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
 
+    /// Share an installed package's tools, at read (the default), ask, write or admin
+    #[arg(long, value_name = "SLUG[=LEVEL]")]
+    connector: Vec<String>,
+    /// Let the turn hand tasks to this agent
+    #[arg(long, value_name = "AGENT")]
+    hand_off: Vec<String>,
+
     /// Allow only models that match; an agent is started on one of them
     #[arg(long, value_name = "GLOB", help_heading = "Models", value_delimiter = ',')]
     model: Vec<String>,
@@ -43,6 +50,9 @@ pub struct GrantOptions {
     /// Allow a host (port 443 unless given), *.HOST, localhost:PORT, or a preset such as @pip
     #[arg(long, value_name = "HOST[:PORT]|@PRESET", help_heading = "Network", value_delimiter = ',')]
     allow: Vec<String>,
+    /// Ask you before each connection to these, unless they are allowed; @public is any unlisted host
+    #[arg(long, value_name = "HOST[:PORT]|@PRESET", help_heading = "Network", value_delimiter = ',')]
+    ask: Vec<String>,
     /// Deny a host (every port unless given), whatever allows it
     #[arg(long, value_name = "HOST[:PORT]", help_heading = "Network", value_delimiter = ',')]
     deny: Vec<String>,
@@ -116,6 +126,9 @@ impl GrantOptions {
             ("policy", self.policy.is_some()),
             ("image", self.image.is_some()),
             ("allow", !self.allow.is_empty()),
+            ("ask", !self.ask.is_empty()),
+            ("connector", !self.connector.is_empty()),
+            ("hand-off", !self.hand_off.is_empty()),
             ("secret", !self.secret.is_empty()),
             ("env", !self.env.is_empty()),
             ("share", !self.share.is_empty()),
@@ -168,10 +181,16 @@ impl GrantOptions {
             model,
             network: NetworkLayer {
                 allow: all(&self.allow, Text::parse)?,
+                ask: all(&self.ask, Text::parse)?,
                 deny: all(&self.deny, Text::parse)?.unwrap_or_default(),
                 resolve: all(&self.resolve, pinned)?,
                 rule: Vec::new(),
             },
+            connectors: crate::policy::Level::parse_options(&self.connector)?,
+            hand_offs: (!self.hand_off.is_empty()).then(|| crate::policy::HandOffs {
+                agents: self.hand_off.iter().cloned().collect(),
+                ..Default::default()
+            }),
             secrets: Secret::parse_options(&self.secret)?,
             ..Layer::default()
         })

@@ -1,11 +1,13 @@
 //! The command line: arguments in, words out. It decides nothing.
 
+mod approvals;
 mod audit;
 mod auth;
 mod background;
 mod chooser;
 mod config;
 mod console;
+mod event_file;
 mod grants;
 mod guard;
 mod inspect;
@@ -18,6 +20,7 @@ mod policy;
 mod progress;
 mod ps;
 mod publish;
+mod receipt;
 mod review;
 mod run;
 mod run_package;
@@ -26,6 +29,7 @@ mod shim;
 mod signals;
 mod spend;
 mod summary;
+mod trigger;
 mod trust;
 
 use std::process::ExitCode;
@@ -109,7 +113,18 @@ enum Command {
     },
     /// Show what model calls have cost
     Spend(spend::Options),
-    /// Show the audit log
+    /// Answer turns' questions, and manage remembered answers
+    Approvals {
+        #[command(subcommand)]
+        command: Option<approvals::Command>,
+    },
+    /// Run prompts on a schedule, or after other turns
+    #[command(subcommand)]
+    Trigger(trigger::Command),
+    /// Show and verify turns' signed receipts
+    #[command(subcommand)]
+    Receipt(receipt::Command),
+    /// Show and verify the audit log
     Audit(audit::Options),
     /// Build a package, and add it to the lockfile
     Install(install::Options),
@@ -209,6 +224,9 @@ async fn dispatch(arguments: Arguments) -> u8 {
         Some(Command::Auth { command }) => with_state(async |state| auth::run(state, command).await).await,
         Some(Command::Config { command }) => with_state(async |state| config::run(state, command)).await,
         Some(Command::Spend(options)) => with_state(async |state| spend::run(state, &options)).await,
+        Some(Command::Approvals { command }) => with_state(async |state| approvals::run(state, command)).await,
+        Some(Command::Receipt(command)) => with_state(async |state| receipt::run(state, &command)).await,
+        Some(Command::Trigger(command)) => with_state(async |state| trigger::run(state, command).await).await,
         Some(Command::Audit(options)) => with_state(async |state| audit::run(state, &options)).await,
         Some(Command::Lock(command)) => with_state(async |state| lock::run(state, command).await).await,
         Some(Command::Install(options)) => with_state(async |state| install::install(state, options).await).await,

@@ -112,7 +112,7 @@ fn check(state: &State, names: &[String]) -> Result<u8> {
 async fn explain(state: &State, question: &Explain) -> Result<u8> {
     let (host, port, request) = parse_target(&question.target, &question.method.trim().to_ascii_uppercase())?;
     let policy = question.grants.settle(state).await?.policy;
-    let network = &policy.network;
+    let (network, would_ask) = (&policy.network.if_approved(), policy.network.needs_approval(&host, port));
     let verdict = network.connect(&host, port).and_then(|permit| {
         let limits = request.as_ref().map(|request| network.request(&permit, request)).transpose()?;
         let mut notes = vec![match network.declared_addresses(&permit).first() {
@@ -137,10 +137,11 @@ async fn explain(state: &State, question: &Explain) -> Result<u8> {
     let (denial, (granted_by, notes)) = (verdict.as_ref().err().copied(), verdict.ok().unzip());
     let fix = denial.and_then(|denial| denial.remedy(host.as_str(), Some(port)));
     if question.json {
-        let report = json!({"host": host, "port": port, "allowed": denial.is_none(), "granted_by": granted_by, "reason": denial, "fix": fix, "notes": notes.unwrap_or_default()});
+        let report = json!({"host": host, "port": port, "allowed": denial.is_none() && !would_ask, "asks": denial.is_none() && would_ask, "granted_by": granted_by, "reason": denial, "fix": fix, "notes": notes.unwrap_or_default()});
         console::print_json(&report);
     } else {
         console::print(&match denial.map(Denial::explanation) {
+            None if would_ask => format!("you would be asked: {host}:{port}, by `{}`", granted_by.unwrap_or_default()),
             None => format!("allowed: {host}:{port}, by `{}`", granted_by.unwrap_or_default()),
             Some(why) => format!("denied: {host}:{port}, as {why}"),
         });
@@ -150,7 +151,7 @@ async fn explain(state: &State, question: &Explain) -> Result<u8> {
             .chain(fix.map(|fix| format!("to allow it: {fix}")))
             .for_each(|note| console::print(&format!("  {note}")));
     }
-    Ok(denial.map_or(0, |_| FAILED))
+    Ok(if denial.is_some() || would_ask { FAILED } else { 0 })
 }
 
 fn parse_target(text: &str, method: &str) -> Result<(Host, u16, Option<network::Request>)> {

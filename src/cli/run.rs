@@ -9,10 +9,13 @@ use std::path::PathBuf;
 use clap::Parser;
 use rustix::process::{Resource, getrlimit, setrlimit};
 
+use super::approvals::Prompter;
+use super::event_file::EventFile;
 use super::grants::GrantOptions;
 use super::run_package::{Order, PackageOptions};
 use super::{background, console, signals, summary};
 use crate::error::{Error, Result};
+use crate::events::Events;
 use crate::package::Lockfile;
 use crate::policy::{Agent, Name, Policy, Text, Variable};
 use crate::state::{State, agents, variable};
@@ -68,6 +71,11 @@ pub struct Options {
     /// Write the receipt here too
     #[arg(long, value_name = "FILE", help_heading = "Records")]
     receipt: Option<PathBuf>,
+    /// Add a JSON line to this file for each event, as it happens
+    #[arg(long, value_name = "FILE", help_heading = "Records")]
+    events: Option<PathBuf>,
+    #[arg(skip)]
+    listeners: Events,
     /// Leave out the closing summary, unless something went wrong
     #[arg(short, long, help_heading = "Records")]
     quiet: bool,
@@ -77,6 +85,20 @@ pub struct Options {
 
 pub async fn run(mut options: Options) -> u8 {
     raise_descriptor_limit();
+    let runs_here = !options.dry_run && (!options.detach || options.in_background.is_some());
+    let file = match options.events.as_deref().filter(|_| runs_here).map(EventFile::open).transpose() {
+        Ok(file) => file,
+        Err(error) => {
+            console::report(&error);
+            return record_bad_usage().await;
+        }
+    };
+    options.listeners = file.as_ref().map_or_else(Events::default, |file| file.listen(Events::default()));
+    let status = run_either(options).await;
+    file.map_or(Ok(()), EventFile::finish).inspect_err(console::report).map_or(OUR_FAILURE, |()| status)
+}
+
+async fn run_either(mut options: Options) -> u8 {
     if options.is_for_package() {
         return super::exit_status(super::with_state(async |state| options.run_package(state).await).await);
     }
@@ -143,7 +165,13 @@ impl Options {
         }
         let request = grants.and_then(|grants| self.request(grants));
         let io = detached.as_ref().map_or_else(|| Ok(standard_streams(request.as_ref().ok())), Detached::streams)?;
+        let prompter = Prompter::default();
+        self.listeners = prompter.listen(state, self.listeners.clone());
         let report = turn::run(state, self.recording(), request, Io { controls: Some(signals::forward()), ..io }).await;
+        drop(prompter);
+        if report.receipt.outcome.exit_code.is_some() {
+            crate::state::triggers::note_ended(state, &report.receipt.id);
+        }
         summary::show(state, &report, self.quiet);
         detached.inspect(|turn| turn.note_status(report.exit_status()));
         Ok(report.exit_status())
@@ -182,6 +210,7 @@ impl Options {
             id: self.in_background.clone().or(self.id.clone()),
             receipt_copy: self.receipt.clone(),
             parent: None,
+            events: self.listeners.clone(),
         }
     }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
+use crate::events::{Event, Events, name_of};
 use crate::policy::network::{Denial, Host, Permit};
 
 /// Denied names are the agent's words, so only so many are kept, and only so much of each.
@@ -12,6 +13,7 @@ const MAX_NAME: usize = 253;
 
 #[derive(Default)]
 pub struct Log {
+    events: Events,
     allowed: BTreeMap<(Host, u16), u64>,
     denied: BTreeSet<Denied>,
     denied_unlisted: u64,
@@ -51,6 +53,10 @@ pub struct Failed {
 }
 
 impl Log {
+    pub fn new(events: Events) -> Self {
+        Self { events, ..Self::default() }
+    }
+
     pub fn allowed(&mut self, permit: &Permit) {
         tracing::debug!(host = %permit.host(), port = permit.port(), "connection allowed");
         *self.allowed.entry((permit.host().clone(), permit.port())).or_default() += 1;
@@ -61,7 +67,10 @@ impl Log {
         let denied = Denied { host: name.chars().take(MAX_NAME).collect(), port, reason };
         if self.denied.len() < MAX_ENTRIES || self.denied.contains(&denied) {
             tracing::debug!(?denied, "connection denied");
-            self.denied.insert(denied);
+            let host = denied.host.clone();
+            if self.denied.insert(denied) {
+                self.events.emit(|| Event::Denial { host, port, reason: name_of(reason) });
+            }
         } else {
             self.denied_unlisted += 1;
         }

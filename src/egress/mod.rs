@@ -20,10 +20,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::Semaphore;
 
 use crate::error::Result;
+use crate::events::Events;
 use crate::net::dial::Proxies;
-use crate::policy::Policy;
 use crate::policy::network::{Denial, HTTP, HTTPS, Host, Network, Permit};
+use crate::policy::{Name, Policy};
 use crate::state::State;
+use crate::state::asker::Asker;
 use crate::wire::link::Stream;
 use authority::Authority;
 use log::Log;
@@ -34,7 +36,10 @@ use secrets::Secrets;
 
 /// Serves one turn.
 pub struct Egress {
+    /// With the hosts that are asked about, and without.
     network: Network,
+    unasked: Network,
+    pub asker: Asker,
     secrets: Secrets,
     /// Only if a host has rules or secrets.
     authority: Option<Authority>,
@@ -70,8 +75,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Egress {
-    pub fn new(state: &State, policy: &Policy) -> Result<(Arc<Self>, Surroundings)> {
-        let (network, secrets) = (policy.network.clone(), Secrets::load(state, &policy.secrets)?);
+    pub fn new(state: &State, turn: &Name, policy: &Policy, events: &Events) -> Result<(Arc<Self>, Surroundings)> {
+        let (network, secrets) = (policy.network.if_approved(), Secrets::load(state, &policy.secrets)?);
         let inspected: Vec<_> =
             network.hosts_with_rules().chain(policy.secrets.values().flat_map(|secret| secret.patterns())).collect();
         let authority =
@@ -81,11 +86,13 @@ impl Egress {
         surroundings.env.extend(secrets.placeholders());
         let egress = Self {
             network,
+            unasked: policy.network.clone(),
+            asker: Asker::new(state, turn, policy, events),
             secrets,
             authority,
             proxies: Proxies::from_environment(),
             names: Mutex::default(),
-            log: Mutex::default(),
+            log: Mutex::new(Log::new(events.clone())),
             large_buffers: Semaphore::new(pump::LARGE_BUFFERS),
         };
         Ok((Arc::new(egress), surroundings))
@@ -116,10 +123,16 @@ impl Egress {
     pub async fn serve(self: Arc<Self>, address: SocketAddrV4, client: Stream) {
         let Some(host) = lock(&self.names).host_at(*address.ip()) else { return };
         let carried = match self.network.connect(&host, address.port()) {
-            Ok(permit) => self.carry(permit, client).await,
+            Ok(permit) if self.is_approved(&permit).await => self.carry(permit, client).await,
+            Ok(_) => Err(Denial::NotApproved.into()),
             Err(denial) => Err(denial.into()),
         };
         carried.unwrap_or_else(|stop| self.note(&host, address.port(), &stop));
+    }
+
+    async fn is_approved(&self, permit: &Permit) -> bool {
+        let (host, port) = (permit.host(), permit.port());
+        !self.unasked.needs_approval(host, port) || self.asker.allows(&format!("reach {host}:{port}")).await
     }
 
     pub fn record(&self) -> Record {

@@ -54,16 +54,16 @@ impl Engine {
         Ok(containers.iter().filter_map(|(_, labels)| Name::parse(labels.get(TURN_LABEL)?).ok()).collect())
     }
 
-    /// Removes the support volumes of images that are gone and of other versions of agentnode.
+    /// Removes `all` support volumes, or those of images that are gone and of other versions of agentnode.
     /// One that is in use stays, and one that is needed again is made again.
-    pub async fn remove_stale_support(&self) -> Result<()> {
+    pub async fn remove_support(&self, all: bool) -> Result<()> {
         for (name, labels) in self.volumes(&format!("{ROLE_LABEL}={}", support::ROLE)).await? {
             let image = labels.get(support::IMAGE_LABEL).and_then(|id| crate::policy::Pin::parse(id).ok());
             let image_present = match image {
                 Some(image) => self.image(&image).await?.is_some(),
                 None => false,
             };
-            if !image_present || !name.contains(&GUEST_HASH[..12]) {
+            if all || !image_present || !name.contains(&GUEST_HASH[..12]) {
                 self.remove_volume_if_unused(&name).await;
             }
         }

@@ -26,6 +26,8 @@ pub struct Agent {
     #[serde(default)]
     with_prompt: Vec<String>,
     #[serde(default)]
+    with_connectors: Vec<String>,
+    #[serde(default)]
     to_continue: Vec<String>,
     to_continue_with_prompt: Option<Vec<String>>,
     #[serde(default)]
@@ -118,6 +120,10 @@ impl Agent {
             continue_through: Vec::new(),
             ..self
         }
+    }
+
+    pub fn connect_to(&mut self, mcp_url: &str) {
+        self.command.extend(self.with_connectors.iter().map(|word| word.replace("{mcp_url}", mcp_url)));
     }
 
     pub fn program(&self) -> &str {

@@ -19,6 +19,7 @@ impl Policy {
         }
         self.read_only |= most.read_only;
         self.copying.exclude.extend(most.copying.exclude);
+        self.hand_offs.iter_mut().zip(&ceiling.hand_offs).for_each(|(own, most)| own.ask |= most.ask);
         self.model.hold_under(&most.model);
         self.breakers = self.breakers.under(most.breakers);
 
@@ -92,6 +93,16 @@ impl Policy {
                 .iter()
                 .filter(|(name, secret)| !most.secrets.get(*name).is_some_and(|most| most.covers(secret)));
             beyond.extend(other.map(|(name, _)| format!("the secret {name}, from that source and for those hosts")));
+        }
+        if ceiling.connectors.is_some() {
+            let other = self
+                .connectors
+                .iter()
+                .filter(|(slug, level)| most.connectors.get(*slug).is_none_or(|most| most < level));
+            beyond.extend(other.map(|(slug, _)| format!("the connector {slug}, at that level")));
+        }
+        if let Some((own, allowed)) = self.hand_offs.as_ref().zip(ceiling.hand_offs.as_ref()) {
+            beyond.extend(own.agents.difference(&allowed.agents).map(|agent| format!("a hand-off to {agent}")));
         }
         beyond.into_iter().next()
     }

@@ -10,7 +10,7 @@ use super::copying::{Copying, FileIn, FileOut, PathPattern, Setup, Share};
 use super::limits::Limits;
 use super::network::{Denied, Grant, Host, Network, Pattern, PinnedAddress, Rule};
 use super::value::{Cpus, Disk, Memory, Pids, ProviderName, Text, Timeout, Variable, VariableName};
-use super::{Agent, Breakers, ImageChoice, ModelLayer, Policy, Secret};
+use super::{Agent, Breakers, HandOffs, ImageChoice, Level, ModelLayer, Policy, Secret};
 
 /// An agentnode policy. A key that is absent is inherited.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -40,6 +40,10 @@ pub struct Layer {
     /// By the name of the variable that holds the placeholder.
     #[schemars(with = "Option<BTreeMap<String, Secret>>")]
     pub secrets: Option<BTreeMap<Text<VariableName>, Secret>>,
+    /// Installed packages to share with the turn, each at `read`, `ask`, `write` or `admin`.
+    #[schemars(with = "Option<BTreeMap<String, String>>")]
+    pub connectors: Option<BTreeMap<String, Text<Level>>>,
+    pub hand_offs: Option<HandOffs>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -80,6 +84,8 @@ pub struct LimitsLayer {
 pub struct NetworkLayer {
     /// `HOST[:PORT]`, `*.HOST[:PORT]`, `localhost:PORT` or `@preset`. No port means 443.
     pub allow: Option<Vec<Text<Grant>>>,
+    /// As `allow`, but each connection waits for your yes. `@public` is any unlisted host.
+    pub ask: Option<Vec<Text<Grant>>>,
     /// Beats `allow`. No port means every port.
     pub deny: Vec<Text<Denied>>,
     /// The address to dial for an allowed name, even a private one.
@@ -130,11 +136,21 @@ impl Layer {
             breakers: self.breakers.stack(above.breakers),
             network: NetworkLayer {
                 allow: add(self.network.allow, network.allow),
+                ask: add(self.network.ask, network.ask),
                 deny: [self.network.deny, network.deny].concat(),
                 resolve: add(self.network.resolve, network.resolve),
                 rule: [self.network.rule, network.rule].concat(),
             },
             secrets: add(self.secrets, above.secrets),
+            connectors: add(self.connectors, above.connectors),
+            hand_offs: match (self.hand_offs, above.hand_offs) {
+                (Some(below), Some(above)) => Some(HandOffs {
+                    ask: below.ask || above.ask,
+                    risky_words: above.risky_words.or(below.risky_words),
+                    ..above
+                }),
+                (below, above) => above.or(below),
+            },
         }
     }
 
@@ -144,6 +160,7 @@ impl Layer {
             .network
             .allow
             .iter()
+            .chain(&self.network.ask)
             .flatten()
             .map(|grant| &grant.0)
             .chain(self.network.deny.iter().map(|denied| &denied.0.0));
@@ -193,6 +210,8 @@ impl Layer {
             breakers: self.breakers,
             network: self.network.settle(preset_hosts),
             secrets: secrets.map(|(name, secret)| (name.0.0.clone(), secret.clone())).collect(),
+            connectors: self.connectors.iter().flatten().map(|(slug, level)| (slug.clone(), level.0)).collect(),
+            hand_offs: self.hand_offs.clone().filter(|it| !it.agents.is_empty()),
             packages: Default::default(),
         }
     }
@@ -206,6 +225,7 @@ impl NetworkLayer {
         };
         let mut network = Network::default();
         network.allow = self.allow.iter().flatten().flat_map(|grant| expand(&grant.0)).collect();
+        network.ask = self.ask.iter().flatten().flat_map(|grant| expand(&grant.0)).collect();
         let denied = self.deny.iter().flat_map(|Text(Denied(denied))| {
             let every_port = matches!(denied, Grant::Preset(_));
             expand(denied)

@@ -2,6 +2,7 @@
 
 mod agent;
 mod ceiling;
+mod connectors;
 mod copying;
 mod file;
 pub mod gate;
@@ -18,6 +19,7 @@ mod render;
 mod secret;
 #[cfg(test)]
 pub mod tests;
+mod trigger;
 mod value;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,6 +29,7 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 pub use agent::{Agent, SettingsFile};
+pub use connectors::{HandOffs, Level, Ruling, Situation};
 pub use copying::{Copying, FileIn, FileOut, Part, Setup, Share};
 pub use file::{built_in, built_in_names, parse, schema};
 pub use image::{ImageChoice, Pin, PullTarget, shipped_pin};
@@ -39,6 +42,7 @@ pub use price::{Money, Price, Prices, Usage, money, usd};
 pub use provider::{Dialect, PLACEHOLDER_KEY, Provider, ProviderSettings, Providers};
 pub use render::{learn, to_lasting_toml, to_toml, write_toml};
 pub use secret::{Secret, Source};
+pub use trigger::{SUMMARY_EXAMPLE, Trigger};
 pub use value::{FromText, Text, Variable};
 
 /// The effective policy of one turn. It holds names and never values, so it may be recorded.
@@ -63,6 +67,10 @@ pub struct Policy {
     pub breakers: Breakers,
     pub network: network::Network,
     pub secrets: BTreeMap<String, Secret>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub connectors: BTreeMap<String, Level>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hand_offs: Option<HandOffs>,
     /// Those that it may call, each in a turn of its own.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub packages: BTreeSet<String>,

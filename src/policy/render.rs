@@ -65,8 +65,10 @@ fn as_layer(grants: &Value) -> Value {
         "limits": {},
         "model": model,
         "breakers": grants["breakers"],
-        "network": {"allow": network["allow"], "deny": network["deny"], "resolve": network["resolve"], "rule": network["rules"]},
+        "network": {"allow": network["allow"], "ask": network["ask"], "deny": network["deny"], "resolve": network["resolve"], "rule": network["rules"]},
         "secrets": grants["secrets"],
+        "connectors": grants["connectors"],
+        "hand_offs": grants["hand_offs"],
     })
 }
 
@@ -106,7 +108,7 @@ pub fn learn(receipt: &Value) -> String {
 
     let mut layer = as_layer(&receipt["grants"]);
     layer["network"]["allow"] = used.iter().map(written).collect();
-    layer["network"]["deny"] = Value::Null;
+    (layer["network"]["ask"], layer["network"]["deny"]) = (Value::Null, Value::Null);
     layer["network"]["rule"].as_array_mut().into_iter().for_each(|rules| rules.retain(|rule| is_used(&rule["host"])));
     layer["network"]["resolve"]
         .as_object_mut()

@@ -9,6 +9,7 @@ use std::path::Path;
 use serde::Serialize;
 use serde_json::Value;
 
+use super::audit_chain::{self, Head, Link, Verified};
 use super::{State, files, switched_on};
 use crate::error::{Code, Context, Result};
 use crate::policy::Name;
@@ -107,13 +108,31 @@ fn open(path: &Path) -> io::Result<File> {
     files::private_options().read(true).append(true).create(true).open(path)
 }
 
+pub fn verify(state: &State, anchor: Option<&str>) -> Result<Verified> {
+    let (_lock, path) = (state.lock("audit")?, state.root().join(FILE));
+    audit_chain::verify(&path, old_files(&super::config::load(state).unwrap_or_default()["audit"]), anchor)
+        .context(Code::StateFailed, || format!("cannot read the audit log `{}`", path.display()))
+}
+
+fn old_files(settings: &Value) -> u32 {
+    settings["max_files"].as_u64().map_or(OLD_FILES_KEPT, |count| count.clamp(1, 1000) as u32)
+}
+
 fn write_line(path: &Path, line: &impl Serialize, settings: &Value) -> io::Result<()> {
+    #[derive(Serialize)]
+    struct Chained<'a, L> {
+        #[serde(flatten)]
+        line: &'a L,
+        #[serde(flatten)]
+        link: Link,
+    }
+    let prev = Head::load(path)?.sha256;
     let largest = settings["max_size_mb"]
         .as_f64()
         .filter(|size| *size > 0.0)
         .map_or(ROTATE_ABOVE, |size| (size * 1_048_576.0) as u64);
     if fs::metadata(path).is_ok_and(|metadata| metadata.len() > largest) {
-        rotate(path, settings["max_files"].as_u64().map_or(OLD_FILES_KEPT, |count| count.min(1000) as u32))?;
+        rotate(path, old_files(settings))?;
     }
     let mut file = open(path)?;
     let metadata = file.metadata()?;
@@ -125,10 +144,10 @@ fn write_line(path: &Path, line: &impl Serialize, settings: &Value) -> io::Resul
     if let Some(offset) = metadata.len().checked_sub(1) {
         file.read_exact_at(&mut last, offset)?;
     }
-    let mut bytes = if last == [b'\n'] { Vec::new() } else { vec![b'\n'] };
-    serde_json::to_writer(&mut bytes, line)?;
-    bytes.push(b'\n');
-    file.write_all(&bytes)
+    let line = serde_json::to_vec(&Chained { line, link: Link { prev, starts_file: metadata.len() == 0 } })?;
+    let bytes = [if last == [b'\n'] { b"".as_slice() } else { b"\n" }, &line, b"\n"].concat();
+    file.write_all(&bytes)?;
+    Head::save(path, &line, metadata.len() + bytes.len() as u64)
 }
 
 fn rotate(path: &Path, kept: u32) -> io::Result<()> {
@@ -170,6 +189,41 @@ mod tests {
         let log = fs::read_to_string(scratch.path().join(FILE)).unwrap();
         let whole = log.lines().filter(|line| serde_json::from_str::<serde_json::Value>(line).is_ok());
         assert_eq!(whole.count(), 16);
+    }
+
+    #[test]
+    fn the_chain_holds_across_writers_rotation_a_crash_and_the_sdks_lines_and_shows_any_change() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (state, path) = (State::open(scratch.path()).unwrap(), |name: &str| scratch.path().join(name));
+        fs::write(path("config.json"), r#"{"audit": {"max_size_mb": 0.04, "max_files": 2}}"#).unwrap();
+        std::thread::scope(|scope| (0..22).for_each(|_| drop(scope.spawn(|| record_one(&state)))));
+        let behind = fs::read(path("audit.head")).unwrap();
+        record_one(&state);
+        fs::write(path("audit.head"), behind).unwrap();
+        open(&path(FILE)).unwrap().write_all(b"{\"event\": \"of the SDK\"}\n").unwrap();
+        record_one(&state);
+        let found = verify(&state, None).unwrap();
+        assert_eq!((found.lines, found.unchained, found.fault), (14, 1, None));
+        assert!(
+            verify(&state, Some(&found.head)).unwrap().fault.is_none()
+                && verify(&state, Some("0")).unwrap().fault.is_some()
+        );
+
+        for name in [FILE, "audit.jsonl.1", "audit.jsonl.2"] {
+            let whole = fs::read_to_string(path(name)).unwrap();
+            let lines: Vec<_> = whole.split_inclusive('\n').map(String::from).collect();
+            for place in (0..lines.len()).filter(|place| lines[*place].contains("prev")) {
+                let (mut edited, mut removed, mut moved) = (lines.clone(), lines.clone(), lines.clone());
+                edited[place] = edited[place].replace("allow", "deny");
+                removed.remove(place);
+                moved.swap(place, usize::from(place == 0));
+                for changed in [edited, removed, moved] {
+                    fs::write(path(name), changed.concat()).unwrap();
+                    assert!(verify(&state, None).unwrap().fault.is_some(), "{name} {place}");
+                }
+            }
+            fs::write(path(name), whole).unwrap();
+        }
     }
 
     #[test]

@@ -1,7 +1,10 @@
 //! The state directory, which several runs share. `docs/state.md` lists what is in it.
 
 pub mod agents;
+pub mod approvals;
+pub mod asker;
 pub mod audit;
+mod audit_chain;
 pub mod config;
 pub mod credentials;
 pub mod files;
@@ -12,6 +15,7 @@ pub mod policies;
 pub mod runs;
 pub mod sessions;
 pub mod trees;
+pub mod triggers;
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};

@@ -47,7 +47,12 @@ pub(super) async fn settle_for(state: &State, layer: Layer, of_turn: &Policy) ->
     settle_layer(state, layer, false, of_turn.agent.clone()).await
 }
 
-async fn settle_layer(state: &State, layer: Layer, attended: bool, for_agent: Option<String>) -> Result<Grants> {
+pub(super) async fn settle_layer(
+    state: &State,
+    layer: Layer,
+    attended: bool,
+    for_agent: Option<String>,
+) -> Result<Grants> {
     let providers = config::llm(state)?.providers;
     let usual = Limits { timeout_ms: Limits::default().timeout_ms.filter(|_| !attended), ..Limits::default() };
     let mut ceiling = policies::ceiling(state)?;
@@ -57,7 +62,10 @@ async fn settle_layer(state: &State, layer: Layer, attended: bool, for_agent: Op
         variables.collect::<BTreeMap<_, _>>().into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
 
     // With nothing allowed, the ceiling's own presets can't matter.
-    let bounding = ceiling.iter().filter(|_| layer.network.allow.is_some()).flat_map(Layer::presets);
+    let bounding = ceiling
+        .iter()
+        .filter(|_| layer.network.allow.is_some() || layer.network.ask.is_some())
+        .flat_map(Layer::presets);
     let names: BTreeSet<_> = layer.presets().chain(bounding).map(String::from).collect();
     let mut answers = BTreeMap::new();
     let image = layer.chosen_image();
@@ -163,7 +171,7 @@ fn reserved(providers: &Providers) -> Vec<(Pattern, Denial)> {
 
 /// Secrets, rules and addresses never grant a host, which is easy to forget.
 fn unused(policy: &Policy) -> Vec<String> {
-    let network = &policy.network;
+    let network = &policy.network.if_approved();
     let is_allowed = |pattern: &Pattern| network.allow.iter().any(|allowed| allowed.overlaps(pattern));
     let secrets = policy.secrets.iter().filter(|(_, secret)| !secret.patterns().any(is_allowed));
     let secrets = secrets.map(|(name, _)| format!("no host of the secret {name} is allowed; add `--allow` for them"));

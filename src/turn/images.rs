@@ -200,7 +200,7 @@ async fn ready_engine(state: &State) -> Result<Engine> {
 /// Drops volumes that nothing will use again, and compiles a guest if this binary has none that fits.
 async fn finish_set_up(state: &State, engine: &Engine, progress: &mut dyn FnMut(Progress)) -> Result<()> {
     sweep::stray_containers(state, engine).await;
-    engine.remove_stale_support().await?;
+    engine.remove_support(false).await?;
     let architecture = engine.info().await?.architecture;
     if has_guest_for(state, &architecture).is_ok() {
         return Ok(());

@@ -2,6 +2,7 @@
 
 pub mod afterwards;
 mod blocking;
+mod connectors;
 mod container;
 pub mod detached;
 pub mod doctor;
@@ -12,6 +13,7 @@ mod plan;
 mod receipt;
 pub mod remote;
 mod screen;
+pub mod seal;
 pub mod sessions;
 mod setup;
 mod sharing;
@@ -22,6 +24,7 @@ mod supervise;
 pub mod sweep;
 pub mod tidy;
 mod transfers;
+pub mod triggered;
 
 use std::path::PathBuf;
 use std::time::Instant;
@@ -30,6 +33,7 @@ use serde::Deserialize;
 use tokio::sync::mpsc;
 
 use crate::error::{Code, Error, Result};
+use crate::events::{Event, Events, name_of};
 use crate::policy::Name;
 use crate::state::lease::Lease;
 use crate::state::{State, audit, files};
@@ -37,7 +41,7 @@ use crate::workspace::Gathered;
 use plan::Plan;
 pub use plan::{Extras, Handling, Request};
 pub use receipt::{Kind, Limit, Receipt, record_review};
-pub use stdio::{Handover, Io, Output, terminal_size};
+pub use stdio::{Handover, Io, Output, take_the_floor, terminal_size};
 use steps::Turn;
 pub use transfers::files_named_in;
 
@@ -71,6 +75,7 @@ pub struct Recording {
     pub receipt_copy: Option<PathBuf>,
     /// The turn that called for this one.
     pub parent: Option<Name>,
+    pub events: Events,
 }
 
 impl Recording {
@@ -124,6 +129,22 @@ impl Report {
 
 /// Runs a turn, or records why its `request` was refused. Every way out leaves one receipt.
 pub async fn run(state: &State, recording: Recording, request: Result<Request>, io: Io) -> Report {
+    let events = recording.events.clone();
+    let report = run_and_record(state, recording, request, io).await;
+    events.of_turn(report.receipt.id.as_str()).emit(|| {
+        let (outcome, error) = (&report.receipt.outcome, report.errors.first());
+        Event::End {
+            exit_status: report.exit_status(),
+            outcome: name_of(outcome.kind),
+            code: error.map(|error| error.code.name()),
+            message: error.map(|error| error.message.clone()),
+            retryable: error.is_some_and(|error| !error.code.is_refusal()),
+        }
+    });
+    report
+}
+
+async fn run_and_record(state: &State, recording: Recording, request: Result<Request>, io: Io) -> Report {
     let started = Instant::now();
     sweep::abandoned_turns(state).await;
     let receipt = Receipt::begin(request.as_ref().ok().map(|request| &request.grants), recording.parent);
@@ -146,14 +167,17 @@ pub async fn run(state: &State, recording: Recording, request: Result<Request>, 
     let Some(lease) = report.note(lease) else { return report };
     let copy_checked = recording.receipt_copy.as_deref().map(receipt::check_copy_path).transpose();
     let copy = copy_checked.as_ref().ok().and(recording.receipt_copy);
+    let events = recording.events.of_turn(lease.turn.as_str());
     let plan = refusal
         .map_or(Ok(()), Err)
         .and(copy_checked)
         .and(request)
-        .and_then(|request| Plan::new(state, &lease.turn, request, &mut report.notices));
+        .and_then(|request| Plan::new(state, &lease.turn, request, &events, &mut report.notices));
 
     let (mut draining, mut cleaned_up, mut left) = (None, true, None);
-    if let Some(plan) = report.note(plan.and_then(|plan| audit::check_writable(state).map(|()| plan))) {
+    if let Some(plan) =
+        report.note(plan.and_then(|plan| audit::check_writable(state).and(seal::machine_key(state)).map(|_| plan)))
+    {
         let mut turn = Turn { state, lease: &lease, plan: &plan, report: &mut report, cleaned_up: true, left: None };
         draining = Box::pin(turn.carry_out(io)).await;
         (cleaned_up, left) = (turn.cleaned_up, turn.left);

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
+use super::connectors::{Connectors, Lineage, desk};
 use super::grants::Grants;
 use super::sessions::Session;
 use super::{sharing, sweep, transfers};
 use crate::broker::{Broker, Governor, Purse, Upstream};
 use crate::egress::Egress;
 use crate::error::{Error, Result};
+use crate::events::Events;
 use crate::policy::{Dialect, ImageChoice, Name, Part, Policy, Provider, Providers};
 use crate::state::trees::Tree;
 use crate::state::{State, config, variable};
@@ -56,7 +58,10 @@ pub struct Extras {
     pub collections: Vec<Collection>,
     /// The host calls the model for the command, which can't reach the broker itself.
     pub brokers_stay_on_host: bool,
+    /// By provider. With any, they are the only keys used.
+    pub keys: BTreeMap<String, String>,
     pub purse: Purse,
+    pub lineage: Lineage,
     pub afterwards: Option<super::afterwards::Afterwards>,
 }
 
@@ -72,10 +77,18 @@ pub struct Plan {
     pub handling: Handling,
     pub session: Option<Arc<Session>>,
     pub extras: Arc<Extras>,
+    pub events: Events,
+    pub connectors: Option<Connectors>,
 }
 
 impl Plan {
-    pub fn new(state: &State, turn: &Name, request: Request, notices: &mut Vec<String>) -> Result<Self> {
+    pub fn new(
+        state: &State,
+        turn: &Name,
+        request: Request,
+        events: &Events,
+        notices: &mut Vec<String>,
+    ) -> Result<Self> {
         let Request {
             grants: Grants { policy, agent, mut env_values, for_presets, session, .. },
             prompt,
@@ -96,7 +109,7 @@ impl Plan {
         home_files.append(&mut extras.home_files);
         env.extend(extras.env.drain(..).map(|(name, value)| (name, value.into())));
 
-        let (egress, for_egress) = Egress::new(state, &policy)?;
+        let (egress, for_egress) = Egress::new(state, turn, &policy, events)?;
         for surroundings in [for_presets, for_egress] {
             env.extend(surroundings.env.into_iter().map(|(name, value)| (name, value.into())));
             home_files.extend(surroundings.home_files);
@@ -112,11 +125,14 @@ impl Plan {
             .filter(speaks_openai)
             .min_by_key(|provider| provider.name != openai.name)
             .unwrap_or(openai);
+        let (connectors, mcp_url) = (Connectors::of(state, &policy)?, format!("http://{}/mcp", desk::ADDRESS));
+        env.extend(connectors.as_ref().map(|_| ("AGENTNODE_MCP_URL".into(), mcp_url.clone().into())));
         let mut argv = words;
         if let Some(agent) = agent {
             let provider = if agent.provider == openai.name { for_openai } else { providers.named(&agent.provider)? };
             let model = policy.model.choose_model(&agent.model, &provider.name);
             let mut agent = if is_shim { agent.for_shim() } else { agent }.set_up_for(provider, &model);
+            connectors.iter().for_each(|_| agent.connect_to(&mcp_url));
             let mut parts = policy.copying.share.clone();
             // The session's own have grown since.
             parts.retain(|part| *part != Part::Transcripts || earlier.as_ref().is_none_or(|record| record.turns == 0));
@@ -154,11 +170,16 @@ impl Plan {
             }
             env.insert(name.clone(), value);
         }
-        let governor = Governor::new(state, turn, &policy, prices, extras.purse.clone())?;
-        let brokers = granted
-            .iter()
-            .map(|provider| Ok(Broker::new(Upstream::load(state, provider)?, &governor)))
-            .collect::<Result<_>>()?;
+        let governor = Governor::new(state, turn, &policy, prices, extras.purse.clone(), events)?;
+        let upstream = |provider: &Provider| {
+            if extras.keys.is_empty() {
+                Upstream::load(state, provider)
+            } else {
+                Upstream::given(provider, extras.keys.get(&provider.name))
+            }
+        };
+        let brokers =
+            granted.iter().map(|provider| Ok(Broker::new(upstream(provider)?, &governor))).collect::<Result<_>>()?;
         let granted = if extras.brokers_stay_on_host { Vec::new() } else { granted };
         let placeholders = granted.iter().flat_map(|provider| provider.placeholders(provider));
         for (name, value) in placeholders
@@ -185,6 +206,8 @@ impl Plan {
             handling,
             session,
             extras: Arc::new(extras),
+            events: events.clone(),
+            connectors,
         })
     }
 

@@ -7,11 +7,13 @@ use serde_json::{Value, json};
 
 use super::container::{Facts, Shape};
 use super::grants::Grants;
+use super::seal;
 use super::supervise::Ended;
 use crate::broker;
 use crate::egress::Record;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Name, Pin, Policy};
+use crate::state::asker::Decided;
 use crate::state::{State, audit, files};
 use crate::text::size;
 use crate::workspace::{Counts, Pending};
@@ -35,6 +37,8 @@ pub struct Receipt {
     pub resources: Resources,
     pub model: broker::Record,
     pub egress: Record,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub approvals: Vec<Decided>,
     /// Of the workspace.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub files_sent: Option<usize>,
@@ -81,6 +85,8 @@ pub struct Changes {
     #[serde(flatten)]
     pub counts: Counts,
     pub applied: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub patch_sha256: Option<String>,
 }
 
 fn object_or_empty<S: serde::Serializer>(policy: &Option<Policy>, out: S) -> Result<S::Ok, S::Error> {
@@ -121,6 +127,7 @@ impl Receipt {
             resources: Resources::default(),
             model: broker::Record::of(&Default::default(), true),
             egress: Record::default(),
+            approvals: Vec::new(),
             changes: Changes::default(),
         };
         grants.into_iter().for_each(|grants| receipt.grant(&grants.policy));
@@ -185,17 +192,28 @@ pub(super) fn check_copy_path(path: &Path) -> Result<()> {
 }
 
 pub(super) fn record(state: &State, receipt: &Receipt, copy: Option<&Path>) -> Result<()> {
-    let filed = file(state, &receipt.id, &json!(receipt));
+    let text = as_stored(state, &json!(receipt));
+    let filed = file_text(state, &receipt.id, &json!(receipt), &text);
     let copied = copy.map_or(Ok(()), |path| {
-        let written = files::write_for_user(path, |file| std::io::Write::write_all(file, &files::pretty_json(receipt)));
+        let written = files::write_for_user(path, |file| std::io::Write::write_all(file, &text));
         written.context(Code::OutputFailed, || format!("cannot write the receipt to `{}`", path.display()))
     });
     filed.and(copied)
 }
 
+/// No turn runs without the machine's key, and the receipt of that refusal has no signature.
+fn as_stored(state: &State, receipt: &Value) -> Vec<u8> {
+    seal::machine_key(state).map_or_else(|_| files::pretty_json(receipt), |key| seal::signed(&key, receipt).into())
+}
+
 pub(super) fn file(state: &State, turn: &Name, receipt: &Value) -> Result<()> {
+    file_text(state, turn, receipt, &as_stored(state, receipt))
+}
+
+fn file_text(state: &State, turn: &Name, receipt: &Value, text: &[u8]) -> Result<()> {
     state.dir("receipts")?;
-    files::write_json(&state.receipt_path(turn), receipt)?;
+    let path = state.receipt_path(turn);
+    files::write_atomically(&path, text).context(Code::StateFailed, || format!("cannot write `{}`", path.display()))?;
     let outcome = &receipt["outcome"];
     let words = ["kind", "limit", "code"].into_iter().filter_map(|field| outcome[field].as_str());
     let fields = ["image", "policy_sha256", "outcome", "duration_ms", "model", "egress", "changes"];

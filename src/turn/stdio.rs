@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use futures::executor::block_on;
 use rustix::event::{PollFd, PollFlags};
@@ -13,12 +14,26 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::Control;
 use super::screen::ScreenFilter;
+use crate::ci_log::Defuser;
 use crate::error::{Code, Error, Result};
 use crate::wire::frame::MAX_DATA;
 use crate::wire::link::Stream;
 
 const MAX_LOG: u64 = 64 << 20;
 const KEPT_OF_FULL_LOG: usize = 1 << 20;
+
+/// Held for each read from the terminal and each write to it, so that a question can have it alone.
+static KEYS: Mutex<()> = Mutex::new(());
+static SCREEN: Mutex<()> = Mutex::new(());
+
+fn hold(part: &'static Mutex<()>) -> MutexGuard<'static, ()> {
+    part.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Until this is dropped, no command's output is shown, and no key reaches one.
+pub fn take_the_floor() -> [MutexGuard<'static, ()>; 2] {
+    [hold(&SCREEN), hold(&KEYS)]
+}
 
 pub struct Io {
     /// `None` gives the command an empty stdin.
@@ -133,9 +148,18 @@ impl Pumps {
 }
 
 fn pump_in(input: Option<File>, mut stream: Stream) {
-    let mut buffer = vec![0; MAX_DATA];
+    let (mut buffer, is_terminal) = (vec![0; MAX_DATA], input.as_ref().is_some_and(File::is_terminal));
+    let read = |mut file: &File, buffer: &mut [u8]| {
+        let _floor = is_terminal.then(|| hold(&KEYS));
+        // Waiting here would keep the floor.
+        if is_terminal && rustix::event::poll(&mut [PollFd::new(file, PollFlags::IN)], Some(&Default::default()))? == 0
+        {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        file.read(buffer)
+    };
     while let Some(file) = &input
-        && let Ok(count @ 1..) = patiently(file, PollFlags::IN, |mut file| file.read(&mut buffer))
+        && let Ok(count @ 1..) = patiently(file, PollFlags::IN, |file| read(file, &mut buffer))
         && block_on(stream.write_all(&buffer[..count])).is_ok()
     {}
     let _ = block_on(stream.shutdown());
@@ -144,12 +168,16 @@ fn pump_in(input: Option<File>, mut stream: Stream) {
 fn pump_out(mut stream: Stream, output: &Output) -> io::Result<()> {
     let mut buffer = vec![0; MAX_DATA];
     let mut screen = output.is_terminal.then(ScreenFilter::default);
+    let is_saved = output.file.as_ref().is_none_or(|file| file.metadata().is_ok_and(|it| it.is_file()));
+    let mut defuser = Defuser::if_needed().filter(|_| !is_saved);
     // A broken wire is reported by the turn itself.
     while let Ok(count @ 1..) = block_on(stream.read(&mut buffer)) {
-        match &mut screen {
-            Some(screen) => write_all(output, &screen.filter(&buffer[..count]))?,
-            None => write_all(output, &buffer[..count])?,
-        }
+        let shown = screen.as_mut().map(|screen| screen.filter(&buffer[..count]));
+        let shown = shown.as_deref().unwrap_or(&buffer[..count]);
+        let defused = defuser.as_mut().map(|defuser| defuser.filter(shown));
+        // A pipe may lead to the terminal too, but its reader may never read.
+        let _floor = Some(hold(&SCREEN)).filter(|_| output.is_terminal);
+        write_all(output, defused.as_deref().unwrap_or(shown))?;
     }
     screen.map_or(Ok(()), |screen| write_all(output, &screen.restore()))
 }
@@ -199,6 +227,7 @@ impl RawMode {
 
 impl Drop for RawMode {
     fn drop(&mut self) {
+        let _floor = hold(&KEYS);
         // Unread input is dropped: answers that the command provoked must not reach the user's shell.
         let _ = termios::tcsetattr(&self.terminal, OptionalActions::Flush, &self.saved);
     }

@@ -1,6 +1,6 @@
 //! The steps of a turn that has been planned: from its container's start to what becomes of its changes.
 
-use std::io::BufWriter;
+use std::io::{self, BufWriter, Seek};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -174,9 +174,14 @@ impl Turn<'_> {
         io: Io,
         controls: &mut mpsc::Receiver<Control>,
     ) -> Option<stdio::Pumps> {
-        let (pumps, ended) = guest.run(self.plan, io, controls).await;
+        let (plan, over) = (self.plan, tokio_util::sync::CancellationToken::new());
+        let running = async { (guest.run(plan, io, controls).await, over.cancel()).0 };
+        let calls = plan.connectors.as_ref().map(|it| it.work(self.state, &self.lease.turn, plan, &over));
+        let ((pumps, ended), notices) = tokio::join!(running, OptionFuture::from(calls));
+        self.report.notices.extend(notices.into_iter().flatten());
         self.report.receipt.model = self.plan.governor.close().await;
         self.report.receipt.egress = self.plan.egress.record();
+        self.report.receipt.approvals = self.plan.egress.asker.record();
         let (snapshot, mut gathered) = (snapshot.filter(|_| !self.plan.policy.read_only), None);
         let gathers = snapshot.is_some();
         if let Some(ended) = self.report.note(ended) {
@@ -237,17 +242,22 @@ impl Turn<'_> {
         Ok(())
     }
 
-    fn write_patch(&self) -> Result<()> {
+    fn write_patch(&mut self) -> Result<()> {
         let Some(path) = self.plan.handling.patch.as_ref().filter(|_| self.report.receipt.outcome.exit_code.is_some())
         else {
             return Ok(());
         };
         let pending = Pending::of_turn(self.state, &self.lease.turn)?;
         let review = pending.as_ref().map(Review::of).transpose()?;
+        let (scratch, hash) =
+            (sweep::scratch_dir(self.state, &self.lease.turn)?, &mut self.report.receipt.changes.patch_sha256);
         let write = |file: &mut std::fs::File| {
+            let mut patch = tempfile::tempfile_in(scratch)?;
             let written = review
-                .map(|review| review.write_diff(None, Style::Exact { with_binary: true }, &mut BufWriter::new(file)));
-            written.transpose().map(drop).map_err(std::io::Error::other)
+                .map(|review| review.write_diff(None, Style::Exact { with_binary: true }, &mut BufWriter::new(&patch)));
+            written.transpose().map_err(io::Error::other)?;
+            patch.rewind()?;
+            crate::state::files::copy_hashing(&mut patch, file).map(|(_, sha256)| *hash = Some(sha256))
         };
         crate::state::files::write_for_user(path, write)
             .context(Code::OutputFailed, || format!("cannot write `{}`", path.display()))

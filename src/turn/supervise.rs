@@ -10,6 +10,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
 use super::blocking::{self, BlockingStream};
+use super::connectors::desk;
 use super::plan::Plan;
 use super::receipt::{Limit, Resources};
 use super::stdio::{Handover, Io, Pumps};
@@ -117,7 +118,12 @@ impl Guest {
             argv: plan.argv.iter().cloned().map(OsString::into_vec).collect(),
             env: plan.env.iter().map(|(name, value)| (name.clone().into_bytes(), value.clone().into_vec())).collect(),
             path_prefix: plan.extras.path_prefix.clone().into(),
-            listen: plan.served_brokers().map(|broker| broker.address()).chain(plan.egress.local_listeners()).collect(),
+            listen: plan
+                .served_brokers()
+                .map(|broker| broker.address())
+                .chain(plan.egress.local_listeners())
+                .chain(plan.connectors.as_ref().map(|_| desk::ADDRESS))
+                .collect(),
             terminal: io.terminal,
             stderr_on_terminal: io.stderr.is_terminal,
             disk_limit: plan.policy.limits.disk_bytes,
@@ -125,6 +131,7 @@ impl Guest {
         match (self.ask(&start).await, self.stdio.take()) {
             (Ok(GuestMessage::Started), Some(streams)) => {
                 tracing::debug!("command started");
+                plan.events.emit(|| crate::events::Event::Start {});
                 io.on_start.take().into_iter().for_each(|tell| tell());
                 let pumps = match io.handover.take() {
                     Some(handover) => {
@@ -144,14 +151,16 @@ impl Guest {
     async fn watch(&mut self, plan: &Plan, controls: &mut mpsc::Receiver<Control>) -> Result<Ended> {
         let limits = &plan.policy.limits;
         let mut ending = Ending::new(limits.timeout_ms.map(Duration::from_millis));
-        let mut connections = JoinSet::new();
+        let (mut connections, asker) = (JoinSet::new(), &plan.egress.asker);
         let (status, resources) = loop {
             tokio::select! {
                 event = self.link.next() => match event.map_err(guest_failed)? {
                     Event::Connection(address, stream) => {
-                        match plan.served_brokers().find(|broker| broker.address() == address) {
-                            Some(broker) => connections.spawn(Arc::clone(broker).serve(stream)),
-                            None => connections.spawn(Arc::clone(&plan.egress).serve(address, stream)),
+                        let connectors = plan.connectors.as_ref().filter(|_| address == desk::ADDRESS);
+                        match (plan.served_brokers().find(|broker| broker.address() == address), connectors) {
+                            (Some(broker), _) => connections.spawn(Arc::clone(broker).serve(stream)),
+                            (_, Some(connectors)) => connections.spawn(Arc::clone(&connectors.desk).serve(stream)),
+                            _ => connections.spawn(Arc::clone(&plan.egress).serve(address, stream)),
                         };
                     }
                     Event::Message(GuestMessage::LookUp { id, name }) => {
@@ -168,7 +177,7 @@ impl Guest {
                 () = plan.governor.stopped(), if ending.killed_at.is_none() => ending.kill(&self.link, None),
                 Some(control) = controls.recv() => ending.obey(&self.link, control),
                 Some(_) = connections.join_next() => {}
-                () = ending.next_deadline() => ending.on_deadline(&self.link)?,
+                () = ending.next_deadline(asker.waited()) => ending.on_deadline(&self.link, asker.waited())?,
             }
         };
         tracing::debug!(status, "command ended");
@@ -270,19 +279,24 @@ impl Ending {
         }
     }
 
-    async fn next_deadline(&self) {
-        let to_kill = [self.time_up, self.grace_over].into_iter().flatten().min();
+    /// The clock was stopped for `waited`, and may still be.
+    async fn next_deadline(&self, waited: Duration) {
+        let to_kill = [self.time_up.map(|time_up| time_up + waited), self.grace_over].into_iter().flatten().min();
         match self.killed_at.map(|killed| killed + GUEST_ANSWERS_WITHIN).or(to_kill) {
             Some(deadline) => tokio::time::sleep_until(deadline).await,
             None => std::future::pending().await,
         }
     }
 
-    fn on_deadline(&mut self, link: &Link) -> Result<()> {
+    fn on_deadline(&mut self, link: &Link, waited: Duration) -> Result<()> {
         if self.killed_at.is_some() {
             return Err(guest_failed("it did not end the command when told to"));
         }
-        self.kill(link, self.time_up.is_some_and(|time_up| time_up <= Instant::now()).then_some(Limit::Time));
+        let is_past = |deadline: Option<Instant>| deadline.is_some_and(|deadline| deadline <= Instant::now());
+        let is_time_up = is_past(self.time_up.map(|time_up| time_up + waited));
+        if is_time_up || is_past(self.grace_over) {
+            self.kill(link, is_time_up.then_some(Limit::Time));
+        }
         Ok(())
     }
 }

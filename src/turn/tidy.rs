@@ -94,7 +94,7 @@ impl Tidy {
         }
         if !self.is_dry_run {
             sweep::stray_containers(state, &engine).await;
-            engine.remove_stale_support().await?;
+            engine.remove_support(self.unused_for.is_zero()).await?;
         }
         Ok(items)
     }

@@ -2,9 +2,11 @@
 
 mod agent_packages;
 mod agents;
+mod approvals;
 mod auth;
 mod clients;
 mod compatibility;
+mod connectors;
 mod copying;
 mod daily;
 mod death;
@@ -27,4 +29,5 @@ mod spares;
 mod stdio;
 mod terminal;
 mod toolpacks;
+mod unattended;
 mod workspace;

@@ -61,7 +61,7 @@ fn a_turn_that_could_not_be_recorded_does_not_run() {
     node.sh("--id taken", "true").ok();
     assert_eq!(node.sh("--id taken", "echo ran").fails(125, "already a turn named").stdout, "");
     assert_eq!(node.receipt("taken")["outcome"]["kind"], "exited");
-    assert_eq!(node.sh("--receipt missing/receipt.json", "echo ran").fails(125, "can't be written").stdout, "");
+    assert_eq!(node.sh("--receipt missing/receipt.json", "echo ran").fails(125, "nothing can be written").stdout, "");
     node.host("cd $AGENTNODE_CONFIG; rm audit.jsonl; mkdir audit.jsonl");
     assert_eq!(node.sh("", "echo ran").fails(125, "cannot write the audit log").stdout, "");
 }
@@ -82,6 +82,6 @@ fn a_receipt_has_its_documented_shape_and_no_arguments() {
     node.sh("--id shape --workspace . --env GIVEN=private-value --cpus 1", "touch made # private-argument").ok();
     let stored = node
         .host("cd $AGENTNODE_CONFIG; cat receipts/shape.json audit.jsonl; stat -c %a receipts/shape.json audit.jsonl");
-    let varying = r#""(started_at|ts|duration_ms|engine|image|image_id|policy_sha256|workspace|peak_memory_bytes|env)": ?("[^"]+"|\d+)"#;
+    let varying = r#""(signature|signed_by|started_at|ts|duration_ms|engine|image|image_id|policy_sha256|workspace|peak_memory_bytes|env)": ?("[^"]+"|\d+)"#;
     insta::with_settings!({filters => [(varying, r#""$1": "…""#)]}, { insta::assert_snapshot!(stored) });
 }

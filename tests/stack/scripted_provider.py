@@ -48,6 +48,7 @@ class Script:
 
     command: str = "echo 'hello from mock' > hello.txt"
     closing: str = "MOCK_DONE"
+    tool: str | None = None
     insist: bool = False
     loop: bool = False
 
@@ -94,7 +95,9 @@ def halves(text: str) -> tuple[str, str]:
 
 
 def shell_call(names: Iterable[str], command: str | None = None) -> Call | None:
-    """A call to the first known shell tool among ``names``."""
+    """A call to the first known shell tool among ``names``, or to the one given with ``--tool``."""
+    if SCRIPT.tool:
+        return Call(SCRIPT.tool, SCRIPT.command) if SCRIPT.tool in names else None
     for name in names:
         if argument := SHELL_TOOLS.get(name.rpartition("__")[2]):
             return Call(name, json.dumps({argument: command or SCRIPT.command}))
@@ -457,6 +460,7 @@ def main() -> None:
     add("--bind", default="127.0.0.1", help="address to listen on; in a container, 0.0.0.0")
     add("--run", default=SCRIPT.command, metavar="COMMAND", help="what the model has the agent run")
     add("--say", default=SCRIPT.closing, metavar="TEXT", help="what the model says at the end")
+    add("--tool", metavar="NAME", help="call this tool in place of the shell, with --run as its JSON arguments")
     add("--insist", action="store_true", help="call the shell even if it is not offered")
     add("--loop", action="store_true", help="make the same call again after every result")
     add("--key-from", metavar="VARIABLE", help="answer 401 unless the request carries this variable's value alone")
@@ -466,7 +470,7 @@ def main() -> None:
     add("--fail-header", type=header, action="append", default=[], metavar="'NAME: VALUE'", help="repeatable")
     options = parser.parse_args()
     SCRIPT.command, SCRIPT.closing = options.run, options.say
-    SCRIPT.insist, SCRIPT.loop = options.insist, options.loop
+    SCRIPT.tool, SCRIPT.insist, SCRIPT.loop = options.tool, options.insist, options.loop
     with Server(options) as server:
         print(f"http://127.0.0.1:{server.server_port}", flush=True)
         try:

@@ -20,6 +20,8 @@ use crate::error::{Code, Error, Result};
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Network {
     pub allow: BTreeSet<Pattern>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub ask: BTreeSet<Pattern>,
     pub deny: BTreeSet<Pattern>,
     pub resolve: BTreeMap<Host, PinnedAddress>,
     pub rules: Vec<Rule>,
@@ -45,6 +47,7 @@ struct Ceiling {
 #[serde(rename_all = "snake_case")]
 pub enum Denial {
     NotAllowed,
+    NotApproved,
     Denied,
     Ceiling,
     Provider,
@@ -63,6 +66,7 @@ impl Denial {
     pub fn explanation(self) -> &'static str {
         match self {
             Self::NotAllowed => "it is not allowed",
+            Self::NotApproved => "it needs a yes, and got none",
             Self::Denied => "the policy denies it",
             Self::Ceiling => "your ceiling, policy.toml in the state directory, forbids it",
             Self::Provider => "a model provider is reached only through the broker",
@@ -82,7 +86,9 @@ impl Denial {
     pub fn remedy(self, host: &str, port: Option<u16>) -> Option<String> {
         let endpoint = Pattern::exact(Host::parse(host).ok()?, port.unwrap_or(HTTPS));
         match self {
-            Self::NotAllowed | Self::TooManyNames => Some(format!("--allow {}", endpoint.as_grant())),
+            Self::NotAllowed | Self::NotApproved | Self::TooManyNames => {
+                Some(format!("--allow {}", endpoint.as_grant()))
+            }
             Self::PrivateAddress => Some(format!("--resolve {host}=ADDRESS")),
             _ => None,
         }
@@ -113,6 +119,15 @@ impl Permit {
 }
 
 impl Network {
+    /// What the turn could reach if every question got a yes.
+    pub fn if_approved(&self) -> Self {
+        Self { allow: &self.allow | &self.ask, ..self.clone() }
+    }
+
+    pub fn needs_approval(&self, host: &Host, port: u16) -> bool {
+        !self.allow.iter().any(|pattern| pattern.grants(host, port))
+    }
+
     pub fn connect(&self, host: &Host, port: u16) -> Result<Permit, Denial> {
         let on_loopback = self.resolve.get(host).is_some_and(|address| address.0.is_loopback());
         self.check_reserved(host, port)?;

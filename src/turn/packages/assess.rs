@@ -121,7 +121,19 @@ impl Found {
         }
     }
 
-    fn hosts(&self) -> Vec<String> {
+    /// By its own word: its manifest's, or else its server's.
+    pub fn only_reads(&self, tool: &str) -> bool {
+        let declared = self.terms.tools.iter().find(|it| it.name == tool).and_then(|it| it.action_type.as_deref());
+        let is_hinted = || self.described(tool).is_some_and(|it| it["annotations"]["readOnlyHint"] == true);
+        declared.map_or_else(is_hinted, |kind| ["read", "compute"].contains(&kind))
+    }
+
+    pub fn has_private_data(&self) -> bool {
+        let files = self.terms.permissions.clone().unwrap_or_default().files();
+        matches!(files, Files::Read | Files::Write) || self.terms.secrets().next().is_some()
+    }
+
+    pub fn hosts(&self) -> Vec<String> {
         match self.terms.permissions.clone().unwrap_or_default().network() {
             // It reaches the world through its tools alone.
             _ if self.terms.agent().is_some() => Vec::new(),
@@ -268,7 +280,7 @@ impl Runner {
             options.workspace = WorkspaceLayer::default();
         }
         let mut grants = grants::settle(&self.state, None, own.stack(options), self.person.is_there()).await?;
-        let is_for_tools = found.terms.agent().is_some() || !call.callers.is_empty();
+        let is_for_tools = found.terms.agent().is_some() || !call.callers.is_empty() || call.is_shared;
         let lacking = match files {
             Files::Read => call.handling.apply.then_some("only reading, so no file that it writes comes back"),
             Files::Write => None,
@@ -358,6 +370,14 @@ impl Assessment {
             findings.objections()
         };
         decisions.extend(on_input.into_iter().map(|decision| ("run_tool", decision)));
+        let is_covered = |it: &Decision| {
+            it.action == Verdict::Prompt
+                && ["permission.", "guard.action_policy."].iter().any(|start| it.source.starts_with(start))
+        };
+        for (_, decision) in decisions.iter_mut().filter(|(_, it)| call.is_shared && !settings.strict && is_covered(it))
+        {
+            *decision = Decision::new(Verdict::Allow, "connector", format!("it is shared, and {}", decision.reason));
+        }
         (self.action_types, self.risk) = (named.types(), named.risk(settings));
         (self.decisions, self.warnings) = (decisions, findings.warnings());
     }

@@ -76,6 +76,8 @@ pub struct Call {
     pub handling: super::Handling,
     pub recording: Recording,
     pub cancel: CancellationToken,
+    /// A policy shares it, which is the user's yes to its permissions and its kind of action.
+    pub is_shared: bool,
     /// The agents above this call, outermost first.
     callers: Vec<Name>,
     has_known_tool: Cell<bool>,
@@ -97,6 +99,7 @@ impl Call {
             handling: Default::default(),
             recording,
             cancel,
+            is_shared: false,
             callers: Vec::new(),
             has_known_tool: Cell::new(false),
         }
@@ -161,6 +164,11 @@ impl Runner {
             recent: RefCell::default(),
             pool: None,
         }
+    }
+
+    /// For a caller that may not be the `agentnode` program, and so can't start its helper.
+    pub fn waiting_for_removal(self) -> Self {
+        Self { afterwards: None, ..self }
     }
 
     pub async fn run(&self, call: &mut Call) -> Outcome {

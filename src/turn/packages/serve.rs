@@ -22,13 +22,13 @@ use crate::state::State;
 const CALLS_AT_ONCE: usize = 8;
 
 /// One tool of one package, under the name that a client or a model sees.
-struct Offer {
-    slug: String,
-    tool: Option<String>,
-    described: Value,
+pub struct Offer {
+    pub slug: String,
+    pub tool: Option<String>,
+    pub described: Value,
 }
 
-fn offers(found: &Found, with_slug: bool) -> Vec<Offer> {
+pub fn offers(found: &Found, with_slug: bool) -> Vec<Offer> {
     let slug = &found.package.slug;
     let names = found.tool_names();
     let tools =
@@ -95,7 +95,7 @@ impl ServerHandler for Handler {
 }
 
 /// A `CallToolResult`.
-fn as_tool_result(outcome: &Outcome) -> Value {
+pub fn as_tool_result(outcome: &Outcome) -> Value {
     let text = |text: &str, is_error: bool| json!({"content": [{"type": "text", "text": text}], "isError": is_error});
     match (&outcome.result, &outcome.error) {
         (Some(result), _) if outcome.mode_used == "mcp" => result.to_value(),

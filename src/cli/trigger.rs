@@ -1,0 +1,188 @@
+//! `agentnode trigger`
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::grants::GrantOptions;
+use super::{console, signals, summary};
+use crate::error::{Code, Context, Error, Result};
+use crate::policy::{self, Trigger};
+use crate::state::triggers::{Cause, Stored};
+use crate::state::{State, agents, policies};
+use crate::turn::{self, Control, Signal, grants};
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Add one. It is disarmed until you arm it
+    Add(Box<New>),
+    /// List them
+    List {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show what one is granted, and let `watch` run it
+    Arm { name: String },
+    /// Keep `watch` from running one
+    Disarm { name: String },
+    /// Run one now, armed or not
+    Run { name: String },
+    /// Remove one, with its answers
+    Remove { name: String },
+    /// Run the armed ones when they are due, until interrupted
+    Watch {
+        /// Print a systemd user unit for this, and run nothing
+        #[arg(long)]
+        systemd: bool,
+    },
+}
+
+#[derive(clap::Args)]
+#[group(id = "new", skip)]
+#[command(group = clap::ArgGroup::new("when").required(true))]
+pub struct New {
+    name: String,
+    /// Minute, hour, day, month and weekday, in UTC
+    #[arg(long, value_name = "SCHEDULE", group = "when", requires = "prompt")]
+    cron: Option<String>,
+    /// Run whenever a turn of `agentnode run` has ended
+    #[arg(long, group = "when", requires = "prompt")]
+    after_turn: bool,
+    /// Take the example, as it is
+    #[arg(long, group = "when", value_parser = ["summary"], conflicts_with_all = ["prompt", "GrantOptions"])]
+    example: Option<String>,
+    /// What to ask the agent
+    #[arg(long, allow_hyphen_values = true)]
+    prompt: Option<String>,
+    #[command(flatten)]
+    grants: GrantOptions,
+}
+
+pub async fn run(state: &State, command: Command) -> Result<u8> {
+    match command {
+        Command::Add(new) => {
+            let stored = Stored::add(state, &new.name, &source_of(state, &new).await?)?;
+            console::say(&format!(
+                "wrote {}; `agentnode trigger arm {}` arms it",
+                stored.path().display(),
+                stored.name
+            ));
+        }
+        Command::List { json } => list(state, json),
+        Command::Arm { name } => {
+            let stored = Stored::find(state, &name)?;
+            let (trigger, sha256) = stored.load()?;
+            super::policy::show(&grants::settle(state, None, trigger.policy.clone(), false).await?.policy, false);
+            stored.arm(&trigger, sha256)?;
+            console::say(&format!("armed {name}; it runs {}, while `agentnode trigger watch` does", when(&trigger)));
+        }
+        Command::Disarm { name } => {
+            Stored::find(state, &name)?.disarm().map(|()| console::say(&format!("disarmed {name}")))?
+        }
+        Command::Remove { name } => {
+            Stored::find(state, &name)?.remove().map(|()| console::say(&format!("removed {name}")))?
+        }
+        Command::Run { name } => {
+            let stored = Stored::find(state, &name)?;
+            let busy = || Error::new(Code::SessionBusy, format!("the trigger `{name}` is running")).fix("wait for it");
+            let _held = stored.hold()?.ok_or_else(busy)?;
+            return fire(state, &stored, (stored.load()?.0, Cause::Asked)).await;
+        }
+        Command::Watch { systemd: true } => print_unit(state)?,
+        Command::Watch { systemd: false } => watch(state).await,
+    }
+    Ok(0)
+}
+
+/// The policy is written out whole, so that no other file can change what an armed trigger may do.
+async fn source_of(state: &State, new: &New) -> Result<String> {
+    if new.example.is_some() {
+        return Ok(policy::SUMMARY_EXAMPLE.into());
+    }
+    let mut options = new.grants.layer()?;
+    agents::resolve(state, &mut options)?;
+    let named = new.grants.policy.as_deref().map(|name| policies::load(state, name)).transpose()?;
+    let asked = Trigger::usual_limits()?.stack(named.unwrap_or_default()).stack(options);
+    let settled = grants::settle(state, None, asked.clone(), false).await?;
+    if let Some(name) = settled.env_values.keys().next() {
+        let fix = format!("write `--env {name}`, and set it where `trigger watch` runs");
+        return Err(Error::usage("a trigger keeps no variable's value", fix));
+    }
+    let policy: toml::Table = policy::to_lasting_toml(&settled.policy, &asked).parse().unwrap_or_default();
+    let after_turn = new.after_turn.then_some(true);
+    Ok(policy::write_toml(json!({"version": 1, "cron": new.cron, "after_turn": after_turn, "prompt": new.prompt}))
+        + "\n"
+        + &toml::to_string_pretty(&toml::Table::from_iter([("policy".into(), policy.into())])).unwrap_or_default())
+}
+
+fn when(trigger: &Trigger) -> String {
+    trigger.cron.as_ref().map_or("after each turn".into(), |cron| format!("at `{}` UTC", cron.0.text))
+}
+
+fn list(state: &State, as_json: bool) {
+    let row = |stored: &Stored| {
+        let (standing, when) = match stored.load().and_then(|(trigger, _)| Ok((stored.is_armed()?, trigger))) {
+            Ok((is_armed, trigger)) => (if is_armed { "armed" } else { "disarmed" }, when(&trigger)),
+            Err(error) => ("invalid", error.message),
+        };
+        (stored.name.to_string(), standing, when)
+    };
+    let rows: Vec<_> = Stored::all(state).iter().map(row).collect();
+    if as_json {
+        let rows = rows.iter().map(|(name, state, when)| json!({"name": name, "state": state, "when": when}));
+        return console::print_json(&rows.collect::<Vec<_>>());
+    }
+    rows.iter().for_each(|(name, standing, when)| console::print(&format!("{name:20} {standing:8}  {when}")));
+    if rows.is_empty() {
+        console::say("there is no trigger; `agentnode trigger add` adds one");
+    }
+}
+
+async fn fire(state: &State, stored: &Stored, due: (Trigger, Cause)) -> Result<u8> {
+    let (report, answer) = turn::triggered::run(state, stored, due, signals::forward()).await?;
+    summary::show(state, &report, false);
+    console::say(&format!("the answer of {} is in {}", stored.name, answer.display()));
+    Ok(report.exit_status())
+}
+
+async fn watch(state: &State) {
+    let (mut signals, mut runs, mut said) = (signals::forward(), FuturesUnordered::new(), HashSet::new());
+    console::say("watching");
+    loop {
+        for stored in Stored::all(state) {
+            let due = || stored.hold()?.map_or(Ok(None), |held| Ok(stored.take_due(Timestamp::now())?.zip(Some(held))));
+            match due() {
+                Ok(due) => runs.extend(due.map(async |(due, held)| {
+                    let _ = fire(state, &stored, due).await.inspect_err(console::report);
+                    drop((held, stored));
+                })),
+                Err::<_, Error>(error) if said.insert(error.message.clone()) => console::report(&error),
+                Err(_) => {}
+            }
+        }
+        tokio::select! {
+            Some(()) = runs.next() => {}
+            () = tokio::time::sleep(LOOK_EVERY) => {}
+            Some(control) = signals.recv() => if !matches!(control, Control::Resize(_) | Control::Signal(Signal::User1 | Signal::User2)) {
+                // Each run has had the signal too.
+                return runs.collect().await;
+            },
+        }
+    }
+}
+
+fn print_unit(state: &State) -> Result<()> {
+    let program = std::env::current_exe().context(Code::StateFailed, || "cannot find this program")?;
+    let quoted = |text: String| format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('%', "%%"));
+    let unit = include_str!("../../policies/triggers/agentnode.service")
+        .replace("{program}", &quoted(program.display().to_string()))
+        .replace("{state}", &quoted(format!("AGENTNODE_CONFIG={}", state.root().display())));
+    unit.lines().for_each(console::print);
+    Ok(())
+}

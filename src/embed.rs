@@ -1,0 +1,218 @@
+//! The API for a program that runs turns itself.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::mpsc;
+use std::thread::JoinHandle;
+
+use crate::events::{Event, Events};
+use crate::policy::{self, Layer, Name, Text};
+use crate::state::State;
+use crate::state::approvals::{Answer, Question};
+use crate::turn::{self, Control, Extras, Handling, Io, Output, Recording, Request, grants};
+
+/// A turn that has yet to start. It is granted nothing but what its policy says, under the user's ceiling.
+///
+/// ```no_run
+/// let mut turn = agentnode::Turn::agent("claude", "fix the failing test")
+///     .policy("[workspace]\ndir = '/srv/project'\n[model]\nbudget_usd = 2")
+///     .key("anthropic", "a key")
+///     .patch("fix.patch")
+///     .start()?;
+/// turn.by_ref().for_each(|event| println!("{event:?}"));
+/// println!("it exited {}", turn.wait()?);
+/// # Ok::<(), agentnode::Error>(())
+/// ```
+#[derive(Default)]
+#[must_use]
+pub struct Turn {
+    agent: Option<String>,
+    prompt: Option<OsString>,
+    words: Vec<OsString>,
+    policy: String,
+    keys: BTreeMap<String, String>,
+    state_dir: Option<PathBuf>,
+    patch: Option<PathBuf>,
+    receipt: Option<PathBuf>,
+    stdout: Output,
+    stderr: Output,
+}
+
+impl Turn {
+    /// Runs a program of the image, with its arguments.
+    pub fn command(words: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        Self { words: words.into_iter().map(Into::into).collect(), ..Self::default() }
+    }
+
+    /// Runs an agent such as `claude`, on the current directory unless the policy names another.
+    pub fn agent(name: &str, prompt: &str) -> Self {
+        Self { agent: Some(name.into()), prompt: Some(prompt.into()), ..Self::default() }
+    }
+
+    /// Sets the policy, as the text of a policy file.
+    pub fn policy(self, toml: &str) -> Self {
+        Self { policy: toml.into(), ..self }
+    }
+
+    /// Gives the broker a provider's key, for this turn alone. It is not stored, and never enters the container.
+    /// A turn that is given any key uses none of this machine's.
+    pub fn key(mut self, provider: &str, key: &str) -> Self {
+        self.keys.insert(provider.trim().to_ascii_lowercase(), key.trim().into());
+        self
+    }
+
+    /// Uses this state directory, in place of `AGENTNODE_CONFIG` or `~/.agentnode`.
+    pub fn state_dir(self, dir: impl Into<PathBuf>) -> Self {
+        Self { state_dir: Some(dir.into()), ..self }
+    }
+
+    /// Writes the changes there, as `run --patch` does.
+    pub fn patch(self, file: impl Into<PathBuf>) -> Self {
+        Self { patch: Some(file.into()), ..self }
+    }
+
+    /// Writes the signed receipt there too.
+    pub fn receipt(self, file: impl Into<PathBuf>) -> Self {
+        Self { receipt: Some(file.into()), ..self }
+    }
+
+    /// Sends the command's stdout and stderr to these files or pipes. Otherwise they are dropped.
+    pub fn output(self, stdout: impl AsFd, stderr: impl AsFd) -> Self {
+        Self { stdout: Output::to(stdout), stderr: Output::to(stderr), ..self }
+    }
+
+    /// Starts it on a thread of its own. A refusal is no error here: it comes as [`Event::End`], with a receipt.
+    pub fn start(mut self) -> Result<Running, Error> {
+        let state = self.state_dir.as_deref().map_or_else(State::from_environment, State::open).map_err(Error)?;
+        let ((sender, events), (orders, controls)) = (mpsc::channel(), tokio::sync::mpsc::channel(1));
+        let handle = Handle { state: state.clone(), id: Name::random(), orders };
+        let recording = Recording {
+            id: Some(handle.id.to_string()),
+            receipt_copy: self.receipt.take(),
+            events: Events::default().heard_by(move |_, event| _ = sender.send(event.clone())),
+            parent: None,
+        };
+        let io = Io::detached(std::mem::take(&mut self.stdout), std::mem::take(&mut self.stderr));
+        let run = move || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(no_thread)?;
+            let report = runtime.block_on(Box::pin(async {
+                let request = self.request(&state).await;
+                turn::run(&state, recording, request, Io { controls: Some(controls), ..io }).await
+            }));
+            runtime.shutdown_background();
+            let status = report.exit_status();
+            report
+                .errors
+                .into_iter()
+                .next()
+                .filter(|_| status == turn::OUR_FAILURE)
+                .map_or(Ok(status), |it| Err(Error(it)))
+        };
+        let thread = std::thread::Builder::new().stack_size(8 << 20).spawn(run).map_err(no_thread)?;
+        Ok(Running { handle, events, thread: Some(thread) })
+    }
+
+    async fn request(self, state: &State) -> crate::error::Result<Request> {
+        let written = policy::parse(self.policy.trim_start_matches('\u{feff}'), "the policy")?;
+        let named = written.extends.clone();
+        let agent = self.agent.as_ref().map(Text::parse).transpose()?;
+        let grants =
+            grants::settle(state, named.as_deref(), written.stack(Layer { agent, ..Layer::default() }), false).await?;
+        if self.words.is_empty() && self.prompt.as_ref().is_none_or(|prompt| prompt.is_empty()) {
+            return Err(crate::error::Error::usage("there is nothing to run", "give a command or a prompt"));
+        }
+        let (handling, extras) =
+            (Handling { patch: self.patch, ..Handling::default() }, Extras { keys: self.keys, ..Extras::default() });
+        Ok(Request { grants, prompt: self.prompt, words: self.words, is_shim: false, handling, extras })
+    }
+}
+
+fn no_thread(cause: std::io::Error) -> Error {
+    Error(crate::error::Error::new(crate::error::Code::StateFailed, format!("cannot start the turn: {cause}")))
+}
+
+/// A turn that has started. As an iterator it waits for each [`Event`], up to the last. Dropping it cancels the turn.
+pub struct Running {
+    handle: Handle,
+    events: mpsc::Receiver<Event>,
+    thread: Option<JoinHandle<Result<u8, Error>>>,
+}
+
+impl Running {
+    /// Returns what answers and cancels it, from any thread.
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+
+    /// Waits for its end. The status is that of `agentnode run`; where that would be 125 for an error, this is the error.
+    pub fn wait(mut self) -> Result<u8, Error> {
+        let ended = self.thread.take().and_then(|thread| thread.join().ok());
+        ended.unwrap_or_else(|| Err(no_thread(std::io::Error::other("its thread panicked"))))
+    }
+}
+
+impl Iterator for Running {
+    type Item = Event;
+
+    fn next(&mut self) -> Option<Event> {
+        self.events.recv().ok()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.handle.cancel();
+    }
+}
+
+/// Steers a running turn.
+#[derive(Clone)]
+pub struct Handle {
+    state: State,
+    id: Name,
+    orders: tokio::sync::mpsc::Sender<Control>,
+}
+
+impl Handle {
+    /// The turn's id, for `agentnode diff`, `apply` and `receipt`.
+    pub fn id(&self) -> &str {
+        self.id.as_str()
+    }
+
+    /// Answers an [`Event::Question`]. It fails if that is already settled.
+    pub fn answer(&self, question: &str, answer: Answer) -> Result<(), Error> {
+        Question::find(&self.state, question).and_then(|question| question.settle(&self.state, answer)).map_err(Error)
+    }
+
+    /// Kills the command. Its changes so far are kept, and it gets its receipt.
+    pub fn cancel(&self) {
+        let _ = self.orders.try_send(Control::Kill);
+    }
+}
+
+/// A refusal or a failure. Its text names the cause and the fix, and may quote the agent.
+#[derive(Debug)]
+pub struct Error(crate::error::Error);
+
+impl Error {
+    /// A stable name, such as `key_missing`. `docs/receipts.md` lists them.
+    pub fn code(&self) -> String {
+        self.0.code.name()
+    }
+
+    /// Whether another try could succeed with nothing changed.
+    pub fn is_retryable(&self) -> bool {
+        !self.0.code.is_refusal()
+    }
+}
+
+impl std::fmt::Display for Error {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let fix = self.0.fix.as_ref().map(|fix| format!("; {fix}")).unwrap_or_default();
+        formatter.write_str(&crate::text::escape(&format!("{}{fix}", self.0.message)))
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,100 @@
+//! A trigger's file: a policy, a prompt, and when to run them.
+
+use std::str::FromStr;
+
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use super::Layer;
+use super::value::{FromText, Text};
+use crate::error::{Code, Error, Result};
+
+pub const SUMMARY_EXAMPLE: &str = include_str!("../../policies/triggers/summary.toml");
+const UNLESS_SET: &str = "model.budget_usd = 1\nbreakers.rounds = 30";
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Trigger {
+    #[serde(rename = "version")]
+    _version: Option<u32>,
+    pub prompt: String,
+    pub cron: Option<Text<Schedule>>,
+    #[serde(default)]
+    pub after_turn: bool,
+    pub policy: Layer,
+}
+
+impl Trigger {
+    pub fn parse(source: &str, origin: &str) -> Result<Self> {
+        let mut trigger: Self = super::file::parse_toml(source, origin)?;
+        let (policy, workspace) = (&trigger.policy, &trigger.policy.workspace);
+        let fault = if trigger.cron.is_some() == trigger.after_turn {
+            Some(("needs one time to run", "give either `cron` or `after_turn = true`"))
+        } else if policy.agent.is_none() || trigger.prompt.trim().is_empty() {
+            Some(("needs an agent and a prompt", "give both"))
+        } else if policy.extends.is_some() {
+            Some(("extends a policy, which could change while it is armed", "write its grants out"))
+        } else if workspace.enabled != Some(false) && workspace.dir.as_ref().is_none_or(|dir| dir.is_relative()) {
+            Some(("would work wherever it is started", "give the workspace's whole path, or turn it off"))
+        } else {
+            None
+        };
+        if let Some((cause, fix)) = fault {
+            return Err(Error::new(Code::PolicyInvalid, format!("{origin} {cause}")).fix(fix));
+        }
+        trigger.policy = Self::usual_limits()?.stack(trigger.policy);
+        Ok(trigger)
+    }
+
+    pub fn usual_limits() -> Result<Layer> {
+        super::parse(UNLESS_SET, "a trigger's defaults")
+    }
+}
+
+/// In UTC, which has no hour twice.
+#[derive(Clone)]
+pub struct Schedule {
+    pub text: String,
+    cron: croner::Cron,
+}
+
+impl FromText for Schedule {
+    fn from_text(text: &str) -> Result<Self> {
+        let words: Vec<_> = text.split_whitespace().collect();
+        let is_by_minute = words.len() == 5 || (words.len() == 1 && words[0].starts_with('@'));
+        let text = words.join(" ");
+        let schedule = croner::Cron::from_str(&text).ok().map(|cron| Self { text: text.clone(), cron });
+        schedule.filter(|it| is_by_minute && it.next_after(Timestamp::UNIX_EPOCH).is_some()).ok_or_else(|| {
+            Error::usage(
+                format!("`{text}` is not a schedule that ever comes"),
+                "write minute, hour, day, month and weekday in UTC, as in `30 3 * * MON-FRI`",
+            )
+        })
+    }
+}
+
+impl Schedule {
+    pub fn next_after(&self, time: Timestamp) -> Option<Timestamp> {
+        let time = chrono::DateTime::from_timestamp(time.as_second(), 0)?;
+        Timestamp::from_second(self.cron.find_next_occurrence(&time, false).ok()?.timestamp()).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn schedules_are_crons_own_and_each_time_comes_once() {
+        let next = |text, after: &str| {
+            Schedule::from_text(text).unwrap().next_after(after.parse().unwrap()).unwrap().to_string()
+        };
+        assert_eq!(next(" 30  3 * * mon-fri", "2026-12-25T03:30:00Z"), "2026-12-28T03:30:00Z");
+        assert_eq!(next("0 0 * * 0", "2026-12-25T00:00:00Z"), "2026-12-27T00:00:00Z");
+        assert_eq!(next("@hourly", "2026-12-25T00:59:59.9Z"), "2026-12-25T01:00:00Z");
+        for bad in ["", "* * * *", "* * * * * *", "61 * * * *", "0 0 30 2 *"] {
+            assert!(Schedule::from_text(bad).is_err(), "{bad}");
+        }
+        assert!(Trigger::parse(SUMMARY_EXAMPLE, "the example").unwrap().after_turn);
+    }
+}
