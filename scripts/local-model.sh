@@ -4,6 +4,7 @@
 set -euo pipefail
 agentnode=$1
 cd "$(dirname "$0")/.."
+target=${CARGO_TARGET_DIR:-target}
 model=$target/smollm2.gguf
 scratch=$(mktemp -d)
 
