@@ -20,7 +20,7 @@ test: setup
 	cargo build --locked --all-targets
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude codex aider stack clients
 	@scripts/sdks.sh
-	cargo test --locked
+	cargo test --locked -- --test-threads=3
 
 # ONLY names parts, as in `make bench ONLY="start_up tool"`.
 bench: setup

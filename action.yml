@@ -9,18 +9,15 @@ inputs:
     description: claude, codex or aider
     default: claude
   policy:
-    description: A policy's name, or a file that the change under test can't edit
-    default: ci
+    description: A policy's name, or a file that the change under test can't edit. Without one, it is ci
   budget:
-    description: The most to spend, in US dollars
-    default: "5"
+    description: The most to spend, in US dollars. Without this or a policy, it is 5
   allow:
     description: Hosts and presets that the agent may reach, with commas, spaces or line breaks between
   image:
     description: REPO@sha256:DIGEST. Without one, the agent's image is built
   directory:
-    description: The workspace
-    default: .
+    description: The workspace, if it is not the policy's or the checkout
   signing-key:
     description: An Ed25519 private key in PEM, for the receipt. Without one, the job makes its own
 

@@ -13,13 +13,17 @@ usual=${AGENTNODE_CONFIG:-$HOME/.agentnode}
 AGENTNODE_CONFIG=$(mktemp -d "${RUNNER_TEMP:-/tmp}/agentnode-state.XXXXXX")
 export AGENTNODE_CONFIG CI=true
 trap 'agentnode gc --all --unapplied >/dev/null || true; rm -rf "$AGENTNODE_CONFIG"' EXIT
-for kept in policy.toml policies agents images.json config.json machine_key; do
+for kept in policy.toml policies agents images.json config.json approvals.json machine_key; do
   [ ! -e "$usual/$kept" ] || cp -RL "$usual/$kept" "$AGENTNODE_CONFIG"
 done
 [ -z "${INPUT_SIGNING_KEY:-}" ] || printf '%s\n' "$INPUT_SIGNING_KEY" >"$AGENTNODE_CONFIG/machine_key"
 key=$(agentnode receipt key)
 
-options=("--agent=$agent" "--policy=${INPUT_POLICY:-ci}" "--budget=${INPUT_BUDGET:-5}" "--workspace=${INPUT_DIRECTORY:-.}")
+options=("--agent=$agent" "--policy=${INPUT_POLICY:-ci}")
+# A default must not widen a policy that the user named.
+[ -n "${INPUT_POLICY:-}" ] || : "${INPUT_BUDGET:=5}"
+[ -z "${INPUT_BUDGET:-}" ] || options+=("--budget=$INPUT_BUDGET")
+[ -z "${INPUT_DIRECTORY:-}" ] || options+=("--workspace=$INPUT_DIRECTORY")
 IFS=$', \t\r\n' read -rd '' -a hosts <<<"${INPUT_ALLOW:-}" || true
 for host in "${hosts[@]}"; do
   [ -z "$host" ] || options+=("--allow=$host")
@@ -36,6 +40,12 @@ status=0
 agentnode run "${options[@]}" --id=job "--patch=$results/changes.patch" "--receipt=$results/receipt.json" \
   " $INPUT_PROMPT" </dev/null | tee "$results/answer.txt" || status=$?
 
+for pending in "$AGENTNODE_CONFIG"/pending/*/; do
+  turn=$(basename "$pending")
+  [[ -d $pending && $turn != job ]] || continue
+  agentnode diff --binary "$turn" >"$results/hand-off-$turn.patch"
+  echo "agentnode: the changes of turn $turn, which the agent called, are in $results/hand-off-$turn.patch" >&2
+done
 agentnode diff --stat job >"$AGENTNODE_CONFIG/files" 2>/dev/null || true
 {
   agentnode receipt show --outputs -- "$results/receipt.json"

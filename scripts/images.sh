@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Builds and pins `base`, then the recipes named: images.sh AGENTNODE [RECIPE|stack|clients]...
+# With no argument, it only makes the Debian image, which needs no agentnode.
 # Where apt exists, the base is made from Debian's packages and no container registry is contacted.
 set -euo pipefail
-agentnode=$(cd "$(dirname "$1")" && pwd)/$(basename "$1")
-shift
+agentnode=${1:+$(cd "$(dirname "$1")" && pwd)/$(basename "$1")}
 cd "$(dirname "$0")/.."
 . scripts/common.sh
 
@@ -13,7 +13,9 @@ trap 'rm -rf "$scratch"' EXIT
 
 # Shows a step's output only if it fails.
 quietly() {
-  "$@" 2>"$scratch/log" || { cat "$scratch/log" >&2; return 1; }
+  local log
+  log=$(mktemp "$scratch/log.XXXXXX")
+  "$@" 2>"$log" || { cat "$log" >&2; return 1; }
 }
 
 bootstrap_debian() {
@@ -31,13 +33,18 @@ bootstrap_debian() {
 
 if have apt-get; then
   docker image inspect "$bootstrap" >/dev/null 2>&1 || bootstrap_debian
+fi
+[ -n "$agentnode" ] || exit 0
+
+if have apt-get; then
   pinned=$(quietly "$agentnode" sandbox build base --base "$(docker image inspect -f '{{.Id}}' "$bootstrap")")
 else
   pinned=$(quietly "$agentnode" sandbox build base)
 fi
 echo "$pinned"
 
-for recipe in "$@"; do
+build() {
+  local recipe=$1 digest
   if [ -f "tests/stack/$recipe.Dockerfile" ]; then
     digest=${pinned##*sha256:}
     quietly docker build --quiet --tag "agentnode-$recipe" --build-arg "BASE=agentnode-base:${digest:0:12}" \
@@ -45,4 +52,16 @@ for recipe in "$@"; do
   else
     quietly "$agentnode" sandbox build "$recipe"
   fi
+}
+
+# Each spends much of its time downloading.
+builds=()
+for recipe in "${@:2}"; do
+  build "$recipe" &
+  builds+=($!)
 done
+status=0
+for pid in "${builds[@]}"; do
+  wait "$pid" || status=1
+done
+exit "$status"

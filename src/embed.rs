@@ -117,9 +117,8 @@ impl Turn {
     async fn request(self, state: &State) -> crate::error::Result<Request> {
         let written = policy::parse(self.policy.trim_start_matches('\u{feff}'), "the policy")?;
         let named = written.extends.clone();
-        let agent = self.agent.as_ref().map(Text::parse).transpose()?;
-        let grants =
-            grants::settle(state, named.as_deref(), written.stack(Layer { agent, ..Layer::default() }), false).await?;
+        let agent = self.agent.as_ref().map(Text::parse).transpose()?.or(written.agent.clone());
+        let grants = grants::settle(state, named.as_deref(), Layer { agent, ..written }, false).await?;
         if self.words.is_empty() && self.prompt.as_ref().is_none_or(|prompt| prompt.is_empty()) {
             return Err(crate::error::Error::usage("there is nothing to run", "give a command or a prompt"));
         }

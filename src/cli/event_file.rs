@@ -40,6 +40,9 @@ impl EventFile {
     pub fn finish(self) -> Result<()> {
         let _ = self.lines.send(None);
         let written = self.writer.join().unwrap_or(Ok(()));
+        // A reader that has heard enough is no failure.
+        let written =
+            written.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) });
         written.context(Code::OutputFailed, || format!("cannot write events to `{}`", self.path.display()))
     }
 }

@@ -126,8 +126,11 @@ pub async fn record_bad_usage() -> u8 {
                 .filter(|value| !value.starts_with(b"-"))
                 .map(|value| PathBuf::from(OsStr::from_bytes(value)))
         };
-        let recording = Recording { receipt_copy: value_of("--receipt"), ..Recording::default() };
+        let file = value_of("--events").and_then(|path| EventFile::open(&path).ok());
+        let events = file.as_ref().map_or_else(Events::default, |file| file.listen(Events::default()));
+        let recording = Recording { receipt_copy: value_of("--receipt"), events, ..Recording::default() };
         turn::run(&state, recording, Err(Error::usage("bad usage", "see --help")), Io::none()).await;
+        let _ = file.map(EventFile::finish);
     }
     OUR_FAILURE
 }

@@ -114,6 +114,12 @@ async fn source_of(state: &State, new: &New) -> Result<String> {
         let fix = format!("write `--env {name}`, and set it where `trigger watch` runs");
         return Err(Error::usage("a trigger keeps no variable's value", fix));
     }
+    if !settled.policy.copying.outputs.is_empty() {
+        return Err(Error::usage(
+            "a trigger copies no output out",
+            "have the agent put it in the workspace, or in its answer",
+        ));
+    }
     let policy: toml::Table = policy::to_lasting_toml(&settled.policy, &asked).parse().unwrap_or_default();
     let after_turn = new.after_turn.then_some(true);
     Ok(policy::write_toml(json!({"version": 1, "cron": new.cron, "after_turn": after_turn, "prompt": new.prompt}))
@@ -145,7 +151,10 @@ fn list(state: &State, as_json: bool) {
 }
 
 async fn fire(state: &State, stored: &Stored, due: (Trigger, Cause)) -> Result<u8> {
-    let (report, answer) = turn::triggered::run(state, stored, due, signals::forward()).await?;
+    let prompter = super::approvals::Prompter::default();
+    let events = prompter.listen(state, Default::default());
+    let (report, answer) = turn::triggered::run(state, stored, due, signals::forward(), events).await?;
+    drop(prompter);
     summary::show(state, &report, false);
     console::say(&format!("the answer of {} is in {}", stored.name, answer.display()));
     Ok(report.exit_status())
@@ -182,6 +191,7 @@ fn print_unit(state: &State) -> Result<()> {
     let quoted = |text: String| format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('%', "%%"));
     let unit = include_str!("../../policies/triggers/agentnode.service")
         .replace("{program}", &quoted(program.display().to_string()))
+        .replace("{directory}", &std::env::current_dir().unwrap_or("~".into()).display().to_string().replace('%', "%%"))
         .replace("{state}", &quoted(format!("AGENTNODE_CONFIG={}", state.root().display())));
     unit.lines().for_each(console::print);
     Ok(())

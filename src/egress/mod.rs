@@ -22,8 +22,8 @@ use tokio::sync::Semaphore;
 use crate::error::Result;
 use crate::events::Events;
 use crate::net::dial::Proxies;
+use crate::policy::Policy;
 use crate::policy::network::{Denial, HTTP, HTTPS, Host, Network, Permit};
-use crate::policy::{Name, Policy};
 use crate::state::State;
 use crate::state::asker::Asker;
 use crate::wire::link::Stream;
@@ -75,7 +75,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Egress {
-    pub fn new(state: &State, turn: &Name, policy: &Policy, events: &Events) -> Result<(Arc<Self>, Surroundings)> {
+    pub fn new(state: &State, policy: &Policy, asker: Asker, events: &Events) -> Result<(Arc<Self>, Surroundings)> {
         let (network, secrets) = (policy.network.if_approved(), Secrets::load(state, &policy.secrets)?);
         let inspected: Vec<_> =
             network.hosts_with_rules().chain(policy.secrets.values().flat_map(|secret| secret.patterns())).collect();
@@ -87,7 +87,7 @@ impl Egress {
         let egress = Self {
             network,
             unasked: policy.network.clone(),
-            asker: Asker::new(state, turn, policy, events),
+            asker,
             secrets,
             authority,
             proxies: Proxies::from_environment(),

@@ -42,7 +42,10 @@ impl Trigger {
         if let Some((cause, fix)) = fault {
             return Err(Error::new(Code::PolicyInvalid, format!("{origin} {cause}")).fix(fix));
         }
-        trigger.policy = Self::usual_limits()?.stack(trigger.policy);
+        // Not stacked whole, since an agent of the user's own has yet to be read.
+        let (usual, policy) = (Self::usual_limits()?, &mut trigger.policy);
+        (policy.model, policy.breakers) =
+            (usual.model.stack(policy.model.clone()), usual.breakers.stack(policy.breakers));
         Ok(trigger)
     }
 

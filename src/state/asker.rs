@@ -1,7 +1,7 @@
 //! Puts a turn's questions to the user, one at a time, and records each answer.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -24,8 +24,16 @@ pub struct Asker {
     /// With no subject.
     asking: Matter,
     events: Events,
-    one_at_a_time: tokio::sync::Mutex<()>,
-    books: Mutex<Books>,
+    shared: Asking,
+    /// What the turns above it had waited and decided when it began.
+    before: (Duration, usize),
+}
+
+/// A turn shares its clock, its answers and its count of questions with those that it hands tasks to.
+#[derive(Clone, Default)]
+pub struct Asking {
+    one_at_a_time: Arc<tokio::sync::Mutex<()>>,
+    books: Arc<Mutex<Books>>,
 }
 
 #[derive(Default)]
@@ -62,25 +70,29 @@ impl Drop for Waiting<'_> {
 }
 
 impl Asker {
-    pub fn new(state: &State, turn: &Name, policy: &Policy, events: &Events) -> Self {
-        let directory = policy.workspace.as_ref().map(|dir| dir.to_string_lossy().into());
+    pub fn new(state: &State, turn: &Name, policy: &Policy, events: &Events, shared: Asking) -> Self {
+        let directory =
+            policy.workspace.clone().or_else(|| std::env::current_dir().ok()).map(|dir| dir.to_string_lossy().into());
         let asking = Matter { subject: String::new(), agent: policy.agent.clone(), directory };
-        let (one_at_a_time, books) = Default::default();
-        Self { state: state.clone(), turn: turn.clone(), asking, events: events.clone(), one_at_a_time, books }
+        let (state, turn, events, before) = (state.clone(), turn.clone(), events.clone(), Default::default());
+        let asker = Self { state, turn, asking, events, shared, before };
+        let before = (asker.waited(), asker.record().len());
+        Self { before, ..asker }
     }
 
     fn books(&self) -> MutexGuard<'_, Books> {
-        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+        self.shared.books.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// For how long the turn's clock has been stopped.
     pub fn waited(&self) -> Duration {
         let books = self.books();
-        books.waited + books.waiting_since.map(|since| since.elapsed()).unwrap_or_default()
+        (books.waited + books.waiting_since.map(|since| since.elapsed()).unwrap_or_default())
+            .saturating_sub(self.before.0)
     }
 
     pub fn record(&self) -> Vec<Decided> {
-        self.books().decided.clone()
+        self.books().decided[self.before.1..].to_vec()
     }
 
     pub async fn allows(&self, subject: &str) -> bool {
@@ -93,7 +105,7 @@ impl Asker {
         if let Some(allowed) = standing() {
             return allowed;
         }
-        let _floor = self.one_at_a_time.lock().await;
+        let _floor = self.shared.one_at_a_time.lock().await;
         match standing() {
             Some(allowed) => allowed,
             None => self
@@ -161,8 +173,13 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn silence_is_a_denial_after_ten_minutes_and_a_turn_asks_ten_times() {
         let scratch = tempfile::tempdir().unwrap();
-        let asker =
-            Asker::new(&State::open(scratch.path()).unwrap(), &Name::random(), &Policy::default(), &Events::default());
+        let asker = Asker::new(
+            &State::open(scratch.path()).unwrap(),
+            &Name::random(),
+            &Policy::default(),
+            &Events::default(),
+            Asking::default(),
+        );
         // `decide` would refuse at once under CI.
         let (answer, by) = asker.ask(asker.asking.clone(), None, false).await.unwrap();
         assert_eq!((answer, by, asker.waited().as_secs()), (Answer::Deny, "no_answer", 600));

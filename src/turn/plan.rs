@@ -13,6 +13,7 @@ use crate::egress::Egress;
 use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::policy::{Dialect, ImageChoice, Name, Part, Policy, Provider, Providers};
+use crate::state::asker::Asker;
 use crate::state::trees::Tree;
 use crate::state::{State, config, variable};
 use crate::wire::message::{HOME, WORKSPACE};
@@ -109,7 +110,8 @@ impl Plan {
         home_files.append(&mut extras.home_files);
         env.extend(extras.env.drain(..).map(|(name, value)| (name, value.into())));
 
-        let (egress, for_egress) = Egress::new(state, turn, &policy, events)?;
+        let asker = Asker::new(state, turn, &policy, events, extras.lineage.asking.clone());
+        let (egress, for_egress) = Egress::new(state, &policy, asker, events)?;
         for surroundings in [for_presets, for_egress] {
             env.extend(surroundings.env.into_iter().map(|(name, value)| (name, value.into())));
             home_files.extend(surroundings.home_files);

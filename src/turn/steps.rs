@@ -247,6 +247,10 @@ impl Turn<'_> {
         else {
             return Ok(());
         };
+        if self.report.gathered.over_limit.count > 0 {
+            return Err(Error::new(Code::OutputFailed, "no patch was written, since some changes were left out")
+                .fix(format!("`agentnode diff --binary {}` prints the rest", self.lease.turn)));
+        }
         let pending = Pending::of_turn(self.state, &self.lease.turn)?;
         let review = pending.as_ref().map(Review::of).transpose()?;
         let (scratch, hash) =

@@ -4,8 +4,10 @@ use std::path::PathBuf;
 
 use tokio::sync::mpsc;
 
-use super::{Control, Io, Output, Recording, Report, Request, grants};
+use super::connectors::Lineage;
+use super::{Control, Extras, Io, Output, Recording, Report, Request, grants};
 use crate::error::{Code, Context, Result};
+use crate::events::Events;
 use crate::policy::{Name, Trigger};
 use crate::state::triggers::{Cause, Stored};
 use crate::state::{State, files};
@@ -20,6 +22,7 @@ pub async fn run(
     stored: &Stored,
     (trigger, cause): (Trigger, Cause),
     controls: mpsc::Receiver<Control>,
+    events: Events,
 ) -> Result<(Report, PathBuf)> {
     let (id, parent) = (Name::random(), if let Cause::After(turn) = &cause { Some(turn.clone()) } else { None });
     stored.record(&format!(
@@ -28,7 +31,9 @@ pub async fn run(
     ))?;
     let prompt = trigger.prompt + &parent.as_ref().map(|turn| described(state, turn)).unwrap_or_default();
     let request = grants::settle(state, None, trigger.policy, false).await;
-    let request = request.map(|grants| Request { grants, prompt: Some(prompt.into()), ..Request::default() });
+    let lineage = parent.as_ref().map_or_else(Lineage::default, |_| Lineage::with_private_data());
+    let extras = Extras { lineage, ..Extras::default() };
+    let request = request.map(|grants| Request { grants, prompt: Some(prompt.into()), extras, ..Request::default() });
 
     let dir = state.dir(stored.dir().join("answers"))?;
     let mut earlier: Vec<_> = files::names_in(&dir).iter().map(|name| dir.join(name.as_str())).collect();
@@ -39,8 +44,8 @@ pub async fn run(
     let answer =
         Output::log(answer.context(Code::StateFailed, || format!("cannot write `{}`", path.display()))?, false);
 
-    let io = Io { controls: Some(controls), ..Io::detached(answer, Output::default()) };
-    let recording = Recording { id: Some(id.to_string()), parent, ..Recording::default() };
+    let io = Io { controls: Some(controls), ..Io::detached(answer, Output::to(std::io::stderr())) };
+    let recording = Recording { id: Some(id.to_string()), parent, events, ..Recording::default() };
     Ok((Box::pin(super::run(state, recording, request, io)).await, path))
 }
 

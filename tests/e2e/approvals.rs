@@ -52,6 +52,7 @@ fn under_ci_it_is_denied_at_once_unless_a_yes_is_remembered() {
         let ran = crate::harness::Ran::of(node.turn(&format!("{ask} {options}"), &fetch).env("CI", "true"));
         (ran.stdout, node.last_receipt()["approvals"][0]["by"].clone())
     };
+    node.write("other/file", "");
     let denied = (String::new(), json!("non_interactive"));
     assert_eq!(in_ci(""), denied);
 
@@ -59,7 +60,7 @@ fn under_ci_it_is_denied_at_once_unless_a_yes_is_remembered() {
     let id = next_question(&node);
     node.agentnode(&format!("approvals allow {id} --for 30d")).ok();
     assert_eq!(finish(turn).ok(), "hello\nhello\n");
-    assert_eq!((in_ci(""), in_ci("--workspace .")), (("hello\n".into(), json!("remembered")), denied.clone()));
+    assert_eq!((in_ci(""), in_ci("--workspace other")), (("hello\n".into(), json!("remembered")), denied.clone()));
     assert_eq!(in_ci("--deny localhost"), (String::new(), Value::Null));
     node.agentnode(&format!("approvals revoke {id}")).ok();
     assert_eq!(in_ci(""), denied);

@@ -101,3 +101,24 @@ fn a_hand_off_gets_no_more_than_its_parent_and_is_bounded_in_number_and_depth() 
     assert!(ran.starts_with("False False False True agentnode: refused"), "{ran}");
     node.assert_nothing_left();
 }
+
+#[test]
+fn a_hand_off_shares_its_parents_clock_and_denials_and_an_own_agent_can_be_triggered() {
+    let (node, (_site, ask, fetch)) =
+        (Node::new().with_provider("http://127.0.0.1:1"), crate::approvals::asked_about());
+    let agent = json!(["bash", "-c", "eval \"$2\"", "bash"]);
+    node.write(
+        "../state/agents/helper.toml",
+        &format!("version = 1\nimage = 'base'\nprovider = 'openai'\ncommand = {agent}"),
+    );
+    let hand_off = call("hand_off", json!({"agent": "helper", "task": format!("{fetch} || ls /absent")}));
+    let turn = node.start(
+        &format!("{ask} --hand-off helper --provider openai --timeout 10s"),
+        &format!("echo; {hand_off} {fetch}; true"),
+    );
+    let id = next_question(&node);
+    std::thread::sleep(std::time::Duration::from_secs(10));
+    node.agentnode(&format!("approvals deny {id}")).ok();
+    assert!(finish(turn).ok().starts_with("True ls: cannot access"));
+    node.host("$AGENTNODE trigger add own --cron @daily --agent helper --prompt true; $AGENTNODE trigger run own");
+}

@@ -116,7 +116,7 @@ fn examine(command: &mut Command) -> (String, Option<Value>) {
 #[test]
 fn the_doctor_ends_with_a_real_turn() {
     let node = Node::new().with_provider("http://127.0.0.1:9");
-    let all = "runtime permission daemon engine version limits seccomp image guest key isolation";
+    let all = "runtime permission daemon engine version limits seccomp image guest key spares isolation";
     assert_eq!(examine(&mut node.program(AGENTNODE)), (all.into(), None));
     assert_eq!(node.last_receipt()["outcome"]["exit_code"], 0);
     assert_eq!(node.agentnode("sandbox status").ok(), "sandbox: ready\n");

@@ -1,6 +1,6 @@
 //! A task that one agent gives another. That runs under a copy of the first one's policy, and from its budget.
 
-use std::io::{self, Read, Seek};
+use std::io::{Read, Seek};
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Value, json};
@@ -42,7 +42,7 @@ pub fn described(state: &State, policy: &Policy) -> Result<Option<Value>> {
 
 impl Clerk<'_> {
     pub(super) async fn hand_off(&self, arguments: &Value) -> Result<Value> {
-        let (plan, Lineage { depth, family }) = (self.plan, &self.plan.extras.lineage);
+        let (plan, Lineage { depth, family, asking }) = (self.plan, &self.plan.extras.lineage);
         let [agent, task] = ["agent", "task"].map(|key| arguments[key].as_str().unwrap_or_default());
         let refuse = |why: &str| Error::new(Code::PackageDenied, why);
         let rules = plan.policy.hand_offs.as_ref().filter(|it| it.agents.contains(agent));
@@ -58,7 +58,7 @@ impl Clerk<'_> {
         self.decide(ruling, &format!("hand a task to {agent}"), task).await?;
         family.hand_offs.fetch_add(1, Relaxed);
 
-        let lineage = Lineage { depth: depth + 1, family: family.clone() };
+        let lineage = Lineage { depth: depth + 1, family: family.clone(), asking: asking.clone() };
         let extras =
             Extras { purse: plan.extras.purse.clone(), keys: plan.extras.keys.clone(), lineage, ..Extras::default() };
         let request = self.grants_for(agent).await.map(|grants| Request {
@@ -68,11 +68,14 @@ impl Clerk<'_> {
             ..Request::default()
         });
         let no_file = || "cannot keep the agent's answer";
-        let mut answer =
-            tempfile::tempfile_in(sweep::scratch_dir(self.state, self.turn)?).context(Code::StateFailed, no_file)?;
+        let new_file =
+            || tempfile::tempfile_in(sweep::scratch_dir(self.state, self.turn)?).context(Code::StateFailed, no_file);
+        let (answer, complaints) = (new_file()?, new_file()?);
         let (orders, controls) = tokio::sync::mpsc::channel(1);
-        let output = Output::log(answer.try_clone().context(Code::StateFailed, no_file)?, false);
-        let io = Io { controls: Some(controls), ..Io::detached(output, Output::default()) };
+        let log = |file: &std::fs::File| {
+            file.try_clone().map(|file| Output::log(file, false)).context(Code::StateFailed, no_file)
+        };
+        let io = Io { controls: Some(controls), ..Io::detached(log(&answer)?, log(&complaints)?) };
 
         let parents = plan.events.clone();
         let events = Events::default().heard_by(move |_, event| {
@@ -95,8 +98,10 @@ impl Clerk<'_> {
         self.person.turn_ended(&report);
 
         let mut bytes = Vec::new();
-        let read: io::Result<_> = answer.rewind().and_then(|()| answer.take(MAX_ANSWER).read_to_end(&mut bytes));
-        read.context(Code::StateFailed, no_file)?;
+        for mut file in [answer].into_iter().chain((report.exit_status() != 0).then_some(complaints)) {
+            let room = MAX_ANSWER - bytes.len() as u64;
+            file.rewind().and_then(|()| file.take(room).read_to_end(&mut bytes)).context(Code::StateFailed, no_file)?;
+        }
         let said =
             report.errors.first().map_or_else(|| String::from_utf8_lossy(&bytes).into_owned(), ToString::to_string);
         Ok(text_result(&said, report.exit_status() != 0))

@@ -23,6 +23,7 @@ use crate::error::{Code, Error, Result};
 use crate::json::Json;
 use crate::package::Lockfile;
 use crate::policy::{Layer, Level, Name, Policy, Ruling, Situation, Text};
+use crate::state::asker::Asking;
 use crate::state::{State, audit};
 use desk::Desk;
 
@@ -34,6 +35,14 @@ const MOST_SHOWN: usize = 2000;
 pub struct Lineage {
     depth: usize,
     family: Arc<Family>,
+    pub asking: Asking,
+}
+
+impl Lineage {
+    /// For a turn whose prompt may quote the user's files.
+    pub fn with_private_data() -> Self {
+        Self { family: Arc::new(Family { saw_private: true.into(), ..Family::default() }), ..Self::default() }
+    }
 }
 
 #[derive(Default)]
@@ -139,6 +148,12 @@ impl Clerk<'_> {
             policy.model.hosted_tools.iter().flatten().next().is_some() || policy.model.url_inputs == Some(true);
         family.saw_private.fetch_or(has_private, Relaxed);
         family.saw_untrusted.fetch_or(!self.plan.egress.record().allowed.is_empty() || reaches_the_web, Relaxed);
+        // Its earlier turns may have seen all that it is granted.
+        if self.plan.session.as_ref().is_some_and(|session| session.record().turns > 1) {
+            family.saw_private.fetch_or(tools.iter().any(|tool| tool.has_private), Relaxed);
+            let has_hosts = !policy.network.if_approved().allow.is_empty();
+            family.saw_untrusted.fetch_or(has_hosts || tools.iter().any(|tool| tool.has_network), Relaxed);
+        }
         let arguments = Some(&params["arguments"]).filter(|it| it.is_object()).cloned().unwrap_or(json!({}));
         if params["name"] == hand_off::TOOL {
             return self.hand_off(&arguments).await;
