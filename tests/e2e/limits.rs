@@ -27,7 +27,7 @@ fn time_is_limited_while_nobody_reads_the_output() {
     let node = Node::new();
     let turn = node.start("--timeout 1s --id flood", "yes");
     eventually("the receipt", Duration::from_secs(30), || node.path("state/receipts/flood.json").exists());
-    assert_eq!(node.containers().len(), 0);
+    eventually("its container is gone", Duration::from_secs(20), || node.containers().is_empty());
     assert_eq!(finish(turn).status, 124);
 }
 

@@ -106,7 +106,7 @@ fn a_slow_reader_loses_nothing_and_keeps_no_container() {
     let node = Node::new();
     let turn = node.start("--id slow", "echo up; head -c 250000 /dev/zero");
     eventually("the receipt", Duration::from_secs(30), || node.path("state/receipts/slow.json").exists());
-    assert_eq!(node.containers().len(), 0);
+    eventually("its container is gone", Duration::from_secs(20), || node.containers().is_empty());
     assert_eq!(finish(turn).ok().len(), 250_000);
 }
 

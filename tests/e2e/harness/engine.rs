@@ -79,10 +79,12 @@ impl Node {
     }
 
     pub fn containers(&self) -> Vec<String> {
+        self.settle();
         self.list("ps --all")
     }
 
     pub fn volumes(&self, role: &str) -> Vec<String> {
+        self.settle();
         self.list(&format!("volume ls --filter label=agentnode.role={role}"))
     }
 
