@@ -65,6 +65,7 @@ fn a_tag_is_resolved_once_and_the_pin_outlasts_its_moving() {
     assert_eq!(user.agentnode("run --image tools -- /hello").ok(), "static\n");
 
     let second = TestImage(publish());
+    user.settle();
     docker(&format!("rmi --force {first}"));
     user.agentnode("run --image tools -- /hello").fails(125, "run `agentnode sandbox pull --as tools`");
     let mut terminal = Terminal::run(user.command(["sandbox", "pull", "--as", "tools"]));
