@@ -3,7 +3,7 @@ AGENTNODE := $(TARGET)/debug/agentnode
 # The demo and the tests pin their images here, and leave your own state directory alone.
 LOCAL_STATE := AGENTNODE_CONFIG="$(TARGET)/state"
 
-.PHONY: bench build demo images lint setup test test-local-model
+.PHONY: bench build demo images lint setup test test-kubernetes test-local-model
 
 build: setup
 	cargo build --locked
@@ -18,9 +18,15 @@ demo: build
 
 test: setup
 	cargo build --locked --all-targets
-	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude codex aider stack clients
+	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude codex aider stack clients awkward
 	@scripts/sdks.sh
 	cargo test --locked -- --test-threads=3
+
+# The conformance suite and the cluster's own tests, on a cluster that it sets up and takes down. It needs root.
+test-kubernetes: setup
+	cargo build --locked --all-targets
+	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude awkward
+	$(LOCAL_STATE) scripts/cluster.sh cargo test --locked --test e2e -- --ignored --test-threads=3 kubernetes
 
 # ONLY names parts, as in `make bench ONLY="start_up tool"`.
 bench: setup

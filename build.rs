@@ -16,14 +16,16 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     embed(&["images"], "images", &out.join("images.rs"))?;
     let mut hash = embed(&["src/guest", "src/wire"], "", &out.join("guest_sources.rs"))?;
 
-    let program = out.join("guest");
-    if env::var("CARGO_CFG_TARGET_OS")? == "linux" {
-        compile(&program)?;
-    } else {
-        // `sandbox pull` compiles the embedded source on the engine instead.
-        fs::write(&program, [])?;
+    for (name, source) in [("guest", "src/guest/main.rs"), ("assembler", "src/guest/assembler.rs")] {
+        let program = out.join(name);
+        if env::var("CARGO_CFG_TARGET_OS")? == "linux" {
+            compile(source, &program)?;
+        } else {
+            // `sandbox pull` compiles the embedded source on the engine instead.
+            fs::write(&program, [])?;
+        }
+        hash.update(fs::read(&program)?);
     }
-    hash.update(fs::read(&program)?);
     println!("cargo::rustc-env=GUEST_HASH={}", hex::encode(hash.finalize()));
     Ok(())
 }
@@ -58,9 +60,9 @@ fn list(dir: &Path, files: &mut Vec<PathBuf>) -> io::Result<()> {
     Ok(())
 }
 
-fn compile(program: &Path) -> Result<(), Box<dyn std::error::Error>> {
+fn compile(source: &str, program: &Path) -> Result<(), Box<dyn std::error::Error>> {
     let mut rustc = Command::new(env::var("RUSTC")?);
-    rustc.args(["@src/guest/rustc-flags", "src/guest/main.rs"]);
+    rustc.args(["@src/guest/rustc-flags", source]);
     rustc.args(["--target", &env::var("TARGET")?, "-o"]).arg(program);
     if let Ok(linker) = env::var("RUSTC_LINKER") {
         rustc.arg(format!("-Clinker={linker}"));

@@ -42,3 +42,17 @@ in_venv() {
   python3 -m venv "$1"
   "$1/bin/pip" install --quiet --disable-pip-version-check --no-compile "${@:2}"
 }
+
+# wait_until SECONDS COMMAND... fails if the command has not succeeded by then.
+wait_until() {
+  local deadline=$((SECONDS + $1))
+  until "${@:2}" >/dev/null 2>&1; do
+    [ "$SECONDS" -lt "$deadline" ] || { echo "Not within $1 s: ${*:2}" >&2; return 1; }
+    sleep 0.2
+  done
+}
+
+# Removes the empty control groups beneath a top-level one of this name.
+remove_control_groups() {
+  find "/sys/fs/cgroup/$1" /sys/fs/cgroup/*/"$1" -depth -type d -exec rmdir {} + 2>/dev/null || true
+}

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds and pins `base`, then the recipes named: images.sh AGENTNODE [RECIPE|stack|clients]...
+# Builds and pins `base`, then the recipes named: images.sh AGENTNODE [RECIPE|stack|clients|awkward]...
 # With no argument, it only makes the Debian image, which needs no agentnode.
 # Where apt exists, the base is made from Debian's packages and no container registry is contacted.
 set -euo pipefail

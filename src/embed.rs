@@ -34,6 +34,7 @@ pub struct Turn {
     policy: String,
     keys: BTreeMap<String, String>,
     state_dir: Option<PathBuf>,
+    engine: Option<String>,
     patch: Option<PathBuf>,
     receipt: Option<PathBuf>,
     stdout: Output,
@@ -68,6 +69,11 @@ impl Turn {
         Self { state_dir: Some(dir.into()), ..self }
     }
 
+    /// Runs it on this engine, named as for `--engine`.
+    pub fn engine(self, name: &str) -> Self {
+        Self { engine: Some(name.into()), ..self }
+    }
+
     /// Writes the changes there, as `run --patch` does.
     pub fn patch(self, file: impl Into<PathBuf>) -> Self {
         Self { patch: Some(file.into()), ..self }
@@ -85,7 +91,8 @@ impl Turn {
 
     /// Starts it on a thread of its own. A refusal is no error here: it comes as [`Event::End`], with a receipt.
     pub fn start(mut self) -> Result<Running, Error> {
-        let state = self.state_dir.as_deref().map_or_else(State::from_environment, State::open).map_err(Error)?;
+        let mut state = self.state_dir.as_deref().map_or_else(State::from_environment, State::open).map_err(Error)?;
+        state.engine = self.engine.take().or(state.engine);
         let ((sender, events), (orders, controls)) = (mpsc::channel(), tokio::sync::mpsc::channel(1));
         let handle = Handle { state: state.clone(), id: Name::random(), orders };
         let recording = Recording {

@@ -4,3 +4,4 @@ FROM ${BASE}
 COPY src /build/src
 WORKDIR /build
 RUN rustc @src/guest/rustc-flags src/guest/main.rs -o /guest
+RUN rustc @src/guest/rustc-flags src/guest/assembler.rs -o /assembler

@@ -10,11 +10,11 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::Refusal;
 use super::breakers::Watch;
 use super::budget::{self, Ask, Cap, Fit};
 use super::estimate::{Estimator, Parts};
 use super::format::{Seen, ToolResult};
+use super::{Purse, Refusal};
 use crate::error::Result;
 use crate::events::{Event, Events};
 use crate::policy::{ModelLayer, Money, Name, Policy, Price, Prices, Usage, usd};
@@ -44,16 +44,6 @@ pub struct Governor {
     purse: Purse,
     recording: Mutex<()>,
     events: Events,
-}
-
-/// What counts against `budget_usd`: spent, and reserved. A turn shares it with the turns that it calls.
-#[derive(Clone, Default)]
-pub struct Purse(Arc<Mutex<(Money, Money)>>);
-
-impl Purse {
-    fn open(&self) -> MutexGuard<'_, (Money, Money)> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 #[derive(Default)]
@@ -300,12 +290,11 @@ impl Governor {
         }
         (books.admitted, books.in_flight) = (books.admitted + 1, books.in_flight + 1);
         books.tokens_in_flight += application.likely_tokens;
-        self.purse.open().1 += admission.0.as_ref().map_or(0, |(_, amount)| *amount);
         Ok(Some(admission))
     }
 
     fn caps(&self, month: &Month, day: &str) -> Vec<Cap> {
-        let totals = [*self.purse.open(), month.totals(day), month.totals("")];
+        let totals = [self.purse.totals(), month.totals(day), month.totals("")];
         let caps = CAP_NAMES.into_iter().zip(self.policy.caps()).zip(totals);
         caps.filter_map(|((name, amount), (spent, reserved))| Some(Cap { name, amount: amount?, spent, reserved }))
             .collect()
@@ -324,6 +313,9 @@ impl Governor {
             });
             Some(())
         })?;
+        if let Fit::Output(output) = fit {
+            self.purse.reserve(ask.cost(output))?;
+        }
         Ok(fit)
     }
 }
@@ -379,11 +371,7 @@ impl Drop for Ticket {
         let books = &mut *governor.books();
         books.in_flight -= 1;
         books.tokens_in_flight -= self.application.likely_tokens;
-        {
-            let (paid, reserved) = &mut *governor.purse.open();
-            *paid = paid.saturating_add(spent.nano_usd);
-            *reserved -= self.reservation.as_ref().map_or(0, |(_, amount)| *amount);
-        }
+        governor.purse.settle(self.reservation.as_ref().map_or(0, |(_, amount)| *amount), spent.nano_usd);
         books.spent.add(&spent);
         governor.events.emit(|| {
             let Record { output_tokens, cost_usd, .. } = Record::of(&spent, self.reservation.is_some());

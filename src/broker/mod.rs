@@ -11,6 +11,7 @@ mod gate;
 mod governor;
 mod headers;
 mod json;
+mod purse;
 mod reply;
 mod upstream;
 
@@ -35,7 +36,8 @@ use tokio::sync::Semaphore;
 use crate::error::causes;
 use dialect::Route;
 use gate::Gate;
-pub use governor::{Governor, Purse, Record, Stop};
+pub use governor::{Governor, Record, Stop};
+pub use purse::Purse;
 pub use upstream::Upstream;
 
 /// The most that Anthropic takes.

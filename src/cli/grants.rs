@@ -23,6 +23,9 @@ pub struct GrantOptions {
     /// A pin's name, REPO@sha256:DIGEST or sha256:ID. Never a tag
     #[arg(long, value_name = "PIN")]
     image: Option<String>,
+    /// An OCI runtime of the engine, such as runsc; on Kubernetes, a RuntimeClass
+    #[arg(long, value_name = "NAME")]
+    runtime: Option<String>,
     /// Allow model calls to this provider (`auth status` lists them); the key stays on the host
     #[arg(long, value_name = "NAME")]
     provider: Vec<String>,
@@ -100,6 +103,9 @@ pub struct GrantOptions {
     /// [default: 10g]
     #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
     disk: Option<String>,
+    /// Run without these where the engine can't enforce them: memory, swap, cpus, pids
+    #[arg(long, value_name = "LIMIT", help_heading = "Limits", value_delimiter = ',')]
+    waive: Vec<String>,
 }
 
 impl GrantOptions {
@@ -160,6 +166,7 @@ impl GrantOptions {
         Ok(Layer {
             agent: one(&self.agent)?,
             image: one(&self.image)?,
+            runtime: one(&self.runtime)?,
             env: all(&self.env, |text| Variable::parse(text).map(Text))?,
             workspace: WorkspaceLayer {
                 dir: self.workspace.clone(),
@@ -177,6 +184,7 @@ impl GrantOptions {
                 cpus: one(&self.cpus)?,
                 pids: one(&self.pids)?,
                 disk: one(&self.disk)?,
+                waive: all(&self.waive, Text::parse)?,
             },
             model,
             network: NetworkLayer {

@@ -4,6 +4,7 @@ mod approvals;
 mod audit;
 mod auth;
 mod background;
+mod batch;
 mod chooser;
 mod config;
 mod console;
@@ -43,6 +44,9 @@ use crate::error::{Code, Context, Result};
 use crate::state::{State, variable};
 use crate::turn::{self, OUR_FAILURE, afterwards};
 
+/// `--engine`, which every command takes.
+static ENGINE: std::sync::OnceLock<String> = std::sync::OnceLock::new();
+
 const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
 const INTERRUPTED: u8 = 130;
@@ -56,6 +60,9 @@ struct Arguments {
     /// Log what agentnode does, on stderr; twice for more
     #[arg(short, long, global = true, action = ArgAction::Count, help_heading = "Global options")]
     verbose: u8,
+    /// auto, docker, podman, or kubernetes[:NAMESPACE] [default: Docker, or else Podman]
+    #[arg(long, global = true, value_name = "ENGINE", help_heading = "Global options")]
+    engine: Option<String>,
     /// Use no colour
     #[arg(long, global = true, help_heading = "Global options")]
     no_color: bool,
@@ -72,6 +79,8 @@ To start:
 enum Command {
     /// Run a command, an agent or a package in a sealed container
     Run(Box<run::Options>),
+    /// Run many turns from a JSON Lines file
+    Batch(Box<batch::Options>),
     /// Show the changes that a turn left pending
     Diff(review::DiffOptions),
     /// Write a turn's changes, or a patch, into your files
@@ -194,12 +203,14 @@ pub fn main() -> ExitCode {
 async fn dispatch(arguments: Arguments) -> u8 {
     console::set_colour(!arguments.no_color);
     start_logging(arguments.verbose);
+    arguments.engine.into_iter().for_each(|engine| _ = ENGINE.set(engine));
     let done = match arguments.command {
         None if console::is_attended() && std::io::IsTerminal::is_terminal(&std::io::stderr()) => {
             with_state(chooser::run).await
         }
         None => Ok(Arguments::command().print_help().map_or(FAILED, |()| 0)),
         Some(Command::Run(options)) => return run::run(*options).await,
+        Some(Command::Batch(options)) => with_state(async |state| batch::run(state, *options).await).await,
         Some(Command::Diff(which)) => with_state(async |state| review::diff(state, &which)).await,
         Some(Command::Apply(which)) => with_state(async |state| review::apply(state, &which).await).await,
         Some(Command::Ps { json }) => with_state(async |state| ps::list(state, json)).await,
@@ -261,8 +272,15 @@ fn exit_status(done: Result<u8>) -> u8 {
     })
 }
 
+fn open_state() -> Result<State> {
+    let mut state = State::from_environment()?;
+    state.engine = ENGINE.get().cloned().or(state.engine);
+    Ok(state)
+}
+
 async fn with_state(command: impl AsyncFnOnce(&State) -> Result<u8>) -> Result<u8> {
-    let state = State::from_environment()?;
+    let state = open_state()?;
+    state.engine.as_deref().map(crate::policy::EngineChoice::parse).transpose()?;
     turn::sweep::abandoned_turns(&state).await;
     Box::pin(command(&state)).await
 }
@@ -272,8 +290,11 @@ async fn explain_usage(error: &clap::Error) -> u8 {
     if !error.use_stderr() {
         return 0;
     }
-    // The global options take no value, so the first other word is the command.
-    let command = std::env::args_os().skip(1).find(|word| !word.as_encoded_bytes().starts_with(b"-"));
+    // The first word that is neither a global option nor its value.
+    let mut words = std::env::args_os().skip(1).zip(std::env::args_os());
+    let command = words
+        .find(|(word, before)| !word.as_encoded_bytes().starts_with(b"-") && before != "--engine")
+        .map(|(word, _)| word);
     let mut options = std::env::args_os().take_while(|word| word != "--");
     let is_for_package = options.any(|word| word.as_encoded_bytes().starts_with(b"--input"));
     if command.is_some_and(|command| command == "run") && !is_for_package {

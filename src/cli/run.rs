@@ -84,7 +84,7 @@ pub struct Options {
 }
 
 pub async fn run(mut options: Options) -> u8 {
-    raise_descriptor_limit();
+    raise_descriptor_limit(1);
     let runs_here = !options.dry_run && (!options.detach || options.in_background.is_some());
     let file = match options.events.as_deref().filter(|_| runs_here).map(EventFile::open).transpose() {
         Ok(file) => file,
@@ -102,21 +102,21 @@ async fn run_either(mut options: Options) -> u8 {
     if options.is_for_package() {
         return super::exit_status(super::with_state(async |state| options.run_package(state).await).await);
     }
-    let done = async { Box::pin(options.run_turn(&State::from_environment()?)).await };
+    let done = async { Box::pin(options.run_turn(&super::open_state()?)).await };
     done.await.inspect_err(console::report).unwrap_or(OUR_FAILURE)
 }
 
 /// The usual 1,024 is fewer than the connections that a turn may have.
-fn raise_descriptor_limit() {
-    const NEEDED: u64 = 8192;
+pub fn raise_descriptor_limit(turns: u64) {
+    let needed = 8192 * turns;
     let mut limit = getrlimit(Resource::Nofile);
-    limit.current = limit.current.map(|current| current.max(NEEDED.min(limit.maximum.unwrap_or(NEEDED))));
+    limit.current = limit.current.map(|current| current.max(needed.min(limit.maximum.unwrap_or(needed))));
     let _ = setrlimit(Resource::Nofile, limit);
 }
 
 /// A turn whose options can't be read is a refused turn, and is recorded as one.
 pub async fn record_bad_usage() -> u8 {
-    if let Ok(state) = State::from_environment() {
+    if let Ok(state) = super::open_state() {
         let words: Vec<_> = std::env::args_os().take_while(|word| word != "--").collect();
         let value_of = |option: &str| {
             let joined = words.iter().find_map(|word| word.as_bytes().strip_prefix(format!("{option}=").as_bytes()));

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::progress::Display;
 use super::{FAILED, console};
-use crate::engine::Recipe;
+use crate::engine::{Recipe, kubernetes};
 use crate::error::Result;
 use crate::policy::{ImageChoice, Name, PullTarget};
 use crate::state::State;
@@ -43,6 +43,8 @@ pub enum Command {
     },
     /// Say in one line whether the sandbox is ready
     Status(Checked),
+    /// Print the rights and network policies that a Kubernetes namespace needs
+    Manifest,
 }
 
 #[derive(clap::Args)]
@@ -66,6 +68,10 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
             Ok(show_checks(&checks, json.then(|| json!({"mode": "package", "slug": slug}))))
         }
         Command::Doctor { slug: None, checked, json } => examine(state, &checked.image, json).await,
+        Command::Manifest => {
+            kubernetes::manifest().lines().for_each(console::print);
+            Ok(0)
+        }
         Command::Status(checked) => {
             let checks = doctor::examine(state, ImageChoice::parse(&checked.image)?).await;
             console::print(&verdict(&checks));

@@ -46,7 +46,8 @@ pub async fn write(state: &State, Options { agent, output, options }: Options) -
     let write = || {
         let [program, config] =
             [std::env::current_exe()?, state.root().into()].map(|path| quoted(&path.to_string_lossy()));
-        let words: Vec<_> = words.iter().map(|word| quoted(word)).collect();
+        let engine = state.engine.iter().map(|engine| format!("--engine={engine}"));
+        let words: Vec<_> = engine.chain(words.iter().cloned()).map(|word| quoted(&word)).collect();
         let script = format!(
             "#!/bin/sh\n# Runs {agent} in agentnode's sandbox.\nAGENTNODE_CONFIG={config} exec {program} run {} -- \"$@\"\n",
             words.join(" ")

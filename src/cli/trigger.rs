@@ -1,6 +1,7 @@
 //! `agentnode trigger`
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -32,7 +33,19 @@ pub enum Command {
     /// Keep `watch` from running one
     Disarm { name: String },
     /// Run one now, armed or not
-    Run { name: String },
+    Run {
+        name: String,
+        /// First take trigger.toml and config.json from this directory, as a CronJob's pod does
+        #[arg(long, value_name = "DIR", hide = true)]
+        from: Option<PathBuf>,
+    },
+    /// Print one as a Kubernetes CronJob, for `kubectl apply`
+    Cronjob {
+        name: String,
+        /// The pinned image that the job runs in, with agentnode on its PATH
+        #[arg(long, value_name = "PIN")]
+        runner_image: String,
+    },
     /// Remove one, with its answers
     Remove { name: String },
     /// Run the armed ones when they are due, until interrupted
@@ -88,8 +101,14 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
         Command::Remove { name } => {
             Stored::find(state, &name)?.remove().map(|()| console::say(&format!("removed {name}")))?
         }
-        Command::Run { name } => {
-            let stored = Stored::find(state, &name)?;
+        Command::Cronjob { name, runner_image } => {
+            let (objects, notices) = turn::triggered::as_cronjob(state, &Stored::find(state, &name)?, &runner_image)?;
+            console::print_json(&objects);
+            notices.iter().for_each(|notice| console::say(notice));
+        }
+        Command::Run { name, from } => {
+            let stored =
+                from.map_or_else(|| Stored::find(state, &name), |dir| Stored::take_from(state, &name, &dir))?;
             let busy = || Error::new(Code::SessionBusy, format!("the trigger `{name}` is running")).fix("wait for it");
             let _held = stored.hold()?.ok_or_else(busy)?;
             return fire(state, &stored, (stored.load()?.0, Cause::Asked)).await;
@@ -120,11 +139,8 @@ async fn source_of(state: &State, new: &New) -> Result<String> {
             "have the agent put it in the workspace, or in its answer",
         ));
     }
-    let policy: toml::Table = policy::to_lasting_toml(&settled.policy, &asked).parse().unwrap_or_default();
-    let after_turn = new.after_turn.then_some(true);
-    Ok(policy::write_toml(json!({"version": 1, "cron": new.cron, "after_turn": after_turn, "prompt": new.prompt}))
-        + "\n"
-        + &toml::to_string_pretty(&toml::Table::from_iter([("policy".into(), policy.into())])).unwrap_or_default())
+    let head = json!({"cron": new.cron, "after_turn": new.after_turn.then_some(true), "prompt": new.prompt});
+    Ok(policy::trigger_toml(head, &settled.policy, &asked))
 }
 
 fn when(trigger: &Trigger) -> String {
@@ -193,6 +209,7 @@ fn print_unit(state: &State) -> Result<()> {
         .replace("{program}", &quoted(program.display().to_string()))
         .replace("{directory}", &std::env::current_dir().unwrap_or("~".into()).display().to_string().replace('%', "%%"))
         .replace("{state}", &quoted(format!("AGENTNODE_CONFIG={}", state.root().display())));
-    unit.lines().for_each(console::print);
+    let engine = state.engine.as_deref().map(|engine| format!(" --engine={}", engine.trim())).unwrap_or_default();
+    unit.replace("trigger watch", &format!("trigger watch{engine}")).lines().for_each(console::print);
     Ok(())
 }

@@ -1,205 +1,209 @@
-//! The container engine. Nothing outside this module knows its client.
+//! Container engines. Nothing outside this module knows their clients.
+//!
+//! An engine starts a sealed container and hands back a pipe to its guest, keeps a session's files, and
+//! clears up. `tests/e2e/conformance.rs` is what each must pass.
 
-mod archive;
-mod cleanup;
-mod endpoint;
+mod docker;
 mod guest;
-mod hardening;
-mod images;
-mod launch;
-mod loader;
-mod recipes;
-mod sessions;
-mod support;
-mod trees;
+mod info;
+pub mod kubernetes;
 
-use std::collections::HashMap;
-use std::time::Duration;
+use std::collections::BTreeSet;
+use std::io;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use bollard::Docker;
-use bollard::errors::Error as ClientError;
-
+use bytes::Bytes;
+use futures::StreamExt;
+use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
+use tokio::io::AsyncWrite;
 
-use crate::error::{Code, Error, Result, causes};
-use crate::policy::Name;
-use crate::state::{State, files};
-pub use endpoint::Endpoint;
+use crate::error::Result;
+use crate::policy::{self, Boundary, EngineChoice, EngineLimit, Limits, Name};
+use crate::state::lease::Lease;
+use crate::state::trees::{Copy, Tree};
+use crate::state::{State, config};
+pub use docker::{Docker, Endpoint, Progress, Recipe, RecipeInputs};
 pub use guest::{GUEST_PATH, has_guest_for};
-pub use images::{Image, Progress};
-pub use launch::{Container, Launch};
-pub use recipes::{Recipe, RecipeInputs};
-
-/// An engine that doesn't answer a simple question in this time is treated as absent.
-const ANSWER_WITHIN: Duration = Duration::from_secs(10);
-const INFO_KEPT: Duration = Duration::from_secs(600);
-/// Older engines lack settings that the sandbox needs.
-const OLDEST_DOCKER: (u32, u32) = (20, 10);
+pub use info::Info;
+use kubernetes::Cluster;
 
 const OWNER_LABEL: &str = "agentnode.owner";
 const ROLE_LABEL: &str = "agentnode.role";
 const TURN_LABEL: &str = "agentnode.turn";
+const SESSION_LABEL: &str = "agentnode.session";
+const MAX_LAST_WORDS: usize = 1024;
 
 #[derive(Clone)]
-pub struct Engine {
-    docker: Docker,
-    endpoint: Endpoint,
-    state: State,
+pub enum Engine {
+    /// Podman speaks its API too.
+    Docker(Docker),
+    Kubernetes(Cluster),
 }
 
-/// What the engine says about itself.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Info {
-    pub version: String,
-    pub architecture: String,
-    pub cpus: u32,
-    os: String,
-    missing_limits: Vec<String>,
-    seccomp: bool,
+#[derive(Clone, Debug)]
+pub struct Image {
+    pub id: String,
+    pin: policy::Pin,
+    /// The directories that it declares as `VOLUME`, sorted.
+    volumes: Vec<String>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Remembered {
-    version: u32,
-    identity: String,
-    info: Info,
+pub struct Launch<'a> {
+    pub lease: &'a Lease,
+    pub info: &'a Info,
+    pub image: &'a Image,
+    pub limits: &'a Limits,
+    pub boundary: &'a Boundary,
+    pub tree: Option<&'a Tree>,
+    /// The volume that holds the tree, on an engine that keeps one.
+    pub copy: Option<&'a Copy>,
+    /// The id of the session whose volumes it gets.
+    pub session: Option<&'a Name>,
+}
+
+/// Drop both ends of the pipe before removing it: Docker hangs while they are open.
+pub struct Container {
+    pub id: String,
+    pub pipe: Pipe,
+    pub confinement: Confinement,
+}
+
+pub struct Pipe {
+    pub incoming: BoxStream<'static, io::Result<Bytes>>,
+    pub outgoing: Pin<Box<dyn AsyncWrite + Send>>,
+}
+
+/// How a container differs from one that Docker sealed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Confinement {
+    /// The limits that it runs without.
+    pub waived: BTreeSet<EngineLimit>,
+    pub seal: Option<Seal>,
+    /// The guest must count processes, since the kernel doesn't.
+    pub counts_processes: bool,
+}
+
+/// What keeps a pod off the network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Seal {
+    InterfacesDown,
+    NetworkPolicy,
+}
+
+pub fn choice(state: &State) -> Result<EngineChoice> {
+    let named = state.engine.clone().map_or_else(|| config::engine(state), |named| Ok(Some(named)))?;
+    named.map_or(Ok(EngineChoice::Auto), |named| EngineChoice::parse(&named))
+}
+
+/// The URL at which the engine is reached over a network, which no turn may be granted.
+pub fn network_address(state: &State) -> Option<String> {
+    match choice(state).ok()? {
+        EngineChoice::Kubernetes { .. } => kubernetes::server_of(state),
+        choice => Endpoint::named(&choice).ok()?.map(|endpoint| endpoint.url().replace("tcp://", "http://")),
+    }
+}
+
+/// Declares the interface: each engine has a method of that name and shape.
+macro_rules! every_engine {
+    ($($(#[$doc:meta])* async fn $name:ident(&self $(, $argument:ident: $kind:ty)*) -> $answer:ty;)*) => {
+        impl Engine {$(
+            $(#[$doc])*
+            pub async fn $name(&self $(, $argument: $kind)*) -> $answer {
+                match self {
+                    Self::Docker(engine) => Box::pin(engine.$name($($argument),*)).await,
+                    Self::Kubernetes(engine) => Box::pin(engine.$name($($argument),*)).await,
+                }
+            }
+        )*}
+    };
+}
+
+every_engine! {
+    async fn info(&self) -> Result<Info>;
+    async fn image(&self, pin: &policy::Pin) -> Result<Option<Image>>;
+    /// After an error, `clean_up` removes whatever was made.
+    async fn launch(&self, launch: &Launch<'_>) -> Result<Container>;
+    /// What the engine knows of why a container's wire broke.
+    async fn cause_of_loss(&self, id: &str) -> Option<String>;
+    async fn remove_container(&self, id: &str) -> Result<()>;
+    /// Removes everything of one turn, however far it got.
+    async fn clean_up(&self, turn: &Name) -> Result<()>;
+    /// The turns of this state directory that have a container.
+    async fn turns_present(&self) -> Result<BTreeSet<Name>>;
+    async fn has_session(&self, session: &Name) -> Result<bool>;
+    async fn remove_session(&self, session: &Name) -> Result<()>;
+    /// The volumes of sessions and of trees, each with that session's id or that tree's hash.
+    async fn lasting_volumes(&self) -> Result<Vec<(String, String)>>;
+    async fn remove_volume_if_unused(&self, name: &str) -> ();
+    /// Removes `all` that brings the guest in, or what is out of date. What is in use stays.
+    async fn remove_support(&self, all: bool) -> Result<()>;
 }
 
 impl Engine {
-    pub fn connect(state: &State) -> Result<Self> {
-        let endpoint = Endpoint::resolve()?;
-        endpoint.check_usable()?;
-        let docker =
-            Docker::connect_with_host(endpoint.url()).map_err(|cause| endpoint.unavailable(&causes(&cause)))?;
-        Ok(Self { docker, endpoint, state: state.clone() })
-    }
-
-    pub async fn info(&self) -> Result<Info> {
-        let info = match tokio::time::timeout(ANSWER_WITHIN, self.docker.info()).await {
-            Ok(Ok(info)) => info,
-            Ok(Err(cause)) => return Err(self.endpoint.unavailable(&causes(&cause))),
-            Err(_) => return Err(self.endpoint.unavailable("it did not answer in 10 s")),
-        };
-        let limits = [("memory", info.memory_limit), ("swap", info.swap_limit), ("processes", info.pids_limit)];
-        let mut security = info.security_options.iter().flatten();
-        Ok(Info {
-            seccomp: security.any(|option| option.contains("name=seccomp") && !option.contains("unconfined")),
-            version: info.server_version.unwrap_or_default(),
-            architecture: info.architecture.unwrap_or_default(),
-            cpus: info.ncpu.and_then(|cpus| cpus.try_into().ok()).unwrap_or(1),
-            os: info.os_type.unwrap_or_default(),
-            missing_limits: limits
-                .into_iter()
-                .filter(|(_, works)| *works != Some(true))
-                .map(|(name, _)| name.into())
-                .collect(),
-        })
-    }
-
-    /// As `info`, which is slow, or what that said a short while ago of an engine that was fit. Each
-    /// container is inspected, and its guest asked about seccomp, so a stale answer lets nothing through.
-    pub async fn recent_info(&self) -> Result<Info> {
-        let (path, identity) = (self.state.root().join("engine.json"), self.endpoint.identity());
-        let is_recent = path
-            .metadata()
-            .and_then(|file| file.modified())
-            .is_ok_and(|time| time.elapsed().is_ok_and(|age| age < INFO_KEPT));
-        let known = files::read_json::<Remembered>(&path, 1)
-            .ok()
-            .flatten()
-            .filter(|known| is_recent && known.identity == identity);
-        if let Some(known) = known {
-            return Ok(known.info);
-        }
-        let info = self.info().await?;
-        if info.check_all().is_ok() {
-            let _ = files::write_json(&path, &Remembered { version: 1, identity, info: info.clone() });
-        }
-        Ok(info)
-    }
-
-    /// Equal for two containers only if their requests would be, but for their names.
-    pub fn describe_request(&self, image: &crate::policy::Pin, limits: &crate::policy::Limits) -> serde_json::Value {
-        let request = hardening::request(&image.to_string(), limits, Vec::new(), HashMap::new());
-        serde_json::json!([self.endpoint.identity(), guest::GUEST_HASH, env!("CARGO_PKG_VERSION"), request])
-    }
-
-    fn labels(&self, role: &str, turn: Option<&Name>) -> HashMap<String, String> {
-        let labels = [(OWNER_LABEL, self.state.owner()), (ROLE_LABEL, role)];
-        let turn = turn.map(|turn| (TURN_LABEL, turn.as_str()));
-        labels.into_iter().chain(turn).map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
-    }
-}
-
-impl Info {
-    pub fn check_all(&self) -> Result<()> {
-        self.check_linux().and(self.check_version()).and(self.check_limits()).and(self.check_seccomp())
-    }
-
-    pub fn check_linux(&self) -> Result<()> {
-        if self.os == "linux" {
-            return Ok(());
-        }
-        let cause = format!("the engine runs {} containers", self.os);
-        Err(Error::new(Code::EngineUnsupported, cause).fix("switch it to Linux containers"))
-    }
-
-    pub fn check_version(&self) -> Result<()> {
-        let mut numbers = self.version.split(|it: char| !it.is_ascii_digit()).map(str::parse::<u32>);
-        match (numbers.next(), numbers.next()) {
-            (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < OLDEST_DOCKER => {
-                Err(Error::new(Code::EngineUnsupported, format!("the engine is version {}", self.version))
-                    .fix("use Docker 20.10 or later"))
+    pub async fn connect(state: &State) -> Result<Self> {
+        match choice(state)? {
+            EngineChoice::Kubernetes { namespace } => {
+                Box::pin(Cluster::connect(state, namespace)).await.map(Self::Kubernetes)
             }
-            _ => Ok(()),
+            choice => Docker::connect(state, Endpoint::find(state, &choice).await?).map(Self::Docker),
         }
     }
 
-    pub fn check_limits(&self) -> Result<()> {
-        if self.missing_limits.is_empty() {
-            return Ok(());
+    /// For what a cluster doesn't do: pulls, builds, spares, and volumes that hold packages.
+    pub fn docker(&self) -> Option<&Docker> {
+        if let Self::Docker(docker) = self { Some(docker) } else { None }
+    }
+
+    /// Tells this engine from others that the same state directory uses.
+    pub fn address(&self) -> String {
+        match self {
+            Self::Docker(docker) => docker.endpoint().url().into(),
+            Self::Kubernetes(cluster) => cluster.address(),
         }
-        let cause = format!("the engine can't limit {}", self.missing_limits.join(" or "));
-        Err(Error::new(Code::EngineUnsupported, cause)
-            .fix("boot its machine with cgroup v2, or with `cgroup_enable=memory swapaccount=1`"))
     }
 
-    pub fn check_seccomp(&self) -> Result<()> {
-        if self.seccomp {
-            return Ok(());
+    /// As `info`, which is slow, or what that said a short while ago.
+    pub async fn recent_info(&self, state: &State) -> Result<Info> {
+        let identity = self.docker().map_or_else(|| self.address(), |docker| docker.endpoint().identity());
+        if let Some(known) = Info::remembered(state, &identity) {
+            return Ok(known);
         }
-        Err(Error::new(Code::EngineUnsupported, "the engine applies no seccomp filter")
-            .fix("remove `seccomp-profile` from its daemon.json, and restart it"))
+        self.info().await.inspect(|info| info.remember(state, identity))
     }
 }
 
-fn status_of(error: &ClientError) -> Option<u16> {
-    match error {
-        ClientError::DockerResponseServerError { status_code, .. } => Some(*status_code),
-        _ => None,
-    }
+/// A piece of what a guest's process wrote.
+enum Piece {
+    Wire(Bytes),
+    Complaint(Bytes),
 }
 
-/// The engine's own words, without the client's wrapping.
-fn reason_of(error: &ClientError) -> String {
-    match error {
-        ClientError::DockerResponseServerError { message, .. } => message.trim().to_owned(),
-        ClientError::DockerStreamError { error } => error.trim().to_owned(),
-        other => causes(other),
-    }
-}
-
-fn failed(step: &str) -> impl Fn(ClientError) -> Error + '_ {
-    move |cause| {
-        Error::new(Code::EngineFailed, format!("the engine failed to {step}: {}", reason_of(&cause)))
-            .fix("run `agentnode sandbox doctor`")
-    }
-}
-
-/// Turns "no such thing" into `None`.
-fn found<T>(answer: Result<T, ClientError>) -> Result<Option<T>, ClientError> {
-    match answer {
-        Err(error) if status_of(&error) == Some(404) => Ok(None),
-        other => other.map(Some),
-    }
+/// The guest's stdout is the wire. Its stderr says why it died, and becomes the pipe's last error.
+fn wire_of(
+    pieces: impl futures::Stream<Item = io::Result<Piece>> + Send + 'static,
+) -> BoxStream<'static, io::Result<Bytes>> {
+    let last_words = Arc::new(Mutex::new(Vec::new()));
+    let heard = Arc::clone(&last_words);
+    let wire = pieces.filter_map(move |piece| {
+        std::future::ready(match piece {
+            Ok(Piece::Wire(bytes)) => Some(Ok(bytes)),
+            Ok(Piece::Complaint(words)) => {
+                let mut heard = heard.lock().unwrap_or_else(PoisonError::into_inner);
+                let room = MAX_LAST_WORDS - heard.len();
+                heard.extend(words.iter().take(room));
+                None
+            }
+            Err(error) => Some(Err(error)),
+        })
+    });
+    let ending = futures::stream::once(async move {
+        let words = last_words.lock().unwrap_or_else(PoisonError::into_inner);
+        let words = String::from_utf8_lossy(&words);
+        Err(io::Error::other(if words.is_empty() { "the container stopped" } else { words.trim() }))
+    });
+    wire.chain(ending).boxed()
 }

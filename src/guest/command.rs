@@ -1,6 +1,6 @@
 //! Starts the command, signals it, and reaps it and all that it left running.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -75,6 +75,7 @@ impl Running {
 
         let mut command = Command::new(locate(name, &search)?);
         command.arg0(name).args(arguments.iter().map(|argument| OsStr::from_bytes(argument)));
+        std::env::vars_os().filter(is_the_engines).for_each(|(name, _)| _ = command.env_remove(name));
         command.envs(env.iter().map(|(key, value)| (OsStr::from_bytes(key), OsStr::from_bytes(value))));
         command.envs((!path_prefix.is_empty()).then_some(("PATH", search)));
         let [stdin, stdout, stderr] = stdio.theirs;
@@ -129,6 +130,13 @@ impl Running {
             }
         }
     }
+}
+
+/// A cluster adds its API server's address to every container, and Podman these others.
+fn is_the_engines((name, value): &(OsString, OsString)) -> bool {
+    name.as_bytes().starts_with(b"KUBERNETES_")
+        || (name.as_bytes().to_ascii_lowercase().ends_with(b"_proxy") && value.is_empty())
+        || [("container", "podman"), ("TERM", "xterm")].iter().any(|known| name == known.0 && value == known.1)
 }
 
 /// Unlike `execvp`, this doesn't turn "not found" into "denied" when `PATH` has a closed directory.

@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use crate::sys;
-use crate::wire::message::{WORKSPACE, WRITABLE};
+use crate::wire::message::WORKSPACE;
+use crate::{surroundings, sys};
 
 const INTERVAL: Duration = Duration::from_millis(100);
 /// Other users of the file system may free space as fast as the command takes it.
@@ -60,7 +60,8 @@ struct Tally {
 
 impl Tally {
     fn measure(mut self, limit: u64) -> u64 {
-        let mut pending: Vec<PathBuf> = WRITABLE.iter().map(PathBuf::from).collect();
+        let tops = surroundings::writable_dirs();
+        let mut pending = tops.clone();
         let mut opened_up = Vec::new();
         while self.bytes <= limit
             && let Some(dir) = pending.pop()
@@ -76,7 +77,7 @@ impl Tally {
         for (dir, mode) in opened_up.into_iter().rev() {
             let _ = fs::set_permissions(dir, mode);
         }
-        self.add_deleted_but_open();
+        self.add_deleted_but_open(&tops);
         self.bytes
     }
 
@@ -89,12 +90,11 @@ impl Tally {
         }
     }
 
-    fn add_deleted_but_open(&mut self) {
+    fn add_deleted_but_open(&mut self, tops: &[PathBuf]) {
         let list = |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten();
         for descriptor in list("/proc".into()).flat_map(|process| list(process.path().join("fd"))) {
             let on_disk = fs::read_link(descriptor.path()).is_ok_and(|target| {
-                target.as_os_str().as_bytes().ends_with(b" (deleted)")
-                    && WRITABLE.iter().any(|dir| target.starts_with(dir))
+                target.as_os_str().as_bytes().ends_with(b" (deleted)") && tops.iter().any(|dir| target.starts_with(dir))
             });
             if on_disk
                 && let Ok(metadata) = fs::metadata(descriptor.path())

@@ -23,34 +23,37 @@ const MAX_REQUEST: u64 = 16 << 20;
 /// Starts the server on a thread, since file operations block, and returns the socket to it.
 pub fn serve() -> io::Result<UnixStream> {
     let (ours, theirs) = UnixStream::pair()?;
-    thread::Builder::new().spawn(move || {
-        let mut server = Server {
-            input: BufReader::with_capacity(BUFFER, &theirs),
-            output: BufWriter::with_capacity(BUFFER, &theirs),
-            stamps: Vec::new(),
-            last_change: (0, 0),
-            last_parent: PathBuf::new(),
-            is_in_workspace: std::env::set_current_dir(WORKSPACE).is_ok(),
-        };
-        let Err(error) = server.run();
-        let _ = FileReply::Failed { reason: error.to_string() }.write_to(&mut server.output);
-        let _ = server.output.flush();
-        // The host reads the reply only when it has finished sending.
-        let _ = io::copy(&mut server.input, &mut io::sink());
-    })?;
+    thread::Builder::new().spawn(move || serve_on(&theirs, &theirs))?;
     Ok(ours)
 }
 
-struct Server<'a> {
-    input: BufReader<&'a UnixStream>,
-    output: BufWriter<&'a UnixStream>,
+/// Returns when the input ends.
+pub fn serve_on(input: impl Read, output: impl Write) -> io::Result<()> {
+    let mut server = Server {
+        input: BufReader::with_capacity(BUFFER, input),
+        output: BufWriter::with_capacity(BUFFER, output),
+        stamps: Vec::new(),
+        last_change: (0, 0),
+        last_parent: PathBuf::new(),
+        is_in_workspace: std::env::set_current_dir(WORKSPACE).is_ok(),
+    };
+    let Err(error) = server.run();
+    let _ = FileReply::Failed { reason: error.to_string() }.write_to(&mut server.output);
+    let _ = server.output.flush();
+    // The host reads the reply only when it has finished sending.
+    io::copy(&mut server.input, &mut io::sink()).map(drop)
+}
+
+struct Server<R, W: Write> {
+    input: BufReader<R>,
+    output: BufWriter<W>,
     stamps: Vec<u64>,
     last_change: (i64, i64),
     last_parent: PathBuf,
     is_in_workspace: bool,
 }
 
-impl Server<'_> {
+impl<R: Read, W: Write> Server<R, W> {
     fn run(&mut self) -> io::Result<std::convert::Infallible> {
         loop {
             match FileRequest::read_from(&mut self.input, MAX_REQUEST)? {

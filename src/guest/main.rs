@@ -9,6 +9,7 @@ mod command;
 mod disk;
 mod dns;
 mod files;
+mod pod;
 mod probe;
 mod supervisor;
 mod surroundings;
@@ -18,19 +19,31 @@ mod warm;
 #[path = "../wire"]
 mod wire {
     pub mod codec;
+    pub mod etc;
     pub mod files;
     pub mod frame;
     pub mod message;
+    pub mod pod;
     pub mod window;
 }
 
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    let result = match std::env::args().nth(1).as_deref() {
-        Some("probe") => probe::report(),
-        Some("nothing") => Ok(()),
-        mode => supervisor::run(mode == Some("spare")),
+    let words: Vec<_> = std::env::args().skip(1).collect();
+    let result = match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["probe"] => probe::report(),
+        ["nothing"] => Ok(()),
+        ["prepare", network] => pod::prepare::run(network == "seal"),
+        ["pod"] => pod::supervise(),
+        ["hold"] => pod::hold(),
+        ["relay"] => pod::relay(),
+        ["fill"] => pod::standard_streams().and_then(|[input, output]| files::serve_on(input, output)),
+        ["canary"] => pod::canary::listen(),
+        ["reach", address, wanted] => pod::canary::reach(address, wanted),
+        ref role => {
+            pod::standard_streams().and_then(|[input, output]| supervisor::run(input, output, role == ["spare"]))
+        }
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -9,15 +9,8 @@ use crate::wire::message::WRITABLE;
 const READ_ONLY_FILE_SYSTEM: i32 = 30;
 
 pub fn report() -> io::Result<()> {
-    let status = fs::read_to_string("/proc/self/status")?;
-    let field = |name: &str| {
-        let line = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
-        line.and_then(|line| line.split_whitespace().next()).unwrap_or("unknown")
-    };
-    println!("uid={}", field("Uid"));
-    println!("capabilities={}", field("CapBnd"));
-    println!("no_new_privileges={}", field("NoNewPrivs"));
-    println!("seccomp={}", field("Seccomp"));
+    println!("uid={}", surroundings::status("Uid").unwrap_or_default());
+    println!("faults={}", surroundings::lacking().join(", "));
 
     let write_in = |dir: &str| fs::write(format!("{dir}/.probe"), "probe");
     let refusal = write_in("").err().and_then(|error| error.raw_os_error());

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, SocketAddrV4, TcpListener};
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use crate::channel::{Channel, Direction, Outbox, is_transient};
@@ -19,6 +18,7 @@ use crate::{files, surroundings};
 
 /// A host this silent is gone, even if the engine has not closed the pipe.
 const HOST_SILENCE: Duration = Duration::from_secs(20);
+const HEARTBEAT: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(100);
 const WINDOW_POOL: u32 = 2 << 20;
 /// Room for the longest command line that Linux can start.
@@ -32,20 +32,21 @@ struct Supervisor {
     next_connection: StreamId,
     command: Option<Running>,
     disk: Option<DiskWatch>,
+    /// The most that the command may have, and when they were last counted.
+    process_limit: Option<(u32, Instant)>,
     lingers_for: Duration,
 }
 
 /// Returns when the wire closes. The kernel then kills every other process in the container.
-pub fn run(is_spare: bool) -> io::Result<()> {
+pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<()> {
     // Outside a container of its own, ending "every other process" would end the user's.
     if std::process::id() != 1 {
         return Err(io::Error::other("the guest must be the container's first process"));
     }
     sys::become_non_dumpable()?;
+    sys::forbid_core_dumps();
     sys::raise_descriptor_limit(8 * MAX_CONNECTIONS as u64);
     let mut child_exits = sys::child_exits()?;
-    let mut input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     for pipe in [&input, &output] {
         sys::set_nonblocking(pipe)?;
         sys::enlarge_pipe(pipe);
@@ -59,11 +60,12 @@ pub fn run(is_spare: bool) -> io::Result<()> {
         next_connection: frame::FIRST_CONNECTION,
         command: None,
         disk: None,
+        process_limit: None,
         lingers_for: Duration::ZERO,
     };
     let mut decoder = Decoder::new(MAX_HOST_MESSAGE);
     let mut scratch = vec![0; MAX_DATA];
-    let mut last_heard = Instant::now();
+    let (mut last_heard, mut last_beat) = (Instant::now(), Instant::now());
     let mut round = 0;
     if is_spare {
         let is_wanted_within = |time| {
@@ -111,6 +113,11 @@ pub fn run(is_spare: bool) -> io::Result<()> {
         }
         if let Some(bytes) = guest.disk.as_ref().and_then(DiskWatch::news) {
             guest.say(&GuestMessage::DiskUsed { bytes });
+        }
+        guest.count_processes();
+        if last_beat.elapsed() > HEARTBEAT {
+            guest.say(&GuestMessage::Heartbeat);
+            last_beat = Instant::now();
         }
         guest.command.iter_mut().for_each(Running::resume_if_due);
         guest.channels.retain(|_, channel| !channel.finish(&mut guest.outbox));
@@ -188,12 +195,25 @@ impl Supervisor {
                 let tree = has_tree.then(files::survey_tree).and_then(Result::ok);
                 self.say(&GuestMessage::Ready {
                     interfaces: surroundings::interfaces_up()?,
-                    has_seccomp: surroundings::has_seccomp(),
+                    faults: surroundings::lacking(),
                     tree,
                 });
                 self.adopt(Channel::new(frame::FILES, files::serve()?, Direction::Both)?);
             }
-            (HostMessage::Start { argv, env, path_prefix, listen, terminal, stderr_on_terminal, disk_limit }, None) => {
+            (
+                HostMessage::Start {
+                    argv,
+                    env,
+                    path_prefix,
+                    listen,
+                    terminal,
+                    stderr_on_terminal,
+                    disk_limit,
+                    process_limit,
+                },
+                None,
+            ) => {
+                self.process_limit = process_limit.map(|most| (most, Instant::now()));
                 listen.into_iter().try_for_each(|address| self.listen(address))?;
                 self.disk = Some(DiskWatch::start(disk_limit)?);
                 let (stdio, channels) = Stdio::open(terminal, stderr_on_terminal)?;
@@ -242,6 +262,20 @@ impl Supervisor {
         sys::deepen_backlog(&listener);
         self.listeners.push(listener);
         Ok(())
+    }
+
+    fn count_processes(&mut self) {
+        let Some(((most, counted), command)) = self.process_limit.as_mut().zip(self.command.as_ref()) else { return };
+        if counted.elapsed() < TICK {
+            return;
+        }
+        *counted = Instant::now();
+        if surroundings::processes() > *most {
+            // A fork bomb doubles while the host is asked.
+            command.kill_all();
+            self.process_limit = None;
+            self.say(&GuestMessage::TooManyProcesses);
+        }
     }
 
     fn reap(&mut self) {

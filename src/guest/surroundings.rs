@@ -1,6 +1,9 @@
 //! What the kernel says about this container.
 
+use std::path::PathBuf;
 use std::{fs, io};
+
+use crate::wire::message::WRITABLE;
 
 const INTERFACE_UP: u32 = 0x1;
 
@@ -29,7 +32,49 @@ pub fn oom_kills() -> u64 {
     events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
 }
 
-pub fn has_seccomp() -> bool {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    status.lines().any(|line| line.strip_prefix("Seccomp:").is_some_and(|mode| mode.trim() == "2"))
+/// A field of this process's status.
+pub fn status(name: &str) -> Option<String> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    line.split_whitespace().next().map(String::from)
+}
+
+/// gVisor is a kernel of its own, which always gives this date, and filters its own calls to the host's.
+pub fn is_gvisor() -> bool {
+    fs::read_to_string("/proc/version").is_ok_and(|version| version.contains("Sun Jan 10 15:06:54 PST 2016"))
+}
+
+/// The protections that this process lacks, whatever the engine says.
+pub fn lacking() -> Vec<String> {
+    let checks = [
+        ("has no seccomp filter", status("Seccomp").is_some_and(|mode| mode == "2") || is_gvisor()),
+        ("has capabilities", status("CapBnd").is_some_and(|set| set.bytes().all(|digit| digit == b'0'))),
+        ("may gain privileges", crate::sys::has_no_new_privileges()),
+    ];
+    checks.into_iter().filter(|(_, holds)| !holds).map(|(fault, _)| fault.into()).collect()
+}
+
+/// With their threads.
+pub fn processes() -> u32 {
+    let counted = control_group(["pids.current", "pids/pids.current"]).and_then(|count| count.trim().parse().ok());
+    counted.filter(|count| *count > 0).unwrap_or_else(|| {
+        let all = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let numbered = all.filter(|entry| entry.file_name().as_encoded_bytes().iter().all(u8::is_ascii_digit));
+        numbered.map(|process| fs::read_dir(process.path().join("task")).map_or(0, Iterator::count) as u32).sum()
+    })
+}
+
+/// A cluster's runtime may also mount a writable directory for each `VOLUME` of the image.
+pub fn writable_dirs() -> Vec<PathBuf> {
+    let table = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
+    let mounts = table.lines().filter_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
+        [_, path, _, options, ..] if options.starts_with("rw") => Some(PathBuf::from(path.replace("\\040", " "))),
+        _ => None,
+    });
+    let is_other = |path: &PathBuf| {
+        path.parent().is_some()
+            && path.is_dir()
+            && !["/proc", "/sys", "/dev", "/run"].iter().chain(&WRITABLE).any(|known| path.starts_with(known))
+    };
+    mounts.filter(is_other).chain(WRITABLE.map(PathBuf::from)).collect()
 }

@@ -20,6 +20,7 @@ const SIGCHLD: c_int = 17;
 const SIG_SETMASK: c_int = 2;
 const WNOHANG: c_int = 1;
 const PR_SET_DUMPABLE: c_int = 4;
+const PR_GET_NO_NEW_PRIVS: c_int = 39;
 const F_SETFL: c_int = 4;
 const F_SETPIPE_SZ: c_int = 1031;
 const O_WRONLY: c_int = 0o1;
@@ -34,6 +35,9 @@ const CLOCK_REALTIME_COARSE: c_int = 5;
 const SOL_SOCKET: c_int = 1;
 const SO_LINGER: c_int = 13;
 const SHUT_WR: c_int = 1;
+const SIOCGIFFLAGS: c_ulong = 0x8913;
+const SIOCSIFFLAGS: c_ulong = 0x8914;
+const RLIMIT_CORE: c_int = 4;
 const RLIMIT_NOFILE: c_int = 7;
 
 type SignalSet = [u64; 16];
@@ -97,6 +101,11 @@ pub fn become_non_dumpable() -> io::Result<()> {
     checked(unsafe { prctl(PR_SET_DUMPABLE, 0 as c_ulong) }).map(drop)
 }
 
+pub fn has_no_new_privileges() -> bool {
+    // SAFETY: this option takes integers only.
+    unsafe { prctl(PR_GET_NO_NEW_PRIVS, 0 as c_ulong, 0 as c_ulong, 0 as c_ulong, 0 as c_ulong) == 1 }
+}
+
 pub fn set_nonblocking(file: &impl AsRawFd) -> io::Result<()> {
     // SAFETY: this command takes an integer only.
     checked(unsafe { fcntl(file.as_raw_fd(), F_SETFL, O_NONBLOCK) }).map(drop)
@@ -116,6 +125,26 @@ pub fn raise_descriptor_limit(at_least: u64) {
         if getrlimit(RLIMIT_NOFILE, &mut limit) == 0 && limit[0] < at_least {
             setrlimit(RLIMIT_NOFILE, &[at_least.min(limit[1]), limit[1]]);
         }
+    }
+}
+
+/// A core dump would land in the workspace, or with the host's crash handler. A pod's spec can't forbid one.
+pub fn forbid_core_dumps() {
+    // SAFETY: the array has the layout of `struct rlimit`.
+    unsafe { setrlimit(RLIMIT_CORE, &[0, 0]) };
+}
+
+/// Clears an interface's "up" flag, which also drops its routes.
+pub fn take_down(interface: &str) -> io::Result<()> {
+    let (socket, mut request) = (std::net::UdpSocket::bind("127.0.0.1:0")?, [0u64; 5]);
+    let mut name = [0; 16];
+    name.iter_mut().zip(interface.bytes().take(15)).for_each(|(slot, byte)| *slot = byte);
+    request.iter_mut().zip(name.as_chunks().0).for_each(|(word, bytes)| *word = u64::from_ne_bytes(*bytes));
+    // SAFETY: `request` has the size of `struct ifreq`: a name of 16 bytes, and then the flags.
+    unsafe {
+        checked(ioctl(socket.as_raw_fd(), SIOCGIFFLAGS, &raw mut request))?;
+        request[2] &= !1;
+        checked(ioctl(socket.as_raw_fd(), SIOCSIFFLAGS, &raw const request)).map(drop)
     }
 }
 

@@ -4,7 +4,7 @@
 //! beyond it refuses the turn, which would be pointless without that grant.
 
 use super::network::Pattern;
-use super::{Layer, Limits, Policy};
+use super::{EngineLimit, Layer, Limits, Policy};
 use crate::error::{Code, Error, Result};
 
 impl Policy {
@@ -18,6 +18,7 @@ impl Policy {
                 .fix("leave that out, or change policy.toml in the state directory"));
         }
         self.read_only |= most.read_only;
+        self.boundary.runtime = most.boundary.runtime.or(self.boundary.runtime.take());
         self.copying.exclude.extend(most.copying.exclude);
         self.hand_offs.iter_mut().zip(&ceiling.hand_offs).for_each(|(own, most)| own.ask |= most.ask);
         self.model.hold_under(&most.model);
@@ -49,6 +50,16 @@ impl Policy {
         if ceiling.image.is_some() && self.image != most.image {
             beyond.push("any image but the one that it names".into());
         }
+        if let Some((own, only)) = self.boundary.runtime.as_ref().zip(most.boundary.runtime.as_ref()) {
+            beyond.extend((own != only).then(|| format!("any runtime but `{only}`")));
+        }
+        let is_bound = |limit: &&EngineLimit| match limit {
+            _ if ceiling.limits.waive.is_some() => !most.boundary.waive.contains(limit),
+            EngineLimit::Memory | EngineLimit::Swap => ceiling.limits.memory.is_some(),
+            EngineLimit::Cpus => ceiling.limits.cpus.is_some(),
+            EngineLimit::Pids => ceiling.limits.pids.is_some(),
+        };
+        beyond.extend(self.boundary.waive.iter().filter(is_bound).map(|limit| format!("waiving the {limit} limit")));
         if ceiling.model.providers.is_some() {
             beyond.extend(self.providers.difference(&most.providers).map(|name| format!("the provider `{name}`")));
         }

@@ -44,6 +44,10 @@ impl Pin {
         Some(PullTarget { repository, version: self.digest.clone() })
     }
 
+    pub fn digest(&self) -> &str {
+        &self.digest
+    }
+
     pub fn short_digest(&self) -> &str {
         &self.digest["sha256:".len()..][..12]
     }

@@ -10,7 +10,7 @@ use super::copying::{Copying, FileIn, FileOut, PathPattern, Setup, Share};
 use super::limits::Limits;
 use super::network::{Denied, Grant, Host, Network, Pattern, PinnedAddress, Rule};
 use super::value::{Cpus, Disk, Memory, Pids, ProviderName, Text, Timeout, Variable, VariableName};
-use super::{Agent, Breakers, HandOffs, ImageChoice, Level, ModelLayer, Policy, Secret};
+use super::{Agent, Boundary, Breakers, EngineLimit, HandOffs, ImageChoice, Level, ModelLayer, Name, Policy, Secret};
 
 /// An agentnode policy. A key that is absent is inherited.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -28,6 +28,8 @@ pub struct Layer {
     pub agent: Option<Text<Agent>>,
     /// A pin's name, `repo@sha256:…` or `sha256:…`.
     pub image: Option<Text<ImageChoice>>,
+    /// An OCI runtime of the engine, such as `runsc`; on Kubernetes, a RuntimeClass.
+    pub runtime: Option<Text<Name>>,
     /// Variables to pass: `NAME` or `NAME=VALUE`.
     pub env: Option<Vec<Text<Variable>>>,
     pub workspace: WorkspaceLayer,
@@ -77,6 +79,8 @@ pub struct LimitsLayer {
     pub pids: Option<Text<Pids>>,
     /// Such as `10g`.
     pub disk: Option<Text<Disk>>,
+    /// Run without these where the engine can't enforce them: `memory`, `swap`, `cpus`, `pids`.
+    pub waive: Option<Vec<Text<EngineLimit>>>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -109,6 +113,7 @@ impl Layer {
             extends: None,
             agent: above.agent.or(self.agent),
             image: above.image.or(self.image),
+            runtime: above.runtime.or(self.runtime),
             env: add(self.env, above.env),
             workspace: WorkspaceLayer {
                 enabled: above
@@ -131,6 +136,7 @@ impl Layer {
                 cpus: limits.cpus.or(self.limits.cpus),
                 pids: limits.pids.or(self.limits.pids),
                 disk: limits.disk.or(self.limits.disk),
+                waive: add(self.limits.waive, limits.waive),
             },
             model: self.model.stack(above.model),
             breakers: self.breakers.stack(above.breakers),
@@ -175,6 +181,13 @@ impl Layer {
         self.image.clone().or_else(of_agent).map(|image| image.0)
     }
 
+    pub fn boundary(&self) -> Boundary {
+        Boundary {
+            runtime: self.runtime.clone().map(|name| name.0),
+            waive: self.limits.waive.iter().flatten().map(|limit| limit.0).collect(),
+        }
+    }
+
     /// The policy of a finished stack. `usual` has the limits that nothing replaced.
     pub fn settle(&self, usual: Limits, preset_hosts: &dyn Fn(&str) -> Vec<Pattern>) -> Policy {
         let copies = self.workspace.enabled.unwrap_or(self.agent.is_some());
@@ -206,6 +219,7 @@ impl Layer {
                 pids: limits.pids.as_ref().map_or(usual.pids, |it| it.0.0),
                 disk_bytes: limits.disk.as_ref().map_or(usual.disk_bytes, |it| it.0.0),
             },
+            boundary: self.boundary(),
             model: self.model.clone(),
             breakers: self.breakers,
             network: self.network.settle(preset_hosts),

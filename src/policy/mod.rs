@@ -1,6 +1,7 @@
 //! What a turn is granted: parsing, merging and deciding, and the built-in data. No I/O.
 
 mod agent;
+mod boundary;
 mod ceiling;
 mod connectors;
 mod copying;
@@ -29,6 +30,7 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 pub use agent::{Agent, SettingsFile};
+pub use boundary::{Boundary, EngineChoice, EngineLimit};
 pub use connectors::{HandOffs, Level, Ruling, Situation};
 pub use copying::{Copying, FileIn, FileOut, Part, Setup, Share};
 pub use file::{built_in, built_in_names, parse, schema};
@@ -40,7 +42,7 @@ pub use name::Name;
 pub use preset::Preset;
 pub use price::{Money, Price, Prices, Usage, money, usd};
 pub use provider::{Dialect, PLACEHOLDER_KEY, Provider, ProviderSettings, Providers};
-pub use render::{learn, to_lasting_toml, to_toml, write_toml};
+pub use render::{learn, to_lasting_toml, to_toml, trigger_toml, write_toml};
 pub use secret::{Secret, Source};
 pub use trigger::{SUMMARY_EXAMPLE, Trigger};
 pub use value::{FromText, Text, Variable};
@@ -61,6 +63,8 @@ pub struct Policy {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub setup: Option<Setup>,
     pub limits: Limits,
+    #[serde(flatten)]
+    pub boundary: Boundary,
     #[serde(serialize_with = "without_nulls")]
     pub model: ModelLayer,
     #[serde(serialize_with = "without_nulls")]

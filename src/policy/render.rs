@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::network::{Grant, Host, Pattern};
 use super::{Layer, Limits, Policy};
@@ -33,9 +33,16 @@ pub fn to_lasting_toml(policy: &Policy, asked: &Layer) -> String {
     write_toml(layer)
 }
 
+/// A trigger's file. `head` has its prompt, and when it runs.
+pub fn trigger_toml(head: Value, policy: &Policy, asked: &Layer) -> String {
+    let policy: toml::Table = to_lasting_toml(policy, asked).parse().unwrap_or_default();
+    let policy = toml::to_string_pretty(&toml::Table::from_iter([("policy".into(), policy.into())]));
+    format!("version = 1\n{}\n{}", write_toml(head), policy.unwrap_or_default())
+}
+
 fn whole_layer(policy: &Policy) -> Value {
     let mut layer = as_layer(&json!(policy));
-    layer["limits"] = policy.limits.as_written().into_iter().collect();
+    policy.limits.as_written().into_iter().for_each(|(name, value)| layer["limits"][name] = value.into());
     if let Some(setup) = &policy.setup {
         layer["setup"] = json!({"run": setup.run, "files": setup.files, "allow": setup.allow, "path": setup.path});
     }
@@ -51,6 +58,7 @@ fn as_layer(grants: &Value) -> Value {
         "version": 1,
         "agent": grants["agent"],
         "image": grants["image"],
+        "runtime": grants["runtime"],
         "env": grants["env"],
         "workspace": {
             "dir": dir,
@@ -62,7 +70,7 @@ fn as_layer(grants: &Value) -> Value {
             "outputs": grants["outputs"],
         },
         "share": grants["share"].as_array().into_iter().flatten().filter_map(|part| Some((part.as_str()?, "host"))).collect::<Value>(),
-        "limits": {},
+        "limits": {"waive": grants["waive"]},
         "model": model,
         "breakers": grants["breakers"],
         "network": {"allow": network["allow"], "ask": network["ask"], "deny": network["deny"], "resolve": network["resolve"], "rule": network["rules"]},
@@ -133,7 +141,7 @@ pub fn learn(receipt: &Value) -> String {
         .as_written()
         .into_iter()
         .filter(|limit| !Limits::default().as_written().contains(limit) && limit.1 != "none");
-    layer["limits"] = Value::Object(unusual.map(|(name, value)| (name.into(), value.into())).collect::<Map<_, _>>());
+    unusual.for_each(|(name, value)| layer["limits"][name] = value.into());
 
     let warnings: String = blocked
         .iter()

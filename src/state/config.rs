@@ -10,7 +10,7 @@ use super::{State, files, switched_on, variable};
 use crate::error::{Code, Error, Result};
 use crate::json::Json;
 use crate::policy::gate::Settings;
-use crate::policy::{Prices, ProviderSettings, Providers};
+use crate::policy::{EngineChoice, Prices, ProviderSettings, Providers};
 use crate::text;
 
 const VERDICTS: &[&str] = &["allow", "prompt", "deny"];
@@ -47,6 +47,19 @@ pub struct Llm {
     pub providers: Providers,
     pub prices: Prices,
     pub default_provider: String,
+}
+
+/// Where and how pods are made.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Kubernetes {
+    pub context: Option<String>,
+    pub namespace: Option<String>,
+    pub storage_class: Option<String>,
+    pub node_selector: BTreeMap<String, String>,
+    pub tolerations: Vec<serde_json::Map<String, Value>>,
+    /// For a node, or for room in the quota.
+    pub wait_seconds: Option<std::num::NonZeroU16>,
 }
 
 fn path(state: &State) -> PathBuf {
@@ -102,6 +115,19 @@ pub fn llm(state: &State) -> Result<Llm> {
     parse_llm(&load(state)?).map_err(|cause| invalid(state, cause))
 }
 
+pub fn engine(state: &State) -> Result<Option<String>> {
+    Option::deserialize(&load(state)?["engine"]).map_err(|cause| invalid(state, format!("engine: {cause}")))
+}
+
+pub fn kubernetes(state: &State) -> Result<Kubernetes> {
+    parse_kubernetes(&load(state)?).map_err(|cause| invalid(state, cause))
+}
+
+fn parse_kubernetes(config: &Value) -> Result<Kubernetes, String> {
+    let settings = serde_path_to_error::deserialize::<_, Option<_>>(&config["kubernetes"]);
+    settings.map(Option::unwrap_or_default).map_err(|cause| format!("kubernetes.{cause}"))
+}
+
 fn parse_llm(config: &Value) -> Result<Llm, String> {
     let providers = Option::<BTreeMap<String, ProviderSettings>>::deserialize(&config["llm"]["providers"]);
     let providers = providers.map_err(|_| "llm.providers has a value of the wrong type")?.unwrap_or_default();
@@ -149,6 +175,10 @@ pub fn set(state: &State, key: &str, typed: &str) -> Result<()> {
         (_, ["llm", "providers", _, "requires_key"]) => one_of(BOOLEAN)?,
         (_, ["llm", "providers", _, field]) if PROVIDER_FIELDS.contains(field) => typed.into(),
         (_, ["registry", "url" | "public_key"]) => typed.into(),
+        (_, ["engine"]) => EngineChoice::parse(typed).map(|_| typed.into())?,
+        (_, ["kubernetes", "context" | "namespace" | "storage_class"]) => typed.into(),
+        (_, ["kubernetes", "node_selector" | "tolerations" | "wait_seconds"]) => serde_json::from_str(typed)
+            .map_err(|cause| refuse(format!("`{typed}` is not JSON: {cause}"), "write it as in a pod's spec".into()))?,
         (_, ["llm", "prices", ..]) => {
             serde_json::from_str(typed).map_err(|_| refuse(format!("`{typed}` is not a price"), price_fix()))?
         }
@@ -159,6 +189,13 @@ pub fn set(state: &State, key: &str, typed: &str) -> Result<()> {
                 "llm.prices.MODEL",
                 "registry.url",
                 "registry.public_key",
+                "engine",
+                "kubernetes.context",
+                "kubernetes.namespace",
+                "kubernetes.storage_class",
+                "kubernetes.node_selector",
+                "kubernetes.tolerations",
+                "kubernetes.wait_seconds",
             ]);
             return Err(refuse(format!("`{key}` is not a key that can be set"), text::suggest(key, known)));
         }
@@ -178,7 +215,7 @@ pub fn put(state: &State, parts: &[&str], value: Value) -> Result<()> {
     if let Some(table) = slot(&mut config, above).and_then(Value::as_object_mut).filter(|_| is_removal) {
         table.shift_remove(*last);
     }
-    parse_llm(&config).map_err(|cause| Error::new(Code::ConfigInvalid, cause))?;
+    parse_llm(&config).and(parse_kubernetes(&config)).map_err(|cause| Error::new(Code::ConfigInvalid, cause))?;
     config["updated_at"] = super::now().into();
     if config["created_at"].is_null() {
         config["created_at"] = config["updated_at"].clone();

@@ -24,12 +24,18 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 
 use crate::error::{Code, Context, Error, Result};
-use crate::policy::Name;
+use crate::policy::{Boundary, EngineLimit, FromText, Name};
+
+pub const ENGINE_VARIABLE: &str = "AGENTNODE_ENGINE";
 
 #[derive(Clone, Debug)]
 pub struct State {
     root: PathBuf,
     owner: String,
+    /// As `--engine` names it. `None` leaves the choice to the settings.
+    pub engine: Option<String>,
+    /// What the turns that are started with this value inherit.
+    pub boundary: Boundary,
 }
 
 /// A variable of the host. Empty means unset.
@@ -78,14 +84,24 @@ impl State {
     }
 
     pub fn open(dir: &Path) -> Result<Self> {
+        let waived = variable("AGENTNODE_WAIVE").unwrap_or_default();
+        let waive = waived.split(',').filter(|name| !name.trim().is_empty()).map(EngineLimit::from_text);
+        let boundary = Boundary { runtime: None, waive: waive.collect::<Result<_>>()? };
         let open = || {
             files::create_private_dir(dir)?;
             let root = dir.canonicalize()?;
-            Ok::<_, std::io::Error>(Self { owner: owner_of(&root)?, root })
+            Ok::<_, std::io::Error>(Self { owner: owner_of(&root)?, root, engine: variable(ENGINE_VARIABLE), boundary })
         };
         open()
             .context(Code::StateFailed, || format!("cannot use the state directory `{}`", dir.display()))
             .map_err(|error| error.fix("set AGENTNODE_CONFIG to a directory that you can write to"))
+    }
+
+    /// For the turns that work for one with this boundary.
+    pub fn within(&self, boundary: &Boundary) -> Self {
+        let mut boundary = boundary.clone();
+        boundary.inherit(&self.boundary);
+        Self { boundary, ..self.clone() }
     }
 
     pub fn root(&self) -> &Path {

@@ -58,6 +58,14 @@ impl Tree {
         })
     }
 
+    /// As `open_verified`, off the thread that serves turns.
+    pub async fn verified(&self, state: &State) -> Result<File> {
+        let (state, tree) = (state.clone(), self.clone());
+        tokio::task::spawn_blocking(move || tree.open_verified(&state))
+            .await
+            .context(Code::StateFailed, || "an internal task failed")?
+    }
+
     pub fn store(&self, state: &State, bundle: tempfile::NamedTempFile) -> Result<()> {
         state.dir(self.dir(state))?;
         let stored = bundle.as_file().sync_data().and_then(|()| Ok(bundle.persist(self.bundle(state))?));

@@ -1,7 +1,7 @@
 //! Triggers, each in a directory: its file, what was armed, the turns that it has yet to follow, and its answers.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -69,6 +69,17 @@ impl Stored {
             .context(Code::Usage, || format!("cannot add the trigger `{name}`"))
             .map_err(|error| error.fix(format!("if it exists, edit {}", stored.path().display())))?;
         stored.disarm().and_then(|()| stored.record("added")).map(|()| stored)
+    }
+
+    /// Replaces the trigger, and the settings, with those that a CronJob carries.
+    pub fn take_from(state: &State, name: &str, dir: &Path) -> Result<Self> {
+        let stored = Self { state: state.clone(), name: Name::parse(name.trim())? };
+        for (file, place) in [(FILE, state.dir(stored.dir())?), ("config.json", state.root().into())] {
+            let step = || format!("cannot take {file} from `{}`", dir.display());
+            let content = fs::read(dir.join(file)).context(Code::ConfigInvalid, step)?;
+            files::write_atomically(&place.join(file), &content).context(Code::StateFailed, step)?;
+        }
+        Ok(stored)
     }
 
     pub fn dir(&self) -> PathBuf {

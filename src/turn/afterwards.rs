@@ -15,7 +15,7 @@ use crate::engine::Engine;
 use crate::error::{Code, Context, Result};
 use crate::policy::Name;
 use crate::state::lease::Lease;
-use crate::state::{State, switched_on, variable};
+use crate::state::{ENGINE_VARIABLE, State, switched_on, variable};
 
 /// The hidden command that takes a `Job`.
 pub const COMMAND: &str = "after-turn";
@@ -62,6 +62,7 @@ impl Job {
     pub(super) fn hand_over(&self, state: &State, lease: &Lease) -> std::io::Result<()> {
         let mut helper = Command::new(std::env::current_exe()?);
         helper.args([COMMAND, &serde_json::to_string(self)?]).env("AGENTNODE_CONFIG", state.root()).process_group(0);
+        helper.envs(state.engine.as_ref().map(|engine| (ENGINE_VARIABLE, engine)));
         let mut helper = helper.stdin(lease.shared()?).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
         // A runner that serves many calls must not collect dead children.
         std::thread::spawn(move || helper.wait());
@@ -71,7 +72,7 @@ impl Job {
     pub async fn carry_out(self, state: &State) -> Result<()> {
         tokio::time::sleep(RUNNER_EXITS_WITHIN + Duration::from_millis(self.delay_ms.into())).await;
         let file = std::io::stdin().as_fd().try_clone_to_owned().context(Code::StateFailed, || "there is no lease")?;
-        let (lease, engine) = (Lease::inherited(state, self.lease, file.into()), Engine::connect(state)?);
+        let (lease, engine) = (Lease::inherited(state, self.lease, file.into()), Engine::connect(state).await?);
         let removed = async { engine.remove_container(&self.container).await.map(|()| sweep::release(state, lease)) };
         let (removed, kept) = tokio::join!(removed, spares::keep_ready(state, &engine, &self.shape, self.spares));
         sweep::stray_containers(state, &engine).await;

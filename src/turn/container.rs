@@ -6,9 +6,9 @@ use sha2::{Digest, Sha256};
 
 use super::supervise::Guest;
 use super::{images, spares};
-use crate::engine::{Container, Engine, Image, Info, Launch, has_guest_for};
+use crate::engine::{Confinement, Container, Docker, Engine, Image, Info, Launch, has_guest_for};
 use crate::error::{Code, Context, Error, Result};
-use crate::policy::{ImageChoice, Limits, Name, Pin};
+use crate::policy::{Boundary, ImageChoice, Limits, Name, Pin};
 use crate::state::State;
 use crate::state::lease::Lease;
 use crate::state::trees::{Copy, Tree};
@@ -19,6 +19,8 @@ use crate::wire::link::Link;
 pub struct Shape {
     pub image: Pin,
     pub limits: Limits,
+    #[serde(default)]
+    pub boundary: Boundary,
     pub tree: Option<Tree>,
     /// The session's id.
     pub session: Option<Name>,
@@ -30,6 +32,8 @@ pub struct Facts {
     pub engine: Option<String>,
     pub image_id: Option<String>,
     pub cpus: Option<f64>,
+    #[serde(default)]
+    pub confinement: Confinement,
 }
 
 pub struct Started {
@@ -41,9 +45,10 @@ pub struct Started {
 }
 
 impl Shape {
-    pub fn key(&self, engine: &Engine) -> String {
-        let described =
-            serde_json::json!([engine.describe_request(&self.image, &self.limits), self.tree, self.session]);
+    pub fn key(&self, engine: &Docker) -> String {
+        // The time and the disk are watched while the turn runs.
+        let limits = Limits { timeout_ms: None, disk_bytes: 0, ..self.limits };
+        let described = serde_json::json!([engine.fingerprint(), Self { limits, ..self.clone() }]);
         hex::encode(&Sha256::digest(described.to_string())[..16])
     }
 }
@@ -64,33 +69,42 @@ impl Ground {
         facts: &mut Facts,
     ) -> Result<Self> {
         let (info, image) = tokio::join!(
-            engine.recent_info(),
+            engine.recent_info(state),
             tokio::time::timeout(images::ANSWER_WITHIN, images::find(state, engine, choice))
         );
-        let info = info?;
-        facts.engine = Some(format!("docker {}", info.version));
-        info.check_all()?;
+        let mut info = info?;
+        if info.check_for(&shape.boundary).is_err() {
+            // It may have been given what it lacked.
+            info = engine.info().await?;
+        }
+        facts.engine = Some(info.name());
+        info.check_for(&shape.boundary)?;
         let (_, image) = image.context(Code::EngineFailed, || "the engine did not describe the image")??;
         has_guest_for(state, &info.architecture)?;
-        let limits = Limits { cpus: shape.limits.cpus.min(info.cpus.into()), ..shape.limits };
+        let limits = Limits { cpus: shape.limits.cpus.min(info.cpus.map_or(f64::MAX, f64::from)), ..shape.limits };
         (facts.image_id, facts.cpus) = (Some(image.id.clone()), Some(limits.cpus));
         Ok(Self { info, image, limits })
     }
 
     pub fn launch<'a>(&'a self, lease: &'a Lease, shape: &'a Shape, copy: Option<&'a Copy>) -> Launch<'a> {
-        let (tree, session) = (shape.tree.as_ref().zip(copy), shape.session.as_ref());
-        Launch { lease, image: &self.image, limits: &self.limits, architecture: &self.info.architecture, tree, session }
+        let (Self { info, image, limits }, Shape { boundary, tree, session, .. }) = (self, shape);
+        Launch { lease, info, image, limits, boundary, tree: tree.as_ref(), copy, session: session.as_ref() }
     }
 
     /// A volume that no longer holds the shape's tree is filled again, once.
-    pub async fn start(&self, engine: &Engine, lease: &Lease, shape: &Shape) -> Result<Started> {
+    pub async fn start(&self, engine: &Engine, lease: &Lease, shape: &Shape, facts: &mut Facts) -> Result<Started> {
         let mut spoiled = None;
         loop {
-            let copy = shape.tree.as_ref().map(|tree| engine.copy_of(tree, spoiled.as_ref(), lease, &self.image));
+            let copy = shape
+                .tree
+                .as_ref()
+                .zip(engine.docker())
+                .map(|(tree, docker)| docker.copy_of(tree, spoiled.as_ref(), lease, &self.image));
             let mut copy = OptionFuture::from(copy).await.transpose()?;
             let container = engine.launch(&self.launch(lease, shape, copy.as_ref())).await?;
             let id = container.id.clone();
-            if let Some(guest) = greet(engine, container, shape, copy.as_mut()).await? {
+            facts.confinement = container.confinement.clone();
+            if let Some(guest) = greet(engine.docker(), container, shape, copy.as_mut()).await? {
                 return Ok(Started { id, guest, as_spare: None, was_refilled: spoiled.is_some() });
             }
             engine.remove_container(&id).await?;
@@ -102,9 +116,16 @@ impl Ground {
 }
 
 /// `None` if the container's tree is not as it was filled.
-async fn greet(engine: &Engine, container: Container, shape: &Shape, copy: Option<&mut Copy>) -> Result<Option<Guest>> {
-    let (guest, saw) = Guest::greet(Link::open(container.incoming, container.outgoing), shape.tree.is_some()).await?;
-    if shape.tree.as_ref().zip(copy).map_or(Ok(true), |(tree, copy)| engine.is_intact(tree, copy, saw))? {
+async fn greet(
+    keeper: Option<&Docker>,
+    container: Container,
+    shape: &Shape,
+    copy: Option<&mut Copy>,
+) -> Result<Option<Guest>> {
+    let link = Link::open(container.pipe.incoming, container.pipe.outgoing);
+    let (guest, saw) = Guest::greet(link, container.confinement, copy.is_some()).await?;
+    let kept = keeper.zip(shape.tree.as_ref()).zip(copy);
+    if kept.map_or(Ok(true), |((keeper, tree), copy)| keeper.is_intact(tree, copy, saw))? {
         return Ok(Some(guest));
     }
     guest.close().await;
@@ -113,9 +134,13 @@ async fn greet(engine: &Engine, container: Container, shape: &Shape, copy: Optio
 
 /// A spare that fails in any way is left for the sweep. Nothing of the turn has been sent to it.
 pub(super) async fn from_spare(state: &State, engine: &Engine, shape: &Shape, facts: &mut Facts) -> Option<Started> {
-    let (lease, mut spare) = spares::claim(state, &shape.key(engine))?;
-    let greeting =
-        async { greet(engine, engine.attach(&spare.container).await.ok()?, shape, spare.copy.as_mut()).await.ok()? };
+    let docker = engine.docker()?;
+    let (lease, mut spare) = spares::claim(state, &shape.key(docker))?;
+    let greeting = async {
+        let (id, confinement) = (spare.container.clone(), spare.facts.confinement.clone());
+        let container = Container { pipe: docker.attach(&id).await.ok()?, id, confinement };
+        greet(Some(docker), container, shape, spare.copy.as_mut()).await.ok()?
+    };
     let guest = tokio::time::timeout(spares::ANSWERS_WITHIN, greeting).await.ok()??;
     *facts = spare.facts;
     Some(Started { id: spare.container, guest, as_spare: Some(lease), was_refilled: false })

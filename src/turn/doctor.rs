@@ -6,9 +6,9 @@ use serde::Serialize;
 
 use super::images;
 use crate::broker::Upstream;
-use crate::engine::{Endpoint, Engine, GUEST_PATH, has_guest_for};
+use crate::engine::{self, Docker, Endpoint, Engine, GUEST_PATH, Seal, has_guest_for};
 use crate::error::{Code, Error, Result};
-use crate::policy::{ImageChoice, Policy, Provider};
+use crate::policy::{EngineChoice, EngineLimit, ImageChoice, Policy, Provider};
 use crate::state::{State, config, credentials};
 
 /// The names and the layout are those of the Python SDK's `sandbox doctor --json`.
@@ -35,20 +35,22 @@ impl Checks {
 
     /// `None` if anything failed. A check that depends on a failed one is left out.
     pub async fn engine_and_image(&mut self, state: &State, image: &ImageChoice) -> Option<()> {
-        let endpoint = Endpoint::resolve().and_then(|endpoint| endpoint.check_present().map(|()| endpoint));
-        let endpoint = self.add("runtime", endpoint, |endpoint| format!("Docker at {}", endpoint.url()))?;
-        self.add("permission", endpoint.check_permission(), |()| "this user may use it".into())?;
-        let answered = async {
-            let engine = Engine::connect(state)?;
-            engine.info().await.map(|info| (engine, info))
+        let engine = match self.add_failure("runtime", engine::choice(state))? {
+            EngineChoice::Kubernetes { .. } => self.cluster(state).await?,
+            choice => self.socket(state, &choice).await?,
         };
-        let (engine, info) = self.add("daemon", answered.await, |_| "it answers".into())?;
+        let info = self.add("daemon", engine.info().await, |_| "it answers".into())?;
         let passed = [
             self.add("engine", info.check_linux(), |()| {
-                format!("Linux containers on {}, {} CPUs", info.architecture, info.cpus)
+                let cpus = info.cpus.map(|cpus| format!(", {cpus} CPUs")).unwrap_or_default();
+                format!("Linux containers on {}{cpus}", info.architecture)
             }),
-            self.add("version", info.check_version(), |()| info.version.clone()),
-            self.add("limits", info.check_limits(), |()| "memory, swap and processes can be limited".into()),
+            self.add("version", info.check_version(), |()| info.name()),
+            self.add("limits", info.check_limits(&state.boundary), |waived| match waived.is_empty() {
+                true => "memory, swap, CPUs and processes can be limited".into(),
+                false => format!("waived: {}", EngineLimit::listed(waived)),
+            })
+            .map(drop),
             self.add("seccomp", info.check_seccomp(), |()| "the engine's filter applies".into()),
             self.add("image", images::find(state, &engine, image).await, |(pin, _)| pin.to_string()).map(drop),
             self.add("guest", has_guest_for(state, &info.architecture), |()| {
@@ -56,6 +58,28 @@ impl Checks {
             }),
         ];
         passed.into_iter().collect()
+    }
+
+    fn add_failure<T>(&mut self, check: &'static str, result: Result<T>) -> Option<T> {
+        result.map_err(|error| self.add(check, Err::<(), _>(error), |()| String::new())).ok()
+    }
+
+    async fn socket(&mut self, state: &State, choice: &EngineChoice) -> Option<Engine> {
+        let endpoint = Endpoint::find(state, choice).await.and_then(|found| found.check_present().map(|()| found));
+        let endpoint = self.add("runtime", endpoint, |endpoint| format!("an engine at {}", endpoint.url()))?;
+        self.add("permission", endpoint.check_permission(), |()| "this user may use it".into())?;
+        self.add_failure("daemon", Docker::connect(state, endpoint)).map(Engine::Docker)
+    }
+
+    async fn cluster(&mut self, state: &State) -> Option<Engine> {
+        let engine =
+            self.add("runtime", Engine::connect(state).await, |it| format!("Kubernetes at {}", it.address()))?;
+        if let Engine::Kubernetes(cluster) = &engine {
+            self.add("permission", cluster.check_rights().await, |()| {
+                "this user has each right that turns need".into()
+            })?;
+        }
+        Some(engine)
     }
 
     fn keys(&mut self, state: &State) {
@@ -81,22 +105,27 @@ pub async fn examine(state: &State, image: ImageChoice) -> Vec<Check> {
     let detail = format!("{} ready, of {} at most", super::spares::ready(state).len(), super::spares::MOST);
     checks.0.extend(can_run.then_some(Check { check: "spares", ok: Some(true), detail, fix: None }));
     if can_run {
-        let proved = |(): &()| "seen from inside a turn: uid 1000, no capabilities, read-only root, no network".into();
+        let proved = |seal: &Option<Seal>| {
+            let how = match seal {
+                None => "",
+                Some(Seal::InterfacesDown) => " (its interfaces are down)",
+                Some(Seal::NetworkPolicy) => " (a NetworkPolicy, proved against a canary)",
+            };
+            format!("seen from inside a turn: uid 1000, no capabilities, read-only root, no network{how}")
+        };
         checks.add("isolation", prove_isolation(state, image).await, proved);
     }
     checks.0
 }
 
-async fn prove_isolation(state: &State, image: ImageChoice) -> Result<()> {
+async fn prove_isolation(state: &State, image: ImageChoice) -> Result<Option<Seal>> {
     let policy = Policy { image: Some(image), ..Policy::default() };
     let (memory, processes) = (policy.limits.memory_bytes.to_string(), policy.limits.pids.to_string());
-    let report = images::output_of(state, policy, &[GUEST_PATH, "probe"]).await?;
+    let (receipt, report) = images::output_of(state, policy, &[GUEST_PATH, "probe"]).await?;
     let found: HashMap<_, _> = report.lines().filter_map(|line| line.split_once('=')).collect();
     let expected = [
         ("uid", "1000"),
-        ("capabilities", "0000000000000000"),
-        ("no_new_privileges", "1"),
-        ("seccomp", "2"),
+        ("faults", ""),
         ("root_read_only", "true"),
         ("scratch_writable", "true"),
         ("loopback", "true"),
@@ -105,11 +134,19 @@ async fn prove_isolation(state: &State, image: ImageChoice) -> Result<()> {
         ("memory", &memory),
         ("processes", &processes),
     ];
-    let wrong = expected.iter().filter(|(name, value)| found.get(name) != Some(value));
+    // A pod's processes are counted by the guest, and another runtime shows no control group of the kernel's.
+    let has_own_runtime = receipt.grants.as_ref().is_some_and(|policy| policy.boundary.runtime.is_some());
+    let applies = |name: &str| match name {
+        "interfaces" => receipt.sealed_by != Some(Seal::NetworkPolicy),
+        "memory" => !has_own_runtime && !receipt.waived.contains(&EngineLimit::Memory),
+        "processes" => !has_own_runtime && !receipt.waived.contains(&EngineLimit::Pids) && receipt.sealed_by.is_none(),
+        _ => true,
+    };
+    let wrong = expected.iter().filter(|(name, value)| applies(name) && found.get(name) != Some(value));
     let wrong: Vec<_> =
         wrong.map(|(name, value)| format!("{name} is `{}`, not `{value}`", found.get(name).unwrap_or(&"?"))).collect();
     if wrong.is_empty() {
-        return Ok(());
+        return Ok(receipt.sealed_by);
     }
     Err(Error::new(Code::HardeningDropped, format!("inside a turn, {}", wrong.join("; ")))
         .fix("don't run untrusted code on this engine; check its default runtime and settings"))

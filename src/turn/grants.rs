@@ -6,12 +6,11 @@ use std::ffi::OsString;
 use super::images;
 use crate::egress::Surroundings;
 use crate::egress::presets::{self, Answer};
-use crate::engine::Endpoint;
 use crate::error::Result;
 use crate::policy::network::{Denial, Host, Pattern};
 use crate::policy::{Agent, Breakers, ImageChoice, Layer, Limits, Policy, Preset, Providers};
 use crate::state::{State, agents, config, policies, variable};
-use crate::{net, workspace};
+use crate::{engine, net, workspace};
 
 /// Docker's ports, which are kept out of reach even when this turn's engine is on a socket.
 const USUAL_ENGINE_PORTS: [u16; 2] = [2375, 2376];
@@ -68,7 +67,7 @@ pub(super) async fn settle_layer(
         .flat_map(Layer::presets);
     let names: BTreeSet<_> = layer.presets().chain(bounding).map(String::from).collect();
     let mut answers = BTreeMap::new();
-    let image = layer.chosen_image();
+    let (image, state) = (layer.chosen_image(), &state.within(&layer.boundary()));
     let asked = futures::future::join_all(names.iter().map(|name| ask(state, name, image.as_ref(), false))).await;
     for (name, asked) in names.into_iter().zip(asked) {
         let (answer, is_new) = asked?;
@@ -79,6 +78,7 @@ pub(super) async fn settle_layer(
     let policy = &mut grants.policy;
     *policy = layer.settle(usual, &preset_hosts);
     policy.agent = policy.agent.take().or(for_agent);
+    policy.boundary.inherit(&state.boundary);
     super::transfers::settle(&mut policy.copying, state)?;
     policy.workspace =
         policy.workspace.as_ref().map(|dir| workspace::check_directory(dir, state.root())).transpose()?;
@@ -89,7 +89,7 @@ pub(super) async fn settle_layer(
     if !policy.providers.is_empty() {
         policy.breakers = if attended { Breakers::default() } else { policy.breakers.or_usual() };
     }
-    check_against(policy, &providers)?;
+    check_against(state, policy, &providers)?;
     if let Some(ceiling) = &mut ceiling {
         ceiling.workspace.dir = ceiling.workspace.dir.take().map(|dir| dir.canonicalize().unwrap_or(dir));
         grants.notices.extend(policy.hold_under(ceiling, &preset_hosts)?);
@@ -101,12 +101,12 @@ pub(super) async fn settle_layer(
 /// Checks what can be checked without asking any package manager, or looking for any directory.
 pub fn check(state: &State, named: &str) -> Result<()> {
     let mut policy = policies::load(state, named)?.settle(Limits::default(), &|_| Vec::new());
-    check_against(&mut policy, &config::llm(state)?.providers)
+    check_against(state, &mut policy, &config::llm(state)?.providers)
 }
 
-fn check_against(policy: &mut Policy, providers: &Providers) -> Result<()> {
+fn check_against(state: &State, policy: &mut Policy, providers: &Providers) -> Result<()> {
     policy.providers.iter().try_for_each(|name| providers.named(name).map(drop))?;
-    policy.network.reserve(reserved(providers))
+    policy.network.reserve(reserved(state, providers))
 }
 
 /// A preset's hosts, and whether they were found just now.
@@ -154,7 +154,7 @@ fn point_at_index(surroundings: &mut Surroundings, preset: &Preset, answer: &Ans
 }
 
 /// The places that only the broker, or nobody, may reach.
-fn reserved(providers: &Providers) -> Vec<(Pattern, Denial)> {
+fn reserved(state: &State, providers: &Providers) -> Vec<(Pattern, Denial)> {
     let place = |text: &str| {
         let url = url::Url::parse(text).ok()?;
         let host = if net::is_loopback(&url) { Host::localhost() } else { Host::parse(url.host_str()?).ok()? };
@@ -164,7 +164,7 @@ fn reserved(providers: &Providers) -> Vec<(Pattern, Denial)> {
         let urls = [Some(provider.base_url.clone()), variable(&provider.base_url_env), Some(provider.brokered_url())];
         urls.into_iter().flatten().filter_map(|url| place(&url))
     });
-    let engine = Endpoint::resolve().ok().and_then(|endpoint| place(&endpoint.url().replace("tcp://", "http://")));
+    let engine = engine::network_address(state).and_then(|url| place(&url));
     let engines = USUAL_ENGINE_PORTS.map(|port| Pattern::exact(Host::localhost(), port)).into_iter().chain(engine);
     upstreams.map(|place| (place, Denial::Provider)).chain(engines.map(|place| (place, Denial::Engine))).collect()
 }

@@ -4,13 +4,14 @@ use std::io::{Read, Seek};
 use std::time::Duration;
 
 use super::grants::Grants;
-use super::{Io, Output, Recording, Request, sweep};
-use crate::engine::{Engine, Image, Progress, Recipe, RecipeInputs, has_guest_for};
+use super::{Io, Output, Receipt, Recording, Request, sweep};
+use crate::engine::{Docker, Engine, Image, Progress, Recipe, RecipeInputs, has_guest_for};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Agent, ImageChoice, Name, Pin, Policy, PullTarget, shipped_pin};
 use crate::state::State;
 use crate::state::lease::Lease;
 use crate::state::pins::{self, Pinned};
+use crate::state::policies;
 
 pub const DEFAULT: &str = "default";
 const TOOLCHAIN: &str = "rust";
@@ -82,17 +83,32 @@ pub async fn pull(
 ) -> Result<NewPin> {
     let engine = ready_engine(state).await?;
     let pinned = match target {
-        Some(target) => pin(state, name, engine.pull(&target, progress).await?, target.to_string())?,
+        Some(target) => pin(state, name, fetch_target(&engine, &target, progress).await?, target.to_string())?,
         None => NewPin { image: fetch(state, &engine, &name, progress).await?, name, replaced: None },
     };
     finish_set_up(state, &engine, progress).await?;
     Ok(pinned)
 }
 
+/// A cluster's nodes pull for themselves, by digest.
+async fn fetch_target(engine: &Engine, target: &PullTarget, progress: &mut dyn FnMut(Progress)) -> Result<Pin> {
+    match Pin::parse(&target.to_string()) {
+        Ok(pin) if engine.docker().is_none() => Ok(pin),
+        _ => builder(engine)?.pull(target, progress).await,
+    }
+}
+
+fn builder(engine: &Engine) -> Result<&Docker> {
+    engine.docker().ok_or_else(|| {
+        Error::new(Code::EngineUnsupported, "a cluster builds no image, and looks up no tag")
+            .fix("do that with `--engine docker`, push the image to a registry, and pin it: `agentnode sandbox pull REPO@sha256:DIGEST --as NAME`")
+    })
+}
+
 async fn fetch(state: &State, engine: &Engine, name: &Name, progress: &mut dyn FnMut(Progress)) -> Result<Pin> {
     let choice = ImageChoice::Named(name.clone());
     match (find(state, engine, &choice).await, resolve(state, &choice)?.0.pull_target()) {
-        (Err(error), Some(target)) if error.code == Code::ImageMissing => engine.pull(&target, progress).await,
+        (Err(error), Some(target)) if error.code == Code::ImageMissing => fetch_target(engine, &target, progress).await,
         (found, _) => Ok(found?.0),
     }
 }
@@ -105,6 +121,7 @@ pub async fn build(
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Vec<NewPin>> {
     let engine = ready_engine(state).await?;
+    let docker = builder(&engine)?;
     finish_set_up(state, &engine, progress).await?;
     let id_of = async |choice: &ImageChoice| Pin::parse(&find(state, &engine, choice).await?.1.id);
     let onto = match &onto {
@@ -120,20 +137,20 @@ pub async fn build(
                 Some(python) => python,
                 None => {
                     let base =
-                        build_one(state, &engine, Recipe::BASE, RecipeInputs { base: None, python: None }, progress)
+                        build_one(state, docker, Recipe::BASE, RecipeInputs { base: None, python: None }, progress)
                             .await?;
                     pinned.push_mut(base).image.clone()
                 }
             };
         inputs = RecipeInputs { base: inputs.base.or(Some(python.clone())), python: Some(python) };
     }
-    pinned.push(build_one(state, &engine, recipe, inputs, progress).await?);
+    pinned.push(build_one(state, docker, recipe, inputs, progress).await?);
     Ok(pinned)
 }
 
 async fn build_one(
     state: &State,
-    engine: &Engine,
+    engine: &Docker,
     recipe: Recipe,
     inputs: RecipeInputs,
     progress: &mut dyn FnMut(Progress),
@@ -154,16 +171,19 @@ async fn build_one(
 /// An agent copied into an image that lacks its libraries must fail now, not in the user's first turn.
 async fn try_agent(state: &State, image: &Pin, agent: &Agent) -> Result<String> {
     let policy = Policy { image: Some(ImageChoice::Pinned(image.clone())), ..Policy::default() };
-    let output = output_of(state, policy, &[agent.program(), "--version"]).await.map_err(|error| {
+    let (_, output) = output_of(state, policy, &[agent.program(), "--version"]).await.map_err(|error| {
         Error::new(error.code, format!("{} doesn't start in the new image: {error}", agent.name))
             .fix("choose a `--base` that has glibc, such as Debian or Ubuntu")
     })?;
     Ok(output.lines().last().unwrap_or_default().to_owned())
 }
 
-/// Runs a short command of our own in a turn, and returns its status and what it printed.
-pub(super) async fn run_for_output(state: &State, mut grants: Grants, argv: &[&str]) -> Result<(u8, String)> {
+/// Runs a short command of our own in a turn, and returns its receipt and what it printed.
+pub(super) async fn run_for_output(state: &State, mut grants: Grants, argv: &[&str]) -> Result<(Receipt, String)> {
     grants.policy.limits.timeout_ms = Some(60_000);
+    // The command is ours, and the image may be anyone's.
+    grants.policy.boundary.runtime = policies::ceiling(state)?.and_then(|ceiling| ceiling.boundary().runtime);
+    grants.policy.boundary.inherit(&state.boundary);
     let mut file = tempfile::tempfile_in(state.root()).context(Code::StateFailed, || "cannot make a temporary file")?;
     let request = Request { grants, words: argv.iter().map(Into::into).collect(), ..Request::default() };
     let report =
@@ -172,15 +192,15 @@ pub(super) async fn run_for_output(state: &State, mut grants: Grants, argv: &[&s
     file.rewind()
         .and_then(|()| file.take(64 << 10).read_to_end(&mut output))
         .context(Code::StateFailed, || "cannot read a temporary file")?;
-    let ran = (report.exit_status(), String::from_utf8_lossy(&output).trim().to_owned());
+    let ran = (report.receipt, String::from_utf8_lossy(&output).trim().to_owned());
     report.errors.into_iter().next().map_or(Ok(ran), Err)
 }
 
 /// As `run_for_output`, for a command that must succeed.
-pub(super) async fn output_of(state: &State, policy: Policy, argv: &[&str]) -> Result<String> {
+pub(super) async fn output_of(state: &State, policy: Policy, argv: &[&str]) -> Result<(Receipt, String)> {
     match run_for_output(state, policy.into(), argv).await? {
-        (0, output) => Ok(output),
-        (status, output) => Err(Error::new(Code::GuestFailed, format!("exit status {status}: {output}"))),
+        (receipt, output) if receipt.outcome.exit_code == Some(0) => Ok((receipt, output)),
+        (receipt, output) => Err(Error::new(Code::GuestFailed, format!("it {}: {output}", receipt.ending()))),
     }
 }
 
@@ -192,8 +212,8 @@ fn pin(state: &State, name: Name, image: Pin, source: String) -> Result<NewPin> 
 async fn ready_engine(state: &State) -> Result<Engine> {
     // A damaged file of pins is better found before a long download than after it.
     pins::load(state)?;
-    let engine = Engine::connect(state)?;
-    engine.info().await?.check_all()?;
+    let engine = Engine::connect(state).await?;
+    engine.info().await?.check_fit()?;
     Ok(engine)
 }
 
@@ -208,5 +228,5 @@ async fn finish_set_up(state: &State, engine: &Engine, progress: &mut dyn FnMut(
     let toolchain = fetch(state, engine, &Name::parse(TOOLCHAIN)?, progress).await?;
     let lease = Lease::take(state, &Name::random(), b"")?
         .ok_or_else(|| Error::new(Code::StateFailed, "a random name was taken"))?;
-    engine.compile_guest(&lease, &toolchain, &architecture, progress).await.map(|()| lease.release())
+    builder(engine)?.compile_guest(&lease, &toolchain, &architecture, progress).await.map(|()| lease.release())
 }

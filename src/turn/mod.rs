@@ -1,6 +1,7 @@
 //! One turn, from request to receipt.
 
 pub mod afterwards;
+pub mod batch;
 mod blocking;
 mod connectors;
 mod container;
@@ -147,6 +148,8 @@ pub async fn run(state: &State, recording: Recording, request: Result<Request>, 
 async fn run_and_record(state: &State, recording: Recording, request: Result<Request>, io: Io) -> Report {
     let started = Instant::now();
     sweep::abandoned_turns(state).await;
+    let state =
+        &request.as_ref().map_or_else(|_| state.clone(), |request| state.within(&request.grants.policy.boundary));
     let receipt = Receipt::begin(request.as_ref().ok().map(|request| &request.grants), recording.parent);
     let mut report = Report {
         receipt,

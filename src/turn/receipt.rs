@@ -1,5 +1,6 @@
 //! The record of a turn: a JSON file and a line in the audit log. `docs/receipts.md` has the format.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde::Serialize;
@@ -11,8 +12,9 @@ use super::seal;
 use super::supervise::Ended;
 use crate::broker;
 use crate::egress::Record;
+use crate::engine::Seal;
 use crate::error::{Code, Context, Error, Result};
-use crate::policy::{Name, Pin, Policy};
+use crate::policy::{EngineLimit, Name, Pin, Policy};
 use crate::state::asker::Decided;
 use crate::state::{State, audit, files};
 use crate::text::size;
@@ -28,6 +30,11 @@ pub struct Receipt {
     started_at: String,
     pub duration_ms: Option<u64>,
     pub engine: Option<String>,
+    /// The limits that the engine couldn't enforce.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub waived: BTreeSet<EngineLimit>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sealed_by: Option<Seal>,
     pub image: Option<Pin>,
     pub image_id: Option<String>,
     policy_sha256: Option<String>,
@@ -69,6 +76,7 @@ pub enum Limit {
     Time,
     Memory,
     Disk,
+    Pids,
     Budget,
     Breaker,
 }
@@ -119,6 +127,8 @@ impl Receipt {
             started_at: jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S.%3fZ").to_string(),
             duration_ms: None,
             engine: None,
+            waived: BTreeSet::new(),
+            sealed_by: None,
             image: None,
             image_id: None,
             policy_sha256: None,
@@ -141,6 +151,7 @@ impl Receipt {
     pub(super) fn place(&mut self, shape: &Shape, facts: Facts) {
         self.image = facts.image_id.as_ref().map(|_| shape.image.clone());
         (self.engine, self.image_id) = (facts.engine, facts.image_id);
+        (self.waived, self.sealed_by) = (facts.confinement.waived, facts.confinement.seal);
         if let Some((mut policy, cpus)) = self.grants.clone().zip(facts.cpus) {
             policy.limits.cpus = cpus;
             self.grant(&policy);
@@ -168,6 +179,7 @@ impl Receipt {
             Some(Limit::Memory) => format!("reached its memory limit (`--memory`, {})", size(limits.memory_bytes)),
             Some(Limit::Budget) => format!("reached its budget limit ({stopped_by})"),
             Some(Limit::Breaker) => format!("was ended by a breaker ({stopped_by})"),
+            Some(Limit::Pids) => format!("reached its process limit (`--pids`, {})", limits.pids),
             Some(Limit::Disk) => format!("reached its disk limit (`--disk`, {})", size(limits.disk_bytes)),
         }
     }

@@ -184,7 +184,7 @@ pub async fn end(state: &State, name: &Name) -> Result<Option<Pending>> {
             lock => break lock?,
         }
     };
-    let engine = Engine::connect(state)?;
+    let engine = Engine::connect(state).await?;
     let Some(record) = Record::load(state, name)? else { return Ok(None) };
     let session = Arc::new(Session { state: state.clone(), record: Mutex::new(record.clone()), _lock: lock });
     gather_leftovers(state, &session).await?;
@@ -201,13 +201,19 @@ pub(super) async fn remove(state: &State, engine: &Engine, record: &Record) -> R
 /// A turn that runs nothing of the agent's, for the changes of one whose runner died.
 pub async fn gather_leftovers(state: &State, session: &Arc<Session>) -> Result<()> {
     let record = session.record().clone();
-    if !record.is_unfinished || !Engine::connect(state)?.has_session(&record.id).await? {
+    if !record.is_unfinished || !Engine::connect(state).await?.has_session(&record.id).await? {
         return Ok(());
     }
     let mut settled = policy::parse(&record.policy, &format!("the session `{}`", record.name))?;
     agents::resolve(state, &mut settled)?;
     let image = settled.chosen_image().map(policy::Text);
-    let mut layer = Layer { image, workspace: settled.workspace, limits: settled.limits, ..Layer::default() };
+    let mut layer = Layer {
+        image,
+        runtime: settled.runtime,
+        workspace: settled.workspace,
+        limits: settled.limits,
+        ..Layer::default()
+    };
     (layer.workspace.files, layer.workspace.enabled) = (None, Some(record.directory.is_some()));
     let grants = Grants { session: Some(Arc::clone(session)), ..grants::settle(state, None, layer, false).await? };
     let request = Request { grants, words: vec![GUEST_PATH.into(), "nothing".into()], ..Request::default() };

@@ -8,7 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::container::{Facts, Ground, Shape};
-use crate::engine::Engine;
+use crate::engine::{Docker, Engine};
 use crate::error::{Code, Error, Result};
 use crate::policy::{ImageChoice, Name};
 use crate::state::lease::Lease;
@@ -61,6 +61,9 @@ pub(super) fn claim(state: &State, key: &str) -> Option<(Lease, Spare)> {
 /// Removes those whose shape is chosen, and those that are out of date. None is made until the result is dropped.
 pub async fn remove(state: &State, engine: &Engine, is_chosen: impl Fn(&Shape) -> bool) -> Result<std::fs::File> {
     let lock = state.wait_for_lock("spares").await?;
+    if engine.docker().is_none() {
+        return Ok(lock);
+    }
     let chosen =
         parked(state).into_iter().filter(|(_, spare)| spare.as_ref().is_none_or(|spare| is_chosen(&spare.shape)));
     let names: Vec<_> = chosen.map(|(name, _)| name).collect();
@@ -74,7 +77,8 @@ async fn remove_one(state: &State, engine: &Engine, name: &Name) -> Result<()> {
 
 /// Starts spares of this shape until `wanted` are ready. The oldest of any shape make room.
 pub(super) async fn keep_ready(state: &State, engine: &Engine, shape: &Shape, wanted: usize) -> Result<()> {
-    let key = shape.key(engine);
+    let Some(docker) = engine.docker() else { return Ok(()) };
+    let key = shape.key(docker);
     for _ in 0..wanted {
         let _lock = state.wait_for_lock("spares").await?;
         let all = parked(state);
@@ -83,13 +87,13 @@ pub(super) async fn keep_ready(state: &State, engine: &Engine, shape: &Shape, wa
         }
         let surplus = all.iter().enumerate().filter(|(place, (_, spare))| spare.is_none() || place + MOST <= all.len());
         futures::future::try_join_all(surplus.map(|(_, (name, _))| remove_one(state, engine, name))).await?;
-        make(state, engine, shape, &key).await?;
+        make(state, (engine, docker), shape, &key).await?;
     }
     Ok(())
 }
 
-async fn make(state: &State, engine: &Engine, shape: &Shape, key: &str) -> Result<()> {
-    let (mut facts, copy) = (Facts::default(), shape.tree.as_ref().and_then(|tree| engine.known_copy(tree)));
+async fn make(state: &State, (engine, docker): (&Engine, &Docker), shape: &Shape, key: &str) -> Result<()> {
+    let (mut facts, copy) = (Facts::default(), shape.tree.as_ref().and_then(|tree| docker.known_copy(tree)));
     let session_is_over = match &shape.session {
         Some(id) => !engine.has_session(id).await?,
         None => false,
@@ -102,7 +106,8 @@ async fn make(state: &State, engine: &Engine, shape: &Shape, key: &str) -> Resul
     let lease = Lease::take(state, &Name::random(), b"")?
         .ok_or_else(|| Error::new(Code::StateFailed, "a random name was taken"))?;
     let started_at = Timestamp::now();
-    let container = engine.launch_spare(&ground.launch(&lease, shape, copy.as_ref())).await?;
+    let (container, confinement) = docker.launch_spare(&ground.launch(&lease, shape, copy.as_ref())).await?;
+    facts.confinement = confinement;
     lease.park(
         state,
         &files::pretty_json(&Spare {

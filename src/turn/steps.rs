@@ -67,7 +67,7 @@ async fn snapshot(state: &State, lease: &Lease, plan: &Plan) -> Result<Option<Sn
 impl Turn<'_> {
     /// Returns the pumps that may still be writing the command's output.
     pub async fn carry_out(&mut self, mut io: Io) -> Option<(stdio::Pumps, mpsc::Receiver<Control>)> {
-        let engine = self.report.note(Engine::connect(self.state))?;
+        let engine = self.report.note(Engine::connect(self.state).await)?;
         let mut controls = io.take_controls();
         if io.is_remote || self.plan.session.is_some() {
             controls = self.report.note(remote::listen(self.state, &self.lease.turn, controls))?;
@@ -97,19 +97,26 @@ impl Turn<'_> {
             return None;
         };
 
-        let strays = self.plan.extras.afterwards.is_none().then(|| sweep::stray_containers(self.state, &engine));
+        // A cluster answers at once, and removes the pod afterwards by itself.
+        let afterwards = self.plan.extras.afterwards.filter(|_| engine.docker().is_some());
+        let strays = afterwards.is_none().then(|| sweep::stray_containers(self.state, &engine));
         let (mut pumps, _) =
             tokio::join!(self.run_command(&mut guest, snapshot, io, &mut controls), OptionFuture::from(strays));
         let lease = as_spare.as_ref().unwrap_or(self.lease).turn.clone();
         // Only once the guest has said that no process of the command is left.
-        let afterwards = self.plan.extras.afterwards.filter(|_| self.report.receipt.outcome.exit_code.is_some());
-        match afterwards {
+        match afterwards.filter(|_| self.report.receipt.outcome.exit_code.is_some()) {
             Some(Afterwards(spares)) => {
                 let delay_ms = afterwards::delay_ms(self.state, &shape);
                 self.left = Some(Left { job: Job { container: id, shape, spares, lease, delay_ms }, guest, as_spare })
             }
             None => {
                 guest.close().await;
+                if let Some(lost) = self.report.errors.iter_mut().find(|error| error.code == Code::GuestFailed)
+                    && let Some(cause) = engine.cause_of_loss(&id).await
+                {
+                    *lost = Error::new(lost.code, format!("the container failed: {cause}"))
+                        .fix("the turn was not run again; do that if it is safe to");
+                }
                 self.cleaned_up = self.report.note(engine.remove_container(&id).await).is_some();
                 as_spare.filter(|_| self.cleaned_up).into_iter().for_each(Lease::release);
             }
@@ -137,7 +144,13 @@ impl Turn<'_> {
         let (plan, mut facts) = (self.plan, Facts::default());
         let (image, session) =
             (images::pin_of(self.state, Some(&plan.image)), plan.session.as_ref().map(|it| it.record().id.clone()));
-        let shape = Shape { image: image?, limits: plan.policy.limits, tree: plan.extras.tree.clone(), session };
+        let shape = Shape {
+            image: image?,
+            limits: plan.policy.limits,
+            boundary: plan.policy.boundary.clone(),
+            tree: plan.extras.tree.clone(),
+            session,
+        };
         let (state, lease, cleaned_up) = (self.state, self.lease, &mut self.cleaned_up);
         let starting = async {
             if let Some(started) = container::from_spare(state, engine, &shape, &mut facts).await {
@@ -145,8 +158,9 @@ impl Turn<'_> {
             }
             let ground = Ground::check(state, engine, &plan.image, &shape, &mut facts).await?;
             OptionFuture::from(plan.session.as_ref().map(|session| session.check_volumes(engine))).await.transpose()?;
+            sweep::note_engine(state, lease, engine)?;
             *cleaned_up = false;
-            ground.start(engine, lease, &shape).await
+            ground.start(engine, lease, &shape, &mut facts).await
         };
         let (started, snapshot) = tokio::join!(starting, snapshot(state, lease, plan));
         self.report.receipt.place(&shape, facts);

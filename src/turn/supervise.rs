@@ -16,6 +16,7 @@ use super::receipt::{Limit, Resources};
 use super::stdio::{Handover, Io, Pumps};
 use super::{Control, Signal};
 use crate::broker::Stop;
+use crate::engine::{Confinement, Seal};
 use crate::error::{Code, Context, Error, Result};
 use crate::wire::frame::{STDERR, STDOUT};
 use crate::wire::link::{Event, FixedStreams, Link, Stream};
@@ -35,6 +36,7 @@ pub struct Guest {
     link: Link,
     stdio: Option<[Stream; 3]>,
     files: Option<Stream>,
+    counts_processes: bool,
 }
 
 pub struct Ended {
@@ -52,15 +54,27 @@ fn guest_failed(cause: impl std::fmt::Display) -> Error {
 
 impl Guest {
     /// Greets the guest, and checks that it has no network. Also returns what it saw of the tree.
-    pub async fn greet((link, streams): (Link, FixedStreams), has_tree: bool) -> Result<(Self, Option<(u64, u64)>)> {
+    pub async fn greet(
+        (link, streams): (Link, FixedStreams),
+        confinement: Confinement,
+        has_tree: bool,
+    ) -> Result<(Self, Option<(u64, u64)>)> {
         let FixedStreams { stdin, stdout, stderr, files } = streams;
-        let mut guest = Self { link, stdio: Some([stdin, stdout, stderr]), files: Some(files) };
+        let mut guest = Self {
+            link,
+            stdio: Some([stdin, stdout, stderr]),
+            files: Some(files),
+            counts_processes: confinement.counts_processes,
+        };
+        let may_have_interface = confinement.seal == Some(Seal::NetworkPolicy);
         match guest.ask(&HostMessage::Hello { has_tree }).await? {
-            GuestMessage::Ready { has_seccomp: false, .. } => {
-                Err(Error::new(Code::HardeningDropped, "the container has no seccomp filter")
+            GuestMessage::Ready { faults, .. } if !faults.is_empty() => {
+                Err(Error::new(Code::HardeningDropped, format!("the container {}", faults.join(", and ")))
                     .fix("run `agentnode sandbox doctor`"))
             }
-            GuestMessage::Ready { interfaces, tree, .. } if interfaces.is_empty() => Ok((guest, tree)),
+            GuestMessage::Ready { interfaces, tree, .. } if interfaces.is_empty() || may_have_interface => {
+                Ok((guest, tree))
+            }
             GuestMessage::Ready { interfaces, .. } => {
                 let cause =
                     format!("the container has a network ({}), although none was asked for", interfaces.join(", "));
@@ -127,6 +141,7 @@ impl Guest {
             terminal: io.terminal,
             stderr_on_terminal: io.stderr.is_terminal,
             disk_limit: plan.policy.limits.disk_bytes,
+            process_limit: self.counts_processes.then_some(plan.policy.limits.pids),
         };
         match (self.ask(&start).await, self.stdio.take()) {
             (Ok(GuestMessage::Started), Some(streams)) => {
@@ -169,6 +184,7 @@ impl Guest {
                     Event::Message(GuestMessage::DiskUsed { bytes }) if bytes > limits.disk_bytes => {
                         ending.kill(&self.link, Some(Limit::Disk));
                     }
+                    Event::Message(GuestMessage::TooManyProcesses) => ending.kill(&self.link, Some(Limit::Pids)),
                     Event::Message(GuestMessage::Exited { status, peak_memory, oom_kills }) => {
                         break (status, Resources { peak_memory_bytes: peak_memory, oom_kills });
                     }

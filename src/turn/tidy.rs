@@ -10,6 +10,7 @@ use crate::engine::Engine;
 use crate::error::Result;
 use crate::package::Installed;
 use crate::state::State;
+use crate::state::lease::Lease;
 use crate::state::sessions::{self, Record};
 use crate::state::trees::Tree;
 use crate::workspace::{self, Pending};
@@ -40,12 +41,15 @@ impl Tidy {
     }
 
     pub async fn run(&self, state: &State) -> Result<Vec<Item>> {
-        let (engine, mut items) = (Engine::connect(state)?, Vec::new());
+        let (engine, mut items) = (Engine::connect(state).await?, Vec::new());
         // Returns whether to remove it now.
         let mut goes = |kind, name: String, kept: Option<&'static str>| {
             items.push_mut(Item { kind, name, kept }).kept.is_none() && !self.is_dry_run
         };
-        spares::ready(state).into_iter().for_each(|(name, _)| _ = goes("spare", name.to_string(), None));
+        spares::ready(state)
+            .into_iter()
+            .filter(|_| engine.docker().is_some())
+            .for_each(|(name, _)| _ = goes("spare", name.to_string(), None));
         spares::remove(state, &engine, |_| !self.is_dry_run).await?;
         let (all_pending, mut busy) = (Pending::all(state)?, Vec::new());
         for record in Record::all(state)? {
@@ -92,8 +96,18 @@ impl Tidy {
                 engine.remove_volume_if_unused(volume).await;
             }
         }
+        // Once its lease is gone, what it left is a stray, and goes with the next turn on that engine.
+        for (lease, engine) in
+            sweep::left_elsewhere(state).into_iter().filter(|(lease, _)| lease.since_touched() >= self.unused_for)
+        {
+            goes("lease", format!("{} on {engine}", lease.turn), None).then(|| sweep::release(state, lease));
+        }
+        for turn in engine.turns_present().await?.iter().filter(|turn| !Lease::exists(state, turn)) {
+            if goes("container", turn.to_string(), None) {
+                engine.clean_up(turn).await?;
+            }
+        }
         if !self.is_dry_run {
-            sweep::stray_containers(state, &engine).await;
             engine.remove_support(self.unused_for.is_zero()).await?;
         }
         Ok(items)

@@ -2,15 +2,17 @@
 
 use std::path::PathBuf;
 
+use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::connectors::Lineage;
-use super::{Control, Extras, Io, Output, Recording, Report, Request, grants};
-use crate::error::{Code, Context, Result};
+use super::{Control, Extras, Io, Output, Recording, Report, Request, grants, images};
+use crate::engine::kubernetes::cronjob;
+use crate::error::{Code, Context, Error, Result};
 use crate::events::Events;
-use crate::policy::{Name, Trigger};
+use crate::policy::{self, Agent, ImageChoice, Limits, Name, Trigger};
 use crate::state::triggers::{Cause, Stored};
-use crate::state::{State, files};
+use crate::state::{State, agents, config, files, policies};
 use crate::workspace::{Pending, Review, Style};
 
 /// Of the receipt and of the changes, each. A prompt is one argument, and Linux takes 128 KiB.
@@ -47,6 +49,56 @@ pub async fn run(
     let io = Io { controls: Some(controls), ..Io::detached(answer, Output::to(std::io::stderr())) };
     let recording = Recording { id: Some(id.to_string()), parent, events, ..Recording::default() };
     Ok((Box::pin(super::run(state, recording, request, io)).await, path))
+}
+
+/// The objects that run it on a cluster, and what the user must still provide there.
+pub fn as_cronjob(state: &State, stored: &Stored, runner: &str) -> Result<(Value, Vec<String>)> {
+    let (trigger, _) = stored.load()?;
+    let refuse = |cause: &str, fix: &str| Error::usage(format!("the trigger `{}` {cause}", stored.name), fix);
+    let schedule =
+        trigger.cron.ok_or_else(|| refuse("follows turns, which a CronJob can't", "give it a `cron` schedule"))?;
+    let mut layer = trigger.policy;
+    agents::resolve(state, &mut layer)?;
+    let mut policy = layer.settle(Limits::default(), &|_| Vec::new());
+    if let Some(ceiling) = policies::ceiling(state)? {
+        policy.hold_under(&ceiling, &|_| Vec::new())?;
+    }
+    let is_own_agent = policy.agent.as_deref().and_then(Agent::built_in).is_none();
+    if is_own_agent
+        || !policy.connectors.is_empty()
+        || !policy.copying.files.is_empty()
+        || !policy.copying.share.is_empty()
+    {
+        return Err(refuse(
+            "needs files of this machine",
+            "use a built-in agent, and no connector, `--file` or `--share`",
+        ));
+    }
+    // The runner has neither this machine's pins, nor its ceiling, nor its directories.
+    policy.image = Some(ImageChoice::Pinned(images::pin_of(state, policy.image.as_ref())?));
+    policy.workspace = policy.workspace.map(|_| cronjob::WORKSPACE.into());
+    let source = policy::trigger_toml(json!({"cron": schedule.0.text, "prompt": trigger.prompt}), &policy, &layer);
+    let settings = config::load(state)?;
+    let mut cluster = settings["kubernetes"].as_object().cloned().unwrap_or_default();
+    cluster.retain(|key, _| !["context", "namespace"].contains(&key.as_str()));
+    let llm = json!({"prices": settings["llm"]["prices"], "providers": settings["llm"]["providers"]});
+    let scheduled = cronjob::Scheduled {
+        name: &stored.name,
+        schedule: &schedule.0.text,
+        source: &source,
+        runner: &images::pin_of(state, Some(&ImageChoice::parse(runner)?))?,
+        settings: &json!({"llm": llm, "kubernetes": cluster}),
+    };
+    let mut notices = vec![format!(
+        "it needs `agentnode sandbox manifest` applied, and its keys as variables in the Secret {}",
+        cronjob::KEYS
+    )];
+    notices.extend(
+        policy
+            .workspace
+            .map(|_| format!("put its files in the directory `workspace` of the claim {}", scheduled.object_name())),
+    );
+    Ok((scheduled.objects(), notices))
 }
 
 fn described(state: &State, turn: &Name) -> String {

@@ -20,6 +20,8 @@ use super::message::{GuestMessage, HostMessage};
 use super::window::{INITIAL_WINDOW, Window};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
+/// The link to a guest this silent is lost, even if nobody has closed it.
+const GUEST_SILENCE: Duration = Duration::from_secs(60);
 const WINDOW_POOL: u32 = 4 << 20;
 /// Streams wait to write above this, whatever credit the guest claims to give.
 const OUTBOX_FULL: usize = 256 << 10;
@@ -187,11 +189,15 @@ async fn receive(
 ) -> io::Result<std::convert::Infallible> {
     let mut decoder = Decoder::new(MAX_DATA);
     let mut last_opened = frame::FIRST_CONNECTION - 1;
-    while let Some(chunk) = incoming.next().await {
+    let lost = |_| io::Error::other("nothing has come from it for a minute, so the link to it is lost");
+    while let Some(chunk) = tokio::time::timeout(GUEST_SILENCE, incoming.next()).await.map_err(lost)? {
         decoder.push(&chunk?);
         while let Some(frame) = decoder.next_frame()? {
             let event = match frame {
-                Frame::Message(mut bytes) => Event::Message(GuestMessage::decode(&mut bytes)?),
+                Frame::Message(mut bytes) => match GuestMessage::decode(&mut bytes)? {
+                    GuestMessage::Heartbeat => continue,
+                    message => Event::Message(message),
+                },
                 Frame::Open(id, address) if id > last_opened => {
                     last_opened = id;
                     // Twice the guest's own limit, since closed streams linger here a moment.

@@ -9,17 +9,19 @@ pub const WORKSPACE: &str = "/workspace";
 pub const HOME: &str = "/home/agent";
 /// Where a built package is mounted, read-only.
 pub const TREE: &str = "/pack";
-/// How long a spare waits for a runner before it ends itself.
+/// How long a spare, or a new pod, waits for a runner before it ends itself.
 pub const SPARE_WAITS_SECONDS: u64 = 300;
 /// The directories that the command may write to, each on a disk-backed volume of its own.
 pub const WRITABLE: [&str; 4] = [WORKSPACE, HOME, "/tmp", "/var/tmp"];
+/// Those of them that a session keeps.
+pub const LASTING: [&str; 2] = [WORKSPACE, HOME];
 
 wire_enum! {
     HostMessage {
         0 Hello { has_tree: bool },
         1 Heartbeat,
         /// Connections to `listen` arrive as streams. `terminal` is in rows and columns.
-        /// `path_prefix` goes before `PATH`.
+        /// `path_prefix` goes before `PATH`. `process_limit` is given where the kernel doesn't enforce one.
         2 Start {
             argv: Vec<Vec<u8>>,
             env: Vec<(Vec<u8>, Vec<u8>)>,
@@ -28,6 +30,7 @@ wire_enum! {
             terminal: Option<(u16, u16)>,
             stderr_on_terminal: bool,
             disk_limit: u64,
+            process_limit: Option<u32>,
         },
         /// `number` is Linux's.
         3 Signal { number: u8 },
@@ -43,9 +46,10 @@ wire_enum! {
 
 wire_enum! {
     GuestMessage {
-        /// `interfaces` are those that are up, other than loopback. `tree` is the number of files in
+        /// `interfaces` are those that are up, other than loopback. `faults` follow "the container".
+        /// `tree` is the number of files in
         /// `TREE`, and a stamp that changes when any of them does.
-        0 Ready { interfaces: Vec<String>, has_seccomp: bool, tree: Option<(u64, u64)> },
+        0 Ready { interfaces: Vec<String>, faults: Vec<String>, tree: Option<(u64, u64)> },
         1 Started,
         2 NotStarted { found: bool, reason: String },
         3 DiskUsed { bytes: u64 },
@@ -54,5 +58,9 @@ wire_enum! {
         /// A program asked DNS for this name.
         5 LookUp { id: u32, name: Vec<u8> },
         6 Lingering,
+        /// Sent every few seconds.
+        7 Heartbeat,
+        /// The guest has killed the command for it.
+        8 TooManyProcesses,
     }
 }

@@ -3,10 +3,12 @@
 //! Everything but `link` is also compiled into the guest, and uses only the standard library.
 
 pub mod codec;
+pub mod etc;
 pub mod files;
 pub mod frame;
 pub mod link;
 pub mod message;
+pub mod pod;
 pub mod window;
 
 #[cfg(test)]

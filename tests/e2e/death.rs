@@ -6,6 +6,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 
 use crate::harness::engine::docker;
+use crate::harness::engines::Kind;
 use crate::harness::{Node, command_lines, eventually, finish, signal};
 
 fn is_running(marker: &str) -> bool {
@@ -16,12 +17,11 @@ fn marker(name: &str) -> String {
     format!("agentnode-test-{name}-{}", std::process::id())
 }
 
-#[test]
-fn the_command_dies_with_its_runner_and_another_turn_does_not() {
-    let node = Node::new();
+pub fn the_command_dies_with_its_runner_and_another_turn_does_not(kind: Kind) {
+    let node = Node::on(kind);
     let bystander = node.start("", "echo up; read; echo untouched");
     for (name, work) in [("idle", "sleep 600"), ("flooding", "yes")] {
-        let marker = marker(name);
+        let marker = marker(&format!("{name}-{}", kind as u8));
         let mut turn =
             node.start(&format!("--id {name}"), &format!("trap '' TERM HUP PIPE; echo up; exec -a {marker} {work}"));
         eventually("the command runs", Duration::from_secs(10), || is_running(&marker));

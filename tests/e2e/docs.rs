@@ -18,7 +18,11 @@ fn every_claim_of_the_threat_model_names_a_test_that_exists() {
         let tests: Vec<_> = claim.split('`').filter_map(|word| word.split_once("::")).collect();
         assert!(!tests.is_empty(), "{claim}");
         for (file, name) in tests {
-            assert!(read(&format!("tests/e2e/{file}.rs")).contains(&format!("#[test]\nfn {name}()")), "{file}::{name}");
+            let is_test = read(&format!("tests/e2e/{file}.rs")).contains(&format!("]\nfn {name}()"));
+            assert!(
+                is_test || read("tests/e2e/conformance.rs").contains(&format!(" {file}::{name}\n")),
+                "{file}::{name}"
+            );
         }
     }
 }

@@ -3,16 +3,22 @@
 use std::net::TcpListener;
 
 use crate::harness::engine::TestImage;
+use crate::harness::engines::{Kind, awkward};
 use crate::harness::{Node, Ran, finish};
 
-#[test]
-fn the_command_has_no_privileges_and_cannot_gain_any() {
-    let node = Node::new();
-    let image = TestImage::on_base(&node, "RUN cp /usr/bin/id /setuid-id && chmod 4755 /setuid-id");
+#[track_caller]
+fn assert_lines(found: &str, expected: &str) {
+    assert_eq!(found.trim().lines().collect::<Vec<_>>(), expected.trim().lines().map(str::trim).collect::<Vec<_>>());
+}
+
+pub fn the_command_has_no_privileges_and_cannot_gain_any(kind: Kind) {
+    let node = Node::on(kind);
     let script = "id; grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status | tr -d '\\t'
         echo setuid $(stat -c %a /setuid-id) $(/setuid-id -u)
         unshare --version >/dev/null && ! unshare --user true 2>/dev/null && echo no user namespace";
-    insta::assert_snapshot!(node.sh(&format!("--image {}", image.0), script).ok(), @r"
+    assert_lines(
+        &node.sh(&awkward(), script).ok(),
+        "
     uid=1000(agent) gid=1000(agent) groups=1000(agent)
     CapInh:0000000000000000
     CapPrm:0000000000000000
@@ -23,25 +29,21 @@ fn the_command_has_no_privileges_and_cannot_gain_any() {
     Seccomp:2
     setuid 4755 1000
     no user namespace
-    ");
+    ",
+    );
 }
 
-#[test]
-fn only_the_scratch_directories_can_be_written() {
-    let node = Node::new();
-    let image = TestImage::on_base(
-        &node,
-        "RUN mkdir -m 777 /open /data && echo kept > /data/file && echo hidden > /workspace/old && chmod 755 /tmp
-         VOLUME /data /tmp\nENTRYPOINT [\"false\"]\nHEALTHCHECK --interval=1ms CMD touch /tmp/checked\nUSER root\nWORKDIR /open",
-    );
+pub fn only_the_scratch_directories_can_be_written(kind: Kind) {
+    let node = Node::on(kind);
     let script = r#"pwd; ls -A; cat /data/file; sleep 0.3; ls -A /tmp
-        for dir in /open /data /etc /etc/agentnode; do touch $dir/x 2>&1 | grep -o 'Read-only file system'; done
+        for dir in /open /etc /etc/agentnode; do touch $dir/x 2>&1 | grep -o 'Read-only file system'; done
         for dir in /workspace ~ /tmp /var/tmp; do cp /bin/echo $dir/echo && $dir/echo runs in $dir $(stat -f -c %T $dir | grep tmpfs); done
         touch /dev/shm/x && echo shared memory"#;
-    insta::assert_snapshot!(node.sh(&format!("--image {}", image.0), script).ok(), @r"
+    assert_lines(
+        &node.sh(&awkward(), script).ok(),
+        "
     /workspace
     kept
-    Read-only file system
     Read-only file system
     Read-only file system
     Read-only file system
@@ -50,12 +52,20 @@ fn only_the_scratch_directories_can_be_written() {
     runs in /tmp
     runs in /var/tmp
     shared memory
-    ");
+    ",
+    );
+    // A cluster's runtime gives the image its volumes, and they count as the turn's disk.
+    let filled =
+        node.sh(&format!("{} --disk 5m --timeout 30s", awkward()), "head -c 9M /dev/zero > /data/big && sleep 60");
+    if kind.is_cluster() {
+        filled.fails(124, "disk limit")
+    } else {
+        filled.fails(1, "Read-only file system")
+    };
     node.assert_nothing_left();
 }
 
-#[test]
-fn the_network_is_loopback_alone_and_not_the_hosts() {
+pub fn the_network_is_loopback_alone_and_not_the_hosts(kind: Kind) {
     let on_the_host = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = on_the_host.local_addr().unwrap().port();
     let script = format!(
@@ -66,7 +76,9 @@ fn the_network_is_loopback_alone_and_not_the_hosts() {
         curl -s -o /dev/null --retry 30 --retry-delay 1 --retry-connrefused http://$(hostname):{port}; echo own $?
         getent hosts unlisted.test; echo name $?"
     );
-    assert_eq!(Node::new().sh("", &script).ok(), "lo\nroutes 0\nhost 7\nown 0\nname 2\n");
+    // What a sealed interface can't reach is tried in `kubernetes.rs`.
+    let interfaces = if kind == Kind::RestrictedKubernetes { "eth0\nlo\nroutes 3" } else { "lo\nroutes 0" };
+    assert_eq!(Node::on(kind).sh("", &script).ok(), format!("{interfaces}\nhost 7\nown 0\nname 2\n"));
     on_the_host.set_nonblocking(true).unwrap();
     assert!(on_the_host.accept().is_err());
 }
@@ -87,9 +99,8 @@ fn nothing_of_the_host_is_mounted_or_logged() {
     assert_eq!((ran.status, ran.stdout.as_str()), (1, "yes"));
 }
 
-#[test]
-fn only_named_variables_come_from_the_host() {
-    let node = Node::new().with_env("PRIVATE", "no").with_env("NAMED", "yes").with_env("LANG", "C.UTF-8");
+pub fn only_named_variables_come_from_the_host(kind: Kind) {
+    let node = Node::on(kind).with_env("PRIVATE", "no").with_env("NAMED", "yes").with_env("LANG", "C.UTF-8");
     let env = node.agentnode("run --env NAMED --env GIVEN=a=b -- env").ok();
     let mut env: Vec<_> = env.lines().filter(|line| !line.starts_with("PATH=")).collect();
     env.sort_unstable();
@@ -99,18 +110,16 @@ fn only_named_variables_come_from_the_host() {
     );
 }
 
-#[test]
-fn the_command_cannot_reach_or_stop_the_guest() {
+pub fn the_command_cannot_reach_or_stop_the_guest(kind: Kind) {
     let script = r#"sleep 60 & for pid in $! 1; do
             for part in fd/1 mem environ; do (exec 3</proc/$pid/$part) 2>/dev/null && echo -n "open " || echo -n "closed "; done; echo
         done
-        kill -KILL 1; kill -STOP 1; kill -TERM 1; kill -SEGV 1; echo inherited $(ls /proc/self/fd)"#;
-    assert_eq!(Node::new().sh("", script).ok(), "open open open \nclosed closed closed \ninherited 0 1 2 3\n");
+        kill -KILL -1; kill -KILL 1; kill -STOP 1; kill -TERM 1; kill -SEGV 1; echo inherited $(ls /proc/self/fd)"#;
+    assert_eq!(Node::on(kind).sh("", script).ok(), "open open open \nclosed closed closed \ninherited 0 1 2 3\n");
 }
 
-#[test]
-fn nothing_carries_over_to_the_next_turn() {
-    let node = Node::new();
+pub fn nothing_carries_over_to_the_next_turn(kind: Kind) {
+    let node = Node::on(kind);
     let count = "find /workspace ~ /tmp /var/tmp /dev/shm -name left | wc -l";
     assert_eq!(node.sh("", &format!("touch {{/workspace,~,/tmp,/var/tmp,/dev/shm}}/left; {count}")).ok(), "5\n");
     assert_eq!(node.sh("", count).ok(), "0\n");

@@ -9,7 +9,7 @@ fn bad_input_is_refused_with_its_cause_and_its_fix() {
     let mut transcript = String::new();
     for (variable, options, code) in [
         ("DOCKER_HOST=unix:///no/such.sock", "", "engine_unavailable"),
-        ("DOCKER_HOST=ssh://elsewhere.test", "", "engine_unsupported"),
+        ("DOCKER_HOST=npipe:////./pipe/docker_engine", "", "engine_unsupported"),
         ("", &format!("--image {absent}"), "image_missing"),
         ("", "--image rust", "image_missing"),
         ("", "--image python", "image_missing"),
@@ -27,6 +27,9 @@ fn bad_input_is_refused_with_its_cause_and_its_fix() {
         ("", "--memory 512", "usage"),
         ("", "--timeout -1", "usage"),
         ("", "--id ../up", "usage"),
+        ("", "--engine podmn", "usage"),
+        ("", "--engine kubernetes", "engine_unavailable"),
+        ("", "--waive disk", "usage"),
         ("", "--network host", "usage"),
     ] {
         let (name, value) = variable.split_once('=').unwrap_or(("NOTHING", ""));

@@ -7,11 +7,12 @@ use std::time::Duration;
 use rustix::process::Signal;
 use sha2::{Digest, Sha256};
 
+use crate::harness::engines::Kind;
 use crate::harness::{Node, eventually, finish, peak_resident, signal};
 
-#[test]
-fn both_outputs_pass_byte_for_byte_and_apart() {
-    let output = Node::new().turn("--quiet", r"printf 'a\0\xff\r\n\e]52;c;eA==\a'; printf 'b\1' >&2").output().unwrap();
+pub fn both_outputs_pass_byte_for_byte_and_apart(kind: Kind) {
+    let output =
+        Node::on(kind).turn("--quiet", r"printf 'a\0\xff\r\n\e]52;c;eA==\a'; printf 'b\1' >&2").output().unwrap();
     assert_eq!(output.stdout, b"a\0\xff\r\n\x1b]52;c;eA==\x07");
     assert_eq!(output.stderr, b"b\x01");
 }
@@ -46,9 +47,8 @@ fn a_gibibyte_goes_through_cat_intact_in_little_memory() {
     assert!(runner.wait().unwrap().success());
 }
 
-#[test]
-fn the_exit_status_is_the_commands() {
-    let node = Node::new();
+pub fn the_exit_status_is_the_commands(kind: Kind) {
+    let node = Node::on(kind);
     for (script, status) in [("exit 7", 7), ("exit 124", 124), ("kill -TERM $$", 143), ("kill -KILL $$", 137)] {
         assert_eq!(node.sh("", script).status, status);
         let outcome = &node.last_receipt()["outcome"];
@@ -86,9 +86,8 @@ fn a_second_interrupt_kills_a_command_that_ignores_the_first() {
     assert_eq!(finish(turn).status, 137);
 }
 
-#[test]
-fn a_reader_that_leaves_gives_the_command_sigpipe() {
-    assert_eq!(Node::new().host("$AGENTNODE run -- yes | head -n 1; echo ${PIPESTATUS[0]}"), "y\n141\n");
+pub fn a_reader_that_leaves_gives_the_command_sigpipe(kind: Kind) {
+    assert_eq!(Node::on(kind).host("$AGENTNODE run -- yes | head -n 1; echo ${PIPESTATUS[0]}"), "y\n141\n");
 }
 
 #[test]
@@ -101,9 +100,8 @@ fn output_that_cannot_be_written_is_a_failure() {
     assert_eq!(node.last_receipt()["outcome"]["code"], "output_failed");
 }
 
-#[test]
-fn a_slow_reader_loses_nothing_and_keeps_no_container() {
-    let node = Node::new();
+pub fn a_slow_reader_loses_nothing_and_keeps_no_container(kind: Kind) {
+    let node = Node::on(kind);
     let turn = node.start("--id slow", "echo up; head -c 250000 /dev/zero");
     eventually("the receipt", Duration::from_secs(30), || node.path("state/receipts/slow.json").exists());
     eventually("its container is gone", Duration::from_secs(20), || node.containers().is_empty());

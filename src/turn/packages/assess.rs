@@ -188,7 +188,7 @@ impl Found {
             memory: Some(Text::parse("512m")?),
             cpus: Some(Text::parse("1")?),
             pids: Some(Text::parse("256")?),
-            disk: None,
+            ..LimitsLayer::default()
         };
         Ok(Layer { image: Some(Text::parse(&package.image)?), limits, ..Layer::default() })
     }

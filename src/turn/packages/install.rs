@@ -277,7 +277,7 @@ impl Installer<'_> {
     async fn is_usable(&self, package: &Installed) -> bool {
         let wanted =
             self.image.as_ref().map(|image| images::pin_of(self.state, Some(image)).map(|pin| pin.to_string()));
-        let is_present = async || Engine::connect(self.state)?.image(&Pin::parse(&package.image)?).await;
+        let is_present = async || Engine::connect(self.state).await?.image(&Pin::parse(&package.image)?).await;
         !self.refresh
             && wanted.is_none_or(|wanted| wanted.is_ok_and(|wanted| wanted == package.image))
             && package.tree.open_verified(self.state).is_ok()
@@ -306,10 +306,12 @@ fn record(state: &State, event: &'static str, slug: &str, trust: Option<Trust>, 
 async fn drop_trees(state: &State, trees: impl IntoIterator<Item = Tree>) {
     for tree in trees.into_iter().filter(|tree| !Installed::any_uses(state, tree)) {
         tree.delete(state);
-        if let Ok(engine) = Engine::connect(state) {
+        if let Ok(engine) = Engine::connect(state).await {
             let _no_new_spare =
                 crate::turn::spares::remove(state, &engine, |shape| shape.tree.as_ref() == Some(&tree)).await;
-            let _ = engine.remove_copies(&tree).await;
+            if let Some(docker) = engine.docker() {
+                let _ = docker.remove_copies(&tree).await;
+            }
         }
     }
 }
@@ -337,7 +339,8 @@ pub async fn remove(state: &State, person: &dyn Person, slug: &str, is_confirmed
             name.starts_with(&format!("agentnode-{kind}-{slug:.40}"))
                 && name.chars().all(|it| it.is_ascii_alphanumeric() || "_.-".contains(it))
         };
-        if let (Some(name), Ok(engine)) = (entry.get(field).as_str().filter(is_the_sdks), Engine::connect(state)) {
+        if let (Some(name), Ok(engine)) = (entry.get(field).as_str().filter(is_the_sdks), Engine::connect(state).await)
+        {
             engine.remove_volume_if_unused(name).await;
         }
     }

@@ -156,7 +156,7 @@ impl Outcome {
 impl Runner {
     pub fn new(state: &State, person: Rc<dyn Person>, options: Layer) -> Self {
         Self {
-            state: state.clone(),
+            state: state.within(&options.boundary()),
             person,
             options,
             purse: Purse::default(),

@@ -54,9 +54,19 @@ impl Node {
         Some(format!("--filter label=agentnode.owner={}", hex::encode(&hash[..8])))
     }
 
+    #[track_caller]
+    pub fn docker(&self, words: &str) -> String {
+        docker(&self.engine_url.as_ref().map_or(words.into(), |url| format!("--host {url} {words}")))
+    }
+
     fn list(&self, listing: &str) -> Vec<String> {
         self.settle();
-        let listed = self.owner_filter().map(|owner| docker(&format!("{listing} --quiet {owner}")));
+        let listed = match &self.namespace {
+            Some(_) => {
+                listing.starts_with("ps").then(|| self.kubectl("get pods --selector agentnode.owner --output name"))
+            }
+            None => self.owner_filter().map(|owner| self.docker(&format!("{listing} --quiet {owner}"))),
+        };
         listed.unwrap_or_default().lines().map(String::from).collect()
     }
 
@@ -91,7 +101,7 @@ impl Node {
     /// The one container that is running.
     pub fn inspect(&self) -> Value {
         let [container] = &self.containers()[..] else { panic!("not one container") };
-        serde_json::from_str::<Value>(&docker(&format!("inspect {container}"))).unwrap()[0].take()
+        serde_json::from_str::<Value>(&self.docker(&format!("inspect {container}"))).unwrap()[0].take()
     }
 
     #[track_caller]
@@ -104,10 +114,17 @@ impl Node {
     }
 
     pub(super) fn remove_everything_owned(&self) {
+        if let Some(name) = &self.namespace {
+            return drop(self.as_administrator(&format!("delete namespace {name} --wait=false")).output());
+        }
         for (listing, removal) in [("ps --all", ["rm", "-fv"]), ("volume ls", ["volume", "rm"])] {
             let names = self.list(listing);
             if !names.is_empty() {
-                let _ = Command::new("docker").args(removal).args(names).output();
+                let _ = Command::new("docker")
+                    .envs(self.engine_url.iter().map(|url| ("DOCKER_HOST", url)))
+                    .args(removal)
+                    .args(names)
+                    .output();
             }
         }
     }

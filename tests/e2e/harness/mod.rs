@@ -1,6 +1,7 @@
 //! A user's machine in a temporary directory: a home, a state directory and a project.
 
 pub mod engine;
+pub mod engines;
 pub mod lab;
 pub mod packages;
 pub mod provider;
@@ -21,6 +22,9 @@ pub struct Node {
     lab: Option<lab::Lab>,
     root: tempfile::TempDir,
     env: Vec<(String, String)>,
+    /// Where the test itself looks, if not at the machine's Docker.
+    engine_url: Option<String>,
+    namespace: Option<String>,
 }
 
 #[derive(Debug)]
@@ -59,7 +63,8 @@ impl From<std::process::Output> for Ran {
 impl Node {
     /// With nothing pinned.
     pub fn bare() -> Self {
-        let node = Self { lab: None, root: tempfile::tempdir().unwrap(), env: Vec::new() };
+        let node =
+            Self { lab: None, root: tempfile::tempdir().unwrap(), env: Vec::new(), engine_url: None, namespace: None };
         for dir in ["home", "state", "project"] {
             fs::create_dir(node.path(dir)).unwrap();
         }

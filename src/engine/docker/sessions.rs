@@ -4,19 +4,18 @@ use bollard::models::Mount;
 
 use super::support::volume_mount;
 use super::trees::TREE_LABEL;
-use super::{Engine, failed, found};
+use super::{Docker, SESSION_LABEL, failed, found};
 use crate::error::Result;
 use crate::policy::Name;
 use crate::wire::message::{HOME, WORKSPACE};
 
-const SESSION_LABEL: &str = "agentnode.session";
 const KEPT: [(&str, &str); 2] = [(WORKSPACE, "workspace"), (HOME, "home")];
 
 fn volume_name(session: &Name, part: &str) -> String {
     format!("agentnode-session-{session}-{part}")
 }
 
-impl Engine {
+impl Docker {
     /// `None` for a directory that a session doesn't keep.
     pub(super) fn session_mount(&self, session: &Name, dir: &str, copy_from_image: bool) -> Option<Mount> {
         let (_, part) = KEPT.iter().find(|(kept, _)| *kept == dir)?;
@@ -27,7 +26,7 @@ impl Engine {
 
     pub async fn has_session(&self, session: &Name) -> Result<bool> {
         let names = KEPT.map(|(_, part)| volume_name(session, part));
-        let volumes = futures::future::try_join_all(names.iter().map(|name| self.docker.inspect_volume(name))).await;
+        let volumes = futures::future::try_join_all(names.iter().map(|name| self.client.inspect_volume(name))).await;
         Ok(found(volumes).map_err(failed("inspect a volume"))?.is_some())
     }
 
@@ -40,7 +39,6 @@ impl Engine {
         Ok(())
     }
 
-    /// The volumes of sessions and of trees, each with that session's id or that tree's hash.
     pub async fn lasting_volumes(&self) -> Result<Vec<(String, String)>> {
         let mut all = Vec::new();
         for label in [SESSION_LABEL, TREE_LABEL] {

@@ -3,15 +3,19 @@
 use std::collections::HashMap;
 use std::process::{Command, Stdio};
 
-use super::Engine;
+use super::Docker;
 use super::archive::Archive;
 use super::images::Progress;
-use crate::error::{Error, Result};
+use crate::engine::guest::{ASSEMBLER, GUEST};
+use crate::error::{Code, Error, Result};
 use crate::policy::Pin;
+use crate::state::lease::Lease;
 use crate::state::variable;
 use crate::text;
 
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
+const GUEST_SOURCES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/guest_sources.rs"));
+const MAX_GUEST: usize = 32 << 20;
 const PROXY_VARIABLES: [&str; 6] = ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"];
 const SYSTEM_BUNDLES: [&str; 3] =
     ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
@@ -46,7 +50,7 @@ impl Recipe {
     }
 }
 
-pub fn add_files(context: &mut Archive, recipe: &str) {
+fn add_files(context: &mut Archive, recipe: &str) {
     for (path, content) in FILES {
         if let Some(name) = path.strip_prefix(&format!("{recipe}/")).or((*path == "fetch.sh").then_some(path)) {
             context.file(name, 0o644, *content);
@@ -54,7 +58,7 @@ pub fn add_files(context: &mut Archive, recipe: &str) {
     }
 }
 
-impl Engine {
+impl Docker {
     pub async fn build_recipe(
         &self,
         recipe: Recipe,
@@ -79,6 +83,31 @@ impl Engine {
             arguments.extend(pin.map(|pin| (name.to_owned(), pin.to_string())));
         }
         self.build(context, arguments, on_loopback, progress).await
+    }
+
+    /// Compiles the embedded source in `toolchain`, and keeps the programs in the state directory.
+    pub async fn compile_guest(
+        &self,
+        lease: &Lease,
+        toolchain: &Pin,
+        architecture: &str,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<()> {
+        let mut context = Archive::default();
+        add_files(&mut context, "guest");
+        GUEST_SOURCES.iter().for_each(|(path, source)| context.file(path, 0o644, *source));
+        let image = self.build(context, [("BASE".into(), toolchain.to_string())].into(), false, progress).await?;
+
+        let loader = self.loader(lease, &image.to_string(), Default::default()).await?;
+        // The guest comes last, since its presence stands for both.
+        for program in [ASSEMBLER, GUEST] {
+            let built = loader.read(&format!("/{}", program.name), MAX_GUEST).await?;
+            let built = built.ok_or_else(|| Error::new(Code::EngineFailed, "the build made no guest"))?;
+            program.store(&self.state, architecture, &built.content)?;
+        }
+        loader.remove().await?;
+        self.forget_image(&image).await;
+        Ok(())
     }
 }
 

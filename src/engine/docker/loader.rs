@@ -10,7 +10,7 @@ use futures::TryStreamExt;
 use tokio_util::io::ReaderStream;
 
 use super::archive::Archive;
-use super::{Engine, failed, found};
+use super::{Docker, failed, found};
 use crate::error::Result;
 use crate::state::lease::Lease;
 
@@ -20,7 +20,7 @@ const GO_DIRECTORY: u32 = 1 << 31;
 const LARGE_UPLOAD_WITHIN: std::time::Duration = std::time::Duration::from_secs(1800);
 
 pub struct Loader<'a> {
-    engine: &'a Engine,
+    engine: &'a Docker,
     id: String,
 }
 
@@ -31,7 +31,7 @@ pub struct Found {
     pub has_children: bool,
 }
 
-impl Engine {
+impl Docker {
     /// If the caller fails before `remove`, the clean-up of the lease's turn removes it.
     pub(super) async fn loader(&self, lease: &Lease, image: &str, host_config: HostConfig) -> Result<Loader<'_>> {
         let body = ContainerCreateBody {
@@ -43,7 +43,7 @@ impl Engine {
             ..Default::default()
         };
         lease.touch();
-        let created = self.docker.create_container(None::<CreateContainerOptions>, body).await;
+        let created = self.client.create_container(None::<CreateContainerOptions>, body).await;
         Ok(Loader { engine: self, id: created.map_err(failed("create a container"))?.id })
     }
 }
@@ -51,14 +51,14 @@ impl Engine {
 impl Loader<'_> {
     pub async fn has_file(&self, path: &str) -> Result<bool> {
         let options = ContainerArchiveInfoOptions { path: path.into() };
-        let stat = found(self.engine.docker.get_container_archive_info(&self.id, Some(options)).await);
+        let stat = found(self.engine.client.get_container_archive_info(&self.id, Some(options)).await);
         Ok(stat.map_err(failed("look into the image"))?.is_some_and(|stat| stat.file_mode & GO_DIRECTORY == 0))
     }
 
     /// `None` if nothing is there, or if a file is larger than `limit`.
     pub async fn read(&self, path: &str, limit: usize) -> Result<Option<Found>> {
         let options = DownloadFromContainerOptions { path: path.into() };
-        let mut chunks = Box::pin(self.engine.docker.download_from_container(&self.id, Some(options)));
+        let mut chunks = Box::pin(self.engine.client.download_from_container(&self.id, Some(options)));
         let mut bytes = Vec::new();
         while bytes.len() < limit {
             match found(chunks.try_next().await).map_err(failed("read from the image"))? {
@@ -72,14 +72,14 @@ impl Loader<'_> {
     pub async fn write(&self, dir: &str, archive: Archive) -> Result<()> {
         let options = UploadToContainerOptions { path: dir.into(), ..Default::default() };
         let upload =
-            self.engine.docker.upload_to_container(&self.id, Some(options), bollard::body_full(archive.finish()?));
+            self.engine.client.upload_to_container(&self.id, Some(options), bollard::body_full(archive.finish()?));
         upload.await.map_err(failed("fill a volume"))
     }
 
     pub async fn write_from(&self, dir: &str, bundle: std::fs::File) -> Result<()> {
         let options = UploadToContainerOptions { path: dir.into(), ..Default::default() };
         let body = bollard::body_try_stream(ReaderStream::with_capacity(tokio::fs::File::from_std(bundle), 256 << 10));
-        let patient = self.engine.docker.clone().with_timeout(LARGE_UPLOAD_WITHIN);
+        let patient = self.engine.client.clone().with_timeout(LARGE_UPLOAD_WITHIN);
         patient.upload_to_container(&self.id, Some(options), body).await.map_err(failed("fill a volume"))
     }
 

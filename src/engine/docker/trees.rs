@@ -1,15 +1,12 @@
 //! The read-only volumes that hold built trees.
 
-use std::fs::File;
-
 use bollard::models::{HostConfig, Mount};
 use bollard::query_parameters::RemoveVolumeOptions;
 use sha2::{Digest, Sha256};
 
-use super::guest::GUEST_HASH;
 use super::support::volume_mount;
-use super::{Engine, Image, found, status_of};
-use crate::error::{Code, Context, Result};
+use super::{Docker, GUEST_HASH, Image, found, status_of};
+use crate::error::Result;
 use crate::policy::Name;
 use crate::state::lease::Lease;
 use crate::state::trees::{Copy, Tree};
@@ -18,7 +15,7 @@ use crate::wire::message::TREE;
 pub(super) const TREE_LABEL: &str = "agentnode.tree";
 const FREE_WITHIN: std::time::Duration = std::time::Duration::from_secs(5);
 
-impl Engine {
+impl Docker {
     /// A stamp means something only to the guest that took it, and on that engine.
     fn place(&self) -> String {
         hex::encode(&Sha256::digest([self.endpoint.url(), GUEST_HASH].join(" "))[..8])
@@ -44,7 +41,7 @@ impl Engine {
         if let Some(copy) = known() {
             return Ok(copy);
         }
-        let bundle = self.verified(tree).await?;
+        let bundle = tree.verified(&self.state).await?;
         for (name, _) in self.volumes(&format!("{TREE_LABEL}={}", tree.sha256)).await? {
             self.remove_volume_if_unused(&name).await;
         }
@@ -55,13 +52,6 @@ impl Engine {
         loader.remove().await?;
         // Noted last, so that a volume which was left half filled is never used.
         tree.note_copy(&self.state, &self.place(), &copy).map(|()| copy)
-    }
-
-    async fn verified(&self, tree: &Tree) -> Result<File> {
-        let (state, tree) = (self.state.clone(), tree.clone());
-        tokio::task::spawn_blocking(move || tree.open_verified(&state))
-            .await
-            .context(Code::StateFailed, || "an internal task failed")?
     }
 
     /// Whether what the guest `saw`, a count of files and a stamp, is the tree as it was filled.
@@ -86,7 +76,7 @@ impl Engine {
     pub(super) async fn remove_volume_once_free(&self, name: &str) -> Result<(), bollard::errors::Error> {
         let started = std::time::Instant::now();
         loop {
-            match found(self.docker.remove_volume(name, None::<RemoveVolumeOptions>).await) {
+            match found(self.client.remove_volume(name, None::<RemoveVolumeOptions>).await) {
                 Err(error) if status_of(&error) == Some(409) && started.elapsed() < FREE_WITHIN => {
                     tokio::time::sleep(FREE_WITHIN / 100).await
                 }
@@ -96,6 +86,6 @@ impl Engine {
     }
 
     pub async fn remove_volume_if_unused(&self, name: &str) {
-        let _ = self.docker.remove_volume(name, None::<RemoveVolumeOptions>).await;
+        let _ = self.client.remove_volume(name, None::<RemoveVolumeOptions>).await;
     }
 }

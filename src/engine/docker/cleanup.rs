@@ -7,8 +7,7 @@ use bollard::query_parameters::{
     ListContainersOptionsBuilder, ListVolumesOptionsBuilder, RemoveContainerOptionsBuilder, RemoveVolumeOptions,
 };
 
-use super::guest::GUEST_HASH;
-use super::{Engine, OWNER_LABEL, ROLE_LABEL, TURN_LABEL, failed, found, status_of, support};
+use super::{Docker, GUEST_HASH, OWNER_LABEL, ROLE_LABEL, TURN_LABEL, failed, found, status_of, support};
 use crate::error::Result;
 use crate::policy::Name;
 
@@ -19,13 +18,13 @@ const CONFLICT: u16 = 409;
 /// A name, and the labels.
 type Listed = (String, HashMap<String, String>);
 
-impl Engine {
+impl Docker {
     /// Returns when the container and its unnamed volumes are gone.
     pub async fn remove_container(&self, id: &str) -> Result<()> {
         let started = Instant::now();
         loop {
             let options = RemoveContainerOptionsBuilder::new().force(true).v(true).build();
-            match found(self.docker.remove_container(id, Some(options)).await) {
+            match found(self.client.remove_container(id, Some(options)).await) {
                 // The engine is already removing it.
                 Err(error) if status_of(&error) == Some(CONFLICT) && started.elapsed() < REMOVAL_WITHIN => {
                     tokio::time::sleep((started.elapsed() / 8).max(Duration::from_millis(3))).await;
@@ -35,20 +34,18 @@ impl Engine {
         }
     }
 
-    /// Removes everything of one turn, however far it got.
     pub async fn clean_up(&self, turn: &Name) -> Result<()> {
         let label = format!("{TURN_LABEL}={turn}");
         for (id, _) in self.containers(&label).await? {
             self.remove_container(&id).await?;
         }
         for (name, _) in self.volumes(&label).await? {
-            found(self.docker.remove_volume(&name, None::<RemoveVolumeOptions>).await)
+            found(self.client.remove_volume(&name, None::<RemoveVolumeOptions>).await)
                 .map_err(failed("remove a volume"))?;
         }
         Ok(())
     }
 
-    /// The turns that have a container on the engine.
     pub async fn turns_present(&self) -> Result<BTreeSet<Name>> {
         let containers = self.containers(TURN_LABEL).await?;
         Ok(containers.iter().filter_map(|(_, labels)| Name::parse(labels.get(TURN_LABEL)?).ok()).collect())
@@ -76,13 +73,13 @@ impl Engine {
 
     async fn containers(&self, label: &str) -> Result<Vec<Listed>> {
         let options = ListContainersOptionsBuilder::new().all(true).filters(&self.ours(label)).build();
-        let listed = self.docker.list_containers(Some(options)).await.map_err(failed("list containers"))?;
+        let listed = self.client.list_containers(Some(options)).await.map_err(failed("list containers"))?;
         Ok(listed.into_iter().filter_map(|container| container.id.zip(container.labels)).collect())
     }
 
     pub(super) async fn volumes(&self, label: &str) -> Result<Vec<Listed>> {
         let options = ListVolumesOptionsBuilder::new().filters(&self.ours(label)).build();
-        let listed = self.docker.list_volumes(Some(options)).await.map_err(failed("list volumes"))?;
+        let listed = self.client.list_volumes(Some(options)).await.map_err(failed("list volumes"))?;
         Ok(listed.volumes.into_iter().flatten().map(|volume| (volume.name, volume.labels)).collect())
     }
 }

@@ -12,19 +12,12 @@ use docker_credential::{CredentialRetrievalError, DockerCredential};
 use futures::TryStreamExt;
 
 use super::archive::Archive;
-use super::{Engine, failed, found, reason_of};
+use super::{Docker, Image, failed, found, reason_of};
 use crate::error::{Code, Error, Result};
 use crate::policy::{Pin, PullTarget};
 
 /// A credential helper may wait for a keychain to be unlocked.
 const HELPER_WITHIN: Duration = Duration::from_secs(60);
-
-#[derive(Clone, Debug)]
-pub struct Image {
-    pub id: String,
-    /// The directories that it declares as `VOLUME`, sorted.
-    pub(super) volumes: Vec<String>,
-}
 
 /// News of a pull or a build. The text comes from a registry or a recipe's commands.
 pub enum Progress {
@@ -44,15 +37,15 @@ impl Progress {
     }
 }
 
-impl Engine {
+impl Docker {
     pub async fn image(&self, pin: &Pin) -> Result<Option<Image>> {
-        let image = found(self.docker.inspect_image(&pin.to_string()).await).map_err(failed("inspect the image"))?;
+        let image = found(self.client.inspect_image(&pin.to_string()).await).map_err(failed("inspect the image"))?;
         Ok(image.and_then(|image| {
             let declared = image.config.and_then(|config| config.volumes).unwrap_or_default();
             let mut volumes: Vec<_> = declared.iter().map(|dir| format!("/{}", dir.trim_matches('/'))).collect();
             volumes.sort();
             volumes.dedup();
-            Some(Image { id: image.id?, volumes })
+            Some(Image { id: image.id?, pin: pin.clone(), volumes })
         }))
     }
 
@@ -61,7 +54,7 @@ impl Engine {
         let registry = target.registry();
         let credentials = credentials_for(&registry, progress).await;
         let options = CreateImageOptionsBuilder::new().from_image(&target.repository).tag(&target.version).build();
-        let mut news = Box::pin(self.docker.create_image(Some(options), None, credentials));
+        let mut news = Box::pin(self.client.create_image(Some(options), None, credentials));
         let refused = |cause| {
             Error::new(Code::ImageMissing, format!("cannot pull {target}: {}", reason_of(&cause))).fix(format!(
                 "check the name; if it is private, run `docker login {registry}`; with no registry in reach, `make images` builds from Debian's packages"
@@ -93,7 +86,7 @@ impl Engine {
             options = options.networkmode("host");
         }
         let mut news =
-            Box::pin(self.docker.build_image(options.build(), None, Some(bollard::body_full(context.finish()?))));
+            Box::pin(self.client.build_image(options.build(), None, Some(bollard::body_full(context.finish()?))));
         let broke = |cause| {
             let reason = reason_of(&cause);
             // The reason may quote a whole shell script before its exit status.
@@ -117,11 +110,11 @@ impl Engine {
     pub async fn keep_image(&self, image: &Pin, name: &str) -> Result<()> {
         let options =
             TagImageOptionsBuilder::new().repo(&format!("agentnode-{name}")).tag(image.short_digest()).build();
-        self.docker.tag_image(&image.to_string(), Some(options)).await.map_err(failed("tag the image"))
+        self.client.tag_image(&image.to_string(), Some(options)).await.map_err(failed("tag the image"))
     }
 
     pub(super) async fn forget_image(&self, image: &Pin) {
-        let _ = self.docker.remove_image(&image.to_string(), None::<RemoveImageOptions>, None).await;
+        let _ = self.client.remove_image(&image.to_string(), None::<RemoveImageOptions>, None).await;
     }
 }
 

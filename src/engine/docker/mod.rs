@@ -1,0 +1,124 @@
+//! Docker, and Podman through the same API.
+
+mod archive;
+mod cleanup;
+mod endpoint;
+mod hardening;
+mod images;
+mod launch;
+mod loader;
+mod podman;
+mod recipes;
+mod sessions;
+mod support;
+mod transport;
+mod trees;
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use bollard::errors::Error as ClientError;
+use bollard::models::SystemInfoCgroupVersionEnum as CgroupVersion;
+
+use super::guest::GUEST_HASH;
+use super::info::{Product, rust_name};
+use super::{Image, Info, Launch, OWNER_LABEL, ROLE_LABEL, SESSION_LABEL, TURN_LABEL};
+use crate::error::{Code, Error, Result, causes};
+use crate::policy::{EngineLimit, Name};
+use crate::state::State;
+pub use endpoint::Endpoint;
+pub use images::Progress;
+pub use recipes::{Recipe, RecipeInputs};
+
+/// An engine that doesn't answer a simple question in this time is treated as absent.
+const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct Docker {
+    client: bollard::Docker,
+    endpoint: Endpoint,
+    state: State,
+}
+
+impl Docker {
+    pub fn connect(state: &State, endpoint: Endpoint) -> Result<Self> {
+        endpoint.check_present().and(endpoint.check_permission())?;
+        Ok(Self { client: transport::client_for(&endpoint)?, endpoint, state: state.clone() })
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    pub(super) async fn info(&self) -> Result<Info> {
+        let asking = async { tokio::try_join!(self.client.info(), self.client.version()) };
+        let (info, version) = match tokio::time::timeout(ANSWER_WITHIN, asking).await {
+            Ok(Ok(answers)) => answers,
+            Ok(Err(cause)) => return Err(self.endpoint.unavailable(&reason_of(&cause))),
+            Err(_) => return Err(self.endpoint.unavailable("it did not answer in 10 s")),
+        };
+        let security = info.security_options.unwrap_or_default();
+        let is_podman = version.components.iter().flatten().any(|component| component.name.starts_with("Podman"));
+        let is_rootless = security.iter().any(|option| option == "name=rootless");
+        // Podman claims every limit there, and applies none.
+        let has_cgroups = !(is_rootless && info.cgroup_version == Some(CgroupVersion::_1));
+        let limits =
+            EngineLimit::ALL.into_iter().zip([info.memory_limit, info.swap_limit, info.cpu_cfs_quota, info.pids_limit]);
+        Ok(Info {
+            product: if is_podman { Product::Podman } else { Product::Docker },
+            seccomp: security.iter().any(|option| option.contains("name=seccomp") && !option.contains("unconfined")),
+            version: info.server_version.unwrap_or_default(),
+            architecture: rust_name(&info.architecture.unwrap_or_default()),
+            cpus: info.ncpu.and_then(|cpus| cpus.try_into().ok()).or(Some(1)),
+            os: info.os_type.unwrap_or_default(),
+            is_rootless,
+            missing_limits: limits
+                .filter(|(_, works)| *works != Some(true) || !has_cgroups)
+                .map(|(limit, _)| limit)
+                .collect(),
+            runtimes: Some(info.runtimes.unwrap_or_default().into_keys().collect()),
+        })
+    }
+
+    /// Differs whenever the request for the same container would.
+    pub fn fingerprint(&self) -> serde_json::Value {
+        serde_json::json!([self.endpoint.identity(), GUEST_HASH, env!("CARGO_PKG_VERSION"), hardening::sealed()])
+    }
+
+    fn labels(&self, role: &str, turn: Option<&Name>) -> HashMap<String, String> {
+        let labels = [(OWNER_LABEL, self.state.owner()), (ROLE_LABEL, role)];
+        let turn = turn.map(|turn| (TURN_LABEL, turn.as_str()));
+        labels.into_iter().chain(turn).map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
+    }
+}
+
+fn status_of(error: &ClientError) -> Option<u16> {
+    match error {
+        ClientError::DockerResponseServerError { status_code, .. } => Some(*status_code),
+        _ => None,
+    }
+}
+
+/// The engine's own words, without the client's wrapping.
+fn reason_of(error: &ClientError) -> String {
+    match error {
+        ClientError::DockerResponseServerError { message, .. } => message.trim().to_owned(),
+        ClientError::DockerStreamError { error } => error.trim().to_owned(),
+        other => causes(other),
+    }
+}
+
+fn failed(step: &str) -> impl Fn(ClientError) -> Error + '_ {
+    move |cause| {
+        Error::new(Code::EngineFailed, format!("the engine failed to {step}: {}", reason_of(&cause)))
+            .fix("run `agentnode sandbox doctor`")
+    }
+}
+
+/// Turns "no such thing" into `None`.
+fn found<T>(answer: Result<T, ClientError>) -> Result<Option<T>, ClientError> {
+    match answer {
+        Err(error) if status_of(&error) == Some(404) => Ok(None),
+        other => other.map(Some),
+    }
+}

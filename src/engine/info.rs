@@ -1,0 +1,150 @@
+//! What an engine says about itself, and whether that is enough for a turn.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Code, Error, Result};
+use crate::policy::{Boundary, EngineLimit};
+use crate::state::{State, files};
+use crate::text;
+
+const KEPT: Duration = Duration::from_secs(600);
+const FILE: &str = "engine.json";
+/// A file of any other version is asked for again.
+const VERSION: u32 = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Product {
+    Docker,
+    Podman,
+    Kubernetes,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Info {
+    pub(super) product: Product,
+    pub version: String,
+    /// As Rust names it.
+    pub architecture: String,
+    /// `None` for a cluster.
+    pub cpus: Option<u32>,
+    pub(super) os: String,
+    pub(super) is_rootless: bool,
+    pub(super) missing_limits: BTreeSet<EngineLimit>,
+    /// `None` if it finds out only when it is asked for one.
+    pub(super) runtimes: Option<BTreeSet<String>>,
+    pub(super) seccomp: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Remembered {
+    version: u32,
+    identity: String,
+    info: Info,
+}
+
+/// Go's names for the two architectures that the guest knows, and Rust's.
+pub(super) const ARCHITECTURES: [(&str, &str); 2] = [("amd64", "x86_64"), ("arm64", "aarch64")];
+
+pub(super) fn rust_name(architecture: &str) -> String {
+    ARCHITECTURES.iter().find(|(go, _)| *go == architecture).map_or(architecture, |(_, rust)| rust).into()
+}
+
+impl Info {
+    /// Each container is inspected, and its guest asked about seccomp, so a stale answer lets nothing through.
+    pub(super) fn remembered(state: &State, identity: &str) -> Option<Self> {
+        let path = state.root().join(FILE);
+        path.metadata().ok()?.modified().ok()?.elapsed().ok().filter(|age| *age < KEPT)?;
+        let known = files::read_json::<Remembered>(&path, VERSION).ok()??;
+        (known.identity == identity).then_some(known.info)
+    }
+
+    pub(super) fn remember(&self, state: &State, identity: String) {
+        if self.check_fit().is_ok() {
+            let _ = files::write_json(
+                &state.root().join(FILE),
+                &Remembered { version: VERSION, identity, info: self.clone() },
+            );
+        }
+    }
+
+    /// As a receipt has it.
+    pub fn name(&self) -> String {
+        format!("{} {}", crate::events::name_of(self.product), self.version)
+    }
+
+    /// What no policy can waive.
+    pub fn check_fit(&self) -> Result<()> {
+        self.check_linux().and(self.check_version()).and(self.check_seccomp())
+    }
+
+    pub fn check_for(&self, boundary: &Boundary) -> Result<()> {
+        self.check_fit().and(self.check_limits(boundary)).and(self.check_runtime(boundary))
+    }
+
+    pub fn check_linux(&self) -> Result<()> {
+        if self.os == "linux" {
+            return Ok(());
+        }
+        let cause = format!("the engine runs {} containers", self.os);
+        Err(Error::new(Code::EngineUnsupported, cause).fix("switch it to Linux containers"))
+    }
+
+    /// Older engines lack settings that the sandbox needs.
+    pub fn check_version(&self) -> Result<()> {
+        let oldest = match self.product {
+            Product::Docker => (20, 10),
+            Product::Podman => (4, 3),
+            Product::Kubernetes => (1, 25),
+        };
+        let mut numbers = self.version.split(|it: char| !it.is_ascii_digit()).map(str::parse::<u32>);
+        match (numbers.next(), numbers.next()) {
+            (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < oldest => {
+                Err(Error::new(Code::EngineUnsupported, format!("the engine is version {}", self.version))
+                    .fix(format!("use {:?} {}.{} or later", self.product, oldest.0, oldest.1)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns those that it lacks, which are waived.
+    pub fn check_limits(&self, boundary: &Boundary) -> Result<&BTreeSet<EngineLimit>> {
+        self.check_waived(&self.missing_limits, boundary).map(|()| &self.missing_limits)
+    }
+
+    pub(super) fn check_waived(&self, missing: &BTreeSet<EngineLimit>, boundary: &Boundary) -> Result<()> {
+        if missing.is_subset(&boundary.waive) {
+            return Ok(());
+        }
+        let repair = if self.is_rootless {
+            "use cgroup v2, with the cpu, memory and pids controllers delegated to your user"
+        } else {
+            "boot its machine with cgroup v2, or with `cgroup_enable=memory swapaccount=1`"
+        };
+        let (lacking, all) = (EngineLimit::listed(&(missing - &boundary.waive)), EngineLimit::listed(missing));
+        Err(Error::new(Code::EngineUnsupported, format!("the engine can't limit {}", lacking.replace(',', ", ")))
+            .fix(format!("{repair}; or go without, by `--waive {all}` or AGENTNODE_WAIVE={all}")))
+    }
+
+    fn check_runtime(&self, boundary: &Boundary) -> Result<()> {
+        match boundary.runtime.as_ref().zip(self.runtimes.as_ref()) {
+            Some((wanted, known)) if !known.contains(wanted.as_str()) => {
+                let others = text::suggest(wanted.as_str(), known.iter().map(String::as_str));
+                Err(Error::new(Code::EngineUnsupported, format!("the engine has no runtime `{wanted}`"))
+                    .fix(format!("add it under `runtimes` in the engine's daemon.json, and restart that; or {others}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn check_seccomp(&self) -> Result<()> {
+        if self.seccomp {
+            return Ok(());
+        }
+        Err(Error::new(Code::EngineUnsupported, "the engine applies no seccomp filter")
+            .fix("remove `seccomp-profile` from its daemon.json, and restart it"))
+    }
+}

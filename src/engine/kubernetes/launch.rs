@@ -1,0 +1,76 @@
+//! Starts a turn's pod, sealed one way or the other, and hands back the pipe to its guest.
+
+use serde_json::Value;
+
+use super::api::{Detail, Failure, PODS};
+use super::seal::Stage;
+use super::waiting::{self, Start};
+use super::{Cluster, pod, text};
+use crate::engine::{Confinement, Container, Launch, Seal};
+use crate::error::{Code, Error, Result};
+
+impl Cluster {
+    pub(in crate::engine) async fn launch(&self, launch: &Launch<'_>) -> Result<Container> {
+        let (guest, ()) = tokio::try_join!(self.provide_guest(), self.provide_claim(launch))?;
+        let (pod, seal) = match self.start(launch, &guest, Stage::Sealed).await? {
+            Start::Running(pod) => (pod, Seal::InterfacesDown),
+            Start::Unsealed(cause) => {
+                tracing::debug!(cause, "the pod can't seal itself");
+                (self.start_under_policy(launch, &guest).await?, Seal::NetworkPolicy)
+            }
+        };
+        let id = text(&pod["metadata"]["name"]).to_owned();
+        if let Some(tree) = launch.tree {
+            self.fill(&id, tree).await?;
+        }
+        let confinement = Confinement { seal: Some(seal), counts_processes: true, ..Confinement::default() };
+        Ok(Container { pipe: self.exec(&id, &["relay"]).await?, id, confinement })
+    }
+
+    pub(super) async fn start(&self, launch: &Launch<'_>, guest: &[String], stage: Stage) -> Result<Start> {
+        let asked = self.pod(launch, guest, stage);
+        let name = text(&asked["metadata"]["name"]);
+        launch.lease.touch();
+        let admitted = match self.create_when_there_is_room(PODS, &asked).await {
+            Ok(Some(admitted)) => admitted,
+            // The client repeats a request that the server was too busy to answer.
+            Ok(None) => self.api.get(PODS, name, Detail::Whole).await?.unwrap_or_default(),
+            Err(Failure::Refused { message, .. })
+                if message.contains("RuntimeClass") && message.ends_with("not found") =>
+            {
+                let wanted = text(&asked["spec"]["runtimeClassName"]);
+                return Err(Error::new(Code::EngineUnsupported, format!("the cluster has no runtime `{wanted}`"))
+                    .fix("name one that `kubectl get runtimeclasses` lists"));
+            }
+            Err(Failure::Refused { message, .. }) if message.contains(waiting::OVER_QUOTA) => {
+                return Err(Error::new(
+                    Code::EngineFailed,
+                    format!("the namespace has no room for the pod: {message}"),
+                )
+                .fix("lower `--memory`, `--cpus` or `--disk`, run fewer turns at once, or have the quota raised"));
+            }
+            Err(failure)
+                if stage == Stage::Sealed
+                    && matches!(failure.status(), Some(400 | 403 | 422))
+                    && !failure.is_for_lack_of_rights() =>
+            {
+                return Ok(Start::Unsealed(self.api.failed("create the pod")(failure).message));
+            }
+            Err(failure) => return Err(self.api.failed("create the pod")(failure)),
+        };
+        tracing::debug!(name, "created");
+        pod::check(&asked, &admitted)?;
+        let start = self.wait_until_running(admitted).await?;
+        if matches!(start, Start::Unsealed(_)) {
+            self.remove_container(name).await?;
+        }
+        Ok(start)
+    }
+
+    pub(super) async fn start_unsealed(&self, launch: &Launch<'_>, guest: &[String], stage: Stage) -> Result<Value> {
+        match self.start(launch, guest, stage).await? {
+            Start::Running(pod) => Ok(pod),
+            Start::Unsealed(cause) => Err(Error::new(Code::EngineFailed, cause)),
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Which of a batch's turns were started, and which are finished. A line is on disk before what it announces.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::error::{Code, Context, Error, Result};
+use crate::policy::Name;
+use crate::state::{State, files};
+
+const FILE: &str = "journal.jsonl";
+const VERSION: u32 = 1;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Entry {
+    pub version: u32,
+    pub id: Name,
+    pub sha256: String,
+    pub turn: Name,
+    pub progress: Progress,
+    pub exit_status: Option<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Progress {
+    Started,
+    /// It was told to stop, so whatever its receipt says, it may not have done its work.
+    Stopping,
+    /// It was refused or interrupted, or its container was lost.
+    Unfinished,
+    Finished,
+}
+
+impl Entry {
+    pub fn started(id: Name, sha256: String) -> Self {
+        Self { version: VERSION, id, sha256, turn: Name::random(), progress: Progress::Started, exit_status: None }
+    }
+}
+
+pub struct Journal {
+    file: File,
+    path: PathBuf,
+    /// The last word on each task.
+    pub latest: BTreeMap<Name, Entry>,
+}
+
+impl Journal {
+    /// It is held until it is dropped.
+    pub fn open(dir: &Path) -> Result<Self> {
+        let (path, mut bytes) = (dir.join(FILE), Vec::new());
+        let step = || format!("cannot use `{}`", path.display());
+        let mut file =
+            File::options().read(true).append(true).create(true).open(&path).context(Code::OutputFailed, step)?;
+        file.try_lock().map_err(|_| {
+            Error::new(Code::SessionBusy, format!("a batch is running in `{}`", dir.display()))
+                .fix("wait for it, or choose another `--out`")
+        })?;
+        file.read_to_end(&mut bytes).context(Code::OutputFailed, step)?;
+        // A line without its end was never acted on.
+        bytes.truncate(memchr::memrchr(b'\n', &bytes).map_or(0, |last| last + 1));
+        file.set_len(bytes.len() as u64).context(Code::OutputFailed, step)?;
+        let text = String::from_utf8_lossy(&bytes);
+        let entries = text
+            .lines()
+            .filter(|line| !line.trim().is_empty())
+            .map(|line| files::parse_versioned::<Entry>(line, &path, VERSION));
+        let latest = entries.map(|entry| entry.map(|entry| (entry.id.clone(), entry))).collect::<Result<_>>()?;
+        Ok(Self { file, path, latest })
+    }
+
+    pub fn add(&mut self, entry: Entry) -> Result<()> {
+        let line = serde_json::to_string(&entry).unwrap_or_default() + "\n";
+        let length = self.file.metadata().map(|file| file.len());
+        let written = self.file.write_all(line.as_bytes()).and_then(|()| self.file.sync_data());
+        if let (Err(_), Ok(length)) = (&written, length) {
+            let _ = self.file.set_len(length);
+        }
+        self.latest.insert(entry.id.clone(), entry);
+        written.context(Code::OutputFailed, || format!("cannot write `{}`", self.path.display()))
+    }
+
+    /// The turns that a killed runner finished without saying so here, each with its receipt's text.
+    pub fn finished_unnoted(&self, state: &State) -> Vec<(Entry, Vec<u8>)> {
+        let finished = |entry: &Entry| {
+            let text = std::fs::read(state.receipt_path(&entry.turn)).ok()?;
+            let outcome = serde_json::from_slice::<Value>(&text).ok()?["outcome"].take();
+            let own = u8::try_from(outcome["exit_code"].as_u64()?).ok()?;
+            let status = if outcome["kind"] == "limit" {
+                crate::turn::LIMIT_REACHED
+            } else if outcome["code"].is_string() && own == 0 {
+                crate::turn::OUR_FAILURE
+            } else {
+                own
+            };
+            Some((Entry { progress: Progress::Finished, exit_status: Some(status), ..entry.clone() }, text))
+        };
+        self.latest.values().filter(|entry| entry.progress == Progress::Started).filter_map(finished).collect()
+    }
+}

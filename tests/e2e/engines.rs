@@ -1,0 +1,171 @@
+//! Finding an engine, reaching one that is elsewhere, and asking one for another runtime.
+
+use std::io::Read;
+use std::net::TcpListener;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use crate::harness::engines::{Kind, OwnEngine, podman};
+use crate::harness::provider::{Provider, key};
+use crate::harness::{Node, Ran, command_lines, eventually, finish};
+
+static SECOND_DOCKER: LazyLock<OwnEngine> = LazyLock::new(|| OwnEngine::start("docker"));
+
+const CALL_MODEL: &str = r#"curl -s $ANTHROPIC_BASE_URL/v1/messages -o /dev/null -w '%{http_code}\n' \
+    -d '{"model": "claude-sonnet-4-5", "max_tokens": 99, "messages": [{"role": "user", "content": "hi"}]}'"#;
+
+/// Runs the script where the usual sockets are gone, and what `setup` leaves is all that there is.
+fn without_docker(node: &Node, script: &str) -> Ran {
+    let script = format!("mount -t tmpfs none /run; unset DOCKER_HOST; {script}");
+    let mut unshare = node.program("unshare");
+    unshare.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
+    Ran::of(unshare.args(["--mount", "bash", "-ec", &script]))
+}
+
+#[test]
+fn podman_is_found_when_docker_is_absent_or_dead_and_never_in_place_of_a_named_engine() {
+    let (node, socket) = (Node::on(Kind::Podman), podman(Kind::Podman).dir.join("engine.sock"));
+    let link = format!("mkdir /run/podman; ln -s {} /run/podman/podman.sock", socket.display());
+    let dead = "python3 -c 'import socket; socket.socket(socket.AF_UNIX).bind(\"/run/docker.sock\")'";
+    for docker in ["true", dead] {
+        assert_eq!(without_docker(&node, &format!("{link}; {docker}; $AGENTNODE run -- whoami")).ok(), "agent\n");
+        assert!(node.last_receipt()["engine"].as_str().unwrap().starts_with("podman "));
+    }
+    for named in ["DOCKER_HOST=unix:///run/docker.sock $AGENTNODE", "$AGENTNODE --engine docker"] {
+        without_docker(&node, &format!("{link}; {named} run -- true")).fails(125, "docker.sock");
+    }
+    without_docker(&node, "PATH=/nowhere $AGENTNODE run -- true").fails(125, "install and start Docker or Podman");
+    without_docker(&node, "PATH=/nowhere $AGENTNODE run --engine podman -- true").fails(125, "no Podman");
+}
+
+#[test]
+fn podmans_service_is_started_without_keys_where_no_socket_is_enabled() {
+    let node = Node::bare().with_env("ANTHROPIC_API_KEY", key());
+    node.write(
+        "../storage.conf",
+        &format!("[storage]\ndriver = 'vfs'\ngraphroot = '{}'\nrunroot = '/run/own'", node.path("storage").display()),
+    );
+    // The service ends with this process namespace.
+    let script = r#"mount -t tmpfs none /var/lib; export CONTAINERS_STORAGE_CONF=$PWD/../storage.conf
+        unshare --pid --fork --mount-proc bash -c 'for _ in 1 2; do $AGENTNODE sandbox doctor; done
+            echo services $(pgrep -cf "^podman system service") keys $(grep -c API_KEY /proc/$(pgrep -of "^podman system service")/environ)'"#;
+    let said = without_docker(&node, script).ok();
+    assert!(said.contains("version     podman ") && said.ends_with("services 1 keys 0\n"), "{said}");
+}
+
+#[test]
+fn podman_hands_on_nothing_of_its_machine() {
+    let node = Node::on(Kind::Podman);
+    let script = "env | grep -i proxy; grep -v ^127.0.0.1 /etc/hosts | grep -v ^::1; find /run -writable; echo end";
+    assert_eq!(node.sh("", script).ok(), "end\n");
+    node.sh("--runtime runsc", "echo ran").fails(125, "dropped the runtime");
+}
+
+#[test]
+fn docker_is_reached_over_tls_by_variables_or_a_context_and_trusts_no_other_server() {
+    let (node, dir) = (Node::new().at(&SECOND_DOCKER.url()), SECOND_DOCKER.dir.display());
+    let beside = |variables: &str, command: &str| {
+        let script =
+            format!("unset DOCKER_HOST; {variables} nsenter --net --target $(cat {dir}/pid) $AGENTNODE {command}");
+        Ran::of(node.program("bash").args(["-c", &script]))
+    };
+    let verified = format!("DOCKER_HOST=tcp://127.0.0.1:2376 DOCKER_TLS_VERIFY=1 DOCKER_CERT_PATH={dir}/tls");
+    assert_eq!(beside(&verified, "run --workspace . --apply -- sh -c 'touch made; whoami'").ok(), "agent\n");
+    assert!(node.read("made").is_some());
+    node.host(&format!("docker context create far --docker host=tcp://127.0.0.1:2376,ca={dir}/tls/ca.pem,cert={dir}/tls/cert.pem,key={dir}/tls/key.pem 2>&1"));
+    assert_eq!(beside("DOCKER_CONTEXT=far", "run -- whoami").ok(), "agent\n");
+    node.assert_nothing_left();
+
+    node.host(&format!(
+        "mkdir no-ca no-key; cp {dir}/tls/{{cert,key}}.pem no-ca; cp {dir}/tls/ca.pem no-key; rm ../state/engine.json"
+    ));
+    beside(&format!("{verified} DOCKER_CERT_PATH=no-ca"), "run -- true").fails(125, "UnknownIssuer");
+    beside(&format!("{verified} DOCKER_CERT_PATH=no-key"), "run -- true").fails(125, "certificates in `no-key`");
+    beside(&format!("{verified} DOCKER_HOST=tcp://localhost:2376"), "run -- true").fails(125, "not valid for name");
+    beside("DOCKER_HOST=tcp://127.0.0.1:2376", "run -- true").fails(125, "DOCKER_TLS_VERIFY");
+    beside(&verified, "run --allow localhost:2376 -- true").fails(125, "the container engine's");
+}
+
+#[test]
+fn a_server_without_tls_is_sent_no_request() {
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("tcp://{}", server.local_addr().unwrap());
+    let (sender, heard) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        for mut client in server.incoming().flatten() {
+            let mut first = [0];
+            let _ = client.read_exact(&mut first).map(|()| sender.send(first[0]));
+        }
+    });
+    let first_bytes = |variable| {
+        Node::new()
+            .with_env("DOCKER_HOST", &url)
+            .with_env(variable, "1")
+            .sh("", "true")
+            .fails(125, "no container engine answers");
+        heard.try_iter().collect::<std::collections::BTreeSet<_>>()
+    };
+    const TLS_HANDSHAKE: u8 = 22;
+    for variable in ["DOCKER_TLS_VERIFY", "DOCKER_TLS", "DOCKER_CERT_PATH"] {
+        assert_eq!(first_bytes(variable), [TLS_HANDSHAKE].into());
+    }
+    assert!(first_bytes("NOTHING").contains(&b'G'));
+}
+
+#[test]
+fn docker_is_reached_over_ssh_and_the_key_stays_here() {
+    let provider = Provider::running("true");
+    let node = Node::new().at(&SECOND_DOCKER.url()).with_provider(&provider.url);
+    // The far machine is a container with sshd, Docker's client, and the engine's socket.
+    node.host(&format!(
+        r#"mkdir ../ssh; cd ../ssh; for name in host user; do ssh-keygen -q -t ed25519 -N '' -f $name; done
+        cat > far <<END
+#!/bin/sh
+exec env -u DOCKER_HOST docker run -i --rm --network none -v $PWD:/keys -v $(realpath $(which docker)):/usr/bin/docker -v {}/engine.sock:/run/docker.sock \
+  agentnode-clients sh -c 'mkdir -p /run/sshd; exec /usr/sbin/sshd -i -f /dev/null -h /keys/host -o AuthorizedKeysFile=/keys/user.pub -o StrictModes=no'
+END
+        printf '#!/bin/sh\nexec %s -F %s "$@"\n' $(which ssh) $PWD/config > ssh; chmod +x ssh far
+        printf '%s\n' "ProxyCommand $PWD/far" "IdentityFile $PWD/user" "UserKnownHostsFile $PWD/known" > config
+        echo "build.test $(cat host.pub)" > known"#,
+        SECOND_DOCKER.dir.display()
+    ));
+    let path = format!("{}:{}", node.path("ssh").display(), std::env::var("PATH").unwrap());
+    let node = node.with_env("PATH", path).with_env("DOCKER_HOST", "ssh://root@build.test");
+    let mut turn =
+        node.start("--provider anthropic", &format!("{CALL_MODEL} | grep 200 && exec -a over-ssh sleep 600"));
+    assert!(!node.inspect().to_string().contains(&key()));
+    turn.kill().unwrap();
+    finish(turn);
+    eventually("the command is dead", Duration::from_secs(10), || {
+        !command_lines().iter().any(|line| line.starts_with("over-ssh"))
+    });
+    Ran::of(node.turn("", "true").env("DOCKER_HOST", "ssh://root@other.test"))
+        .fails(125, "Host key verification failed");
+    // That command was for another engine, so the dead turn waits for one on its own.
+    assert_eq!(node.path("state/live").read_dir().unwrap().count(), 1);
+    node.agentnode("ps").ok();
+    node.assert_nothing_left();
+}
+
+#[test]
+fn a_policy_gets_gvisor_where_the_engine_has_it_and_is_refused_where_not() {
+    let provider = Provider::running("true");
+    let node = Node::new().at(&SECOND_DOCKER.url()).with_provider(&provider.url).with_repository(&[("a", "a")]);
+    node.write("../p.toml", "runtime = 'runsc'\n[setup]\nrun = 'dmesg | grep -c Starting.gVisor > /workspace/kernel'");
+    let script = format!(
+        "cat kernel; dmesg | grep -c Starting.gVisor; {CALL_MODEL}; touch /x 2>&1 | grep -c Read-only; echo b > a"
+    );
+    assert_eq!(
+        node.sh("--policy ../p.toml --provider anthropic --workspace . --apply", &script).ok(),
+        "1\n1\n200\n1\n"
+    );
+    assert!(node.read("a").unwrap() == "b\n" && node.last_receipt()["grants"]["runtime"] == "runsc");
+    assert_eq!(node.sh("", "dmesg 2>&1 | grep -c Starting.gVisor").stdout, "0\n");
+    assert_eq!(node.sh("--runtime kata", "echo ran").fails(125, "no runtime `kata`").stdout, "");
+
+    node.write("../state/policy.toml", "runtime = 'runsc'");
+    assert_eq!(node.sh("", "dmesg | grep -c Starting.gVisor").ok(), "1\n");
+    node.sh("--runtime runc", "true").fails(125, "any runtime but `runsc`");
+    node.agentnode("sandbox doctor").ok();
+    node.assert_nothing_left();
+}

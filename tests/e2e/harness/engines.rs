@@ -1,0 +1,144 @@
+//! The engines that the conformance suite runs on, and those that a test starts for itself.
+
+use std::io::{BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use super::engine::docker;
+use super::{Node, Ran, eventually};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Docker,
+    Podman,
+    RootlessPodman,
+    /// Where a pod may take its own network down.
+    Kubernetes,
+    /// Pod Security `restricted`, with NetworkPolicy enforced.
+    RestrictedKubernetes,
+}
+
+/// See `scripts/engine.sh`. It ends when this is dropped, or when the tests do.
+pub struct OwnEngine {
+    script: Child,
+    pub dir: PathBuf,
+}
+
+static PODMAN: LazyLock<OwnEngine> = LazyLock::new(|| OwnEngine::start("podman"));
+static ROOTLESS_PODMAN: LazyLock<OwnEngine> = LazyLock::new(|| OwnEngine::start("rootless-podman"));
+
+impl OwnEngine {
+    pub fn start(kind: &str) -> Self {
+        let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/engine.sh"));
+        script.args([
+            kind,
+            &format!("agentnode-base:{}", &Node::new().pin("base")["sha256:".len()..][..12]),
+            "agentnode-awkward",
+        ]);
+        let mut script = script.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let dir = BufReader::new(script.stdout.take().unwrap()).lines().next().expect("the engine did not start");
+        Self { script, dir: dir.unwrap().into() }
+    }
+
+    pub fn url(&self) -> String {
+        format!("unix://{}/engine.sock", self.dir.display())
+    }
+
+    /// Kills it with all its containers, as a crash of its machine would, and starts it again.
+    pub fn restart(&self) {
+        std::fs::write(self.dir.join("restart"), "").unwrap();
+        eventually("the engine is back", Duration::from_secs(120), || !self.dir.join("restart").exists());
+    }
+}
+
+impl Drop for OwnEngine {
+    fn drop(&mut self) {
+        let _ = self.script.wait();
+    }
+}
+
+pub fn podman(kind: Kind) -> &'static OwnEngine {
+    if kind == Kind::Podman { &PODMAN } else { &ROOTLESS_PODMAN }
+}
+
+/// The option for the image of `tests/stack/awkward.Dockerfile`.
+pub fn awkward() -> String {
+    format!("--image {}", docker("image inspect --format {{.Id}} agentnode-awkward"))
+}
+
+/// Never the developer's own cluster.
+pub fn cluster_dir() -> PathBuf {
+    std::env::var_os("CLUSTER_DIR").expect("there is no cluster: run `make test-kubernetes`").into()
+}
+
+impl Kind {
+    pub fn is_cluster(self) -> bool {
+        matches!(self, Self::Kubernetes | Self::RestrictedKubernetes)
+    }
+
+    /// A user gets control groups of their own only from systemd, on cgroup v2.
+    pub fn has_limits(self) -> bool {
+        self != Self::RootlessPodman
+    }
+}
+
+impl Node {
+    pub fn on(kind: Kind) -> Self {
+        match kind {
+            Kind::Docker => Self::new(),
+            Kind::Podman => Self::new().at(&podman(kind).url()),
+            Kind::RootlessPodman => {
+                Self::new().at(&podman(kind).url()).with_env("AGENTNODE_WAIVE", "memory,swap,cpus,pids")
+            }
+            Kind::Kubernetes => Self::in_namespace(""),
+            Kind::RestrictedKubernetes => {
+                Self::in_namespace("pod-security.kubernetes.io/enforce=restricted enforced=yes")
+            }
+        }
+    }
+
+    pub fn at(mut self, url: &str) -> Self {
+        self.engine_url = Some(url.into());
+        self.with_env("DOCKER_HOST", url)
+    }
+
+    /// In a new namespace that has these labels.
+    pub fn in_namespace(labels: &str) -> Self {
+        static MADE: AtomicUsize = AtomicUsize::new(0);
+        let name = format!("test-{}-{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed));
+        let mut node = Self::new()
+            .with_env("KUBECONFIG", cluster_dir().join("admin.yaml").to_str().unwrap())
+            .with_env("AGENTNODE_ENGINE", format!("kubernetes:{name}"));
+        node.namespace = Some(name.clone());
+        node.kubectl(&format!("create namespace {name}"));
+        node.kubectl(&format!("label namespace {name} test=yes {labels}"));
+        node
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.namespace.as_deref().unwrap()
+    }
+
+    pub(super) fn as_administrator(&self, words: &str) -> Command {
+        let mut kubectl = Command::new("kubectl");
+        kubectl.env("KUBECONFIG", cluster_dir().join("admin.yaml")).env("HOME", cluster_dir());
+        kubectl.args(["--namespace", self.namespace()]).args(words.split_whitespace());
+        kubectl
+    }
+
+    #[track_caller]
+    pub fn kubectl(&self, words: &str) -> String {
+        Ran::of(&mut self.as_administrator(words)).ok().trim().into()
+    }
+
+    #[track_caller]
+    pub fn apply(&self, objects: &str) {
+        let mut kubectl = self.as_administrator("apply -f -");
+        let mut kubectl = kubectl.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        kubectl.stdin.as_mut().unwrap().write_all(objects.as_bytes()).unwrap();
+        super::finish(kubectl).ok();
+    }
+}
