@@ -3,7 +3,7 @@ AGENTNODE := $(TARGET)/debug/agentnode
 # The demo and the tests pin their images here, and leave your own state directory alone.
 LOCAL_STATE := AGENTNODE_CONFIG="$(TARGET)/state"
 
-.PHONY: bench build demo images lint setup test test-kubernetes test-local-model
+.PHONY: bench bench-kubernetes build demo images lint setup test test-kubernetes test-local-model
 
 build: setup
 	cargo build --locked
@@ -33,6 +33,11 @@ bench: setup
 	cargo build --locked --release
 	@$(LOCAL_STATE) scripts/images.sh "$(TARGET)/release/agentnode"
 	@scripts/bench.sh "$(TARGET)/release/agentnode" $(ONLY)
+
+bench-kubernetes: setup
+	cargo build --locked --release
+	@$(LOCAL_STATE) scripts/images.sh "$(TARGET)/release/agentnode" claude awkward
+	@$(LOCAL_STATE) scripts/cluster.sh scripts/bench.sh "$(TARGET)/release/agentnode" cluster
 
 # A real model on llama-server, through the broker.
 test-local-model: build

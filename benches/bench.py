@@ -12,12 +12,13 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+import cluster
 import growth
 import rows
 from measure import Machine
 
 SPEED = [rows.start_up, rows.tool, rows.model_call, rows.download, rows.workspace, rows.many]
-PARTS = {part.__name__: part for part in (*SPEED, growth.memory, growth.growth)}
+PARTS = {part.__name__: part for part in (*SPEED, growth.memory, growth.growth, cluster.cluster)}
 HEAD = "| Work | Median | p99 | Baseline | Median | p99 | Ratio | Target | |\n|---|--:|--:|---|--:|--:|--:|--:|---|"
 
 
@@ -62,7 +63,7 @@ def main() -> int:
     binary, target = (Path(word).resolve() for word in sys.argv[1:3])
     summaries, charted = [], []
     print(HEAD, flush=True)
-    for name in sys.argv[3:] or PARTS:
+    for name in sys.argv[3:] or [name for name in PARTS if name != "cluster"]:
         with tempfile.TemporaryDirectory() as root:
             machine = Machine(binary, target / "state/images.json", Path(root))
             try:

@@ -5,6 +5,8 @@ cd "$(dirname "$0")/.."
 . scripts/common.sh
 
 need pgrep:procps /usr/bin/time:time
-scripts/sdks.sh
-once litellm in_venv "$target/litellm" 'litellm[proxy]==1.108.22'
+if [ "${*:2}" != cluster ]; then
+  scripts/sdks.sh
+  once litellm in_venv "$target/litellm" 'litellm[proxy]==1.108.22'
+fi
 python3 benches/bench.py "$1" "$target" "${@:2}"

@@ -20,6 +20,7 @@ use crate::turn::{Report, grants};
 )]
 pub struct Options {
     /// JSON Lines
+    #[arg(id = "tasks", value_name = "FILE")]
     file: PathBuf,
     /// How many turns run at once
     #[arg(short = 'j', long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u16).range(1..=i64::from(MOST_AT_ONCE)))]

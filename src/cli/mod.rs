@@ -318,3 +318,11 @@ fn start_logging(verbose: u8) {
         .with_timer(tracing_subscriber::fmt::time::uptime());
     let _ = tracing_subscriber::registry().with(lines).with(ours).try_init();
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_two_options_of_a_command_clash() {
+        <super::Arguments as clap::CommandFactory>::command().debug_assert();
+    }
+}

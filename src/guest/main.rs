@@ -9,6 +9,7 @@ mod command;
 mod disk;
 mod dns;
 mod files;
+mod filter;
 mod pod;
 mod probe;
 mod supervisor;

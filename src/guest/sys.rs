@@ -20,6 +20,8 @@ const SIGCHLD: c_int = 17;
 const SIG_SETMASK: c_int = 2;
 const WNOHANG: c_int = 1;
 const PR_SET_DUMPABLE: c_int = 4;
+const PR_SET_SECCOMP: c_int = 22;
+const SECCOMP_MODE_FILTER: c_ulong = 2;
 const PR_GET_NO_NEW_PRIVS: c_int = 39;
 const F_SETFL: c_int = 4;
 const F_SETPIPE_SZ: c_int = 1031;
@@ -180,8 +182,12 @@ pub fn signal(pid: c_int, number: c_int) {
     kill(pid, number);
 }
 
-/// Gives the command a session of its own, and makes it the kernel's choice when memory runs out.
+/// Gives the command a session of its own and our filter, and makes it the kernel's choice when memory runs out.
 pub fn detach_on_exec(command: &mut Command, stdin_is_terminal: bool) {
+    #[repr(C)]
+    struct Program(u16, *const crate::filter::Instruction);
+
+    let filter = crate::filter::without_user_namespaces();
     let prepare = move || {
         checked(setsid())?;
         // SAFETY: every pointer is to a constant or a local that outlives its call.
@@ -194,6 +200,7 @@ pub fn detach_on_exec(command: &mut Command, stdin_is_terminal: bool) {
             prctl(PR_SET_DUMPABLE, 1 as c_ulong);
             let score = open(c"/proc/self/oom_score_adj".as_ptr(), O_WRONLY | O_CLOEXEC);
             write(score, b"1000".as_ptr().cast(), 4);
+            checked(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &Program(filter.len() as u16, filter.as_ptr())))?;
         }
         Ok(())
     };

@@ -43,7 +43,9 @@ pub fn completes_across_a_kill(node: Node, turns: usize, parallel: usize) {
     );
     let options = format!("--provider anthropic --workspace . --budget 5 --memory 256m --json -j {parallel}");
     let mut batch = start(&node, &options);
-    eventually("a third is done", Duration::from_secs(900), || with_receipts(&node, turns).len() >= turns / 3);
+    eventually("a third is done", Duration::from_secs(5 * turns as u64), || {
+        with_receipts(&node, turns).len() >= turns / 3
+    });
     node.agentnode(&format!("batch ../b.jsonl {options} --resume")).fails(1, "a batch is running");
     batch.kill().unwrap();
     batch.wait().unwrap();

@@ -20,7 +20,7 @@ fn every_claim_of_the_threat_model_names_a_test_that_exists() {
         for (file, name) in tests {
             let is_test = read(&format!("tests/e2e/{file}.rs")).contains(&format!("]\nfn {name}()"));
             assert!(
-                is_test || read("tests/e2e/conformance.rs").contains(&format!(" {file}::{name}\n")),
+                is_test || read("tests/e2e/conformance.rs").contains(&format!(" {file}::{name}")),
                 "{file}::{name}"
             );
         }

@@ -19,7 +19,7 @@ const CONFLICT: u16 = 409;
 type Listed = (String, HashMap<String, String>);
 
 impl Docker {
-    /// Returns when the container and its unnamed volumes are gone.
+    /// Returns when the container and its own volumes are gone.
     pub async fn remove_container(&self, id: &str) -> Result<()> {
         let started = Instant::now();
         loop {
@@ -29,9 +29,13 @@ impl Docker {
                 Err(error) if status_of(&error) == Some(CONFLICT) && started.elapsed() < REMOVAL_WITHIN => {
                     tokio::time::sleep((started.elapsed() / 8).max(Duration::from_millis(3))).await;
                 }
-                answer => return answer.map(drop).map_err(failed("remove a container")),
+                answer => break answer.map(drop).map_err(failed("remove a container"))?,
             }
         }
+        for name in super::podman::own_volumes(id) {
+            self.remove_volume_once_free(&name).await.map_err(failed("remove a volume"))?;
+        }
+        Ok(())
     }
 
     pub async fn clean_up(&self, turn: &Name) -> Result<()> {
@@ -71,15 +75,23 @@ impl Docker {
         HashMap::from([("label", vec![format!("{OWNER_LABEL}={}", self.state.owner()), label.to_owned()])])
     }
 
+    /// Podman lists what matches either filter.
+    fn is_ours(&self, labels: &HashMap<String, String>, label: &str) -> bool {
+        let has = |(key, value)| labels.get(key).is_some_and(|found| found == value);
+        has((OWNER_LABEL, self.state.owner())) && label.split_once('=').map_or(labels.contains_key(label), has)
+    }
+
     async fn containers(&self, label: &str) -> Result<Vec<Listed>> {
         let options = ListContainersOptionsBuilder::new().all(true).filters(&self.ours(label)).build();
         let listed = self.client.list_containers(Some(options)).await.map_err(failed("list containers"))?;
-        Ok(listed.into_iter().filter_map(|container| container.id.zip(container.labels)).collect())
+        let named = listed.into_iter().filter_map(|container| container.id.zip(container.labels));
+        Ok(named.filter(|(_, labels)| self.is_ours(labels, label)).collect())
     }
 
     pub(super) async fn volumes(&self, label: &str) -> Result<Vec<Listed>> {
         let options = ListVolumesOptionsBuilder::new().filters(&self.ours(label)).build();
         let listed = self.client.list_volumes(Some(options)).await.map_err(failed("list volumes"))?;
-        Ok(listed.volumes.into_iter().flatten().map(|volume| (volume.name, volume.labels)).collect())
+        let named = listed.volumes.into_iter().flatten().map(|volume| (volume.name, volume.labels));
+        Ok(named.filter(|(_, labels)| self.is_ours(labels, label)).collect())
     }
 }

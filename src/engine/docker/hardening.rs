@@ -100,7 +100,9 @@ pub fn check(
     writable.sort_unstable();
     allowed.sort_unstable();
 
-    let is_ours = |source: &Option<String>| source.is_some() && wanted.mounts.iter().flatten().any(|mount| mount.source == *source);
+    let is_ours = |source: &Option<String>| {
+        source.is_some() && wanted.mounts.iter().flatten().any(|mount| mount.source == *source)
+    };
     let checks = [
         ("the pinned image", created.image == asked.image),
         ("the guest as entrypoint", config.entrypoint == asked.entrypoint && host.init != Some(true)),
@@ -117,10 +119,7 @@ pub fn check(
         ("the seccomp filter", !security.iter().any(|option| option.contains("unconfined"))),
         ("no network", host.network_mode == wanted.network_mode),
         ("its own namespaces", [&host.pid_mode, &host.ipc_mode, &host.uts_mode].into_iter().all(own_namespace)),
-        (
-            "no host mount",
-            mounts.iter().all(|mount| mount.typ.as_deref() == Some("volume") || is_ours(&mount.source)),
-        ),
+        ("no host mount", mounts.iter().all(|mount| mount.typ.as_deref() == Some("volume") || is_ours(&mount.source))),
         ("the set of writable directories", writable == allowed),
         ("no host device", host.devices.as_ref().is_none_or(Vec::is_empty)),
         ("no log", host.log_config.and_then(|log| log.typ).as_deref() == Some("none")),

@@ -11,7 +11,7 @@ use futures::StreamExt;
 
 use super::archive::Archive;
 use super::support::{Support, volume_mount};
-use super::{Docker, Image, Launch, failed, found, hardening};
+use super::{Docker, Image, Launch, failed, found, hardening, podman};
 use crate::engine::info::Product;
 use crate::engine::{Confinement, Container, Piece, Pipe, wire_of};
 use crate::error::{Code, Error, Result};
@@ -77,20 +77,27 @@ impl Docker {
         role: &str,
     ) -> Result<(String, ContainerCreateBody)> {
         let labels = self.labels(role, Some(&launch.lease.turn));
+        let (name, is_podman) = (
+            format!("agentnode-{}-{}", &self.state.owner()[..8], launch.lease.turn),
+            launch.info.product == Product::Podman,
+        );
         let mut mounts = read_only_mounts(launch.image, support);
-mounts.extend((launch.info.product == Product::Podman).then(|| support.file_mounts()).into_iter().flatten());
+        mounts.extend(is_podman.then(|| support.file_mounts()).into_iter().flatten());
         mounts.extend(WRITABLE.map(|dir| {
             let kept = launch.session.and_then(|session| self.session_mount(session, dir, support.is_ready(dir)));
-            kept.unwrap_or_else(|| volume_mount(None, dir, false, support.is_ready(dir), &labels))
+            let own = (is_podman && !support.is_ready(dir)).then(|| podman::own_volume(&name, dir));
+            kept.unwrap_or_else(|| volume_mount(own.as_deref(), dir, false, support.is_ready(dir), &labels))
         }));
         mounts.extend(launch.tree.zip(launch.copy).map(|(tree, copy)| self.tree_mount(tree, copy, true)));
+        launch.lease.touch();
+        if is_podman {
+            self.make_volumes(&mounts).await?;
+        }
         let request = ContainerCreateBody {
             cmd: Some(vec![role.into()]),
             labels: Some(labels),
             ..hardening::request(launch, mounts)
         };
-        let name = format!("agentnode-{}-{}", &self.state.owner()[..8], launch.lease.turn);
-        launch.lease.touch();
         let options = CreateContainerOptionsBuilder::new().name(&name).build();
         let id = self
             .client
@@ -98,7 +105,7 @@ mounts.extend((launch.info.product == Product::Podman).then(|| support.file_moun
             .await
             .map_err(failed("create the container"))?
             .id;
-        Ok((id, request))
+        Ok((if is_podman && !support.is_all_ready() { name } else { id }, request))
     }
 
     async fn check_and_furnish(
@@ -117,7 +124,7 @@ mounts.extend((launch.info.product == Product::Podman).then(|| support.file_moun
 
     /// A new volume belongs to root, and only a container with a writable root can change that.
     async fn hand_over_volumes(&self, launch: &Launch<'_>, container: &str, support: &Support) -> Result<()> {
-        if WRITABLE.iter().all(|dir| support.is_ready(dir)) {
+        if support.is_all_ready() || launch.info.product == Product::Podman {
             return Ok(());
         }
         let mut archive = Archive::default();

@@ -1,4 +1,4 @@
-//! Finds Podman's API. Podman has no daemon, so where no socket is enabled, its service is started.
+//! What only Podman needs. It has no daemon, so where no socket is enabled, its service is started.
 
 use std::io::{self, Read, Seek};
 use std::os::unix::process::CommandExt;
@@ -6,9 +6,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use super::{ANSWER_WITHIN, Endpoint};
+use bollard::models::{Mount, VolumeCreateRequest};
+
+use super::{ANSWER_WITHIN, Docker, Endpoint, failed};
 use crate::error::{Code, Context, Error, Result};
 use crate::state::{State, variable};
+use crate::wire::etc::USER_ID;
+use crate::wire::message::WRITABLE;
 
 /// The service ends by itself when it has had no connection for this long.
 const IDLE_SECONDS: &str = "300";
@@ -63,4 +67,36 @@ async fn start_service(state: &State, own: Endpoint) -> Result<Option<Endpoint>>
     }
     std::thread::spawn(move || service.wait());
     Ok(Some(own))
+}
+
+/// A container whose volumes have names goes by its own name, and not by its id.
+pub fn own_volumes(container: &str) -> Vec<String> {
+    let dirs = WRITABLE.iter().filter(|_| container.starts_with("agentnode-"));
+    dirs.map(|dir| own_volume(container, dir)).collect()
+}
+
+pub fn own_volume(container: &str, dir: &str) -> String {
+    format!("{container}{}", dir.replace('/', "-"))
+}
+
+impl Docker {
+    /// Podman ignores the labels and the options of a volume that it makes for a mount.
+    pub(super) async fn make_volumes(&self, mounts: &[Mount]) -> Result<()> {
+        for (mount, options) in
+            mounts.iter().filter(|it| it.source.is_some()).filter_map(|it| Some((it, it.volume_options.as_ref()?)))
+        {
+            let starts_empty = options.no_copy == Some(true) && mount.read_only == Some(false);
+            let driver_opts = starts_empty.then(|| {
+                [("o".into(), format!("uid={USER_ID},gid={USER_ID}")), ("nocopy".into(), String::new())].into()
+            });
+            let request = VolumeCreateRequest {
+                name: mount.source.clone(),
+                labels: options.labels.clone(),
+                driver_opts,
+                ..Default::default()
+            };
+            self.client.create_volume(request).await.map_err(failed("create a volume"))?;
+        }
+        Ok(())
+    }
 }

@@ -45,6 +45,10 @@ impl Support {
         })
     }
 
+    pub fn is_all_ready(&self) -> bool {
+        WRITABLE.iter().all(|dir| self.is_ready(dir))
+    }
+
     /// Whether the image has `dir` empty and writable by the turn's user, so that a new volume
     /// there can take its owner from the image.
     pub fn is_ready(&self, dir: &str) -> bool {
@@ -98,8 +102,7 @@ impl Docker {
         labels.insert(IMAGE_LABEL.into(), launch.image.id.clone());
         labels.insert(READY_LABEL.into(), ready.join(":"));
         let volume = self.support_name(launch.image);
-        let request =
-            VolumeCreateRequest { name: Some(volume), labels: Some(labels), ..Default::default() };
+        let request = VolumeCreateRequest { name: Some(volume), labels: Some(labels), ..Default::default() };
         self.client.create_volume(request).await.map(Support::from).map_err(failed("create a volume"))
     }
 }

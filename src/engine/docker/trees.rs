@@ -1,11 +1,11 @@
 //! The read-only volumes that hold built trees.
 
-use bollard::models::{HostConfig, Mount};
+use bollard::models::{HostConfig, Mount, VolumeCreateRequest};
 use bollard::query_parameters::RemoveVolumeOptions;
 use sha2::{Digest, Sha256};
 
 use super::support::volume_mount;
-use super::{Docker, GUEST_HASH, Image, found, status_of};
+use super::{Docker, GUEST_HASH, Image, failed, found, status_of};
 use crate::error::Result;
 use crate::policy::Name;
 use crate::state::lease::Lease;
@@ -47,6 +47,9 @@ impl Docker {
         }
         let copy = Copy::in_volume(format!("agentnode-tree-{:.12}-{}", tree.sha256, Name::random()));
         let mounts = Some(vec![self.tree_mount(tree, &copy, false)]);
+        let labels = mounts.iter().flatten().find_map(|mount| mount.volume_options.clone()?.labels);
+        let request = VolumeCreateRequest { name: Some(copy.volume.clone()), labels, ..Default::default() };
+        self.client.create_volume(request).await.map_err(failed("create a volume"))?;
         let loader = self.loader(lease, &image.id, HostConfig { mounts, ..Default::default() }).await?;
         loader.write_from(TREE, bundle).await?;
         loader.remove().await?;

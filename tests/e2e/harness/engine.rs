@@ -95,7 +95,12 @@ impl Node {
 
     pub fn volumes(&self, role: &str) -> Vec<String> {
         self.settle();
-        self.list(&format!("volume ls --filter label=agentnode.role={role}"))
+        // Podman takes two filters as alternatives.
+        let own = self.list("volume ls");
+        let of_role = |name: &String| {
+            self.docker(&format!("volume ls --quiet --filter label=agentnode.role={role}")).contains(name)
+        };
+        own.into_iter().filter(of_role).collect()
     }
 
     /// The one container that is running.
