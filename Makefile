@@ -3,7 +3,7 @@ AGENTNODE := $(TARGET)/debug/agentnode
 # The demo and the tests pin their images here, and leave your own state directory alone.
 LOCAL_STATE := AGENTNODE_CONFIG="$(TARGET)/state"
 
-.PHONY: bench bench-kubernetes build demo images lint setup test test-kubernetes test-local-model
+.PHONY: bench bench-kubernetes build demo dist fuzz images lint setup soak test test-kubernetes test-local-model
 
 build: setup
 	cargo build --locked
@@ -27,6 +27,20 @@ test-kubernetes: setup
 	cargo build --locked --all-targets
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude awkward
 	$(LOCAL_STATE) scripts/cluster.sh cargo test --locked --test e2e -- --ignored --test-threads=3 kubernetes
+
+# 1,000 turns under faults, on an engine of its own. It needs root.
+soak: build
+	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" awkward
+	SOAK_TURNS=$(or $(TURNS),1000) unshare --mount cargo test --locked --test e2e -- --ignored --nocapture soak::
+
+# Five minutes for each target, or for those in ONLY.
+fuzz: setup
+	@scripts/fuzz.sh $(ONLY)
+
+# The release: an archive and its checksum, in target/dist.
+dist: setup
+	cargo build --locked --release
+	@scripts/dist.sh "$(TARGET)/release/agentnode"
 
 # ONLY names parts, as in `make bench ONLY="start_up tool"`.
 bench: setup

@@ -24,8 +24,10 @@ else
 fi
 
 cargo fmt --check
+rustfmt --check --edition 2024 fuzz/target.rs
+python3 scripts/licences.py >/dev/null
 cargo clippy --locked --all-targets -- --deny warnings
 "$linters/bin/ruff" check --no-cache .
-"$linters/bin/ruff" format --no-cache --check benches src tests
-"$linters/bin/mypy" --strict --ignore-missing-imports --cache-dir "$linters/cache" benches src tests/stack
-shellcheck --external-sources .ci/run ci/*.sh scripts/*.sh images/*.sh
+"$linters/bin/ruff" format --no-cache --check benches scripts src tests
+"$linters/bin/mypy" --strict --ignore-missing-imports --cache-dir "$linters/cache" benches scripts src tests/stack
+shellcheck --external-sources .ci/run ci/*.sh scripts/*.sh images/*.sh tests/stack/*.sh

@@ -2,13 +2,15 @@
 //! everything else. `docs/architecture.md` describes the parts. To run one from a program, start at [`Turn`].
 
 mod broker;
-mod ci_log;
 mod cli;
 mod egress;
 mod embed;
 mod engine;
 mod error;
 mod events;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod json;
 mod net;
 mod package;

@@ -7,6 +7,8 @@ mod call;
 mod dialect;
 mod estimate;
 mod format;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod gate;
 mod governor;
 mod headers;

@@ -78,8 +78,9 @@ pub async fn run(state: &State, options: Options) -> Result<u8> {
         if report.exit_status() != 0 || bar.is_hidden() {
             let what = report.errors.first().map_or_else(|| report.receipt.ending(), ToString::to_string);
             let fix = report.errors.first().and_then(|error| error.fix.clone()).filter(|fix| told.insert(fix.clone()));
+            let done = bar.position();
             bar.suspend(|| {
-                console::say(&format!("[{}/{total}] {id}: {what}", bar.position()));
+                console::say(&format!("[{done}/{total}] {id}: {what}"));
                 fix.into_iter().for_each(|fix| console::say(&format!("fix: {fix}")));
             });
         }

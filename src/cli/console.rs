@@ -3,10 +3,10 @@
 use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::ci_log::defused;
 use crate::error::Error;
 use crate::state::{switched_on, variable};
 use crate::text::escape;
+use crate::turn::ci_log::defused;
 
 static COLOUR_WANTED: AtomicBool = AtomicBool::new(true);
 

@@ -321,6 +321,30 @@ fn start_logging(verbose: u8) {
 
 #[cfg(test)]
 mod tests {
+    use clap::Parser;
+
+    /// Each line of a `sh` or `console` block that calls agentnode, up to any pipe, redirection or comment.
+    #[test]
+    fn every_command_in_the_docs_parses() {
+        let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
+        let pages =
+            root.join("docs").read_dir().unwrap().map(|page| page.unwrap().path()).chain([root.join("README.md")]);
+        let text: String = pages.map(|page| std::fs::read_to_string(page).unwrap().replace("\\\n", "")).collect();
+        let blocks = text.split("```").filter(|block| block.starts_with("sh\n") || block.starts_with("console\n"));
+        let lines = blocks.flat_map(str::lines).map(|line| line.trim_start_matches("$ "));
+        // A line with brackets is a synopsis.
+        let commands: Vec<_> = lines.filter(|line| line.starts_with("agentnode ") && !line.contains(" [")).collect();
+        assert!(commands.len() > 40);
+        for line in commands {
+            let command =
+                [" | ", " > ", " #", " && "].into_iter().fold(line, |line, mark| line.split(mark).next().unwrap());
+            let shell =
+                std::process::Command::new("sh").args(["-c", &format!("printf '%s\\n' {command}")]).output().unwrap();
+            let parsed = super::Arguments::try_parse_from(String::from_utf8(shell.stdout).unwrap().lines());
+            assert!(parsed.is_ok(), "{line}: {}", parsed.err().unwrap());
+        }
+    }
+
     #[test]
     fn no_two_options_of_a_command_clash() {
         <super::Arguments as clap::CommandFactory>::command().debug_assert();

@@ -171,7 +171,7 @@ pub async fn apply(state: &State, options: &ApplyOptions) -> Result<u8> {
     let left = (counts.added + counts.modified + counts.deleted) as usize - review.count();
     recorded(state, "apply", &pending, || {
         (!options.apply_sensitive).then(|| review.refuse_sensitive()).transpose()?;
-        let applied = review.apply()?;
+        let applied = crate::turn::applying::apply(state, &review)?;
         applied.merged.iter().for_each(|path| console::say(&format!("merged with your own edit: {path}")));
         let rest = if left > 0 { format!("; {} not applied", count(left, "file")) } else { String::new() };
         Ok(format!("applied {what} in {}: {}{rest}", pending.directory().display(), applied.counts))

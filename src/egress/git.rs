@@ -76,7 +76,7 @@ impl Push {
     }
 }
 
-fn packet(content: &[u8]) -> Vec<u8> {
+pub(super) fn packet(content: &[u8]) -> Vec<u8> {
     [format!("{:04x}", content.len() + 4).as_bytes(), content].concat()
 }
 

@@ -2,6 +2,8 @@
 //! decides, resolves and dials.
 
 mod authority;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod git;
 mod http;
 mod log;

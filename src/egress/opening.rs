@@ -48,7 +48,7 @@ pub async fn read(client: &mut (impl AsyncRead + Unpin), seen: &mut Vec<u8>) -> 
     }
 }
 
-fn classify(mut seen: &[u8]) -> Result<Option<Opening>, Denial> {
+pub(super) fn classify(mut seen: &[u8]) -> Result<Option<Opening>, Denial> {
     // Any kind of TLS record counts, since a server may skip one that comes before the hello.
     match seen {
         [] | [0x14..=0x18] => return Ok(None),
@@ -112,14 +112,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Replayed<S> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn hello(name: &'static str) -> Vec<u8> {
-        let mut client =
-            rustls::ClientConnection::new(crate::net::tls::client_config(), name.try_into().unwrap()).unwrap();
-        let mut bytes = Vec::new();
-        client.write_tls(&mut bytes).unwrap();
-        bytes
-    }
+    use crate::egress::fuzzing::hello;
 
     fn verdict(bytes: &[u8]) -> Result<(), Denial> {
         classify(bytes)?.unwrap().check_name(&Host::parse("a.test").unwrap())

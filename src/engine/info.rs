@@ -112,12 +112,9 @@ impl Info {
 
     /// Returns those that it lacks, which are waived.
     pub fn check_limits(&self, boundary: &Boundary) -> Result<&BTreeSet<EngineLimit>> {
-        self.check_waived(&self.missing_limits, boundary).map(|()| &self.missing_limits)
-    }
-
-    pub(super) fn check_waived(&self, missing: &BTreeSet<EngineLimit>, boundary: &Boundary) -> Result<()> {
+        let missing = &self.missing_limits;
         if missing.is_subset(&boundary.waive) {
-            return Ok(());
+            return Ok(missing);
         }
         let repair = if self.is_rootless {
             "use cgroup v2, with the cpu, memory and pids controllers delegated to your user"

@@ -12,6 +12,7 @@ mod files;
 mod filter;
 mod pod;
 mod probe;
+mod query;
 mod supervisor;
 mod surroundings;
 mod sys;

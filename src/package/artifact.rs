@@ -13,7 +13,7 @@ use tar::EntryType;
 use super::manifest::{self, Manifest};
 use crate::error::{Code, Context, Error, Result};
 use crate::text;
-use crate::workspace::bundle;
+use crate::wire::bundle;
 
 pub const MAX_SIZE: u64 = 500 << 20;
 const MAX_MEMBERS: usize = 500;
@@ -77,7 +77,6 @@ impl Artifact {
         };
         match &self.manifest {
             None => Err(refuse("is missing")),
-            Some(bytes) if bytes.len() as u64 > manifest::MAX_SIZE => Err(refuse("is too large")),
             Some(bytes) => Manifest::parse(bytes),
         }
     }
@@ -135,14 +134,15 @@ pub fn pack(dir: &Path, scratch: &Path) -> Result<(File, Vec<PathBuf>)> {
     let path = dir.join(manifest::FILE);
     let mut source = Vec::new();
     File::open(&path)
-        .and_then(|file| file.take(manifest::MAX_SIZE).read_to_end(&mut source))
+        .and_then(|file| file.take(manifest::MAX_SIZE + 1).read_to_end(&mut source))
         .context(Code::PackageInvalid, || format!("cannot read `{}`", path.display()))
         .map_err(|error| error.fix("name a package's directory"))?;
     let slug = Manifest::parse(&source)?.slug().to_owned();
     let write = || {
         let mut members = bundle::Writer::new(tempfile::tempfile_in(scratch)?);
-        let (secrets, names): (Vec<_>, Vec<_>) =
-            files_of(dir, &slug)?.into_iter().partition(|name| crate::workspace::is_likely_secret(&dir.join(name)));
+        let (secrets, names): (Vec<_>, Vec<_>) = files_of(dir, &slug)?
+            .into_iter()
+            .partition(|name| crate::state::secret_files::is_likely_secret(&dir.join(name)));
         for name in names {
             let file = dir.join(&name);
             let metadata = file.symlink_metadata()?;

@@ -32,6 +32,9 @@ fn invalid(cause: impl std::fmt::Display) -> Error {
 
 impl Manifest {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
+        if bytes.len() as u64 > MAX_SIZE {
+            return Err(invalid("it is larger than 1 MiB"));
+        }
         let source = text::decode(bytes).ok_or_else(|| invalid("it is not UTF-8 text"))?;
         // Otherwise `y` and `n`, which are common names of arguments, would be booleans.
         let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };

@@ -139,14 +139,14 @@ fn write_line(path: &Path, line: &impl Serialize, settings: &Value) -> io::Resul
     if metadata.is_file() && metadata.permissions().mode() & 0o077 != 0 {
         let _ = file.set_permissions(fs::Permissions::from_mode(0o600));
     }
-    // A line cut short by a full disk must not swallow this one.
+    // A line that a crash cut short must not swallow this one.
     let mut last = [b'\n'];
     if let Some(offset) = metadata.len().checked_sub(1) {
         file.read_exact_at(&mut last, offset)?;
     }
     let line = serde_json::to_vec(&Chained { line, link: Link { prev, starts_file: metadata.len() == 0 } })?;
     let bytes = [if last == [b'\n'] { b"".as_slice() } else { b"\n" }, &line, b"\n"].concat();
-    file.write_all(&bytes)?;
+    file.write_all(&bytes).inspect_err(|_| _ = file.set_len(metadata.len()))?;
     Head::save(path, &line, metadata.len() + bytes.len() as u64)
 }
 

@@ -13,6 +13,7 @@ pub mod ledger;
 pub mod pins;
 pub mod policies;
 pub mod runs;
+pub mod secret_files;
 pub mod sessions;
 pub mod trees;
 pub mod triggers;

@@ -1,8 +1,10 @@
 //! One turn, from request to receipt.
 
 pub mod afterwards;
+pub mod applying;
 pub mod batch;
 mod blocking;
+pub mod ci_log;
 mod connectors;
 mod container;
 pub mod detached;
@@ -187,12 +189,14 @@ async fn run_and_record(state: &State, recording: Recording, request: Result<Req
     }
     report.receipt.duration_ms = Some(started.elapsed().as_millis() as u64);
     let recorded = receipt::record(state, &report.receipt, copy.as_deref());
+    // As on a full disk. The lease is then left, and a later command files what it knows of the turn.
+    let is_filed = recorded.is_ok() || state.receipt_path(&lease.turn).exists();
     report.errors.extend(recorded.err());
     tracing::debug!("recorded");
     match left {
-        Some(left) => left.hand_over(state, lease).await,
-        None if cleaned_up => sweep::release(state, lease),
-        None => {}
+        Some(left) if is_filed => left.hand_over(state, lease).await,
+        None if cleaned_up && is_filed => sweep::release(state, lease),
+        _ => {}
     }
     // The container is let go and the receipt written, however slowly the output is read.
     if let Some((mut pumps, mut controls)) = draining {

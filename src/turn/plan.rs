@@ -16,9 +16,9 @@ use crate::policy::{Dialect, ImageChoice, Name, Part, Policy, Provider, Provider
 use crate::state::asker::Asker;
 use crate::state::trees::Tree;
 use crate::state::{State, config, variable};
+use crate::wire::bundle::Collection;
 use crate::wire::message::{HOME, WORKSPACE};
 use crate::workspace::Delivery;
-use crate::workspace::bundle::Collection;
 
 /// All that a turn gets from the host's variables unasked.
 const INHERITED: [&str; 3] = ["TERM", "LANG", "LC_ALL"];

@@ -14,8 +14,8 @@ use super::{Control, Extras, Io, Output, Recording, Request, blocking, grants, i
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Layer, Name, Policy, Setup, Text};
 use crate::state::{State, files};
+use crate::wire::bundle::{self, Collection};
 use crate::wire::message::{HOME, WORKSPACE};
-use crate::workspace::bundle::{self, Collection};
 use crate::workspace::transfer::Packer;
 use crate::workspace::{Delivery, Selection};
 

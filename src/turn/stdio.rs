@@ -14,8 +14,8 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::Control;
 use super::screen::ScreenFilter;
-use crate::ci_log::Defuser;
 use crate::error::{Code, Error, Result};
+use crate::turn::ci_log::Defuser;
 use crate::wire::frame::MAX_DATA;
 use crate::wire::link::Stream;
 

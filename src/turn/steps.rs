@@ -294,7 +294,7 @@ impl Turn<'_> {
         if let Some(pending) = Pending::of_turn(self.state, turn)? {
             let review = Review::of(&pending)?;
             (!self.plan.handling.applies_sensitive).then(|| review.refuse_sensitive()).transpose()?;
-            let merged = review.apply()?.merged;
+            let merged = super::applying::apply(self.state, &review)?.merged;
             self.report.notices.extend(merged.iter().map(|path| format!("merged with your own edit: {path}")));
             self.report.receipt.changes.applied = true;
         }

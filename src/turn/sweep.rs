@@ -54,9 +54,13 @@ pub(super) fn left_elsewhere(state: &State) -> Vec<(Lease, String)> {
 /// nothing unless there are any.
 pub async fn abandoned_turns(state: &State) {
     let sweep = |lease: Lease| async move {
+        let note = lease.note();
+        if let Some(undone) = super::applying::undo(state, &note) {
+            return undone.map(|()| lease.release());
+        }
         // A spare's lease has no receipt in it.
         if !state.receipt_path(&lease.turn).exists()
-            && let Ok(left_behind) = serde_json::from_slice::<serde_json::Value>(&lease.note())
+            && let Ok(left_behind) = serde_json::from_slice::<serde_json::Value>(&note)
             && left_behind["outcome"].is_object()
         {
             receipt::file(state, &lease.turn, &left_behind)?;

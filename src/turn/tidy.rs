@@ -108,6 +108,13 @@ impl Tidy {
             }
         }
         if !self.is_dry_run {
+            // What a killed command was writing. Nothing takes an hour over one.
+            let written_in =
+                ["", "live", "receipts", "spend"].into_iter().flat_map(|dir| state.root().join(dir).read_dir());
+            let staged =
+                written_in.flatten().flatten().filter(|file| file.file_name().as_encoded_bytes().starts_with(b".tmp"));
+            let stale = staged.filter(|file| file.metadata().and_then(|it| it.modified()).is_ok_and(is_settled));
+            stale.for_each(|file| _ = std::fs::remove_file(file.path()));
             engine.remove_support(self.unused_for.is_zero()).await?;
         }
         Ok(items)

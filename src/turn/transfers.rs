@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Agent, Copying, FileIn, FileOut};
 use crate::state::State;
+use crate::wire::bundle::Collection;
 use crate::workspace::Delivery;
-use crate::workspace::bundle::Collection;
 use crate::workspace::transfer::{Packer, sensitive_in_output, write_output};
 
 const MAX_OUTPUT: u64 = 2 << 30;

@@ -1,7 +1,8 @@
 //! The protocol between the host and the guest, carried by the container's stdin and stdout.
 //!
-//! Everything but `link` is also compiled into the guest, and uses only the standard library.
+//! Everything but `link` and `bundle` is also compiled into the guest, and uses only the standard library.
 
+pub mod bundle;
 pub mod codec;
 pub mod etc;
 pub mod files;

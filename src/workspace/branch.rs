@@ -9,15 +9,16 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::Pending;
 use super::commits::is_id;
 use super::git::{Origin, Repository, git, line, output};
 use super::line_endings::as_committed;
 use super::path::RelPath;
 use super::review::{Review, refuse_sensitive};
 use super::tree::{Entry, Parent, Tree, entry_in};
-use super::{Pending, bundle};
 use crate::error::{Code, Context, Error, Result};
 use crate::state::files::sha256_of;
+use crate::wire::bundle;
 
 const MAX_COMMITS: usize = 1000;
 const MAX_CONTENT: u64 = 2 << 30;

@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-use super::bundle::{self, Collection};
 use super::git::Origin;
+use crate::wire::bundle::{self, Collection};
 use crate::wire::message::WORKSPACE;
 
 const MAX_REFERENCES: u64 = 4 << 20;

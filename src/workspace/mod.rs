@@ -3,10 +3,11 @@
 mod apply;
 mod binary_patch;
 mod branch;
-pub mod bundle;
 mod changes;
 mod commits;
 mod diff;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod gather;
 mod git;
 mod ignore_rules;
@@ -21,12 +22,12 @@ mod snapshot;
 pub mod transfer;
 mod tree;
 
-pub use apply::discard;
+pub use apply::{Applied, discard, undo_killed};
 pub use branch::apply_as_branch;
 pub use changes::{Counts, Pending};
 pub use diff::Style;
 pub use gather::{Destination, Gathered, gather};
-pub use listing::{Selection, check_directory, is_likely_secret};
+pub use listing::{Selection, check_directory};
 pub use patch_file::read_patch;
 pub use review::{Review, Summary};
 pub use send::{Delivery, send};

@@ -4,10 +4,10 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
 
-use super::bundle;
 use super::changes::Span;
 use super::path::RelPath;
 use super::snapshot::{Contents, Snapshot};
+use crate::wire::bundle;
 use crate::wire::codec::{Codec, malformed};
 use crate::wire::files::{FileKind, FileReply, FileRequest};
 use crate::wire::message::{HOME, WORKSPACE};

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
-use super::bundle::link_stays_inside;
 use super::changes::Change;
 use super::git::Repository;
 use super::listing::is_protected;
 use super::path::RelPath;
+use crate::wire::bundle::link_stays_inside;
 use crate::wire::files::FileKind;
 
 /// Deep enough for `.claude/skills/NAME`, `.github/workflows/NAME` and their like.

@@ -7,11 +7,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use super::bundle::{self, Member};
-use super::listing::{Listing, Selection, is_likely_secret, patterns};
+use super::listing::{Listing, Selection, patterns};
 use super::path::RelPath;
 use super::tree::{Entry, Parent, Tree, entry_in};
+use crate::state::secret_files::is_likely_secret;
 use crate::text;
+use crate::wire::bundle::{self, Member};
 use crate::wire::files::FileKind;
 
 const MAX_FILES: u64 = 200_000;

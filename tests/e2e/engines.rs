@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use crate::harness::engines::{Kind, OwnEngine, podman};
+use crate::harness::engines::{Kind, OwnEngine, awkward, podman};
 use crate::harness::provider::{Provider, key};
 use crate::harness::{Node, Ran, command_lines, eventually, finish};
 
@@ -153,10 +153,10 @@ fn a_policy_gets_gvisor_where_the_engine_has_it_and_is_refused_where_not() {
     let node = Node::new().at(&SECOND_DOCKER.url()).with_provider(&provider.url).with_repository(&[("a", "a")]);
     node.write("../p.toml", "runtime = 'runsc'\n[setup]\nrun = 'dmesg | grep -c Starting.gVisor > /workspace/kernel'");
     let script = format!(
-        "cat kernel; dmesg | grep -c Starting.gVisor; {CALL_MODEL}; touch /x 2>&1 | grep -c Read-only; echo b > a"
+        "cat kernel; dmesg | grep -c Starting.gVisor; {CALL_MODEL}; touch /open/x 2>&1 | grep -c Read-only; echo b > a"
     );
     assert_eq!(
-        node.sh("--policy ../p.toml --provider anthropic --workspace . --apply", &script).ok(),
+        node.sh(&format!("--policy ../p.toml --provider anthropic --workspace . --apply {}", awkward()), &script).ok(),
         "1\n1\n200\n1\n"
     );
     assert!(node.read("a").unwrap() == "b\n" && node.last_receipt()["grants"]["runtime"] == "runsc");

@@ -5,6 +5,7 @@ mod agents;
 mod approvals;
 mod auth;
 mod batch;
+mod bounds;
 mod clients;
 mod compatibility;
 mod conformance;
@@ -18,20 +19,34 @@ mod engines;
 mod footprint;
 mod governing;
 mod harness;
+mod hostile;
 mod images;
 mod installing;
 mod isolation;
 mod kubernetes;
 mod limits;
 mod mcp;
+mod ordinary;
 mod policies;
 mod refusals;
 mod review;
 mod secrets;
 mod sessions;
+mod soak;
 mod spares;
 mod stdio;
+mod stored;
 mod terminal;
 mod toolpacks;
 mod unattended;
 mod workspace;
+
+/// For the peer of `hostile.rs`.
+#[path = "../../src/wire"]
+#[expect(dead_code)]
+mod wire {
+    pub mod codec;
+    pub mod files;
+    pub mod frame;
+    pub mod message;
+}

@@ -13,10 +13,19 @@ use crate::policy::Name;
 
 /// Deleting a full workspace takes the engine a while.
 const REMOVAL_WITHIN: Duration = Duration::from_secs(120);
-const CONFLICT: u16 = 409;
 
 /// A name, and the labels.
 type Listed = (String, HashMap<String, String>);
+
+fn patience_with(status: Option<u16>) -> Duration {
+    match status {
+        // The engine is already removing it.
+        Some(409) => REMOVAL_WITHIN,
+        // Podman fails if the container stops by itself meanwhile.
+        Some(500) => REMOVAL_WITHIN / 10,
+        _ => Duration::ZERO,
+    }
+}
 
 impl Docker {
     /// Returns when the container and its own volumes are gone.
@@ -25,8 +34,7 @@ impl Docker {
         loop {
             let options = RemoveContainerOptionsBuilder::new().force(true).v(true).build();
             match found(self.client.remove_container(id, Some(options)).await) {
-                // The engine is already removing it.
-                Err(error) if status_of(&error) == Some(CONFLICT) && started.elapsed() < REMOVAL_WITHIN => {
+                Err(error) if started.elapsed() < patience_with(status_of(&error)) => {
                     tokio::time::sleep((started.elapsed() / 8).max(Duration::from_millis(3))).await;
                 }
                 answer => break answer.map(drop).map_err(failed("remove a container"))?,

@@ -93,6 +93,13 @@ impl Endpoint {
         format!("{} {:?}", self.url, socket.map(|it| (it.ino(), it.ctime(), it.ctime_nsec())))
     }
 
+    pub(super) fn is_a_users(&self) -> bool {
+        self.url
+            .strip_prefix("unix://")
+            .and_then(|path| std::fs::metadata(path).ok())
+            .is_some_and(|socket| socket.uid() != 0)
+    }
+
     pub(super) fn is_listening(&self) -> bool {
         self.socket_error().is_none()
     }

@@ -144,5 +144,5 @@ pub fn check(
         return Ok(lacking.map(|(limit, ..)| *limit).collect());
     }
     Err(Error::new(Code::HardeningDropped, format!("the engine dropped {}", dropped.join(", ")))
-        .fix("use an engine that keeps every setting; `agentnode sandbox doctor` checks one"))
+        .fix("use an engine that keeps every setting, or `--waive` a limit; `agentnode sandbox doctor` checks one"))
 }

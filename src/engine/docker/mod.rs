@@ -59,7 +59,9 @@ impl Docker {
         };
         let security = info.security_options.unwrap_or_default();
         let is_podman = version.components.iter().flatten().any(|component| component.name.starts_with("Podman"));
-        let is_rootless = security.iter().any(|option| option == "name=rootless");
+        // Podman 4 doesn't say so, but its socket is its user's.
+        let is_rootless =
+            security.iter().any(|option| option == "name=rootless") || (is_podman && self.endpoint.is_a_users());
         // Podman claims every limit there, and applies none.
         let has_cgroups = !(is_rootless && info.cgroup_version == Some(CgroupVersion::_1));
         let limits =

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
+use super::pod;
 use crate::policy::{Name, Pin};
-use crate::wire::etc::USER_ID;
 
 /// The Secret that the user makes, with the providers' keys.
 pub const KEYS: &str = "agentnode-keys";
@@ -40,7 +40,7 @@ impl Scheduled<'_> {
             "env": [{"name": "AGENTNODE_CONFIG", "value": format!("{KEPT}/state")}, {"name": "AGENTNODE_NON_INTERACTIVE", "value": "1"}],
             "envFrom": [{"secretRef": {"name": KEYS}}],
             "resources": {"requests": {"cpu": "50m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}},
-            "securityContext": {"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}},
+            "securityContext": pod::confined(),
             "volumeMounts": [
                 {"name": "kept", "mountPath": KEPT},
                 {"name": "trigger", "mountPath": "/etc/trigger"},
@@ -50,14 +50,7 @@ impl Scheduled<'_> {
         let pod = json!({
             "serviceAccountName": "agentnode",
             "restartPolicy": "Never",
-            "securityContext": {
-                "runAsUser": USER_ID,
-                "runAsGroup": USER_ID,
-                "runAsNonRoot": true,
-                "fsGroup": USER_ID,
-                "fsGroupChangePolicy": "OnRootMismatch",
-                "seccompProfile": {"type": "RuntimeDefault"},
-            },
+            "securityContext": pod::unprivileged(),
             "containers": [runner],
             "volumes": [
                 {"name": "kept", "persistentVolumeClaim": {"claimName": name}},

@@ -53,6 +53,8 @@ impl Cluster {
         let architecture = ARCHITECTURES.iter().find(|(_, rust)| *rust == launch.info.architecture);
         (nodes["kubernetes.io/os"], nodes[ARCHITECTURE_LABEL]) =
             ("linux".into(), architecture.map_or(launch.info.architecture.as_str(), |it| it.0).into());
+        let mut security = unprivileged();
+        security["sysctls"] = json!([{"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}]);
         json!({"metadata": metadata, "spec": {
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": 1,
@@ -64,21 +66,30 @@ impl Cluster {
             "nodeSelector": nodes,
             "tolerations": self.settings.tolerations,
             "runtimeClassName": launch.boundary.runtime,
-            "securityContext": {
-                "runAsUser": USER_ID,
-                "runAsGroup": USER_ID,
-                "runAsNonRoot": true,
-                "fsGroup": USER_ID,
-                // Otherwise each turn would change the mode of every file in a session.
-                "fsGroupChangePolicy": "OnRootMismatch",
-                "seccompProfile": {"type": "RuntimeDefault"},
-                "sysctls": [{"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}],
-            },
+            "securityContext": security,
             "volumes": volumes,
             "initContainers": [preparing(launch, stage == Stage::Sealed, session.is_some())],
             "containers": containers,
         }})
     }
+}
+
+/// What Pod Security `restricted` asks of a pod.
+pub fn unprivileged() -> Value {
+    json!({
+        "runAsUser": USER_ID,
+        "runAsGroup": USER_ID,
+        "runAsNonRoot": true,
+        "fsGroup": USER_ID,
+        // Otherwise each start would change the mode of every file on a claim.
+        "fsGroupChangePolicy": "OnRootMismatch",
+        "seccompProfile": {"type": "RuntimeDefault"},
+    })
+}
+
+/// And of a container.
+pub fn confined() -> Value {
+    json!({"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}})
 }
 
 fn mount(part: &str, path: &str, read_only: bool) -> Value {
@@ -104,7 +115,7 @@ fn container(launch: &Launch<'_>, name: &str, mode: &str, mut mounts: Vec<Value>
         "command": [GUEST_PATH, mode],
         "workingDir": "/",
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}},
+        "securityContext": confined(),
         "resources": resources(64 * MIB, (10, 500), 16 * MIB),
         "volumeMounts": mounts,
     })

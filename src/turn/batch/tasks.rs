@@ -12,7 +12,7 @@ use crate::json::Json;
 use crate::policy::{Layer, Name, Text, Variable};
 use crate::state::files;
 
-const MAX_FILE: u64 = 256 << 20;
+const MAX_FILE: u64 = 64 << 20;
 const MAX_LINE: usize = 1 << 20;
 const MAX_TASKS: usize = 100_000;
 

@@ -15,10 +15,10 @@ use crate::policy::{Layer, Pin, Text};
 use crate::state::State;
 use crate::state::trees::Tree;
 use crate::turn::{Recording, grants};
+use crate::wire::bundle::{self, Collection, Member};
 use crate::wire::files::FileKind;
 use crate::wire::message::TREE;
 use crate::workspace::Delivery;
-use crate::workspace::bundle::{self, Collection, Member};
 
 const BUILDER: (&str, &str) = ("build.py", include_str!("python/build.py"));
 const MAX_TREE: u64 = 12 << 30;

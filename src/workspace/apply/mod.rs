@@ -8,6 +8,7 @@ mod tests;
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::io;
+use std::path::Path;
 
 use cap_std::fs::Dir;
 
@@ -16,6 +17,8 @@ use super::path::RelPath;
 use super::review::{Review, listed};
 use super::tree::{Entry, Parent, Tree, entry_in};
 use crate::error::{Code, Context, Error, Result};
+use crate::policy::Name;
+use crate::state::State;
 use crate::state::files::copy_hashing;
 use crate::text;
 use staging::Staging;
@@ -68,9 +71,19 @@ pub fn discard(pending: &Pending) -> Result<()> {
     undo_interrupted(pending).and_then(|()| pending.remove())
 }
 
+/// Undoes what a killed apply of `turn` left in `directory`, if it left anything.
+pub fn undo_killed(state: &State, turn: &Name, directory: &Path) -> Result<()> {
+    let _lock = Pending::of_turn(state, turn).ok().flatten().and_then(|pending| pending.lock().ok());
+    undo_in(directory, turn)
+}
+
 fn undo_interrupted(pending: &Pending) -> Result<()> {
-    let Ok(tree) = Tree::open(pending.directory()) else { return Ok(()) };
-    Staging::recover(&tree, &pending.turn).context(Code::ApplyFailed, || "cannot undo an interrupted apply")
+    undo_in(pending.directory(), &pending.turn)
+}
+
+fn undo_in(directory: &Path, turn: &Name) -> Result<()> {
+    let Ok(tree) = Tree::open(directory) else { return Ok(()) };
+    Staging::recover(&tree, turn).context(Code::ApplyFailed, || "cannot undo an interrupted apply")
 }
 
 /// Returns the changes that are still to be made, and those of files that the user has changed too.

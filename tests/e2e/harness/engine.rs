@@ -114,7 +114,9 @@ impl Node {
         self.settle();
         let files =
             ["live", "scratch"].into_iter().flat_map(|dir| fs::read_dir(self.path("state").join(dir))).flatten();
-        let files = files.map(|entry| entry.unwrap().path().display().to_string());
+        // `gc` takes what a killed runner was writing, once it is old.
+        let files =
+            files.map(|entry| entry.unwrap().path().display().to_string()).filter(|path| !path.contains("/live/.tmp"));
         assert_eq!([self.containers(), self.volumes("turn"), files.collect()].concat(), Vec::<String>::new());
     }
 

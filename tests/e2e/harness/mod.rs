@@ -2,6 +2,7 @@
 
 pub mod engine;
 pub mod engines;
+pub mod impostor;
 pub mod lab;
 pub mod packages;
 pub mod provider;
@@ -129,6 +130,13 @@ impl Node {
     pub fn command<S: AsRef<OsStr>>(&self, arguments: impl IntoIterator<Item = S>) -> Command {
         let mut command = self.program(AGENTNODE);
         command.args(arguments);
+        command
+    }
+
+    /// It dies if its heap and its stacks together pass the bound that `docs/limits.md` gives.
+    pub fn in_memory_cap(&self, words: &str) -> Command {
+        let mut command = self.program("prlimit");
+        command.args([&format!("--data={}", 256 << 20), AGENTNODE]).args(words.split_whitespace());
         command
     }
 

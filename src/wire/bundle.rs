@@ -70,7 +70,7 @@ impl Writer {
         self.add(&Member::undated(name.as_bytes(), kind, content.len() as u64), content)
     }
 
-    pub(super) fn add(&mut self, member: &Member, content: impl Read) -> io::Result<()> {
+    pub fn add(&mut self, member: &Member, content: impl Read) -> io::Result<()> {
         let (name, kind, size) = (OsStr::from_bytes(&member.name), member.kind, member.size);
         let (mut header, mut content) = (Header::new_gnu(), content.take(size));
         header.set_mode(if kind == FileKind::File { 0o644 } else { 0o755 });

@@ -1,0 +1,35 @@
+//! An apply holds a lease, so that if it is killed half-way, the next command puts the user's files back.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+use crate::policy::Name;
+use crate::state::lease::Lease;
+use crate::state::{State, files};
+use crate::workspace::{self, Applied, Review};
+
+#[derive(Serialize, Deserialize)]
+struct Note {
+    version: u32,
+    applying: Name,
+    /// A path need not be text.
+    directory: Vec<u8>,
+}
+
+pub fn apply(state: &State, review: &Review<'_>) -> Result<Applied> {
+    let (applying, directory) = (review.pending.turn.clone(), review.pending.directory().as_os_str().as_bytes().into());
+    let lease = Lease::take(state, &Name::random(), &files::pretty_json(&Note { version: 1, applying, directory }))?;
+    let applied = review.apply();
+    lease.into_iter().for_each(Lease::release);
+    applied
+}
+
+/// `None` if the note is not an apply's.
+pub(super) fn undo(state: &State, note: &[u8]) -> Option<Result<()>> {
+    let Note { applying, directory, .. } = serde_json::from_slice(note).ok()?;
+    Some(workspace::undo_killed(state, &applying, Path::new(OsStr::from_bytes(&directory))))
+}
