@@ -3,7 +3,7 @@ AGENTNODE := $(TARGET)/debug/agentnode
 # The demo and the tests pin their images here, and leave your own state directory alone.
 LOCAL_STATE := AGENTNODE_CONFIG="$(TARGET)/state"
 
-.PHONY: bench bench-kubernetes build demo dist fuzz images lint setup soak test test-kubernetes test-local-model
+.PHONY: bench bench-kubernetes build demo dist fuzz images lint setup soak test test-kubernetes test-local-model test-release
 
 build: setup
 	cargo build --locked
@@ -41,6 +41,10 @@ fuzz: setup
 dist: setup
 	cargo build --locked --release
 	@scripts/dist.sh "$(TARGET)/release/agentnode"
+
+test-release: build
+	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude stack
+	@$(LOCAL_STATE) scripts/test-release.sh
 
 # ONLY names parts, as in `make bench ONLY="start_up tool"`.
 bench: setup

@@ -29,6 +29,8 @@ impl Json {
             if parser.rest.trim_ascii().is_empty() { Ok(value) } else { Err("text after the end".into()) }
         });
         parsed.map_err(|cause| {
+            let before = source[..source.len() - parser.rest.len()].trim_end();
+            let cause = usual_slip(before, parser.rest.trim_start()).map_or(cause, String::from);
             format!("{cause}, at line {}", source[..source.len() - parser.rest.len()].matches('\n').count() + 1)
         })
     }
@@ -197,6 +199,18 @@ fn spelled(float: f64) -> String {
         _ if float.fract() == 0.0 => format!("{float}.0"),
         _ => float.to_string(),
     }
+}
+
+/// What people write that JSON doesn't allow, given the text on each side of the fault.
+fn usual_slip(before: &str, rest: &str) -> Option<&'static str> {
+    Some(match rest.chars().next() {
+        None if before.is_empty() => "it is empty",
+        Some(']' | '}') if before.ends_with(',') => "there is a comma too many",
+        Some('/' | '#') => "JSON has no comments",
+        Some('`') => "it is inside a Markdown fence",
+        Some('“' | '”' | '‘' | '\'') => "JSON needs plain double quotes, not single or curly quotes",
+        _ => return None,
+    })
 }
 
 struct Parser<'a> {

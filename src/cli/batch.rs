@@ -105,6 +105,9 @@ fn conclude(order: &Order, tally: &Tally) {
     console::say(&format!(
         "{turns}: {succeeded} succeeded, {failed} failed, {left} left; ${cost_usd:.4}; the results are in {out}"
     ));
+    if *failed > 0 {
+        console::say("`--retry-failed` runs those that failed again");
+    }
     if *left > 0 {
         console::say("the same command with `--resume` runs those that are left");
     }

@@ -26,7 +26,18 @@ pub enum Command {
 pub fn run(state: &State, command: Option<Command>) -> Result<u8> {
     match command.unwrap_or(Command::List { json: false }) {
         Command::List { json: true } => console::print_json(&config::load(state)?),
-        Command::List { json: false } => list("", &config::load(state)?),
+        Command::List { json: false } => {
+            list("", &config::load(state)?);
+            let checks = [
+                config::gate(state).err(),
+                config::llm(state).err(),
+                config::kubernetes(state).err(),
+                crate::engine::choice(state).err(),
+            ];
+            checks.iter().flatten().for_each(|error| {
+                console::say(&format!("warning: {error}; {}", error.fix.as_deref().unwrap_or_default()))
+            });
+        }
         Command::Get { key } => {
             let config = config::load(state)?;
             let value = config::split(&key).into_iter().try_fold(&config, |value, part| value.get(part));

@@ -151,7 +151,7 @@ pub async fn collect(state: &State, typed: &str) -> Result<u8> {
 
 #[derive(clap::Args)]
 pub struct GcOptions {
-    /// Keep what was used more recently than this
+    /// Keep what was used more recently than this, such as 7d or 12h. A bare number is seconds
     #[arg(long, value_name = "TIME", default_value = "7d")]
     older_than: String,
     /// Whatever its age

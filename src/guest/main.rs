@@ -33,15 +33,16 @@ use std::process::ExitCode;
 
 fn main() -> ExitCode {
     let words: Vec<_> = std::env::args().skip(1).collect();
+    let time = |seconds: &str| std::time::Duration::from_secs(seconds.parse().unwrap_or_default());
     let result = match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["probe"] => probe::report(),
         ["nothing"] => Ok(()),
         ["prepare", network] => pod::prepare::run(network == "seal"),
-        ["pod"] => pod::supervise(),
+        ["pod", seconds] => pod::supervise(time(seconds)),
         ["hold"] => pod::hold(),
         ["relay"] => pod::relay(),
         ["fill"] => pod::standard_streams().and_then(|[input, output]| files::serve_on(input, output)),
-        ["canary"] => pod::canary::listen(),
+        ["canary", seconds] => pod::canary::listen(time(seconds)),
         ["reach", address, wanted] => pod::canary::reach(address, wanted),
         ref role => {
             pod::standard_streams().and_then(|[input, output]| supervisor::run(input, output, role == ["spare"]))

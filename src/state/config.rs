@@ -95,6 +95,9 @@ pub fn with_defaults(mut config: Value) -> Result<Value, String> {
 /// A value that isn't understood refuses every package, rather than fall to a default.
 pub fn gate(state: &State) -> Result<Settings> {
     let config = load(state)?;
+    if let Some((typed, meant)) = CHOICES.iter().find_map(|(key, ..)| misspelling(&config, key)) {
+        return Err(invalid(state, format!("there is no setting `{typed}`")).fix(format!("did you mean `{meant}`?")));
+    }
     for (key, _, words) in CHOICES {
         let value = split(key).into_iter().fold(&config, |value, part| &value[part]);
         // The SDK obeys this level in the file, and won't set it.
@@ -109,6 +112,18 @@ pub fn gate(state: &State) -> Result<Settings> {
         settings.agent_sandbox.enabled = switched_on("AGENTNODE_AGENT_SANDBOX");
     }
     Ok(settings)
+}
+
+/// A key that is a slip away from a part of `known`, and that part. Other keys may be a later SDK's.
+fn misspelling(config: &Value, known: &str) -> Option<(String, String)> {
+    let parts = split(known);
+    (0..parts.len()).find_map(|depth| {
+        let table = parts[..depth].iter().fold(config, |value, part| &value[part]).as_object()?;
+        let is_near = |key: &&String| {
+            *key != parts[depth] && strsim::damerau_levenshtein(&key.trim().to_lowercase(), parts[depth]) <= 1
+        };
+        Some(([&parts[..depth], &[table.keys().find(is_near)?.as_str()]].concat().join("."), parts[..=depth].join(".")))
+    })
 }
 
 pub fn llm(state: &State) -> Result<Llm> {

@@ -87,7 +87,8 @@ impl State {
     pub fn open(dir: &Path) -> Result<Self> {
         let waived = variable("AGENTNODE_WAIVE").unwrap_or_default();
         let waive = waived.split(',').filter(|name| !name.trim().is_empty()).map(EngineLimit::from_text);
-        let boundary = Boundary { runtime: None, waive: waive.collect::<Result<_>>()? };
+        let in_variable = |error: Error| Error { message: format!("in AGENTNODE_WAIVE, {error}"), ..error };
+        let boundary = Boundary { runtime: None, waive: waive.collect::<Result<_>>().map_err(in_variable)? };
         let open = || {
             files::create_private_dir(dir)?;
             let root = dir.canonicalize()?;

@@ -33,6 +33,9 @@ pub struct Record {
     pub is_unfinished: bool,
     /// The key of the setup that it has been given.
     pub setup: Option<String>,
+    /// As `--engine` named it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub engine: Option<String>,
 }
 
 pub fn dir(state: &State, name: &Name) -> PathBuf {
@@ -62,7 +65,15 @@ impl Record {
             has_conversation: false,
             is_unfinished: false,
             setup: None,
+            engine: None,
         }
+    }
+
+    /// Its volumes are on the engine that it was made on, so that is used unless another is named.
+    pub fn on_its_engine(&self, state: &State) -> State {
+        let mut state = state.clone();
+        state.engine = state.engine.or(self.engine.clone());
+        state
     }
 
     pub fn load(state: &State, name: &Name) -> Result<Option<Self>> {

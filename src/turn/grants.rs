@@ -28,6 +28,14 @@ pub struct Grants {
     pub session: Option<std::sync::Arc<super::sessions::Session>>,
 }
 
+impl Grants {
+    /// For the turn, and for those that work for it.
+    pub(super) fn applied_to(&self, state: &State) -> State {
+        let state = state.within(&self.policy.boundary);
+        self.session.as_ref().map_or(state.clone(), |session| session.record().on_its_engine(&state))
+    }
+}
+
 impl From<Policy> for Grants {
     fn from(policy: Policy) -> Self {
         Self { policy, ..Self::default() }

@@ -149,9 +149,8 @@ pub async fn run(state: &State, recording: Recording, request: Result<Request>, 
 
 async fn run_and_record(state: &State, recording: Recording, request: Result<Request>, io: Io) -> Report {
     let started = Instant::now();
+    let state = &request.as_ref().map_or_else(|_| state.clone(), |request| request.grants.applied_to(state));
     sweep::abandoned_turns(state).await;
-    let state =
-        &request.as_ref().map_or_else(|_| state.clone(), |request| state.within(&request.grants.policy.boundary));
     let receipt = Receipt::begin(request.as_ref().ok().map(|request| &request.grants), recording.parent);
     let mut report = Report {
         receipt,

@@ -60,11 +60,14 @@ pub async fn settle(
         }
         None => {
             let mut grants = grants::settle(state, None, asked.clone(), attended).await?;
-            grants.notices.push(format!("`{name}` is a new session"));
+            let others = Record::all(state).unwrap_or_default();
+            let near = others.iter().find(|other| strsim::damerau_levenshtein(other.name.as_str(), name.as_str()) == 1);
+            let hint = near.map(|other| format!(" (there is also `{}`)", other.name)).unwrap_or_default();
+            grants.notices.push(format!("`{name}` is a new session{hint}"));
             let mut record = Record::new(name, policy::to_lasting_toml(&grants.policy, &asked));
             record.env_values =
                 grants.env_values.iter().map(|(name, value)| (name.clone(), value.to_string_lossy().into())).collect();
-            record.agent = grants.policy.agent.clone();
+            (record.agent, record.engine) = (grants.policy.agent.clone(), state.engine.clone());
             record.directory = grants.policy.workspace.as_ref().map(|dir| dir.to_string_lossy().into());
             (grants, record)
         }
@@ -184,8 +187,8 @@ pub async fn end(state: &State, name: &Name) -> Result<Option<Pending>> {
             lock => break lock?,
         }
     };
-    let engine = Engine::connect(state).await?;
     let Some(record) = Record::load(state, name)? else { return Ok(None) };
+    let engine = Engine::connect(&record.on_its_engine(state)).await?;
     let session = Arc::new(Session { state: state.clone(), record: Mutex::new(record.clone()), _lock: lock });
     gather_leftovers(state, &session).await?;
     remove(state, &engine, &record).await?;
@@ -201,6 +204,7 @@ pub(super) async fn remove(state: &State, engine: &Engine, record: &Record) -> R
 /// A turn that runs nothing of the agent's, for the changes of one whose runner died.
 pub async fn gather_leftovers(state: &State, session: &Arc<Session>) -> Result<()> {
     let record = session.record().clone();
+    let state = &record.on_its_engine(state);
     if !record.is_unfinished || !Engine::connect(state).await?.has_session(&record.id).await? {
         return Ok(());
     }

@@ -62,7 +62,7 @@ impl Tidy {
             let has_changes =
                 record.is_unfinished || all_pending.iter().any(|pending| pending.session() == Some(&record.name));
             if goes("session", record.name.to_string(), (has_changes && !self.drops_unapplied).then_some(UNAPPLIED)) {
-                super::sessions::remove(state, &engine, &record).await?;
+                super::sessions::remove(state, &Engine::connect(&record.on_its_engine(state)).await?, &record).await?;
             }
         }
         for pending in all_pending

@@ -9,7 +9,7 @@ pub const WORKSPACE: &str = "/workspace";
 pub const HOME: &str = "/home/agent";
 /// Where a built package is mounted, read-only.
 pub const TREE: &str = "/pack";
-/// How long a spare, or a new pod, waits for a runner before it ends itself.
+/// How long a spare waits for a runner before it ends itself.
 pub const SPARE_WAITS_SECONDS: u64 = 300;
 /// The directories that the command may write to, each on a disk-backed volume of its own.
 pub const WRITABLE: [&str; 4] = [WORKSPACE, HOME, "/tmp", "/var/tmp"];

@@ -67,6 +67,7 @@ pub fn completes_across_a_kill(node: Node, turns: usize, parallel: usize) {
     }
     node.agentnode(&format!("receipt verify ../b.results/{turns}.receipt.json")).ok();
     node.agentnode("audit verify").ok();
+    assert!(node.path("state/pending").read_dir().unwrap().count() <= parallel);
     node.assert_nothing_left();
 }
 
@@ -83,10 +84,10 @@ fn one_budget_holds_for_all_turns_and_across_a_resume() {
     write_batch(&node, (0..8).map(|_| shell(&call_model("hi"))));
     let run = |options: &str| node.agentnode(&format!("batch ../b.jsonl --provider anthropic --json -j 2 {options}"));
     let tally: Value = serde_json::from_str(&run("--budget 0.05").fails(1, "budget_usd is used up").stdout).unwrap();
-    assert!(tally["succeeded"] == 2 && tally["cost_usd"] == 0.04 && tally["left"].as_u64() >= Some(4), "{tally}");
+    assert!(tally["succeeded"] == 2 && tally["cost_usd"] == 0.04 && tally["left"] == 6, "{tally}");
     run("--budget 0.05 --resume").fails(1, "budget_usd is used up");
     assert_eq!(provider.requests().len(), 2);
-    assert_eq!(run("--budget 1 --retry-failed").json()["cost_usd"], 0.16);
+    assert_eq!(run("--budget 1 --resume").json()["cost_usd"], 0.16);
 }
 
 #[test]
@@ -117,6 +118,9 @@ fn a_bad_line_is_named_before_anything_runs_and_a_dead_engine_stops_the_batch() 
         ("[]", "not an object"),
         (r#"{"promt": "x"}"#, "unknown field `promt`"),
         (r#"{"command": "make test"}"#, "command: invalid type"),
+        (r#"{"prompt": "x", "agent": "cluade"}"#, "did you mean `claude`"),
+        (r#"{"command": ["true"], "workspace": "nope"}"#, "nope"),
+        (r#"{"command": ["true"],}"#, "a comma too many\n"),
         (r#"{"prompt": "x"}"#, "needs an agent"),
         (r#"{"id": "../up", "command": ["true"]}"#, "not a valid name"),
         (r#"{"id": "A", "command": ["true"]}"#, "used twice"),

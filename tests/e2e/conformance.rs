@@ -119,6 +119,7 @@ pub fn a_session_keeps_its_files_and_changes_wait_for_apply(kind: Kind) {
     let node = Node::on(kind).with_repository(&[("edited", "old\n"), ("deleted", ""), ("untouched", "")]);
     let first = "git status --short && echo new > edited && rm deleted && echo note > ~/kept && touch /tmp/lost";
     assert_eq!(node.sh("--session s --workspace .", first).ok(), "");
+    let node = node.with_env("AGENTNODE_ENGINE", "");
     assert_eq!(
         node.sh("--session s", "cat edited ~/kept; ls /tmp; stat -c %a untouched; touch added").ok(),
         "new\nnote\n644\n"

@@ -112,7 +112,7 @@ fn the_shipped_role_is_enough_and_a_missing_right_is_named() {
     node.agentnode("sandbox doctor").ok();
     node.sh("--session s --workspace .", "true").ok();
     assert_eq!(node.kubectl("get pvc -o name").lines().count(), 1);
-    node.agentnode("gc --older-than 0s").ok();
+    node.agentnode("gc --all").ok();
     eventually("nothing is left", Duration::from_secs(30), || {
         node.kubectl("get pvc,configmaps,pods -l agentnode.role -o name").is_empty()
     });
@@ -153,6 +153,11 @@ fn turns_wait_for_room_in_a_quota_unless_they_could_never_fit() {
     node.sh("", "true").fails(125, "no room for the pod").fails(125, "limits.memory");
     node.write("b.jsonl", &"{\"command\": [\"true\"]}\n".repeat(3));
     node.agentnode("batch b.jsonl --memory 512m").ok();
+
+    let with_canaries = Node::on(Kind::RestrictedKubernetes);
+    with_canaries.kubectl("create quota own --hard pods=2");
+    with_canaries.write("b.jsonl", &node.read("b.jsonl").unwrap());
+    with_canaries.agentnode("batch b.jsonl").ok();
 }
 
 #[test]

@@ -22,19 +22,19 @@ fn the_state_directory_of_every_release_opens() {
             Ran::of(unshare.args(["--mount", "bash", "-ec", &script])).ok()
         };
         for (words, expected) in [
-            ("audit verify", "intact"),
-            ("receipt verify spent", "valid"),
+            ("audit verify", "verified "),
+            ("receipt verify spent", "verified the receipt"),
             ("receipt show spent --json", "\"calls\": 1"),
             (&format!("spend --month {}", month.trim()), "claude-haiku-4-5"),
             ("config get permissions.network", "deny"),
-            ("auth status", "credentials.json"),
+            ("auth status", "anthropic      the key store"),
             ("policy show mine", "pids = \"400\""),
             ("run --agent parrot --dry-run hello", "agent = \"parrot\""),
             ("trigger list", " armed"),
             ("trust list", "otter"),
             ("key show", "="),
             ("lock verify", "otter"),
-            ("inspect planner", "otter"),
+            ("inspect planner", "status verified"),
             ("logs", "planner"),
             ("logs detached", "from the background"),
             ("ps", "kept"),

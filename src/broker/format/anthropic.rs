@@ -130,9 +130,11 @@ impl Format for Messages {
                 .iter()
                 .filter(|(_, count)| !count.is_null())
                 .for_each(|(name, count)| seen.reported[name] = count.clone());
-            seen.usage = usage_of(&seen.reported);
-            // Compaction is billed, and is not in the totals.
-            let extra = items(&seen.reported["iterations"]).iter().filter(|iteration| iteration["type"] != "message");
+            // Compaction is billed, and is not in the totals. After a fallback, those are the last attempt's alone.
+            let iterations = items(&seen.reported["iterations"]);
+            let fell_back = iterations.iter().any(|iteration| iteration["type"] == "fallback_message");
+            seen.usage = if fell_back { Default::default() } else { usage_of(&seen.reported) };
+            let extra = iterations.iter().filter(|iteration| fell_back || iteration["type"] != "message");
             extra.for_each(|iteration| seen.usage.add(&usage_of(iteration)));
         }
         seen.usage_is_final |= event["usage"]["output_tokens"].is_number();
@@ -160,5 +162,20 @@ impl Format for Messages {
             .iter()
             .for_each(|key| event.get_mut(key).into_iter().for_each(|inner| filter_message(inner, filter)));
         vec![event]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_attempt_of_a_fallback_counts_once() {
+        let attempt =
+            |kind, input, output| serde_json::json!({"type": kind, "input_tokens": input, "output_tokens": output});
+        let (mut usage, mut seen) = (attempt("", 400, 200), Seen::default());
+        usage["iterations"] = vec![attempt("message", 500, 0), attempt("fallback_message", 400, 200)].into();
+        Messages.observe(&serde_json::json!({"usage": usage}), &mut seen);
+        assert_eq!((seen.usage.input_tokens, seen.usage.output_tokens), (900, 200));
     }
 }

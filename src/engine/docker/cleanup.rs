@@ -7,7 +7,10 @@ use bollard::query_parameters::{
     ListContainersOptionsBuilder, ListVolumesOptionsBuilder, RemoveContainerOptionsBuilder, RemoveVolumeOptions,
 };
 
-use super::{Docker, GUEST_HASH, OWNER_LABEL, ROLE_LABEL, TURN_LABEL, failed, found, status_of, support};
+use super::{
+    ANSWER_WITHIN, ClientError, Docker, GUEST_HASH, OWNER_LABEL, ROLE_LABEL, TURN_LABEL, failed, found, status_of,
+    support,
+};
 use crate::error::Result;
 use crate::policy::Name;
 
@@ -91,7 +94,18 @@ impl Docker {
 
     async fn containers(&self, label: &str) -> Result<Vec<Listed>> {
         let options = ListContainersOptionsBuilder::new().all(true).filters(&self.ours(label)).build();
-        let listed = self.client.list_containers(Some(options)).await.map_err(failed("list containers"))?;
+        let started = Instant::now();
+        let listed = loop {
+            match self.client.list_containers(Some(options.clone())).await {
+                // For a moment, Podman has a container in a state that Docker's API lacks.
+                Err(ClientError::JsonDataError { .. } | ClientError::JsonSerdeError { .. })
+                    if started.elapsed() < ANSWER_WITHIN =>
+                {
+                    tokio::time::sleep(ANSWER_WITHIN / 100).await
+                }
+                listed => break listed.map_err(failed("list containers"))?,
+            }
+        };
         let named = listed.into_iter().filter_map(|container| container.id.zip(container.labels));
         Ok(named.filter(|(_, labels)| self.is_ours(labels, label)).collect())
     }

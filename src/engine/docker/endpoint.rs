@@ -34,7 +34,7 @@ impl Endpoint {
         if *choice != EngineChoice::Podman {
             let rootless = variable("XDG_RUNTIME_DIR").map(|dir| Self::socket(&Path::new(&dir).join("docker.sock")));
             let docker = [usual.clone()].into_iter().chain(rootless).find(Self::is_listening);
-            if docker.is_some() || *choice == EngineChoice::Docker {
+            if docker.is_some() || *choice == EngineChoice::Docker || usual.check_permission().is_err() {
                 return Ok(docker.unwrap_or(usual));
             }
         }
@@ -121,7 +121,7 @@ impl Endpoint {
                 Code::EngineUnavailable,
                 format!("this user may not open the engine's socket, {}", self.url),
             )
-            .fix("run `sudo usermod -aG docker $USER` and log in again, or use rootless Docker")),
+            .fix("run `sudo usermod -aG docker $USER` and log in again, or use rootless Docker, or `--engine podman`")),
             _ => Ok(()),
         }
     }

@@ -62,10 +62,22 @@ impl Docker {
         };
         // Taken from this very pull: the local tag could be moved before we looked at it.
         let mut digest = target.version.starts_with("sha256:").then(|| target.version.clone());
+        let mut last_id = None;
         while let Some(item) = news.try_next().await.map_err(refused)? {
             let status = item.status.unwrap_or_default();
             digest = digest.or(status.strip_prefix("Digest: ").map(String::from));
+            last_id = item.id.clone().or(last_id);
             progress(Progress::of(item.id, status, item.progress_detail));
+        }
+        // Podman names no digest, and ends with the image's ID.
+        if let (None, Some(id)) = (&digest, last_id) {
+            let known = self.client.inspect_image(&id).await.map_err(failed("inspect the image"))?.repo_digests;
+            let own = known
+                .iter()
+                .flatten()
+                .filter_map(|pin| pin.split_once('@'))
+                .find(|(name, _)| name.ends_with(&target.repository));
+            digest = own.map(|(_, digest)| digest.into());
         }
         let digest =
             digest.ok_or_else(|| Error::new(Code::EngineFailed, format!("the engine gave no digest for {target}")))?;

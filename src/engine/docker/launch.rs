@@ -11,7 +11,7 @@ use futures::StreamExt;
 
 use super::archive::Archive;
 use super::support::{Support, volume_mount};
-use super::{Docker, Image, Launch, failed, found, hardening, podman};
+use super::{ClientError, Docker, Image, Launch, failed, found, hardening, podman};
 use crate::engine::info::Product;
 use crate::engine::{Confinement, Container, Piece, Pipe, wire_of};
 use crate::error::{Code, Error, Result};
@@ -56,6 +56,7 @@ impl Docker {
         let asking = self.client.inspect_container(id, None::<InspectContainerOptions>);
         match tokio::time::timeout(super::ANSWER_WITHIN, asking).await.map(found) {
             Ok(Ok(container)) => container?.state?.oom_killed?.then(|| "it ran out of memory".into()),
+            Ok(Err(ClientError::JsonDataError { .. } | ClientError::JsonSerdeError { .. })) => None,
             _ => Some("the engine no longer answers".into()),
         }
     }

@@ -62,8 +62,13 @@ impl Docker {
         // Podman 4 doesn't say so, but its socket is its user's.
         let is_rootless =
             security.iter().any(|option| option == "name=rootless") || (is_podman && self.endpoint.is_a_users());
-        // Podman claims every limit there, and applies none.
-        let has_cgroups = !(is_rootless && info.cgroup_version == Some(CgroupVersion::_1));
+        let works = |claimed: Option<bool>| match info.cgroup_version {
+            // Podman claims every limit there, and applies none.
+            Some(CgroupVersion::_1) if is_rootless => false,
+            // There it denies some that it has. Each container is inspected anyway.
+            Some(CgroupVersion::_2) if is_podman => true,
+            _ => claimed == Some(true),
+        };
         let limits =
             EngineLimit::ALL.into_iter().zip([info.memory_limit, info.swap_limit, info.cpu_cfs_quota, info.pids_limit]);
         Ok(Info {
@@ -74,10 +79,7 @@ impl Docker {
             cpus: info.ncpu.and_then(|cpus| cpus.try_into().ok()).or(Some(1)),
             os: info.os_type.unwrap_or_default(),
             is_rootless,
-            missing_limits: limits
-                .filter(|(_, works)| *works != Some(true) || !has_cgroups)
-                .map(|(limit, _)| limit)
-                .collect(),
+            missing_limits: limits.filter(|(_, claimed)| !works(*claimed)).map(|(limit, _)| limit).collect(),
             runtimes: Some(info.runtimes.unwrap_or_default().into_keys().collect()),
         })
     }

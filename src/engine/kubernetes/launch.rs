@@ -12,7 +12,7 @@ use crate::error::{Code, Error, Result};
 impl Cluster {
     pub(in crate::engine) async fn launch(&self, launch: &Launch<'_>) -> Result<Container> {
         let (guest, ()) = tokio::try_join!(self.provide_guest(), self.provide_claim(launch))?;
-        let (pod, seal) = match self.start(launch, &guest, Stage::Sealed).await? {
+        let (pod, seal) = match self.start(launch, &guest).await? {
             Start::Running(pod) => (pod, Seal::InterfacesDown),
             Start::Unsealed(cause) => {
                 tracing::debug!(cause, "the pod can't seal itself");
@@ -27,7 +27,35 @@ impl Cluster {
         Ok(Container { pipe: self.exec(&id, &["relay"]).await?, id, confinement })
     }
 
-    pub(super) async fn start(&self, launch: &Launch<'_>, guest: &[String], stage: Stage) -> Result<Start> {
+    async fn start(&self, launch: &Launch<'_>, guest: &[String]) -> Result<Start> {
+        let Some(pod) = self.create(launch, guest, Stage::Sealed).await? else {
+            return Ok(Start::Unsealed("it is not admitted".into()));
+        };
+        let name = text(&pod["metadata"]["name"]).to_owned();
+        let start = self.wait_until_running(pod).await?;
+        if matches!(start, Start::Unsealed(_)) {
+            self.remove_container(&name).await?;
+        }
+        Ok(start)
+    }
+
+    /// The turn's pod, not yet sealed, and its canary.
+    pub(super) async fn start_pair(&self, launch: &Launch<'_>, guest: &[String]) -> Result<(Value, Value)> {
+        // Otherwise a batch could fill a quota with halves that wait for each other.
+        static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+        let (pod, canary) = {
+            let _turn = ONE_AT_A_TIME.lock().await;
+            (self.create(launch, guest, Stage::Probing).await?, self.create(launch, guest, Stage::Canary).await?)
+        };
+        let running = async |pod: Option<Value>| match self.wait_until_running(pod.unwrap_or_default()).await? {
+            Start::Running(pod) => Ok(pod),
+            Start::Unsealed(cause) => Err(Error::new(Code::EngineFailed, cause)),
+        };
+        tokio::try_join!(running(pod), running(canary))
+    }
+
+    /// `None` if a pod that seals itself is not admitted.
+    async fn create(&self, launch: &Launch<'_>, guest: &[String], stage: Stage) -> Result<Option<Value>> {
         let asked = self.pod(launch, guest, stage);
         let name = text(&asked["metadata"]["name"]);
         launch.lease.touch();
@@ -54,23 +82,11 @@ impl Cluster {
                     && matches!(failure.status(), Some(400 | 403 | 422))
                     && !failure.is_for_lack_of_rights() =>
             {
-                return Ok(Start::Unsealed(self.api.failed("create the pod")(failure).message));
+                return Ok(None);
             }
             Err(failure) => return Err(self.api.failed("create the pod")(failure)),
         };
         tracing::debug!(name, "created");
-        pod::check(&asked, &admitted)?;
-        let start = self.wait_until_running(admitted).await?;
-        if matches!(start, Start::Unsealed(_)) {
-            self.remove_container(name).await?;
-        }
-        Ok(start)
-    }
-
-    pub(super) async fn start_unsealed(&self, launch: &Launch<'_>, guest: &[String], stage: Stage) -> Result<Value> {
-        match self.start(launch, guest, stage).await? {
-            Start::Running(pod) => Ok(pod),
-            Start::Unsealed(cause) => Err(Error::new(Code::EngineFailed, cause)),
-        }
+        pod::check(&asked, &admitted).map(|()| Some(admitted))
     }
 }

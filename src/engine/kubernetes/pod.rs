@@ -5,7 +5,7 @@
 use serde_json::{Value, json};
 
 use super::seal::{NETWORK_LABEL, Stage};
-use super::{ARCHITECTURE_LABEL, Cluster, items, sessions, text};
+use super::{ARCHITECTURE_LABEL, Cluster, USUAL_WAIT, items, sessions, text};
 use crate::engine::guest::ASSEMBLER;
 use crate::engine::info::ARCHITECTURES;
 use crate::engine::{GUEST_PATH, Launch};
@@ -34,6 +34,7 @@ impl Cluster {
         metadata["labels"]["sidecar.istio.io/inject"] = "false".into();
         metadata["annotations"]["linkerd.io/inject"] = "disabled".into();
         metadata["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"] = "false".into();
+        metadata["annotations"]["karpenter.sh/do-not-disrupt"] = "true".into();
 
         let session = launch.session.filter(|_| stage != Stage::Canary);
         let sources: Vec<_> = guest.iter().map(|name| json!({"configMap": {"name": name}})).collect();
@@ -45,10 +46,17 @@ impl Cluster {
             .extend(session.map(
                 |id| json!({"name": "session", "persistentVolumeClaim": {"claimName": sessions::claim_name(id)}}),
             ));
-        let containers = match stage {
+        let mut containers = match stage {
             Stage::Canary => vec![container(launch, HELPER, "canary", Vec::new())],
             _ => vec![for_command(launch), container(launch, HELPER, "hold", vec![mount(TREE_DIR, TREE, false)])],
         };
+        // It may have to wait for its canary, or for a package's tree, before the runner comes.
+        let waits = if stage == Stage::Sealed && launch.tree.is_none() {
+            self.patience().min(USUAL_WAIT)
+        } else {
+            self.patience() * 6
+        };
+        containers[0]["args"] = json!([(waits + USUAL_WAIT).as_secs().to_string()]);
         let mut nodes = json!(self.settings.node_selector);
         let architecture = ARCHITECTURES.iter().find(|(_, rust)| *rust == launch.info.architecture);
         (nodes["kubernetes.io/os"], nodes[ARCHITECTURE_LABEL]) =
@@ -157,8 +165,8 @@ fn preparing(launch: &Launch<'_>, seals: bool, has_session: bool) -> Value {
 
 /// A webhook may have changed it: added a sidecar, a token or a variable, or taken a setting away.
 pub fn check(asked: &Value, admitted: &Value) -> Result<()> {
-    // The server rewrites quantities, and adds to these.
-    const LOOSE: [&str; 3] = ["resources", "tolerations", "nodeSelector"];
+    // The server rewrites quantities, and may add to the others or always pull.
+    const LOOSE: [&str; 4] = ["resources", "tolerations", "nodeSelector", "imagePullPolicy"];
     const NEVER: [&str; 13] = [
         "hostNetwork",
         "hostPID",
@@ -201,9 +209,10 @@ pub fn check(asked: &Value, admitted: &Value) -> Result<()> {
     for (asked, got) in items(&asked["spec"]["containers"]).iter().zip(items(&admitted["spec"]["containers"])) {
         let is_kept =
             |name| amount(text(&asked["resources"]["limits"][name])) >= amount(text(&got["resources"]["limits"][name]));
-        found.extend(
-            ["memory", "cpu"].into_iter().filter(|name| !is_kept(*name)).map(|name| format!("the {name} limit")),
-        );
+        // The node would evict it, changes and all, before it reached the turn's own limit.
+        let [wanted, left] = [asked, got].map(|it| amount(text(&it["resources"]["limits"]["ephemeral-storage"])));
+        found.extend((left < wanted).then(|| "disk limit".into()));
+        found.extend(["memory", "cpu"].into_iter().filter(|name| !is_kept(*name)).map(|name| format!("{name} limit")));
     }
     found.dedup();
     if found.is_empty() {

@@ -36,10 +36,7 @@ impl Cluster {
         let policies = self.provide_policies().await?;
         let mut labels = self.pod(launch, guest, Stage::Sealed)["metadata"]["labels"].take();
         check_no_opening(&policies, &labels)?;
-        let (pod, canary) = tokio::try_join!(
-            self.start_unsealed(launch, guest, Stage::Probing),
-            self.start_unsealed(launch, guest, Stage::Canary)
-        )?;
+        let (pod, canary) = self.start_pair(launch, guest).await?;
         let [name, canary_name] = [&pod, &canary].map(|pod| text(&pod["metadata"]["name"]));
         let finds = async |from: &str, wanted: &str| {
             self.ask(from, &["reach", text(&canary["status"]["podIP"]), wanted]).await.map(|found| found == wanted)

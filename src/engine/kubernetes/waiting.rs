@@ -19,7 +19,11 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
 /// The node reports a container's end after the wire has broken.
 const NEWS_ARRIVES_WITHIN: Duration = Duration::from_secs(3);
-const NO_IMAGE: [&str; 4] = ["ErrImageNeverPull", "ErrImagePull", "ImagePullBackOff", "InvalidImageName"];
+const NO_IMAGE: [&str; 2] = ["ErrImageNeverPull", "InvalidImageName"];
+const NO_PULL: [&str; 2] = ["ErrImagePull", "ImagePullBackOff"];
+/// A pull that failed in other words, as over the node's rate, is tried again by the node.
+const NEVER_PULLED: [&str; 6] =
+    ["not found", "denied", "unauthorized", "forbidden", "no such host", "manifest unknown"];
 const NO_CONTAINER: [&str; 3] = ["CreateContainerConfigError", "CreateContainerError", "RunContainerError"];
 
 pub enum Start {
@@ -66,7 +70,9 @@ fn judge(pod: &Value) -> Option<Result<Start>> {
     if first["exitCode"] == NOT_SEALED {
         return Some(Ok(Start::Unsealed(told(first))));
     }
-    if let Some(waiting) = waiting(&NO_IMAGE) {
+    let is_final =
+        |waiting: &&Value| NEVER_PULLED.iter().any(|words| text(&waiting["message"]).to_lowercase().contains(words));
+    if let Some(waiting) = waiting(&NO_IMAGE).or(waiting(&NO_PULL).filter(is_final)) {
         return Some(Err(Error::new(Code::ImageMissing, format!("the node doesn't have the image: {}", told(waiting)))
             .fix("push it to a registry that the nodes can pull from, and pin it: `agentnode sandbox pull REPO@sha256:DIGEST --as NAME`")));
     }
@@ -145,9 +151,11 @@ impl Cluster {
 fn too_late(pod: &Value, limit: Duration) -> Error {
     let (name, seconds) = (text(&pod["metadata"]["name"]), limit.as_secs());
     if pod["spec"]["nodeName"].is_string() {
+        let cause =
+            states(pod).map(|state| told(&state["waiting"])).find(|cause| !cause.is_empty()).unwrap_or_default();
         return Error::new(
             Code::EngineFailed,
-            format!("the pod did not start on {} in {seconds} s", text(&pod["spec"]["nodeName"])),
+            format!("the pod did not start on {} in {seconds} s: {cause}", text(&pod["spec"]["nodeName"])),
         )
         .fix(format!("see why with `kubectl get events --field-selector involvedObject.name={name}`"));
     }

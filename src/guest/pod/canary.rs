@@ -5,19 +5,17 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::wire::message::SPARE_WAITS_SECONDS;
-
 const CANARY_PORT: u16 = 8000;
 const ATTEMPT: Duration = Duration::from_secs(1);
 const SETTLES_WITHIN: Duration = Duration::from_secs(15);
 /// One packet may be lost on a network that is open.
 const FAILURES_IN_A_ROW: u32 = 2;
 
-pub fn listen() -> io::Result<()> {
+pub fn listen(lives_for: Duration) -> io::Result<()> {
     let any = [SocketAddr::from((Ipv6Addr::UNSPECIFIED, CANARY_PORT)), (Ipv4Addr::UNSPECIFIED, CANARY_PORT).into()];
     let listener = TcpListener::bind(any.as_slice())?;
     thread::Builder::new().spawn(move || listener.incoming().for_each(drop))?;
-    thread::sleep(Duration::from_secs(SPARE_WAITS_SECONDS));
+    thread::sleep(lives_for);
     Ok(())
 }
 

@@ -18,7 +18,6 @@ use std::time::{Duration, Instant};
 use crate::supervisor;
 use crate::sys::{self, PollFd};
 use crate::wire::frame::MAX_DATA;
-use crate::wire::message::SPARE_WAITS_SECONDS;
 
 const WIRE: &str = "agentnode-wire";
 /// Nothing is accepted there. A connection ends when the guest does.
@@ -36,10 +35,10 @@ fn connect(name: &str) -> io::Result<UnixStream> {
 }
 
 /// The first process of the command's container.
-pub fn supervise() -> io::Result<()> {
+pub fn supervise(runner_comes_within: Duration) -> io::Result<()> {
     let listen = |name| UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?);
     let (_life, listener) = (listen(LIFE)?, listen(WIRE)?);
-    sys::poll(&mut [PollFd::new(&listener, sys::READABLE)], Duration::from_secs(SPARE_WAITS_SECONDS))?;
+    sys::poll(&mut [PollFd::new(&listener, sys::READABLE)], runner_comes_within)?;
     listener.set_nonblocking(true)?;
     let wire = File::from(OwnedFd::from(listener.accept().map_err(|_| io::Error::other("no runner came"))?.0));
     drop(listener);

@@ -42,6 +42,12 @@ impl Entry {
     }
 }
 
+/// Such a turn was stopped at its first model call, and has done nothing of its work.
+pub fn had_no_budget(receipt: &Value) -> bool {
+    receipt["model"]["calls"] == 0
+        && receipt["model"]["stopped_by"].as_str().is_some_and(|key| key.ends_with("budget_usd"))
+}
+
 pub struct Journal {
     file: File,
     path: PathBuf,
@@ -88,7 +94,9 @@ impl Journal {
     pub fn finished_unnoted(&self, state: &State) -> Vec<(Entry, Vec<u8>)> {
         let finished = |entry: &Entry| {
             let text = std::fs::read(state.receipt_path(&entry.turn)).ok()?;
-            let outcome = serde_json::from_slice::<Value>(&text).ok()?["outcome"].take();
+            let outcome =
+                serde_json::from_slice::<Value>(&text).ok().filter(|receipt| !had_no_budget(receipt))?["outcome"]
+                    .take();
             let own = u8::try_from(outcome["exit_code"].as_u64()?).ok()?;
             let status = if outcome["kind"] == "limit" {
                 crate::turn::LIMIT_REACHED

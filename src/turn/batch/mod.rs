@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use serde::Serialize;
+use serde_json::json;
 use tokio::sync::mpsc;
 
 use super::{Control, Extras, Handling, Io, Limit, Output, Recording, Report, Request, Signal, grants};
@@ -17,6 +18,7 @@ use crate::broker::Purse;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Layer, Name, usd};
 use crate::state::{State, agents, files};
+use crate::workspace::{self, Pending};
 use journal::{Entry, Journal, Progress};
 use tasks::Task;
 
@@ -59,6 +61,9 @@ pub struct Tally {
 impl<'a> Batch<'a> {
     pub fn open(state: &'a State, order: &'a Order) -> Result<Self> {
         let (tasks, out) = (tasks::read(&order.file, order.layer.agent.is_some())?, &order.out);
+        tasks
+            .iter()
+            .try_for_each(|task| task.check(state).map_err(|error| tasks::at_line(&order.file, task.line, error)))?;
         let is_foreign =
             out.read_dir().is_ok_and(|mut entries| entries.next().is_some()) && !out.join("journal.jsonl").exists();
         if is_foreign {
@@ -124,6 +129,15 @@ impl<'a> Batch<'a> {
         }
     }
 
+    /// The patch is the result. A second copy would be listed as pending, even after the patch was applied.
+    fn drop_pending(&self, entry: &Entry) {
+        let is_safe = std::fs::File::open(result_path(&self.order.out, &entry.id, "patch"))
+            .and_then(|patch| patch.sync_all())
+            .is_ok();
+        let pending = Pending::of_turn(self.state, &entry.turn).ok().flatten();
+        pending.filter(|pending| is_safe && !pending.has_commits()).inspect(|pending| _ = workspace::discard(pending));
+    }
+
     /// Runs each task that is due, once. `ended` also gets what the batch has cost so far.
     pub async fn run(
         mut self,
@@ -152,9 +166,10 @@ impl<'a> Batch<'a> {
                     let Some((entry, report)) = next else { break };
                     running.remove(&entry.turn);
                     let has_run = report.receipt.outcome.exit_code.is_some();
-                    let is_finished = has_run && !report.asked_to_stop;
+                    let is_finished = has_run && !report.asked_to_stop && !journal::had_no_budget(&json!(report.receipt));
                     let progress = if is_finished { Progress::Finished } else { Progress::Unfinished };
                     let noted = self.journal.add(Entry { progress, exit_status: Some(report.exit_status()), ..entry.clone() });
+                    if noted.is_ok() { self.drop_pending(&entry); }
                     ended(&entry.id, &report, usd(purse.totals().0));
                     false_starts = if has_run { 0 } else { false_starts + 1 };
                     stopped_by = stopped_by.or(noted.err().map(|error| error.message)).or(reason_to_stop(&report, false_starts));

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use crate::error::{Code, Error, Result};
 use crate::json::Json;
 use crate::policy::{Layer, Name, Text, Variable};
-use crate::state::files;
+use crate::state::{State, agents, files};
 
 const MAX_FILE: u64 = 64 << 20;
 const MAX_LINE: usize = 1 << 20;
@@ -50,19 +50,29 @@ impl Asked {
     }
 }
 
+impl Task {
+    /// What needs a look at this machine.
+    pub fn check(&self, state: &State) -> Result<()> {
+        self.asked.agent.as_ref().map(|name| agents::named(state, name)).transpose()?;
+        let workspace = self.asked.workspace.as_ref().map(|dir| crate::workspace::check_directory(dir, state.root()));
+        workspace.transpose().map(drop).map_err(|error| error.fix("correct the line's \"workspace\""))
+    }
+}
+
+pub fn at_line(path: &Path, line: usize, error: Error) -> Error {
+    Error { code: Code::ConfigInvalid, message: format!("{}, line {line}: {error}", path.display()), ..error }
+}
+
 /// One bad line refuses the whole file, before anything runs.
 pub fn read(path: &Path, has_agent: bool) -> Result<Vec<Task>> {
     let text = files::read_text_within(path, MAX_FILE)?;
     let text = text.ok_or_else(|| Error::usage(format!("there is no file `{}`", path.display()), "check its name"))?;
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let (mut tasks, mut ids) = (Vec::new(), HashSet::new());
     // Files that were joined have a byte-order mark in the middle.
     let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim());
     for (line, source) in (1..).zip(lines).filter(|(_, source)| !source.is_empty()) {
-        let place = |error: Error| Error {
-            code: Code::ConfigInvalid,
-            message: format!("{}, line {line}: {error}", path.display()),
-            ..error
-        };
+        let place = |error| at_line(path, line, error);
         let task = parse(source, line, tasks.len() + 1, has_agent).map_err(place)?;
         // Each names files, and some file systems ignore case.
         if !ids.insert(task.id.as_str().to_ascii_lowercase()) {
@@ -86,8 +96,7 @@ fn parse(source: &str, line: usize, number: usize, has_agent: bool) -> Result<Ta
     if source.len() > MAX_LINE {
         return Err(Error::usage("it is longer than 1 MiB", "put long text in a file of the workspace"));
     }
-    let invalid =
-        |cause: &dyn std::fmt::Display| Error::usage(cause.to_string().replace(" line 1 column", " column"), EXAMPLE);
+    let invalid = |cause: &dyn std::fmt::Display| Error::usage(cause.to_string().replace(", at line 1", ""), EXAMPLE);
     let value = Json::parse(source).map_err(|cause| invalid(&cause))?.to_value();
     if !value.is_object() {
         return Err(invalid(&"it is not an object"));

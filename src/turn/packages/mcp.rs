@@ -94,6 +94,7 @@ impl<'a> Client<'a> {
 
     async fn tools(&mut self) -> Result<Vec<Value>> {
         let (mut tools, mut params, mut size) = (Vec::new(), Json::object([]), 0);
+        let (mut seen, mut names) = (std::collections::HashSet::new(), std::collections::HashSet::new());
         loop {
             let page = self.request("tools/list", params).await?;
             size += page.line().len();
@@ -101,10 +102,15 @@ impl<'a> Client<'a> {
             if tools.len() > MAX_TOOLS || size > MAX_DESCRIPTIONS {
                 return Err(Error::new(Code::ToolFailed, "it lists more than 1,000 tools, or 4 MiB about them"));
             }
-            let Some(cursor) = page.get("nextCursor").as_str() else { break };
+            // Some servers give the same cursor for ever.
+            let Some(cursor) = page.get("nextCursor").as_str().filter(|cursor| seen.insert(cursor.to_string())) else {
+                break;
+            };
             params = Json::object([("cursor", cursor.into())]);
         }
-        tools.retain(|tool| tool["name"].as_str().is_some_and(|name| check_tool_name(name).is_ok()));
+        tools.retain(|tool| {
+            tool["name"].as_str().is_some_and(|name| check_tool_name(name).is_ok() && names.insert(name.to_owned()))
+        });
         Ok(tools)
     }
 }
