@@ -132,7 +132,7 @@ every_engine! {
     async fn remove_container(&self, id: &str) -> Result<()>;
     /// Removes everything of one turn, however far it got.
     async fn clean_up(&self, turn: &Name) -> Result<()>;
-    /// The turns of this state directory that have a container.
+    /// The turns of this state directory that have a container or a volume.
     async fn turns_present(&self) -> Result<BTreeSet<Name>>;
     async fn has_session(&self, session: &Name) -> Result<bool>;
     async fn remove_session(&self, session: &Name) -> Result<()>;

@@ -79,3 +79,16 @@ fn a_support_volume_that_was_left_empty_is_filled() {
     assert_eq!(node.sh("", "whoami; test -e /etc/debian_version").ok(), "agent\n");
     node.assert_nothing_left();
 }
+
+#[test]
+fn a_volume_that_outlived_its_container_and_its_lease_is_removed() {
+    let node = Node::new();
+    let turn = node.start("", "echo up; read");
+    let owner = node.inspect()["Config"]["Labels"]["agentnode.owner"].as_str().unwrap().to_owned();
+    docker(&format!(
+        "volume create --label agentnode.owner={owner} --label agentnode.role=turn --label agentnode.turn=lost"
+    ));
+    assert_eq!(node.volumes("turn").len(), 5);
+    finish(turn);
+    node.assert_nothing_left();
+}

@@ -62,8 +62,13 @@ impl Docker {
     }
 
     pub async fn turns_present(&self) -> Result<BTreeSet<Name>> {
-        let containers = self.containers(TURN_LABEL).await?;
-        Ok(containers.iter().filter_map(|(_, labels)| Name::parse(labels.get(TURN_LABEL)?).ok()).collect())
+        // An engine that crashes as it removes a container keeps the volumes.
+        let (containers, volumes) = tokio::try_join!(self.containers(TURN_LABEL), self.volumes(TURN_LABEL))?;
+        Ok(containers
+            .iter()
+            .chain(&volumes)
+            .filter_map(|(_, labels)| Name::parse(labels.get(TURN_LABEL)?).ok())
+            .collect())
     }
 
     /// Removes `all` support volumes, or those of images that are gone and of other versions of agentnode.
