@@ -43,7 +43,10 @@ def cluster(machine: Machine, _: Path) -> Iterator[Row]:
         with ThreadPoolExecutor(AT_ONCE) as pool:
             list(pool.map(plain_pod, range(BATCH)))
 
-    for work, target, engine in (("its interfaces down", 1, "kubernetes"), ("under a NetworkPolicy", 2.5, "k8s:strict")):
+    for work, target, engine in (
+        ("its interfaces down", 1, "kubernetes"),
+        ("under a NetworkPolicy", 2.5, "k8s:strict"),
+    ):
         yield machine.interleave(
             Row(f"`run -- true`, {work}", PLAIN, "ms", target),
             5,
@@ -52,12 +55,12 @@ def cluster(machine: Machine, _: Path) -> Iterator[Row]:
         )
     times = Row(f"Each of {BATCH} turns, {AT_ONCE} at once", "the same of K", "ms", 3)
     calls = Row("API requests for each, the cluster's own included", "the same of K", "requests", 3)
-    for work, durations, counts in (
+    for run_all, durations, counts in (
         (lambda: batch(BATCH, AT_ONCE, "true"), times.ours, calls.ours),
         (plain_pods, times.theirs, calls.theirs),
     ):
         before = requests()
-        durations.append(machine.milliseconds(work) / BATCH)
+        durations.append(machine.milliseconds(run_all) / BATCH)
         time.sleep(5)
         counts.append((requests() - before) / BATCH)
     yield from (times, calls)

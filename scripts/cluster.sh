@@ -24,6 +24,7 @@ if [ "$1" != --inside ]; then
   fi
   CLUSTER_DIR=$(mktemp -d /tmp/agentnode-cluster.XXXXXX)
   export CLUSTER_DIR KUBECONFIG=$CLUSTER_DIR/admin.yaml
+  # shellcheck disable=SC2317 # the trap calls it
   take_down() {
     kill -KILL "$first" 2>/dev/null || true
     wait "$unshared" 2>/dev/null || true

@@ -20,7 +20,7 @@ for name in "$@" "${all[@]}"; do
   export CORPUS=$target/fuzz/corpus/$name
   mkdir -p "$CORPUS"
   log=$target/fuzz/$name.log
-  "$target"/fuzz/*/debug/"$name" "$CORPUS" -max_total_time="${FUZZ_SECONDS:-300}" -timeout=10 -rss_limit_mb=512 \
+  "$target/fuzz/$(rustc --print host-tuple)/debug/$name" "$CORPUS" -max_total_time="${FUZZ_SECONDS:-300}" -timeout=10 -rss_limit_mb=512 \
     -artifact_prefix="$target/fuzz/$name-" 2>"$log" || { tail -n 40 "$log" >&2; exit 1; }
   echo "$name: $(tail -n 1 "$log")"
 done

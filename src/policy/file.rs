@@ -26,7 +26,9 @@ pub fn schema() -> Value {
 
 /// `origin` names the file in errors.
 pub fn parse(source: &str, origin: &str) -> Result<Layer> {
-    parse_toml(source, origin)
+    let mut layer: Layer = parse_toml(source, origin)?;
+    layer.fold_packages();
+    Ok(layer)
 }
 
 pub(super) fn parse_toml<T: serde::de::DeserializeOwned>(source: &str, origin: &str) -> Result<T> {

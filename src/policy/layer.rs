@@ -46,6 +46,14 @@ pub struct Layer {
     #[schemars(with = "Option<BTreeMap<String, String>>")]
     pub connectors: Option<BTreeMap<String, Text<Level>>>,
     pub hand_offs: Option<HandOffs>,
+    pub packages: PackagesLayer,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct PackagesLayer {
+    /// Installed packages whose tools the turn may call: connectors at `write`.
+    allow: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -148,6 +156,7 @@ impl Layer {
                 rule: [self.network.rule, network.rule].concat(),
             },
             secrets: add(self.secrets, above.secrets),
+            packages: PackagesLayer::default(),
             connectors: add(self.connectors, above.connectors),
             hand_offs: match (self.hand_offs, above.hand_offs) {
                 (Some(below), Some(above)) => Some(HandOffs {
@@ -157,6 +166,14 @@ impl Layer {
                 }),
                 (below, above) => above.or(below),
             },
+        }
+    }
+
+    /// Straight after parsing, so that nothing else has two keys to look at.
+    pub(super) fn fold_packages(&mut self) {
+        if let Some(slugs) = self.packages.allow.take() {
+            let connectors = self.connectors.get_or_insert_default();
+            slugs.iter().for_each(|slug| _ = connectors.entry(slug.trim().into()).or_insert(Text(Level::Write)));
         }
     }
 

@@ -27,6 +27,7 @@ pub struct Trigger {
 impl Trigger {
     pub fn parse(source: &str, origin: &str) -> Result<Self> {
         let mut trigger: Self = super::file::parse_toml(source, origin)?;
+        trigger.policy.fold_packages();
         let (policy, workspace) = (&trigger.policy, &trigger.policy.workspace);
         let fault = if trigger.cron.is_some() == trigger.after_turn {
             Some(("needs one time to run", "give either `cron` or `after_turn = true`"))

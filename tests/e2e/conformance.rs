@@ -149,9 +149,9 @@ pub fn the_doctor_proves_the_isolation(kind: Kind) {
     assert!(node.last_receipt()["engine"].as_str().unwrap().starts_with(product));
 }
 
+/// A user gets control groups only from systemd, and this Podman has none.
 pub fn a_limit_that_cannot_be_enforced_is_refused_unless_it_is_waived(kind: Kind) {
     let node = Node::on(kind).with_env("AGENTNODE_WAIVE", "");
-    assert!(!kind.has_limits());
     assert_eq!(
         node.sh("", "echo ran").fails(125, "can't limit memory, swap, cpus, pids").fails(125, "cgroup v2").stdout,
         ""

@@ -1,7 +1,7 @@
 //! Finding an engine, reaching one that is elsewhere, and asking one for another runtime.
 
 use std::io::Read;
-use std::net::TcpListener;
+use std::net::{Shutdown, TcpListener};
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -167,5 +167,27 @@ fn a_policy_gets_gvisor_where_the_engine_has_it_and_is_refused_where_not() {
     assert_eq!(node.sh("", "dmesg | grep -c Starting.gVisor").ok(), "1\n");
     node.sh("--runtime runc", "true").fails(125, "any runtime but `runsc`");
     node.agentnode("sandbox doctor").ok();
+    node.assert_nothing_left();
+}
+
+#[test]
+fn an_engine_beside_a_ci_job_is_reached_by_plain_tcp() {
+    let beside = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("tcp://{}", beside.local_addr().unwrap());
+    let node = Node::new().at(&SECOND_DOCKER.url()).with_env("DOCKER_HOST", url).with_env("CI", "true");
+    std::thread::spawn(move || {
+        for client in beside.incoming().flatten() {
+            let engine = std::os::unix::net::UnixStream::connect(SECOND_DOCKER.dir.join("engine.sock")).unwrap();
+            let (from_client, to_engine) = (client.try_clone().unwrap(), engine.try_clone().unwrap());
+            // Through `dyn`, since a splice between sockets may hold bytes back.
+            let pass_on = |from: &mut dyn Read, to: &mut dyn std::io::Write| std::io::copy(from, to);
+            std::thread::spawn(move || {
+                (pass_on(&mut &from_client, &mut &to_engine), to_engine.shutdown(Shutdown::Both))
+            });
+            std::thread::spawn(move || (pass_on(&mut &engine, &mut &client), client.shutdown(Shutdown::Both)));
+        }
+    });
+    node.sh("--workspace . --apply", "echo yes > made").ok();
+    assert_eq!(node.read("made").unwrap(), "yes\n");
     node.assert_nothing_left();
 }

@@ -121,3 +121,12 @@ fn cargo_and_apt_name_their_indexes() {
         .fails(0, "@apt is apt.a.test:80\n")
         .fails(0, "@cargo is a.test, b.test, store.b.test\n");
 }
+
+#[test]
+fn allowed_packages_are_connectors_that_a_ceiling_bounds() {
+    let node = Node::new();
+    node.write("p.toml", "connectors.git = 'read'\npackages.allow = ['otter', 'git']");
+    assert!(node.agentnode("policy show p.toml").ok().contains("[connectors]\ngit = \"read\"\notter = \"write\""));
+    node.write("../state/policy.toml", "packages.allow = ['git']");
+    node.sh("--policy p.toml", "true").fails(125, "the connector otter");
+}

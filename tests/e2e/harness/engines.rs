@@ -78,11 +78,6 @@ impl Kind {
     pub fn is_cluster(self) -> bool {
         matches!(self, Self::Kubernetes | Self::RestrictedKubernetes)
     }
-
-    /// A user gets control groups of their own only from systemd, on cgroup v2.
-    pub fn has_limits(self) -> bool {
-        self != Self::RootlessPodman
-    }
 }
 
 impl Node {
