@@ -44,7 +44,7 @@ dist: setup
 
 test-release: build
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude stack
-	@$(LOCAL_STATE) scripts/test-release.sh
+	@$(LOCAL_STATE) scripts/test-release.sh --debug
 
 # ONLY names parts, as in `make bench ONLY="start_up tool"`.
 bench: setup
