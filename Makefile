@@ -20,7 +20,7 @@ test: setup
 	cargo build --locked --all-targets
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude codex aider stack clients awkward
 	@scripts/sdks.sh
-	cargo test --locked -- --test-threads=3
+	cargo test --locked -- --test-threads=4
 
 # The conformance suite and the cluster's own tests, on a cluster that it sets up and takes down. It needs root.
 test-kubernetes: setup

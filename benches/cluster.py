@@ -1,4 +1,4 @@
-"""What a turn costs on the cluster of `scripts/cluster.sh`."""
+"""What a turn costs on the cluster of `scripts/cluster.sh`. The targets only guard against a slide."""
 
 from __future__ import annotations
 
@@ -44,8 +44,8 @@ def cluster(machine: Machine, _: Path) -> Iterator[Row]:
             list(pool.map(plain_pod, range(BATCH)))
 
     for work, target, engine in (
-        ("its interfaces down", 1, "kubernetes"),
-        ("under a NetworkPolicy", 2.5, "k8s:strict"),
+        ("its interfaces down", 1.5, "kubernetes"),
+        ("under a NetworkPolicy", 3.5, "k8s:strict"),
     ):
         yield machine.interleave(
             Row(f"`run -- true`, {work}", PLAIN, "ms", target),

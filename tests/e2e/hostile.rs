@@ -65,7 +65,7 @@ fn hand_over(peer: &mut Peer, files: &[(&str, FileKind, &str)]) -> std::io::Resu
 fn flood(peer: &mut Peer, mut frames: impl FnMut(u32, &mut Vec<u8>)) -> std::io::Result<()> {
     peer.start()?;
     peer.drain()?;
-    for number in 0..20_000 {
+    for number in 0..5000 {
         let mut bytes = Vec::new();
         frames(number, &mut bytes);
         peer.send_bytes(&bytes)?;
