@@ -16,11 +16,18 @@ demo: build
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude stack
 	@$(LOCAL_STATE) scripts/demo.sh "$(AGENTNODE)"
 
+# SLOW=no leaves out the two largest images and these tests, to keep CI under 20 minutes on two cores.
+ifeq ($(SLOW),no)
+LEFT_OUT := clients:: over_ssh ordinary_turns_fit an_agent_is_added conformance::rootless_podman
+else
+SLOW_IMAGES := aider clients
+endif
+
 test: setup
 	cargo build --locked --all-targets
-	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude codex aider stack clients awkward
+	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude codex stack awkward $(SLOW_IMAGES)
 	@scripts/sdks.sh
-	cargo test --locked -- --test-threads=4
+	cargo test --locked -- --test-threads=4 $(addprefix --skip=,$(LEFT_OUT))
 
 # The conformance suite and the cluster's own tests, on a cluster that it sets up and takes down. It needs root.
 test-kubernetes: setup
