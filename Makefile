@@ -27,7 +27,7 @@ test: setup
 	cargo build --locked --all-targets
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude codex stack awkward $(SLOW_IMAGES)
 	@scripts/sdks.sh
-	cargo test --locked -- --test-threads=4 $(addprefix --skip=,$(LEFT_OUT))
+	cargo test --locked -- --test-threads=3 $(addprefix --skip=,$(LEFT_OUT))
 
 # The conformance suite and the cluster's own tests, on a cluster that it sets up and takes down. It needs root.
 test-kubernetes: setup

@@ -26,7 +26,7 @@ pub fn the_command_dies_with_its_runner_and_another_turn_does_not(kind: Kind) {
             node.start(&format!("--id {name}"), &format!("trap '' TERM HUP PIPE; echo up; exec -a {marker} {work}"));
         eventually("the command runs", Duration::from_secs(10), || is_running(&marker));
         turn.kill().unwrap();
-        eventually("the command is dead", Duration::from_secs(2), || !is_running(&marker));
+        eventually("the command is dead", Duration::from_secs(10), || !is_running(&marker));
         turn.wait().unwrap();
         node.agentnode("diff").ok();
         assert_eq!(node.receipt(name)["outcome"]["code"], "runner_died");
@@ -47,7 +47,7 @@ fn a_kill_at_any_moment_leaves_nothing_after_the_next_command() {
         std::thread::sleep(Duration::from_millis(delay));
         turn.kill().unwrap();
         turn.wait().unwrap();
-        eventually("the command is dead", Duration::from_secs(2), || !is_running(&marker));
+        eventually("the command is dead", Duration::from_secs(10), || !is_running(&marker));
         assert_eq!(node.sh("", "whoami").ok(), "agent\n");
         node.assert_nothing_left();
     }

@@ -19,7 +19,19 @@ use crate::wire::etc::USER_ID;
 use crate::wire::message::WRITABLE;
 
 impl Docker {
+    /// Podman now and then fails a request while it serves others. No command has been sent yet, so it is asked again.
     pub(in crate::engine) async fn launch(&self, launch: &Launch<'_>) -> Result<Container> {
+        let retries = if launch.info.product == Product::Podman { 2 } else { 0 };
+        for _ in 0..retries {
+            match self.launch_once(launch).await {
+                Err(error) if error.code == Code::EngineFailed => self.clean_up(&launch.lease.turn).await?,
+                result => return result,
+            }
+        }
+        self.launch_once(launch).await
+    }
+
+    async fn launch_once(&self, launch: &Launch<'_>) -> Result<Container> {
         if let Some(support) = self.existing_support(launch.image).await? {
             match self.start(launch, &support).await {
                 // The volume may be still filling, or left half filled. No command has been sent yet.
