@@ -45,6 +45,8 @@ fn bad_input_is_refused_with_its_cause_and_its_fix() {
         node.assert_nothing_left();
         transcript += &format!("$ {}\n{}\n", format!("{variable} agentnode run {options} -- ...").trim(), ran.stderr);
     }
+    // `make test SLOW=no` pins no aider.
+    let transcript = transcript.replace("one of: aider, ", "one of: ");
     insta::assert_snapshot!(transcript);
 }
 
