@@ -10,11 +10,6 @@ programs=$(realpath -m "$target/kubernetes")
 export PATH=$programs/bin:$PATH:/usr/sbin
 node_address=10.200.0.1
 
-tag_of() {
-  python3 -c 'import json, sys; print(f"agentnode-{sys.argv[1]}:" + json.load(sys.stdin)["pins"][sys.argv[1]]["image"][7:19])' \
-    "$1" <"$AGENTNODE_CONFIG/images.json"
-}
-
 if [ "$1" != --inside ]; then
   need containerd:containerd ip:iproute2 iptables:iptables openssl:openssl
   [ -x /usr/lib/cni/ptp ] || apt_install containernetworking-plugins

@@ -56,3 +56,9 @@ wait_until() {
 remove_control_groups() {
   find "/sys/fs/cgroup/$1" /sys/fs/cgroup/*/"$1" -depth -type d -exec rmdir {} + 2>/dev/null || true
 }
+
+# The tag of a pin in $AGENTNODE_CONFIG, by which `docker save` keeps its name.
+tag_of() {
+  python3 -c 'import json, sys; print(f"agentnode-{sys.argv[1]}:" + json.load(sys.stdin)["pins"][sys.argv[1]]["image"][7:19])' \
+    "$1" <"$AGENTNODE_CONFIG/images.json"
+}

@@ -1,16 +1,17 @@
 //! The API for a program that runs turns itself.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsString;
+use std::fmt;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::sync::mpsc;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::JoinHandle;
 
 use crate::events::{Event, Events};
 use crate::policy::{self, Layer, Name, Text};
 use crate::state::State;
-use crate::state::approvals::{Answer, Question};
+use crate::state::approvals::{self, Answer, Question};
 use crate::turn::{self, Control, Extras, Handling, Io, Output, Recording, Request, grants};
 
 /// A turn that has yet to start. It is granted nothing but what its policy says, under the user's ceiling.
@@ -39,6 +40,7 @@ pub struct Turn {
     receipt: Option<PathBuf>,
     stdout: Output,
     stderr: Output,
+    lacks_descriptors: bool,
 }
 
 impl Turn {
@@ -86,24 +88,35 @@ impl Turn {
 
     /// Sends the command's stdout and stderr to these files or pipes. Otherwise they are dropped.
     pub fn output(self, stdout: impl AsFd, stderr: impl AsFd) -> Self {
-        Self { stdout: Output::to(stdout), stderr: Output::to(stderr), ..self }
+        let (stdout, stderr) = (Output::to(stdout), Output::to(stderr));
+        Self { lacks_descriptors: stdout.discards() || stderr.discards(), stdout, stderr, ..self }
     }
 
     /// Starts it on a thread of its own. A refusal is no error here: it comes as [`Event::End`], with a receipt.
     pub fn start(mut self) -> Result<Running, Error> {
+        if self.lacks_descriptors {
+            return Err(cannot_start(std::io::Error::other("no file descriptor is left for its output")));
+        }
         let mut state = self.state_dir.as_deref().map_or_else(State::from_environment, State::open).map_err(Error)?;
         state.engine = self.engine.take().or(state.engine);
         let ((sender, events), (orders, controls)) = (mpsc::channel(), tokio::sync::mpsc::channel(1));
-        let handle = Handle { state: state.clone(), id: Name::random(), orders };
+        let handle = Handle { state: state.clone(), id: Name::random(), orders, questions: Arc::default() };
+        let questions = Arc::clone(&handle.questions);
+        let listener = move |_: &str, event: &Event| {
+            if let Event::Question { id, .. } = event {
+                questions.lock().unwrap_or_else(PoisonError::into_inner).insert(id.clone());
+            }
+            let _ = sender.send(event.clone());
+        };
         let recording = Recording {
             id: Some(handle.id.to_string()),
             receipt_copy: self.receipt.take(),
-            events: Events::default().heard_by(move |_, event| _ = sender.send(event.clone())),
+            events: Events::default().heard_by(listener),
             parent: None,
         };
         let io = Io::detached(std::mem::take(&mut self.stdout), std::mem::take(&mut self.stderr));
         let run = move || {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(no_thread)?;
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(cannot_start)?;
             let report = runtime.block_on(Box::pin(async {
                 let request = self.request(&state).await;
                 turn::run(&state, recording, request, Io { controls: Some(controls), ..io }).await
@@ -117,7 +130,7 @@ impl Turn {
                 .filter(|_| status == turn::OUR_FAILURE)
                 .map_or(Ok(status), |it| Err(Error(it)))
         };
-        let thread = std::thread::Builder::new().stack_size(8 << 20).spawn(run).map_err(no_thread)?;
+        let thread = std::thread::Builder::new().stack_size(8 << 20).spawn(run).map_err(cannot_start)?;
         Ok(Running { handle, events, thread: Some(thread) })
     }
 
@@ -135,11 +148,12 @@ impl Turn {
     }
 }
 
-fn no_thread(cause: std::io::Error) -> Error {
+fn cannot_start(cause: std::io::Error) -> Error {
     Error(crate::error::Error::new(crate::error::Code::StateFailed, format!("cannot start the turn: {cause}")))
 }
 
 /// A turn that has started. As an iterator it waits for each [`Event`], up to the last. Dropping it cancels the turn.
+#[must_use = "dropping it cancels the turn"]
 pub struct Running {
     handle: Handle,
     events: mpsc::Receiver<Event>,
@@ -155,7 +169,7 @@ impl Running {
     /// Waits for its end. The status is that of `agentnode run`; where that would be 125 for an error, this is the error.
     pub fn wait(mut self) -> Result<u8, Error> {
         let ended = self.thread.take().and_then(|thread| thread.join().ok());
-        ended.unwrap_or_else(|| Err(no_thread(std::io::Error::other("its thread panicked"))))
+        ended.unwrap_or_else(|| Err(cannot_start(std::io::Error::other("its thread panicked"))))
     }
 }
 
@@ -179,6 +193,8 @@ pub struct Handle {
     state: State,
     id: Name,
     orders: tokio::sync::mpsc::Sender<Control>,
+    /// Those that it has asked. Other turns may share the state directory.
+    questions: Arc<Mutex<HashSet<String>>>,
 }
 
 impl Handle {
@@ -187,14 +203,36 @@ impl Handle {
         self.id.as_str()
     }
 
-    /// Answers an [`Event::Question`]. It fails if that is already settled.
+    /// Answers an [`Event::Question`] of this turn. It fails if that is already settled.
     pub fn answer(&self, question: &str, answer: Answer) -> Result<(), Error> {
+        if !self.questions.lock().unwrap_or_else(PoisonError::into_inner).contains(question) {
+            return Err(Error(approvals::not_waiting(question)));
+        }
         Question::find(&self.state, question).and_then(|question| question.settle(&self.state, answer)).map_err(Error)
     }
 
     /// Kills the command. Its changes so far are kept, and it gets its receipt.
     pub fn cancel(&self) {
         let _ = self.orders.try_send(Control::Kill);
+    }
+}
+
+/// Keys, the prompt and the command are left out.
+impl fmt::Debug for Turn {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Turn").field("agent", &self.agent).field("engine", &self.engine).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Running {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_tuple("Running").field(&self.handle.id()).finish()
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_tuple("Handle").field(&self.id()).finish()
     }
 }
 
@@ -214,8 +252,8 @@ impl Error {
     }
 }
 
-impl std::fmt::Display for Error {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let fix = self.0.fix.as_ref().map(|fix| format!("; {fix}")).unwrap_or_default();
         formatter.write_str(&crate::text::escape(&format!("{}{fix}", self.0.message)))
     }

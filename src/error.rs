@@ -44,6 +44,7 @@ pub enum Code {
     NoAnswer,
     ReceiptInvalid,
     TimedOut,
+    EngineFull,
     EngineFailed,
     GuestFailed,
     StateFailed,
@@ -70,6 +71,7 @@ impl Code {
                 | Self::ToolFailed
                 | Self::NoAnswer
                 | Self::TimedOut
+                | Self::EngineFull
                 | Self::EngineFailed
                 | Self::GuestFailed
                 | Self::StateFailed

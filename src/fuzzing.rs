@@ -56,8 +56,13 @@ pub const FRAMES: Target = Target {
         assert!(whole.0.len() <= bytes.len() && whole == decoded(1 + bytes.len() % 7));
     },
     seeds: || {
-        let ready =
-            GuestMessage::Ready { interfaces: vec!["eth0".into()], faults: Vec::new(), tree: Some((1, 2)) }.to_bytes();
+        let ready = GuestMessage::Ready {
+            interfaces: vec!["eth0".into()],
+            faults: Vec::new(),
+            tree: Some((1, 2)),
+            limits: vec![3],
+        }
+        .to_bytes();
         let (mut bytes, address) = (Vec::new(), std::net::SocketAddrV4::new([127, 0, 0, 1].into(), 80));
         let frames = [
             Frame::Message(&ready),

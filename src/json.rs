@@ -8,6 +8,9 @@ use std::fmt::Write;
 use serde_json::Value;
 
 const MAX_DEPTH: usize = 128;
+/// Each value takes far more room in memory than in the text.
+pub const MAX_VALUES: u32 = 500_000;
+pub const TOO_MANY_VALUES: &str = "it has more than 500,000 values";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Json {
@@ -24,7 +27,7 @@ pub enum Json {
 impl Json {
     /// The error gives the cause and its line.
     pub fn parse(source: &str) -> Result<Self, String> {
-        let mut parser = Parser { rest: source };
+        let mut parser = Parser { rest: source, values: 0 };
         let parsed = parser.value(0).and_then(|value| {
             if parser.rest.trim_ascii().is_empty() { Ok(value) } else { Err("text after the end".into()) }
         });
@@ -215,6 +218,7 @@ fn usual_slip(before: &str, rest: &str) -> Option<&'static str> {
 
 struct Parser<'a> {
     rest: &'a str,
+    values: u32,
 }
 
 impl Parser<'_> {
@@ -226,6 +230,10 @@ impl Parser<'_> {
     fn value(&mut self, depth: usize) -> Result<Json, String> {
         if depth > MAX_DEPTH {
             return Err(format!("it is nested more than {MAX_DEPTH} deep"));
+        }
+        self.values += 1;
+        if self.values > MAX_VALUES {
+            return Err(TOO_MANY_VALUES.into());
         }
         if self.eat("[") {
             return self.items("]", |parser| parser.value(depth + 1)).map(Json::List);

@@ -7,9 +7,7 @@ use serde::de::{DeserializeSeed, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
 use super::Refusal;
-
-/// Each value takes far more room in memory than in the text.
-const MAX_VALUES: u32 = 500_000;
+use crate::json::{MAX_VALUES, TOO_MANY_VALUES};
 
 pub fn parse_object(bytes: &[u8]) -> Result<Value, Refusal> {
     let checked = Strict(&Cell::new(0)).deserialize(&mut serde_json::Deserializer::from_slice(bytes));
@@ -28,7 +26,7 @@ impl<'de> DeserializeSeed<'de> for Strict<'_> {
 
     fn deserialize<D: serde::Deserializer<'de>>(self, input: D) -> Result<(), D::Error> {
         if self.0.replace(self.0.get() + 1) > MAX_VALUES {
-            return Err(D::Error::custom("it has more than 500,000 values"));
+            return Err(D::Error::custom(TOO_MANY_VALUES));
         }
         input.deserialize_any(self)
     }

@@ -7,7 +7,8 @@ use crate::package::{Lockfile, Source};
 use crate::policy::ImageChoice;
 use crate::policy::gate::Trust;
 use crate::state::State;
-use crate::turn::packages::install::{self, Done, Installer};
+use crate::turn::packages::install::{Done, Installer};
+use crate::turn::packages::remove;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -77,7 +78,7 @@ fn announce(Done { slug, version, trust, was_built }: Done) -> u8 {
 }
 
 pub async fn remove(state: &State, removal: &Removal) -> Result<u8> {
-    let is_removed = install::remove(state, &*User::here(state), &removal.slug, removal.yes).await?;
+    let is_removed = remove::remove(state, &*User::here(state), &removal.slug, removal.yes).await?;
     console::print(&format!("{} {}", if is_removed { "removed" } else { "kept" }, removal.slug));
     Ok(0)
 }

@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 
 use super::grants::GrantOptions;
 use super::{FAILED, console};
-use crate::error::{Code, Error, Result};
+use crate::error::{Error, Result};
 use crate::policy::network::{self, Denial, HTTPS, Host, Names, Pattern};
-use crate::policy::{self, Name, Policy, Preset};
+use crate::policy::{self, Policy, Preset};
 use crate::state::{State, files, policies};
 use crate::turn::grants;
 
@@ -179,12 +179,9 @@ fn parse_target(text: &str, method: &str) -> Result<(Host, u16, Option<network::
 }
 
 fn receipt_of(state: &State, turn: &str) -> Result<Value> {
-    let is_path = turn.contains('/') || turn.ends_with(".json");
-    let path = if is_path { turn.into() } else { state.receipt_path(&Name::parse(turn)?) };
-    files::read_json(&path, 1)?.filter(|receipt: &Value| receipt["egress"].is_object()).ok_or_else(|| {
-        Error::new(Code::NothingPending, format!("there is no receipt for `{turn}`"))
-            .fix("give the id from a turn's closing summary")
-    })
+    let (text, path) = super::receipt::read(state, turn)?;
+    let receipt: Value = files::parse_versioned(&text, &path, 1)?;
+    if receipt["egress"].is_object() { Ok(receipt) } else { Err(files::damaged(&path, "it is no receipt")) }
 }
 
 async fn presets(state: &State, refresh: bool, json: bool) -> Result<()> {

@@ -151,7 +151,7 @@ pub async fn collect(state: &State, typed: &str) -> Result<u8> {
 
 #[derive(clap::Args)]
 pub struct GcOptions {
-    /// Keep what was used more recently than this, such as 7d or 12h. A bare number is seconds
+    /// Keep what was used more recently than this, such as 7d or 12h
     #[arg(long, value_name = "TIME", default_value = "7d")]
     older_than: String,
     /// Whatever its age
@@ -170,6 +170,12 @@ pub struct GcOptions {
 pub async fn gc(state: &State, options: &GcOptions) -> Result<u8> {
     let unused_for = if options.all {
         Duration::ZERO
+    } else if let Ok(number) = options.older_than.trim().parse::<f64>() {
+        // Read as seconds, `7` would take what was meant to stay for a week.
+        return Err(Error::usage(
+            format!("`--older-than {number}` has no unit"),
+            format!("write `{number}d` for days, or `{number}s`"),
+        ));
     } else {
         parse_timeout(&options.older_than)?.map_or(Duration::MAX, Duration::from_millis)
     };

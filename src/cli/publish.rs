@@ -65,6 +65,7 @@ pub fn pack(state: &State, options: &Options) -> Result<u8> {
     let copy = archive.try_clone().context(Code::StateFailed, || "cannot read a temporary file")?;
     let artifact = Artifact::read(copy, &options.dir.to_string_lossy(), &scratch)?;
     let manifest = artifact.manifest()?;
+    manifest.slips().iter().for_each(|warning| console::say(warning));
     let path = options.output.clone().unwrap_or(format!("{}-{}.tar.gz", manifest.slug(), manifest.version()).into());
     let beside = path.with_added_extension(SIGNATURE_ENDING);
     publish(&path, |out| copy_all(archive, out))?;

@@ -73,7 +73,7 @@ pub fn run(state: &State, command: &Command) -> Result<u8> {
     Ok(0)
 }
 
-fn read(state: &State, named: &str) -> Result<(String, PathBuf)> {
+pub fn read(state: &State, named: &str) -> Result<(String, PathBuf)> {
     let of_turn = Name::parse(named.trim()).ok().map(|turn| state.receipt_path(&turn)).filter(|path| path.exists());
     let path = of_turn.unwrap_or(named.into());
     let text = files::read_text_within(&path, MAX_RECEIPT)?.ok_or_else(|| {

@@ -8,6 +8,7 @@ use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
 use crate::state::{State, sessions};
 use crate::text::{count, size};
+use crate::turn::pending::{self, here, only_one_here};
 use crate::turn::record_review;
 use crate::workspace::{self, Pending, Review, Style, Summary};
 
@@ -238,12 +239,6 @@ fn recorded(
     result.and(recorded).map(|()| 0)
 }
 
-fn here() -> Result<PathBuf> {
-    std::env::current_dir()
-        .and_then(|dir| dir.canonicalize())
-        .context(Code::WorkspaceInvalid, || "cannot find the current directory")
-}
-
 impl Which {
     fn find(&self, state: &State) -> Result<Pending> {
         self.look_up(state).inspect(|pending| {
@@ -258,30 +253,15 @@ impl Which {
 
     fn look_up(&self, state: &State) -> Result<Pending> {
         let Some(typed) = &self.turn else { return only_one_here(state) };
-        let unknown = || {
-            Error::new(
-                Code::NothingPending,
-                format!("there is no turn, session or patch `{typed}` with pending changes"),
-            )
-            .fix("`agentnode ps` lists what is pending; paths go after `--`")
-        };
-        let name = Name::parse(typed.trim()).map_err(|_| unknown())?;
-        if sessions::Record::load(state, &name)?.is_some_and(|it| it.is_unfinished)
+        if let Ok(name) = Name::parse(typed.trim())
+            && sessions::Record::load(state, &name)?.is_some_and(|it| it.is_unfinished)
             && sessions::lock(state, &name).is_ok()
         {
             console::say(&format!(
                 "the last turn of `{name}` crashed; its next turn, or `agentnode collect {name}`, gathers what that changed"
             ));
         }
-        if let Some(pending) = Pending::of_turn(state, &name)? {
-            return Ok(pending);
-        }
-        Pending::all(state)?.into_iter().rfind(|pending| pending.session() == Some(&name)).ok_or_else(|| {
-            match state.receipt_path(&name).exists() {
-                true => Error { message: format!("turn {name} has no pending changes"), ..unknown() },
-                false => unknown(),
-            }
-        })
+        pending::named(state, typed)
     }
 
     /// From outside the workspace, paths start at its top.
@@ -291,35 +271,4 @@ impl Which {
         let mut review = Review::of(pending)?;
         review.narrow_to(&self.paths.iter().map(|path| start.join(path)).collect::<Vec<_>>()).map(|()| review)
     }
-}
-
-/// Among the turns of the nearest workspace that holds the current directory.
-pub fn only_one_here(state: &State) -> Result<Pending> {
-    let here = here()?;
-    let (mut around, elsewhere): (Vec<_>, Vec<_>) =
-        Pending::all(state)?.into_iter().partition(|pending| here.starts_with(pending.directory()));
-    let depth = |pending: &Pending| pending.directory().components().count();
-    let nearest = around.iter().map(depth).max();
-    around.retain(|pending| Some(depth(pending)) == nearest);
-    if around.len() > 1 {
-        return Err(Error::new(
-            Code::Ambiguous,
-            format!("{} turns have pending changes for this directory", around.len()),
-        )
-        .details(
-            around.iter().map(|it| {
-                format!("{}  {}  {}", it.turn, it.created_at().strftime("%Y-%m-%d %H:%M:%S UTC"), it.counts())
-            }),
-        )
-        .fix("add the id of one to the command"));
-    }
-    around.pop().ok_or_else(|| {
-        let hint = elsewhere
-            .last()
-            .map(|latest| format!("; turn {} has some for {}", latest.turn, latest.directory().display()));
-        Error::new(
-            Code::NothingPending,
-            format!("no changes are pending for this directory{}", hint.unwrap_or_default()),
-        )
-    })
 }

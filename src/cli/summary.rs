@@ -131,7 +131,7 @@ fn changes(state: &State, report: &Report) {
         Ok(Some(pending)) => pending,
         _ => return console::say(&counts.to_string()),
     };
-    let is_default = review::only_one_here(state).is_ok_and(|pending| pending.turn == receipt.id);
+    let is_default = crate::turn::pending::only_one_here(state).is_ok_and(|pending| pending.turn == receipt.id);
     let turn = if is_default { String::new() } else { format!(" {}", receipt.session.as_ref().unwrap_or(&receipt.id)) };
     console::say(&format!(
         "pending: {counts}; see `agentnode diff{turn}`, then `agentnode apply{turn}` or `agentnode discard{turn}`"

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Code, Error, Result};
-use crate::policy::{Boundary, EngineLimit};
+use crate::policy::{Boundary, EngineLimit, Limits};
 use crate::state::{State, files};
 use crate::text;
 
@@ -51,6 +51,27 @@ pub(super) const ARCHITECTURES: [(&str, &str); 2] = [("amd64", "x86_64"), ("arm6
 
 pub(super) fn rust_name(architecture: &str) -> String {
     ARCHITECTURES.iter().find(|(go, _)| *go == architecture).map_or(architecture, |(_, rust)| rust).into()
+}
+
+const DELEGATE: &str =
+    "use cgroup v2 and a systemd login session, with the cpu, memory and pids controllers delegated to your user";
+
+fn check_waived(missing: &BTreeSet<EngineLimit>, boundary: &Boundary, repair: &str) -> Result<()> {
+    if missing.is_subset(&boundary.waive) {
+        return Ok(());
+    }
+    let (lacking, all) = (EngineLimit::listed(&(missing - &boundary.waive)), EngineLimit::listed(missing));
+    Err(Error::new(Code::EngineUnsupported, format!("the engine can't limit {}", lacking.replace(',', ", ")))
+        .fix(format!("{repair}; or go without, by `--waive {all}` or AGENTNODE_WAIVE={all}")))
+}
+
+/// An engine may accept a limit, report it, and not apply it. `found` is what the guest read from the kernel.
+/// Returns the limits that are lacking, and waived.
+pub fn check_applied(found: &[u64], wanted: &Limits, boundary: &Boundary) -> Result<BTreeSet<EngineLimit>> {
+    let most = [wanted.memory_bytes, 0, (wanted.cpus * 1000.0).ceil() as u64, wanted.pids.into()];
+    let limits = EngineLimit::ALL.into_iter().zip(found.iter().zip(most));
+    let lacking = limits.filter(|(_, (found, most))| *found > most).map(|(limit, _)| limit).collect();
+    check_waived(&lacking, boundary, DELEGATE).map(|()| lacking)
 }
 
 impl Info {
@@ -113,17 +134,12 @@ impl Info {
     /// Returns those that it lacks, which are waived.
     pub fn check_limits(&self, boundary: &Boundary) -> Result<&BTreeSet<EngineLimit>> {
         let missing = &self.missing_limits;
-        if missing.is_subset(&boundary.waive) {
-            return Ok(missing);
-        }
         let repair = if self.is_rootless {
-            "use cgroup v2, with the cpu, memory and pids controllers delegated to your user"
+            DELEGATE
         } else {
             "boot its machine with cgroup v2, or with `cgroup_enable=memory swapaccount=1`"
         };
-        let (lacking, all) = (EngineLimit::listed(&(missing - &boundary.waive)), EngineLimit::listed(missing));
-        Err(Error::new(Code::EngineUnsupported, format!("the engine can't limit {}", lacking.replace(',', ", ")))
-            .fix(format!("{repair}; or go without, by `--waive {all}` or AGENTNODE_WAIVE={all}")))
+        check_waived(missing, boundary, repair).map(|()| missing)
     }
 
     fn check_runtime(&self, boundary: &Boundary) -> Result<()> {
@@ -143,5 +159,20 @@ impl Info {
         }
         Err(Error::new(Code::EngineUnsupported, "the engine applies no seccomp filter")
             .fix("remove `seccomp-profile` from its daemon.json, and restart it"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_limit_that_the_kernel_lacks_is_refused_unless_it_is_waived() {
+        let (wanted, strict) = (Limits::default(), Boundary::default());
+        assert!(check_applied(&[2 << 30, 0, 1000, 512], &wanted, &strict).unwrap().is_empty());
+        let found = [2 << 30, 0, u64::MAX, 10_000];
+        assert_eq!(check_applied(&found, &wanted, &strict).unwrap_err().message, "the engine can't limit cpus, pids");
+        let lenient = Boundary { waive: EngineLimit::ALL.into(), ..strict };
+        assert_eq!(check_applied(&found, &wanted, &lenient).unwrap(), [EngineLimit::Cpus, EngineLimit::Pids].into());
     }
 }

@@ -19,14 +19,14 @@ use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWrite;
 
-use crate::error::Result;
+use crate::error::{Code, Error, Result};
 use crate::policy::{self, Boundary, EngineChoice, EngineLimit, Limits, Name};
 use crate::state::lease::Lease;
 use crate::state::trees::{Copy, Tree};
 use crate::state::{State, config};
 pub use docker::{Docker, Endpoint, Progress, Recipe, RecipeInputs};
 pub use guest::{GUEST_PATH, has_guest_for};
-pub use info::Info;
+pub use info::{Info, check_applied};
 use kubernetes::Cluster;
 
 const OWNER_LABEL: &str = "agentnode.owner";
@@ -145,11 +145,19 @@ every_engine! {
 
 impl Engine {
     pub async fn connect(state: &State) -> Result<Self> {
-        match choice(state)? {
+        let engine = match choice(state)? {
             EngineChoice::Kubernetes { namespace } => {
-                Box::pin(Cluster::connect(state, namespace)).await.map(Self::Kubernetes)
+                Self::Kubernetes(Box::pin(Cluster::connect(state, namespace)).await?)
             }
-            choice => Docker::connect(state, Endpoint::find(state, &choice).await?).map(Self::Docker),
+            choice => Self::Docker(Docker::connect(state, Endpoint::find(state, &choice).await?)?),
+        };
+        match state.engine_address.as_ref().filter(|address| **address != engine.address()) {
+            Some(earlier) => {
+                let cause = format!("the engine was at {earlier}, and is now at {}", engine.address());
+                Err(Error::new(Code::EngineUnavailable, cause)
+                    .fix("switch the context back, or resume to use the new one"))
+            }
+            None => Ok(engine),
         }
     }
 

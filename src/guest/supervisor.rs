@@ -197,6 +197,7 @@ impl Supervisor {
                     interfaces: surroundings::interfaces_up()?,
                     faults: surroundings::lacking(),
                     tree,
+                    limits: surroundings::limits(),
                 });
                 self.adopt(Channel::new(frame::FILES, files::serve()?, Direction::Both)?);
             }

@@ -1,6 +1,7 @@
 //! What the kernel says about this container.
 
 use std::path::PathBuf;
+use std::sync::LazyLock;
 use std::{fs, io};
 
 use crate::wire::message::WRITABLE;
@@ -18,9 +19,34 @@ pub fn interfaces_up() -> io::Result<Vec<String>> {
     Ok(names.filter(|name| *name != "lo" && !is_down(name)).map(String::from).collect())
 }
 
+/// The container's group of cgroup v2. That is the top, unless it shares its machine's view of them.
+static OWN_GROUP: LazyLock<Option<String>> = LazyLock::new(|| {
+    fs::metadata("/sys/fs/cgroup/cgroup.controllers").ok()?;
+    let table = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let path = format!("/sys/fs/cgroup{}", table.lines().find_map(|line| line.strip_prefix("0::"))?);
+    Some(if fs::metadata(&path).is_ok() { path } else { "/sys/fs/cgroup".into() })
+});
+
 /// Reads a file of the container's control group, by its version 2 name or its version 1 name.
-pub fn control_group(names: [&str; 2]) -> Option<String> {
-    names.iter().find_map(|name| fs::read_to_string(format!("/sys/fs/cgroup/{name}")).ok())
+pub fn control_group([current, old]: [&str; 2]) -> Option<String> {
+    let path = OWN_GROUP.as_ref().map_or_else(|| format!("/sys/fs/cgroup/{old}"), |group| format!("{group}/{current}"));
+    fs::read_to_string(path).ok()
+}
+
+/// As `GuestMessage::Ready` gives them. One that isn't set is the largest number.
+pub fn limits() -> Vec<u64> {
+    let Some(group) = &*OWN_GROUP else { return Vec::new() };
+    let numbers = |name: &str| -> Option<Vec<u64>> {
+        fs::read_to_string(format!("{group}/{name}")).ok()?.split_whitespace().map(|word| word.parse().ok()).collect()
+    };
+    let single = |name| numbers(name)?.first().copied();
+    let has_no_swap = || fs::read_to_string("/proc/swaps").map_or(true, |table| table.lines().count() < 2);
+    let millicpus = match numbers("cpu.max").as_deref() {
+        Some([quota, period]) => quota.saturating_mul(1000).checked_div(*period),
+        _ => None,
+    };
+    let swap = single("memory.swap.max").or_else(|| has_no_swap().then_some(0));
+    [single("memory.max"), swap, millicpus, single("pids.max")].map(|limit| limit.unwrap_or(u64::MAX)).into()
 }
 
 pub fn peak_memory() -> Option<u64> {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::error::{Code, Error, Result};
+use crate::error::Result;
 use crate::state::{State, files};
 
 const FILE: &str = "consent_grants.json";
@@ -39,15 +39,11 @@ fn now() -> f64 {
 
 pub fn all(state: &State) -> Result<Vec<Consent>> {
     let path = state.root().join(FILE);
-    let invalid = |cause: String| {
-        Error::new(Code::ConfigInvalid, format!("`{}` is not valid: {cause}", path.display()))
-            .fix("correct it, or move it away")
-    };
     match files::read_text(&path)?.map(|text| serde_json::from_str::<Stored>(&text)) {
         None => Ok(Vec::new()),
         Some(Ok(stored)) if stored.schema_version == VERSION => Ok(stored.grants),
-        Some(Ok(_)) => Err(invalid("it is in a later format".into()).fix("upgrade agentnode")),
-        Some(Err(cause)) => Err(invalid(cause.to_string())),
+        Some(Ok(_)) => Err(files::too_new(&path)),
+        Some(Err(cause)) => Err(files::damaged(&path, cause)),
     }
 }
 

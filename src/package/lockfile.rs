@@ -154,9 +154,14 @@ impl Lockfile {
         content.set("packages", packages);
         content.set("structure_digest", integrity::structure_seal(&content).unwrap_or(Json::Null));
         content.set("updated_at", state::now().as_str().into());
+        let written = content.pretty();
+        if written.len() as u64 > MAX_SIZE || Json::parse(&written).is_err() {
+            let cause = format!("`{}` would grow past 32 MiB or 500,000 values", path.display());
+            return Err(Error::new(Code::ConfigInvalid, cause).fix("remove a package first"));
+        }
         let usual = std::os::unix::fs::PermissionsExt::from_mode(0o644);
         let permissions = fs::metadata(path).map_or(usual, |file| file.permissions());
-        files::write_atomically(path, content.pretty().as_bytes())
+        files::write_atomically(path, written.as_bytes())
             .and_then(|()| fs::set_permissions(path, permissions))
             .context(Code::StateFailed, || format!("cannot write `{}`", path.display()))
     }

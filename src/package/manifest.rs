@@ -71,6 +71,10 @@ impl Manifest {
         self.0["version"].as_str().unwrap_or_default()
     }
 
+    pub fn slips(&self) -> Vec<String> {
+        super::slips::slips(&self.0)
+    }
+
     pub fn server(&self) -> Result<Server, String> {
         Server::of(&self.0["mcp_server"]["install"])
     }

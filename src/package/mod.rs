@@ -10,6 +10,7 @@ mod manifest;
 mod registry;
 mod server;
 pub mod signature;
+mod slips;
 mod source;
 pub mod steps;
 mod store;

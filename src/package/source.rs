@@ -36,6 +36,8 @@ pub struct Candidate {
     pub slug: String,
     pub entry: Json,
     pub terms: Terms,
+    /// Warnings about its manifest.
+    pub slips: Vec<String>,
     /// What trust and consent are bound to: the archive's hash, or else that of all that describes it.
     pub fingerprint: String,
     pub signer: Option<PublicKey>,
@@ -160,6 +162,7 @@ impl Candidate {
             slug,
             entry,
             terms,
+            slips: manifest.slips(),
             fingerprint,
             signer: verdict.signer,
             vouching_key,

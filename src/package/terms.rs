@@ -242,9 +242,13 @@ pub(super) fn check_version(version: &str) -> Result<(), String> {
     Err(format!("the version `{version:.80}` must have three numbers, as in \"1.0.0\""))
 }
 
+pub fn module_and_function(entrypoint: &str) -> (&str, &str) {
+    entrypoint.rsplit_once(':').unwrap_or((entrypoint, "run"))
+}
+
 fn check_entrypoint(entrypoint: &str) -> Result<(), String> {
     let is_name = |part: &str| !part.is_empty() && part.chars().all(|it| it.is_alphanumeric() || it == '_');
-    let (module, function) = entrypoint.rsplit_once(':').unwrap_or((entrypoint, "run"));
+    let (module, function) = module_and_function(entrypoint);
     if module.split('.').all(is_name) && is_name(function) {
         return Ok(());
     }

@@ -42,7 +42,7 @@ pub use name::Name;
 pub use preset::Preset;
 pub use price::{Money, Price, Prices, Usage, money, usd};
 pub use provider::{Dialect, PLACEHOLDER_KEY, Provider, ProviderSettings, Providers};
-pub use render::{learn, to_lasting_toml, to_toml, trigger_toml, write_toml};
+pub use render::{lasting_differences, learn, to_lasting_toml, to_toml, trigger_toml, write_toml};
 pub use secret::{Secret, Source};
 pub use trigger::{SUMMARY_EXAMPLE, Trigger};
 pub use value::{FromText, Text, Variable};

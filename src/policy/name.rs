@@ -22,7 +22,9 @@ impl Name {
             return Ok(Self(text.to_owned()));
         }
         let rule = format!("use up to {MAX_LENGTH} letters, digits, `.`, `_` and `-`, starting with a letter or digit");
-        Err(Error::usage(format!("`{text}` is not a valid name"), rule))
+        let cause =
+            if text.is_empty() { "a name can't be empty".into() } else { format!("`{text}` is not a valid name") };
+        Err(Error::usage(cause, rule))
     }
 
     /// Twelve random hex digits.

@@ -33,6 +33,20 @@ pub fn to_lasting_toml(policy: &Policy, asked: &Layer) -> String {
     write_toml(layer)
 }
 
+/// The keys, of those that a session keeps, at which two policies differ.
+pub fn lasting_differences(one: &Policy, other: &Policy) -> Vec<String> {
+    let [one, other] = [one, other].map(|policy| to_lasting_toml(policy, &Layer::default()).parse::<toml::Table>());
+    differences(&json!(one.unwrap_or_default()), &json!(other.unwrap_or_default()), "")
+}
+
+fn differences(one: &Value, other: &Value, path: &str) -> Vec<String> {
+    let keys: BTreeSet<_> = [one, other].into_iter().filter_map(Value::as_object).flat_map(|it| it.keys()).collect();
+    if keys.is_empty() {
+        return (one != other).then(|| path.trim_start_matches('.').into()).into_iter().collect();
+    }
+    keys.into_iter().flat_map(|key| differences(&one[key], &other[key], &format!("{path}.{key}"))).collect()
+}
+
 /// A trigger's file. `head` has its prompt, and when it runs.
 pub fn trigger_toml(head: Value, policy: &Policy, asked: &Layer) -> String {
     let policy: toml::Table = to_lasting_toml(policy, asked).parse().unwrap_or_default();

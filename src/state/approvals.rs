@@ -109,7 +109,7 @@ impl Question {
     }
 }
 
-fn not_waiting(id: &str) -> Error {
+pub fn not_waiting(id: &str) -> Error {
     Error::new(Code::NothingPending, format!("no question `{id}` is waiting"))
         .fix("`agentnode approvals list` shows those that are")
 }

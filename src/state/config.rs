@@ -58,6 +58,8 @@ pub struct Kubernetes {
     pub storage_class: Option<String>,
     pub node_selector: BTreeMap<String, String>,
     pub tolerations: Vec<serde_json::Map<String, Value>>,
+    /// A pod asks for all of its disk, for a cluster that lowers each limit to its request.
+    pub reserve_disk: bool,
     /// For a node, or for room in the quota.
     pub wait_seconds: Option<std::num::NonZeroU16>,
 }
@@ -67,8 +69,7 @@ fn path(state: &State) -> PathBuf {
 }
 
 fn invalid(state: &State, cause: impl std::fmt::Display) -> Error {
-    Error::new(Code::ConfigInvalid, format!("`{}` is not valid: {cause}", path(state).display()))
-        .fix("correct it, or move it away")
+    files::damaged(&path(state), cause)
 }
 
 /// With the defaults filled in.
@@ -76,7 +77,7 @@ pub fn load(state: &State) -> Result<Value> {
     let text = files::read_text(&path(state))?.unwrap_or("{}".into());
     let config = Json::parse(&text).map_err(|cause| invalid(state, cause))?.to_value();
     if config.get("version").is_some_and(|version| ![json!(null), json!("1"), json!(1)].contains(version)) {
-        return Err(invalid(state, "it is in a later format").fix("upgrade agentnode"));
+        return Err(files::too_new(&path(state)));
     }
     with_defaults(config).map_err(|cause| invalid(state, cause))
 }
@@ -192,8 +193,11 @@ pub fn set(state: &State, key: &str, typed: &str) -> Result<()> {
         (_, ["registry", "url" | "public_key"]) => typed.into(),
         (_, ["engine"]) => EngineChoice::parse(typed).map(|_| typed.into())?,
         (_, ["kubernetes", "context" | "namespace" | "storage_class"]) => typed.into(),
-        (_, ["kubernetes", "node_selector" | "tolerations" | "wait_seconds"]) => serde_json::from_str(typed)
-            .map_err(|cause| refuse(format!("`{typed}` is not JSON: {cause}"), "write it as in a pod's spec".into()))?,
+        (_, ["kubernetes", "node_selector" | "tolerations" | "reserve_disk" | "wait_seconds"]) => {
+            serde_json::from_str(typed).map_err(|cause| {
+                refuse(format!("`{typed}` is not JSON: {cause}"), "write it as in a pod's spec".into())
+            })?
+        }
         (_, ["llm", "prices", ..]) => {
             serde_json::from_str(typed).map_err(|_| refuse(format!("`{typed}` is not a price"), price_fix()))?
         }
@@ -210,6 +214,7 @@ pub fn set(state: &State, key: &str, typed: &str) -> Result<()> {
                 "kubernetes.storage_class",
                 "kubernetes.node_selector",
                 "kubernetes.tolerations",
+                "kubernetes.reserve_disk",
                 "kubernetes.wait_seconds",
             ]);
             return Err(refuse(format!("`{key}` is not a key that can be set"), text::suggest(key, known)));

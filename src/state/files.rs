@@ -91,20 +91,25 @@ pub fn read_json<T: DeserializeOwned>(path: &Path, version: u32) -> Result<Optio
     read_text(path)?.map(|json| parse_versioned(&json, path, version)).transpose()
 }
 
+pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::new(Code::ConfigInvalid, format!("`{}` is not valid: {cause}", path.display()))
+        .fix("correct it, or move it away")
+}
+
+pub fn too_new(path: &Path) -> Error {
+    Error::new(Code::ConfigInvalid, format!("`{}` is in a later format than this agentnode reads", path.display()))
+        .fix("upgrade agentnode")
+}
+
 /// Parses a JSON object, unless its `version` is later than ours.
 pub fn parse_versioned<T: DeserializeOwned>(json: &str, path: &Path, version: u32) -> Result<T> {
     #[derive(serde::Deserialize)]
     struct Versioned {
         version: u32,
     }
-    let damaged = |cause: serde_json::Error| {
-        Error::new(Code::ConfigInvalid, format!("`{}` is not valid: {cause}", path.display()))
-            .fix("correct it, or move it away")
-    };
-    let found = serde_json::from_str::<Versioned>(json).map_err(damaged)?.version;
-    if found > version {
-        let cause = format!("`{}` is in format {found}, and this agentnode reads up to {version}", path.display());
-        return Err(Error::new(Code::ConfigInvalid, cause).fix("upgrade agentnode"));
+    let damaged = |cause| damaged(path, cause);
+    if serde_json::from_str::<Versioned>(json).map_err(damaged)?.version > version {
+        return Err(too_new(path));
     }
     serde_json::from_str(json).map_err(damaged)
 }

@@ -35,6 +35,8 @@ pub struct State {
     owner: String,
     /// As `--engine` names it. `None` leaves the choice to the settings.
     pub engine: Option<String>,
+    /// The address that it must have, for work that began on it. A context can change meanwhile.
+    pub engine_address: Option<String>,
     /// What the turns that are started with this value inherit.
     pub boundary: Boundary,
 }
@@ -92,7 +94,13 @@ impl State {
         let open = || {
             files::create_private_dir(dir)?;
             let root = dir.canonicalize()?;
-            Ok::<_, std::io::Error>(Self { owner: owner_of(&root)?, root, engine: variable(ENGINE_VARIABLE), boundary })
+            Ok::<_, std::io::Error>(Self {
+                owner: owner_of(&root)?,
+                root,
+                engine: variable(ENGINE_VARIABLE),
+                engine_address: None,
+                boundary,
+            })
         };
         open()
             .context(Code::StateFailed, || format!("cannot use the state directory `{}`", dir.display()))

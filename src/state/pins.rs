@@ -68,7 +68,7 @@ mod tests {
         let (state, path) = (State::open(scratch.path()).unwrap(), scratch.path().join(FILE));
         for (content, cause) in [
             ("{", "not valid"),
-            (r#"{"version": 2, "pins": 7}"#, "format 2"),
+            (r#"{"version": 2, "pins": 7}"#, "a later format"),
             (r#"{"version": 1, "pins": {"a": {"image": "python:3"}}}"#, "is a tag"),
         ] {
             std::fs::write(&path, content).unwrap();

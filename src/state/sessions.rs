@@ -36,6 +36,9 @@ pub struct Record {
     /// As `--engine` named it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub engine: Option<String>,
+    /// Where its last turn ran.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub engine_address: Option<String>,
 }
 
 pub fn dir(state: &State, name: &Name) -> PathBuf {
@@ -66,6 +69,7 @@ impl Record {
             is_unfinished: false,
             setup: None,
             engine: None,
+            engine_address: None,
         }
     }
 

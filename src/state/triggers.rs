@@ -76,8 +76,10 @@ impl Stored {
         let stored = Self { state: state.clone(), name: Name::parse(name.trim())? };
         for (file, place) in [(FILE, state.dir(stored.dir())?), ("config.json", state.root().into())] {
             let step = || format!("cannot take {file} from `{}`", dir.display());
-            let content = fs::read(dir.join(file)).context(Code::ConfigInvalid, step)?;
-            files::write_atomically(&place.join(file), &content).context(Code::StateFailed, step)?;
+            let content = files::read_text(&dir.join(file))?;
+            let content =
+                content.ok_or_else(|| Error::new(Code::ConfigInvalid, format!("{}: it isn't there", step())))?;
+            files::write_atomically(&place.join(file), content.as_bytes()).context(Code::StateFailed, step)?;
         }
         Ok(stored)
     }

@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 
 use super::supervise::Guest;
 use super::{images, spares};
-use crate::engine::{Confinement, Container, Docker, Engine, Image, Info, Launch, has_guest_for};
+use crate::engine::{self, Confinement, Container, Docker, Engine, Image, Info, Launch, has_guest_for};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Boundary, ImageChoice, Limits, Name, Pin};
 use crate::state::State;
@@ -103,8 +103,7 @@ impl Ground {
             let mut copy = OptionFuture::from(copy).await.transpose()?;
             let container = engine.launch(&self.launch(lease, shape, copy.as_ref())).await?;
             let id = container.id.clone();
-            facts.confinement = container.confinement.clone();
-            if let Some(guest) = greet(engine.docker(), container, shape, copy.as_mut()).await? {
+            if let Some(guest) = greet(engine.docker(), container, shape, copy.as_mut(), facts).await? {
                 return Ok(Started { id, guest, as_spare: None, was_refilled: spoiled.is_some() });
             }
             engine.remove_container(&id).await?;
@@ -121,11 +120,23 @@ async fn greet(
     container: Container,
     shape: &Shape,
     copy: Option<&mut Copy>,
+    facts: &mut Facts,
 ) -> Result<Option<Guest>> {
+    facts.confinement = container.confinement.clone();
     let link = Link::open(container.pipe.incoming, container.pipe.outgoing);
     let (guest, saw) = Guest::greet(link, container.confinement, copy.is_some()).await?;
+    // A pod's limits are the kubelet's to set, and another runtime has control groups of its own.
+    if keeper.is_some() && shape.boundary.runtime.is_none() {
+        match engine::check_applied(&saw.limits, &shape.limits, &shape.boundary) {
+            Ok(lacking) => facts.confinement.waived.extend(lacking),
+            Err(error) => {
+                guest.close().await;
+                return Err(error);
+            }
+        }
+    }
     let kept = keeper.zip(shape.tree.as_ref()).zip(copy);
-    if kept.map_or(Ok(true), |((keeper, tree), copy)| keeper.is_intact(tree, copy, saw))? {
+    if kept.map_or(Ok(true), |((keeper, tree), copy)| keeper.is_intact(tree, copy, saw.tree))? {
         return Ok(Some(guest));
     }
     guest.close().await;
@@ -139,7 +150,7 @@ pub(super) async fn from_spare(state: &State, engine: &Engine, shape: &Shape, fa
     let greeting = async {
         let (id, confinement) = (spare.container.clone(), spare.facts.confinement.clone());
         let container = Container { pipe: docker.attach(&id).await.ok()?, id, confinement };
-        greet(Some(docker), container, shape, spare.copy.as_mut()).await.ok()?
+        greet(Some(docker), container, shape, spare.copy.as_mut(), &mut spare.facts).await.ok()?
     };
     let guest = tokio::time::timeout(spares::ANSWERS_WITHIN, greeting).await.ok()??;
     *facts = spare.facts;

@@ -12,6 +12,7 @@ pub mod doctor;
 pub mod grants;
 pub mod images;
 pub mod packages;
+pub mod pending;
 mod plan;
 mod receipt;
 pub mod remote;
@@ -106,6 +107,8 @@ pub struct Report {
     interrupted_by: Option<Signal>,
     /// Some agents exit 0 when they are interrupted half-way.
     asked_to_stop: bool,
+    /// The container was lost before they were gathered.
+    lost_changes: bool,
 }
 
 impl Report {
@@ -162,6 +165,7 @@ async fn run_and_record(state: &State, recording: Recording, request: Result<Req
         gathered: Gathered::default(),
         interrupted_by: None,
         asked_to_stop: false,
+        lost_changes: false,
     };
     let named = recording.id.map(|id| Name::parse(&id).and_then(|id| claim(state, &mut report.receipt, id)));
     let (lease, refusal) = match named {

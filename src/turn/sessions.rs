@@ -12,7 +12,7 @@ use super::grants::{self, Grants};
 use super::{Control, Io, Recording, Report, Request, Signal, remote};
 use crate::engine::{Engine, GUEST_PATH};
 use crate::error::{Code, Context, Error, Result};
-use crate::policy::{self, Layer, Name, Policy};
+use crate::policy::{self, Layer, Name};
 use crate::state::sessions::{self, Record};
 use crate::state::{State, agents, files, policies};
 use crate::workspace::{self, Contents, Earlier, Pending, Snapshot};
@@ -81,21 +81,33 @@ async fn continued(state: &State, record: &Record, asked: Layer, attended: bool)
     agents::resolve(state, &mut settled)?;
     let usual = grants::settle(state, None, settled.clone(), attended).await?;
     let mut grants = grants::settle(state, None, settled.stack(asked), attended).await?;
-    let lasting = |policy: &Policy| policy::to_lasting_toml(policy, &Layer::default());
-    if lasting(&grants.policy) != lasting(&usual.policy) {
+    let differing = policy::lasting_differences(&usual.policy, &grants.policy).join(", ");
+    if !differing.is_empty() {
+        let name = &record.name;
         return Err(Error::new(
             Code::SessionInvalid,
             format!(
-                "the grants of the session `{}` were settled when it was made, and these options differ",
-                record.name
+                "the grants of the session `{name}` were settled when it was made, and this would change {differing}"
             ),
         )
-        .fix("leave them out, or start another session"));
+        .fix("leave those options out, or start another session"));
     }
     for (name, value) in &record.env_values {
         grants.env_values.entry(name.clone()).or_insert(OsString::from(value));
     }
     Ok(grants)
+}
+
+/// Ending it here would leave its volumes behind, with any changes that are still in them.
+pub(super) async fn check_not_elsewhere(engine: &Engine, record: &Record) -> Result<()> {
+    match record.engine_address.as_ref().filter(|address| **address != engine.address()) {
+        Some(address) if !engine.has_session(&record.id).await? => Err(Error::new(
+            Code::SessionInvalid,
+            format!("the session `{}` is on the engine at {address}, and this one is at {}", record.name, engine.address()),
+        )
+        .fix("choose that one by `--engine` or its context; if it is gone for good, `agentnode gc --unapplied` drops old sessions")),
+        _ => Ok(()),
+    }
 }
 
 /// Oldest first. There is more than one only after a crash.
@@ -112,12 +124,15 @@ impl Session {
 
     /// Its volumes would be made anew, and every file would seem deleted.
     pub(super) async fn check_volumes(&self, engine: &Engine) -> Result<()> {
-        let Record { name, id, turns, .. } = self.record().clone();
-        if turns == 0 || engine.has_session(&id).await? {
+        let record = self.record().clone();
+        if record.turns == 0 || engine.has_session(&record.id).await? {
+            self.record().engine_address = Some(engine.address());
             return Ok(());
         }
+        check_not_elsewhere(engine, &record).await?;
+        let name = &record.name;
         Err(Error::new(Code::SessionInvalid, format!("this engine doesn't have the volumes of the session `{name}`"))
-            .fix(format!("use the engine that it was made on, or end it with `agentnode collect {name}`")))
+            .fix(format!("end it with `agentnode collect {name}`")))
     }
 
     pub(super) fn earlier(&self) -> Result<Earlier> {
@@ -159,7 +174,7 @@ impl Session {
     }
 
     /// `gathered` is the snapshot, if the turn's changes, which include all earlier ones, were stored.
-    pub(super) fn end_turn(&self, report: &Report, gathered: Option<&Snapshot>, gathers: bool) -> Result<()> {
+    pub(super) fn end_turn(&self, report: &Report, gathered: Option<&Snapshot>) -> Result<()> {
         let name = self.record().name.clone();
         if let Some(snapshot) = gathered {
             self.save_contents(snapshot)?;
@@ -168,7 +183,7 @@ impl Session {
             earlier.for_each(|pending| _ = workspace::discard(&pending));
         }
         let mut record = self.record();
-        record.is_unfinished = gathers && gathered.is_none();
+        record.is_unfinished = report.lost_changes;
         record.has_conversation |= report.receipt.model.calls.is_some_and(|calls| calls > 0);
         record.save(&self.state)
     }
@@ -189,6 +204,7 @@ pub async fn end(state: &State, name: &Name) -> Result<Option<Pending>> {
     };
     let Some(record) = Record::load(state, name)? else { return Ok(None) };
     let engine = Engine::connect(&record.on_its_engine(state)).await?;
+    check_not_elsewhere(&engine, &record).await?;
     let session = Arc::new(Session { state: state.clone(), record: Mutex::new(record.clone()), _lock: lock });
     gather_leftovers(state, &session).await?;
     remove(state, &engine, &record).await?;

@@ -69,6 +69,10 @@ impl Output {
         Self { is_terminal: file.as_ref().is_some_and(File::is_terminal), file, is_log: false }
     }
 
+    pub fn discards(&self) -> bool {
+        self.file.is_none()
+    }
+
     /// A file, open to read and to append, that is cut to its last part whenever it is full.
     pub(super) fn log(file: File, is_terminal: bool) -> Self {
         Self { file: Some(file), is_terminal, is_log: true }

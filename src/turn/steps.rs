@@ -1,6 +1,7 @@
 //! The steps of a turn that has been planned: from its container's start to what becomes of its changes.
 
 use std::io::{self, BufWriter, Seek};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,8 +16,9 @@ use super::supervise::Guest;
 use super::{Control, Io, Report, blocking, images, next_stop, remote, stdio, sweep, transfers};
 use crate::engine::Engine;
 use crate::error::{Code, Context, Error, Result};
-use crate::state::State;
+use crate::policy::Name;
 use crate::state::lease::Lease;
+use crate::state::{State, files};
 use crate::workspace::{Destination, Pending, Review, Selection, Snapshot, Style};
 
 /// A failure to write the output belongs in the receipt, but a slow reader must not hold that up.
@@ -64,6 +66,23 @@ async fn snapshot(state: &State, lease: &Lease, plan: &Plan) -> Result<Option<Sn
     blocking::run(take).await.inspect(|_| tracing::debug!("snapshot taken")).map(Some)
 }
 
+/// Returns its hash.
+fn write_patch(state: &State, turn: &Name, path: &Path) -> Result<Option<String>> {
+    let pending = Pending::of_turn(state, turn)?;
+    let review = pending.as_ref().map(Review::of).transpose()?;
+    let (scratch, mut hash) = (sweep::scratch_dir(state, turn)?, None);
+    let write = |file: &mut std::fs::File| {
+        let mut patch = tempfile::tempfile_in(scratch)?;
+        let written = review
+            .map(|review| review.write_diff(None, Style::Exact { with_binary: true }, &mut BufWriter::new(&patch)));
+        written.transpose().map_err(io::Error::other)?;
+        patch.rewind()?;
+        files::copy_hashing(&mut patch, file).map(|(_, sha256)| hash = Some(sha256))
+    };
+    files::write_for_user(path, write).context(Code::OutputFailed, || format!("cannot write `{}`", path.display()))?;
+    Ok(hash)
+}
+
 impl Turn<'_> {
     /// Returns the pumps that may still be writing the command's output.
     pub async fn carry_out(&mut self, mut io: Io) -> Option<(stdio::Pumps, mpsc::Receiver<Control>)> {
@@ -102,6 +121,8 @@ impl Turn<'_> {
         let strays = afterwards.is_none().then(|| sweep::stray_containers(self.state, &engine));
         let (mut pumps, _) =
             tokio::join!(self.run_command(&mut guest, snapshot, io, &mut controls), OptionFuture::from(strays));
+        let written = self.write_patch().await;
+        self.report.note(written);
         let lease = as_spare.as_ref().unwrap_or(self.lease).turn.clone();
         // Only once the guest has said that no process of the command is left.
         match afterwards.filter(|_| self.report.receipt.outcome.exit_code.is_some()) {
@@ -117,7 +138,10 @@ impl Turn<'_> {
                     *lost = Error::new(lost.code, format!("the container failed: {cause}"))
                         .fix("the turn was not run again; do that if it is safe to");
                 }
-                self.cleaned_up = self.report.note(engine.remove_container(&id).await).is_some();
+                // Its wire is closed, which ends it. The turn's work must not count as failed, and be done again.
+                let removed = engine.remove_container(&id).await;
+                self.cleaned_up = removed.is_ok();
+                self.report.notices.extend(removed.err().map(|error| format!("{error}; the next command tries again")));
                 as_spare.filter(|_| self.cleaned_up).into_iter().for_each(Lease::release);
             }
         }
@@ -126,8 +150,6 @@ impl Turn<'_> {
         {
             self.report.note(written);
         }
-        let written = self.write_patch();
-        self.report.note(written);
         if self.plan.handling.apply && self.report.exit_status() == 0 {
             let applied = self.apply();
             self.report.note(applied);
@@ -207,8 +229,9 @@ impl Turn<'_> {
             let collected = self.collect(guest, ended.status).await;
             self.report.note(collected);
         }
+        self.report.lost_changes = gathers && gathered.is_none();
         if let Some(session) = &self.plan.session {
-            let saved = session.end_turn(self.report, gathered.as_ref(), gathers);
+            let saved = session.end_turn(self.report, gathered.as_ref());
             self.report.note(saved);
         }
         pumps
@@ -256,29 +279,17 @@ impl Turn<'_> {
         Ok(())
     }
 
-    fn write_patch(&mut self) -> Result<()> {
-        let Some(path) = self.plan.handling.patch.as_ref().filter(|_| self.report.receipt.outcome.exit_code.is_some())
-        else {
-            return Ok(());
-        };
+    async fn write_patch(&mut self) -> Result<()> {
+        let has_result = self.report.receipt.outcome.exit_code.is_some() && !self.report.lost_changes;
+        let Some(path) = self.plan.handling.patch.clone().filter(|_| has_result) else { return Ok(()) };
+        let (state, turn) = (self.state.clone(), self.lease.turn.clone());
         if self.report.gathered.over_limit.count > 0 {
             return Err(Error::new(Code::OutputFailed, "no patch was written, since some changes were left out")
-                .fix(format!("`agentnode diff --binary {}` prints the rest", self.lease.turn)));
+                .fix(format!("`agentnode diff --binary {turn}` prints the rest")));
         }
-        let pending = Pending::of_turn(self.state, &self.lease.turn)?;
-        let review = pending.as_ref().map(Review::of).transpose()?;
-        let (scratch, hash) =
-            (sweep::scratch_dir(self.state, &self.lease.turn)?, &mut self.report.receipt.changes.patch_sha256);
-        let write = |file: &mut std::fs::File| {
-            let mut patch = tempfile::tempfile_in(scratch)?;
-            let written = review
-                .map(|review| review.write_diff(None, Style::Exact { with_binary: true }, &mut BufWriter::new(&patch)));
-            written.transpose().map_err(io::Error::other)?;
-            patch.rewind()?;
-            crate::state::files::copy_hashing(&mut patch, file).map(|(_, sha256)| *hash = Some(sha256))
-        };
-        crate::state::files::write_for_user(path, write)
-            .context(Code::OutputFailed, || format!("cannot write `{}`", path.display()))
+        // A long diff must not hold up the heartbeats of a batch's other turns.
+        self.report.receipt.changes.patch_sha256 = blocking::run(move || write_patch(&state, &turn, &path)).await?;
+        Ok(())
     }
 
     fn apply(&mut self) -> Result<()> {

@@ -39,6 +39,12 @@ pub struct Guest {
     counts_processes: bool,
 }
 
+/// What the guest found before any command had run. See `GuestMessage::Ready`.
+pub struct Seen {
+    pub tree: Option<(u64, u64)>,
+    pub limits: Vec<u64>,
+}
+
 pub struct Ended {
     pub status: u8,
     pub limit: Option<Limit>,
@@ -53,12 +59,12 @@ fn guest_failed(cause: impl std::fmt::Display) -> Error {
 }
 
 impl Guest {
-    /// Greets the guest, and checks that it has no network. Also returns what it saw of the tree.
+    /// Greets the guest, and checks that it has no network.
     pub async fn greet(
         (link, streams): (Link, FixedStreams),
         confinement: Confinement,
         has_tree: bool,
-    ) -> Result<(Self, Option<(u64, u64)>)> {
+    ) -> Result<(Self, Seen)> {
         let FixedStreams { stdin, stdout, stderr, files } = streams;
         let mut guest = Self {
             link,
@@ -72,8 +78,8 @@ impl Guest {
                 Err(Error::new(Code::HardeningDropped, format!("the container {}", faults.join(", and ")))
                     .fix("run `agentnode sandbox doctor`"))
             }
-            GuestMessage::Ready { interfaces, tree, .. } if interfaces.is_empty() || may_have_interface => {
-                Ok((guest, tree))
+            GuestMessage::Ready { interfaces, tree, limits, .. } if interfaces.is_empty() || may_have_interface => {
+                Ok((guest, Seen { tree, limits }))
             }
             GuestMessage::Ready { interfaces, .. } => {
                 let cause =
@@ -212,7 +218,7 @@ impl Guest {
             status,
             limit: ending.limit.or(stopped).or(out_of_memory.then_some(Limit::Memory)),
             resources,
-            asked_to_stop: ending.interrupted || ending.grace_over.is_some(),
+            asked_to_stop: ending.asked_to_stop,
             not_started: None,
         })
     }
@@ -264,13 +270,14 @@ struct Ending {
     grace_over: Option<Instant>,
     killed_at: Option<Instant>,
     interrupted: bool,
+    asked_to_stop: bool,
     limit: Option<Limit>,
 }
 
 impl Ending {
     fn new(time_limit: Option<Duration>) -> Self {
         let time_up = time_limit.map(|limit| Instant::now() + limit);
-        Self { time_up, grace_over: None, killed_at: None, interrupted: false, limit: None }
+        Self { time_up, grace_over: None, killed_at: None, interrupted: false, asked_to_stop: false, limit: None }
     }
 
     fn obey(&mut self, link: &Link, control: Control) {
@@ -279,6 +286,7 @@ impl Ending {
             Control::Kill => self.kill(link, None),
             Control::Signal(Signal::Interrupt) if self.interrupted => self.kill(link, None),
             Control::Signal(signal) => {
+                self.asked_to_stop |= !matches!(signal, Signal::User1 | Signal::User2);
                 self.interrupted |= signal == Signal::Interrupt;
                 if matches!(signal, Signal::Terminate | Signal::Hangup) {
                     self.grace_over.get_or_insert(Instant::now() + GRACE);

@@ -34,6 +34,7 @@ pub struct Item {
 }
 
 const UNAPPLIED: &str = "it has unapplied changes";
+const ELSEWHERE: &str = "its files are on another engine";
 
 impl Tidy {
     fn is_old(&self, used: impl Into<SystemTime>) -> bool {
@@ -61,8 +62,14 @@ impl Tidy {
             };
             let has_changes =
                 record.is_unfinished || all_pending.iter().any(|pending| pending.session() == Some(&record.name));
-            if goes("session", record.name.to_string(), (has_changes && !self.drops_unapplied).then_some(UNAPPLIED)) {
-                super::sessions::remove(state, &Engine::connect(&record.on_its_engine(state)).await?, &record).await?;
+            let its_engine = Engine::connect(&record.on_its_engine(state)).await;
+            let is_elsewhere = match &its_engine {
+                Ok(engine) => super::sessions::check_not_elsewhere(engine, &record).await.is_err(),
+                Err(_) => true,
+            };
+            let kept = has_changes.then_some(UNAPPLIED).or(is_elsewhere.then_some(ELSEWHERE));
+            if goes("session", record.name.to_string(), kept.filter(|_| !self.drops_unapplied)) {
+                super::sessions::remove(state, its_engine.as_ref().unwrap_or(&engine), &record).await?;
             }
         }
         for pending in all_pending

@@ -14,8 +14,8 @@ use crate::wire::codec::{Codec, malformed};
 use crate::wire::files::{FileKind, FileReply, FileRequest};
 
 const MAX_FILES: u64 = 500_000;
-const MAX_REPLY: u64 = 16 << 10;
-const MAX_LINK_TARGET: u64 = 4095;
+pub const MAX_REPLY: u64 = 16 << 10;
+pub const MAX_LINK_TARGET: u64 = 4095;
 /// 2020-01-01. A zip file, and so a wheel, can't hold a time before 1980.
 const FIXED_TIME: u64 = 1_577_836_800;
 const BUFFER: usize = 64 << 10;

@@ -47,9 +47,9 @@ wire_enum! {
 wire_enum! {
     GuestMessage {
         /// `interfaces` are those that are up, other than loopback. `faults` follow "the container".
-        /// `tree` is the number of files in
-        /// `TREE`, and a stamp that changes when any of them does.
-        0 Ready { interfaces: Vec<String>, faults: Vec<String>, tree: Option<(u64, u64)> },
+        /// `tree` is the number of files in `TREE`, and a stamp that changes when any of them does.
+        /// `limits` are those of cgroup v2, if it is in use: bytes of memory and of swap, thousandths of a CPU, and processes.
+        0 Ready { interfaces: Vec<String>, faults: Vec<String>, tree: Option<(u64, u64)>, limits: Vec<u64> },
         1 Started,
         2 NotStarted { found: bool, reason: String },
         3 DiskUsed { bytes: u64 },

@@ -11,17 +11,14 @@ use super::path::RelPath;
 use super::snapshot::{Sent, Snapshot};
 use crate::policy::Name;
 use crate::state::files::copy_hashing;
+use crate::wire::bundle::{MAX_LINK_TARGET, MAX_REPLY};
 use crate::wire::codec::{Codec, malformed};
 use crate::wire::files::{FileKind, FileReply, FileRequest};
 
 const MAX_LISTED: usize = 20_000_000;
 const MAX_NEW_FILES: usize = 200_000;
 const MAX_NEW_NAME_BYTES: usize = 32 << 20;
-const MAX_REPLY: u64 = 16 << 10;
-const MAX_LINK_TARGET: u64 = 4095;
 const FETCH_BATCH: usize = 512;
-/// Ignored files that are compared with deleted ones, in case they were moved there.
-const MAX_MOVE_CANDIDATES: usize = 5000;
 const EXAMPLES_KEPT: usize = 3;
 
 #[derive(Debug, Default)]
@@ -66,6 +63,22 @@ struct Touched {
     ignored: bool,
 }
 
+#[derive(Default)]
+struct Listed {
+    touched: BTreeMap<RelPath, Touched>,
+    /// For each file that was sent.
+    still_there: Vec<bool>,
+    /// The sizes that an ignored file shares with one that was sent.
+    ignored_sizes: HashSet<u64>,
+    gathered: Gathered,
+}
+
+impl Listed {
+    fn deleted<'a>(&self, snapshot: &'a Snapshot) -> impl Iterator<Item = &'a Sent> {
+        snapshot.contents.files.iter().zip(&self.still_there).filter(|(_, there)| !**there).map(|(sent, _)| sent)
+    }
+}
+
 /// Where the changes go, and how many bytes of them at most.
 pub struct Destination {
     pub place: PathBuf,
@@ -81,12 +94,15 @@ pub fn gather(
     Destination { place, scratch, session, max_bytes }: Destination,
 ) -> io::Result<Gathered> {
     let mut guest = BufReader::with_capacity(64 << 10, guest);
-    let mut gathered = Gathered::default();
-    let (touched, still_there) = list(snapshot, selection, &mut guest, &mut gathered)?;
-
-    let deleted: Vec<_> =
-        snapshot.contents.files.iter().zip(still_there).filter(|(_, there)| !there).map(|(sent, _)| sent).collect();
-    let deleted_sizes: HashSet<_> = deleted.iter().map(|sent| sent.content.size).collect();
+    let mut listed = list(snapshot, selection, &mut guest, &HashSet::new())?;
+    // A file that seems deleted may have been moved among the ignored ones, which are too many to keep in mind.
+    let deleted_sizes = listed.deleted(snapshot).map(|sent| sent.content.size);
+    let moved_sizes: HashSet<_> = deleted_sizes.filter(|size| listed.ignored_sizes.contains(size)).collect();
+    if !moved_sizes.is_empty() {
+        listed = list(snapshot, selection, &mut guest, &moved_sizes)?;
+    }
+    let deleted: Vec<_> = listed.deleted(snapshot).collect();
+    let Listed { touched, mut gathered, .. } = listed;
     let mut changes = Collector::new(&scratch)?;
     let deleted = deleted.into_iter().map(|sent| {
         let before = changes.store(sent.kind, sent.content.reader(&snapshot.spool))?;
@@ -101,10 +117,6 @@ pub fn gather(
     touched.sort_by_key(|(_, file)| file.size);
     let mut total = 0u64;
     touched.retain(|(path, file)| {
-        if file.ignored && !deleted_sizes.contains(&file.size) {
-            gathered.ignored.add(path.as_bytes());
-            return false;
-        }
         total = total.saturating_add(file.size);
         if total > max_bytes {
             gathered.over_limit.add(path.as_bytes());
@@ -162,23 +174,24 @@ fn next_reply(guest: &mut impl Read) -> io::Result<FileReply> {
     }
 }
 
-/// Returns the touched files, and for each file that was sent whether it is still there.
+/// An ignored file counts as touched if it has one of `moved_sizes`.
 fn list(
     snapshot: &mut Snapshot,
     selection: &Selection,
     guest: &mut BufReader<impl Read + Write>,
-    gathered: &mut Gathered,
-) -> io::Result<(BTreeMap<RelPath, Touched>, Vec<bool>)> {
+    moved_sizes: &HashSet<u64>,
+) -> io::Result<Listed> {
     FileRequest::List.write_to(guest.get_mut())?;
-    let (mut touched, mut still_there) = (BTreeMap::new(), vec![false; snapshot.contents.files.len()]);
-    let (mut new_files, mut new_name_bytes, mut move_candidates) = (0, 0, 0);
+    let mut listed = Listed { still_there: vec![false; snapshot.contents.files.len()], ..Listed::default() };
+    let Listed { touched, still_there, ignored_sizes, gathered } = &mut listed;
+    let (mut new_files, mut new_name_bytes) = (0, 0);
     let sent_sizes: HashSet<_> =
         snapshot.contents.files.iter().map(|sent| sent.content.size).filter(|size| *size > 0).collect();
     for _ in 0..MAX_LISTED {
         let (raw, file) = match next_reply(guest)? {
             FileReply::Entry { path, kind, size, stamp } => (path, Some((kind, size, stamp))),
             FileReply::Unusable { path } => (path, None),
-            FileReply::Done => return Ok((touched, still_there)),
+            FileReply::Done => return Ok(listed),
             _ => return Err(malformed("a reply out of turn")),
         };
         let Some(path) = RelPath::new(raw.as_slice()).filter(|path| !is_protected(&snapshot.protected, path)) else {
@@ -196,17 +209,13 @@ fn list(
             }
             continue;
         }
-        if sent.is_none()
+        let ignored = sent.is_none()
             && !snapshot.contents.diverged.contains(&path)
-            && (selection.excludes(&path) || (snapshot.rules.ignores(&path) && !selection.includes(&path)))
-        {
-            match file.filter(|(_, size, _)| sent_sizes.contains(size) && move_candidates < MAX_MOVE_CANDIDATES) {
-                Some((kind, size, _)) => {
-                    move_candidates += 1;
-                    touched.insert(path, Touched { kind, size, sent, ignored: true });
-                }
-                None => gathered.ignored.add(&raw),
-            }
+            && (selection.excludes(&path) || (snapshot.rules.ignores(&path) && !selection.includes(&path)));
+        let size = file.map(|(_, size, _)| size);
+        if ignored && !size.is_some_and(|size| moved_sizes.contains(&size)) {
+            ignored_sizes.extend(size.filter(|size| sent_sizes.contains(size)));
+            gathered.ignored.add(&raw);
             continue;
         }
         let Some((kind, size, stamp)) = file else {
@@ -225,7 +234,7 @@ fn list(
                 continue;
             }
         }
-        touched.insert(path, Touched { kind, size, sent, ignored: false });
+        touched.insert(path, Touched { kind, size, sent, ignored });
     }
     Err(io::Error::other("the workspace has more than 20,000,000 files"))
 }

@@ -114,13 +114,14 @@ impl Repository {
     }
 
     /// The patterns that apply without being in any `.gitignore`: the user's, then the repository's.
-    pub fn excludes(&self) -> Vec<u8> {
+    pub fn excludes(&self) -> io::Result<Vec<u8>> {
         let configured = path(git(&self.dir).args(["config", "--path", "core.excludesFile"])).ok();
         let config_home = crate::state::variable("XDG_CONFIG_HOME").map(PathBuf::from);
         let usual =
             config_home.or_else(|| Some(std::env::home_dir()?.join(".config"))).map(|dir| dir.join("git/ignore"));
         let files = configured.or(usual).into_iter().chain([self.git_dir.join("info/exclude")]);
-        files.filter_map(|file| fs::read(self.top.join(file)).ok()).collect::<Vec<_>>().join(&b'\n')
+        let read = files.map(|file| super::ignore_rules::read_file(&self.top.join(file)));
+        Ok(read.collect::<io::Result<Vec<_>>>()?.join(&b'\n'))
     }
 
     pub fn head(&self) -> Option<String> {

@@ -1,11 +1,26 @@
 //! The ignore rules as they were before the turn, so that an agent can't hide a change with new ones.
 
 use std::collections::{HashMap, HashSet};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::path::RelPath;
+
+const MAX_FILE: u64 = 1 << 20;
+
+pub fn check_size(file: &Path, size: u64) -> io::Result<()> {
+    if size <= MAX_FILE { Ok(()) } else { Err(io::Error::other(format!("`{}` is larger than 1 MiB", file.display()))) }
+}
+
+/// What is no file, or can't be read, has no rules, as for git.
+pub fn read_file(file: &Path) -> io::Result<Vec<u8>> {
+    match file.metadata() {
+        Ok(found) if found.is_file() => check_size(file, found.len()).map(|()| std::fs::read(file).unwrap_or_default()),
+        _ => Ok(Vec::new()),
+    }
+}
 
 pub struct IgnoreRules {
     workspace: PathBuf,
@@ -23,6 +38,9 @@ impl IgnoreRules {
     }
 
     pub fn add(&mut self, dir: &Path, content: &[u8]) {
+        if content.is_empty() {
+            return;
+        }
         let mut builder = GitignoreBuilder::new("");
         for line in String::from_utf8_lossy(content).trim_start_matches('\u{feff}').lines() {
             // Git skips a pattern that it can't read, too.
@@ -43,7 +61,7 @@ impl IgnoreRules {
         let dir = self.workspace.join(dir.as_path());
         let file = dir.join(".gitignore");
         if !self.rules.contains_key(&dir) && file.symlink_metadata().is_ok_and(|file| file.is_file()) {
-            self.add(&dir, &std::fs::read(file).unwrap_or_default());
+            self.add(&dir, &read_file(&file).unwrap_or_default());
         }
     }
 
@@ -52,16 +70,17 @@ impl IgnoreRules {
             Some((dir, verdict)) if *dir == parent => *verdict,
             _ => {
                 file.ancestors().for_each(|dir| self.add_unsent(&dir));
-                let verdict = file.ancestors().any(|dir| self.matches(&dir, true));
+                let verdict = file.ancestors().any(|dir| self.matches(dir.as_path(), true));
                 self.last_dir = Some((parent, verdict));
                 verdict
             }
         });
-        in_ignored_dir || self.matches(file, false)
+        in_ignored_dir || self.matches(file.as_path(), false)
     }
 
-    fn matches(&self, path: &RelPath, is_dir: bool) -> bool {
-        let path = self.workspace.join(path.as_path());
+    /// By its own name, whatever its directory is.
+    pub fn matches(&self, path: &Path, is_dir: bool) -> bool {
+        let path = self.workspace.join(path);
         let within =
             path.ancestors().skip(1).position(|dir| self.boundaries.contains(dir)).map_or(usize::MAX, |top| top + 1);
         let verdicts = path.ancestors().skip(1).take(within).flat_map(|dir| {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::git::Repository;
-use super::ignore_rules::IgnoreRules;
+use super::ignore_rules::{self, IgnoreRules};
 use super::path::RelPath;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Policy;
@@ -105,10 +105,10 @@ impl Listing {
         };
         match Repository::around(root)?.filter(|repository| !repository.ignores_directory()) {
             Some(repository) => {
-                listing.excludes = repository.excludes();
+                listing.excludes = repository.excludes()?;
                 listing.rules.add_repository(&repository.top, &listing.excludes);
                 for above in root.ancestors().skip(1).take_while(|dir| dir.starts_with(&repository.top)) {
-                    listing.rules.add(above, &std::fs::read(above.join(".gitignore")).unwrap_or_default());
+                    listing.rules.add(above, &ignore_rules::read_file(&above.join(".gitignore"))?);
                 }
                 listing.add_repository(root, Path::new(""), &repository)?;
                 listing.repository = Some(repository);
@@ -153,23 +153,25 @@ impl Listing {
     fn add_nested_repository(&mut self, root: &Path, path: &Path) -> io::Result<()> {
         let top = root.join(path);
         let Some(inner) = Repository::around(&top)?.filter(|inner| inner.top == top) else { return Ok(()) };
-        self.rules.add_repository(&top, &inner.excludes());
+        self.rules.add_repository(&top, &inner.excludes()?);
         self.add_repository(root, path, &inner)
     }
 
     fn add_plain_directory(&mut self, root: &Path) -> io::Result<()> {
-        let mut walk = ignore::WalkBuilder::new(root);
-        walk.standard_filters(false).git_ignore(true).require_git(false).filter_entry(|entry| {
-            entry.file_name() != ".git"
-                && (entry.depth() < 2 || !entry.path().parent().is_some_and(Repository::starts_at))
-        });
-        for entry in walk.build() {
-            let entry = entry.map_err(io::Error::other)?;
-            let path = entry.path().strip_prefix(root).map_err(io::Error::other)?;
-            if entry.file_type().is_some_and(|kind| !kind.is_dir()) {
-                self.add_file(root, path, false)?;
-            } else if entry.depth() > 0 && Repository::starts_at(entry.path()) {
-                self.add_nested_repository(root, path)?;
+        let (mut rules, mut dirs) = (IgnoreRules::new(root), vec![PathBuf::new()]);
+        while let Some(dir) = dirs.pop() {
+            let absolute = root.join(&dir);
+            rules.add(&absolute, &ignore_rules::read_file(&absolute.join(".gitignore"))?);
+            let named = |cause: io::Error| io::Error::other(format!("{}: {cause}", absolute.display()));
+            for entry in absolute.read_dir().map_err(named)? {
+                let entry = entry.map_err(named)?;
+                let (path, is_dir) = (dir.join(entry.file_name()), entry.file_type().map_err(named)?.is_dir());
+                match () {
+                    () if entry.file_name() == ".git" || rules.matches(&path, is_dir) => {}
+                    () if !is_dir => self.add_file(root, &path, false)?,
+                    () if Repository::starts_at(&entry.path()) => self.add_nested_repository(root, &path)?,
+                    () => dirs.push(path),
+                }
             }
         }
         Ok(())

@@ -15,7 +15,7 @@ use crate::wire::files::FileKind;
 
 /// Deep enough for `.claude/skills/NAME`, `.github/workflows/NAME` and their like.
 const LINKS_WITHIN: usize = 3;
-const MAX_INSTRUCTIONS: u64 = 1 << 20;
+const MAX_INSTRUCTIONS: u64 = 16 << 20;
 
 pub struct Sensitive {
     names: Gitignore,

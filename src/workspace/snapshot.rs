@@ -144,6 +144,7 @@ impl Snapshot {
         for sent in contents.files.iter().filter(|sent| sent.path.name() == ".gitignore" && sent.kind != FileKind::Link)
         {
             let file = selection.root.join(sent.path.as_path());
+            super::ignore_rules::check_size(&file, sent.content.size)?;
             rules.add(file.parent().unwrap_or(&selection.root), &sent.content.read(spool)?);
         }
         Ok(snapshot)

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::harness::provider::Provider;
 use crate::harness::pty::Terminal;
-use crate::harness::{Node, eventually, finish, signal};
+use crate::harness::{Node, Ran, eventually, finish, signal};
 
 fn write_batch(node: &Node, lines: impl IntoIterator<Item = Value>) {
     node.write("../b.jsonl", &lines.into_iter().map(|line| format!("{line}\n")).collect::<String>());
@@ -93,13 +93,13 @@ fn one_budget_holds_for_all_turns_and_across_a_resume() {
 #[test]
 fn an_interrupt_stops_the_batch_and_a_failure_is_not_run_again_unasked() {
     let node = Node::new();
-    let waits = shell("trap 'exit 0' INT; echo up; test $GO || sleep 60 & wait");
+    let waits = shell("trap 'exit 0' QUIT; echo up; test $GO || sleep 60 & wait");
     write_batch(&node, [shell("exit 3"), waits, shell("true")]);
     let batch = start(&node, "-j 1");
     eventually("the second runs", Duration::from_secs(60), || {
         node.read("../b.results/2.stdout").is_some_and(|it| it == "up\n")
     });
-    signal(&batch, rustix::process::Signal::INT);
+    signal(&batch, rustix::process::Signal::QUIT);
     assert_eq!((finish(batch).status, node.audit().len()), (130, 2));
     let terminal = Terminal::run(node.command(["batch", "../b.jsonl", "--resume", "--env", "GO=1"]));
     terminal.expect("1/3");
@@ -148,4 +148,32 @@ fn a_line_brings_its_own_agent_workspace_and_variables() {
             && node.read("b.results/7.patch").unwrap().ends_with("+hi\n")
     );
     assert_eq!(node.host("git status --short"), "?? b.jsonl\n");
+}
+
+#[test]
+fn a_batch_does_not_follow_a_context_to_another_engine() {
+    let node = Node::new().with_env("DOCKER_HOST", "");
+    let [first, second] = ["first", "second"].map(|name| node.forgetful_engine(name, name));
+    node.host(&format!(
+        "docker context create a --docker host={first}; docker context create b --docker host={second}; docker context use a"
+    ));
+    write_batch(&node, [shell("echo up; sleep 3"), shell("true")]);
+    let batch = start(&node, "-j 1 --json");
+    eventually("the first runs", Duration::from_secs(60), || {
+        node.read("../b.results/1.stdout").is_some_and(|it| it == "up\n")
+    });
+    node.host("docker context use b");
+    let tally: Value = serde_json::from_str(&finish(batch).stdout).unwrap();
+    assert!(tally["left"] == 1 && tally["stopped_by"].as_str().unwrap().contains(&second), "{tally}");
+    node.agentnode("batch ../b.jsonl --resume").ok();
+}
+
+#[test]
+fn a_turn_whose_container_cannot_be_removed_still_counts_as_done() {
+    let node = Node::new();
+    node.sh("", "true").ok();
+    write_batch(&node, [shell("true")]);
+    let mut batch = node.command(["batch", "../b.jsonl", "--json"]);
+    assert_eq!(Ran::of(batch.env("DOCKER_HOST", node.forgetful_engine("DELETE /", "DELETE?/"))).json()["succeeded"], 1);
+    assert_eq!(node.path("state/live").read_dir().unwrap().count(), 1);
 }

@@ -15,6 +15,15 @@ fn an_endless_or_oversized_input_is_refused_under_a_memory_cap() {
         ("truncate -s 8G ../state/images.json", "run -- true", "1 MiB"),
         ("truncate -s 8G agentnode.lock", "lock verify", "32 MiB"),
         (&format!("{deep} > agentnode.lock"), "lock verify", "128"),
+        ("python3 -c 'print([0] * 9000000)' > agentnode.lock", "lock verify", "500,000"),
+        ("python3 -c 'print([0] * 5000000)' > in.json", "run otter --file in.json", "500,000"),
+        ("truncate -s 8G .gitignore", "run --workspace . -- true", "1 MiB"),
+        ("git init -q; yes '*.log' | head -c 2M > .gitignore", "run --workspace . -- true", "1 MiB"),
+        (
+            "echo '{\"command\": [\"true\"]}' > b.jsonl; mkdir b.results; truncate -s 8G b.results/journal.jsonl",
+            "batch b.jsonl --resume",
+            "1 MiB",
+        ),
         ("mkdir p; truncate -s 8G p/agentnode.yaml", "install ./p --yes", "1 MiB"),
         (&format!("mkdir p; (printf 'a: '; {deep}) > p/agentnode.yaml"), "install ./p --yes", "agentnode.yaml"),
         (
@@ -48,4 +57,16 @@ fn an_endless_or_oversized_input_is_refused_under_a_memory_cap() {
             .then(|| format!("{words} after {setup}: {:.400}", format!("{ran:?}")))
     });
     assert_eq!(wrong.collect::<Vec<_>>().join("\n"), "");
+}
+
+#[test]
+fn a_packages_answer_is_taken_up_to_its_limits_under_a_memory_cap() {
+    let node = Node::new();
+    node.install("otter", "", "def run(values, length): return ['x' * length] * values");
+    let call = |values: u32, length: u32| {
+        Ran::of(&mut node.in_memory_cap(&format!(r#"run otter --raw --input {{"values":{values},"length":{length}}}"#)))
+    };
+    assert!(call(499_000, 10).ok().len() > 499_000 * 10);
+    call(5_000_000, 0).fails(1, "500,000 values");
+    call(1, 40 << 20).fails(1, "32 MiB");
 }

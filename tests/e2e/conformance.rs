@@ -1,4 +1,4 @@
-//! What every engine must do. Each check is run on each engine; `make test-kubernetes` brings the cluster.
+//! What every engine must do. Each check is run on each engine; `make test-kubernetes` and `test-current` bring theirs.
 
 use std::io::{Read, Write};
 use std::net::TcpListener;
@@ -82,6 +82,16 @@ mod restricted_kubernetes {
     kernel_limits!(RestrictedKubernetes [#[ignore = "`make test-kubernetes` runs it"]]);
 }
 
+mod current_docker {
+    suite!(CurrentDocker [#[ignore = "`make test-current` runs it"]]);
+    kernel_limits!(CurrentDocker [#[ignore = "`make test-current` runs it"]]);
+}
+
+mod current_podman {
+    suite!(CurrentPodman [#[ignore = "`make test-current` runs it"]]);
+    kernel_limits!(CurrentPodman [#[ignore = "`make test-current` runs it"]]);
+}
+
 pub fn input_and_signals_reach_the_command(kind: Kind) {
     let node = Node::on(kind);
     node.host("head -c 20M /dev/urandom > ../sent; $AGENTNODE run -- cat < ../sent | cmp - ../sent");
@@ -145,7 +155,7 @@ pub fn a_package_runs_from_its_read_only_tree(kind: Kind) {
 pub fn the_doctor_proves_the_isolation(kind: Kind) {
     let node = Node::on(kind);
     assert!(node.agentnode("sandbox doctor").ok().contains("ok    isolation"));
-    let product = ["docker ", "podman ", "podman ", "kubernetes ", "kubernetes "][kind as usize];
+    let product = ["docker ", "podman ", "podman ", "kubernetes ", "kubernetes ", "docker ", "podman "][kind as usize];
     assert!(node.last_receipt()["engine"].as_str().unwrap().starts_with(product));
 }
 

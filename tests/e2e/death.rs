@@ -7,11 +7,7 @@ use rustix::process::Signal;
 
 use crate::harness::engine::docker;
 use crate::harness::engines::Kind;
-use crate::harness::{Node, command_lines, eventually, finish, signal};
-
-fn is_running(marker: &str) -> bool {
-    command_lines().iter().any(|line| line.starts_with(marker))
-}
+use crate::harness::{Node, eventually, finish, signal};
 
 fn marker(name: &str) -> String {
     format!("agentnode-test-{name}-{}", std::process::id())
@@ -24,9 +20,9 @@ pub fn the_command_dies_with_its_runner_and_another_turn_does_not(kind: Kind) {
         let marker = marker(&format!("{name}-{}", kind as u8));
         let mut turn =
             node.start(&format!("--id {name}"), &format!("trap '' TERM HUP PIPE; echo up; exec -a {marker} {work}"));
-        eventually("the command runs", Duration::from_secs(10), || is_running(&marker));
+        eventually("the command runs", Duration::from_secs(10), || kind.runs(&marker));
         turn.kill().unwrap();
-        eventually("the command is dead", Duration::from_secs(10), || !is_running(&marker));
+        eventually("the command is dead", Duration::from_secs(10), || !kind.runs(&marker));
         turn.wait().unwrap();
         node.agentnode("diff").ok();
         assert_eq!(node.receipt(name)["outcome"]["code"], "runner_died");
@@ -47,7 +43,7 @@ fn a_kill_at_any_moment_leaves_nothing_after_the_next_command() {
         std::thread::sleep(Duration::from_millis(delay));
         turn.kill().unwrap();
         turn.wait().unwrap();
-        eventually("the command is dead", Duration::from_secs(10), || !is_running(&marker));
+        eventually("the command is dead", Duration::from_secs(10), || !Kind::Docker.runs(&marker));
         assert_eq!(node.sh("", "whoami").ok(), "agent\n");
         node.assert_nothing_left();
     }

@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpListener};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use crate::harness::engines::{Kind, OwnEngine, awkward, podman};
+use crate::harness::engines::{Kind, OwnEngine, machine_url, podman};
 use crate::harness::provider::{Provider, key};
 use crate::harness::{Node, Ran, command_lines, eventually, finish};
 
@@ -87,6 +87,28 @@ fn docker_is_reached_over_tls_by_variables_or_a_context_and_trusts_no_other_serv
 }
 
 #[test]
+fn a_session_is_not_ended_on_an_engine_that_lacks_its_files() {
+    let node = Node::new().at(&SECOND_DOCKER.url());
+    node.sh("--session far", "true").ok();
+    let usual = std::env::var("DOCKER_HOST").unwrap_or_default();
+    let on_the_usual = |words: &str| Ran::of(node.command(words.split(' ')).env("DOCKER_HOST", &usual));
+    on_the_usual("collect far").fails(1, &format!("is on the engine at {}", SECOND_DOCKER.url()));
+    assert!(on_the_usual("gc --all").ok().contains("kept session far"));
+    node.agentnode("collect far").ok();
+    assert_eq!(node.volumes("session"), [""; 0]);
+}
+
+#[test]
+#[ignore = "`make test-current` runs it"]
+fn current_podman_is_refused_where_it_accepts_limits_and_applies_none() {
+    let node = Node::on(Kind::CurrentPodman).at(&machine_url("unmanaged"));
+    assert_eq!(node.sh("", "echo ran").fails(125, "can't limit memory").fails(125, "login session").stdout, "");
+    node.sh("--waive memory,swap,cpus,pids", "true").ok();
+    assert_eq!(node.last_receipt()["waived"], serde_json::json!(["memory", "cpus", "pids"]));
+    node.assert_nothing_left();
+}
+
+#[test]
 fn a_server_without_tls_is_sent_no_request() {
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("tcp://{}", server.local_addr().unwrap());
@@ -156,7 +178,8 @@ fn a_policy_gets_gvisor_where_the_engine_has_it_and_is_refused_where_not() {
         "cat kernel; dmesg | grep -c Starting.gVisor; {CALL_MODEL}; touch /open/x 2>&1 | grep -c Read-only; echo b > a"
     );
     assert_eq!(
-        node.sh(&format!("--policy ../p.toml --provider anthropic --workspace . --apply {}", awkward()), &script).ok(),
+        node.sh(&format!("--policy ../p.toml --provider anthropic --workspace . --apply {}", node.awkward()), &script)
+            .ok(),
         "1\n1\n200\n1\n"
     );
     assert!(node.read("a").unwrap() == "b\n" && node.last_receipt()["grants"]["runtime"] == "runsc");

@@ -219,8 +219,13 @@ fn a_guest_that_stalls_or_stops_cannot_hold_the_runner() {
         (|peer| peer.say(GuestMessage::Started).and_then(|()| peer.stall()), "", 125, "out of turn"),
         (
             |peer| {
-                peer.say(GuestMessage::Ready { interfaces: vec!["\x1b[2J".into()], faults: Vec::new(), tree: None })
-                    .and_then(|()| peer.stall())
+                peer.say(GuestMessage::Ready {
+                    interfaces: vec!["\x1b[2J".into()],
+                    faults: Vec::new(),
+                    tree: None,
+                    limits: Vec::new(),
+                })
+                .and_then(|()| peer.stall())
             },
             "",
             125,
@@ -244,6 +249,11 @@ fn a_guest_that_stalls_or_stops_cannot_hold_the_runner() {
             125,
             "never ended",
         ),
-        (|peer| peer.exit().and(peer.reply(&entry(b"made", FileKind::File, 1)[..5])), "--apply", 125, "cannot gather"),
+        (
+            |peer| peer.exit().and(peer.reply(&entry(b"made", FileKind::File, 1)[..5])),
+            "--apply --patch p",
+            125,
+            "cannot gather",
+        ),
     ]);
 }

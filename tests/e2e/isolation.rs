@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 
 use crate::harness::engine::TestImage;
-use crate::harness::engines::{Kind, awkward};
+use crate::harness::engines::Kind;
 use crate::harness::{Node, Ran, finish};
 
 #[track_caller]
@@ -17,7 +17,7 @@ pub fn the_command_has_no_privileges_and_cannot_gain_any(kind: Kind) {
         echo setuid $(stat -c %a /setuid-id) $(/setuid-id -u)
         unshare --version >/dev/null && ! unshare --user true 2>/dev/null && echo no user namespace";
     assert_lines(
-        &node.sh(&awkward(), script).ok(),
+        &node.sh(&node.awkward(), script).ok(),
         "
     uid=1000(agent) gid=1000(agent) groups=1000(agent)
     CapInh:0000000000000000
@@ -40,7 +40,7 @@ pub fn only_the_scratch_directories_can_be_written(kind: Kind) {
         for dir in /workspace ~ /tmp /var/tmp; do cp /bin/echo $dir/echo && $dir/echo runs in $dir $(stat -f -c %T $dir | grep tmpfs); done
         touch /dev/shm/x && echo shared memory"#;
     assert_lines(
-        &node.sh(&awkward(), script).ok(),
+        &node.sh(&node.awkward(), script).ok(),
         "
     /workspace
     kept
@@ -56,7 +56,7 @@ pub fn only_the_scratch_directories_can_be_written(kind: Kind) {
     );
     // A cluster's runtime gives the image its volumes, and they count as the turn's disk.
     let filled =
-        node.sh(&format!("{} --disk 5m --timeout 30s", awkward()), "head -c 9M /dev/zero > /data/big && sleep 60");
+        node.sh(&format!("{} --disk 5m --timeout 30s", node.awkward()), "head -c 9M /dev/zero > /data/big && sleep 60");
     if kind.is_cluster() {
         filled.fails(124, "disk limit")
     } else {

@@ -153,11 +153,34 @@ fn turns_wait_for_room_in_a_quota_unless_they_could_never_fit() {
     node.sh("", "true").fails(125, "no room for the pod").fails(125, "limits.memory");
     node.write("b.jsonl", &"{\"command\": [\"true\"]}\n".repeat(3));
     node.agentnode("batch b.jsonl --memory 512m").ok();
+    // Each turn takes longer than the others would wait.
+    node.agentnode("config set kubernetes.wait_seconds 5").ok();
+    node.write("slow.jsonl", &"{\"command\": [\"sleep\", \"6\"]}\n".repeat(3));
+    node.agentnode("batch slow.jsonl --memory 512m").ok();
+    node.agentnode("config set kubernetes.reserve_disk true").ok();
+    node.sh("--memory 512m", "true").fails(125, "requests.ephemeral-storage=13072Mi");
+    assert_eq!(node.last_receipt()["outcome"]["code"], "engine_full");
 
     let with_canaries = Node::on(Kind::RestrictedKubernetes);
     with_canaries.kubectl("create quota own --hard pods=2");
     with_canaries.write("b.jsonl", &node.read("b.jsonl").unwrap());
     with_canaries.agentnode("batch b.jsonl").ok();
+}
+
+#[test]
+#[ignore = "`make test-kubernetes` runs it"]
+fn a_login_plug_in_gives_the_credentials_once_for_a_batch() {
+    let node = Node::on(Kind::Kubernetes);
+    node.host(
+        r#"cd ..; token=$(sed -n 's/.*token: //p' $KUBECONFIG)
+        echo '{"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": "'$token'"}}' > answer
+        sed "s|token: .*|exec: {apiVersion: client.authentication.k8s.io/v1, command: sh, args: [-c, 'cat $PWD/answer; echo >> $PWD/logins']}|" $KUBECONFIG > plug-in.yaml"#,
+    );
+    let node = node.with_env("KUBECONFIG", "../plug-in.yaml");
+    node.write("b.jsonl", &"{\"command\": [\"true\"]}\n".repeat(4));
+    node.agentnode("batch b.jsonl").ok();
+    // The client asks it for a certificate, and for a token.
+    assert!((1..4).contains(&node.read("../logins").unwrap().len()));
 }
 
 #[test]

@@ -73,6 +73,10 @@ fn manifests_inputs_and_batches() {
         "$AGENTNODE pack otter -o ../o.tar.gz >&2 && echo packed",
         "packed",
     );
+    node.write("otter/agentnode.yaml", &(own + "Permissions: {}\n"));
+    for command in ["pack otter", "install ./otter --trust verified --yes"] {
+        node.agentnode(command).fails(0, "did you mean `permissions`?");
+    }
     let lines = "{\"id\": \"a\", \"command\": [\"echo\", \"café\"]}\n";
     reads_alike(
         &node,

@@ -38,12 +38,18 @@ fn a_sessions_grants_are_settled_when_it_is_made_and_it_takes_one_turn_at_a_time
     node.sh("--session work --policy ../p.toml", "true").ok();
     node.sh("--session work --policy ../p.toml --timeout 1m", "true").ok();
     node.write("../p.toml", "network.allow = ['b.test']");
-    for options in ["--policy ../p.toml", "--allow b.test", "--workspace .", "--memory 1g"] {
-        node.sh(&format!("{IN_SESSION} {options}"), "true").fails(125, "settled when it was made");
+    for (options, key) in [
+        ("--policy ../p.toml", "network.allow"),
+        ("--allow b.test", "network.allow"),
+        ("--workspace .", "workspace"),
+        ("--memory 1g", "limits.memory"),
+    ] {
+        node.sh(&format!("{IN_SESSION} {options}"), "true").fails(125, &format!("this would change {key}"));
     }
     let first = node.start(IN_SESSION, "echo; read; echo $WORD; getent hosts a.test b.test | wc -l");
     node.sh(IN_SESSION, "true").fails(125, "is busy with another turn");
     assert_eq!(node.last_receipt()["outcome"]["code"], "session_busy");
+    node.agentnode("apply work").fails(1, "is still running");
     assert_eq!(node.agentnode("ps --json").json()[1]["state"], "running");
     assert_eq!(finish(first).ok(), "kept\n1\n");
 
@@ -112,6 +118,7 @@ fn gc_drops_unapplied_changes_only_when_asked() {
     };
     node.host("$AGENTNODE gc; $AGENTNODE gc --all --unapplied --dry-run");
     assert_eq!(names(), ["clean", "dirty", "loose"]);
+    node.agentnode("gc --older-than 7").fails(2, "write `7d`");
     node.agentnode("gc --all").ok();
     assert_eq!((names(), node.volumes("session").len()), (vec!["dirty".into(), "loose".into()], 2));
     node.agentnode("gc --all --unapplied").ok();

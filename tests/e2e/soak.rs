@@ -18,6 +18,10 @@ use crate::harness::engines::OwnEngine;
 use crate::harness::{Node, Ran, eventually, finish};
 
 const AT_ONCE: usize = 20;
+/// Each marks a turn that met the fault before its command ran.
+const KILLED: &str = "#killed ";
+const NO_SPACE: &str = "#no space ";
+const HAS_RUN: &str = "the-command-runs";
 const FILES: usize = 150;
 /// A call costs one cent, and may cost five.
 const PRICE: &str = r#"{"input":0,"output":1000}"#;
@@ -91,12 +95,18 @@ fn run_turn(node: &Node, options: &str, script: &str, number: usize, usual: Dura
             } else {
                 "fault: a runner was killed"
             });
-            runner.kill().and(runner.wait()).unwrap();
+            runner.kill().unwrap();
+            if !finish(runner).stderr.contains(HAS_RUN) {
+                counts.add(format!("{KILLED}{number}"));
+            }
             return None;
         }
         thread::sleep(Duration::from_millis(if journal.is_some() { 2 } else { 20 }));
     }
     let ran = finish(runner);
+    if ran.stderr.contains("No space left") && !ran.stderr.contains(HAS_RUN) {
+        counts.add(format!("{NO_SPACE}{number}"));
+    }
     // Turns that are refused at once would otherwise all be used up by one fault.
     thread::sleep(Duration::from_secs(if ran.status == 125 { 3 } else { 0 }));
     assert!(
@@ -139,7 +149,7 @@ fn work(node: &Node, worker: usize, next: &AtomicUsize, turns: usize, port: u16,
             ),
             _ => ("model calls", "--provider anthropic".into(), format!("{CALL}; {CALL}")),
         };
-        let started = Instant::now();
+        let (started, script) = (Instant::now(), format!("echo {HAS_RUN} >&2; {script}"));
         let ran = run_turn(node, &format!("{options} --id t{number}"), &script, number, usual, counts);
         counts.add(format!("turn: {kind}"));
         counts.add(format!("exit: {}", ran.as_ref().map_or("killed".into(), |ran| ran.status.to_string())));
@@ -232,8 +242,15 @@ fn nothing_is_leaked_lost_torn_or_overspent() {
     node.agentnode("gc --all").ok();
     let (left, audit) =
         (node.docker("ps --all --quiet") + &node.docker("volume ls --quiet"), node.agentnode("audit verify"));
-    let receipts = (0..turns).filter(|number| node.path(&format!("state/receipts/t{number}.json")).exists()).count();
-    counts.0.lock().unwrap().iter().for_each(|(what, count)| println!("{count:6}  {what}"));
+    let unfiled: Vec<_> = (0..turns).filter(|it| !node.path(&format!("state/receipts/t{it}.json")).exists()).collect();
+    for number in &unfiled {
+        let met = |fault| counts.of(&format!("{fault}{number}")) > 0;
+        assert!(met(KILLED) || met(NO_SPACE), "turn {number} has no receipt");
+        counts.add(if met(KILLED) { "no receipt: it was killed first" } else { "no receipt: the disk was full" });
+    }
+    let receipts = turns - unfiled.len();
+    let totals = counts.0.lock().unwrap().clone().into_iter().filter(|(what, _)| !what.starts_with('#'));
+    totals.for_each(|(what, count)| println!("{count:6}  {what}"));
     println!(
         "{receipts} receipts; {} sets of pending changes; a cap of {cap_in_cents} cents; {:.0?}",
         pending.len(),

@@ -137,7 +137,8 @@ fn embedding() {
     let policy = format!("model.providers = ['openai']\nnetwork.ask = ['{}']", ask.trim_start_matches("--ask "));
     let call = r#"curl -sf $OPENAI_BASE_URL/chat/completions -d '{"model": "gpt-4o-mini", "messages": []}' >&2"#;
     let turn = || Turn::command(["sh", "-c", &format!("{call} && {fetch} && {fetch}; sleep 60")]).policy(&policy);
-    let refusal = turn().key("anthropic", "other").start().unwrap().wait().unwrap_err();
+    let refused = turn().key("anthropic", "other").start().unwrap();
+    let (others_handle, refusal) = (refused.handle(), refused.wait().unwrap_err());
     assert_eq!((refusal.code().as_str(), refusal.is_retryable()), ("key_missing", false));
 
     let output = |name| std::fs::File::create(name).unwrap();
@@ -146,7 +147,10 @@ fn embedding() {
     for event in turn.by_ref() {
         match &event {
             Event::Question { .. } if seen.len() > 3 => handle.cancel(),
-            Event::Question { id, .. } => handle.answer(id, agentnode::Answer::Once).unwrap(),
+            Event::Question { id, .. } => {
+                others_handle.answer(id, agentnode::Answer::Deny).unwrap_err();
+                handle.answer(id, agentnode::Answer::Once).unwrap();
+            }
             _ => {}
         }
         seen.push(serde_json::json!(event)["event"].as_str().unwrap().to_owned());

@@ -188,8 +188,8 @@ fn an_interrupted_turn_is_not_applied_even_if_it_exits_0() {
 #[test]
 fn a_moved_file_is_never_lost() {
     let node = Node::new().with_repository(&[(".gitignore", "out/\n"), ("notes", "mine"), ("data", "mine too")]);
-    node.sh("--workspace . --apply", "mkdir out; mv notes out/; printf junk > out/built")
-        .fails(0, "cover them: out/built\n");
+    let script = "mkdir out; for n in $(seq 6000); do printf junk > out/x$n; done; mv notes out/";
+    node.sh("--workspace . --apply", script).fails(0, "cover them: out/");
     assert_eq!(node.host(LIST), ".gitignore data out/notes\n");
 
     node.sh("--workspace . --disk 20m", "mv data grown; truncate -s 30M grown; touch small").fails(0, "too large");

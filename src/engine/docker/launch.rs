@@ -19,16 +19,26 @@ use crate::wire::etc::USER_ID;
 use crate::wire::message::WRITABLE;
 
 impl Docker {
-    /// Podman now and then fails a request while it serves others. No command has been sent yet, so it is asked again.
+    /// Podman now and then fails a request while it serves others, and tells of a limit that it lacks only by
+    /// failing. No command has been sent yet, so it is asked again.
     pub(in crate::engine) async fn launch(&self, launch: &Launch<'_>) -> Result<Container> {
-        let retries = if launch.info.product == Product::Podman { 2 } else { 0 };
-        for _ in 0..retries {
-            match self.launch_once(launch).await {
-                Err(error) if error.code == Code::EngineFailed => self.clean_up(&launch.lease.turn).await?,
+        let (mut info, mut retries) = (launch.info.clone(), 2);
+        loop {
+            let error = match self.launch_once(&Launch { info: &info, ..*launch }).await {
+                Err(error) if error.code == Code::EngineFailed && info.product == Product::Podman => error,
                 result => return result,
+            };
+            let lacking = podman::limits_named_in(&error.message);
+            if lacking.iter().any(|limit| !info.missing_limits.contains(limit)) {
+                info.missing_limits.extend(lacking);
+                info.check_limits(launch.boundary)?;
+            } else if retries == 0 {
+                return Err(error);
+            } else {
+                retries -= 1;
             }
+            self.clean_up(&launch.lease.turn).await?;
         }
-        self.launch_once(launch).await
     }
 
     async fn launch_once(&self, launch: &Launch<'_>) -> Result<Container> {

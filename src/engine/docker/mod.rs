@@ -65,7 +65,7 @@ impl Docker {
         let works = |claimed: Option<bool>| match info.cgroup_version {
             // Podman claims every limit there, and applies none.
             Some(CgroupVersion::_1) if is_rootless => false,
-            // There it denies some that it has. Each container is inspected anyway.
+            // There it denies some that it has. Each guest is asked anyway.
             Some(CgroupVersion::_2) if is_podman => true,
             _ => claimed == Some(true),
         };

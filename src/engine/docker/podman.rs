@@ -10,6 +10,7 @@ use bollard::models::{Mount, VolumeCreateRequest};
 
 use super::{ANSWER_WITHIN, Docker, Endpoint, failed};
 use crate::error::{Code, Context, Error, Result};
+use crate::policy::EngineLimit;
 use crate::state::{State, variable};
 use crate::wire::etc::USER_ID;
 use crate::wire::message::WRITABLE;
@@ -69,6 +70,14 @@ async fn start_service(state: &State, own: Endpoint) -> Result<Option<Endpoint>>
     Ok(Some(own))
 }
 
+/// Those whose controller a runtime says it lacks: crun by the controller's name, and runc by its file's.
+pub fn limits_named_in(failure: &str) -> Vec<EngineLimit> {
+    let controllers = ["memory", "memory", "cpu", "pids"];
+    let is_named =
+        |name: &str| [format!("controller `{name}`"), format!("{name}.max")].iter().any(|it| failure.contains(it));
+    EngineLimit::ALL.into_iter().zip(controllers).filter(|(_, name)| is_named(name)).map(|(limit, _)| limit).collect()
+}
+
 /// A container whose volumes have names goes by its own name, and not by its id.
 pub fn own_volumes(container: &str) -> Vec<String> {
     let dirs = WRITABLE.iter().filter(|_| container.starts_with("agentnode-"));
@@ -98,5 +107,20 @@ impl Docker {
             self.client.create_volume(request).await.map_err(failed("create a volume"))?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_controller_that_a_runtime_lacks_is_a_limit() {
+        assert_eq!(
+            limits_named_in("crun: the requested cgroup controller `cpu` is not available"),
+            [EngineLimit::Cpus]
+        );
+        assert_eq!(limits_named_in("runc: openat2 /sys/fs/cgroup/a.scope/pids.max: no such file"), [EngineLimit::Pids]);
+        assert_eq!(limits_named_in("crun: controller `cpuset` is not available"), []);
     }
 }

@@ -23,6 +23,7 @@ pub const NETWORK_POLICIES: &str = "networkpolicies";
 pub const ANSWER_WITHIN: Duration = Duration::from_secs(20);
 /// Logging in may start a program, so one client serves many turns.
 const CLIENT_KEPT: Duration = Duration::from_secs(300);
+const LOGIN_WITHIN: Duration = Duration::from_secs(120);
 const PAGE: u32 = 500;
 
 #[derive(Clone)]
@@ -89,6 +90,8 @@ impl Api {
             // A client belongs to its thread's runtime.
             static LAST: RefCell<Option<(Option<String>, Instant, Api)>> = const { RefCell::new(None) };
         }
+        static ONE_LOGIN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+        let _only_one = ONE_LOGIN.lock().await;
         let kept =
             LAST.with_borrow(Clone::clone).filter(|(known, made, _)| *known == context && made.elapsed() < CLIENT_KEPT);
         let mut api = match kept {
@@ -134,7 +137,14 @@ impl Api {
         }
         // A turn may be quiet for long, and each request has a limit of ours.
         (config.read_timeout, config.write_timeout) = (None, None);
-        Ok(Self { client: config.try_into().map_err(|cause| unusable(causes(&cause)))?, server, namespace })
+        // A login plug-in blocks its thread, which other turns need for their heartbeats.
+        let login = tokio::time::timeout(LOGIN_WITHIN, tokio::task::spawn_blocking(|| kube::Client::try_from(config)));
+        let client = login
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .ok_or_else(|| unusable("its login plug-in did not finish in 120 s".into()))?;
+        Ok(Self { client: client.map_err(|cause| unusable(causes(&cause)))?, server, namespace })
     }
 
     pub fn failed<'a>(&'a self, step: &'a str) -> impl Fn(Failure) -> Error + 'a {

@@ -1,7 +1,7 @@
 //! Runs the guest in a pod, with a pipe to it. Each WebSocket message starts with the number of its stream.
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::{SinkExt, StreamExt};
@@ -9,6 +9,7 @@ use serde_json::Value;
 use tokio_tungstenite::tungstenite::Message;
 use tokio_util::io::{CopyToBytes, SinkWriter};
 
+use super::api::Failure;
 use super::pod::HELPER;
 use super::{Cluster, text};
 use crate::engine::{GUEST_PATH, Piece, Pipe, wire_of};
@@ -21,11 +22,24 @@ const STATUS: u8 = 3;
 /// The guest gives up on a canary sooner.
 const LINE_WITHIN: Duration = Duration::from_secs(40);
 const MAX_LINE: usize = 1024;
+/// A new node runs pods before it has its certificate, or its tunnel. Nothing has started then.
+const NODE_NOT_REACHED: [&str; 2] = ["error dialing backend", "No agent available"];
 
 impl Cluster {
     /// The kube crate's own pumps stall when both directions are full, so the socket is driven here.
     pub(super) async fn exec(&self, pod: &str, words: &[&str]) -> Result<Pipe> {
-        let connection = self.api.exec(pod, HELPER, &[&[GUEST_PATH], words].concat()).await;
+        let (command, started) = ([&[GUEST_PATH], words].concat(), Instant::now());
+        let connection = loop {
+            match self.api.exec(pod, HELPER, &command).await {
+                Err(Failure::Refused { status: 500.., message })
+                    if NODE_NOT_REACHED.iter().any(|it| message.contains(it))
+                        && started.elapsed() < self.patience() =>
+                {
+                    tokio::time::sleep(Duration::from_secs(1)).await
+                }
+                answer => break answer,
+            }
+        };
         let (sink, messages) = connection.map_err(self.api.failed("connect to the pod"))?.into_stream().split();
         let framed = sink.sink_map_err(io::Error::other).with(|data: Bytes| {
             std::future::ready(Ok::<_, io::Error>(Message::binary([&[STDIN][..], &data].concat())))

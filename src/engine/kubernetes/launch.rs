@@ -71,11 +71,8 @@ impl Cluster {
                     .fix("name one that `kubectl get runtimeclasses` lists"));
             }
             Err(Failure::Refused { message, .. }) if message.contains(waiting::OVER_QUOTA) => {
-                return Err(Error::new(
-                    Code::EngineFailed,
-                    format!("the namespace has no room for the pod: {message}"),
-                )
-                .fix("lower `--memory`, `--cpus` or `--disk`, run fewer turns at once, or have the quota raised"));
+                return Err(Error::new(Code::EngineFull, format!("the namespace has no room for the pod: {message}"))
+                    .fix("lower `--memory`, `--cpus` or `--disk`, run fewer turns at once, or have the quota raised"));
             }
             Err(failure)
                 if stage == Stage::Sealed

@@ -19,6 +19,7 @@ use crate::wire::pod::{self, CLOSED_DIR, GUEST_DIR, SCRATCH, SESSION, TERMINATIO
 pub const HELPER: &str = "wire";
 const PARTS: &str = "/.agentnode/parts";
 const CLOSED: &str = "/etc/.closed";
+const DISK: &str = "ephemeral-storage";
 const MIB: u64 = 1 << 20;
 /// An agent mostly waits for its model.
 const MILLICPUS_RESERVED: u64 = 100;
@@ -57,6 +58,9 @@ impl Cluster {
             self.patience() * 6
         };
         containers[0]["args"] = json!([(waits + USUAL_WAIT).as_secs().to_string()]);
+        for container in containers.iter_mut().filter(|_| self.settings.reserve_disk) {
+            container["resources"]["requests"][DISK] = container["resources"]["limits"][DISK].clone();
+        }
         let mut nodes = json!(self.settings.node_selector);
         let architecture = ARCHITECTURES.iter().find(|(_, rust)| *rust == launch.info.architecture);
         (nodes["kubernetes.io/os"], nodes[ARCHITECTURE_LABEL]) =
@@ -109,7 +113,7 @@ fn mount(part: &str, path: &str, read_only: bool) -> Value {
 
 /// Requests for memory equal its limit, which also rules swap out.
 fn resources(memory: u64, millicpus: (u64, u64), disk: u64) -> Value {
-    let amounts = |millicpus, disk: u64| json!({"memory": format!("{}Mi", memory / MIB), "cpu": format!("{millicpus}m"), "ephemeral-storage": format!("{}Mi", disk.div_ceil(MIB))});
+    let amounts = |millicpus, disk: u64| json!({"memory": format!("{}Mi", memory / MIB), "cpu": format!("{millicpus}m"), DISK: format!("{}Mi", disk.div_ceil(MIB))});
     json!({"requests": amounts(millicpus.0, disk.min(DISK_RESERVED)), "limits": amounts(millicpus.1, disk)})
 }
 
@@ -210,7 +214,7 @@ pub fn check(asked: &Value, admitted: &Value) -> Result<()> {
         let is_kept =
             |name| amount(text(&asked["resources"]["limits"][name])) >= amount(text(&got["resources"]["limits"][name]));
         // The node would evict it, changes and all, before it reached the turn's own limit.
-        let [wanted, left] = [asked, got].map(|it| amount(text(&it["resources"]["limits"]["ephemeral-storage"])));
+        let [wanted, left] = [asked, got].map(|it| amount(text(&it["resources"]["limits"][DISK])));
         found.extend((left < wanted).then(|| "disk limit".into()));
         found.extend(["memory", "cpu"].into_iter().filter(|name| !is_kept(*name)).map(|name| format!("{name} limit")));
     }
@@ -218,8 +222,12 @@ pub fn check(asked: &Value, admitted: &Value) -> Result<()> {
     if found.is_empty() {
         return Ok(());
     }
-    Err(Error::new(Code::HardeningDropped, format!("the cluster changed the pod's {}", found.join(", ")))
-        .fix("exempt pods that have the label agentnode.role from the webhook or policy that does that"))
+    let fix = if found == ["disk limit"] {
+        "run `agentnode config set kubernetes.reserve_disk true`, or lower `--disk`"
+    } else {
+        "exempt pods that have the label agentnode.role from the webhook or policy that does that"
+    };
+    Err(Error::new(Code::HardeningDropped, format!("the cluster changed the pod's {}", found.join(", "))).fix(fix))
 }
 
 /// A Kubernetes quantity. One that can't be read is no limit.

@@ -52,13 +52,16 @@ impl Cluster {
         labels =
             self.api.patch(PODS, name, &change).await.map_err(self.api.failed("seal the pod"))?["metadata"]["labels"]
                 .take();
-        if !finds(name, "closed").await? {
-            return Err(unsealable(
+        let unenforced = || {
+            unsealable(
                 "the cluster doesn't enforce NetworkPolicy: a sealed pod reached its canary",
                 "install a network plug-in that enforces it",
-            ));
-        }
+            )
+        };
+        finds(name, "closed").await?.then_some(()).ok_or_else(unenforced)?;
         finds(canary_name, "open").await?.then_some(()).ok_or_else(unproved)?;
+        // A canary that had only paused would be reached now.
+        finds(name, "still-closed").await?.then_some(()).ok_or_else(unenforced)?;
         // Again, with any label that the cluster added.
         check_no_opening(&self.api.list(NETWORK_POLICIES, "", Detail::Whole).await?, &labels)?;
         self.remove_container(canary_name).await.map(|()| pod.clone())

@@ -160,7 +160,7 @@ fn too_late(pod: &Value, limit: Duration) -> Error {
         .fix(format!("see why with `kubectl get events --field-selector involvedObject.name={name}`"));
     }
     let cause = condition(pod, "PodScheduled").map_or("no scheduler has looked at it".into(), told);
-    Error::new(Code::EngineFailed, format!("no node took the pod in {seconds} s: {cause}"))
+    Error::new(Code::EngineFull, format!("no node took the pod in {seconds} s: {cause}"))
         .fix("lower `--memory`, check `kubernetes.node_selector` and `storage_class` in the settings, or raise `kubernetes.wait_seconds`")
 }
 

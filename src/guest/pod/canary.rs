@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 const CANARY_PORT: u16 = 8000;
 const ATTEMPT: Duration = Duration::from_secs(1);
 const SETTLES_WITHIN: Duration = Duration::from_secs(15);
-/// One packet may be lost on a network that is open.
-const FAILURES_IN_A_ROW: u32 = 2;
+/// A packet may be lost, or a route be missing for a moment, on a network that is open.
+const CLOSED_FOR: Duration = Duration::from_secs(2);
 
 pub fn listen(lives_for: Duration) -> io::Result<()> {
     let any = [SocketAddr::from((Ipv6Addr::UNSPECIFIED, CANARY_PORT)), (Ipv4Addr::UNSPECIFIED, CANARY_PORT).into()];
@@ -19,21 +19,22 @@ pub fn listen(lives_for: Duration) -> io::Result<()> {
     Ok(())
 }
 
-/// Waits for the canary to be `open` or `closed` to this pod, and prints which it was last.
+/// Waits for the canary to be `open` or `closed` to this pod, and prints what it found.
+/// For `still-closed`, one connection settles that it is not.
 pub fn reach(address: &str, wanted: &str) -> io::Result<()> {
     let address = SocketAddr::new(address.parse().map_err(io::Error::other)?, CANARY_PORT);
-    let (started, mut failures) = (Instant::now(), 0);
-    loop {
-        failures = if TcpStream::connect_timeout(&address, ATTEMPT).is_ok() { 0 } else { failures + 1 };
-        let found = match failures {
-            0 => "open",
-            FAILURES_IN_A_ROW.. => "closed",
-            _ => "unsure",
-        };
-        if found == wanted || started.elapsed() > SETTLES_WITHIN {
-            println!("{found}");
-            return Ok(());
+    let (started, mut last_open) = (Instant::now(), Instant::now());
+    let found = loop {
+        let is_open = TcpStream::connect_timeout(&address, ATTEMPT).is_ok();
+        last_open = if is_open { Instant::now() } else { last_open };
+        match wanted {
+            "open" | "still-closed" if is_open => break "open",
+            "closed" if last_open.elapsed() >= CLOSED_FOR => break wanted,
+            "still-closed" if started.elapsed() >= ATTEMPT => break wanted,
+            _ if started.elapsed() > SETTLES_WITHIN => break if is_open { "open" } else { "unsure" },
+            _ => thread::sleep(ATTEMPT / 10),
         }
-        thread::sleep(ATTEMPT / 10);
-    }
+    };
+    println!("{found}");
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,7 @@ use crate::state::{State, files};
 
 const FILE: &str = "journal.jsonl";
 const VERSION: u32 = 1;
+const MAX_LINE: u64 = 1 << 20;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Entry {
@@ -42,10 +43,12 @@ impl Entry {
     }
 }
 
-/// Such a turn was stopped at its first model call, and has done nothing of its work.
-pub fn had_no_budget(receipt: &Value) -> bool {
-    receipt["model"]["calls"] == 0
-        && receipt["model"]["stopped_by"].as_str().is_some_and(|key| key.ends_with("budget_usd"))
+/// Not if it never ran, had no budget for its first model call, or lost its changes with its container.
+pub fn has_finished(receipt: &Value) -> bool {
+    let (outcome, model) = (&receipt["outcome"], &receipt["model"]);
+    let had_no_budget =
+        model["calls"] == 0 && model["stopped_by"].as_str().is_some_and(|key| key.ends_with("budget_usd"));
+    outcome["exit_code"].is_u64() && !had_no_budget && outcome["code"] != Code::WorkspaceFailed.name()
 }
 
 pub struct Journal {
@@ -58,24 +61,30 @@ pub struct Journal {
 impl Journal {
     /// It is held until it is dropped.
     pub fn open(dir: &Path) -> Result<Self> {
-        let (path, mut bytes) = (dir.join(FILE), Vec::new());
+        let path = dir.join(FILE);
         let step = || format!("cannot use `{}`", path.display());
-        let mut file =
+        let file =
             File::options().read(true).append(true).create(true).open(&path).context(Code::OutputFailed, step)?;
         file.try_lock().map_err(|_| {
             Error::new(Code::SessionBusy, format!("a batch is running in `{}`", dir.display()))
                 .fix("wait for it, or choose another `--out`")
         })?;
-        file.read_to_end(&mut bytes).context(Code::OutputFailed, step)?;
+        let (mut reader, mut latest, mut length) = (BufReader::new(&file), BTreeMap::new(), 0);
+        loop {
+            let mut line = Vec::new();
+            let count = (&mut reader).take(MAX_LINE).read_until(b'\n', &mut line).context(Code::OutputFailed, step)?;
+            if count as u64 == MAX_LINE {
+                return Err(files::damaged(&path, "it has a line of 1 MiB or more"));
+            } else if !line.ends_with(b"\n") {
+                break;
+            } else if !line.trim_ascii().is_empty() {
+                let entry: Entry = files::parse_versioned(&String::from_utf8_lossy(&line), &path, VERSION)?;
+                latest.insert(entry.id.clone(), entry);
+            }
+            length += count as u64;
+        }
         // A line without its end was never acted on.
-        bytes.truncate(memchr::memrchr(b'\n', &bytes).map_or(0, |last| last + 1));
-        file.set_len(bytes.len() as u64).context(Code::OutputFailed, step)?;
-        let text = String::from_utf8_lossy(&bytes);
-        let entries = text
-            .lines()
-            .filter(|line| !line.trim().is_empty())
-            .map(|line| files::parse_versioned::<Entry>(line, &path, VERSION));
-        let latest = entries.map(|entry| entry.map(|entry| (entry.id.clone(), entry))).collect::<Result<_>>()?;
+        file.set_len(length).context(Code::OutputFailed, step)?;
         Ok(Self { file, path, latest })
     }
 
@@ -94,9 +103,7 @@ impl Journal {
     pub fn finished_unnoted(&self, state: &State) -> Vec<(Entry, Vec<u8>)> {
         let finished = |entry: &Entry| {
             let text = std::fs::read(state.receipt_path(&entry.turn)).ok()?;
-            let outcome =
-                serde_json::from_slice::<Value>(&text).ok().filter(|receipt| !had_no_budget(receipt))?["outcome"]
-                    .take();
+            let outcome = serde_json::from_slice::<Value>(&text).ok().filter(has_finished)?["outcome"].take();
             let own = u8::try_from(outcome["exit_code"].as_u64()?).ok()?;
             let status = if outcome["kind"] == "limit" {
                 crate::turn::LIMIT_REACHED

@@ -3,7 +3,7 @@
 mod journal;
 mod tasks;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -15,6 +15,7 @@ use tokio::sync::mpsc;
 
 use super::{Control, Extras, Handling, Io, Limit, Output, Recording, Report, Request, Signal, grants};
 use crate::broker::Purse;
+use crate::engine::Engine;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Layer, Name, usd};
 use crate::state::{State, agents, files};
@@ -43,6 +44,14 @@ pub struct Batch<'a> {
     tasks: Vec<Task>,
     journal: Journal,
     purse: Purse,
+}
+
+struct Underway {
+    entry: Entry,
+    orders: mpsc::Sender<Control>,
+    /// Among the tasks.
+    place: usize,
+    runs_before: usize,
 }
 
 #[derive(Default, Serialize)]
@@ -144,32 +153,47 @@ impl<'a> Batch<'a> {
         mut signals: mpsc::Receiver<Control>,
         ended: &mut dyn FnMut(&Name, &Report, f64),
     ) -> Tally {
-        let due: Vec<_> = (0..self.tasks.len()).filter(|place| self.is_due(&self.tasks[*place])).collect();
+        let mut due: VecDeque<_> = (0..self.tasks.len()).filter(|place| self.is_due(&self.tasks[*place])).collect();
         let (tasks, purse) = (std::mem::take(&mut self.tasks), self.purse.clone());
-        let (mut due, mut turns, mut running) = (due.into_iter(), FuturesUnordered::new(), BTreeMap::new());
+        let mut state = self.state.clone();
+        state.engine_address = Engine::connect(&state).await.ok().map(|engine| engine.address());
+        let (mut turns, mut running) = (FuturesUnordered::new(), BTreeMap::new());
+        // `room` follows what the engine has, and `runs` counts the turns that have run.
+        let (mut room, mut runs) = (self.order.parallel, 0);
         let (mut stopped_by, mut was_interrupted, mut false_starts) = (None, false, 0);
         loop {
             while stopped_by.is_none()
-                && turns.len() < self.order.parallel
-                && let Some(place) = due.next()
+                && turns.len() < room
+                && let Some(place) = due.pop_front()
             {
                 let (task, (orders, controls)) = (&tasks[place], mpsc::channel(4));
                 let entry = Entry::started(task.id.clone(), task.sha256.clone());
                 stopped_by = self.journal.add(entry.clone()).err().map(|error| error.message);
                 if stopped_by.is_none() {
-                    running.insert(entry.turn.clone(), (entry.clone(), orders));
-                    turns.push(run_task(self.state, self.order, task, entry, purse.clone(), controls));
+                    running.insert(
+                        entry.turn.clone(),
+                        Underway { entry: entry.clone(), orders, place, runs_before: runs },
+                    );
+                    turns.push(run_task(&state, self.order, task, entry, purse.clone(), controls));
                 }
             }
             tokio::select! {
                 next = turns.next() => {
                     let Some((entry, report)) = next else { break };
-                    running.remove(&entry.turn);
+                    let Some(Underway { place, runs_before, .. }) = running.remove(&entry.turn) else { continue };
                     let has_run = report.receipt.outcome.exit_code.is_some();
-                    let is_finished = has_run && !report.asked_to_stop && !journal::had_no_budget(&json!(report.receipt));
+                    let is_finished = !report.asked_to_stop && journal::has_finished(&json!(report.receipt));
                     let progress = if is_finished { Progress::Finished } else { Progress::Unfinished };
                     let noted = self.journal.add(Entry { progress, exit_status: Some(report.exit_status()), ..entry.clone() });
                     if noted.is_ok() { self.drop_pending(&entry); }
+                    let found_no_room = report.errors.first().is_some_and(|error| error.code == Code::EngineFull);
+                    // The batch's own turns may be what fills the engine.
+                    if found_no_room && noted.is_ok() && (!turns.is_empty() || runs > runs_before) {
+                        room = turns.len().max(1);
+                        due.push_front(place);
+                        continue;
+                    }
+                    (room, runs) = (self.order.parallel.min(room + 1), runs + usize::from(has_run));
                     ended(&entry.id, &report, usd(purse.totals().0));
                     false_starts = if has_run { 0 } else { false_starts + 1 };
                     stopped_by = stopped_by.or(noted.err().map(|error| error.message)).or(reason_to_stop(&report, false_starts));
@@ -179,7 +203,7 @@ impl<'a> Batch<'a> {
                         continue;
                     }
                     (stopped_by, was_interrupted) = (Some("it was interrupted".into()), true);
-                    for (entry, orders) in running.values() {
+                    for Underway { entry, orders, .. } in running.values() {
                         let _ = (self.journal.add(Entry { progress: Progress::Stopping, ..entry.clone() }), orders.try_send(control));
                     }
                 }
@@ -208,6 +232,7 @@ fn reason_to_stop(report: &Report, false_starts: usize) -> Option<String> {
         error.code,
         Code::EngineUnavailable
             | Code::EngineUnsupported
+            | Code::EngineFull
             | Code::HardeningDropped
             | Code::StateFailed
             | Code::LedgerInvalid

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::interrupted;
 use crate::broker::Broker;
 use crate::error::{Code, Error, Result};
-use crate::json::Json;
+use crate::json::{Json, TOO_MANY_VALUES};
 use crate::state::State;
 use crate::text;
 use crate::turn::{self, Control, Handover, Io, Limit, Recording, Report, Request};
@@ -57,19 +57,22 @@ impl Peer {
             let mut line = Vec::new();
             match (&mut self.output).take(MAX_LINE).read_until(b'\n', &mut line).await {
                 Ok(count) if count as u64 == MAX_LINE => {
-                    self.is_to_be_killed = true;
-                    return Err(Error::new(
-                        Code::ToolFailed,
-                        format!("its answer is larger than {}", text::size(MAX_LINE)),
-                    ));
+                    return Err(self.too_large(format!("it is larger than {}", text::size(MAX_LINE))));
                 }
                 Ok(1..) => {}
                 _ => return Err(silent()),
             }
-            if let Ok(message @ Json::Object(_)) = Json::parse(&String::from_utf8_lossy(&line)) {
-                return Ok(message);
+            match Json::parse(&String::from_utf8_lossy(&line)) {
+                Ok(message @ Json::Object(_)) => return Ok(message),
+                Err(cause) if cause.starts_with(TOO_MANY_VALUES) => return Err(self.too_large(TOO_MANY_VALUES.into())),
+                _ => {}
             }
         }
+    }
+
+    fn too_large(&mut self, cause: String) -> Error {
+        self.is_to_be_killed = true;
+        Error::new(Code::ToolFailed, format!("its answer is refused: {cause}"))
     }
 
     /// Sends `job`, and returns the `result` that comes back.

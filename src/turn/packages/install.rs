@@ -1,10 +1,11 @@
-//! Installs and removes packages. The lockfile is written last, so a failure leaves it as it was.
+//! Installs packages. The lockfile is written last, so a failure leaves it as it was.
 
 use std::path::PathBuf;
 
 use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 
+use super::remove::drop_trees;
 use super::{Person, build, interrupted};
 use crate::engine::Engine;
 use crate::error::{Code, Error, Result};
@@ -14,7 +15,6 @@ use crate::package::trust::{TrustStore, TrustedPackage};
 use crate::package::{Candidate, Installed, Lockfile, PINS, Source, signature};
 use crate::policy::gate::{self, Decision, Trust, Verdict};
 use crate::policy::{ImageChoice, Pin};
-use crate::state::trees::Tree;
 use crate::state::{self, State, audit, config};
 use crate::turn::images;
 
@@ -45,6 +45,7 @@ impl Installer<'_> {
     pub async fn install(&self, source: &Source) -> Result<Done> {
         let (path, lockfile) = Lockfile::for_change()?;
         let mut candidate = self.fetch(source).await?;
+        candidate.slips.iter().for_each(|warning| self.person.tell(warning));
         source.note_in(&mut candidate.entry, &path.with_file_name(""));
         let listed = lockfile.as_ref().and_then(|lockfile| lockfile.entry(&candidate.slug));
         self.recorded(candidate, listed, path, false).await
@@ -128,7 +129,7 @@ impl Installer<'_> {
         let passed = self.pass_gate(&candidate, trust).await;
         passed.map_err(|error| {
             if own > trust && error.code == Code::PackageDenied {
-                error.fix(super::assess::LOWERED_BY_LOCKFILE)
+                error.fix(super::found::LOWERED_BY_LOCKFILE)
             } else {
                 error
             }
@@ -294,55 +295,16 @@ fn with<const N: usize>(mut entry: Json, fields: [(&str, Json); N]) -> Json {
     entry
 }
 
-fn record(state: &State, event: &'static str, slug: &str, trust: Option<Trust>, decision: &Decision) -> Result<()> {
+pub(super) fn record(
+    state: &State,
+    event: &'static str,
+    slug: &str,
+    trust: Option<Trust>,
+    decision: &Decision,
+) -> Result<()> {
     let subject = audit::Subject::Package { slug, tool: None, trust, source: &decision.source, run: None };
     audit::append(
         state,
         &audit::Record { event, subject, action: decision.action, reason: decision.reason.clone(), details: () },
     )
-}
-
-/// Deletes those that no build uses. Without an engine their volumes stay, and are safe to remove.
-async fn drop_trees(state: &State, trees: impl IntoIterator<Item = Tree>) {
-    for tree in trees.into_iter().filter(|tree| !Installed::any_uses(state, tree)) {
-        tree.delete(state);
-        if let Ok(engine) = Engine::connect(state).await {
-            let _no_new_spare =
-                crate::turn::spares::remove(state, &engine, |shape| shape.tree.as_ref() == Some(&tree)).await;
-            if let Some(docker) = engine.docker() {
-                let _ = docker.remove_copies(&tree).await;
-            }
-        }
-    }
-}
-
-/// Returns whether it was removed.
-pub async fn remove(state: &State, person: &dyn Person, slug: &str, is_confirmed: bool) -> Result<bool> {
-    let (path, lockfile) = Lockfile::for_change()?;
-    lockfile.as_ref().and_then(|lockfile| lockfile.entry(slug)).ok_or_else(|| Lockfile::lacks(slug))?;
-    if !is_confirmed && !person.is_there() {
-        return Err(Error::new(
-            Code::NeedsConfirmation,
-            format!("removing {slug} needs a yes, and nobody can be asked"),
-        )
-        .fix("add `--yes`"));
-    }
-    if !is_confirmed && !person.confirms(&[], &format!("Remove {slug}?")).await {
-        return Ok(false);
-    }
-    audit::check_writable(state)?;
-    let Some(entry) = Lockfile::put(&path, slug, None)? else { return Ok(true) };
-    drop_trees(state, Installed::release(state, slug, &entry, &path)?).await;
-    // The names come from a file that anyone may have written.
-    for (field, kind) in [("sandbox_volume", "pack"), ("mcp_sandbox_volume", "mcp")] {
-        let is_the_sdks = |name: &&str| {
-            name.starts_with(&format!("agentnode-{kind}-{slug:.40}"))
-                && name.chars().all(|it| it.is_ascii_alphanumeric() || "_.-".contains(it))
-        };
-        if let (Some(name), Ok(engine)) = (entry.get(field).as_str().filter(is_the_sdks), Engine::connect(state).await)
-        {
-            engine.remove_volume_if_unused(name).await;
-        }
-    }
-    record(state, "client_remove", slug, None, &Decision::new(Verdict::Allow, "remove", "removed")).map(|()| true)
 }

@@ -6,10 +6,12 @@ mod assess;
 mod build;
 mod conversation;
 pub mod doctor;
+mod found;
 mod host;
 pub mod install;
 mod mcp;
 mod model;
+pub mod remove;
 pub mod serve;
 mod tool;
 
@@ -29,7 +31,8 @@ use crate::json::Json;
 use crate::policy::gate::{Decision, Trust};
 use crate::policy::{Layer, Name};
 use crate::state::{State, audit};
-pub use assess::{Assessment, Found, find};
+pub use assess::Assessment;
+pub use found::{Found, find};
 
 /// Whoever started the command.
 pub trait Person {

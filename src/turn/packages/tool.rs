@@ -4,7 +4,7 @@ use super::conversation::converse;
 use super::{Assessment, Call, Outcome, Runner};
 use crate::json::Json;
 use crate::package::Installed;
-use crate::package::terms::Terms;
+use crate::package::terms::{Terms, module_and_function};
 use crate::turn::afterwards::Afterwards;
 use crate::turn::grants::Grants;
 use crate::turn::{Extras, Request};
@@ -26,7 +26,7 @@ pub fn python_request(grants: Grants, scripts: &[(&str, &str)]) -> Request {
 
 /// Without `arguments` added, the function is only looked for.
 pub fn job(root: &str, entrypoint: &str, tried_first: Option<&str>) -> Json {
-    let (module, function) = entrypoint.rsplit_once(':').unwrap_or((entrypoint, "run"));
+    let (module, function) = module_and_function(entrypoint);
     let functions = tried_first.into_iter().chain([function]).map(Json::from).collect();
     Json::object([("root", root.into()), ("module", module.into()), ("functions", Json::List(functions))])
 }

@@ -7,8 +7,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use super::engine::docker;
-use super::{Node, Ran, eventually};
+use super::{Node, Ran, command_lines, eventually};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -19,6 +18,10 @@ pub enum Kind {
     Kubernetes,
     /// Pod Security `restricted`, with NetworkPolicy enforced.
     RestrictedKubernetes,
+    /// On the machine of `scripts/machine.sh`.
+    CurrentDocker,
+    /// Likewise, without root.
+    CurrentPodman,
 }
 
 /// See `scripts/engine.sh`. It ends when this is dropped, or when the tests do.
@@ -33,11 +36,7 @@ static ROOTLESS_PODMAN: LazyLock<OwnEngine> = LazyLock::new(|| OwnEngine::start(
 impl OwnEngine {
     pub fn start(kind: &str) -> Self {
         let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/engine.sh"));
-        script.args([
-            kind,
-            &format!("agentnode-base:{}", &Node::new().pin("base")["sha256:".len()..][..12]),
-            "agentnode-awkward",
-        ]);
+        script.args([kind, &base_tag(), "agentnode-awkward"]);
         let mut script = script.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let dir = BufReader::new(script.stdout.take().unwrap()).lines().next().expect("the engine did not start");
         Self { script, dir: dir.unwrap().into() }
@@ -64,9 +63,16 @@ pub fn podman(kind: Kind) -> &'static OwnEngine {
     if kind == Kind::Podman { &PODMAN } else { &ROOTLESS_PODMAN }
 }
 
-/// The option for the image of `tests/stack/awkward.Dockerfile`.
-pub fn awkward() -> String {
-    format!("--image {}", docker("image inspect --format {{.Id}} agentnode-awkward"))
+fn machine_dir() -> String {
+    std::env::var("MACHINE_DIR").expect("there is no machine: run `make test-current`")
+}
+
+pub fn machine_url(socket: &str) -> String {
+    format!("unix://{}/{socket}.sock", machine_dir())
+}
+
+fn base_tag() -> String {
+    format!("agentnode-base:{}", &Node::new().pin("base")["sha256:".len()..][..12])
 }
 
 /// Never the developer's own cluster.
@@ -77,6 +83,15 @@ pub fn cluster_dir() -> PathBuf {
 impl Kind {
     pub fn is_cluster(self) -> bool {
         matches!(self, Self::Kubernetes | Self::RestrictedKubernetes)
+    }
+
+    /// Whether a process whose command line starts so is on the engine's machine.
+    pub fn runs(self, start: &str) -> bool {
+        if !matches!(self, Self::CurrentDocker | Self::CurrentPodman) {
+            return command_lines().iter().any(|line| line.starts_with(start));
+        }
+        let listed = Ran::of(Command::new(format!("{}/ssh", machine_dir())).arg("ps -eo args")).ok();
+        listed.lines().any(|line| line.starts_with(start))
     }
 }
 
@@ -92,7 +107,23 @@ impl Node {
             Kind::RestrictedKubernetes => {
                 Self::in_namespace("pod-security.kubernetes.io/enforce=restricted enforced=yes")
             }
+            Kind::CurrentPodman => Self::new().at(&machine_url("podman")),
+            Kind::CurrentDocker => {
+                // containerd's store gives an image another ID.
+                let node = Self::new().at(&machine_url("docker"));
+                node.agentnode(&format!("sandbox pull {} --as base", node.image_id(&base_tag()))).ok();
+                node
+            }
         }
+    }
+
+    fn image_id(&self, tag: &str) -> String {
+        self.docker(&format!("image inspect --format {{{{.Id}}}} {tag}"))
+    }
+
+    /// The option for the image of `tests/stack/awkward.Dockerfile`.
+    pub fn awkward(&self) -> String {
+        format!("--image {}", self.image_id("agentnode-awkward"))
     }
 
     pub fn at(mut self, url: &str) -> Self {

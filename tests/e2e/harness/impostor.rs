@@ -80,7 +80,7 @@ impl Peer {
     /// As an honest guest, up to the command's start.
     pub fn start(&mut self) -> io::Result<()> {
         self.wait_for(|_| true)?;
-        self.say(GuestMessage::Ready { interfaces: Vec::new(), faults: Vec::new(), tree: None })?;
+        self.say(GuestMessage::Ready { interfaces: Vec::new(), faults: Vec::new(), tree: None, limits: Vec::new() })?;
         self.send(Frame::Credit(FILES, u32::MAX))?;
         self.reply(&crate::wire::files::FileReply::Stamps { stamps: vec![7; 8] }.to_bytes())?;
         self.wait_for(|frame| matches!(frame, Frame::Message(it) if matches!(HostMessage::decode(&mut { it }), Ok(HostMessage::Start { .. }))))?;
