@@ -155,14 +155,15 @@ fn a_batch_does_not_follow_a_context_to_another_engine() {
     let node = Node::new().with_env("DOCKER_HOST", "");
     let [first, second] = ["first", "second"].map(|name| node.forgetful_engine(name, name));
     node.host(&format!(
-        "docker context create a --docker host={first}; docker context create b --docker host={second}; docker context use a"
+        "docker context create one --docker host={first}; docker context create two --docker host={second}
+         docker context use one"
     ));
     write_batch(&node, [shell("echo up; sleep 3"), shell("true")]);
     let batch = start(&node, "-j 1 --json");
     eventually("the first runs", Duration::from_secs(60), || {
         node.read("../b.results/1.stdout").is_some_and(|it| it == "up\n")
     });
-    node.host("docker context use b");
+    node.host("docker context use two");
     let tally: Value = serde_json::from_str(&finish(batch).stdout).unwrap();
     assert!(tally["left"] == 1 && tally["stopped_by"].as_str().unwrap().contains(&second), "{tally}");
     node.agentnode("batch ../b.jsonl --resume").ok();
