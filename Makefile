@@ -3,7 +3,7 @@ AGENTNODE := $(TARGET)/debug/agentnode
 # The demo and the tests pin their images here, and leave your own state directory alone.
 LOCAL_STATE := AGENTNODE_CONFIG="$(TARGET)/state"
 
-.PHONY: bench bench-kubernetes build demo dist fuzz images lint setup soak test test-kubernetes test-local-model test-release
+.PHONY: bench bench-kubernetes build demo dist fuzz images lint setup soak test test-current test-kubernetes test-local-model test-release
 
 build: setup
 	cargo build --locked
@@ -34,6 +34,11 @@ test-kubernetes: setup
 	cargo build --locked --all-targets
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude awkward
 	$(LOCAL_STATE) scripts/cluster.sh cargo test --locked --test e2e -- --ignored --test-threads=3 kubernetes
+
+# The conformance suite on today's Docker and rootless Podman, under cgroup v2, in an emulated machine. It needs root.
+test-current: build
+	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" awkward
+	$(LOCAL_STATE) scripts/machine.sh cargo test --locked --test e2e -- --ignored --test-threads=2 current_
 
 # 1,000 turns under faults, on an engine of its own. It needs root.
 soak: build

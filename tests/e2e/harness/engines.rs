@@ -111,7 +111,9 @@ impl Node {
             Kind::CurrentDocker => {
                 // containerd's store gives an image another ID.
                 let node = Self::new().at(&machine_url("docker"));
-                node.agentnode(&format!("sandbox pull {} --as base", node.image_id(&base_tag()))).ok();
+                let pins = node.path("state/images.json");
+                let text = std::fs::read_to_string(&pins).unwrap();
+                std::fs::write(pins, text.replace(&node.pin("base"), &node.image_id(&base_tag()))).unwrap();
                 node
             }
         }
