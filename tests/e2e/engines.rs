@@ -1,7 +1,8 @@
 //! Finding an engine, reaching one that is elsewhere, and asking one for another runtime.
 
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpListener};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -106,6 +107,36 @@ fn current_podman_is_refused_where_it_accepts_limits_and_applies_none() {
     node.sh("--waive memory,swap,cpus,pids", "true").ok();
     assert_eq!(node.last_receipt()["waived"], serde_json::json!(["memory", "cpus", "pids"]));
     node.assert_nothing_left();
+}
+
+#[test]
+fn a_busy_engine_is_waited_for_and_a_silent_one_is_not() {
+    let behind_delay = |slow_path: &'static str| {
+        let node = Node::new();
+        let socket = node.path("slow.sock");
+        let listener = UnixListener::bind(&socket).unwrap();
+        let engine = SECOND_DOCKER.url().replace("unix://", "");
+        std::thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let mut engine = UnixStream::connect(&engine).unwrap();
+                let (mut replies, mut to_client) = (engine.try_clone().unwrap(), client.try_clone().unwrap());
+                std::thread::spawn(move || std::io::copy(&mut replies, &mut to_client));
+                std::thread::spawn(move || {
+                    let (mut requests, mut first) = (BufReader::new(client), String::new());
+                    requests.read_line(&mut first)?;
+                    if first.contains(slow_path) {
+                        std::thread::sleep(Duration::from_secs(12));
+                    }
+                    engine.write_all(first.as_bytes())?;
+                    std::io::copy(&mut requests, &mut engine).and(engine.shutdown(Shutdown::Both))
+                });
+            }
+        });
+        node.with_env("DOCKER_HOST", format!("unix://{}", socket.display())).sh("", "echo ran")
+    };
+    let silent = std::thread::spawn(move || behind_delay("/"));
+    assert_eq!(behind_delay("/info").ok(), "ran\n");
+    silent.join().unwrap().fails(125, "did not answer in 10 s");
 }
 
 #[test]

@@ -32,6 +32,8 @@ pub use recipes::{Recipe, RecipeInputs};
 
 /// An engine that doesn't answer a simple question in this time is treated as absent.
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+/// Podman runs several programs to describe itself, which is slow on a busy machine.
+const DESCRIBED_WITHIN: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Docker {
@@ -50,12 +52,23 @@ impl Docker {
         &self.endpoint
     }
 
+    /// Ends when an answer is overdue, with how long that took. An engine that answers a ping is only busy.
+    async fn patience(&self) -> Duration {
+        let started = tokio::time::Instant::now();
+        tokio::time::sleep(ANSWER_WITHIN / 2).await;
+        let pinged = tokio::time::timeout(ANSWER_WITHIN / 2, self.client.ping()).await;
+        let limit = if matches!(pinged, Ok(Ok(_))) { DESCRIBED_WITHIN } else { ANSWER_WITHIN };
+        tokio::time::sleep_until(started + limit).await;
+        limit
+    }
+
     pub(super) async fn info(&self) -> Result<Info> {
         let asking = async { tokio::try_join!(self.client.info(), self.client.version()) };
-        let (info, version) = match tokio::time::timeout(ANSWER_WITHIN, asking).await {
-            Ok(Ok(answers)) => answers,
-            Ok(Err(cause)) => return Err(self.endpoint.unavailable(&reason_of(&cause))),
-            Err(_) => return Err(self.endpoint.unavailable("it did not answer in 10 s")),
+        let (info, version) = tokio::select! {
+            answers = asking => answers.map_err(|cause| self.endpoint.unavailable(&reason_of(&cause)))?,
+            waited = self.patience() => {
+                return Err(self.endpoint.unavailable(&format!("it did not answer in {} s", waited.as_secs())));
+            }
         };
         let security = info.security_options.unwrap_or_default();
         let is_podman = version.components.iter().flatten().any(|component| component.name.starts_with("Podman"));
