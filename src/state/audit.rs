@@ -104,6 +104,18 @@ pub fn last(state: &State, count: usize, matches: impl Fn(&Value) -> bool) -> Re
     Ok(lines.into())
 }
 
+/// Whether the current file has the line that ends this turn.
+pub fn has_turn(state: &State, turn: &Name) -> bool {
+    let (path, id) = (state.root().join(FILE), format!(r#""request_id":"{turn}""#));
+    let is_its_line = |line: Vec<u8>| {
+        memchr::memmem::find(&line, id.as_bytes()).is_some()
+            && serde_json::from_slice::<Value>(&line).is_ok_and(|line| line["event"] == "turn")
+    };
+    // A link to a device would never end.
+    path.is_file()
+        && File::open(path).is_ok_and(|log| BufReader::new(log).split(b'\n').map_while(Result::ok).any(is_its_line))
+}
+
 fn open(path: &Path) -> io::Result<File> {
     files::private_options().read(true).append(true).create(true).open(path)
 }

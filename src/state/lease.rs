@@ -118,6 +118,11 @@ impl Lease {
         note
     }
 
+    /// Once it has been acted on. This needs no room on the disk.
+    pub fn clear_note(&self) {
+        let _ = File::options().write(true).truncate(true).open(&self.path);
+    }
+
     /// Marks that a request which makes something is about to go to the engine.
     pub fn touch(&self) {
         let _ = self.file.set_modified(SystemTime::now());

@@ -191,10 +191,10 @@ async fn run_and_record(state: &State, recording: Recording, request: Result<Req
         (cleaned_up, left) = (turn.cleaned_up, turn.left);
     }
     report.receipt.duration_ms = Some(started.elapsed().as_millis() as u64);
-    let recorded = receipt::record(state, &report.receipt, copy.as_deref());
+    let (filed, copied) = receipt::record(state, &report.receipt, copy.as_deref());
     // As on a full disk. The lease is then left, and a later command files what it knows of the turn.
-    let is_filed = recorded.is_ok() || state.receipt_path(&lease.turn).exists();
-    report.errors.extend(recorded.err());
+    let is_filed = filed.is_ok();
+    report.errors.extend(filed.and(copied).err());
     tracing::debug!("recorded");
     match left {
         Some(left) if is_filed => left.hand_over(state, lease).await,

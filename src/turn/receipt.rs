@@ -203,14 +203,15 @@ pub(super) fn check_copy_path(path: &Path) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn record(state: &State, receipt: &Receipt, copy: Option<&Path>) -> Result<()> {
+/// Returns how filing it went, and how writing the copy did.
+pub(super) fn record(state: &State, receipt: &Receipt, copy: Option<&Path>) -> (Result<()>, Result<()>) {
     let text = as_stored(state, &json!(receipt));
     let filed = file_text(state, &receipt.id, &json!(receipt), &text);
     let copied = copy.map_or(Ok(()), |path| {
         let written = files::write_for_user(path, |file| std::io::Write::write_all(file, &text));
         written.context(Code::OutputFailed, || format!("cannot write the receipt to `{}`", path.display()))
     });
-    filed.and(copied)
+    (filed, copied)
 }
 
 /// No turn runs without the machine's key, and the receipt of that refusal has no signature.
@@ -218,14 +219,27 @@ fn as_stored(state: &State, receipt: &Value) -> Vec<u8> {
     seal::machine_key(state).map_or_else(|_| files::pretty_json(receipt), |key| seal::signed(&key, receipt).into())
 }
 
-pub(super) fn file(state: &State, turn: &Name, receipt: &Value) -> Result<()> {
-    file_text(state, turn, receipt, &as_stored(state, receipt))
+/// Writes what a dead runner did not: the receipt, from its lease's `note`, or only the audit line.
+pub(super) fn complete(state: &State, turn: &Name, note: &Value) -> Result<()> {
+    let path = state.receipt_path(turn);
+    if !path.exists() {
+        return file_text(state, turn, note, &as_stored(state, note));
+    }
+    if audit::has_turn(state, turn) {
+        return Ok(());
+    }
+    let stored = std::fs::read(&path).ok().and_then(|text| serde_json::from_slice(&text).ok());
+    log(state, turn, stored.as_ref().unwrap_or(note))
 }
 
 fn file_text(state: &State, turn: &Name, receipt: &Value, text: &[u8]) -> Result<()> {
     state.dir("receipts")?;
     let path = state.receipt_path(turn);
     files::write_atomically(&path, text).context(Code::StateFailed, || format!("cannot write `{}`", path.display()))?;
+    log(state, turn, receipt)
+}
+
+fn log(state: &State, turn: &Name, receipt: &Value) -> Result<()> {
     let outcome = &receipt["outcome"];
     let words = ["kind", "limit", "code"].into_iter().filter_map(|field| outcome[field].as_str());
     let fields = ["image", "policy_sha256", "outcome", "duration_ms", "model", "egress", "changes"];

@@ -59,18 +59,17 @@ pub async fn abandoned_turns(state: &State) {
             return undone.map(|()| lease.release());
         }
         // A spare's lease has no receipt in it.
-        if !state.receipt_path(&lease.turn).exists()
-            && let Ok(left_behind) = serde_json::from_slice::<serde_json::Value>(&note)
-            && left_behind["outcome"].is_object()
-        {
-            receipt::file(state, &lease.turn, &left_behind)?;
-        }
+        let recorded = match serde_json::from_slice::<serde_json::Value>(&note) {
+            Ok(note) if note["outcome"].is_object() => receipt::complete(state, &lease.turn, &note),
+            _ => Ok(()),
+        };
         let engine = Engine::connect(state).await?;
         if noted_engine(state, &lease.turn).is_some_and(|noted| noted != engine.address()) {
-            return Ok(());
+            // The lease may outlast the log's current file, and the turn must not be logged twice.
+            return recorded.map(|()| lease.clear_note());
         }
         let_requests_land(&lease).await;
-        engine.clean_up(&lease.turn).await.map(|()| release(state, lease))
+        engine.clean_up(&lease.turn).await.and(recorded).map(|()| release(state, lease))
     };
     let sweeps = futures::future::join_all(Lease::abandoned(state).into_iter().map(sweep));
     for error in tokio::time::timeout(GIVE_UP_AFTER, sweeps).await.into_iter().flatten().filter_map(Result::err) {

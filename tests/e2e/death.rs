@@ -61,6 +61,25 @@ fn the_guest_ends_the_turn_when_the_runner_falls_silent() {
 }
 
 #[test]
+fn an_audit_line_that_could_not_be_written_is_added_once_by_a_later_command() {
+    let node = Node::new();
+    let turn = node.start("--id late", "echo up; read; exit 7");
+    node.host("ln -sf /dev/full ../state/audit.jsonl");
+    assert!(finish(turn).stderr.contains("cannot write the audit log"));
+    node.agentnode("ps").ok();
+    assert_eq!(node.containers(), Vec::<String>::new());
+
+    node.host("cp ../state/live/late ../lease; rm ../state/audit.jsonl; $AGENTNODE ps");
+    // As if the runner had been killed just after it wrote the line.
+    node.host("cp ../lease ../state/live/late; $AGENTNODE ps");
+    let logged: Vec<_> = node.audit().iter().map(|line| line["outcome"].clone()).collect();
+    assert_eq!(logged, [node.receipt("late")["outcome"].clone()]);
+    assert_ne!(logged[0]["code"], "runner_died");
+    node.agentnode("audit verify").ok();
+    node.assert_nothing_left();
+}
+
+#[test]
 fn a_support_volume_that_was_left_empty_is_filled() {
     let node = Node::new();
     node.sh("", "true").ok();

@@ -186,6 +186,22 @@ fn cause_faults(node: &Node, engine: &OwnEngine, next: &AtomicUsize, turns: usiz
     }
 }
 
+/// Docker makes a volume before it stores the labels. Killed in between, it keeps an empty one that names no owner.
+fn left_on_engine(node: &Node, counts: &Counts) -> String {
+    let mut left = node.docker("ps --all --quiet");
+    for name in node.docker("volume ls --quiet").lines() {
+        let described = node.docker(&format!("volume inspect {name}"));
+        let volume = &serde_json::from_str::<Value>(&described).unwrap()[0];
+        let has_files = fs::read_dir(volume["Mountpoint"].as_str().unwrap()).is_ok_and(|mut it| it.next().is_some());
+        if has_files || volume["Labels"].as_object().is_some_and(|labels| !labels.is_empty()) {
+            left += &described;
+        } else {
+            counts.add("left by the engine's crash: an empty volume without labels");
+        }
+    }
+    left
+}
+
 /// Returns how many were read.
 fn assert_whole(dir: &Path) -> usize {
     let check = |entry: fs::DirEntry| {
@@ -240,8 +256,7 @@ fn nothing_is_leaked_lost_torn_or_overspent() {
         .filter(|it| !made.contains(&format!("+{it}\n")) && !made.contains(&format!("b/turn-{it}\n")))
         .collect();
     node.agentnode("gc --all").ok();
-    let (left, audit) =
-        (node.docker("ps --all --quiet") + &node.docker("volume ls --quiet"), node.agentnode("audit verify"));
+    let (left, audit) = (left_on_engine(&node, &counts), node.agentnode("audit verify"));
     let unfiled: Vec<_> = (0..turns).filter(|it| !node.path(&format!("state/receipts/t{it}.json")).exists()).collect();
     for number in &unfiled {
         let met = |fault| counts.of(&format!("{fault}{number}")) > 0;
@@ -264,6 +279,7 @@ fn nothing_is_leaked_lost_torn_or_overspent() {
     );
 
     assert_eq!((left.as_str(), lost, audit.status), ("", Vec::new(), 0));
+    assert_eq!(node.audit().iter().filter(|line| line["event"] == "turn").count(), receipts);
     assert!((1..=cap_in_cents).contains(&counts.of("provider: cents billed")) && counts.of("exit: 0") > turns / 4);
     node.assert_nothing_left();
 }
