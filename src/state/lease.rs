@@ -118,9 +118,10 @@ impl Lease {
         note
     }
 
-    /// Once it has been acted on. This needs no room on the disk.
+    /// Once it has been acted on. This needs no room on the disk, and is no `touch`.
     pub fn clear_note(&self) {
-        let _ = File::options().write(true).truncate(true).open(&self.path);
+        let touched = self.file.metadata().and_then(|metadata| metadata.modified());
+        let _ = File::options().write(true).truncate(true).open(&self.path).and_then(|it| it.set_modified(touched?));
     }
 
     /// Marks that a request which makes something is about to go to the engine.

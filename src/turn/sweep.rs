@@ -60,13 +60,15 @@ pub async fn abandoned_turns(state: &State) {
         }
         // A spare's lease has no receipt in it.
         let recorded = match serde_json::from_slice::<serde_json::Value>(&note) {
-            Ok(note) if note["outcome"].is_object() => receipt::complete(state, &lease.turn, &note),
+            Ok(note) if note["outcome"].is_object() => {
+                // The lease may outlast the log's current file, and the turn must not be logged twice.
+                receipt::complete(state, &lease.turn, &note).map(|()| lease.clear_note())
+            }
             _ => Ok(()),
         };
         let engine = Engine::connect(state).await?;
         if noted_engine(state, &lease.turn).is_some_and(|noted| noted != engine.address()) {
-            // The lease may outlast the log's current file, and the turn must not be logged twice.
-            return recorded.map(|()| lease.clear_note());
+            return recorded;
         }
         let_requests_land(&lease).await;
         engine.clean_up(&lease.turn).await.and(recorded).map(|()| release(state, lease))

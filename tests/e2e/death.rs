@@ -72,6 +72,11 @@ fn an_audit_line_that_could_not_be_written_is_added_once_by_a_later_command() {
     node.host("cp ../state/live/late ../lease; rm ../state/audit.jsonl; $AGENTNODE ps");
     // As if the runner had been killed just after it wrote the line.
     node.host("cp ../lease ../state/live/late; $AGENTNODE ps");
+    // And as if the log were rotated while the engine is down.
+    node.host(
+        "cd ../state; cp ../lease live/late; DOCKER_HOST=unix:///absent $AGENTNODE ps || true
+        mv audit.jsonl aside; $AGENTNODE ps; test ! -s audit.jsonl && mv aside audit.jsonl",
+    );
     let logged: Vec<_> = node.audit().iter().map(|line| line["outcome"].clone()).collect();
     assert_eq!(logged, [node.receipt("late")["outcome"].clone()]);
     assert_ne!(logged[0]["code"], "runner_died");
