@@ -279,7 +279,14 @@ fn nothing_is_leaked_lost_torn_or_overspent() {
     );
 
     assert_eq!((left.as_str(), lost, audit.status), ("", Vec::new(), 0));
-    assert_eq!(node.audit().iter().filter(|line| line["event"] == "turn").count(), receipts);
+    let mut lines_of: BTreeMap<_, usize> =
+        node.host("ls ../state/receipts").lines().map(|name| (name.replace(".json", ""), 0)).collect();
+    for line in node.audit().iter().filter(|line| line["event"] == "turn") {
+        *lines_of.get_mut(line["request_id"].as_str().unwrap()).expect("a logged turn has no receipt") += 1;
+    }
+    println!("{} receipts, with those of `collect`", lines_of.len());
+    lines_of.retain(|_, lines| *lines != 1);
+    assert_eq!(lines_of, BTreeMap::new());
     assert!((1..=cap_in_cents).contains(&counts.of("provider: cents billed")) && counts.of("exit: 0") > turns / 4);
     node.assert_nothing_left();
 }
