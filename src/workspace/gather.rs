@@ -36,6 +36,8 @@ pub struct Gathered {
     pub other_branches: Omitted,
     pub has_commits: bool,
     pub lost_commits: bool,
+    /// Whole lines for the closing summary.
+    pub notices: Vec<String>,
 }
 
 #[derive(Debug, Default)]
