@@ -20,6 +20,7 @@ mod state;
 mod testing;
 mod text;
 mod turn;
+mod warnings;
 mod wire;
 mod workspace;
 

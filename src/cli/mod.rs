@@ -202,6 +202,7 @@ pub fn main() -> ExitCode {
 
 async fn dispatch(arguments: Arguments) -> u8 {
     console::set_colour(!arguments.no_color);
+    crate::warnings::listen(|text| console::say(&format!("warning: {text}")));
     start_logging(arguments.verbose);
     arguments.engine.into_iter().for_each(|engine| _ = ENGINE.set(engine));
     let done = match arguments.command {

@@ -45,6 +45,12 @@ pub fn dir(state: &State, name: &Name) -> PathBuf {
     state.root().join(DIR).join(name.as_str())
 }
 
+pub fn names(state: &State) -> Vec<Name> {
+    let mut names = files::names_in(&state.root().join(DIR));
+    names.sort();
+    names
+}
+
 /// It is held until the file is dropped.
 pub fn lock(state: &State, name: &Name) -> Result<File> {
     state.try_lock(&format!("session-{name}"))?.ok_or_else(|| {
@@ -84,10 +90,16 @@ impl Record {
         files::read_json(&dir(state, name).join(FILE), VERSION)
     }
 
+    /// One that can't be read is passed over, with a warning.
     pub fn all(state: &State) -> Result<Vec<Self>> {
-        let mut names = files::names_in(&state.root().join(DIR));
-        names.sort();
-        names.iter().filter_map(|name| Self::load(state, name).transpose()).collect()
+        let mut records = Vec::new();
+        for name in names(state) {
+            match Self::load(state, &name) {
+                Ok(record) => records.extend(record),
+                Err(error) => crate::warnings::warn(format!("the session `{name}` was passed over: {error}")),
+            }
+        }
+        Ok(records)
     }
 
     pub fn save(&mut self, state: &State) -> Result<()> {

@@ -21,6 +21,7 @@ mod governing;
 mod harness;
 mod hostile;
 mod images;
+mod inside;
 mod installing;
 mod isolation;
 mod kubernetes;
@@ -28,6 +29,9 @@ mod limits;
 mod mcp;
 mod ordinary;
 mod policies;
+mod promises;
+mod providers;
+mod recovery;
 mod refusals;
 mod review;
 mod secrets;
@@ -39,6 +43,7 @@ mod stored;
 mod terminal;
 mod toolpacks;
 mod unattended;
+mod untidy_repositories;
 mod workspace;
 
 /// For the peer of `hostile.rs`.

@@ -1,0 +1,1 @@
+//! What programs find inside a turn.

@@ -1,0 +1,1 @@
+//! What the last release promised to scripts and programs.

@@ -1,0 +1,1 @@
+//! Repositories with filters, sparse checkouts and other settings of their own.
