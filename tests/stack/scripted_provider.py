@@ -1,6 +1,24 @@
 #!/usr/bin/env python3
 """A scripted stand-in for LLM providers, for testing real agents offline.
 
+To make it stumble, list what happens to each completion, in the order they arrive.
+Those after the list succeed:
+
+    --faults 529,ok,529@start,429@middle,cut@middle
+
+    ok             nothing goes wrong
+    STATUS         that HTTP status: 529 or 503 (overloaded), 429 (rate limit), 500, 401...
+    STATUS@first   200, and that error as the stream's first event
+    STATUS@start   200, the stream's opening event, then that error
+    STATUS@middle  200, half of the stream, then that error
+    cut            the connection is closed with no answer
+    cut@first, cut@start, cut@middle   the same, at those places of a stream
+    refusal        the model itself declines, and that is billed
+
+An error inside a stream has its dialect's form: ``event: error``, ``response.failed``, or
+a chunk with ``error``. If the request isn't streamed, the place is ignored.
+``--fail STATUS`` refuses every completion, to study how a client retries.
+
 Listens on 127.0.0.1, unless told otherwise. Routes (any path prefix and query string accepted):
 
     POST .../v1/messages                Anthropic Messages, plain or SSE
@@ -16,9 +34,8 @@ The script is stateless. If the request offers a shell tool that the mock knows
 and holds no tool result since the last user prompt, the reply is one tool call
 that runs the command given with ``--run``. Otherwise the reply is the text given
 with ``--say`` (for aider, which uses no tools, followed by an edit block that
-writes ``hello.txt``). Usage numbers are fixed, see the constants.
-
-``--fail STATUS`` refuses completions instead, to study how a client retries.
+writes ``hello.txt``). Each ``--then`` adds one more command before that text.
+Usage numbers are fixed, see the constants.
 """
 
 from __future__ import annotations
@@ -47,6 +64,7 @@ class Script:
     """What the model does, and then says."""
 
     command: str = "echo 'hello from mock' > hello.txt"
+    later_commands: tuple[str, ...] = ()
     closing: str = "MOCK_DONE"
     tool: str | None = None
     insist: bool = False
@@ -72,8 +90,22 @@ ERROR_TYPES = {
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
+    503: "overloaded_error",
     529: "overloaded_error",
 }
+OPENAI_CODES = {429: "rate_limit_exceeded", 401: "invalid_api_key"}
+GOOGLE_STATUSES = {400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED", 429: "RESOURCE_EXHAUSTED", 500: "INTERNAL"}
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One entry of ``--faults``."""
+
+    what: str = "ok"
+    place: str = ""
+
+    def events_before(self, events: list[Event]) -> list[Event]:
+        return events[: {"first": 0, "start": 1, "middle": max(1, len(events) // 2 + 1)}[self.place]]
 
 
 @dataclass(frozen=True)
@@ -104,15 +136,29 @@ def shell_call(names: Iterable[str], command: str | None = None) -> Call | None:
     return None
 
 
+def next_command(results: int) -> str | None:
+    """What to run once so many tool results have come back since the last prompt."""
+    commands = (SCRIPT.command, *SCRIPT.later_commands)
+    return commands[results % len(commands)] if SCRIPT.loop or results < len(commands) else None
+
+
+def trailing(is_result: Iterable[bool]) -> int:
+    """The number of tool results at the end of a list of prompts and results."""
+    count = 0
+    for result in is_result:
+        count = count + 1 if result else 0
+    return count
+
+
 # --- Anthropic Messages ---------------------------------------------------------
 
 
 def messages_reply(req: Json) -> Json:
     users = [m for m in req.get("messages", []) if m.get("role") == "user"]
-    last = users[-1]["content"] if users else ""
-    answered = isinstance(last, list) and any(b.get("type") == "tool_result" for b in last)
+    contents = [m["content"] if isinstance(m["content"], list) else [] for m in users]
+    command = next_command(trailing(any(b.get("type") == "tool_result" for b in blocks) for blocks in contents))
     offered = ["Bash"] if SCRIPT.insist else [t.get("name") for t in req.get("tools") or []]
-    call = None if answered and not SCRIPT.loop else shell_call(offered)
+    call = shell_call(offered, command) if command else None
     block: Json = {"type": "text", "text": SCRIPT.closing}
     if call:
         block = {"type": "tool_use", "id": new_id("toolu_"), "name": call.name, "input": json.loads(call.arguments)}
@@ -163,8 +209,8 @@ def chat_reply(req: Json) -> Json:
     messages = req.get("messages") or [{}]
     transcript = json.dumps(messages)
     names = [t.get("function", {}).get("name") for t in req.get("tools") or []]
-    if messages[-1].get("role") != "tool":
-        call = shell_call(names)
+    if command := next_command(trailing(m.get("role") == "tool" for m in messages if m.get("role") != "assistant")):
+        call = shell_call(names, command)
     elif MINI_SUBMIT in transcript:  # mini-swe-agent only stops on this command
         call = shell_call(names, f"echo {MINI_SUBMIT}")
     else:
@@ -232,12 +278,12 @@ def responses_reply(req: Json) -> Json:
     items = req["input"] if isinstance(req.get("input"), list) else []
     turn = [i for i in items if i.get("role") == "user" or str(i.get("type")).endswith("_call_output")]
     call = None
-    if SCRIPT.loop or not turn or turn[-1].get("role") == "user":
+    if command := next_command(trailing(i.get("role") != "user" for i in turn)):
         tools = [{"type": "custom", "name": "exec"}] if SCRIPT.insist else list(responses_tools(req))
-        call = shell_call(t.get("name", "") for t in tools)
+        call = shell_call((t.get("name", "") for t in tools), command)
         if not call and any(t.get("type") == "custom" and t.get("name") == "exec" for t in tools):
             # Codex "code mode": the only tool runs JavaScript, which calls the shell.
-            call = Call("exec", f"text(await tools.exec_command({json.dumps({'cmd': SCRIPT.command})}))", custom=True)
+            call = Call("exec", f"text(await tools.exec_command({json.dumps({'cmd': command})}))", custom=True)
     item: Json
     if call is None:
         text = {"type": "output_text", "text": SCRIPT.closing, "annotations": []}
@@ -314,7 +360,52 @@ def gemini_reply(_req: Json) -> Json:
 
 
 def gemini_events(_req: Json, reply: Json) -> Iterator[Event]:
+    prompt = {name: reply["usageMetadata"][name] for name in ("promptTokenCount", "cachedContentTokenCount")}
+    for _ in range(2):
+        yield None, {"candidates": [{"content": {"role": "model", "parts": [{"text": ""}]}}], "usageMetadata": prompt}
     yield None, reply
+
+
+# --- Faults ---------------------------------------------------------------------
+
+
+def error_body(path: str, status: int, message: str, code: str | None = None) -> Json:
+    """An error in the shape of the provider that the path belongs to."""
+    kind = code or ERROR_TYPES.get(status, "api_error")
+    if "/v1/messages" in path:
+        return {"type": "error", "error": {"type": kind, "message": message}}
+    if "enerateContent" in path:
+        return {"error": {"code": status, "message": message, "status": GOOGLE_STATUSES.get(status, "UNAVAILABLE")}}
+    code = code or OPENAI_CODES.get(status, "server_error" if status >= 500 else kind)
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def fault_message(status: int) -> str:
+    return {429: "Rate limit reached. Please try again in 10ms.", 503: "Overloaded", 529: "Overloaded"}.get(
+        status, f"scripted failure {status}"
+    )
+
+
+def error_event(path: str, status: int, reply: Json) -> Event:
+    body = error_body(path, status, fault_message(status))
+    if reply.get("object") == "response":
+        failed: Json = {**reply, "status": "failed", "output": [], "usage": None, **body}
+        return "response.failed", {"type": "response.failed", "response": failed}
+    return body.get("type"), body
+
+
+def declined(reply: Json) -> Json:
+    """The same reply, from a model that won't do it."""
+    words = "I can't help with that."
+    if "candidates" in reply:
+        return {**reply, "candidates": [{"finishReason": "SAFETY"}]}
+    if "choices" in reply:
+        message = {"role": "assistant", "content": words}
+        return {**reply, "choices": [{"index": 0, "message": message, "finish_reason": "content_filter"}]}
+    if "output" in reply:
+        part = {"type": "refusal", "refusal": words, "text": words}
+        return {**reply, "output": [{"type": "message", "id": new_id("msg_"), "role": "assistant", "content": [part]}]}
+    return {**reply, "content": [{"type": "text", "text": words}], "stop_reason": "refusal"}
 
 
 # --- HTTP -----------------------------------------------------------------------
@@ -334,6 +425,7 @@ class Server(ThreadingHTTPServer):
         super().__init__((options.bind, options.port), Handler)
         self.options = options
         self._log_lock = threading.Lock()
+        self.faults: Iterator[Fault] = iter(options.faults)
 
     def record(self, entry: Json) -> None:
         if self.options.log:
@@ -385,11 +477,25 @@ class Handler(BaseHTTPRequestHandler):
             if self.command == "POST" and re.search(pattern, path):
                 if options.fail:
                     return self.send_api_error(options.fail, "budget exhausted", options.fail_code, options.fail_header)
-                reply = make_reply(req)
-                if req.get("stream") or path.endswith(":streamGenerateContent"):
-                    return self.send_events(make_events(req, reply))
-                return self.send_json(200, reply)
+                fault = next(self.server.faults, Fault())
+                reply = declined(make_reply(req)) if fault.what == "refusal" else make_reply(req)
+                is_stream = req.get("stream") or path.endswith(":streamGenerateContent")
+                return self.complete(reply, list(make_events(req, reply)) if is_stream else None, fault)
         self.send_api_error(404, f"no route for {self.command} {path}")
+
+    def complete(self, reply: Json, events: list[Event] | None, fault: Fault) -> None:
+        self.entry["fault"] = fault.what
+        if fault.what in ("ok", "refusal"):
+            return self.send_events(events) if events else self.send_json(200, reply)
+        if fault.what == "cut":
+            self.close_connection = True
+            if events and fault.place:
+                return self.send_events(fault.events_before(events), ends=False)
+            return self.server.record({**self.entry, "status": None})
+        status = int(fault.what)
+        if events and fault.place:
+            return self.send_events([*fault.events_before(events), error_event(self.path, status, reply)])
+        self.send_api_error(status, fault_message(status), headers=[("retry-after", "1")] if status == 429 else [])
 
     def read_body(self) -> bytes:
         if self.headers.get("transfer-encoding", "").lower() != "chunked":
@@ -425,32 +531,31 @@ class Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(data)
 
-    def send_events(self, events: Iterable[Event]) -> None:
+    def send_events(self, events: Iterable[Event], ends: bool = True) -> None:
         self.start(200, [("content-type", "text/event-stream"), ("transfer-encoding", "chunked")])
         for name, data in events:
             text = data if isinstance(data, str) else json.dumps(data)
             frame = ((f"event: {name}\n" if name else "") + f"data: {text}\n\n").encode()
             self.wfile.write(b"%x\r\n%s\r\n" % (len(frame), frame))
-        self.wfile.write(b"0\r\n\r\n")
+        if ends:
+            self.wfile.write(b"0\r\n\r\n")
 
     def send_api_error(
         self, status: int, message: str, code: str | None = None, headers: Iterable[tuple[str, str]] = ()
     ) -> None:
-        """Send an error in the body shape of the provider that the path belongs to."""
-        kind = code or ERROR_TYPES.get(status, "api_error")
-        body: Json
-        if "/v1/messages" in self.path:
-            body = {"type": "error", "error": {"type": kind, "message": message}}
-        elif "enerateContent" in self.path:
-            body = {"error": {"code": status, "message": message, "status": kind.upper()}}
-        else:
-            body = {"error": {"message": message, "type": kind, "param": None, "code": kind}}
-        self.send_json(status, body, headers)
+        self.send_json(status, error_body(self.path, status, message, code), headers)
 
 
 def header(text: str) -> tuple[str, str]:
     name, value = text.split(":", 1)
     return name.strip(), value.strip()
+
+
+def faults(text: str) -> list[Fault]:
+    entries = text.split(",")
+    if not all(re.fullmatch(r"ok|refusal|(cut|[45]\d\d)(@(first|start|middle))?", entry) for entry in entries):
+        raise ValueError(text)
+    return [Fault(*entry.split("@")) for entry in entries]
 
 
 def main() -> None:
@@ -459,6 +564,8 @@ def main() -> None:
     add("--port", type=int, default=0, help="loopback port (default: any free one; the URL is printed)")
     add("--bind", default="127.0.0.1", help="address to listen on; in a container, 0.0.0.0")
     add("--run", default=SCRIPT.command, metavar="COMMAND", help="what the model has the agent run")
+    add("--then", action="append", default=[], metavar="COMMAND", help="what it has it run next; repeatable")
+    add("--faults", type=faults, default=[], metavar="LIST", help="what goes wrong with each completion; see above")
     add("--say", default=SCRIPT.closing, metavar="TEXT", help="what the model says at the end")
     add("--tool", metavar="NAME", help="call this tool in place of the shell, with --run as its JSON arguments")
     add("--insist", action="store_true", help="call the shell even if it is not offered")
@@ -471,6 +578,7 @@ def main() -> None:
     options = parser.parse_args()
     SCRIPT.command, SCRIPT.closing = options.run, options.say
     SCRIPT.tool, SCRIPT.insist, SCRIPT.loop = options.tool, options.insist, options.loop
+    SCRIPT.later_commands = tuple(options.then)
     with Server(options) as server:
         print(f"http://127.0.0.1:{server.server_port}", flush=True)
         try:

@@ -26,6 +26,7 @@ impl Provider {
         Self::with(&["--run", command])
     }
 
+    /// The top of `tests/stack/scripted_provider.py` describes the options, such as `--faults 529,429@start`.
     pub fn with(options: &[&str]) -> Self {
         let log = tempfile::NamedTempFile::new().unwrap();
         let mut process = Command::new("python3")
