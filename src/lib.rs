@@ -3,6 +3,7 @@
 
 mod broker;
 mod cli;
+mod clock;
 mod egress;
 mod embed;
 mod engine;

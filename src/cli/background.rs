@@ -1,7 +1,7 @@
 //! `agentnode run --detach`, and `attach`
 
-use std::ffi::OsString;
-use std::io::{self, IsTerminal, Write};
+use std::ffi::{OsStr, OsString};
+use std::io::{self, IsTerminal, Seek, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -19,6 +19,7 @@ pub async fn start(
     recording: &Recording,
     session: Option<&str>,
     terminal: Option<(u16, u16)>,
+    prompt: Option<&OsStr>,
 ) -> Result<u8> {
     recording.check(state)?;
     let id = recording.id.as_deref().map_or(Ok(Name::random()), Name::parse)?;
@@ -29,7 +30,10 @@ pub async fn start(
     words.insert(after_run, OsString::from(format!("--in-background={}", turn.id)));
     let spawn = || {
         let mut runner = Command::new(std::env::current_exe()?);
-        runner.args(words).stdin(Stdio::null()).stdout(Stdio::null()).stderr(messages);
+        let mut stdin = tempfile::tempfile_in(state.root())?;
+        stdin.write_all(prompt.unwrap_or_default().as_encoded_bytes())?;
+        stdin.rewind()?;
+        runner.args(words).stdin(stdin).stdout(Stdio::null()).stderr(messages);
         // SAFETY: a plain system call. Without a session of its own, the runner would end with this terminal.
         unsafe { runner.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
         runner.spawn()

@@ -19,6 +19,7 @@ mod mcp;
 mod person;
 mod policy;
 mod progress;
+mod prompt;
 mod ps;
 mod publish;
 mod receipt;
@@ -33,6 +34,7 @@ mod summary;
 mod trigger;
 mod trust;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{ArgAction, CommandFactory, Parser, Subcommand};
@@ -190,14 +192,31 @@ pub fn main() -> ExitCode {
         }
     };
     let status = runtime.block_on(async {
-        match Arguments::try_parse() {
+        match Arguments::try_parse_from(command_line()) {
             Ok(arguments) => Box::pin(dispatch(arguments)).await,
             Err(error) => explain_usage(&error).await,
         }
     });
     // A thread may still be waiting on stdin.
     runtime.shutdown_background();
+    if status == INTERRUPTED {
+        signals::raise_interrupt_again();
+    }
     status.into()
+}
+
+/// The place of the first word that is neither a global option nor its value.
+fn place_of_command(words: &[OsString]) -> Option<usize> {
+    (1..words.len()).find(|place| !words[*place].as_encoded_bytes().starts_with(b"-") && words[place - 1] != "--engine")
+}
+
+fn command_line() -> Vec<OsString> {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    if let Some(place) = place_of_command(&words).filter(|place| words[*place] == "run") {
+        let options = words.split_off(place + 1);
+        words.extend(prompt::mark_dashed_text(options));
+    }
+    words
 }
 
 async fn dispatch(arguments: Arguments) -> u8 {
@@ -231,7 +250,7 @@ async fn dispatch(arguments: Arguments) -> u8 {
             .await
         }
         Some(Command::Man) => shim::man(),
-        Some(Command::Discard(which)) => with_state(async |state| review::discard(state, &which)).await,
+        Some(Command::Discard(which)) => with_state(async |state| review::discard(state, &which).await).await,
         Some(Command::Policy(command)) => with_state(async |state| policy::run(state, command).await).await,
         Some(Command::Auth { command }) => with_state(async |state| auth::run(state, command).await).await,
         Some(Command::Config { command }) => with_state(async |state| config::run(state, command)).await,
@@ -256,7 +275,7 @@ async fn dispatch(arguments: Arguments) -> u8 {
         Some(Command::Logs(options)) => with_state(async |state| logs::run(state, &options).await).await,
         Some(Command::Sandbox(command)) => tokio::select! {
             done = with_state(async |state| sandbox::run(state, command).await) => done,
-            _ = tokio::signal::ctrl_c() => Ok(INTERRUPTED),
+            () = signals::interrupt() => Ok(INTERRUPTED),
         },
     };
     exit_status(done)
@@ -281,9 +300,16 @@ fn open_state() -> Result<State> {
 
 async fn with_state(command: impl AsyncFnOnce(&State) -> Result<u8>) -> Result<u8> {
     let state = open_state()?;
-    state.engine.as_deref().map(crate::policy::EngineChoice::parse).transpose()?;
-    turn::sweep::abandoned_turns(&state).await;
+    make_ready(&state).await?;
     Box::pin(command(&state)).await
+}
+
+async fn make_ready(state: &State) -> Result<()> {
+    if let Some(engine) = &state.engine {
+        crate::policy::EngineChoice::parse(engine)?;
+    }
+    turn::sweep::abandoned_turns(state).await;
+    Ok(())
 }
 
 async fn explain_usage(error: &clap::Error) -> u8 {
@@ -291,11 +317,8 @@ async fn explain_usage(error: &clap::Error) -> u8 {
     if !error.use_stderr() {
         return 0;
     }
-    // The first word that is neither a global option nor its value.
-    let mut words = std::env::args_os().skip(1).zip(std::env::args_os());
-    let command = words
-        .find(|(word, before)| !word.as_encoded_bytes().starts_with(b"-") && before != "--engine")
-        .map(|(word, _)| word);
+    let words = command_line();
+    let command = place_of_command(&words).map(|place| &words[place]);
     let mut options = std::env::args_os().take_while(|word| word != "--");
     let is_for_package = options.any(|word| word.as_encoded_bytes().starts_with(b"--input"));
     if command.is_some_and(|command| command == "run") && !is_for_package {

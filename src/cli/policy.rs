@@ -7,7 +7,7 @@ use super::{FAILED, console};
 use crate::error::{Error, Result};
 use crate::policy::network::{self, Denial, HTTPS, Host, Names, Pattern};
 use crate::policy::{self, Policy, Preset};
-use crate::state::{State, files, policies};
+use crate::state::{State, agents, files, policies};
 use crate::turn::grants;
 
 #[derive(clap::Subcommand)]
@@ -68,7 +68,7 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
         Command::Check { policies } => return check(state, &policies),
         Command::Schema => console::print_json(&policy::schema()),
         Command::Explain(question) => return explain(state, &question).await,
-        Command::Learn { turn } => policy::learn(&receipt_of(state, &turn)?).lines().for_each(console::print),
+        Command::Learn { turn } => learn(state, &turn)?,
         Command::Presets { refresh, json } => presets(state, refresh, json).await?,
     }
     Ok(0)
@@ -178,6 +178,17 @@ fn parse_target(text: &str, method: &str) -> Result<(Host, u16, Option<network::
     ))
 }
 
+fn learn(state: &State, turn: &str) -> Result<()> {
+    let receipt = receipt_of(state, turn)?;
+    // The agent's file may be gone since, and then nothing is left out.
+    let agent = receipt["grants"]["agent"].as_str().and_then(|name| agents::named(state, name).ok());
+    let chatter = agent.map(|agent| agent.chatter).unwrap_or_default();
+    for line in policy::learn(&receipt, &chatter).lines() {
+        console::print(line);
+    }
+    Ok(())
+}
+
 fn receipt_of(state: &State, turn: &str) -> Result<Value> {
     let (text, path) = super::receipt::read(state, turn)?;
     let receipt: Value = files::parse_versioned(&text, &path, 1)?;
@@ -186,8 +197,9 @@ fn receipt_of(state: &State, turn: &str) -> Result<Value> {
 
 async fn presets(state: &State, refresh: bool, json: bool) -> Result<()> {
     let mut all = serde_json::Map::new();
+    let least = grants::least(state).await?;
     for name in Preset::all().keys() {
-        let (answer, _) = grants::ask(state, name, None, refresh).await?;
+        let (answer, _) = grants::ask(state, name, &least, refresh).await?;
         if !json {
             console::print(&grants::describe(name, &answer));
         }

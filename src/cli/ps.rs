@@ -14,7 +14,7 @@ use crate::state::sessions::Record;
 use crate::text::count;
 use crate::turn::detached::Detached;
 use crate::turn::tidy::Tidy;
-use crate::turn::{self, Control, Signal, remote, sessions};
+use crate::turn::{self, Control, Signal, remote, rescue, sessions, sweep};
 use crate::workspace::{Counts, Pending};
 
 #[derive(Default, Serialize)]
@@ -51,10 +51,10 @@ fn rows(state: &State) -> Result<Vec<Row>> {
             ..Row::default()
         });
     }
-    for Record { name, agent, directory, used_at, is_unfinished, .. } in records.iter().cloned() {
+    for Record { name, agent, directory, used_at, is_unfinished, has_crashed, .. } in records.iter().cloned() {
         let state = if running.iter().any(|turn| turn.session.as_ref() == Some(&name)) {
             "running"
-        } else if is_unfinished {
+        } else if is_unfinished || has_crashed {
             "crashed"
         } else {
             "idle"
@@ -83,6 +83,10 @@ fn rows(state: &State) -> Result<Vec<Row>> {
     for it in pending.iter().filter(|it| records.iter().all(|record| Some(&record.name) != it.session())) {
         let directory = Some(it.directory().to_string_lossy().into());
         rows.push(Row { pending: Some(it.counts()), directory, ..ended(&it.turn, it.created_at(), it.session()) });
+    }
+    for note in rescue::stranded(state).iter().filter(|note| note.session.is_none()) {
+        let directory = Some(note.directory().to_string_lossy().into());
+        rows.push(Row { state: "crashed", directory, ..ended(&note.turn, note.started_at, None) });
     }
     let unlisted: Vec<_> =
         detached.iter().filter(|it| !it.is_running() && rows.iter().all(|row| row.name != it.id.as_str())).collect();
@@ -140,6 +144,15 @@ pub async fn collect(state: &State, typed: &str) -> Result<u8> {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
         ("turn", Pending::of_turn(state, &name)?)
+    } else if let Some(note) = rescue::stranded(state).into_iter().find(|note| note.turn == name) {
+        note.try_again(state)?;
+        sweep::abandoned_turns(state).await;
+        if rescue::stranded(state).iter().any(|note| note.turn == name) {
+            return Ok(super::FAILED);
+        }
+        ("turn", Pending::of_turn(state, &name)?)
+    } else if let Some(pending) = Pending::of_turn(state, &name)? {
+        ("turn", Some(pending))
     } else {
         return Err(Error::new(Code::NothingPending, format!("there is no session or running detached turn `{name}`"))
             .fix("`agentnode ps` lists them"));
@@ -147,6 +160,22 @@ pub async fn collect(state: &State, typed: &str) -> Result<u8> {
     let changes = pending.map(|it| format!("; pending: {}; see `agentnode diff {name}`", it.counts()));
     console::say(&format!("ended the {what} {name}{}", changes.unwrap_or_default()));
     Ok(0)
+}
+
+/// The part of `discard` for what has no changes that can be read. Returns whether `typed` named such a thing.
+pub async fn discard_wreck(state: &State, typed: &str) -> Result<bool> {
+    let Ok(name) = Name::parse(typed.trim()) else { return Ok(false) };
+    if crate::state::sessions::is_damaged(state, &name) {
+        sessions::discard_damaged(state, &name)?;
+        console::say(&format!("removed the damaged session {name}; any changes of its turns are still pending"));
+        return Ok(true);
+    }
+    if rescue::give_up(state, &name) {
+        sweep::abandoned_turns(state).await;
+        console::say(&format!("discarded turn {name}, whose changes were never gathered"));
+        return Ok(true);
+    }
+    Ok(false)
 }
 
 #[derive(clap::Args)]

@@ -212,7 +212,13 @@ async fn choose(review: &mut Review<'_>) -> Result<()> {
     Ok(())
 }
 
-pub fn discard(state: &State, which: &Which) -> Result<u8> {
+pub async fn discard(state: &State, which: &Which) -> Result<u8> {
+    if let Some(typed) = &which.turn
+        && which.paths.is_empty()
+        && super::ps::discard_wreck(state, typed).await?
+    {
+        return Ok(0);
+    }
     let pending = which.find(state)?;
     recorded(state, "discard", &pending, || {
         let counts = if which.paths.is_empty() {
@@ -254,7 +260,8 @@ impl Which {
     fn look_up(&self, state: &State) -> Result<Pending> {
         let Some(typed) = &self.turn else { return only_one_here(state) };
         if let Ok(name) = Name::parse(typed.trim())
-            && sessions::Record::load(state, &name)?.is_some_and(|it| it.is_unfinished)
+            && let Ok(Some(record)) = sessions::Record::load(state, &name)
+            && record.is_unfinished
             && sessions::lock(state, &name).is_ok()
         {
             console::say(&format!(

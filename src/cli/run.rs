@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Parser;
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -13,11 +13,11 @@ use super::approvals::Prompter;
 use super::event_file::EventFile;
 use super::grants::GrantOptions;
 use super::run_package::{Order, PackageOptions};
-use super::{background, console, signals, summary};
+use super::{background, console, prompt, signals, summary};
 use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::package::Lockfile;
-use crate::policy::{Agent, Name, Policy, Text, Variable};
+use crate::policy::{Name, Policy, Text, Variable};
 use crate::state::{State, agents, variable};
 use crate::turn::afterwards::Afterwards;
 use crate::turn::detached::Detached;
@@ -39,6 +39,12 @@ pub struct Options {
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
 
+    /// The prompt, even if it reads as an option
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<OsString>,
+    /// Read the prompt from this file, or from stdin if it is `-`
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    prompt_file: Option<PathBuf>,
     /// Print what would be granted, and run nothing
     #[arg(long)]
     dry_run: bool,
@@ -100,9 +106,17 @@ pub async fn run(mut options: Options) -> u8 {
 
 async fn run_either(mut options: Options) -> u8 {
     if options.is_for_package() {
-        return super::exit_status(super::with_state(async |state| options.run_package(state).await).await);
+        let done = async {
+            let state = options.open_state()?;
+            super::make_ready(&state).await?;
+            Box::pin(options.run_package(&state)).await
+        };
+        return super::exit_status(done.await);
     }
-    let done = async { Box::pin(options.run_turn(&super::open_state()?)).await };
+    let done = async {
+        let state = options.open_state()?;
+        Box::pin(options.run_turn(&state)).await
+    };
     done.await.inspect_err(console::report).unwrap_or(OUR_FAILURE)
 }
 
@@ -150,13 +164,25 @@ impl Options {
         Ok(self.grants.settle(state).await?.policy)
     }
 
+    fn open_state(&self) -> Result<State> {
+        let mut state = super::open_state()?;
+        state.is_dry_run = self.dry_run;
+        Ok(state)
+    }
+
     async fn run_turn(&mut self, state: &State) -> Result<u8> {
-        let is_interactive = self.words.is_empty() && self.command.is_empty();
-        if self.detach && self.in_background.is_none() && !self.dry_run {
-            let has_terminal =
-                is_interactive || (self.words.is_empty() && console::is_attended() && io::stdout().is_terminal());
+        let prompt = self.read_prompt().await;
+        let has_prompt = !matches!(prompt, Ok(None));
+        let is_interactive = !has_prompt && self.command.is_empty();
+        if self.detach
+            && self.in_background.is_none()
+            && !self.dry_run
+            && let Ok(prompt) = &prompt
+        {
+            let has_terminal = is_interactive || (!has_prompt && console::is_attended() && io::stdout().is_terminal());
             let terminal = has_terminal.then(|| turn::terminal_size(io::stdin()));
-            return background::start(state, &self.recording(), self.session.as_deref(), terminal).await;
+            let prompt = prompt.as_deref();
+            return background::start(state, &self.recording(), self.session.as_deref(), terminal, prompt).await;
         }
         let detached =
             self.in_background.as_deref().map(Name::parse).transpose()?.and_then(|id| Detached::find(state, &id));
@@ -166,7 +192,7 @@ impl Options {
             super::policy::show(&grants?.policy, false);
             return Ok(0);
         }
-        let request = grants.and_then(|grants| self.request(grants));
+        let request = grants.and_then(|grants| self.request(grants, prompt?));
         let io = detached.as_ref().map_or_else(|| Ok(standard_streams(request.as_ref().ok())), Detached::streams)?;
         let prompter = Prompter::default();
         self.listeners = prompter.listen(state, self.listeners.clone());
@@ -237,6 +263,7 @@ impl Options {
 
     async fn run_package(&mut self, state: &State) -> Result<u8> {
         let files = std::mem::take(&mut self.grants.file);
+        self.words.extend(self.prompt.take().or(self.prompt_file.take().map(Into::into)));
         let ([target], [], None, false) = (self.words.as_slice(), self.command.as_slice(), &self.session, self.detach)
         else {
             return Err(Error::usage(
@@ -256,11 +283,35 @@ impl Options {
         self.package.run(state, order).await
     }
 
-    fn request(&self, grants: Grants) -> Result<Request> {
-        let prompt = match &grants.agent {
-            Some(_) if self.shim => None,
-            Some(agent) => self.prompt_for(agent)?,
-            None if !self.words.is_empty() => {
+    async fn read_prompt(&self) -> Result<Option<OsString>> {
+        let given: Vec<_> = self.words.iter().chain(&self.prompt).collect();
+        if given.len() + usize::from(self.prompt_file.is_some()) > 1 && self.grants.may_name_agent() {
+            return Err(Error::usage("the prompt is in several pieces", "give one, with quotes around it"));
+        }
+        let file = match (given.first(), &self.prompt_file) {
+            (Some(word), _) if *word != prompt::STDIN => return Ok(Some(OsString::clone(word))),
+            // The command that detached this runner has read the prompt, and hands it over on stdin.
+            (None, Some(file)) if self.in_background.is_none() => file.as_path(),
+            (None, None) if self.command.is_empty() && !self.shim && !self.dry_run => {
+                return prompt::read_piped().await;
+            }
+            (None, None) => return Ok(None),
+            _ => Path::new(prompt::STDIN),
+        };
+        prompt::read_file(file).await.map(Some)
+    }
+
+    fn request(&self, grants: Grants, prompt: Option<OsString>) -> Result<Request> {
+        let has_terminal = self.detach || (console::is_attended() && io::stdout().is_terminal());
+        match &grants.agent {
+            Some(agent) if prompt.is_none() && self.command.is_empty() && !has_terminal && !self.shim => {
+                let fix = format!(
+                    "give one: `agentnode run --agent {} \"fix the failing test\"`; or `-`, to wait for it on stdin",
+                    agent.name
+                );
+                return Err(Error::usage("with no terminal to talk on, the agent needs a prompt", fix));
+            }
+            None if prompt.is_some() => {
                 return Err(Error::usage(
                     "a command goes after `--`, and a prompt needs an agent",
                     "write `agentnode run -- COMMAND`, or add `--agent NAME`",
@@ -272,40 +323,11 @@ impl Options {
                     "write `agentnode run -- COMMAND`, or `agentnode run --agent NAME PROMPT`",
                 ));
             }
-            None => None,
-        };
-        let handling = self.handling();
-        if let Some(option) = handling.apply.then_some("--apply").or(handling.patch.as_ref().map(|_| "--patch")) {
-            if grants.policy.workspace.is_none() {
-                return Err(Error::usage(
-                    format!("`{option}` has no workspace to take changes from"),
-                    "add `--workspace DIR`",
-                ));
-            }
-            if grants.policy.read_only {
-                return Err(Error::usage(
-                    "the policy makes the workspace read-only",
-                    format!("leave `{option}` out, or choose another policy"),
-                ));
-            }
+            _ => {}
         }
+        let handling = self.handling();
         let extras = Extras { afterwards: Afterwards::for_command_line(), ..Extras::default() };
         Ok(Request { grants, prompt, words: self.command.clone(), is_shim: self.shim, handling, extras })
-    }
-
-    fn prompt_for(&self, agent: &Agent) -> Result<Option<OsString>> {
-        let has_terminal = self.detach || (console::is_attended() && io::stdout().is_terminal());
-        match self.words.as_slice() {
-            [prompt] if prompt.as_bytes().trim_ascii().is_empty() => {
-                Err(Error::usage("the prompt is empty", "say what the agent should do"))
-            }
-            [] if self.command.is_empty() && !has_terminal => {
-                let fix = format!("give one: `agentnode run --agent {} \"fix the failing test\"`", agent.name);
-                Err(Error::usage("with no terminal to talk on, the agent needs a prompt", fix))
-            }
-            [] | [_] => Ok(self.words.first().cloned()),
-            _ => Err(Error::usage("the prompt is in several pieces", "put quotes around it")),
-        }
     }
 }
 

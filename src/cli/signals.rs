@@ -1,13 +1,13 @@
 //! The signals that reach the runner.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::process::Signal as Host;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::console;
 use crate::turn::{Control, Signal, terminal_size};
 
 const FORWARDED: [(Host, Signal); 6] = [
@@ -19,10 +19,13 @@ const FORWARDED: [(Host, Signal); 6] = [
     (Host::TERM, Signal::Terminate),
 ];
 
+static WAS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
 fn on(number: Host, action: impl Fn() + Send + 'static) {
     if let Ok(mut arrivals) = signal(SignalKind::from_raw(number.as_raw())) {
         tokio::spawn(async move {
             while arrivals.recv().await.is_some() {
+                WAS_INTERRUPTED.fetch_or(number == Host::INT, Ordering::Relaxed);
                 action();
             }
         });
@@ -38,8 +41,6 @@ pub fn forward() -> mpsc::Receiver<Control> {
         on(number, move || _ = sender.try_send(Control::Signal(signal)));
     }
     on(Host::WINCH, move || _ = sender.try_send(Control::Resize(terminal_size(io::stdout()))));
-    // The guest would take a stopped runner for a dead one, and the turn's changes would be lost.
-    on(Host::TSTP, || console::say("a turn can't be suspended; Ctrl-C ends it and keeps its changes"));
     controls
 }
 
@@ -56,6 +57,22 @@ pub fn on_stop() -> CancellationToken {
 /// Lets a short piece of work that changes the user's files run to its end.
 pub fn hold_off() {
     [Host::HUP, Host::INT, Host::TERM].into_iter().for_each(|number| on(number, || ()));
+}
+
+/// Ends this process by SIGINT, if it got one. A shell goes on with its script unless its child died that way.
+pub fn raise_interrupt_again() {
+    if WAS_INTERRUPTED.load(Ordering::Relaxed) {
+        // SAFETY: plain system calls, with no pointer.
+        unsafe {
+            libc::signal(libc::SIGINT, libc::SIG_DFL);
+            libc::raise(libc::SIGINT);
+        }
+    }
+}
+
+pub async fn interrupt() {
+    let _ = tokio::signal::ctrl_c().await;
+    WAS_INTERRUPTED.store(true, Ordering::Relaxed);
 }
 
 fn is_ignored(number: Host) -> bool {

@@ -8,6 +8,7 @@ use crate::turn::{Kind, Limit, Receipt, Report};
 use crate::workspace::{Counts, Pending, Review};
 
 const NAMES_SHOWN: usize = 3;
+const HOSTS_SHOWN: usize = 10;
 
 pub fn show(state: &State, report: &Report, quiet: bool) {
     let receipt = &report.receipt;
@@ -16,7 +17,10 @@ pub fn show(state: &State, report: &Report, quiet: bool) {
         console::say(&headline(receipt));
     }
     notes(report, quiet);
-    if ran && !quiet && receipt.grants.as_ref().is_some_and(|policy| policy.workspace.is_some()) {
+    if report.lost_changes {
+        let turn = &receipt.id;
+        console::say(&format!("its changes have not been gathered yet; `agentnode diff {turn}` tries again"));
+    } else if ran && !quiet && receipt.grants.as_ref().is_some_and(|policy| policy.workspace.is_some()) {
         changes(state, report);
     }
     report.errors.iter().for_each(console::report);
@@ -34,7 +38,9 @@ fn notes(report: &Report, quiet: bool) {
     let (receipt, gathered) = (&report.receipt, &report.gathered);
     let limits = receipt.grants.as_ref().map(|policy| policy.limits).unwrap_or_default();
     let ran = matches!(receipt.outcome.kind, Kind::Exited | Kind::Limit);
-    report.notices.iter().for_each(|notice| console::say(notice));
+    for notice in report.notices.iter().chain(&gathered.notices) {
+        console::say(notice);
+    }
     if receipt.resources.oom_kills > 0 && receipt.outcome.limit != Some(Limit::Memory) {
         let times = count(receipt.resources.oom_kills, "time");
         console::say(&format!(
@@ -49,7 +55,7 @@ fn notes(report: &Report, quiet: bool) {
             receipt.model.withheld.iter().cloned().collect::<Vec<_>>().join("; ")
         ));
     }
-    egress(receipt, quiet);
+    egress(report, quiet);
     if ran && !quiet && !report.secrets_kept_out.is_empty() {
         let names = some_of(&report.secrets_kept_out, report.secrets_kept_out.len() as u64);
         console::say(&format!("kept out, as likely secrets that git doesn't track: {names}"));
@@ -90,16 +96,20 @@ fn headline(receipt: &Receipt) -> String {
     format!("turn {} {ending} after {seconds:.1} s{}", receipt.id, calls.unwrap_or_default())
 }
 
-fn egress(receipt: &Receipt, quiet: bool) {
-    let record = &receipt.egress;
+fn egress(report: &Report, quiet: bool) {
+    let (receipt, record) = (&report.receipt, &report.receipt.egress);
     let reached: Vec<_> = record.allowed.iter().map(|it| Pattern::exact(it.host.clone(), it.port).as_grant()).collect();
     if !quiet && !reached.is_empty() {
         console::say(&format!("reached {}", some_of(&reached, reached.len() as u64)));
     }
-    for failed in &record.failed {
+    for failed in record.failed.iter().take(HOSTS_SHOWN) {
         console::say(&format!("could not reach {}:{}: {}", failed.host, failed.port, failed.error));
     }
-    for denied in &record.denied {
+    if let more @ 1.. = record.failed.len().saturating_sub(HOSTS_SHOWN) {
+        console::say(&format!("could not reach {}, which the receipt lists", count(more, "more host")));
+    }
+    let denied: Vec<_> = record.denied.iter().filter(|denied| !report.chatter.contains(&denied.host)).collect();
+    for denied in denied.iter().take(HOSTS_SHOWN) {
         let place = denied.port.map_or(denied.host.clone(), |port| format!("{}:{port}", denied.host));
         let remedy = denied.reason.remedy(&denied.host, denied.port).map(|option| {
             // A name is refused before the program has named its port.
@@ -110,13 +120,16 @@ fn egress(receipt: &Receipt, quiet: bool) {
         });
         console::say(&format!("blocked {place}, as {}{}", denied.reason.explanation(), remedy.unwrap_or_default()));
     }
+    if let more @ 1.. = denied.len().saturating_sub(HOSTS_SHOWN) {
+        console::say(&format!("blocked {}, which the receipt lists", count(more, "more host")));
+    }
     if record.denied_unlisted > 0 {
         console::say(&format!(
             "blocked {}, to names that are not listed",
             count(record.denied_unlisted, "more attempt")
         ));
     }
-    if record.denied.iter().filter(|denied| denied.reason == Denial::NotAllowed).count() > 1 {
+    if denied.iter().filter(|denied| denied.reason == Denial::NotAllowed).count() > 1 {
         console::say(&format!("`agentnode policy learn {}` drafts a policy from these", receipt.id));
     }
 }

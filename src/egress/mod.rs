@@ -66,7 +66,7 @@ impl From<Denial> for Stop {
 }
 
 /// What a turn's container needs for its egress.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Surroundings {
     pub env: Vec<(String, String)>,
     pub home_files: Vec<(String, Vec<u8>)>,

@@ -99,12 +99,19 @@ pub fn choice(state: &State) -> Result<EngineChoice> {
     named.map_or(Ok(EngineChoice::Auto), |named| EngineChoice::parse(&named))
 }
 
-/// The URL at which the engine is reached over a network, which no turn may be granted.
-pub fn network_address(state: &State) -> Option<String> {
-    match choice(state).ok()? {
-        EngineChoice::Kubernetes { .. } => kubernetes::server_of(state),
-        choice => Endpoint::named(&choice).ok()?.map(|endpoint| endpoint.url().replace("tcp://", "http://")),
+/// The URLs at which this turn's engine, or another that is set up here, is reached. No turn may be granted them.
+/// One that can't be read can't be connected to either.
+pub fn network_addresses(state: &State) -> Vec<String> {
+    let mut urls = Vec::new();
+    if let Ok(EngineChoice::Kubernetes { .. }) = choice(state) {
+        urls.extend(kubernetes::server_of(state));
     }
+    for choice in [EngineChoice::Docker, EngineChoice::Podman] {
+        if let Ok(Some(endpoint)) = Endpoint::named(&choice) {
+            urls.push(endpoint.url().replace("tcp://", "http://"));
+        }
+    }
+    urls
 }
 
 /// Declares the interface: each engine has a method of that name and shape.
@@ -127,6 +134,9 @@ every_engine! {
     async fn image(&self, pin: &policy::Pin) -> Result<Option<Image>>;
     /// After an error, `clean_up` removes whatever was made.
     async fn launch(&self, launch: &Launch<'_>) -> Result<Container>;
+    /// A guest on the workspace that the lease's container had, with no process of its command left. `None` if
+    /// that is gone. It is never for a session.
+    async fn reopen(&self, launch: &Launch<'_>) -> Result<Option<Container>>;
     /// What the engine knows of why a container's wire broke.
     async fn cause_of_loss(&self, id: &str) -> Option<String>;
     async fn remove_container(&self, id: &str) -> Result<()>;

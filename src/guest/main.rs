@@ -10,6 +10,7 @@ mod disk;
 mod dns;
 mod files;
 mod filter;
+mod freezer;
 mod pod;
 mod probe;
 mod query;
@@ -41,12 +42,13 @@ fn main() -> ExitCode {
         ["pod", seconds] => pod::supervise(time(seconds)),
         ["hold"] => pod::hold(),
         ["relay"] => pod::relay(),
+        ["relay-again"] => pod::relay_again(),
         ["fill"] => pod::standard_streams().and_then(|[input, output]| files::serve_on(input, output)),
         ["canary", seconds] => pod::canary::listen(time(seconds)),
         ["reach", address, wanted] => pod::canary::reach(address, wanted),
-        ref role => {
-            pod::standard_streams().and_then(|[input, output]| supervisor::run(input, output, role == ["spare"]))
-        }
+        ref role => pod::standard_streams()
+            .and_then(|[input, output]| supervisor::run(input, output, role == ["spare"]))
+            .map(drop),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

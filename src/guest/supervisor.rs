@@ -10,14 +10,17 @@ use crate::channel::{Channel, Direction, Outbox, is_transient};
 use crate::command::{Running, Stdio};
 use crate::disk::DiskWatch;
 use crate::dns::NameServer;
+use crate::freezer::Frozen;
 use crate::sys::{self, PollFd};
 use crate::wire::codec::Codec;
 use crate::wire::frame::{self, Decoder, Frame, MAX_CONNECTIONS, MAX_DATA, StreamId};
-use crate::wire::message::{GuestMessage, HostMessage, SPARE_WAITS_SECONDS};
+use crate::wire::message::{FROZEN_AFTER_SECONDS, GuestMessage, HostMessage, SPARE_WAITS_SECONDS};
 use crate::{files, surroundings};
 
-/// A host this silent is gone, even if the engine has not closed the pipe.
-const HOST_SILENCE: Duration = Duration::from_secs(20);
+/// A host that has not said hello by now is gone, even if the engine has not closed the pipe.
+const GREETED_WITHIN: Duration = Duration::from_secs(20);
+/// After its hello, a silent host may be a laptop that was closed for the weekend.
+const LONGEST_PAUSE: Duration = Duration::from_secs(4 * 24 * 3600);
 const HEARTBEAT: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(100);
 const WINDOW_POOL: u32 = 2 << 20;
@@ -34,11 +37,16 @@ struct Supervisor {
     disk: Option<DiskWatch>,
     /// The most that the command may have, and when they were last counted.
     process_limit: Option<(u32, Instant)>,
+    disk_limit: u64,
     lingers_for: Duration,
+    holds_files_for: Duration,
+    is_greeted: bool,
+    frozen: Option<Frozen>,
 }
 
-/// Returns when the wire closes. The kernel then kills every other process in the container.
-pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<()> {
+/// Returns when the wire closes, with how long to wait for another runner. When the guest exits, the kernel kills
+/// every other process in the container.
+pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<Duration> {
     // Outside a container of its own, ending "every other process" would end the user's.
     if std::process::id() != 1 {
         return Err(io::Error::other("the guest must be the container's first process"));
@@ -61,7 +69,11 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<()> 
         command: None,
         disk: None,
         process_limit: None,
+        disk_limit: u64::MAX,
         lingers_for: Duration::ZERO,
+        holds_files_for: Duration::ZERO,
+        is_greeted: false,
+        frozen: None,
     };
     let mut decoder = Decoder::new(MAX_HOST_MESSAGE);
     let mut scratch = vec![0; MAX_DATA];
@@ -97,22 +109,25 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<()> 
                 Err(error) if is_transient(&error) => {}
                 _ => {
                     std::thread::sleep(guest.lingers_for);
-                    return Ok(());
+                    return Ok(guest.holds_files_for);
                 }
             }
             last_heard = Instant::now();
+            if let Some(frozen) = guest.frozen.take() {
+                frozen.thaw();
+            }
             while let Some(frame) = decoder.next_frame()? {
                 guest.receive(frame)?;
             }
-        } else if last_heard.elapsed() > HOST_SILENCE {
-            return Err(io::Error::other("the runner was silent for too long"));
+        } else {
+            guest.bear_silence(last_heard.elapsed())?;
         }
         if fds[1].is_ready() {
             let _ = child_exits.read(&mut scratch);
             guest.reap();
         }
         if let Some(bytes) = guest.disk.as_ref().and_then(DiskWatch::news) {
-            guest.say(&GuestMessage::DiskUsed { bytes });
+            guest.report_disk(bytes);
         }
         guest.count_processes();
         if last_beat.elapsed() > HEARTBEAT {
@@ -125,7 +140,7 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<()> 
             match output.write(&guest.outbox.bytes) {
                 Ok(count) => drop(guest.outbox.bytes.drain(..count)),
                 Err(error) if is_transient(&error) => {}
-                Err(_) => return Ok(()),
+                Err(_) => return Ok(guest.holds_files_for),
             }
         }
     }
@@ -134,6 +149,27 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<()> 
 impl Supervisor {
     fn say(&mut self, message: &GuestMessage) {
         self.outbox.queue(Frame::Message(&message.to_bytes()));
+    }
+
+    fn bear_silence(&mut self, silence: Duration) -> io::Result<()> {
+        if silence > if self.is_greeted { LONGEST_PAUSE } else { GREETED_WITHIN } {
+            return Err(io::Error::other("the runner was silent for too long"));
+        }
+        if self.command.is_some() && silence > Duration::from_secs(FROZEN_AFTER_SECONDS) {
+            self.frozen.get_or_insert_with(Frozen::freeze).hold();
+        }
+        Ok(())
+    }
+
+    fn report_disk(&mut self, bytes: u64) {
+        self.say(&GuestMessage::DiskUsed { bytes });
+        // A command that keeps waking itself must not fill the disk while the host can't answer.
+        if bytes > self.disk_limit
+            && self.frozen.is_some()
+            && let Some(command) = &self.command
+        {
+            command.kill_all();
+        }
     }
 
     fn can_accept(&self) -> bool {
@@ -192,6 +228,7 @@ impl Supervisor {
     fn obey(&mut self, message: HostMessage) -> io::Result<()> {
         match (message, &self.command) {
             (HostMessage::Hello { has_tree }, _) => {
+                self.is_greeted = true;
                 let tree = has_tree.then(files::survey_tree).and_then(Result::ok);
                 self.say(&GuestMessage::Ready {
                     interfaces: surroundings::interfaces_up()?,
@@ -216,6 +253,7 @@ impl Supervisor {
             ) => {
                 self.process_limit = process_limit.map(|most| (most, Instant::now()));
                 listen.into_iter().try_for_each(|address| self.listen(address))?;
+                self.disk_limit = disk_limit;
                 self.disk = Some(DiskWatch::start(disk_limit)?);
                 let (stdio, channels) = Stdio::open(terminal, stderr_on_terminal)?;
                 let report = match Running::start(&argv, &env, &path_prefix, stdio) {
@@ -244,6 +282,7 @@ impl Supervisor {
                 self.lingers_for = Duration::from_millis(milliseconds.into());
                 self.say(&GuestMessage::Lingering);
             }
+            (HostMessage::HoldFiles { seconds }, _) => self.holds_files_for = Duration::from_secs(seconds.into()),
             (HostMessage::Signal { number }, Some(command)) => command.signal(number.into()),
             (HostMessage::Resize { size }, Some(command)) => command.resize(size),
             (HostMessage::Kill, Some(command)) => command.kill_all(),

@@ -15,6 +15,7 @@ pub const SIGKILL: c_int = 9;
 pub const SIGUSR1: c_int = 10;
 pub const SIGUSR2: c_int = 12;
 pub const SIGCONT: c_int = 18;
+pub const SIGSTOP: c_int = 19;
 
 const SIGCHLD: c_int = 17;
 const SIG_SETMASK: c_int = 2;

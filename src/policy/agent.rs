@@ -2,13 +2,24 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
 
 use serde::Deserialize;
 
-use super::{ImageChoice, PLACEHOLDER_KEY, Part, Provider, Text};
+use super::model::NameGlob;
+use super::{ImageChoice, ModelLayer, PLACEHOLDER_KEY, Part, Prices, Provider, Text};
 use crate::error::{Code, Error, Result};
+use crate::events::name_of;
 
 const BUILT_IN: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/agents.rs"));
+/// Linux takes 128 KiB in one argument.
+const LONGEST_ARGUMENT: usize = 120 << 10;
+
+pub struct CommandLine {
+    pub words: Vec<OsString>,
+    /// The prompt, if it is not among the words.
+    pub stdin: Option<Vec<u8>>,
+}
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -21,8 +32,15 @@ pub struct Agent {
     pub provider: String,
     #[serde(default)]
     pub model: String,
+    /// The agent's own names for models, each with the models that it may mean.
+    #[serde(default)]
+    model_aliases: BTreeMap<String, Vec<Text<NameGlob>>>,
+    /// Hosts that it calls for its own ends, and works without.
+    #[serde(default)]
+    pub chatter: Vec<String>,
     command: Vec<String>,
     prompt_option: Option<String>,
+    prompt_on_stdin: Option<Vec<String>>,
     #[serde(default)]
     with_prompt: Vec<String>,
     #[serde(default)]
@@ -131,35 +149,92 @@ impl Agent {
     }
 
     /// Fills in the templates of its command, variables and files.
-    pub fn set_up_for(mut self, provider: &Provider, model: &str) -> Self {
+    pub fn set_up_for(mut self, provider: &Provider, rules: &ModelLayer) -> Self {
+        let listed = names_in(rules);
+        let alias = listed.iter().find_map(|name| Some((name, self.model_for(name, provider, rules)?)));
+        let (start_on, model) = match alias {
+            Some((alias, model)) => (alias.clone(), model),
+            None => {
+                let model = rules.choose_model(&self.model, &provider.name);
+                (model.clone(), model)
+            }
+        };
+        let mut values = vec![
+            ("{base_url}".to_owned(), provider.brokered_url()),
+            ("{placeholder}".to_owned(), PLACEHOLDER_KEY.to_owned()),
+            ("{model}".to_owned(), start_on),
+        ];
+        // Its helpers and subagents go by aliases too, and must land on a model that is allowed and priced.
+        for alias in self.model_aliases.keys() {
+            let meant = self.model_for(alias, provider, rules).unwrap_or(model.clone());
+            values.push((format!("{{model:{alias}}}"), meant));
+        }
         for template in self.command.iter_mut().chain(self.env.values_mut()).chain(self.files.values_mut()) {
-            *template = template
-                .replace("{base_url}", &provider.brokered_url())
-                .replace("{placeholder}", PLACEHOLDER_KEY)
-                .replace("{model}", model);
+            for (name, value) in &values {
+                *template = template.replace(name, value);
+            }
         }
         self
     }
 
-    pub fn command_line(&self, prompt: Option<OsString>, arguments: Vec<OsString>, continues: bool) -> Vec<OsString> {
-        let with_prompt = self.with_prompt.iter().filter(|_| prompt.is_some());
-        let to_continue =
-            self.to_continue_with_prompt.as_ref().filter(|_| prompt.is_some()).unwrap_or(&self.to_continue);
-        let fixed: Vec<_> = self
-            .command
-            .iter()
-            .chain(with_prompt)
-            .chain(to_continue.iter().filter(|_| continues))
-            .map(OsString::from)
-            .collect();
-        // After `--` or `=`, a prompt that starts with a dash is still a prompt.
-        let prompt = prompt.into_iter().flat_map(|prompt| match &self.prompt_option {
-            Some(option) => vec![OsString::from_iter([option.into(), "=".into(), prompt])],
-            None => vec!["--".into(), prompt],
-        });
-        let wrapper = self.continue_through.iter().filter(|_| continues).map(OsString::from);
-        wrapper.chain(fixed).chain(arguments).chain(prompt).collect()
+    /// The last model in the price table that the alias may mean, and that is allowed.
+    fn model_for(&self, alias: &str, provider: &Provider, rules: &ModelLayer) -> Option<String> {
+        let mut meant = ModelLayer::default();
+        meant.models = Some(self.model_aliases.get(alias)?.clone());
+        let mut known = Prices::models_of(&provider.name).rev();
+        known.find(|model| meant.allows_model(model) && rules.allows_model(model)).cloned()
     }
+
+    /// Adds to a list of models those that its aliases mean.
+    pub fn expand_aliases(&self, rules: &mut ModelLayer) {
+        for name in names_in(rules) {
+            for meant in self.model_aliases.get(&name).into_iter().flatten() {
+                if !names_in(rules).contains(&name_of(meant)) {
+                    rules.models.get_or_insert_default().push(meant.clone());
+                }
+            }
+        }
+    }
+
+    pub fn command_line(
+        &self,
+        prompt: Option<OsString>,
+        arguments: Vec<OsString>,
+        continues: bool,
+    ) -> Result<CommandLine> {
+        let mut fixed = Vec::new();
+        if continues {
+            fixed.extend(&self.continue_through);
+        }
+        fixed.extend(&self.command);
+        if prompt.is_some() {
+            fixed.extend(&self.with_prompt);
+        }
+        if continues {
+            let with_prompt = self.to_continue_with_prompt.as_ref().filter(|_| prompt.is_some());
+            fixed.extend(with_prompt.unwrap_or(&self.to_continue));
+        }
+        let mut words: Vec<_> = fixed.into_iter().map(OsString::from).chain(arguments).collect();
+        let Some(prompt) = prompt else { return Ok(CommandLine { words, stdin: None }) };
+        if prompt.len() > LONGEST_ARGUMENT {
+            let Some(to_read_stdin) = &self.prompt_on_stdin else {
+                let cause = format!("the prompt is too long to be an argument of {}", self.name);
+                return Err(Error::usage(cause, "shorten it to 120 KiB, or give the agent's file `prompt_on_stdin`"));
+            };
+            words.extend(to_read_stdin.iter().map(OsString::from));
+            return Ok(CommandLine { words, stdin: Some(prompt.into_vec()) });
+        }
+        // After `--` or `=`, a prompt that starts with a dash is still a prompt.
+        match &self.prompt_option {
+            Some(option) => words.push(OsString::from_iter([option.into(), "=".into(), prompt])),
+            None => words.extend(["--".into(), prompt]),
+        }
+        Ok(CommandLine { words, stdin: None })
+    }
+}
+
+fn names_in(rules: &ModelLayer) -> Vec<String> {
+    rules.models.iter().flatten().map(|glob| name_of(glob).to_ascii_lowercase()).collect()
 }
 
 #[cfg(test)]
@@ -180,6 +255,6 @@ mod tests {
     #[test]
     fn a_prompt_cannot_become_an_option() {
         let line = Agent::built_in("codex").unwrap().command_line(Some("--help".into()), vec!["--json".into()], false);
-        assert_eq!(line, ["codex", "exec", "--skip-git-repo-check", "--json", "--", "--help"]);
+        assert_eq!(line.unwrap().words, ["codex", "exec", "--skip-git-repo-check", "--json", "--", "--help"]);
     }
 }

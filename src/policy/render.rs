@@ -114,13 +114,14 @@ fn prune(value: &mut Value, depth: u8) {
 }
 
 /// A draft that allows the hosts which the turn reached or was blocked from, and no others.
-pub fn learn(receipt: &Value) -> String {
+pub fn learn(receipt: &Value, chatter: &[String]) -> String {
     let endpoints = |list: &str, wanted: fn(&Value) -> bool| -> BTreeSet<(Host, u16)> {
         let entries = receipt["egress"][list].as_array().into_iter().flatten().filter(|entry| wanted(entry));
         let port = |entry: &Value| entry["port"].as_u64().and_then(|port| port.try_into().ok()).unwrap_or(443);
         entries.filter_map(|entry| Some((Host::parse(entry["host"].as_str()?).ok()?, port(entry)))).collect()
     };
-    let blocked = endpoints("denied", |entry| entry["reason"] == "not_allowed");
+    let mut blocked = endpoints("denied", |entry| entry["reason"] == "not_allowed");
+    blocked.retain(|(host, _)| !chatter.iter().any(|name| name == host.as_str()));
     let used: BTreeSet<_> = [endpoints("allowed", |_| true), blocked.clone()].into_iter().flatten().collect();
     let written = |(host, port): &(Host, u16)| Pattern::exact(host.clone(), *port).as_grant();
     let is_used = |pattern: &Value| {

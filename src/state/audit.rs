@@ -138,7 +138,10 @@ fn write_line(path: &Path, line: &impl Serialize, settings: &Value) -> io::Resul
         #[serde(flatten)]
         link: Link,
     }
-    let prev = Head::load(path)?.sha256;
+    let head = Head::load(path)?;
+    if head.sha256.is_empty() && !head.was_lost {
+        Head::begin(path)?;
+    }
     let largest = settings["max_size_mb"]
         .as_f64()
         .filter(|size| *size > 0.0)
@@ -156,7 +159,8 @@ fn write_line(path: &Path, line: &impl Serialize, settings: &Value) -> io::Resul
     if let Some(offset) = metadata.len().checked_sub(1) {
         file.read_exact_at(&mut last, offset)?;
     }
-    let line = serde_json::to_vec(&Chained { line, link: Link { prev, starts_file: metadata.len() == 0 } })?;
+    let link = Link { prev: head.sha256, starts_file: metadata.len() == 0, after_lost_head: head.was_lost };
+    let line = serde_json::to_vec(&Chained { line, link })?;
     let bytes = [if last == [b'\n'] { b"".as_slice() } else { b"\n" }, &line, b"\n"].concat();
     file.write_all(&bytes).inspect_err(|_| _ = file.set_len(metadata.len()))?;
     Head::save(path, &line, metadata.len() + bytes.len() as u64)
@@ -235,6 +239,29 @@ mod tests {
                 }
             }
             fs::write(path(name), whole).unwrap();
+        }
+    }
+
+    #[test]
+    fn a_head_that_is_torn_or_gone_is_reported_even_after_later_lines() {
+        for damage in [Some(&b"{\"version\": 1, \"sha"[..]), Some(b""), Some(&[b'x'; 300]), None] {
+            let scratch = tempfile::tempdir().unwrap();
+            let (state, head) = (State::open(scratch.path()).unwrap(), scratch.path().join("audit.head"));
+            let fault = |anchor| verify(&state, anchor).unwrap().fault.unwrap_or_default();
+            assert_eq!(fault(None), "");
+            record_one(&state);
+            let before = verify(&state, None).unwrap().head;
+            match damage {
+                Some(bytes) => fs::write(&head, bytes).unwrap(),
+                None => fs::remove_file(&head).unwrap(),
+            }
+            assert!(fault(None).contains("audit.head is missing or damaged"), "{damage:?}");
+
+            record_one(&state);
+            assert!(fault(None).contains("line 2: audit.head was lost") && !fault(Some(&before)).is_empty());
+            let accepted = verify(&state, None).unwrap().head;
+            record_one(&state);
+            assert_eq!(fault(Some(&accepted)), "");
         }
     }
 

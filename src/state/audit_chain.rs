@@ -21,6 +21,8 @@ pub struct Head {
     pub sha256: String,
     /// Of the current file, after that line.
     length: u64,
+    #[serde(skip)]
+    pub was_lost: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -29,6 +31,9 @@ pub struct Link {
     /// A file's first line, whose predecessor may have been rotated away.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub starts_file: bool,
+    /// The head was lost before this line was written, so lines may have been cut from before it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub after_lost_head: bool,
 }
 
 #[derive(Default, Serialize)]
@@ -56,8 +61,11 @@ fn lines_from(log: &Path, offset: u64) -> io::Result<impl Iterator<Item = io::Re
 impl Head {
     /// Under the log's lock. A writer may have died between its line and the head.
     pub fn load(log: &Path) -> io::Result<Self> {
-        let stored = std::fs::read(log.with_file_name(HEAD)).unwrap_or_default();
-        let mut head: Self = serde_json::from_slice(&stored).unwrap_or_default();
+        let stored = match std::fs::read(log.with_file_name(HEAD)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            stored => serde_json::from_slice::<Self>(&stored?).ok(),
+        };
+        let Some(mut head) = stored else { return Self::rebuild(log) };
         let length = log.metadata().map_or(0, |metadata| metadata.len());
         if length != head.length {
             for line in lines_from(log, if length > head.length { head.length } else { 0 })? {
@@ -70,10 +78,37 @@ impl Head {
         Ok(head)
     }
 
+    /// From the log alone, which can't show that lines were cut from its end.
+    fn rebuild(log: &Path) -> io::Result<Self> {
+        let mut head = Self::default();
+        for path in [log.with_added_extension("1"), log.to_owned()] {
+            for line in lines_from(&path, 0)? {
+                let line = line?;
+                if serde_json::from_slice::<Link>(&line).is_ok() {
+                    head.sha256 = hash(&line);
+                }
+            }
+        }
+        // Something that is neither missing nor whole was damaged, even beside an empty log.
+        let is_torn = log.with_file_name(HEAD).metadata().is_ok_and(|metadata| metadata.len() > 0);
+        head.was_lost = is_torn || !head.sha256.is_empty();
+        Ok(head)
+    }
+
+    /// Makes the file before the first line, so that a missing one is never taken for a crash at that line.
+    pub fn begin(log: &Path) -> io::Result<()> {
+        Self { version: 1, ..Self::default() }.write(log)
+    }
+
     pub fn save(log: &Path, line: &[u8], length: u64) -> io::Result<()> {
-        let head = serde_json::to_string(&Self { version: 1, sha256: hash(line), length })?;
+        Self { version: 1, sha256: hash(line), length, was_lost: false }.write(log)
+    }
+
+    fn write(&self, log: &Path) -> io::Result<()> {
+        let head = serde_json::to_string(self)?;
         let file = files::private_options().write(true).create(true).open(log.with_file_name(HEAD))?;
-        file.write_all_at(format!("{head:HEAD_WIDTH$}\n").as_bytes(), 0)
+        file.write_all_at(format!("{head:HEAD_WIDTH$}\n").as_bytes(), 0)?;
+        file.set_len(HEAD_WIDTH as u64 + 1)
     }
 }
 
@@ -81,6 +116,7 @@ impl Head {
 pub fn verify(log: &Path, old_files: u32, anchor: Option<&str>) -> io::Result<Verified> {
     let old = (1..=old_files).rev().map(|number| log.with_added_extension(number.to_string()));
     let (mut found, mut is_anchored) = (Verified::default(), anchor.is_none());
+    let mut gap = None;
     for path in old.chain([log.to_owned()]) {
         for (number, line) in (1..).zip(lines_from(&path, 0)?) {
             let line = line?;
@@ -90,19 +126,31 @@ pub fn verify(log: &Path, old_files: u32, anchor: Option<&str>) -> io::Result<Ve
             };
             // The SDK rotates the log too, and then its line is the first.
             let is_oldest_kept = found.lines == 0 && path != log && (link.starts_file || number > 1);
+            let name = path.file_name().unwrap_or_default().display();
+            if link.after_lost_head {
+                gap = Some(format!("{name}, line {number}: {HEAD} was lost, so lines before it may have been removed"));
+            }
             if link.prev != found.head && !is_oldest_kept {
-                let name = path.file_name().unwrap_or_default().display();
                 found.fault = Some(format!("{name}, line {number}: the line before it was edited, removed or moved"));
                 return Ok(found);
             }
             (found.lines, found.head) = (found.lines + 1, hash(&line));
-            is_anchored |= anchor.is_some_and(|anchor| anchor.trim().eq_ignore_ascii_case(&found.head));
+            if anchor.is_some_and(|anchor| anchor.trim().eq_ignore_ascii_case(&found.head)) {
+                is_anchored = true;
+                // The user has vouched for the log up to here.
+                gap = None;
+            }
         }
     }
-    found.fault = if Head::load(log)?.sha256 != found.head {
+    let head = Head::load(log)?;
+    found.fault = if head.was_lost {
+        Some(format!("{HEAD} is missing or damaged, so lines may have been removed from the log's end"))
+    } else if head.sha256 != found.head {
         Some("its last line was edited or removed".into())
+    } else if !is_anchored {
+        Some("no line has that hash".into())
     } else {
-        (!is_anchored).then(|| "no line has that hash".into())
+        gap.map(|gap| format!("{gap}; `--head {}` accepts the log as it is now", found.head))
     };
     Ok(found)
 }

@@ -12,6 +12,9 @@ use crate::error::{Code, Error, Result};
 use crate::policy::Provider;
 
 const VERSION: u32 = 1;
+/// The places that a key may come from, besides a variable.
+pub const DOTENV: &str = ".env in the state directory";
+pub const STORE: &str = "the key store";
 /// Time for a person to unlock the keychain.
 const KEYCHAIN_WITHIN: Duration = Duration::from_secs(30);
 
@@ -110,13 +113,21 @@ pub fn key_for(state: &State, provider: &Provider) -> Result<Option<(String, Str
     if let Some(found) = provider.secret_variables().find_map(|name| Some((variable(name)?, name.to_owned()))) {
         return Ok(Some(found));
     }
-    // The SDK fills unset variables from this file.
-    let dotenv = files::read_text(&state.root().join(".env"))?.unwrap_or_default();
-    let mut lines = dotenv.lines().filter_map(|line| line.trim().trim_start_matches("export ").split_once('='));
-    let key =
-        lines.find(|(name, _)| name.trim() == provider.key_env).map(|(_, key)| key.trim().trim_matches(['"', '\'']));
-    match key.filter(|key| !key.is_empty()) {
-        Some(key) => Ok(Some((key.into(), ".env in the state directory".into()))),
-        None => Ok(get(state, &provider.name)?.map(|key| (key, "the key store".into()))),
+    match dotenv(state)?.into_iter().find(|(name, _)| *name == provider.key_env) {
+        Some((_, key)) => Ok(Some((key, DOTENV.into()))),
+        None => Ok(get(state, &provider.name)?.map(|key| (key, STORE.into()))),
     }
+}
+
+/// The variables that have a value in the file from which the SDK fills unset ones.
+pub fn dotenv(state: &State) -> Result<Vec<(String, String)>> {
+    let text = files::read_text(&state.root().join(".env"))?.unwrap_or_default();
+    let mut variables = Vec::new();
+    for (name, value) in text.lines().filter_map(|line| line.trim().trim_start_matches("export ").split_once('=')) {
+        let value = value.trim().trim_matches(['"', '\'']);
+        if !value.is_empty() {
+            variables.push((name.trim().into(), value.into()));
+        }
+    }
+    Ok(variables)
 }

@@ -38,6 +38,13 @@ pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
     staged(path, content)?.persist(path).map(drop).map_err(|failure| failure.error)
 }
 
+/// Whole or not at all if this process is killed, but perhaps empty after a loss of power. It waits for no disk.
+pub fn write_unsynced(path: &Path, content: &[u8]) -> io::Result<()> {
+    let mut file = NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
+    file.write_all(content)?;
+    file.persist(path).map(drop).map_err(|failure| failure.error)
+}
+
 /// Fails if the file exists.
 pub fn create_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
     staged(path, content)?.persist_noclobber(path).map(drop).map_err(|failure| failure.error)

@@ -39,6 +39,8 @@ pub struct State {
     pub engine_address: Option<String>,
     /// What the turns that are started with this value inherit.
     pub boundary: Boundary,
+    /// No container may be started.
+    pub is_dry_run: bool,
 }
 
 /// A variable of the host. Empty means unset.
@@ -100,6 +102,7 @@ impl State {
                 engine: variable(ENGINE_VARIABLE),
                 engine_address: None,
                 boundary,
+                is_dry_run: false,
             })
         };
         open()

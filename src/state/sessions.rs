@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{State, files};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
+use crate::warnings::warn;
 
 const DIR: &str = "sessions";
 const FILE: &str = "session.json";
@@ -29,8 +30,14 @@ pub struct Record {
     pub used_at: Timestamp,
     pub turns: u64,
     pub has_conversation: bool,
+    /// Whether no turn of the conversation has ended by itself, so that the agent may have saved none of it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub conversation_was_cut: bool,
     /// Whether the volume may hold changes that were never gathered.
     pub is_unfinished: bool,
+    /// Whether its last turn was cut short, though its changes have been gathered since.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_crashed: bool,
     /// The key of the setup that it has been given.
     pub setup: Option<String>,
     /// As `--engine` named it.
@@ -49,6 +56,10 @@ pub fn names(state: &State) -> Vec<Name> {
     let mut names = files::names_in(&state.root().join(DIR));
     names.sort();
     names
+}
+
+pub fn is_damaged(state: &State, name: &Name) -> bool {
+    Record::load(state, name).is_err()
 }
 
 /// It is held until the file is dropped.
@@ -72,7 +83,9 @@ impl Record {
             used_at: Timestamp::now(),
             turns: 0,
             has_conversation: false,
+            conversation_was_cut: false,
             is_unfinished: false,
+            has_crashed: false,
             setup: None,
             engine: None,
             engine_address: None,
@@ -87,7 +100,8 @@ impl Record {
     }
 
     pub fn load(state: &State, name: &Name) -> Result<Option<Self>> {
-        files::read_json(&dir(state, name).join(FILE), VERSION)
+        let fix = format!("mend it, or remove the session with `agentnode discard {name}`");
+        files::read_json(&dir(state, name).join(FILE), VERSION).map_err(|error| error.fix(fix))
     }
 
     /// One that can't be read is passed over, with a warning.
@@ -96,7 +110,9 @@ impl Record {
         for name in names(state) {
             match Self::load(state, &name) {
                 Ok(record) => records.extend(record),
-                Err(error) => crate::warnings::warn(format!("the session `{name}` was passed over: {error}")),
+                Err(error) => warn(format!(
+                    "the session `{name}` was passed over: {error}; `agentnode discard {name}` removes it"
+                )),
             }
         }
         Ok(records)
@@ -106,10 +122,11 @@ impl Record {
         self.used_at = Timestamp::now();
         files::write_json(&state.dir(dir(state, &self.name))?.join(FILE), self)
     }
+}
 
-    pub fn delete(&self, state: &State) -> Result<()> {
-        let dir = dir(state, &self.name);
-        let removed = std::fs::remove_file(dir.join(FILE)).and_then(|()| std::fs::remove_dir_all(&dir));
-        removed.context(Code::StateFailed, || format!("cannot remove `{}`", dir.display()))
-    }
+pub fn delete(state: &State, name: &Name) -> Result<()> {
+    let dir = dir(state, name);
+    // The record goes first, so that half a session is never found.
+    let _ = std::fs::remove_file(dir.join(FILE));
+    std::fs::remove_dir_all(&dir).context(Code::StateFailed, || format!("cannot remove `{}`", dir.display()))
 }

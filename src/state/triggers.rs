@@ -17,6 +17,7 @@ const QUEUE: &str = "queue";
 const VERSION: u32 = 1;
 const LONGEST_QUEUE: usize = 100;
 
+#[derive(Clone)]
 pub struct Stored {
     state: State,
     pub name: Name,

@@ -7,6 +7,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
+use crate::clock;
 use crate::error::{Code, Context, Result};
 use crate::wire::link::Stream;
 
@@ -21,29 +22,36 @@ pub async fn run<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 's
 pub struct BlockingStream {
     pub stream: Stream,
     runtime: Handle,
-    deadline: Instant,
+    time_left: Duration,
 }
 
 impl BlockingStream {
     pub fn new(stream: Stream) -> Self {
-        Self { stream, runtime: Handle::current(), deadline: Instant::now() + TOTAL }
+        Self { stream, runtime: Handle::current(), time_left: TOTAL }
     }
 }
 
-fn wait(runtime: &Handle, deadline: Instant, step: impl Future<Output = io::Result<usize>>) -> io::Result<usize> {
-    let limited = async { tokio::time::timeout_at(deadline.min(Instant::now() + IDLE), step).await };
-    runtime.block_on(limited).map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the container took too long"))?
+fn wait(
+    runtime: &Handle,
+    time_left: &mut Duration,
+    step: impl Future<Output = io::Result<usize>>,
+) -> io::Result<usize> {
+    let started = Instant::now();
+    let done = runtime.block_on(clock::timeout(IDLE.min(*time_left), step));
+    // A step that took longer than it may was held up by a pause of ours.
+    *time_left = time_left.saturating_sub(started.elapsed().min(IDLE));
+    done.map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the container took too long"))?
 }
 
 impl io::Read for BlockingStream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        wait(&self.runtime, self.deadline, self.stream.read(buffer))
+        wait(&self.runtime, &mut self.time_left, self.stream.read(buffer))
     }
 }
 
 impl io::Write for BlockingStream {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        wait(&self.runtime, self.deadline, self.stream.write(data))
+        wait(&self.runtime, &mut self.time_left, self.stream.write(data))
     }
 
     fn flush(&mut self) -> io::Result<()> {

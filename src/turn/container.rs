@@ -68,6 +68,9 @@ impl Ground {
         shape: &Shape,
         facts: &mut Facts,
     ) -> Result<Self> {
+        if state.is_dry_run {
+            return Err(Error::usage("a dry run starts no container", "leave `--dry-run` out"));
+        }
         let (info, image) = tokio::join!(
             engine.recent_info(state),
             tokio::time::timeout(images::ANSWER_WITHIN, images::find(state, engine, choice))
@@ -89,6 +92,23 @@ impl Ground {
     pub fn launch<'a>(&'a self, lease: &'a Lease, shape: &'a Shape, copy: Option<&'a Copy>) -> Launch<'a> {
         let (Self { info, image, limits }, Shape { boundary, tree, session, .. }) = (self, shape);
         Launch { lease, info, image, limits, boundary, tree: tree.as_ref(), copy, session: session.as_ref() }
+    }
+
+    /// A guest on the files of the lease's earlier container. `None` if the engine has lost them.
+    pub async fn reopen(&self, engine: &Engine, lease: &Lease, shape: &Shape) -> Result<Option<Guest>> {
+        let launch = self.launch(lease, shape, None);
+        let container = match &shape.session {
+            Some(session) if !engine.has_session(session).await? => None,
+            Some(_) => {
+                engine.clean_up(&lease.turn).await?;
+                Some(engine.launch(&launch).await?)
+            }
+            None => engine.reopen(&launch).await?,
+        };
+        match container {
+            Some(container) => greet(engine.docker(), container, shape, None, &mut Facts::default()).await,
+            None => Ok(None),
+        }
     }
 
     /// A volume that no longer holds the shape's tree is filled again, once.

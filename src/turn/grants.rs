@@ -8,7 +8,7 @@ use crate::egress::Surroundings;
 use crate::egress::presets::{self, Answer};
 use crate::error::Result;
 use crate::policy::network::{Denial, Host, Pattern};
-use crate::policy::{Agent, Breakers, ImageChoice, Layer, Limits, Policy, Preset, Providers};
+use crate::policy::{Agent, Breakers, Layer, Limits, Policy, Preset, Providers};
 use crate::state::{State, agents, config, policies, variable};
 use crate::{engine, net, workspace};
 
@@ -56,54 +56,93 @@ pub(super) async fn settle_for(state: &State, layer: Layer, of_turn: &Policy) ->
 
 pub(super) async fn settle_layer(
     state: &State,
-    layer: Layer,
+    mut layer: Layer,
     attended: bool,
     for_agent: Option<String>,
 ) -> Result<Grants> {
-    let providers = config::llm(state)?.providers;
-    let usual = Limits { timeout_ms: Limits::default().timeout_ms.filter(|_| !attended), ..Limits::default() };
     let mut ceiling = policies::ceiling(state)?;
-    let mut grants = Grants { agent: layer.agent.clone().map(|agent| agent.0), ..Grants::default() };
-    let variables = layer.env.iter().flatten().map(|variable| (variable.0.name.clone(), variable.0.value.clone()));
-    grants.env_values =
-        variables.collect::<BTreeMap<_, _>>().into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
-
-    // With nothing allowed, the ceiling's own presets can't matter.
-    let bounding = ceiling
-        .iter()
-        .filter(|_| layer.network.allow.is_some() || layer.network.ask.is_some())
-        .flat_map(Layer::presets);
-    let names: BTreeSet<_> = layer.presets().chain(bounding).map(String::from).collect();
-    let mut answers = BTreeMap::new();
-    let (image, state) = (layer.chosen_image(), &state.within(&layer.boundary()));
-    let asked = futures::future::join_all(names.iter().map(|name| ask(state, name, image.as_ref(), false))).await;
-    for (name, asked) in names.into_iter().zip(asked) {
-        let (answer, is_new) = asked?;
-        grants.notices.extend((is_new || answer.hosts.is_empty()).then(|| describe(&name, &answer)));
-        answers.insert(name, answer);
+    let agent = layer.agent.clone().map(|agent| agent.0);
+    if let Some(agent) = &agent {
+        agent.expand_aliases(&mut layer.model);
     }
-    let preset_hosts = |name: &str| answers.get(name).map(Answer::patterns).unwrap_or_default();
-    let policy = &mut grants.policy;
-    *policy = layer.settle(usual, &preset_hosts);
-    policy.agent = policy.agent.take().or(for_agent);
-    policy.boundary.inherit(&state.boundary);
-    super::transfers::settle(&mut policy.copying, state)?;
-    policy.workspace =
-        policy.workspace.as_ref().map(|dir| workspace::check_directory(dir, state.root())).transpose()?;
-    for (name, answer) in answers.iter().filter(|(name, _)| layer.presets().any(|own| own == *name)) {
-        policy.network.mirrors.extend(answer.mirrors.iter().filter_map(|name| Host::parse(name).ok()));
-        point_at_index(&mut grants.for_presets, &Preset::all()[name], answer);
-    }
-    if !policy.providers.is_empty() {
-        policy.breakers = if attended { Breakers::default() } else { policy.breakers.or_usual() };
-    }
-    check_against(state, policy, &providers)?;
     if let Some(ceiling) = &mut ceiling {
         ceiling.workspace.dir = ceiling.workspace.dir.take().map(|dir| dir.canonicalize().unwrap_or(dir));
-        grants.notices.extend(policy.hold_under(ceiling, &preset_hosts)?);
+        if let Some(agent) = &agent {
+            agent.expand_aliases(&mut ceiling.model);
+        }
     }
-    grants.notices.extend(unused(policy));
+    let state = &state.within(&layer.boundary());
+    let asked = Asked { state, layer: &layer, ceiling: ceiling.as_ref(), attended, for_agent };
+
+    // Finding a preset's hosts may start a container, so all else is held against the ceiling first.
+    let mut grants = asked.with_presets(&BTreeMap::new())?;
+    let mut names: BTreeSet<_> = layer.presets().collect();
+    // With nothing allowed, the ceiling's own presets can't matter.
+    if layer.network.allow.is_some() || layer.network.ask.is_some() {
+        names.extend(ceiling.iter().flat_map(Layer::presets));
+    }
+    if !names.is_empty() {
+        let found = futures::future::join_all(names.iter().map(|name| ask(state, name, &grants.policy, false))).await;
+        let mut answers = BTreeMap::new();
+        let mut notices = Vec::new();
+        for (name, found) in names.into_iter().zip(found) {
+            let (answer, is_new) = found?;
+            if state.is_dry_run && answer.index.is_none() && answer.hosts.is_empty() {
+                notices.push(format!("@{name} is not known yet: a real run asks the image's package manager"));
+            } else if is_new || answer.hosts.is_empty() {
+                notices.push(describe(name, &answer));
+            }
+            answers.insert(name, answer);
+        }
+        grants = asked.with_presets(&answers)?;
+        grants.notices.splice(..0, notices);
+    }
+    grants.agent = agent;
+    for variable in layer.env.iter().flatten() {
+        match &variable.0.value {
+            Some(value) => grants.env_values.insert(variable.0.name.clone(), value.clone()),
+            None => grants.env_values.remove(&variable.0.name),
+        };
+    }
     Ok(grants)
+}
+
+struct Asked<'a> {
+    state: &'a State,
+    layer: &'a Layer,
+    ceiling: Option<&'a Layer>,
+    attended: bool,
+    for_agent: Option<String>,
+}
+
+impl Asked<'_> {
+    /// Fails if it is beyond the ceiling.
+    fn with_presets(&self, answers: &BTreeMap<&str, Answer>) -> Result<Grants> {
+        let Self { state, layer, attended, .. } = *self;
+        let usual = Limits { timeout_ms: Limits::default().timeout_ms.filter(|_| !attended), ..Limits::default() };
+        let preset_hosts = |name: &str| answers.get(name).map(Answer::patterns).unwrap_or_default();
+        let mut grants = Grants::from(layer.settle(usual, &preset_hosts));
+        let policy = &mut grants.policy;
+        policy.agent = policy.agent.take().or(self.for_agent.clone());
+        policy.boundary.inherit(&state.boundary);
+        super::transfers::settle(&mut policy.copying, state)?;
+        if let Some(dir) = &policy.workspace {
+            policy.workspace = Some(workspace::check_directory(dir, state.root())?);
+        }
+        for (name, answer) in answers.iter().filter(|(name, _)| layer.presets().any(|own| own == **name)) {
+            policy.network.mirrors.extend(answer.mirrors.iter().filter_map(|name| Host::parse(name).ok()));
+            point_at_index(&mut grants.for_presets, &Preset::all()[*name], answer);
+        }
+        if !policy.providers.is_empty() {
+            policy.breakers = if attended { Breakers::default() } else { policy.breakers.or_usual() };
+        }
+        check_against(state, policy, &config::llm(state)?.providers)?;
+        if let Some(ceiling) = self.ceiling {
+            grants.notices.extend(policy.hold_under(ceiling, &preset_hosts)?);
+        }
+        grants.notices.extend(unused(policy));
+        Ok(grants)
+    }
 }
 
 /// Checks what can be checked without asking any package manager, or looking for any directory.
@@ -117,23 +156,35 @@ fn check_against(state: &State, policy: &mut Policy, providers: &Providers) -> R
     policy.network.reserve(reserved(state, providers))
 }
 
-/// A preset's hosts, and whether they were found just now.
-pub async fn ask(state: &State, name: &str, image: Option<&ImageChoice>, afresh: bool) -> Result<(Answer, bool)> {
+/// A preset's hosts, and whether they were found just now. `of_turn` has passed the ceiling, and gives the image.
+pub async fn ask(state: &State, name: &str, of_turn: &Policy, afresh: bool) -> Result<(Answer, bool)> {
     let preset = &Preset::all()[name];
-    let image_name = images::pin_of(state, image).map(|pin| pin.to_string()).unwrap_or("none".into());
+    let image_name = images::pin_of(state, of_turn.image.as_ref()).map(|pin| pin.to_string()).unwrap_or("none".into());
     if let Some(answer) =
         presets::remembered(state, name, preset, &image_name)?.filter(|_| !afresh || preset.ask.is_empty())
     {
         return Ok((answer, false));
     }
+    if state.is_dry_run {
+        // Under another name, so that no real run takes this for the image's answer.
+        return Ok((presets::discover(state, (name, preset), "not asked", async |_: &[String]| None).await?, true));
+    }
     let in_image = async |command: &[String]| {
-        let mut grants =
-            Grants::from(Policy { image: image.cloned(), env: ["COLUMNS".into()].into(), ..Policy::default() });
+        let Policy { image, limits, boundary, .. } = of_turn.clone();
+        let mut grants = Grants::from(Policy { image, limits, boundary, ..Policy::default() });
+        grants.policy.env.insert("COLUMNS".into());
         grants.env_values.insert("COLUMNS".into(), "2000".into());
         let command: Vec<_> = command.iter().map(String::as_str).collect();
         images::run_for_output(state, grants, &command).await.ok().map(|(_, output)| output)
     };
     Ok((presets::discover(state, (name, preset), &image_name, in_image).await?, true))
+}
+
+/// The least that the ceiling allows, for asking about a preset outside any turn.
+pub async fn least(state: &State) -> Result<Policy> {
+    let ceiling = policies::ceiling(state)?.unwrap_or_default();
+    let layer = Layer { image: ceiling.image, ..Layer::default() };
+    Ok(settle_layer(state, layer, false, ceiling.agent.map(|agent| agent.0.name)).await?.policy)
 }
 
 pub fn describe(name: &str, answer: &Answer) -> String {
@@ -172,7 +223,7 @@ fn reserved(state: &State, providers: &Providers) -> Vec<(Pattern, Denial)> {
         let urls = [Some(provider.base_url.clone()), variable(&provider.base_url_env), Some(provider.brokered_url())];
         urls.into_iter().flatten().filter_map(|url| place(&url))
     });
-    let engine = engine::network_address(state).and_then(|url| place(&url));
+    let engine = engine::network_addresses(state).into_iter().filter_map(|url| place(&url));
     let engines = USUAL_ENGINE_PORTS.map(|port| Pattern::exact(Host::localhost(), port)).into_iter().chain(engine);
     upstreams.map(|place| (place, Denial::Provider)).chain(engines.map(|place| (place, Denial::Engine))).collect()
 }

@@ -9,15 +9,20 @@ mod connectors;
 mod container;
 pub mod detached;
 pub mod doctor;
+mod ending;
 pub mod grants;
 pub mod images;
+mod keys;
 pub mod packages;
 pub mod pending;
 mod plan;
 mod receipt;
 pub mod remote;
+mod request;
+pub mod rescue;
 mod screen;
 pub mod seal;
+mod sent;
 pub mod sessions;
 mod setup;
 mod sharing;
@@ -43,8 +48,8 @@ use crate::state::lease::Lease;
 use crate::state::{State, audit, files};
 use crate::workspace::Gathered;
 use plan::Plan;
-pub use plan::{Extras, Handling, Request};
 pub use receipt::{Kind, Limit, Receipt, record_review};
+pub use request::{Extras, Handling, MAX_PROMPT, Request, prompt_too_long};
 pub use stdio::{Handover, Io, Output, take_the_floor, terminal_size};
 use steps::Turn;
 pub use transfers::files_named_in;
@@ -104,11 +109,13 @@ pub struct Report {
     pub outputs: Vec<PathBuf>,
     pub notices: Vec<String>,
     pub gathered: Gathered,
+    /// Hosts that the agent calls for its own ends, which the user needn't allow.
+    pub chatter: Vec<String>,
+    /// Whether the workspace still has the changes, as gathering them failed.
+    pub lost_changes: bool,
+    /// A signal that came before the command started, or after it ended.
     interrupted_by: Option<Signal>,
-    /// Some agents exit 0 when they are interrupted half-way.
     asked_to_stop: bool,
-    /// The container was lost before they were gathered.
-    lost_changes: bool,
 }
 
 impl Report {
@@ -142,7 +149,7 @@ pub async fn run(state: &State, recording: Recording, request: Result<Request>, 
         Event::End {
             exit_status: report.exit_status(),
             outcome: name_of(outcome.kind),
-            code: error.map(|error| error.code.name()),
+            code: error.map(|error| error.code).or(outcome.code).map(Code::name),
             message: error.map(|error| error.message.clone()),
             retryable: error.is_some_and(|error| !error.code.is_refusal()),
         }
@@ -163,6 +170,7 @@ async fn run_and_record(state: &State, recording: Recording, request: Result<Req
         outputs: Vec::new(),
         notices: Vec::new(),
         gathered: Gathered::default(),
+        chatter: request.iter().flat_map(|it| &it.grants.agent).flat_map(|agent| agent.chatter.clone()).collect(),
         interrupted_by: None,
         asked_to_stop: false,
         lost_changes: false,
@@ -176,22 +184,24 @@ async fn run_and_record(state: &State, recording: Recording, request: Result<Req
     let copy_checked = recording.receipt_copy.as_deref().map(receipt::check_copy_path).transpose();
     let copy = copy_checked.as_ref().ok().and(recording.receipt_copy);
     let events = recording.events.of_turn(lease.turn.as_str());
-    let plan = refusal
-        .map_or(Ok(()), Err)
-        .and(copy_checked)
-        .and(request)
-        .and_then(|request| Plan::new(state, &lease.turn, request, &events, &mut report.notices));
+    let request = refusal.map_or(Ok(()), Err).and(copy_checked).and(request);
+    let plan = match request {
+        Ok(request) => plan_off_thread(state, &lease.turn, request, events, &mut report.notices).await,
+        Err(refusal) => Err(refusal),
+    };
 
     let (mut draining, mut cleaned_up, mut left) = (None, true, None);
-    if let Some(plan) =
-        report.note(plan.and_then(|plan| audit::check_writable(state).and(seal::machine_key(state)).map(|_| plan)))
-    {
+    if let Some(plan) = report.note(plan) {
         let mut turn = Turn { state, lease: &lease, plan: &plan, report: &mut report, cleaned_up: true, left: None };
         draining = Box::pin(turn.carry_out(io)).await;
         (cleaned_up, left) = (turn.cleaned_up, turn.left);
     }
     report.receipt.duration_ms = Some(started.elapsed().as_millis() as u64);
-    let (filed, copied) = receipt::record(state, &report.receipt, copy.as_deref());
+    let (filed, copied) = {
+        let (state, receipt) = (state.clone(), report.receipt.clone());
+        let recorded = blocking::run(move || Ok(receipt::record(&state, &receipt, copy.as_deref()))).await;
+        recorded.unwrap_or_else(|error| (Err(error), Ok(())))
+    };
     // As on a full disk. The lease is then left, and a later command files what it knows of the turn.
     let is_filed = filed.is_ok();
     report.errors.extend(filed.and(copied).err());
@@ -211,6 +221,28 @@ async fn run_and_record(state: &State, recording: Recording, request: Result<Req
         }
     }
     report
+}
+
+/// Planning reads the keychain and packs files, and other turns may share this thread.
+async fn plan_off_thread(
+    state: &State,
+    turn: &Name,
+    request: Request,
+    events: Events,
+    notices: &mut Vec<String>,
+) -> Result<Plan> {
+    let (state, turn) = (state.clone(), turn.clone());
+    let planning = blocking::run(move || {
+        let mut notices = Vec::new();
+        let plan = Plan::new(&state, &turn, request, &events, &mut notices)?;
+        // A turn that could not be recorded does not run.
+        audit::check_writable(&state)?;
+        seal::machine_key(&state)?;
+        Ok((plan, notices))
+    });
+    let (plan, said) = planning.await?;
+    notices.extend(said);
+    Ok(plan)
 }
 
 fn claim(state: &State, receipt: &mut Receipt, id: Name) -> Result<Lease> {

@@ -1,70 +1,27 @@
 //! Turns a request into all that the turn needs, or into a refusal, before anything is started.
 
 use std::collections::BTreeMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::sync::Arc;
 
-use super::connectors::{Connectors, Lineage, desk};
+use super::connectors::{Connectors, desk};
 use super::grants::Grants;
-use super::sessions::Session;
+use super::keys::Keys;
+use super::request::{Extras, Handling, Request};
+use super::sessions::{Conversation, Session};
 use super::{sharing, sweep, transfers};
-use crate::broker::{Broker, Governor, Purse, Upstream};
-use crate::egress::Egress;
+use crate::broker::{Broker, Governor, Upstream};
+use crate::egress::{Egress, Surroundings};
 use crate::error::{Error, Result};
 use crate::events::Events;
-use crate::policy::{Dialect, ImageChoice, Name, Part, Policy, Provider, Providers};
+use crate::policy::{Dialect, ImageChoice, Name, Part, Policy, Provider};
 use crate::state::asker::Asker;
-use crate::state::trees::Tree;
 use crate::state::{State, config, variable};
-use crate::wire::bundle::Collection;
 use crate::wire::message::{HOME, WORKSPACE};
-use crate::workspace::Delivery;
 
 /// All that a turn gets from the host's variables unasked.
 const INHERITED: [&str; 3] = ["TERM", "LANG", "LC_ALL"];
 const GIT_IDENTITY: &str = "[user]\n\tname = agentnode\n\temail = agentnode@localhost\n";
-/// A shorter key, such as a local server's `x`, turns up in harmless values.
-const SHORTEST_RECOGNISED_KEY: usize = 8;
-
-#[derive(Default)]
-pub struct Request {
-    pub grants: Grants,
-    /// Only for an agent.
-    pub prompt: Option<OsString>,
-    /// The command; or, for an agent, more arguments.
-    pub words: Vec<OsString>,
-    pub is_shim: bool,
-    pub handling: Handling,
-    pub extras: Extras,
-}
-
-/// What becomes of the changes, besides being pending.
-#[derive(Clone, Default)]
-pub struct Handling {
-    pub apply: bool,
-    pub applies_sensitive: bool,
-    pub patch: Option<std::path::PathBuf>,
-}
-
-/// What our own kinds of turn need besides their grants.
-#[derive(Default)]
-pub struct Extras {
-    pub env: Vec<(String, String)>,
-    pub home_files: Vec<(String, Vec<u8>)>,
-    pub tree: Option<Tree>,
-    /// Directories to put first in `PATH`, each with its colon.
-    pub path_prefix: String,
-    pub deliveries: Vec<Delivery>,
-    /// Made if the command succeeds.
-    pub collections: Vec<Collection>,
-    /// The host calls the model for the command, which can't reach the broker itself.
-    pub brokers_stay_on_host: bool,
-    /// By provider. With any, they are the only keys used.
-    pub keys: BTreeMap<String, String>,
-    pub purse: Purse,
-    pub lineage: Lineage,
-    pub afterwards: Option<super::afterwards::Afterwards>,
-}
 
 pub struct Plan {
     pub policy: Policy,
@@ -77,9 +34,15 @@ pub struct Plan {
     pub egress: Arc<Egress>,
     pub handling: Handling,
     pub session: Option<Arc<Session>>,
+    /// `None` without an agent.
+    pub conversation: Option<Conversation>,
     pub extras: Arc<Extras>,
     pub events: Events,
     pub connectors: Option<Connectors>,
+    /// What points package managers at their indexes, which a hand-off needs too.
+    pub for_presets: Surroundings,
+    /// A prompt that is too long to be an argument.
+    pub stdin: Option<Vec<u8>>,
 }
 
 impl Plan {
@@ -90,6 +53,7 @@ impl Plan {
         events: &Events,
         notices: &mut Vec<String>,
     ) -> Result<Self> {
+        request.check()?;
         let Request {
             grants: Grants { policy, agent, mut env_values, for_presets, session, .. },
             prompt,
@@ -98,7 +62,6 @@ impl Plan {
             handling,
             mut extras,
         } = request;
-        handling.patch.as_deref().map(super::receipt::check_copy_path).transpose()?;
         policy.setup.iter().for_each(|setup| extras.path_prefix = super::setup::path_prefix(setup));
         let earlier = session.as_ref().map(|session| session.record().clone());
         let mut env = BTreeMap::new();
@@ -112,11 +75,13 @@ impl Plan {
 
         let asker = Asker::new(state, turn, &policy, events, extras.lineage.asking.clone());
         let (egress, for_egress) = Egress::new(state, &policy, asker, events)?;
-        for surroundings in [for_presets, for_egress] {
+        for surroundings in [for_presets.clone(), for_egress] {
             env.extend(surroundings.env.into_iter().map(|(name, value)| (name, value.into())));
             home_files.extend(surroundings.home_files);
         }
         let config::Llm { providers, prices, .. } = config::llm(state)?;
+        let keys = Keys::new(state, &providers, &extras.keys);
+        keys.refuse_in_words(words.iter().chain(&prompt))?;
         let granted = policy.providers.iter().map(|name| providers.named(name)).collect::<Result<Vec<_>>>()?;
         // Without OpenAI itself, its SDKs and agents are pointed at a provider that speaks its API.
         let (openai, speaks_openai) =
@@ -130,10 +95,11 @@ impl Plan {
         let (connectors, mcp_url) = (Connectors::of(state, &policy)?, format!("http://{}/mcp", desk::ADDRESS));
         env.extend(connectors.as_ref().map(|_| ("AGENTNODE_MCP_URL".into(), mcp_url.clone().into())));
         let mut argv = words;
+        let mut stdin = None;
+        let mut conversation = None;
         if let Some(agent) = agent {
             let provider = if agent.provider == openai.name { for_openai } else { providers.named(&agent.provider)? };
-            let model = policy.model.choose_model(&agent.model, &provider.name);
-            let mut agent = if is_shim { agent.for_shim() } else { agent }.set_up_for(provider, &model);
+            let mut agent = if is_shim { agent.for_shim() } else { agent }.set_up_for(provider, &policy.model);
             connectors.iter().for_each(|_| agent.connect_to(&mcp_url));
             let mut parts = policy.copying.share.clone();
             // The session's own have grown since.
@@ -150,7 +116,11 @@ impl Plan {
             }
             env.extend(agent.env.iter().map(|(name, value)| (name.clone(), value.into())));
             home_files.extend(agent.files.iter().map(|(path, text)| (path.clone(), text.clone().into())));
-            argv = agent.command_line(prompt, argv, earlier.is_some_and(|record| record.has_conversation));
+            let continues = earlier.is_some_and(|record| record.has_conversation);
+            conversation = Some(if continues { Conversation::Continued } else { Conversation::New });
+            let line = agent.command_line(prompt, argv, continues)?;
+            argv = line.words;
+            stdin = line.stdin;
         }
         if !policy.copying.files.is_empty() {
             let files: Vec<_> = policy.copying.files.iter().cloned().collect();
@@ -163,7 +133,7 @@ impl Plan {
             home_files.retain(|(path, _)| files.iter().all(|file| file.inside != format!("{HOME}/{path}")));
         }
         for name in &policy.env {
-            let value = passed_variable(&providers, name, env_values.remove(name))?;
+            let value = keys.passed_variable(name, env_values.remove(name))?;
             if let Some(secret) =
                 egress.secret_within(value.as_encoded_bytes()).or(policy.secrets.contains_key(name).then_some(name))
             {
@@ -207,9 +177,12 @@ impl Plan {
             egress,
             handling,
             session,
+            conversation,
             extras: Arc::new(extras),
             events: events.clone(),
             connectors,
+            for_presets,
+            stdin,
         })
     }
 
@@ -217,33 +190,4 @@ impl Plan {
     pub fn served_brokers(&self) -> impl Iterator<Item = &Arc<Broker>> {
         self.brokers.iter().filter(|_| !self.extras.brokers_stay_on_host)
     }
-}
-
-fn passed_variable(providers: &Providers, name: &str, given: Option<OsString>) -> Result<OsString> {
-    let value = given.or_else(|| std::env::var_os(name));
-    for provider in providers.iter() {
-        let is_key = |secret: &str| {
-            secret.eq_ignore_ascii_case(name) || value.as_deref().is_some_and(|value| holds(value, secret))
-        };
-        if let Some(secret) = provider.secret_variables().find(|secret| is_key(secret)) {
-            let fix =
-                format!("use `--provider {}`: the command gets a placeholder, and the key stays here", provider.name);
-            return Err(Error::usage(
-                format!("`--env {name}` would put a provider's key ({secret}) into the container"),
-                fix,
-            ));
-        }
-    }
-    value.ok_or_else(|| {
-        Error::usage(
-            format!("`--env {name}` names a variable that is not set"),
-            format!("set it, or write `--env {name}=VALUE`"),
-        )
-    })
-}
-
-fn holds(value: &OsStr, secret_variable: &str) -> bool {
-    variable(secret_variable).is_some_and(|key| {
-        key.len() >= SHORTEST_RECOGNISED_KEY && memchr::memmem::find(value.as_encoded_bytes(), key.as_bytes()).is_some()
-    })
 }

@@ -55,7 +55,7 @@ pub struct Receipt {
 #[derive(Clone, Debug, Serialize)]
 pub struct Outcome {
     pub kind: Kind,
-    /// The command's own, if it ran.
+    /// The command's own, if it ran; but never 0 if it was interrupted.
     pub exit_code: Option<u8>,
     pub limit: Option<Limit>,
     pub code: Option<Code>,
@@ -162,6 +162,13 @@ impl Receipt {
         let kind = if ended.limit.is_some() { Kind::Limit } else { Kind::Exited };
         self.outcome = Outcome { kind, exit_code: Some(ended.status), limit: ended.limit, code: None };
         self.resources = ended.resources.clone();
+        if let Some(signal) = ended.stopped_by {
+            self.outcome.code = Some(Code::Interrupted);
+            // Agents exit 0 when they are interrupted half-way, and `run && apply` would land that half.
+            if ended.status == 0 {
+                self.outcome.exit_code = Some(128 + signal as u8);
+            }
+        }
     }
 
     /// How the command ended, in words.
@@ -169,6 +176,9 @@ impl Receipt {
         let limits = self.grants.as_ref().map(|policy| policy.limits).unwrap_or_default();
         let stopped_by = self.model.stopped_by.as_deref().unwrap_or_default();
         match self.outcome.limit {
+            None if self.outcome.code == Some(Code::Interrupted) => {
+                format!("was interrupted, and exited {}", self.outcome.exit_code.unwrap_or_default())
+            }
             None => format!("exited {}", self.outcome.exit_code.unwrap_or_default()),
             Some(Limit::Time) => {
                 format!(
@@ -223,7 +233,11 @@ fn as_stored(state: &State, receipt: &Value) -> Vec<u8> {
 pub(super) fn complete(state: &State, turn: &Name, note: &Value) -> Result<()> {
     let path = state.receipt_path(turn);
     if !path.exists() {
-        return file_text(state, turn, note, &as_stored(state, note));
+        let mut receipt = note.clone();
+        if let Ok(Some(pending)) = Pending::of_turn(state, turn) {
+            receipt["changes"] = json!(Changes { counts: pending.counts(), ..Changes::default() });
+        }
+        return file_text(state, turn, &receipt, &as_stored(state, &receipt));
     }
     if audit::has_turn(state, turn) {
         return Ok(());

@@ -2,26 +2,19 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, BufWriter};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::grants::{self, Grants};
-use super::{Control, Io, Recording, Report, Request, Signal, remote};
+use super::sent::{self, Outlasts};
+use super::{Control, Io, Recording, Request, Signal, remote};
 use crate::engine::{Engine, GUEST_PATH};
-use crate::error::{Code, Context, Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::policy::{self, Layer, Name};
 use crate::state::sessions::{self, Record};
-use crate::state::{State, agents, files, policies};
-use crate::workspace::{self, Contents, Earlier, Pending, Snapshot};
+use crate::state::{State, agents, policies};
+use crate::workspace::{self, Earlier, Pending, Snapshot};
 
-const CONTENTS: &str = "contents.json";
-/// What the container was given, one file after another.
-const SPOOL: &str = "sent";
-const VERSION: u32 = 1;
-const MAX_CONTENTS: u64 = 1 << 30;
 /// Time for a turn to be killed, and for its changes to be gathered.
 const ENDS_WITHIN: Duration = Duration::from_secs(600);
 
@@ -32,10 +25,32 @@ pub struct Session {
     _lock: File,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Stored<C> {
-    version: u32,
-    contents: C,
+/// How a session's turn ended.
+pub(super) struct TurnEnd {
+    pub turn: Name,
+    /// The snapshot, if the turn's changes, which include all earlier ones, were stored.
+    pub gathered: Option<Snapshot>,
+    pub lost_changes: bool,
+    /// `None` if the turn ran no agent.
+    pub conversation: Option<Conversation>,
+    pub called_a_model: bool,
+    /// The agent's exit status, unless a limit or a signal ended it.
+    pub own_status: Option<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Conversation {
+    New,
+    Continued,
+}
+
+impl TurnEnd {
+    fn failed_to_resume(&self, record: &Record) -> bool {
+        self.conversation == Some(Conversation::Continued)
+            && record.conversation_was_cut
+            && !self.called_a_model
+            && self.own_status.is_some_and(|status| status != 0)
+    }
 }
 
 /// The grants of a turn in the session `name`. A new session takes them from the options.
@@ -52,7 +67,7 @@ pub async fn settle(
     let asked = named.map(|name| policies::load(state, name)).transpose()?.unwrap_or_default().stack(options);
     let (mut grants, record) = match Record::load(state, &name)? {
         Some(record) => {
-            let mut grants = continued(state, &record, asked, attended).await?;
+            let mut grants = continued(&record.on_its_engine(state), &record, asked, attended).await?;
             let here = std::env::current_dir().and_then(|dir| dir.canonicalize()).unwrap_or_default();
             let elsewhere = record.directory.as_ref().filter(|dir| !here.starts_with(dir));
             grants.notices.extend(elsewhere.map(|dir| format!("the session `{name}` works in {dir}")));
@@ -118,6 +133,13 @@ fn pending_of(state: &State, name: &Name) -> Result<Vec<Pending>> {
 }
 
 impl Session {
+    /// `None` unless its last turn's changes were never gathered.
+    pub(super) fn unfinished(state: &State, name: &Name) -> Result<Option<Self>> {
+        let lock = sessions::lock(state, name)?;
+        let record = Record::load(state, name)?.filter(|record| record.is_unfinished);
+        Ok(record.map(|record| Self { state: state.clone(), record: Mutex::new(record), _lock: lock }))
+    }
+
     pub fn record(&self) -> MutexGuard<'_, Record> {
         self.record.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -136,57 +158,103 @@ impl Session {
     }
 
     pub(super) fn earlier(&self) -> Result<Earlier> {
-        let Record { name, turns, is_unfinished, .. } = self.record().clone();
+        let Record { name, turns, is_unfinished, directory, .. } = self.record().clone();
         let dir = self.state.dir(sessions::dir(&self.state, &name))?;
-        let stored = files::read_text_within(&dir.join(CONTENTS), MAX_CONTENTS)?.filter(|_| turns > 0);
-        let stored = stored
-            .map(|json| files::parse_versioned::<Stored<Contents>>(&json, &dir.join(CONTENTS), VERSION))
-            .transpose()?;
-        let spool = files::private_options().read(true).write(true).create(true).open(dir.join(SPOOL));
-        let pending =
-            pending_of(&self.state, &name)?.pop().filter(|_| turns > 0).map(|pending| pending.paths()).transpose()?;
-        Ok(Earlier {
-            spool: spool.context(Code::StateFailed, || format!("cannot write in `{}`", dir.display()))?,
-            contents: stored.map(|stored| stored.contents).unwrap_or_default(),
-            pending,
-            is_unfinished,
-        })
+        if turns == 0 || directory.is_none() {
+            return sent::empty(&dir);
+        }
+        let mut earlier = sent::load(&dir).map_err(|error| {
+            error.fix(format!("end the session with `agentnode collect {name}`, which keeps its pending changes"))
+        })?;
+        if let Some(pending) = pending_of(&self.state, &name)?.pop() {
+            earlier.pending = Some(pending.paths()?);
+        }
+        earlier.is_unfinished = is_unfinished;
+        Ok(earlier)
     }
 
     fn save_contents(&self, snapshot: &Snapshot) -> Result<()> {
         let dir = sessions::dir(&self.state, &self.record().name);
-        let save = || {
-            let mut file = BufWriter::new(tempfile::NamedTempFile::new_in(&dir)?);
-            serde_json::to_writer(&mut file, &Stored { version: VERSION, contents: &snapshot.contents })?;
-            let file = file.into_inner()?;
-            snapshot.sync().and(file.as_file().sync_data())?;
-            file.persist(dir.join(CONTENTS)).map(drop).map_err(io::Error::from)
+        sent::save(&dir, snapshot, Outlasts::TheMachine)
+    }
+
+    /// Changes the record and stores it. The lock is not held while the disk works.
+    fn update(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        let mut record = {
+            let mut record = self.record();
+            change(&mut record);
+            record.clone()
         };
-        save().context(Code::StateFailed, || format!("cannot write in `{}`", dir.display()))
+        record.save(&self.state)
     }
 
     /// Once the files are in, and before the command can change any.
-    pub(super) fn begin_turn(&self, snapshot: Option<&Snapshot>, setup: Option<String>) -> Result<()> {
-        snapshot.map(|snapshot| self.save_contents(snapshot)).transpose()?;
-        let mut record = self.record();
-        (record.turns, record.is_unfinished, record.setup) = (record.turns + 1, true, setup);
-        record.save(&self.state)
+    pub(super) fn begin_turn(
+        &self,
+        snapshot: Option<&Snapshot>,
+        setup: Option<String>,
+        conversation: Option<Conversation>,
+    ) -> Result<()> {
+        if let Some(snapshot) = snapshot {
+            self.save_contents(snapshot)?;
+        }
+        self.update(|record| {
+            record.turns += 1;
+            record.is_unfinished = true;
+            record.has_crashed = false;
+            record.setup = setup;
+            // Noted now, in case the runner dies.
+            if conversation == Some(Conversation::New) {
+                record.has_conversation = true;
+                record.conversation_was_cut = true;
+            }
+        })
     }
 
-    /// `gathered` is the snapshot, if the turn's changes, which include all earlier ones, were stored.
-    pub(super) fn end_turn(&self, report: &Report, gathered: Option<&Snapshot>) -> Result<()> {
-        let name = self.record().name.clone();
-        if let Some(snapshot) = gathered {
-            self.save_contents(snapshot)?;
-            let earlier =
-                pending_of(&self.state, &name)?.into_iter().filter(|pending| pending.turn != report.receipt.id);
-            earlier.for_each(|pending| _ = workspace::discard(&pending));
+    /// Returns what to tell the user.
+    pub(super) fn end_turn(&self, end: &TurnEnd) -> Result<Option<String>> {
+        if let Some(snapshot) = &end.gathered {
+            self.keep_only(&end.turn, snapshot)?;
         }
-        let mut record = self.record();
-        record.is_unfinished = report.lost_changes;
-        record.has_conversation |= report.receipt.model.calls.is_some_and(|calls| calls > 0);
-        record.save(&self.state)
+        let failed_to_resume = end.failed_to_resume(&self.record());
+        let never_began = end.conversation == Some(Conversation::New) && !end.called_a_model;
+        self.update(|record| {
+            record.is_unfinished = end.lost_changes;
+            if failed_to_resume || never_began {
+                record.has_conversation = false;
+                record.conversation_was_cut = false;
+            } else if end.called_a_model && end.own_status.is_some() {
+                record.conversation_was_cut = false;
+            }
+        })?;
+        let notice = "the agent could not resume its conversation, which was cut short; the next prompt starts afresh";
+        Ok(failed_to_resume.then(|| notice.into()))
     }
+
+    pub(super) fn end_rescued_turn(&self, turn: &Name, snapshot: &Snapshot) -> Result<()> {
+        self.keep_only(turn, snapshot)?;
+        self.update(|record| {
+            record.is_unfinished = false;
+            record.has_crashed = true;
+        })
+    }
+
+    /// A turn's changes include all earlier ones.
+    fn keep_only(&self, turn: &Name, snapshot: &Snapshot) -> Result<()> {
+        self.save_contents(snapshot)?;
+        let name = self.record().name.clone();
+        for earlier in pending_of(&self.state, &name)?.iter().filter(|pending| pending.turn != *turn) {
+            // If it stays, it is only listed twice.
+            let _ = workspace::discard(earlier);
+        }
+        Ok(())
+    }
+}
+
+/// Removes a session whose record can't be read. Its pending changes stay, and `gc` takes its volumes.
+pub fn discard_damaged(state: &State, name: &Name) -> Result<()> {
+    let _lock = sessions::lock(state, name)?;
+    sessions::delete(state, name)
 }
 
 /// Ends a session's turn, if one is running, and then the session. Returns its changes, which stay pending.
@@ -214,7 +282,7 @@ pub async fn end(state: &State, name: &Name) -> Result<Option<Pending>> {
 pub(super) async fn remove(state: &State, engine: &Engine, record: &Record) -> Result<()> {
     let _no_new_spare =
         super::spares::remove(state, engine, |shape| shape.session.as_ref() == Some(&record.id)).await?;
-    engine.remove_session(&record.id).await.and_then(|()| record.delete(state))
+    engine.remove_session(&record.id).await.and_then(|()| sessions::delete(state, &record.name))
 }
 
 /// A turn that runs nothing of the agent's, for the changes of one whose runner died.
@@ -235,7 +303,8 @@ pub async fn gather_leftovers(state: &State, session: &Arc<Session>) -> Result<(
         ..Layer::default()
     };
     (layer.workspace.files, layer.workspace.enabled) = (None, Some(record.directory.is_some()));
-    let grants = Grants { session: Some(Arc::clone(session)), ..grants::settle(state, None, layer, false).await? };
+    let grants = grants::settle_layer(state, layer, false, record.agent.clone()).await?;
+    let grants = Grants { session: Some(Arc::clone(session)), ..grants };
     let request = Request { grants, words: vec![GUEST_PATH.into(), "nothing".into()], ..Request::default() };
     super::run(state, Recording::default(), Ok(request), Io::none()).await.errors.into_iter().next().map_or(Ok(()), Err)
 }

@@ -1,6 +1,7 @@
 //! The steps of a turn that has been planned: from its container's start to what becomes of its changes.
 
-use std::io::{self, BufWriter, Seek};
+use std::fs::File;
+use std::io::{self, BufWriter, Seek, Write};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,12 +12,13 @@ use tokio::sync::mpsc;
 use super::afterwards::{self, Afterwards, Job};
 use super::container::{self, Facts, Ground, Shape, Started};
 use super::plan::Plan;
+use super::sessions::TurnEnd;
 use super::setup::{self, Provided};
 use super::supervise::Guest;
-use super::{Control, Io, Report, blocking, images, next_stop, remote, stdio, sweep, transfers};
+use super::{Control, Io, Report, blocking, images, next_stop, remote, rescue, sent, stdio, sweep, transfers};
 use crate::engine::Engine;
 use crate::error::{Code, Context, Error, Result};
-use crate::policy::Name;
+use crate::policy::{Name, Policy};
 use crate::state::lease::Lease;
 use crate::state::{State, files};
 use crate::workspace::{Destination, Pending, Review, Selection, Snapshot, Style};
@@ -61,9 +63,40 @@ async fn snapshot(state: &State, lease: &Lease, plan: &Plan) -> Result<Option<Sn
     let Some(selection) = Selection::of(&plan.policy, state)? else { return Ok(None) };
     let (session, scratch, limit) =
         (plan.session.clone(), sweep::scratch_dir(state, &lease.turn)?, plan.policy.limits.disk_bytes);
-    let take =
-        move || Snapshot::take(&selection, &scratch, limit, session.map(|session| session.earlier()).transpose()?);
+    let take = move || {
+        let earlier = match session {
+            Some(session) => session.earlier()?,
+            None => sent::empty(&scratch)?,
+        };
+        Snapshot::take(&selection, &scratch, limit, Some(earlier))
+    };
     blocking::run(take).await.inspect(|_| tracing::debug!("snapshot taken")).map(Some)
+}
+
+/// Where a turn's changes are stored. Temporary files go with `lease`.
+pub(super) fn destination(
+    state: &State,
+    turn: &Name,
+    lease: &Name,
+    session: Option<Name>,
+    policy: &Policy,
+) -> Result<Destination> {
+    Ok(Destination {
+        place: Pending::place_for(state, turn),
+        scratch: sweep::scratch_dir(state, lease)?,
+        session,
+        max_bytes: policy.limits.disk_bytes.min(MAX_CHANGES),
+    })
+}
+
+fn as_file(state: &State, turn: &Name, content: &[u8]) -> Result<File> {
+    let scratch = sweep::scratch_dir(state, turn)?;
+    let write = || {
+        let mut file = tempfile::tempfile_in(scratch)?;
+        file.write_all(content)?;
+        file.rewind().map(|()| file)
+    };
+    write().context(Code::StateFailed, || "cannot write a temporary file")
 }
 
 /// Returns its hash.
@@ -71,7 +104,7 @@ fn write_patch(state: &State, turn: &Name, path: &Path) -> Result<Option<String>
     let pending = Pending::of_turn(state, turn)?;
     let review = pending.as_ref().map(Review::of).transpose()?;
     let (scratch, mut hash) = (sweep::scratch_dir(state, turn)?, None);
-    let write = |file: &mut std::fs::File| {
+    let write = |file: &mut File| {
         let mut patch = tempfile::tempfile_in(scratch)?;
         let written = review
             .map(|review| review.write_diff(None, Style::Exact { with_binary: true }, &mut BufWriter::new(&patch)));
@@ -88,6 +121,10 @@ impl Turn<'_> {
     pub async fn carry_out(&mut self, mut io: Io) -> Option<(stdio::Pumps, mpsc::Receiver<Control>)> {
         let engine = self.report.note(Engine::connect(self.state).await)?;
         let mut controls = io.take_controls();
+        if let Some(prompt) = &self.plan.stdin {
+            io.stdin = Some(self.report.note(as_file(self.state, &self.lease.turn, prompt))?);
+            io.terminal = None;
+        }
         if io.is_remote || self.plan.session.is_some() {
             controls = self.report.note(remote::listen(self.state, &self.lease.turn, controls))?;
         }
@@ -121,40 +158,59 @@ impl Turn<'_> {
         let strays = afterwards.is_none().then(|| sweep::stray_containers(self.state, &engine));
         let (mut pumps, _) =
             tokio::join!(self.run_command(&mut guest, snapshot, io, &mut controls), OptionFuture::from(strays));
+        let lease = as_spare.as_ref().unwrap_or(self.lease).turn.clone();
+        if !self.report.lost_changes {
+            rescue::settle(self.state, &lease);
+        }
         let written = self.write_patch().await;
         self.report.note(written);
-        let lease = as_spare.as_ref().unwrap_or(self.lease).turn.clone();
         // Only once the guest has said that no process of the command is left.
-        match afterwards.filter(|_| self.report.receipt.outcome.exit_code.is_some()) {
-            Some(Afterwards(spares)) => {
-                let delay_ms = afterwards::delay_ms(self.state, &shape);
-                self.left = Some(Left { job: Job { container: id, shape, spares, lease, delay_ms }, guest, as_spare })
-            }
-            None => {
-                guest.close().await;
-                if let Some(lost) = self.report.errors.iter_mut().find(|error| error.code == Code::GuestFailed)
-                    && let Some(cause) = engine.cause_of_loss(&id).await
-                {
-                    *lost = Error::new(lost.code, format!("the container failed: {cause}"))
-                        .fix("the turn was not run again; do that if it is safe to");
-                }
-                // Its wire is closed, which ends it. The turn's work must not count as failed, and be done again.
-                let removed = engine.remove_container(&id).await;
-                self.cleaned_up = removed.is_ok();
-                self.report.notices.extend(removed.err().map(|error| format!("{error}; the next command tries again")));
-                as_spare.filter(|_| self.cleaned_up).into_iter().for_each(Lease::release);
-            }
+        let is_over = self.report.receipt.outcome.exit_code.is_some() && !self.report.lost_changes;
+        if is_over && let Some(Afterwards(spares)) = afterwards {
+            let delay_ms = afterwards::delay_ms(self.state, &shape);
+            self.left = Some(Left { job: Job { container: id, shape, spares, lease, delay_ms }, guest, as_spare });
+        } else {
+            guest.close().await;
+            self.explain_loss(&engine, &id).await;
+            self.remove_container(&engine, &id, as_spare).await;
         }
         if let Some(pumps) = &mut pumps
             && let Ok(written) = tokio::time::timeout(OUTPUT_SETTLES_WITHIN, pumps.finish()).await
         {
             self.report.note(written);
         }
-        if self.plan.handling.apply && self.report.exit_status() == 0 {
-            let applied = self.apply();
+        if self.plan.handling.apply && self.report.asked_to_stop {
+            self.report.notices.push("nothing was applied, since the turn was interrupted".into());
+        } else if self.plan.handling.apply && self.report.exit_status() == 0 {
+            let applied = self.apply().await;
             self.report.note(applied);
         }
         Some((pumps?, controls))
+    }
+
+    async fn explain_loss(&mut self, engine: &Engine, container: &str) {
+        if let Some(lost) = self.report.errors.iter_mut().find(|error| error.code == Code::GuestFailed)
+            && let Some(cause) = engine.cause_of_loss(container).await
+        {
+            *lost = Error::new(lost.code, format!("the container failed: {cause}"))
+                .fix("the turn was not run again; do that if it is safe to");
+        }
+    }
+
+    /// Its wire is closed, which ends it. A failure here must not make the turn's work count as failed.
+    async fn remove_container(&mut self, engine: &Engine, container: &str, as_spare: Option<Lease>) {
+        // The lease is left too, so that the next command gathers the changes.
+        if rescue::is_owed(self.state, &as_spare.as_ref().unwrap_or(self.lease).turn) {
+            self.cleaned_up = false;
+            return;
+        }
+        let removed = engine.remove_container(container).await;
+        self.cleaned_up = removed.is_ok();
+        if let Err(error) = removed {
+            self.report.notices.push(format!("{error}; the next command tries again"));
+        } else if let Some(spare) = as_spare {
+            sweep::release(self.state, spare);
+        }
     }
 
     /// Gets a container, and copies the files in.
@@ -199,8 +255,32 @@ impl Turn<'_> {
         }
         let (key, built) = provided.map(|it| (it.key, it.deliveries)).unzip();
         let snapshot = started.guest.copy_in(snapshot, built.unwrap_or_default(), plan).await?;
-        plan.session.as_ref().map(|session| session.begin_turn(snapshot.as_ref(), key)).transpose()?;
-        Ok((started, shape, snapshot))
+
+        let mut note = rescue::Note::new(state, &lease.turn, &shape, engine, &plan.policy);
+        note.lease = started.as_spare.as_ref().unwrap_or(lease).turn.clone();
+        note.session = self.report.receipt.session.clone();
+        let gathers = snapshot.is_some() && !plan.policy.read_only;
+        if gathers && let Some(spare) = &started.as_spare {
+            sweep::note_engine(state, spare, engine)?;
+        }
+        if gathers && note.session.is_none() {
+            started.guest.hold_files_for_rescue();
+        }
+        if !gathers && plan.session.is_none() {
+            return Ok((started, shape, snapshot));
+        }
+        let (state, session) = (state.clone(), plan.session.clone());
+        let conversation = plan.conversation;
+        let remembering = blocking::run(move || {
+            if let Some(session) = session {
+                session.begin_turn(snapshot.as_ref(), key, conversation)?;
+            }
+            if gathers && let Some(snapshot) = &snapshot {
+                note.leave(&state, snapshot)?;
+            }
+            Ok(snapshot)
+        });
+        Ok((started, shape, remembering.await?))
     }
 
     async fn run_command(
@@ -220,9 +300,13 @@ impl Turn<'_> {
         self.report.receipt.approvals = self.plan.egress.asker.record();
         let (snapshot, mut gathered) = (snapshot.filter(|_| !self.plan.policy.read_only), None);
         let gathers = snapshot.is_some();
+        let mut own_status = None;
         if let Some(ended) = self.report.note(ended) {
+            if ended.limit.is_none() && ended.stopped_by.is_none() {
+                own_status = Some(ended.status);
+            }
             self.report.receipt.end(&ended);
-            self.report.asked_to_stop = ended.asked_to_stop;
+            self.report.asked_to_stop = ended.stopped_by.is_some();
             self.report.note(ended.not_started.map_or(Ok(()), Err));
             let gathering = OptionFuture::from(snapshot.map(|snapshot| self.gather(guest, snapshot))).await;
             gathered = self.report.note(gathering.transpose()).flatten();
@@ -230,25 +314,27 @@ impl Turn<'_> {
             self.report.note(collected);
         }
         self.report.lost_changes = gathers && gathered.is_none();
-        if let Some(session) = &self.plan.session {
-            let saved = session.end_turn(self.report, gathered.as_ref());
-            self.report.note(saved);
+        if let Some(session) = self.plan.session.clone() {
+            let end = TurnEnd {
+                turn: self.lease.turn.clone(),
+                gathered,
+                lost_changes: self.report.lost_changes,
+                conversation: self.plan.conversation,
+                own_status,
+                called_a_model: self.report.receipt.model.calls.is_some_and(|calls| calls > 0),
+            };
+            let saved = blocking::run(move || session.end_turn(&end)).await;
+            let notice = self.report.note(saved).flatten();
+            self.report.notices.extend(notice);
         }
         pumps
     }
 
-    async fn gather(&mut self, guest: &mut Guest, mut snapshot: Snapshot) -> Result<Snapshot> {
-        let Some(selection) = Selection::of(&self.plan.policy, self.state)? else { return Ok(snapshot) };
-        let destination = Destination {
-            place: Pending::place_for(self.state, &self.lease.turn),
-            scratch: sweep::scratch_dir(self.state, &self.lease.turn)?,
-            session: self.report.receipt.session.clone(),
-            max_bytes: self.plan.policy.limits.disk_bytes.min(MAX_CHANGES),
-        };
-        let gather = move |files: &mut _| {
-            crate::workspace::gather(&mut snapshot, &selection, files, destination).map(|it| (it, snapshot))
-        };
-        let (gathered, snapshot) = guest.with_files("cannot gather the changes", gather).await?;
+    async fn gather(&mut self, guest: &mut Guest, snapshot: Snapshot) -> Result<Snapshot> {
+        let (policy, turn) = (&self.plan.policy, &self.lease.turn);
+        let Some(selection) = Selection::of(policy, self.state)? else { return Ok(snapshot) };
+        let destination = destination(self.state, turn, turn, self.report.receipt.session.clone(), policy)?;
+        let (gathered, snapshot) = guest.gather(snapshot, selection, destination).await?;
         tracing::debug!("changes gathered");
         (self.report.receipt.changes.counts, self.report.gathered) = (gathered.counts, gathered);
         Ok(snapshot)
@@ -270,7 +356,8 @@ impl Turn<'_> {
             let collection =
                 guest.with_files(STEP, move |files| collection.collect(files).map(|()| collection)).await?;
             let guarded = self.plan.policy.workspace.as_deref().filter(|_| !self.plan.handling.applies_sensitive);
-            match transfers::write_out(output, &collection, guarded) {
+            let (output, guarded) = (output.clone(), guarded.map(Path::to_owned));
+            match blocking::run(move || transfers::write_out(&output, &collection, guarded.as_deref())).await {
                 Ok(path) => self.report.outputs.push(path),
                 Err(error) if status != 0 => self.report.notices.push(error.message),
                 failed => drop(self.report.note(failed)),
@@ -292,23 +379,24 @@ impl Turn<'_> {
         Ok(())
     }
 
-    fn apply(&mut self) -> Result<()> {
-        let turn = &self.lease.turn;
-        if self.report.asked_to_stop {
-            return Err(Error::new(Code::Interrupted, "nothing was applied, since the turn was interrupted")
-                .fix(format!("review what it had done with `agentnode diff {turn}`")));
-        }
+    async fn apply(&mut self) -> Result<()> {
+        let turn = self.lease.turn.clone();
         if self.report.gathered.over_limit.count > 0 {
             return Err(Error::new(Code::ApplyFailed, "nothing was applied, since some changes were left out")
                 .fix(format!("review the rest with `agentnode diff {turn}`")));
         }
-        if let Some(pending) = Pending::of_turn(self.state, turn)? {
+        let Some(pending) = Pending::of_turn(self.state, &turn)? else { return Ok(()) };
+        let (state, applies_sensitive) = (self.state.clone(), self.plan.handling.applies_sensitive);
+        let applying = blocking::run(move || {
             let review = Review::of(&pending)?;
-            (!self.plan.handling.applies_sensitive).then(|| review.refuse_sensitive()).transpose()?;
-            let merged = super::applying::apply(self.state, &review)?.merged;
-            self.report.notices.extend(merged.iter().map(|path| format!("merged with your own edit: {path}")));
-            self.report.receipt.changes.applied = true;
-        }
+            if !applies_sensitive {
+                review.refuse_sensitive()?;
+            }
+            super::applying::apply(&state, &review)
+        });
+        let merged = applying.await?.merged;
+        self.report.notices.extend(merged.iter().map(|path| format!("merged with your own edit: {path}")));
+        self.report.receipt.changes.applied = true;
         Ok(())
     }
 }

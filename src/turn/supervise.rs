@@ -7,30 +7,30 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
 use super::blocking::{self, BlockingStream};
 use super::connectors::desk;
+use super::ending::{Ending, GUEST_ANSWERS_WITHIN, guest_failed};
 use super::plan::Plan;
 use super::receipt::{Limit, Resources};
 use super::stdio::{Handover, Io, Pumps};
 use super::{Control, Signal};
 use crate::broker::Stop;
+use crate::clock;
 use crate::engine::{Confinement, Seal};
 use crate::error::{Code, Context, Error, Result};
 use crate::wire::frame::{STDERR, STDOUT};
 use crate::wire::link::{Event, FixedStreams, Link, Stream};
 use crate::wire::message::{GuestMessage, HostMessage};
-use crate::workspace::{self, Delivery, Snapshot};
+use crate::workspace::{self, Delivery, Destination, Gathered, Selection, Snapshot};
 
-/// How long the guest may take over a step that involves no work of the command's.
-const GUEST_ANSWERS_WITHIN: Duration = Duration::from_secs(30);
-/// How long a command has to end after SIGTERM or SIGHUP.
-const GRACE: Duration = Duration::from_secs(10);
 /// More than a pipe can hold.
 const LAST_OUTPUT: u32 = 2 << 20;
 const LAST_WRITES_WITHIN: Duration = Duration::from_millis(250);
 const KILLED: u8 = 128 + 9;
+/// A pod that waits uses its quota meanwhile.
+const POD_HOLDS_FILES_SECONDS: u32 = 3600;
 
 pub struct Guest {
     link: Link,
@@ -49,13 +49,10 @@ pub struct Ended {
     pub status: u8,
     pub limit: Option<Limit>,
     pub resources: Resources,
-    pub asked_to_stop: bool,
+    /// The first signal that asked for an end.
+    pub stopped_by: Option<Signal>,
     /// Why the status is 126 or 127, if the command never started.
     pub not_started: Option<Error>,
-}
-
-fn guest_failed(cause: impl std::fmt::Display) -> Error {
-    Error::new(Code::GuestFailed, format!("the container failed: {cause}")).fix("run `agentnode sandbox doctor`")
 }
 
 impl Guest {
@@ -104,6 +101,25 @@ impl Guest {
         self.with_files("cannot copy the files in", send).await.inspect(|_| tracing::debug!("files copied in"))
     }
 
+    /// Stores the changes. Returns the snapshot too, which a session keeps.
+    pub async fn gather(
+        &mut self,
+        mut snapshot: Snapshot,
+        selection: Selection,
+        destination: Destination,
+    ) -> Result<(Gathered, Snapshot)> {
+        let gather = move |files: &mut BlockingStream| {
+            let gathered = workspace::gather(&mut snapshot, &selection, files, destination)?;
+            Ok((gathered, snapshot))
+        };
+        self.with_files("cannot gather the changes", gather).await
+    }
+
+    /// Only a pod's guest acts on this. Elsewhere the workspace outlives the container.
+    pub fn hold_files_for_rescue(&self) {
+        self.link.send(&HostMessage::HoldFiles { seconds: POD_HOLDS_FILES_SECONDS });
+    }
+
     /// After an error the stream is out of step, and is not used again.
     pub async fn with_files<T: Send + 'static>(
         &mut self,
@@ -120,7 +136,10 @@ impl Guest {
 
     async fn ask(&mut self, question: &HostMessage) -> Result<GuestMessage> {
         self.link.send(question);
-        match timeout(GUEST_ANSWERS_WITHIN, self.link.next()).await.map_err(|_| guest_failed("it did not answer"))? {
+        match clock::timeout(GUEST_ANSWERS_WITHIN, self.link.next())
+            .await
+            .map_err(|_| guest_failed("it did not answer"))?
+        {
             Ok(Event::Message(message)) => Ok(message),
             Ok(Event::Connection(..)) => Err(guest_failed("it spoke out of turn")),
             Err(cause) => Err(guest_failed(cause)),
@@ -174,6 +193,7 @@ impl Guest {
         let mut ending = Ending::new(limits.timeout_ms.map(Duration::from_millis));
         let (mut connections, asker) = (JoinSet::new(), &plan.egress.asker);
         let (status, resources) = loop {
+            ending.allow_for_pause();
             tokio::select! {
                 event = self.link.next() => match event.map_err(guest_failed)? {
                     Event::Connection(address, stream) => {
@@ -196,7 +216,7 @@ impl Guest {
                     }
                     Event::Message(_) => {}
                 },
-                () = plan.governor.stopped(), if ending.killed_at.is_none() => ending.kill(&self.link, None),
+                () = plan.governor.stopped(), if !ending.has_killed() => ending.kill(&self.link, None),
                 Some(control) = controls.recv() => ending.obey(&self.link, control),
                 Some(_) = connections.join_next() => {}
                 () = ending.next_deadline(asker.waited()) => ending.on_deadline(&self.link, asker.waited())?,
@@ -207,18 +227,18 @@ impl Guest {
         let _ = self.ignoring_events(timeout(LAST_WRITES_WITHIN, connections.join_all())).await;
         let output =
             futures::future::join_all([STDOUT, STDERR].map(|stream| self.link.buffer_rest(stream, LAST_OUTPUT)));
-        self.ignoring_events(timeout(GUEST_ANSWERS_WITHIN, output))
+        self.ignoring_events(clock::timeout(GUEST_ANSWERS_WITHIN, output))
             .await
             .map_err(|_| guest_failed("its output never ended"))?;
         // The agent may have given up at the broker's refusal, before it could be killed.
         let stopped =
             plan.governor.stop().map(|stop| if matches!(stop, Stop::Cap(_)) { Limit::Budget } else { Limit::Breaker });
-        let out_of_memory = status == KILLED && resources.oom_kills > 0 && ending.killed_at.is_none();
+        let out_of_memory = status == KILLED && resources.oom_kills > 0 && !ending.has_killed();
         Ok(Ended {
             status,
             limit: ending.limit.or(stopped).or(out_of_memory.then_some(Limit::Memory)),
             resources,
-            asked_to_stop: ending.asked_to_stop,
+            stopped_by: ending.stopped_by,
             not_started: None,
         })
     }
@@ -261,66 +281,5 @@ fn not_started(plan: &Plan, found: bool, reason: &str) -> Ended {
         };
         (127, Error::new(Code::CommandNotFound, cause).fix(fix))
     };
-    Ended { status, limit: None, resources: Resources::default(), asked_to_stop: false, not_started: Some(error) }
-}
-
-/// When, and why, the host ends the command.
-struct Ending {
-    time_up: Option<Instant>,
-    grace_over: Option<Instant>,
-    killed_at: Option<Instant>,
-    interrupted: bool,
-    asked_to_stop: bool,
-    limit: Option<Limit>,
-}
-
-impl Ending {
-    fn new(time_limit: Option<Duration>) -> Self {
-        let time_up = time_limit.map(|limit| Instant::now() + limit);
-        Self { time_up, grace_over: None, killed_at: None, interrupted: false, asked_to_stop: false, limit: None }
-    }
-
-    fn obey(&mut self, link: &Link, control: Control) {
-        match control {
-            Control::Resize(size) => link.send(&HostMessage::Resize { size }),
-            Control::Kill => self.kill(link, None),
-            Control::Signal(Signal::Interrupt) if self.interrupted => self.kill(link, None),
-            Control::Signal(signal) => {
-                self.asked_to_stop |= !matches!(signal, Signal::User1 | Signal::User2);
-                self.interrupted |= signal == Signal::Interrupt;
-                if matches!(signal, Signal::Terminate | Signal::Hangup) {
-                    self.grace_over.get_or_insert(Instant::now() + GRACE);
-                }
-                link.send(&HostMessage::Signal { number: signal as u8 });
-            }
-        }
-    }
-
-    fn kill(&mut self, link: &Link, limit: Option<Limit>) {
-        if self.killed_at.is_none() {
-            (self.killed_at, self.limit) = (Some(Instant::now()), limit);
-            link.send(&HostMessage::Kill);
-        }
-    }
-
-    /// The clock was stopped for `waited`, and may still be.
-    async fn next_deadline(&self, waited: Duration) {
-        let to_kill = [self.time_up.map(|time_up| time_up + waited), self.grace_over].into_iter().flatten().min();
-        match self.killed_at.map(|killed| killed + GUEST_ANSWERS_WITHIN).or(to_kill) {
-            Some(deadline) => tokio::time::sleep_until(deadline).await,
-            None => std::future::pending().await,
-        }
-    }
-
-    fn on_deadline(&mut self, link: &Link, waited: Duration) -> Result<()> {
-        if self.killed_at.is_some() {
-            return Err(guest_failed("it did not end the command when told to"));
-        }
-        let is_past = |deadline: Option<Instant>| deadline.is_some_and(|deadline| deadline <= Instant::now());
-        let is_time_up = is_past(self.time_up.map(|time_up| time_up + waited));
-        if is_time_up || is_past(self.grace_over) {
-            self.kill(link, is_time_up.then_some(Limit::Time));
-        }
-        Ok(())
-    }
+    Ended { status, limit: None, resources: Resources::default(), stopped_by: None, not_started: Some(error) }
 }

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::receipt;
+use futures::StreamExt;
+
+use super::{blocking, receipt, rescue};
 use crate::engine::Engine;
 use crate::error::{Code, Context, Result};
 use crate::policy::Name;
@@ -15,6 +17,7 @@ use crate::state::lease::Lease;
 const REQUEST_LANDS_WITHIN: Duration = Duration::from_millis(1500);
 const STRAYS_SOUGHT_EVERY: Duration = Duration::from_secs(60);
 const ENGINE_NOTE: &str = "engine";
+const RESCUES_AT_ONCE: usize = 4;
 const GIVE_UP_AFTER: Duration = Duration::from_secs(10);
 
 /// A private directory that lasts as long as the turn's lease.
@@ -50,22 +53,40 @@ pub(super) fn left_elsewhere(state: &State) -> Vec<(Lease, String)> {
         .collect()
 }
 
-/// Files the receipts of dead runners' turns, and removes what they made on this engine. It asks the engine
-/// nothing unless there are any.
+/// Gathers the changes of dead runners' turns, files their receipts, and removes what they made on this engine.
+/// It asks the engine nothing unless there are any.
 pub async fn abandoned_turns(state: &State) {
-    let sweep = |lease: Lease| async move {
-        let note = lease.note();
-        if let Some(undone) = super::applying::undo(state, &note) {
-            return undone.map(|()| lease.release());
+    let leases = Lease::abandoned(state);
+    // Gathering starts a container.
+    if leases.is_empty() || state.is_dry_run {
+        return;
+    }
+    // First, so that the receipts can count the changes.
+    let rescues = futures::stream::iter(&leases).map(|lease| Box::pin(rescue::attempt(state, lease)));
+    let rescued: Vec<_> = rescues.buffered(RESCUES_AT_ONCE).collect().await;
+    let sweeps = leases.into_iter().zip(rescued).map(|(lease, rescued)| async move {
+        let state = rescued.map_or_else(|| state.clone(), |note| note.on_its_engine(state));
+        if let Err(error) = clear_up(&state, lease).await {
+            tracing::debug!(%error, "a dead runner's turn was not cleared up");
         }
-        // A spare's lease has no receipt in it.
-        let recorded = match serde_json::from_slice::<serde_json::Value>(&note) {
-            Ok(note) if note["outcome"].is_object() => {
-                // The lease may outlast the log's current file, and the turn must not be logged twice.
-                receipt::complete(state, &lease.turn, &note).map(|()| lease.clear_note())
-            }
-            _ => Ok(()),
-        };
+    });
+    futures::future::join_all(sweeps).await;
+}
+
+async fn clear_up(state: &State, lease: Lease) -> Result<()> {
+    let (note, turn, own_state) = (lease.note(), lease.turn.clone(), state.clone());
+    // Both wait for locks, and other turns may share this thread.
+    let acted = blocking::run(move || Ok(act_on_note(&own_state, &turn, &note))).await?;
+    let recorded = match acted {
+        Acted::UndidApply(undone) => return undone.map(|()| lease.release()),
+        // The lease may outlast the log's current file, and the turn must not be logged twice.
+        Acted::FiledReceipt(filed) => filed.map(|()| lease.clear_note()),
+        Acted::Nothing => Ok(()),
+    };
+    if rescue::is_owed(state, &lease.turn) {
+        return recorded;
+    }
+    let removing = async {
         let engine = Engine::connect(state).await?;
         if noted_engine(state, &lease.turn).is_some_and(|noted| noted != engine.address()) {
             return recorded;
@@ -73,9 +94,23 @@ pub async fn abandoned_turns(state: &State) {
         let_requests_land(&lease).await;
         engine.clean_up(&lease.turn).await.and(recorded).map(|()| release(state, lease))
     };
-    let sweeps = futures::future::join_all(Lease::abandoned(state).into_iter().map(sweep));
-    for error in tokio::time::timeout(GIVE_UP_AFTER, sweeps).await.into_iter().flatten().filter_map(Result::err) {
-        tracing::debug!(%error, "a dead runner's turn was not cleared up");
+    tokio::time::timeout(GIVE_UP_AFTER, removing).await.context(Code::EngineFailed, || "the engine is slow")?
+}
+
+enum Acted {
+    UndidApply(Result<()>),
+    FiledReceipt(Result<()>),
+    /// As for a spare's lease.
+    Nothing,
+}
+
+fn act_on_note(state: &State, turn: &Name, note: &[u8]) -> Acted {
+    if let Some(undone) = super::applying::undo(state, note) {
+        return Acted::UndidApply(undone);
+    }
+    match serde_json::from_slice::<serde_json::Value>(note) {
+        Ok(note) if note["outcome"].is_object() => Acted::FiledReceipt(receipt::complete(state, turn, &note)),
+        _ => Acted::Nothing,
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use serde::Serialize;
 
 use super::detached::Detached;
-use super::{record_review, setup, spares, sweep};
+use super::{record_review, rescue, setup, spares, sweep};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::package::Installed;
@@ -98,7 +98,10 @@ impl Tidy {
         let volumes = engine.lasting_volumes().await?;
         let trees = Tree::all(state).into_iter().map(|(tree, _)| tree.sha256);
         let owners: Vec<_> = Record::all(state)?.iter().map(|record| record.id.to_string()).chain(trees).collect();
-        for (volume, _) in volumes.iter().filter(|(_, owner)| !owners.contains(owner)) {
+        // A damaged record may be mended, and doesn't say which volumes are its own.
+        let has_damaged = sessions::names(state).iter().any(|name| sessions::is_damaged(state, name));
+        let may_be_its = |volume: &str| has_damaged && volume.starts_with("agentnode-session-");
+        for (volume, _) in volumes.iter().filter(|(volume, owner)| !owners.contains(owner) && !may_be_its(volume)) {
             if goes("volume", volume.clone(), None) {
                 engine.remove_volume_if_unused(volume).await;
             }
@@ -107,7 +110,10 @@ impl Tidy {
         for (lease, engine) in
             sweep::left_elsewhere(state).into_iter().filter(|(lease, _)| lease.since_touched() >= self.unused_for)
         {
-            goes("lease", format!("{} on {engine}", lease.turn), None).then(|| sweep::release(state, lease));
+            let has_changes = rescue::is_owed(state, &lease.turn) && !self.drops_unapplied;
+            if goes("lease", format!("{} on {engine}", lease.turn), has_changes.then_some(UNAPPLIED)) {
+                sweep::release(state, lease);
+            }
         }
         for turn in engine.turns_present().await?.iter().filter(|turn| !Lease::exists(state, turn)) {
             if goes("container", turn.to_string(), None) {

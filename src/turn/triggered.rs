@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::connectors::Lineage;
-use super::{Control, Extras, Io, Output, Recording, Report, Request, grants, images};
+use super::{Control, Extras, Io, Output, Recording, Report, Request, blocking, grants, images};
 use crate::engine::kubernetes::cronjob;
 use crate::error::{Code, Context, Error, Result};
 use crate::events::Events;
@@ -27,10 +27,9 @@ pub async fn run(
     events: Events,
 ) -> Result<(Report, PathBuf)> {
     let (id, parent) = (Name::random(), if let Cause::After(turn) = &cause { Some(turn.clone()) } else { None });
-    stored.record(&format!(
-        "{} turn {id}",
-        if matches!(cause, Cause::Asked) { "was asked to start" } else { "started" }
-    ))?;
+    let happened = if matches!(cause, Cause::Asked) { "was asked to start" } else { "started" };
+    let (own, line) = (stored.clone(), format!("{happened} turn {id}"));
+    blocking::run(move || own.record(&line)).await?;
     let prompt = trigger.prompt + &parent.as_ref().map(|turn| described(state, turn)).unwrap_or_default();
     let request = grants::settle(state, None, trigger.policy, false).await;
     let lineage = parent.as_ref().map_or_else(Lineage::default, |_| Lineage::with_private_data());

@@ -190,7 +190,7 @@ async fn receive(
     let mut decoder = Decoder::new(MAX_DATA);
     let mut last_opened = frame::FIRST_CONNECTION - 1;
     let lost = |_| io::Error::other("nothing has come from it for a minute, so the link to it is lost");
-    while let Some(chunk) = tokio::time::timeout(GUEST_SILENCE, incoming.next()).await.map_err(lost)? {
+    while let Some(chunk) = crate::clock::timeout(GUEST_SILENCE, incoming.next()).await.map_err(lost)? {
         decoder.push(&chunk?);
         while let Some(frame) = decoder.next_frame()? {
             let event = match frame {

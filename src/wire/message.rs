@@ -11,6 +11,8 @@ pub const HOME: &str = "/home/agent";
 pub const TREE: &str = "/pack";
 /// How long a spare waits for a runner before it ends itself.
 pub const SPARE_WAITS_SECONDS: u64 = 300;
+/// How long the host may be silent before the guest holds the command still.
+pub const FROZEN_AFTER_SECONDS: u64 = 5;
 /// The directories that the command may write to, each on a disk-backed volume of its own.
 pub const WRITABLE: [&str; 4] = [WORKSPACE, HOME, "/tmp", "/var/tmp"];
 /// Those of them that a session keeps.
@@ -41,6 +43,8 @@ wire_enum! {
         6 Answer { id: u32, found: Option<(Ipv4Addr, Vec<u16>)> },
         /// With no process left, the guest stays this long after the wire closes.
         7 Linger { milliseconds: u32 },
+        /// A pod's files go with it. So if the wire closes, its guest ends the command and waits for another runner.
+        8 HoldFiles { seconds: u32 },
     }
 }
 

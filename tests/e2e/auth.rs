@@ -19,6 +19,8 @@ fn a_key_is_kept_in_a_real_keychain_under_the_sdks_names() {
         test "$(secret-tool lookup service agentnode:anthropic username token)" = $FAKE
         test $(grep -rl $FAKE $AGENTNODE_CONFIG | wc -l) = 0
         $AGENTNODE auth test anthropic; $AGENTNODE run --provider anthropic -- sh -c '{CALL}' >/dev/null
+        {{ $AGENTNODE run --env OTHER=$FAKE -- true || true; }} 2>&1 | grep -q "key (the key store)"
+        $AGENTNODE run --env OTHER=not-a-key-but-as-long-as-one -- true
         $AGENTNODE auth remove anthropic; secret-tool lookup service agentnode:anthropic username token || echo gone"#
     );
     let said = Ran::of(node.program("dbus-run-session").args(["--", "bash", "-ec", &script])).ok();
@@ -65,4 +67,34 @@ fn settings_are_checked_and_unknown_ones_are_kept() {
     node.agentnode("config set llm.prices.gpt-4.1.input -1").fails(1, "negative");
     node.write("../state/config.json", "{");
     node.sh("", "true").fails(125, "config.json` is not valid");
+}
+
+#[test]
+fn a_key_is_refused_by_its_value_wherever_it_is_kept_and_however_it_is_passed() {
+    let [stored, in_dotenv, in_variable] = ["stored", "dotenv", "variable"].map(|place| format!("{}-{place}", key()));
+    // The variable hides the other two from the broker, and they are keys all the same.
+    let node = Node::new()
+        .with_env("DBUS_SESSION_BUS_ADDRESS", "unix:path=/no/bus")
+        .with_env("ANTHROPIC_API_KEY", &in_variable)
+        .with_env("COPY", &stored);
+    node.host(&format!("echo {stored} | $AGENTNODE auth set anthropic; echo a-token-of-mine | $AGENTNODE auth set gh"));
+    node.write("../state/.env", &format!("export ANTHROPIC_API_KEY='{in_dotenv}'\r\n"));
+    for key in [&stored, &in_dotenv, &in_variable] {
+        node.write("../p.toml", &format!("env = ['HEADER=Bearer {key}']"));
+        for ran in [
+            node.sh(&format!("--env OTHER={key}"), "echo ran"),
+            node.sh("--policy ../p.toml --session s", "echo ran"),
+            node.sh("", &format!("echo ran {key}")),
+            node.agentnode(&format!("run --agent claude use:{key}")),
+        ] {
+            let ran = ran.fails(125, "would put a provider's key");
+            assert!(ran.stdout.is_empty() && !ran.stderr.contains(key), "{ran:#?}");
+        }
+    }
+    node.sh("--env COPY", "true").fails(125, "(the key store)");
+    assert_eq!(node.sh("--env GH=a-token-of-mine", "echo $GH").ok(), "a-token-of-mine\n");
+
+    node.write("../state/credentials.json", "{");
+    node.sh("--env OTHER=might-be-a-key", "true").fails(125, "can't be checked for keys");
+    node.sh("--env SHORT=1", "true").ok();
 }

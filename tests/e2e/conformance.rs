@@ -41,6 +41,7 @@ macro_rules! suite {
             limits::time_is_limited_while_nobody_reads_the_output
             limits::disk_is_limited_wherever_the_bytes_are_put
             death::the_command_dies_with_its_runner_and_another_turn_does_not
+            death::a_killed_runners_changes_are_gathered_by_the_next_command
         );
     };
 }

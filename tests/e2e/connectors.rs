@@ -8,7 +8,7 @@ use crate::harness::provider::Provider;
 use crate::harness::{Node, finish};
 
 /// A shell command that prints whether the call failed, and what it said.
-fn call(tool: &str, arguments: Value) -> String {
+pub fn call(tool: &str, arguments: Value) -> String {
     let request =
         json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": tool, "arguments": arguments}});
     let show = r#"import json, sys; it = json.load(sys.stdin)["result"]; print(it["isError"], it["content"][0]["text"].strip())"#;
@@ -80,12 +80,7 @@ fn a_call_that_could_send_data_out_asks_and_after_exposure_no_earlier_yes_counts
 
 #[test]
 fn a_hand_off_gets_no_more_than_its_parent_and_is_bounded_in_number_and_depth() {
-    let node = Node::new().with_provider("http://127.0.0.1:1").with_env("CI", "true");
-    let agent = json!(["bash", "-c", "eval \"$2\"", "bash"]);
-    node.write(
-        "../state/agents/helper.toml",
-        &format!("version = 1\nimage = 'base'\nprovider = 'openai'\ncommand = {agent}"),
-    );
+    let node = Node::new().with_scripted_agent().with_env("CI", "true");
     node.write("unshared", "");
     let hand_off = |task: &str| call("hand_off", json!({"agent": "helper", "task": task}));
     node.sh("--hand-off helper", "true").fails(125, "needs the provider openai");
@@ -104,13 +99,7 @@ fn a_hand_off_gets_no_more_than_its_parent_and_is_bounded_in_number_and_depth() 
 
 #[test]
 fn a_hand_off_shares_its_parents_clock_and_denials_and_an_own_agent_can_be_triggered() {
-    let (node, (_site, ask, fetch)) =
-        (Node::new().with_provider("http://127.0.0.1:1"), crate::approvals::asked_about());
-    let agent = json!(["bash", "-c", "eval \"$2\"", "bash"]);
-    node.write(
-        "../state/agents/helper.toml",
-        &format!("version = 1\nimage = 'base'\nprovider = 'openai'\ncommand = {agent}"),
-    );
+    let (node, (_site, ask, fetch)) = (Node::new().with_scripted_agent(), crate::approvals::asked_about());
     let hand_off = call("hand_off", json!({"agent": "helper", "task": format!("{fetch} || ls /absent")}));
     let turn = node.start(
         &format!("{ask} --hand-off helper --provider openai --timeout 10s"),

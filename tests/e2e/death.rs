@@ -3,11 +3,11 @@
 use std::process::Stdio;
 use std::time::Duration;
 
-use rustix::process::Signal;
-
 use crate::harness::engine::docker;
 use crate::harness::engines::Kind;
-use crate::harness::{Node, eventually, finish, signal};
+use crate::harness::{Node, Ran, eventually, finish};
+
+const DEAD_WITHIN: Duration = Duration::from_secs(2);
 
 fn marker(name: &str) -> String {
     format!("agentnode-test-{name}-{}", std::process::id())
@@ -22,7 +22,7 @@ pub fn the_command_dies_with_its_runner_and_another_turn_does_not(kind: Kind) {
             node.start(&format!("--id {name}"), &format!("trap '' TERM HUP PIPE; echo up; exec -a {marker} {work}"));
         eventually("the command runs", Duration::from_secs(10), || kind.runs(&marker));
         turn.kill().unwrap();
-        eventually("the command is dead", Duration::from_secs(10), || !kind.runs(&marker));
+        eventually("the command is dead", DEAD_WITHIN, || !kind.runs(&marker));
         turn.wait().unwrap();
         node.agentnode("diff").ok();
         assert_eq!(node.receipt(name)["outcome"]["code"], "runner_died");
@@ -43,20 +43,89 @@ fn a_kill_at_any_moment_leaves_nothing_after_the_next_command() {
         std::thread::sleep(Duration::from_millis(delay));
         turn.kill().unwrap();
         turn.wait().unwrap();
-        eventually("the command is dead", Duration::from_secs(10), || !Kind::Docker.runs(&marker));
+        eventually("the command is dead", DEAD_WITHIN, || !Kind::Docker.runs(&marker));
         assert_eq!(node.sh("", "whoami").ok(), "agent\n");
         node.assert_nothing_left();
     }
 }
 
+/// Starts a turn that changes three files and waits, and kills its runner.
+fn kill_after_changes(node: &Node, kind: Kind, options: &str) {
+    let marker = marker(&format!("changes-{}", node.path("").file_name().unwrap().display()));
+    let script = format!("echo new > edited; rm deleted; touch added ignored; echo up; exec -a {marker} sleep 600");
+    let mut turn = node.start(&format!("--id cut --workspace . {options}"), &script);
+    eventually("the command runs", Duration::from_secs(10), || kind.runs(&marker));
+    turn.kill().unwrap();
+    eventually("the command is dead", DEAD_WITHIN, || !kind.runs(&marker));
+    turn.wait().unwrap();
+}
+
+fn with_files(node: Node) -> Node {
+    node.with_repository(&[("edited", "old\n"), ("deleted", ""), ("untouched", "same"), (".gitignore", "ignored")])
+}
+
+pub fn a_killed_runners_changes_are_gathered_by_the_next_command(kind: Kind) {
+    let node = with_files(Node::on(kind));
+    kill_after_changes(&node, kind, "");
+    // The user's later edit is theirs, and no change of the turn's.
+    node.write("untouched", "mine");
+    let ran = node.agentnode("diff").fails(0, "turn cut was cut short; recovered: 1 added, 1 modified, 1 deleted");
+    assert!(ran.stdout.contains("-old\n+new\n") && !ran.stdout.contains("untouched"), "{ran:#?}");
+    let receipt = node.receipt("cut");
+    assert!(receipt["outcome"]["code"] == "runner_died" && receipt["changes"]["added"] == 1, "{receipt}");
+    node.agentnode("apply cut").ok();
+    assert_eq!(node.host("git status --short"), " D deleted\n M edited\n M untouched\n?? added\n");
+    node.assert_nothing_left();
+}
+
 #[test]
-fn the_guest_ends_the_turn_when_the_runner_falls_silent() {
-    let node = Node::new();
-    let turn = node.start("", "echo up; sleep 600");
-    signal(&turn, Signal::STOP);
-    eventually("the container is gone", Duration::from_secs(60), || node.containers().is_empty());
-    signal(&turn, Signal::CONT);
-    finish(turn).fails(125, "the container failed");
+fn changes_are_gathered_from_a_spare_and_from_a_session_too() {
+    let node = with_files(Node::new().with_env("AGENTNODE_WARM", "1"));
+    node.sh("", "true").ok();
+    let spare = node.containers();
+    kill_after_changes(&node, Kind::Docker, "");
+    eventually("the spare was taken, and is gone", Duration::from_secs(20), || node.containers().is_empty());
+    assert_eq!((spare.len(), node.agentnode("diff cut --stat").ok().lines().count()), (1, 4));
+    node.assert_nothing_left();
+
+    let node = with_files(Node::new());
+    kill_after_changes(&node, Kind::Docker, "--session work");
+    node.agentnode("apply work").ok();
+    assert_eq!(node.sh("--session work", "cat edited").fails(0, "no changes").stdout, "new\n");
+    node.assert_nothing_left();
+}
+
+#[test]
+fn changes_outlive_a_lost_container_an_absent_engine_and_gc() {
+    let node = with_files(Node::new());
+    let turn = node.start("--id cut --workspace .", "echo new > edited; echo up; sleep 600");
+    docker(&format!("kill {}", node.containers()[0]));
+    let ran = finish(turn).fails(125, "`agentnode diff cut` tries again");
+    assert!(!ran.stderr.contains("no changes"), "{ran:#?}");
+
+    let mut listing = node.command(["ps", "--json"]);
+    let listed = Ran::of(listing.env("DOCKER_HOST", "unix:///absent")).fails(0, "still on its engine").json();
+    assert!(listed[0]["name"] == "cut" && listed[0]["state"] == "crashed", "{listed}");
+    node.host("mv ../project ../moved; cd ..; $AGENTNODE gc --all; $AGENTNODE ps; $AGENTNODE ps; mv moved project");
+    node.agentnode("diff").fails(0, "3 attempts to gather them failed");
+    node.agentnode("collect cut").fails(0, "pending: 1 modified");
+    node.assert_nothing_left();
+}
+
+#[test]
+fn changes_that_cannot_be_gathered_are_never_taken_for_deletions_and_can_be_dropped() {
+    let node = with_files(Node::new());
+    kill_after_changes(&node, Kind::Docker, "");
+    eventually("its container is gone", Duration::from_secs(20), || node.volumes("turn").len() == 1);
+    docker(&format!("volume rm {}", node.volumes("turn")[0]));
+    assert_eq!(node.agentnode("diff").fails(0, "the engine no longer has its files").stdout, "");
+    node.assert_nothing_left();
+
+    let node = with_files(Node::new());
+    kill_after_changes(&node, Kind::Docker, "");
+    node.host("truncate -s 1 ../state/scratch/cut/sent");
+    assert_eq!(node.agentnode("diff").fails(0, "`agentnode discard cut` drops them").stdout, "");
+    node.agentnode("discard cut").ok();
     node.assert_nothing_left();
 }
 

@@ -204,7 +204,7 @@ fn an_evicted_turn_fails_and_is_not_run_again() {
 
 #[test]
 #[ignore = "`make test-kubernetes` runs it"]
-fn a_link_that_goes_dead_ends_the_turn_at_both_ends() {
+fn a_link_that_goes_dead_ends_the_turn_and_its_changes_are_gathered_later() {
     let (relay, is_cut) = (TcpListener::bind((NODE, 0)).unwrap(), Arc::new(AtomicBool::new(false)));
     let (node, cut) = (Node::on(Kind::Kubernetes), Arc::clone(&is_cut));
     node.host(&format!("sed s/6443/{}/ $KUBECONFIG > ../far.yaml", relay.local_addr().unwrap().port()));
@@ -222,12 +222,11 @@ fn a_link_that_goes_dead_ends_the_turn_at_both_ends() {
         }
     });
     let node = node.with_env("KUBECONFIG", "../far.yaml");
-    let turn = node.start("--timeout none", "echo up; sleep 6000");
+    let turn = node.start("--id far --workspace . --timeout none", "touch made; echo up; sleep 6000");
     is_cut.store(true, Ordering::Relaxed);
-    node.kubectl(&format!("wait {} --for jsonpath={{.status.phase}}=Failed --timeout 90s", node.containers()[0]));
     finish(turn).fails(125, "the link to the pod is lost");
     is_cut.store(false, Ordering::Relaxed);
-    node.agentnode("ps").ok();
+    node.agentnode("diff far").fails(0, "recovered: 1 added");
     node.assert_nothing_left();
 }
 

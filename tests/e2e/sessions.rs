@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
+use crate::harness::provider::Provider;
 use crate::harness::pty::Terminal;
-use crate::harness::{Node, eventually, finish, signal};
+use crate::harness::{Node, Ran, eventually, finish, signal};
 
 const IN_SESSION: &str = "--session work";
 
@@ -160,4 +161,87 @@ fn a_terminal_is_left_and_joined_again_with_its_new_size() {
         terminal.expect("\x1b[?25h");
         assert!(!terminal.is_raw());
     }
+}
+
+#[test]
+fn a_damaged_session_stops_nothing_else_and_discard_removes_it() {
+    let node = Node::new();
+    node.sh("--session broken --workspace .", "touch its").ok();
+    node.sh("--session sound --workspace .", "touch other").ok();
+    node.host(
+        "cp ../state/sessions/broken/session.json ../whole; truncate -s 20 ../state/sessions/broken/session.json",
+    );
+    for command in ["ps", "gc --all"] {
+        let ran = node.agentnode(command).fails(0, "`agentnode discard broken` removes it");
+        assert!(ran.stdout.contains("sound"), "{ran:#?}");
+    }
+    assert!(node.agentnode("diff sound").ok().contains("other") && node.agentnode("diff broken").ok().contains("its"));
+    node.sh("--session broken", "true").fails(125, "`agentnode discard broken`");
+    // `gc` has left its files, so it works again once it is mended.
+    node.host("cp ../whole ../state/sessions/broken/session.json");
+    assert_eq!(node.sh("--session broken", "ls").ok(), "its\n");
+
+    node.write("../state/sessions/broken/session.json", "");
+    node.agentnode("discard broken").fails(0, "removed the damaged session");
+    assert_eq!(node.agentnode("gc").stderr, "agentnode: removed 2 items\n");
+    assert!(node.agentnode("diff broken").ok().contains("its") && node.volumes("session").len() == 2);
+}
+
+#[test]
+fn a_real_agent_whose_conversation_is_gone_or_torn_starts_afresh_and_says_so() {
+    for (agent, saved) in [("claude", "~/.claude/projects"), ("codex", "~/.codex/sessions")] {
+        let provider = Provider::running("true");
+        let node = Node::new().with_provider(&provider.url);
+        let ask = |prompt: &str| {
+            let ran = node.agentnode(&format!("run --agent {agent} --session work {prompt}"));
+            (ran.fails(0, "exited 0").stderr, provider.requests().pop().unwrap()["body"].to_string())
+        };
+        ask("one-zebra");
+        let (said, sent) = ask("two-zebras");
+        assert!(sent.contains("one-zebra") && !said.contains("afresh"), "{agent}: {said}");
+
+        let home = node.volumes("session").into_iter().find(|name| name.contains("home")).unwrap();
+        for damage in ["truncate -s 40", "rm"] {
+            let script = format!("find {saved} -name '*.jsonl' -exec {damage} {{}} +").replace('~', "/saved");
+            node.host(&format!("docker run --rm --network none -v {home}:/saved {} {script}", node.pin("base")));
+            let (said, sent) = ask("three-zebras");
+            assert!(said.contains("starts afresh") && !sent.contains("one-zebra"), "{agent}: {said}");
+        }
+        assert!(ask("four-zebras").1.contains("three-zebras"), "{agent}");
+    }
+}
+
+#[test]
+fn a_session_goes_on_after_a_limit_ended_its_first_model_call() {
+    for agent in ["claude", "codex"] {
+        let provider = Provider::running("true");
+        let node = Node::new().with_provider(&provider.url);
+        node.write("../p.toml", "breakers.rounds = 1");
+        for _ in 0..2 {
+            let asked = provider.requests().len();
+            node.agentnode(&format!("run --agent {agent} --session work --policy ../p.toml go")).fails(124, "rounds");
+            assert!(provider.requests().len() > asked, "{agent}");
+        }
+    }
+}
+
+#[test]
+fn any_agent_that_cannot_resume_a_conversation_that_was_cut_short_starts_afresh() {
+    let provider = Provider::running("true");
+    let node = Node::new().with_provider(&provider.url);
+    let script = r#"[ $1 != --continue ] || { echo continuing; test -e ~/saved && shift || exit; }; eval "$2""#;
+    let command = serde_json::json!(["bash", "-c", script, "bash"]);
+    let agent =
+        format!("version = 1\nimage = 'base'\nprovider = 'openai'\nto_continue = ['--continue']\ncommand = {command}");
+    node.write("../state/agents/own.toml", &agent);
+    let ask = |prompt: &str| Ran::of(&mut node.command(["run", "--agent", "own", "--session", "work", prompt]));
+    let call = "curl -sf -o /dev/null -d {} $OPENAI_BASE_URL/responses";
+
+    let mut first = node.command(["run", "--agent", "own", "--session", "work", "--timeout", "5s"]);
+    Ran::of(first.arg(format!("{call}; sleep 60"))).fails(124, "time");
+    assert_eq!(ask("true").fails(1, "the next prompt starts afresh").stdout, "continuing\n");
+    assert_eq!(ask(&format!("{call}; touch ~/saved")).ok(), "");
+    // A conversation that has worked is not dropped for an agent that fails.
+    assert!(!ask("exit 2").fails(2, "exited 2").stderr.contains("afresh"));
+    assert_eq!(ask("true").ok(), "continuing\n");
 }

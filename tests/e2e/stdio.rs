@@ -1,6 +1,7 @@
 //! Standard streams, signals and exit statuses.
 
 use std::io::{Read, Write};
+use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use rustix::process::Signal;
 use sha2::{Digest, Sha256};
 
 use crate::harness::engines::Kind;
-use crate::harness::{Node, eventually, finish, peak_resident, signal};
+use crate::harness::{Node, Ran, eventually, finish, peak_resident, signal};
 
 pub fn both_outputs_pass_byte_for_byte_and_apart(kind: Kind) {
     let output =
@@ -125,4 +126,28 @@ fn first_turns_at_once_share_one_support_volume() {
     });
     assert_eq!((node.volumes("support").len(), node.audit().len()), (1, 6));
     node.assert_nothing_left();
+}
+
+#[test]
+fn an_interrupted_command_that_exits_0_is_no_success_and_the_interrupt_is_raised_again() {
+    let node = Node::new();
+    for (sent, name, status) in [(Signal::INT, "INT", 130), (Signal::TERM, "TERM", 143), (Signal::HUP, "HUP", 129)] {
+        let options = format!("--workspace . --apply --id {name} --events ../{name}");
+        let turn = node.start(&options, &format!("trap 'exit 0' {name}; touch half; echo up; sleep 60 & wait"));
+        signal(&turn, sent);
+        let output = turn.wait_with_output().unwrap();
+        assert_eq!(output.status.signal(), (sent == Signal::INT).then_some(2));
+        Ran::from(output).fails(status, "was interrupted").fails(status, "nothing was applied");
+        let outcome = &node.receipt(name)["outcome"];
+        assert!(outcome["exit_code"] == status && outcome["code"] == "interrupted", "{outcome}");
+        let end: serde_json::Value = node.host(&format!("tail -n 1 ../{name}")).parse().unwrap();
+        assert!(end["exit_status"] == status && end["code"] == "interrupted", "{end}");
+    }
+    assert_eq!(node.read("half"), None);
+
+    // This signal asks for no end, and a command's own 130 is no interrupt of ours.
+    let turn = node.start("--workspace . --apply", "trap 'touch whole; exit 0' USR1; echo up; sleep 60 & wait");
+    signal(&turn, Signal::USR1);
+    finish(turn).fails(0, "applied: 1 added");
+    assert_eq!(node.turn("", "exit 130").output().unwrap().status.code(), Some(130));
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use bollard::query_parameters::{
-    ListContainersOptionsBuilder, ListVolumesOptionsBuilder, RemoveContainerOptionsBuilder, RemoveVolumeOptions,
+    ListContainersOptionsBuilder, ListVolumesOptionsBuilder, RemoveContainerOptionsBuilder,
 };
 
 use super::{
@@ -33,6 +33,13 @@ fn patience_with(status: Option<u16>) -> Duration {
 impl Docker {
     /// Returns when the container and its own volumes are gone.
     pub async fn remove_container(&self, id: &str) -> Result<()> {
+        self.remove_but_for_named_volumes(id).await?;
+        let names = super::podman::own_volumes(id);
+        let removals = names.iter().map(|name| self.remove_volume_once_free(name));
+        futures::future::try_join_all(removals).await.map(drop).map_err(failed("remove a volume"))
+    }
+
+    async fn remove_but_for_named_volumes(&self, id: &str) -> Result<()> {
         let started = Instant::now();
         loop {
             let options = RemoveContainerOptionsBuilder::new().force(true).v(true).build();
@@ -40,23 +47,24 @@ impl Docker {
                 Err(error) if started.elapsed() < patience_with(status_of(&error)) => {
                     tokio::time::sleep((started.elapsed() / 8).max(Duration::from_millis(3))).await;
                 }
-                answer => break answer.map(drop).map_err(failed("remove a container"))?,
+                answer => return answer.map(drop).map_err(failed("remove a container")),
             }
         }
-        for name in super::podman::own_volumes(id) {
-            self.remove_volume_once_free(&name).await.map_err(failed("remove a volume"))?;
+    }
+
+    /// The workspace stays.
+    pub(super) async fn remove_containers_of(&self, turn: &Name) -> Result<()> {
+        for (id, _) in self.containers(&format!("{TURN_LABEL}={turn}")).await? {
+            self.remove_but_for_named_volumes(&id).await?;
         }
         Ok(())
     }
 
     pub async fn clean_up(&self, turn: &Name) -> Result<()> {
+        self.remove_containers_of(turn).await?;
         let label = format!("{TURN_LABEL}={turn}");
-        for (id, _) in self.containers(&label).await? {
-            self.remove_container(&id).await?;
-        }
         for (name, _) in self.volumes(&label).await? {
-            found(self.client.remove_volume(&name, None::<RemoveVolumeOptions>).await)
-                .map_err(failed("remove a volume"))?;
+            self.remove_volume_once_free(&name).await.map_err(failed("remove a volume"))?;
         }
         Ok(())
     }

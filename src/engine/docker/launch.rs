@@ -16,7 +16,7 @@ use crate::engine::info::Product;
 use crate::engine::{Confinement, Container, Piece, Pipe, wire_of};
 use crate::error::{Code, Error, Result};
 use crate::wire::etc::USER_ID;
-use crate::wire::message::WRITABLE;
+use crate::wire::message::{WORKSPACE, WRITABLE};
 
 impl Docker {
     /// Podman now and then fails a request while it serves others, and tells of a limit that it lacks only by
@@ -50,6 +50,21 @@ impl Docker {
             }
         }
         self.start(launch, &self.prepare_support(launch).await?).await
+    }
+
+    /// Unlike `launch`, this never clears up to try again, which would take the workspace too.
+    pub(in crate::engine) async fn reopen(&self, launch: &Launch<'_>) -> Result<Option<Container>> {
+        self.remove_containers_of(&launch.lease.turn).await?;
+        // The engine would make an empty one, and every file would seem deleted.
+        let workspace = podman::own_volume(&self.container_name(launch), WORKSPACE);
+        if found(self.client.inspect_volume(&workspace).await).map_err(failed("inspect a volume"))?.is_none() {
+            return Ok(None);
+        }
+        self.start(launch, &self.prepare_support(launch).await?).await.map(Some)
+    }
+
+    fn container_name(&self, launch: &Launch<'_>) -> String {
+        format!("agentnode-{}-{}", &self.state.owner()[..8], launch.lease.turn)
     }
 
     /// Starts one that nobody is attached to. Returns its id.
@@ -100,15 +115,15 @@ impl Docker {
         role: &str,
     ) -> Result<(String, ContainerCreateBody)> {
         let labels = self.labels(role, Some(&launch.lease.turn));
-        let (name, is_podman) = (
-            format!("agentnode-{}-{}", &self.state.owner()[..8], launch.lease.turn),
-            launch.info.product == Product::Podman,
-        );
+        let name = self.container_name(launch);
+        let is_podman = launch.info.product == Product::Podman;
         let mut mounts = read_only_mounts(launch.image, support);
         mounts.extend(is_podman.then(|| support.file_mounts()).into_iter().flatten());
         mounts.extend(WRITABLE.map(|dir| {
             let kept = launch.session.and_then(|session| self.session_mount(session, dir, support.is_ready(dir)));
-            let own = (is_podman && !support.is_ready(dir)).then(|| podman::own_volume(&name, dir));
+            // A volume with a name outlives its container, so a killed runner's changes can still be gathered.
+            let has_name = dir == WORKSPACE || (is_podman && !support.is_ready(dir));
+            let own = has_name.then(|| podman::own_volume(&name, dir));
             kept.unwrap_or_else(|| volume_mount(own.as_deref(), dir, false, support.is_ready(dir), &labels))
         }));
         mounts.extend(launch.tree.zip(launch.copy).map(|(tree, copy)| self.tree_mount(tree, copy, true)));
@@ -122,13 +137,8 @@ impl Docker {
             ..hardening::request(launch, mounts)
         };
         let options = CreateContainerOptionsBuilder::new().name(&name).build();
-        let id = self
-            .client
-            .create_container(Some(options), request.clone())
-            .await
-            .map_err(failed("create the container"))?
-            .id;
-        Ok((if is_podman && !support.is_all_ready() { name } else { id }, request))
+        self.client.create_container(Some(options), request.clone()).await.map_err(failed("create the container"))?;
+        Ok((name, request))
     }
 
     async fn check_and_furnish(

@@ -5,8 +5,8 @@ use serde_json::Value;
 use super::api::{Detail, Failure, PODS};
 use super::seal::Stage;
 use super::waiting::{self, Start};
-use super::{Cluster, pod, text};
-use crate::engine::{Confinement, Container, Launch, Seal};
+use super::{Cluster, as_label, pod, text};
+use crate::engine::{Confinement, Container, Launch, ROLE_LABEL, Seal, TURN_LABEL};
 use crate::error::{Code, Error, Result};
 
 impl Cluster {
@@ -25,6 +25,18 @@ impl Cluster {
         }
         let confinement = Confinement { seal: Some(seal), counts_processes: true, ..Confinement::default() };
         Ok(Container { pipe: self.exec(&id, &["relay"]).await?, id, confinement })
+    }
+
+    /// The pod itself, whose guest has ended the command and waits.
+    pub(in crate::engine) async fn reopen(&self, launch: &Launch<'_>) -> Result<Option<Container>> {
+        let selector = self.ours(&format!("{TURN_LABEL}={},{ROLE_LABEL}=turn", as_label(&launch.lease.turn)));
+        let pods = self.api.list(PODS, &selector, Detail::Whole).await?;
+        let Some(pod) = pods.iter().find(|pod| pod["status"]["phase"] == "Running") else { return Ok(None) };
+        let id = text(&pod["metadata"]["name"]).to_owned();
+        // No command is started on it, so it may have an interface.
+        let seal = Seal::NetworkPolicy;
+        let confinement = Confinement { seal: Some(seal), counts_processes: true, ..Confinement::default() };
+        Ok(Some(Container { pipe: self.exec(&id, &["relay-again"]).await?, id, confinement }))
     }
 
     async fn start(&self, launch: &Launch<'_>, guest: &[String]) -> Result<Start> {

@@ -15,9 +15,9 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::supervisor;
 use crate::sys::{self, PollFd};
 use crate::wire::frame::MAX_DATA;
+use crate::{freezer, supervisor};
 
 const WIRE: &str = "agentnode-wire";
 /// Nothing is accepted there. A connection ends when the guest does.
@@ -37,12 +37,19 @@ fn connect(name: &str) -> io::Result<UnixStream> {
 /// The first process of the command's container.
 pub fn supervise(runner_comes_within: Duration) -> io::Result<()> {
     let listen = |name| UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?);
-    let (_life, listener) = (listen(LIFE)?, listen(WIRE)?);
-    sys::poll(&mut [PollFd::new(&listener, sys::READABLE)], runner_comes_within)?;
-    listener.set_nonblocking(true)?;
-    let wire = File::from(OwnedFd::from(listener.accept().map_err(|_| io::Error::other("no runner came"))?.0));
-    drop(listener);
-    supervisor::run(wire.try_clone()?, wire, false)
+    let _life = listen(LIFE)?;
+    let mut patience = runner_comes_within;
+    while !patience.is_zero() {
+        let listener = listen(WIRE)?;
+        sys::poll(&mut [PollFd::new(&listener, sys::READABLE)], patience)?;
+        listener.set_nonblocking(true)?;
+        let wire = File::from(OwnedFd::from(listener.accept().map_err(|_| io::Error::other("no runner came"))?.0));
+        drop(listener);
+        patience = supervisor::run(wire.try_clone()?, wire, false)?;
+        // No process of the command's may be there when the socket is opened again.
+        freezer::kill_everything();
+    }
+    Ok(())
 }
 
 /// The first process of the second container. The pod is over, and its quota free, when both have ended.
@@ -59,6 +66,16 @@ pub fn relay() -> io::Result<()> {
         to_guest.shutdown(Shutdown::Both)
     })?;
     pass_on(&guest, output)
+}
+
+/// For the runner that comes for a dead one's files. That one's relay may still wait on a link that was lost.
+pub fn relay_again() -> io::Result<()> {
+    // Outside the pod's second container, these would be someone else's processes.
+    if !std::fs::read("/proc/1/cmdline")?.starts_with(b"/etc/agentnode/guest\0hold\0") {
+        return Err(io::Error::other("this is not a turn's pod"));
+    }
+    sys::signal(-1, sys::SIGKILL);
+    relay()
 }
 
 /// Unbuffered.

@@ -118,6 +118,9 @@ impl Clerk<'_> {
         (layer.workspace.enabled, layer.workspace.outputs) = (Some(parent.workspace.is_some()), None);
         let mut grants = grants::settle_layer(self.state, layer, false, None).await?;
         grants.policy.providers.retain(|provider| parent.providers.contains(provider));
+        // Its presets were written out as hosts.
+        grants.policy.network.mirrors = parent.network.mirrors.clone();
+        grants.for_presets = self.plan.for_presets.clone();
         grants.env_values = self
             .plan
             .env

@@ -14,10 +14,10 @@ use futures::future::LocalBoxFuture;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::Report;
 use super::packages::serve::{Offer, as_tool_result, offers};
 use super::packages::{Call, Found, Person, Runner, find};
 use super::plan::Plan;
+use super::{Report, blocking};
 use crate::egress::Egress;
 use crate::error::{Code, Error, Result};
 use crate::json::Json;
@@ -191,17 +191,12 @@ impl Clerk<'_> {
                 (self.over.run_until_cancelled(asking).await != Some(true)).then_some("it needs a yes, and got none")
             }
         };
-        let (action, reason) = (refusal.is_none().into(), subject.into());
-        audit::append(
-            self.state,
-            &audit::Record {
-                event: "connector",
-                subject: audit::Subject::Turn(self.turn),
-                action,
-                reason,
-                details: (),
-            },
-        )?;
+        let (state, turn, reason) = (self.state.clone(), self.turn.clone(), subject.to_owned());
+        let recording = blocking::run(move || {
+            let (subject, action) = (audit::Subject::Turn(&turn), refusal.is_none().into());
+            audit::append(&state, &audit::Record { event: "connector", subject, action, reason, details: () })
+        });
+        recording.await?;
         refusal.map_or(Ok(()), |why| {
             let refusal = format!("refused to {subject}, as {why}");
             self.person.tell(&refusal);

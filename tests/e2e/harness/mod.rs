@@ -11,8 +11,9 @@ pub mod pty;
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader};
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
@@ -54,10 +55,14 @@ impl Ran {
     }
 }
 
+pub fn as_a_shell_sees(status: ExitStatus) -> i32 {
+    status.code().or(status.signal().map(|number| 128 + number)).unwrap()
+}
+
 impl From<std::process::Output> for Ran {
     fn from(output: std::process::Output) -> Self {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Self { status: output.status.code().unwrap_or(-1), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+        Self { status: as_a_shell_sees(output.status), stdout: text(&output.stdout), stderr: text(&output.stderr) }
     }
 }
 
@@ -83,6 +88,14 @@ impl Node {
     pub fn with_env(mut self, name: &str, value: impl Into<String>) -> Self {
         self.env.push((name.into(), value.into()));
         self
+    }
+
+    /// Adds the agent `helper`, which runs its prompt as a script and calls no model.
+    pub fn with_scripted_agent(self) -> Self {
+        let command = serde_json::json!(["bash", "-c", r#"eval "$2""#, "bash"]);
+        let agent = format!("version = 1\nimage = 'base'\nprovider = 'openai'\ncommand = {command}\n");
+        self.write("../state/agents/helper.toml", &agent);
+        self.with_provider("http://127.0.0.1:1")
     }
 
     /// Makes the project a git repository with these files committed.

@@ -28,8 +28,12 @@ impl Provider {
 
     /// The top of `tests/stack/scripted_provider.py` describes the options, such as `--faults 529,429@start`.
     pub fn with(options: &[&str]) -> Self {
+        Self::on(Command::new("python3"), options)
+    }
+
+    fn on(mut python: Command, options: &[&str]) -> Self {
         let log = tempfile::NamedTempFile::new().unwrap();
-        let mut process = Command::new("python3")
+        let mut process = python
             .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stack/scripted_provider.py"))
             .args(options)
             .args(["--key-from", "KEY", "--log"])
@@ -59,6 +63,11 @@ impl Drop for Provider {
 }
 
 impl Node {
+    /// On the loopback of the node's lab.
+    pub fn provider_in_lab(&self, options: &[&str]) -> Provider {
+        Provider::on(self.program("python3"), options)
+    }
+
     pub fn with_provider(self, url: &str) -> Self {
         self.with_env("ANTHROPIC_API_KEY", key())
             .with_env("ANTHROPIC_BASE_URL", url)

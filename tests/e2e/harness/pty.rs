@@ -69,7 +69,7 @@ impl Terminal {
     }
 
     pub fn status(&mut self) -> i32 {
-        self.child.wait().unwrap().code().unwrap()
+        super::as_a_shell_sees(self.child.wait().unwrap())
     }
 }
 

@@ -1,0 +1,129 @@
+//! Keeps providers' keys out of what a turn is handed: its variables, its arguments and its prompt.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+
+use crate::error::{Error, Result};
+use crate::policy::Providers;
+use crate::state::State;
+use crate::state::credentials::{self, Storage};
+
+/// A shorter key, such as a local server's `x`, turns up in harmless values.
+const SHORTEST_RECOGNISED_KEY: usize = 8;
+/// No provider issues a shorter one, so `NODE_ENV=production` needn't wait for the keychain to be unlocked.
+const SHORTEST_KEYCHAIN_KEY: usize = 16;
+
+/// Every place counts, even one whose key another hides.
+pub struct Keys<'a> {
+    state: &'a State,
+    providers: &'a Providers,
+    /// What an embedding program gave, by provider.
+    given: &'a BTreeMap<String, String>,
+}
+
+struct Key {
+    provider: String,
+    place: String,
+    value: String,
+}
+
+impl Key {
+    fn is_in(&self, text: &OsStr) -> bool {
+        self.value.len() >= SHORTEST_RECOGNISED_KEY
+            && memchr::memmem::find(text.as_encoded_bytes(), self.value.as_bytes()).is_some()
+    }
+}
+
+fn refusal(what: &str, provider: &str, place: &str) -> Error {
+    Error::usage(
+        format!("{what} would put a provider's key ({place}) into the container"),
+        format!("use `--provider {provider}`: the command gets a placeholder, and the key stays here"),
+    )
+}
+
+impl<'a> Keys<'a> {
+    pub fn new(state: &'a State, providers: &'a Providers, given: &'a BTreeMap<String, String>) -> Self {
+        Self { state, providers, given }
+    }
+
+    /// The value of `--env NAME`: the one given, or else the host's.
+    pub fn passed_variable(&self, name: &str, given: Option<OsString>) -> Result<OsString> {
+        let option = format!("`--env {name}`");
+        for provider in self.providers.iter() {
+            if let Some(variable) = provider.secret_variables().find(|variable| variable.eq_ignore_ascii_case(name)) {
+                return Err(refusal(&option, &provider.name, variable));
+            }
+        }
+        let Some(value) = given.or_else(|| std::env::var_os(name)) else {
+            let cause = format!("{option} names a variable that is not set");
+            return Err(Error::usage(cause, format!("set it, or write `--env {name}=VALUE`")));
+        };
+        if value.len() < SHORTEST_RECOGNISED_KEY {
+            return Ok(value);
+        }
+        let unchecked =
+            |error: Error| Error { message: format!("{option} can't be checked for keys: {error}"), ..error };
+        let mut keys = self.in_memory();
+        keys.extend(self.in_dotenv().map_err(unchecked)?);
+        keys.extend(self.in_store(Storage::File).map_err(unchecked)?);
+        if value.len() >= SHORTEST_KEYCHAIN_KEY {
+            keys.extend(self.in_store(Storage::Keyring).map_err(unchecked)?);
+        }
+        match keys.iter().find(|key| key.is_in(&value)) {
+            Some(key) => Err(refusal(&option, &key.provider, &key.place)),
+            None => Ok(value),
+        }
+    }
+
+    /// Every turn has words, so they are compared only with keys that are at hand: a locked keychain, or a damaged
+    /// store, must not stop turns that use no key.
+    pub fn refuse_in_words<'w>(&self, words: impl IntoIterator<Item = &'w OsString>) -> Result<()> {
+        let mut keys = self.in_memory();
+        keys.extend(self.in_dotenv().unwrap_or_default());
+        keys.extend(self.in_store(Storage::File).unwrap_or_default());
+        for word in words {
+            if let Some(key) = keys.iter().find(|key| key.is_in(word)) {
+                return Err(refusal("the command or the prompt", &key.provider, &key.place));
+            }
+        }
+        Ok(())
+    }
+
+    fn in_memory(&self) -> Vec<Key> {
+        let mut keys = Vec::new();
+        for (provider, value) in self.given {
+            keys.push(Key { provider: provider.clone(), place: "given to the turn".into(), value: value.clone() });
+        }
+        for provider in self.providers.iter() {
+            for name in provider.secret_variables() {
+                if let Some(value) = crate::state::variable(name) {
+                    keys.push(Key { provider: provider.name.clone(), place: name.into(), value });
+                }
+            }
+        }
+        keys
+    }
+
+    fn in_dotenv(&self) -> Result<Vec<Key>> {
+        let mut keys = Vec::new();
+        for (name, value) in credentials::dotenv(self.state)? {
+            if let Some(provider) = self.providers.iter().find(|it| it.secret_variables().any(|known| known == name)) {
+                keys.push(Key { provider: provider.name.clone(), place: credentials::DOTENV.into(), value });
+            }
+        }
+        Ok(keys)
+    }
+
+    fn in_store(&self, wanted: Storage) -> Result<Vec<Key>> {
+        let mut keys = Vec::new();
+        for (name, storage, _) in credentials::list(self.state)? {
+            if storage == wanted
+                && self.providers.iter().any(|provider| provider.name == name)
+                && let Some(value) = credentials::get(self.state, &name)?
+            {
+                keys.push(Key { provider: name, place: credentials::STORE.into(), value });
+            }
+        }
+        Ok(keys)
+    }
+}
