@@ -1,7 +1,7 @@
 //! Each of our lines in the audit log names the hash of our line before it. `audit.head` names the last.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -50,12 +50,18 @@ fn hash(line: &[u8]) -> String {
 }
 
 fn lines_from(log: &Path, offset: u64) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>> + use<>> {
-    let mut file = match File::open(log) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-        file => Some(file?),
-    };
-    file.as_mut().map(|file| file.seek(SeekFrom::Start(offset))).transpose()?;
-    Ok(file.into_iter().flat_map(|file| BufReader::new(file).split(b'\n')))
+    let mut lines = None;
+    match File::open(log) {
+        Ok(mut file) => {
+            // A log that is a link to a device has no length, and may have no end.
+            let rest = file.metadata()?.len().saturating_sub(offset);
+            file.seek(SeekFrom::Start(offset))?;
+            lines = Some(BufReader::new(file.take(rest)).split(b'\n'));
+        }
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+        Err(error) => return Err(error),
+    }
+    Ok(lines.into_iter().flatten())
 }
 
 impl Head {

@@ -7,12 +7,13 @@ use agentnode::Turn;
 use serde_json::json;
 
 use crate::connectors::call;
+use crate::harness::provider::key;
 use crate::harness::{Node, Ran};
 
 /// What each turn is asked, through an agent that runs its prompt.
 const LOOK: &str = "python3 -m pip download -q -d /tmp/t toy; ls /tmp/t; cat file; echo $MODE
     cat /sys/fs/cgroup/{pids/,}pids.max 2>/dev/null; curl -s https://b.test || echo sealed; echo changed > file";
-const SEEN: &str = "toy-1-py3-none-any.whl\nsent\nfrom-the-policy\n100\nsealed\n";
+const SEEN: &str = "toy-1-py3-none-any.whl\nsent\npassed\n100\nsealed\n";
 
 /// Each front end's output and errors, by its name.
 fn run_everywhere(node: &Node, prompt: &str) -> [(&'static str, String); 5] {
@@ -61,6 +62,7 @@ fn embedding() {
 #[test]
 fn every_front_end_gets_the_mirror_the_files_the_variables_and_the_ceiling() {
     let node = Node::in_lab().with_scripted_agent().with_repository(&[("file", "sent\n")]);
+    let node = node.with_env("MODE", "passed");
     node.publish_wheel("store");
     let link = "<!DOCTYPE html><a href='https://downloads.b.test/files/store/toy-1-py3-none-any.whl'>toy</a>";
     for package in ["pip", "toy"] {
@@ -68,7 +70,7 @@ fn every_front_end_gets_the_mirror_the_files_the_variables_and_the_ceiling() {
     }
     node.write("../home/.config/pip/pip.conf", "[global]\nindex-url = https://mirror.a.test/files/simple");
     node.write("../state/policy.toml", "limits.pids = 100");
-    node.write("../policy.toml", "agent = 'helper'\nnetwork.allow = ['@pip']\nenv = ['MODE=from-the-policy']");
+    node.write("../policy.toml", "agent = 'helper'\nnetwork.allow = ['@pip']\nenv = ['MODE']");
 
     for (front_end, said) in run_everywhere(&node, LOOK) {
         assert!(said.starts_with(SEEN), "{front_end}: {said}");
@@ -82,12 +84,11 @@ fn every_front_end_gets_the_mirror_the_files_the_variables_and_the_ceiling() {
 
 #[test]
 fn every_front_end_keeps_a_key_out_and_keeps_under_the_ceiling() {
-    let key = crate::harness::provider::key();
     for (policy, ceiling, refusal) in [
-        (format!("env = ['OTHER={key}']"), "", "would put a provider's key"),
-        (String::new(), "model.providers = []", "your ceiling doesn't allow the provider"),
+        ("env = ['OTHER']", "", "would put a provider's key"),
+        ("", "model.providers = []", "your ceiling doesn't allow the provider"),
     ] {
-        let node = Node::new().with_scripted_agent();
+        let node = Node::new().with_scripted_agent().with_env("OTHER", key());
         node.write("../state/policy.toml", ceiling);
         node.write("../policy.toml", &format!("agent = 'helper'\n{policy}"));
         for (front_end, said) in run_everywhere(&node, "echo it-$((6 * 7))") {
@@ -140,6 +141,6 @@ fn a_dry_run_and_a_refusal_by_the_ceiling_start_no_container() {
     node.write("../state/policy.toml", "image = 'base'");
     run("--image claude --allow @pip").fails(125, "your ceiling");
     assert!(!has_used_the_engine());
-    run("--allow @go").fails(0, "@go is no host");
+    run("--image base --allow @go").fails(0, "@go is no host");
     assert!(has_used_the_engine());
 }

@@ -40,8 +40,9 @@ fn a_command_that_wakes_itself_during_a_pause_cannot_fill_the_disk() {
     let wakes_itself = r#"
 import ctypes, signal, struct, time
 libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
-assert libc.timer_create(1, struct.pack("qii48x", 0, signal.SIGCONT, 0), ctypes.byref(timer)) == 0
-assert libc.timer_settime(timer, 0, struct.pack("4q", 0, 10**6, 0, 10**6), None) == 0
+for tick in range(400, 2400):
+    assert libc.timer_create(1, struct.pack("qii48x", 0, signal.SIGCONT, 0), ctypes.byref(timer)) == 0
+    assert libc.timer_settime(timer, 0, struct.pack("4q", 0, 0, tick // 50, tick % 50 * 20_000_000), None) == 0
 print("up", flush=True)
 time.sleep(8)
 while True:

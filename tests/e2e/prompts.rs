@@ -87,7 +87,9 @@ fn claude_code_fetches_a_page_from_an_allowed_host() {
     let arguments = json!({"url": "https://a.test/", "prompt": "what does it say?"}).to_string();
     let provider = node.provider_in_lab(&["--tool", "WebFetch", "--run", &arguments]);
     let node = node.with_provider(&provider.url);
-    let ran = node.agentnode("run --agent claude --allow a.test go").fails(0, "reached a.test");
+    // Otherwise the model would have to search for the tool first.
+    let ran = node.agentnode("run --agent claude --allow a.test --env ENABLE_TOOL_SEARCH=false go");
+    let ran = ran.fails(0, "reached a.test");
     assert!(!ran.stderr.contains("blocked"), "{ran:#?}");
     assert!(provider.requests().iter().any(|it| it["body"].to_string().contains("hello from a.test")));
 }

@@ -181,6 +181,7 @@ fn a_damaged_session_stops_nothing_else_and_discard_removes_it() {
     node.host("cp ../whole ../state/sessions/broken/session.json");
     assert_eq!(node.sh("--session broken", "ls").ok(), "its\n");
 
+    node.settle();
     node.write("../state/sessions/broken/session.json", "");
     node.agentnode("discard broken").fails(0, "removed the damaged session");
     assert_eq!(node.agentnode("gc").stderr, "agentnode: removed 2 items\n");
