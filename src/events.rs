@@ -30,12 +30,14 @@ pub enum Event {
 }
 
 type Listener = Arc<dyn Fn(&str, &Event) + Send + Sync>;
+type WarningListener = Arc<dyn Fn(&str) + Send + Sync>;
 
 /// A turn's listeners. None of them may block.
 #[derive(Clone, Default)]
 pub struct Events {
     turn: String,
     listeners: Vec<Listener>,
+    on_warning: Option<WarningListener>,
 }
 
 impl Events {
@@ -43,6 +45,17 @@ impl Events {
     pub fn heard_by(mut self, listener: impl Fn(&str, &Event) + Send + Sync + 'static) -> Self {
         self.listeners.push(Arc::new(listener));
         self
+    }
+
+    /// For what the user should learn before the turn ends. Each is in the receipt's warnings too.
+    pub fn warnings_to(self, listener: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self { on_warning: Some(Arc::new(listener)), ..self }
+    }
+
+    pub fn warn(&self, message: &str) {
+        if let Some(listener) = &self.on_warning {
+            listener(message);
+        }
     }
 
     pub fn of_turn(self, turn: &str) -> Self {

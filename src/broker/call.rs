@@ -1,7 +1,8 @@
-//! A completion, from its admission to its settlement.
+//! A completion that has been admitted, from its sending to its settlement.
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -12,87 +13,59 @@ use hyper::body::Frame;
 use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use tokio::time::Instant;
 
-use super::budget::Ask;
 use super::format::{Filter, Format};
-use super::gate::Gate;
-use super::governor::{Application, Ticket};
+use super::governor::Ticket;
 use super::reply::Reader;
 use super::{Body, Broker, Refusal};
 
-/// For a model whose own limits the price table doesn't give.
-const USUAL_MAX_OUTPUT: u64 = 32_768;
-const USUAL_MAX_INPUT: u64 = 1_000_000;
 /// After the agent hangs up, the reply is read on for this long, since its usage comes last.
 const DRAIN_WITHIN: Duration = Duration::from_secs(30);
 
 type Chunks = mpsc::Sender<io::Result<Bytes>>;
 
+/// Adds the body in such a way that the ticket learns whether a connection ever took it.
+fn with_watched_body(request: reqwest::RequestBuilder, body: Value, ticket: &Ticket) -> reqwest::RequestBuilder {
+    let body = serde_json::to_vec(&body).unwrap_or_default();
+    let request = request.header(CONTENT_TYPE, "application/json").header(CONTENT_LENGTH, body.len());
+    let is_sent = Arc::clone(&ticket.is_sent);
+    request.body(reqwest::Body::wrap_stream(futures::stream::once(async move {
+        is_sent.store(true, Ordering::SeqCst);
+        io::Result::Ok(body)
+    })))
+}
+
 impl Broker {
-    /// Waits until the call may go, and sets its output limit.
-    pub(super) async fn admit(
-        &self,
-        format: &'static dyn Format,
-        can_lower: bool,
-        model: &str,
-        body: &mut Value,
-        gate: &Gate<'_>,
-    ) -> Result<Ticket, Refusal> {
-        let (governor, provider) = (&self.governor, &self.upstream.provider);
-        let price = governor.prices.of(provider, model);
-        if price.is_none() && governor.policy.enforces_cap() {
-            governor.note_withheld([format!("model {model}, which has no price")]);
-            let fix = "set one on the host with `agentnode config set llm.prices.MODEL`";
-            return Err(Refusal::forbidden(&format!(
-                "under a cap, a model needs a price, and this one has none; {fix}"
-            )));
-        }
-        let limits = price.clone().unwrap_or_default();
-        let parts = governor.books().estimator.split(body);
-        let known = governor.books().estimator.bound(model, &parts, gate.offers_tools);
-        let input =
-            if gate.input_unbounded || parts.has_media { limits.max_input.unwrap_or(USUAL_MAX_INPUT) } else { known };
-        let (input, per_token) = limits.worst_case(input, parts.asks_long_cache);
-        let (asked, copies) = format.output_asked(body);
-        let output = asked.or(limits.max_output.filter(|_| can_lower)).unwrap_or(USUAL_MAX_OUTPUT);
-        let ask = Ask { input, per_output: per_token.saturating_mul(copies), output, can_lower };
-
-        let application = Application {
-            provider: provider.name.clone(),
-            model: model.into(),
-            price,
-            ask,
-            parts,
-            likely_tokens: known / 4,
-        };
-        let mut ticket = governor.admit(application, &format.new_results(body)).await?;
-        ticket.hides_usage = gate.added_usage;
-        if let Some(limit) = ticket.output_limit.filter(|_| can_lower && per_token > 0) {
-            format.limit_output(body, limit, provider);
-        }
-        Ok(ticket)
-    }
-
     /// Sends it from a task of its own, which outlives an agent that hangs up.
     pub(super) async fn complete(
         self: &Arc<Self>,
         format: &'static dyn Format,
         request: reqwest::RequestBuilder,
+        body: Value,
         mut ticket: Ticket,
         room: Option<OwnedSemaphorePermit>,
     ) -> Result<Response<Body>, Refusal> {
-        let ((head_sender, head), (chunks, mut received)) = (oneshot::channel(), mpsc::channel(1));
+        let request = with_watched_body(request, body, &ticket);
+        let (head_sender, head) = oneshot::channel();
+        let (chunks, mut received) = mpsc::channel(1);
         let broker = Arc::clone(self);
         self.governor.calls.spawn(async move {
             let exchange = async {
+                ticket.started = Instant::now();
                 let sent = request.send().await;
                 drop(room);
-                ticket.is_free =
-                    sent.as_ref().map_or_else(reqwest::Error::is_connect, |reply| !reply.status().is_success());
+                match &sent {
+                    Ok(reply) => ticket.status = Some(reply.status()),
+                    Err(_) => ticket.is_cut = true,
+                }
                 match broker.head_of(sent) {
-                    Err(refusal) => Err(head_sender.send(Err(refusal))),
-                    Ok((head, reply)) => {
-                        Ok(broker.relay(format, (head, head_sender), reply, &mut ticket, &chunks).await)
+                    Ok((head, reply)) => broker.relay(format, (head, head_sender), reply, &mut ticket, &chunks).await,
+                    Err(refusal) => {
+                        // A cut may pass. The rest is a fault of the set-up, which the agent can't mend.
+                        let may_pass = ticket.is_cut && ticket.is_sent.load(Ordering::SeqCst);
+                        let _ = head_sender.send(Err(if may_pass { refusal } else { refusal.told_to_user() }));
+                        Ok(Bytes::new())
                     }
                 }
             };
@@ -100,16 +73,19 @@ impl Broker {
                 chunks.closed().await;
                 tokio::time::sleep(DRAIN_WITHIN).await;
             };
+            let turn_over = &broker.governor.turn_over;
             let last = tokio::select! {
-                done = exchange => done.unwrap_or_else(|_| Ok(Bytes::new())),
+                biased;
+                () = turn_over.cancelled() => return,
+                last = exchange => last,
                 () = abandoned => return,
-                () = broker.governor.turn_over.cancelled() => return,
             };
+            if ticket.is_sent.load(Ordering::SeqCst) {
+                broker.report_trouble(&ticket);
+            }
             // Settled before the agent sees the end, so that its next call finds the change.
             drop(ticket);
-            let _ =
-                tokio::time::timeout(DRAIN_WITHIN, broker.governor.turn_over.run_until_cancelled(chunks.send(last)))
-                    .await;
+            let _ = tokio::time::timeout(DRAIN_WITHIN, turn_over.run_until_cancelled(chunks.send(last))).await;
         });
         let head: Response<()> = head.await.map_err(|_| Refusal::bad_gateway("the turn is over"))??;
         let chunks = futures::stream::poll_fn(move |context| received.poll_recv(context));
@@ -130,14 +106,15 @@ impl Broker {
             .headers()
             .get(CONTENT_TYPE)
             .is_some_and(|kind| kind.as_bytes().to_ascii_lowercase().starts_with(b"text/event-stream"));
-        let is_rewritten = !ticket.is_free && (policy.lists_tools() || (is_stream && ticket.hides_usage));
-        let mut reader =
-            Reader::new(format, is_rewritten.then(|| Filter::new(policy, is_stream && ticket.hides_usage)), is_stream);
+        let hides_usage = is_stream && ticket.hides_usage;
+        let is_rewritten = !ticket.is_rejected() && (policy.lists_tools() || hides_usage);
+        let mut reader = Reader::new(format, is_rewritten.then(|| Filter::new(policy, hides_usage)), is_stream);
         // The agent must wait for our ending, not for a count of bytes.
         head.headers_mut().remove(CONTENT_LENGTH);
         let _ = head_sender.send(Ok(head));
         loop {
-            let (chunk, calls_before) = (reply.next().await.transpose()?, ticket.seen.tool_calls);
+            let chunk = reply.next().await.transpose().inspect_err(|_| ticket.is_cut = true)?;
+            let calls_before = ticket.seen.tool_calls;
             let is_last = chunk.is_none();
             ticket.reply_bytes += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
             let passed = match chunk {
@@ -153,6 +130,8 @@ impl Broker {
                 return Err(io::Error::other("too many tool calls"));
             }
             if is_last {
+                // A gateway gives a clean end to a stream that was cut behind it.
+                ticket.is_cut = is_stream && ticket.seen.is_unfinished;
                 return Ok(passed);
             }
             let _ = chunks.send(Ok(passed)).await;

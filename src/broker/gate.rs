@@ -1,13 +1,15 @@
 //! Holds one request to the policy. Fields and tools are allowlisted, since providers keep adding them.
 
+use hyper::StatusCode;
 use serde_json::Value;
 
 use super::Refusal;
 use super::format::{items, remove, text};
-use crate::policy::ModelLayer;
+use crate::policy::{ModelLayer, Provider};
 
-/// Dearer tiers would cost more than the price table says.
-const USUAL_TIERS: [&str; 4] = ["auto", "default", "flex", "standard_only"];
+/// Only the account's own settings may choose a dearer tier.
+const USUAL_TIERS: [&str; 6] = ["auto", "default", "flex", "standard", "standard_only", "unspecified"];
+const FIELDS_NAMED: usize = 5;
 /// What the model wrote, or a tool's schema: the provider acts on none of it.
 const INERT: [&str; 7] = ["input", "arguments", "args", "response", "tools", "citations", "annotations"];
 
@@ -21,25 +23,42 @@ pub enum Tool<'a> {
 
 pub struct Gate<'a> {
     pub policy: &'a ModelLayer,
+    provider: &'a Provider,
     /// What was removed or refused, by name.
     pub withheld: Vec<String>,
     pub offers_tools: bool,
     removed_tools: bool,
     /// The request didn't ask for its usage, and now does.
     pub added_usage: bool,
-    /// The input can't be told from the request's size.
+    /// The provider will fetch or make more input, so not even it can count that beforehand.
     pub input_unbounded: bool,
+    /// Some of the input is stored in the account.
+    pub uses_state: bool,
+    /// It goes on with an earlier reply, which is then input too.
+    pub continues_reply: bool,
+    /// It must be served in one region, which costs more.
+    pub is_regional: bool,
+}
+
+/// The agent's word, made fit for a command that the user may paste.
+pub fn plain_name(name: &str) -> String {
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "._:/@+-".contains(letter);
+    name.chars().take(80).map(|letter| if is_plain(letter) { letter } else { '_' }).collect()
 }
 
 impl<'a> Gate<'a> {
-    pub fn new(policy: &'a ModelLayer) -> Self {
+    pub fn new(policy: &'a ModelLayer, provider: &'a Provider) -> Self {
         Self {
             policy,
+            provider,
             withheld: Vec::new(),
             offers_tools: false,
             removed_tools: false,
             added_usage: false,
             input_unbounded: false,
+            uses_state: false,
+            continues_reply: false,
+            is_regional: false,
         }
     }
 
@@ -72,17 +91,42 @@ impl<'a> Gate<'a> {
         Ok(())
     }
 
+    /// Refuses a field that isn't known: sent, it might grant something, and left out, it might lift a restriction.
     /// `state` are the fields that use what is stored in the account.
-    pub fn keep_fields(&mut self, body: &mut Value, known: &str, state: &[&str]) -> Result<(), Refusal> {
-        state.iter().filter(|key| !body[key].is_null()).try_for_each(|key| self.need_state(key))?;
-        let is_kept = |key: &str| known.split_whitespace().chain(state.iter().copied()).any(|known| known == key);
-        let unknown: Vec<_> =
-            body.as_object().into_iter().flat_map(|body| body.keys()).filter(|key| !is_kept(key)).cloned().collect();
-        unknown.iter().for_each(|key| self.drop_field(body, key));
-        if !USUAL_TIERS.contains(&text(&body["service_tier"])) {
-            self.drop_field(body, "service_tier");
+    pub fn check_fields(&mut self, body: &mut Value, known: &str, state: &[&str]) -> Result<(), Refusal> {
+        for key in state.iter().filter(|key| !body[key].is_null()) {
+            self.need_state(key)?;
         }
-        Ok(())
+        let provider = self.provider;
+        let is_known = |key: &str| {
+            state.contains(&key)
+                || known.split_whitespace().any(|known| known == key)
+                || provider.extra_fields().any(|extra| extra == key)
+        };
+        let Some(fields) = body.as_object_mut() else { return Ok(()) };
+        fields.retain(|key, value| is_known(key) || !value.is_null());
+        let unknown: Vec<_> =
+            fields.keys().filter(|key| !is_known(key)).take(FIELDS_NAMED).map(|key| plain_name(key)).collect();
+        if unknown.is_empty() {
+            return Ok(());
+        }
+        self.withheld.extend(unknown.iter().map(|key| format!("field {key}")));
+        let all: Vec<_> = provider.extra_fields().chain(unknown.iter().map(String::as_str)).collect();
+        let message = format!(
+            "a model call was refused, as the broker doesn't know the field `{}`; if that grants nothing, run \
+             `agentnode config set llm.providers.{}.extra_fields {}` on the host",
+            unknown.join("`, `"),
+            provider.name,
+            all.join(",")
+        );
+        Err(Refusal::new(StatusCode::BAD_REQUEST, message).told_to_user())
+    }
+
+    /// Removes a request for a dearer tier.
+    pub fn usual_tier(&mut self, body: &mut Value, key: &str) {
+        if !USUAL_TIERS.contains(&text(&body[key]).to_ascii_lowercase().as_str()) {
+            self.drop_field(body, key);
+        }
     }
 
     pub fn drop_field(&mut self, body: &mut Value, key: &str) {
@@ -171,7 +215,24 @@ impl<'a> Gate<'a> {
     }
 
     /// The provider would refuse a choice of a tool that is gone.
-    pub fn drop_stale_choice(&mut self, body: &mut Value, name_of: fn(&Value) -> &Value) {
+    pub fn drop_stale_choice(
+        &mut self,
+        body: &mut Value,
+        name_of: fn(&Value) -> &Value,
+        classify: fn(&Value) -> Tool<'_>,
+    ) -> Result<(), Refusal> {
+        if body["tool_choice"]["type"] == "allowed_tools" && self.offers_tools {
+            // This choice restricts, so it is narrowed and not removed.
+            let choice = &mut body["tool_choice"];
+            let holder = if choice["allowed_tools"].is_object() { &mut choice["allowed_tools"] } else { choice };
+            if self.removed_tools {
+                self.filter_tools(holder, "tools", classify)?;
+            }
+            if holder["tools"].is_null() {
+                body["tool_choice"] = "none".into();
+            }
+            return Ok(());
+        }
         let choice = &body["tool_choice"];
         let is_plain = choice.is_string() || matches!(text(&choice["type"]), "auto" | "any" | "none");
         let is_stale = match name_of(choice).as_str() {
@@ -184,6 +245,7 @@ impl<'a> Gate<'a> {
         if !self.offers_tools {
             remove(body, "parallel_tool_calls");
         }
+        Ok(())
     }
 
     /// Refuses content that makes the provider fetch a URL, or open a file of the account's.
@@ -216,7 +278,7 @@ impl<'a> Gate<'a> {
             if names_url && self.policy.url_inputs != Some(true) {
                 return Err(self.refuse(
                     "an input by URL",
-                    "the policy doesn't let the provider fetch URLs; send the content itself",
+                    "the policy doesn't let the provider fetch URLs; send the content itself, or set `model.url_inputs = true`",
                 ));
             }
             self.input_unbounded |= names_url;
@@ -226,10 +288,12 @@ impl<'a> Gate<'a> {
     }
 
     fn need_state(&mut self, what: &str) -> Result<(), Refusal> {
-        self.input_unbounded = true;
+        self.uses_state = true;
         if self.policy.account_state == Some(true) {
             return Ok(());
         }
-        Err(self.refuse(what, &format!("the policy doesn't allow {what}, which uses what is stored in the account")))
+        let fix = "send the content itself, or set `model.account_state = true`";
+        let why = format!("the policy doesn't allow {what}, which uses what is stored in the account; {fix}");
+        Err(self.refuse(what, &why))
     }
 }

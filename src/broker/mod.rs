@@ -1,11 +1,13 @@
 //! Model calls. The agent talks to the guest's loopback port; the host checks the request, adds the
-//! real key, and meters the reply.
+//! real key, and meters the reply. Both the request and the reply are untrusted. Start at `Broker::decide`.
 
+mod admission;
 mod breakers;
 mod budget;
 mod call;
 mod dialect;
 mod estimate;
+mod for_packages;
 mod format;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
@@ -13,13 +15,16 @@ mod gate;
 mod governor;
 mod headers;
 mod json;
+mod media;
 mod purse;
 mod reply;
+mod trouble;
 mod upstream;
 
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -36,6 +41,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Semaphore;
 
 use crate::error::causes;
+use admission::Completion;
 use dialect::Route;
 use gate::Gate;
 pub use governor::{Governor, Record, Stop};
@@ -59,6 +65,7 @@ pub struct Broker {
     upstream: Upstream,
     governor: Arc<Governor>,
     buffered: Arc<Semaphore>,
+    failures_running: AtomicU64,
 }
 
 /// An answer of the broker's own, sent in the provider's error shape.
@@ -66,25 +73,42 @@ pub struct Broker {
 pub struct Refusal {
     status: StatusCode,
     message: String,
+    /// For an SDK to act on.
+    details: Option<Value>,
+    /// Only the user can mend it, and the agent may never show it.
+    is_for_user: bool,
 }
 
 impl Refusal {
+    fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into(), details: None, is_for_user: false }
+    }
+
     fn malformed(cause: impl std::fmt::Display) -> Self {
-        Self { status: StatusCode::BAD_REQUEST, message: format!("the request is not valid: {cause}") }
+        Self::new(StatusCode::BAD_REQUEST, format!("the request is not valid: {cause}"))
     }
 
     fn forbidden(why: &str) -> Self {
-        Self { status: StatusCode::FORBIDDEN, message: why.into() }
+        Self::new(StatusCode::FORBIDDEN, why)
     }
 
     fn bad_gateway(why: impl Into<String>) -> Self {
-        Self { status: StatusCode::BAD_GATEWAY, message: why.into() }
+        Self::new(StatusCode::BAD_GATEWAY, why)
+    }
+
+    fn told_to_user(self) -> Self {
+        Self { is_for_user: true, ..self }
     }
 }
 
 impl Broker {
     pub fn new(upstream: Upstream, governor: &Arc<Governor>) -> Arc<Self> {
-        Arc::new(Self { upstream, governor: Arc::clone(governor), buffered: Arc::new(Semaphore::new(MAX_BUFFERED)) })
+        Arc::new(Self {
+            upstream,
+            governor: Arc::clone(governor),
+            buffered: Arc::new(Semaphore::new(MAX_BUFFERED)),
+            failures_running: AtomicU64::new(0),
+        })
     }
 
     pub fn address(&self) -> std::net::SocketAddrV4 {
@@ -112,27 +136,12 @@ impl Broker {
         let (head, body) = request.into_parts();
         // Codex falls back to HTTP at once on a 426, and retries for seconds on anything else.
         if head.headers.get(header::UPGRADE).is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket")) {
-            return Err(Refusal {
-                status: StatusCode::UPGRADE_REQUIRED,
-                message: "WebSockets are not brokered; use HTTP".into(),
-            });
+            return Err(Refusal::new(StatusCode::UPGRADE_REQUIRED, "WebSockets are not brokered; use HTTP"));
         }
         let declared = body.size_hint().upper().map_or(MAX_REQUEST, |size| size.min(MAX_REQUEST as u64) as usize);
         let room = Arc::clone(&self.buffered).acquire_many_owned(declared as u32).await.ok();
         let path = head.uri.path().strip_prefix(&self.upstream.provider.path).unwrap_or_default();
         self.decide(&head, path, read_request(body).await?, room).await
-    }
-
-    /// A call that the host makes for a package, under the same checks. The error is fit to show it.
-    pub async fn call(self: &Arc<Self>, path: &str, body: &Value) -> Result<Value, String> {
-        let (mut head, ()) = Request::new(()).into_parts();
-        head.method = hyper::Method::POST;
-        head.headers.insert("anthropic-version", HeaderValue::from_static("2023-06-01"));
-        let reply = self.decide(&head, path, body.to_string().into(), None).await.map_err(|refusal| refusal.message)?;
-        let (name, status) = (&self.upstream.provider.name, reply.status());
-        let body = http_body_util::Limited::new(reply.into_body(), MAX_REQUEST).collect().await;
-        let body = body.ok().and_then(|body| serde_json::from_slice(&body.to_bytes()).ok());
-        body.filter(|_| status.is_success()).ok_or_else(|| format!("{name} answered {status}, with no usable reply"))
     }
 
     async fn decide(
@@ -142,13 +151,29 @@ impl Broker {
         body: Bytes,
         room: Option<tokio::sync::OwnedSemaphorePermit>,
     ) -> Result<Response<Body>, Refusal> {
+        let answer = self.check_and_send(head, path, body, room).await;
+        if let Err(refusal) = &answer
+            && refusal.is_for_user
+        {
+            self.governor.warn(&refusal.message);
+        }
+        answer
+    }
+
+    async fn check_and_send(
+        self: &Arc<Self>,
+        head: &hyper::http::request::Parts,
+        path: &str,
+        body: Bytes,
+        room: Option<tokio::sync::OwnedSemaphorePermit>,
+    ) -> Result<Response<Body>, Refusal> {
         let provider = &self.upstream.provider;
         let Some((route, model_in_path)) = Route::find(provider.dialect, &head.method, path) else {
             let message = format!("{} {} is not a route that is brokered", head.method, head.uri.path());
-            return Err(Refusal { status: StatusCode::NOT_FOUND, message });
+            return Err(Refusal::new(StatusCode::NOT_FOUND, message));
         };
 
-        let mut gate = Gate::new(&self.governor.policy);
+        let mut gate = Gate::new(&self.governor.policy, provider);
         let policed = police(route, model_in_path, body, &mut gate);
         self.governor.note_withheld(std::mem::take(&mut gate.withheld));
         let (model, mut body) = policed?;
@@ -156,11 +181,19 @@ impl Broker {
         let request = self.upstream.request(&head.method, path, head.uri.query(), &head.headers);
         let request = match route {
             Route::Listing => request,
-            Route::Count(_) => with_json(request, body),
+            Route::Count(_) => with_json(request, &body),
             Route::Completion(format) | Route::Compaction(format) => {
-                let ticket =
-                    self.admit(format, matches!(route, Route::Completion(_)), &model, &mut body, &gate).await?;
-                return self.complete(format, with_json(request, body), ticket, room).await;
+                let completion = Completion {
+                    format,
+                    path,
+                    query: head.uri.query(),
+                    headers: &head.headers,
+                    model: &model,
+                    gate: &gate,
+                    can_lower: matches!(route, Route::Completion(_)),
+                };
+                let ticket = self.admit(&completion, &mut body).await?;
+                return self.complete(format, request, body, ticket, room).await;
             }
         };
         let (head, reply) = self.head_of(request.send().await)?;
@@ -184,15 +217,22 @@ impl Broker {
         }
         let (mask, mut head) = (self.upstream.mask.clone(), Response::new(()));
         (*head.status_mut(), *head.headers_mut()) = (reply.status(), headers::for_agent(reply.headers(), &mask));
+        // The key can't change during a turn. Without this, Claude Code tries it for three minutes.
+        if reply.status() == StatusCode::UNAUTHORIZED {
+            head.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
+        }
         Ok((
             head,
             mask.stream(Box::pin(reply.bytes_stream())).map_err(|error| io::Error::other(error.without_url())).boxed(),
         ))
     }
 
-    fn refuse(&self, Refusal { status, message }: Refusal) -> Response<Body> {
+    fn refuse(&self, Refusal { status, message, details, .. }: Refusal) -> Response<Body> {
         tracing::debug!(%status, "model call refused");
-        let json = dialect::error_body(self.upstream.provider.dialect, status, &format!("agentnode: {message}"));
+        let mut json = dialect::error_body(self.upstream.provider.dialect, status, &format!("agentnode: {message}"));
+        if let Some(details) = details {
+            json["error"]["details"] = details;
+        }
         let mut response = Response::new(Full::from(json.to_string()).map_err(|never| match never {}).boxed_unsync());
         *response.status_mut() = status;
         response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -220,8 +260,8 @@ fn police(
 }
 
 /// What was checked is what is sent, so it is written anew and never passed as it came.
-fn with_json(request: reqwest::RequestBuilder, body: Value) -> reqwest::RequestBuilder {
-    request.header(header::CONTENT_TYPE, "application/json").body(serde_json::to_vec(&body).unwrap_or_default())
+fn with_json(request: reqwest::RequestBuilder, body: &Value) -> reqwest::RequestBuilder {
+    request.header(header::CONTENT_TYPE, "application/json").body(serde_json::to_vec(body).unwrap_or_default())
 }
 
 async fn read_request(mut body: Incoming) -> Result<Bytes, Refusal> {
@@ -234,10 +274,9 @@ async fn read_request(mut body: Incoming) -> Result<Bytes, Refusal> {
         content = content.filter(|content| content.len() + data.len() <= MAX_REQUEST);
         content.iter_mut().for_each(|content| content.extend_from_slice(data));
     }
-    content.map(Bytes::from).ok_or_else(|| Refusal {
-        status: StatusCode::PAYLOAD_TOO_LARGE,
-        message: "the request is larger than 32 MiB".into(),
-    })
+    content
+        .map(Bytes::from)
+        .ok_or_else(|| Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "the request is larger than 32 MiB"))
 }
 
 #[cfg(test)]

@@ -12,13 +12,17 @@ use crate::state::files;
 const VERSION: u32 = 1;
 
 #[derive(Clone, Default)]
-pub struct Purse(Arc<Mutex<Amounts>>);
+pub struct Purse {
+    /// Never held while the file is written.
+    amounts: Arc<Mutex<Amounts>>,
+    /// Held while it is written.
+    file: Option<Arc<Mutex<PathBuf>>>,
+}
 
 #[derive(Default)]
 struct Amounts {
     spent: Money,
     reserved: Money,
-    file: Option<PathBuf>,
 }
 
 /// With what was reserved, which counts in full if the runner dies.
@@ -28,40 +32,41 @@ struct Stored {
     nano_usd: Money,
 }
 
-impl Amounts {
-    fn store(&self, more: Money) -> Result<()> {
-        let stored =
-            Stored { version: VERSION, nano_usd: self.spent.saturating_add(self.reserved).saturating_add(more) };
-        self.file.as_ref().map_or(Ok(()), |file| files::write_json(file, &stored))
-    }
-}
-
 impl Purse {
     /// One that outlasts this process.
     pub fn kept_in(file: PathBuf) -> Result<Self> {
         let spent = files::read_json::<Stored>(&file, VERSION)?.map_or(0, |stored| stored.nano_usd);
-        Ok(Self(Arc::new(Mutex::new(Amounts { spent, reserved: 0, file: Some(file) }))))
+        Ok(Self {
+            amounts: Arc::new(Mutex::new(Amounts { spent, reserved: 0 })),
+            file: Some(Arc::new(Mutex::new(file))),
+        })
     }
 
-    fn open(&self) -> MutexGuard<'_, Amounts> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    fn amounts(&self) -> MutexGuard<'_, Amounts> {
+        self.amounts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Spent, and reserved.
     pub fn totals(&self) -> (Money, Money) {
-        let amounts = self.open();
+        let amounts = self.amounts();
         (amounts.spent, amounts.reserved)
     }
 
-    pub(super) fn reserve(&self, amount: Money) -> Result<()> {
-        let mut amounts = self.open();
-        amounts.store(amount).map(|()| amounts.reserved += amount)
+    pub(super) fn reserve(&self, amount: Money) {
+        self.amounts().reserved += amount;
     }
 
     pub(super) fn settle(&self, reserved: Money, spent: Money) {
-        let mut amounts = self.open();
-        (amounts.spent, amounts.reserved) = (amounts.spent.saturating_add(spent), amounts.reserved - reserved);
-        // If this fails, the file still has the reservation.
-        let _ = amounts.store(0);
+        let mut amounts = self.amounts();
+        amounts.spent = amounts.spent.saturating_add(spent);
+        amounts.reserved -= reserved;
+    }
+
+    /// Brings the file up to date. This blocks.
+    pub(super) fn store(&self) -> Result<()> {
+        let Some(file) = &self.file else { return Ok(()) };
+        let file = file.lock().unwrap_or_else(PoisonError::into_inner);
+        let (spent, reserved) = self.totals();
+        files::write_json(&file, &Stored { version: VERSION, nano_usd: spent.saturating_add(reserved) })
     }
 }

@@ -76,6 +76,7 @@ impl Reader {
 
     fn pass(&mut self, event: Value, seen: &mut Seen) -> Vec<Value> {
         self.format.observe(&event, seen);
+        seen.observe_error(&event);
         self.filter.as_mut().map_or(Vec::new(), |filter| self.format.filter(event, filter))
     }
 
@@ -90,6 +91,7 @@ impl Reader {
         } else if line.is_empty() {
             let (data, is_named) = (std::mem::take(&mut self.data), std::mem::take(&mut self.is_named));
             if data.trim_ascii() == b"[DONE]" {
+                seen.is_unfinished = false;
                 filtered.extend(self.filter.iter().flat_map(|_| b"data: [DONE]\n\n"));
             }
             // Under a tool list, an event that can't be read is dropped.

@@ -1,6 +1,11 @@
 //! The broker against a provider that each test plays by hand.
 
+mod breakers;
 mod caps;
+mod documents;
+mod failures;
+mod fields;
+mod ledger;
 mod metering;
 mod policing;
 mod relaying;
@@ -10,35 +15,55 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
+use crate::events::Events;
 use crate::policy::tests::policy;
-use crate::policy::{Name, Providers};
+use crate::policy::{Name, Policy, Provider, Providers};
 use crate::state::State;
 use crate::state::lease::Lease;
 
 const KEY: &str = "sk-real-key-0123456789";
 const MESSAGES: &str = "/v1/messages";
+const ANTHROPIC: (&str, &str) = ("anthropic", MESSAGES);
+const CHAT: (&str, &str) = ("openai", "/v1/chat/completions");
+const RESPONSES: (&str, &str) = ("openai", "/v1/responses");
+const GEMINI: (&str, &str) = ("gemini", "/v1beta/models/m:streamGenerateContent?alt=sse");
 const CHUNKED: &str = "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
 
 struct Rig {
     broker: Arc<Broker>,
     provider: TcpListener,
     state: State,
+    /// What the user was told while the turn ran.
+    warnings: std::sync::mpsc::Receiver<String>,
     _held: (Lease, tempfile::TempDir),
 }
 
 impl Rig {
     /// The model `m` costs $1 a million for input, and $1,000 for output.
     async fn new(provider: &str, source: &str) -> Self {
-        let (listener, dir, turn) =
-            (TcpListener::bind("127.0.0.1:0").await.unwrap(), tempfile::tempdir().unwrap(), Name::random());
-        let (state, base) =
-            (State::open(dir.path()).unwrap(), format!("http://{}/prefix/", listener.local_addr().unwrap()));
+        Self::with(Providers::default().named(provider).unwrap(), &policy(&[source]), Purse::default()).await
+    }
+
+    /// With the breakers of a turn that nobody watches.
+    async fn unattended(provider: &str) -> Self {
+        let mut policy = policy(&[""]);
+        policy.breakers = policy.breakers.or_usual();
+        Self::with(Providers::default().named(provider).unwrap(), &policy, Purse::default()).await
+    }
+
+    async fn with(provider: &Provider, policy: &Policy, purse: Purse) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let base = format!("http://{}/prefix/", listener.local_addr().unwrap());
+        let dir = tempfile::tempdir().unwrap();
+        let state = State::open(dir.path()).unwrap();
+        let turn = Name::random();
         let prices = serde_json::from_value(json!({"m": {"input": 1, "output": 1000}})).unwrap();
-        let governor =
-            Governor::new(&state, &turn, &policy(&[source]), prices, Purse::default(), &Default::default()).unwrap();
-        let upstream = Upstream::new(Providers::default().named(provider).unwrap(), &base, KEY, "a test").unwrap();
+        let (sender, warnings) = std::sync::mpsc::channel();
+        let events = Events::default().warnings_to(move |warning| drop(sender.send(warning.to_owned())));
+        let governor = Governor::new(&state, &turn, policy, prices, purse, &events).unwrap();
+        let upstream = Upstream::new(provider, &base, KEY, "a test").unwrap();
         let lease = Lease::take(&state, &turn, b"").unwrap().unwrap();
-        Self { broker: Broker::new(upstream, &governor), provider: listener, state, _held: (lease, dir) }
+        Self { broker: Broker::new(upstream, &governor), provider: listener, state, warnings, _held: (lease, dir) }
     }
 
     async fn raw(&self, request: &str) -> DuplexStream {
@@ -75,6 +100,13 @@ impl Rig {
         (sent, read_all(&mut agent).await)
     }
 
+    /// The provider sends these bytes as they are, and hangs up. Returns what the agent got.
+    async fn exchange_raw(&self, path: &str, body: Value, reply: &str) -> String {
+        let mut agent = self.post(path, body).await;
+        self.accept().await.0.write_all(reply.as_bytes()).await.unwrap();
+        read_all(&mut agent).await
+    }
+
     /// The broker's own answer to a call that must not reach the provider.
     async fn refusal(&self, path: &str, body: impl ToString) -> String {
         let mut agent = self.post(path, body).await;
@@ -96,6 +128,11 @@ async fn answer(mut connection: TcpStream, body: &str) {
         body.len()
     );
     connection.write_all(reply.as_bytes()).await.unwrap();
+}
+
+fn error_reply(status: u16, message: &str) -> String {
+    let body = json!({"error": {"message": message}}).to_string();
+    format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len())
 }
 
 fn events(events: &[Value]) -> String {

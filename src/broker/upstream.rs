@@ -113,6 +113,19 @@ impl Upstream {
         self.client.request(method.clone(), url).headers(headers)
     }
 
+    /// What to tell the user when the provider turns the key down.
+    pub(super) fn key_rejected(&self) -> String {
+        let Self { provider, key_source, .. } = self;
+        let name = &provider.name;
+        let store = format!("run `agentnode auth set {name}`");
+        if self.key.is_empty() {
+            return format!("{name} wants a key, and none is set; {store}");
+        }
+        let is_stored = key_source == "the key store";
+        let fix = if is_stored { store } else { format!("correct it there, or remove it and {store}") };
+        format!("{name} rejected the key from {key_source}; {fix}")
+    }
+
     /// Tries the key on a route that costs nothing. The error is why the provider can't be reached.
     pub async fn try_key(&self) -> Result<StatusCode, String> {
         // OpenRouter lists its models to anyone.

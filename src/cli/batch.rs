@@ -75,6 +75,12 @@ pub async fn run(state: &State, options: Options) -> Result<u8> {
     let mut show = |id: &Name, report: &Report, cost: f64| {
         bar.inc(1);
         bar.set_message(format!("${cost:.4}"));
+        let model = &report.receipt.model;
+        for warning in model.warnings.iter().chain(&model.explanation) {
+            if told.insert(warning.clone()) {
+                bar.suspend(|| console::say(&format!("{id}: {warning}")));
+            }
+        }
         if report.exit_status() != 0 || bar.is_hidden() {
             let what = report.errors.first().map_or_else(|| report.receipt.ending(), ToString::to_string);
             let fix = report.errors.first().and_then(|error| error.fix.clone()).filter(|fix| told.insert(fix.clone()));

@@ -37,6 +37,13 @@ pub fn say(text: &str) {
     labelled("agentnode:", "2", text);
 }
 
+/// While a turn runs. A thread writes it, since stderr may be a full pipe.
+pub fn warn_now(text: &str) {
+    let text = format!("warning: {text}");
+    // Without a thread it is still in the closing summary.
+    let _ = std::thread::Builder::new().spawn(move || say(&text));
+}
+
 pub fn report(error: &Error) {
     labelled("agentnode: error:", "1;31", &error.message);
     error.details.iter().for_each(|detail| labelled("   ", "0", detail));

@@ -100,6 +100,7 @@ pub async fn run(mut options: Options) -> u8 {
         }
     };
     options.listeners = file.as_ref().map_or_else(Events::default, |file| file.listen(Events::default()));
+    options.listeners = options.listeners.warnings_to(console::warn_now);
     let status = run_either(options).await;
     file.map_or(Ok(()), EventFile::finish).inspect_err(console::report).map_or(OUR_FAILURE, |()| status)
 }

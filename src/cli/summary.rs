@@ -48,6 +48,9 @@ fn notes(report: &Report, quiet: bool) {
             size(limits.memory_bytes)
         ));
     }
+    if let Some(explanation) = &receipt.model.explanation {
+        console::say(explanation);
+    }
     receipt.model.warnings.iter().for_each(|warning| console::say(&format!("warning: {warning}")));
     if !receipt.model.withheld.is_empty() {
         console::say(&format!(

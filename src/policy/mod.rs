@@ -40,7 +40,7 @@ pub use limits::{Limits, parse_timeout};
 pub use model::{Breakers, ModelLayer};
 pub use name::Name;
 pub use preset::Preset;
-pub use price::{Money, Price, Prices, Usage, money, usd};
+pub use price::{Money, Price, Prices, Service, Usage, money, usd};
 pub use provider::{Dialect, PLACEHOLDER_KEY, Provider, ProviderSettings, Providers};
 pub use render::{lasting_differences, learn, to_lasting_toml, to_toml, trigger_toml, write_toml};
 pub use secret::{Secret, Source};

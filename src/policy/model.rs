@@ -192,7 +192,7 @@ pub struct Breakers {
     pub tool_calls: Option<u64>,
     /// The same failing call, this many times running.
     pub repeated_failures: Option<u64>,
-    /// This many results running that add nothing new.
+    /// This many repeats of a call and its result, with nothing new in between.
     pub stale_results: Option<u64>,
     /// The most tokens in a minute, cache reads apart.
     pub tokens_per_minute: Option<u64>,
@@ -204,12 +204,12 @@ pub struct Breakers {
 
 impl Breakers {
     const USUAL: Self = Self {
-        tool_calls: Some(1000),
-        repeated_failures: Some(3),
-        stale_results: Some(6),
-        tokens_per_minute: Some(200_000),
-        refusals: Some(2),
-        rounds: Some(1000),
+        tool_calls: Some(10_000),
+        repeated_failures: Some(10),
+        stale_results: Some(30),
+        tokens_per_minute: Some(10_000_000),
+        refusals: Some(5),
+        rounds: Some(5000),
     };
 
     fn combine(self, other: Self, pick: fn(Option<u64>, Option<u64>) -> Option<u64>) -> Self {

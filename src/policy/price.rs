@@ -49,6 +49,25 @@ impl Usage {
     }
 }
 
+/// For a tier that the table has no factor for. One that isn't listed here either costs the usual price.
+const TIER_FACTORS: [(&str, f64); 3] = [("priority", 2.0), ("fast", 2.0), ("ultrafast", 6.0)];
+const REGIONAL_FACTOR: f64 = 1.1;
+
+/// How a call was served, which scales its price.
+#[derive(Clone, Debug, Default)]
+pub struct Service {
+    /// In the provider's word, such as `priority`.
+    pub tier: String,
+    pub is_regional: bool,
+}
+
+impl Service {
+    /// Whether this value of `inference_geo` names one.
+    pub fn is_region(geo: &str) -> bool {
+        !matches!(geo, "" | "global" | "not_available")
+    }
+}
+
 /// In USD per million tokens. A cache price that is missing is the input's.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -63,13 +82,44 @@ pub struct Price {
     long: Option<Box<Price>>,
     #[serde(default)]
     above: u64,
+    /// What each service tier multiplies the prices by.
+    #[serde(default)]
+    tiers: BTreeMap<String, f64>,
 }
 
 impl Price {
     pub fn is_valid(&self) -> bool {
         let rates = [Some(self.input), Some(self.output), self.cache_read, self.cache_write, self.cache_write_long];
-        rates.into_iter().flatten().all(|rate| (0.0..=1e9).contains(&rate))
+        rates.into_iter().flatten().chain(self.tiers.values().copied()).all(|rate| (0.0..=1e9).contains(&rate))
             && self.long.as_deref().is_none_or(Self::is_valid)
+    }
+
+    pub fn for_service(&self, service: &Service) -> Self {
+        self.times(self.factor(service))
+    }
+
+    /// To reserve by: a discount is not counted on.
+    pub fn at_least_for(&self, service: &Service) -> Self {
+        let usual_tier = Service { tier: String::new(), ..service.clone() };
+        self.times(self.factor(service).max(self.factor(&usual_tier)))
+    }
+
+    fn factor(&self, service: &Service) -> f64 {
+        let usual = TIER_FACTORS.iter().find(|(tier, _)| *tier == service.tier).map_or(1.0, |(_, factor)| *factor);
+        let tier = self.tiers.get(&service.tier).copied().unwrap_or(usual);
+        if service.is_regional { tier * REGIONAL_FACTOR } else { tier }
+    }
+
+    fn times(&self, factor: f64) -> Self {
+        Self {
+            input: self.input * factor,
+            output: self.output * factor,
+            cache_read: self.cache_read.map(|rate| rate * factor),
+            cache_write: self.cache_write.map(|rate| rate * factor),
+            cache_write_long: self.cache_write_long.map(|rate| rate * factor),
+            long: self.long.as_ref().map(|long| Box::new(long.times(factor))),
+            ..self.clone()
+        }
     }
 
     fn at(&self, input_tokens: u64) -> &Self {
@@ -123,6 +173,27 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn the_models_of_each_agent_and_provider_have_a_price() {
+        let providers = crate::policy::Providers::default();
+        let is_priced = |provider, model| Prices::default().of(providers.named(provider).unwrap(), model).is_some();
+        for provider in providers.iter() {
+            assert!(is_priced(&provider.name, &provider.default_model), "{}", provider.default_model);
+        }
+        let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/policies/agents")).unwrap();
+        let agents: Vec<toml::Table> =
+            files.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap().parse().unwrap()).collect();
+        assert!(agents.len() >= 3);
+        for agent in &agents {
+            assert!(is_priced(agent["provider"].as_str().unwrap(), agent["model"].as_str().unwrap()), "{agent}");
+        }
+        // What the pinned Claude Code and Codex choose when they are left to it.
+        for model in ["claude-opus-5-6", "claude-sonnet-5-6", "claude-haiku-5-5"] {
+            assert!(is_priced("anthropic", model), "{model}");
+        }
+        assert!(is_priced("openai", "gpt-6.3-astra"));
+    }
 
     proptest! {
         #![proptest_config(crate::testing::seeded(40))]

@@ -40,6 +40,9 @@ pub struct Provider {
     pub local: bool,
     #[serde(skip)]
     pub key_optional: bool,
+    /// Fields of a request that the broker doesn't know, and that the user vouches for. Commas separate them.
+    #[serde(skip)]
+    extra_fields: String,
 }
 
 /// An entry of `llm.providers` in `config.json`: a new OpenAI-compatible provider, or changes to one of ours.
@@ -50,6 +53,7 @@ pub struct ProviderSettings {
     requires_key: Option<bool>,
     default_model: Option<String>,
     model: Option<String>,
+    extra_fields: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -81,6 +85,7 @@ impl Providers {
             settings.api_key_env.iter().for_each(|variable| provider.key_env = variable.trim().into());
             let model = settings.default_model.as_ref().or(settings.model.as_ref());
             model.iter().for_each(|model| provider.default_model = model.trim().into());
+            provider.extra_fields = settings.extra_fields.clone().unwrap_or_default();
             provider.key_optional = settings.requires_key.map_or(provider.key_optional, |required| !required);
         }
         Self(all)
@@ -116,7 +121,12 @@ impl Provider {
             path: "/v1".into(),
             local: false,
             key_optional: false,
+            extra_fields: String::new(),
         }
+    }
+
+    pub fn extra_fields(&self) -> impl Iterator<Item = &str> {
+        self.extra_fields.split(',').map(str::trim).filter(|field| !field.is_empty())
     }
 
     /// Where the guest serves this provider.

@@ -38,7 +38,7 @@ const CHOICES: [(&str, &str, &[&str]); 19] = [
     ("sandbox.host_trust_policy", "curated_only", &["default", "curated_only", "none"]),
 ];
 const DEFAULT_PROVIDER: &str = "llm.default_provider";
-const PROVIDER_FIELDS: [&str; 4] = ["base_url", "api_key_env", "requires_key", "default_model"];
+const PROVIDER_FIELDS: [&str; 5] = ["base_url", "api_key_env", "requires_key", "default_model", "extra_fields"];
 const PRICE_FIELDS: [&str; 5] = ["input", "output", "cache_read", "cache_write", "max_output"];
 
 /// The part of the file that the broker reads.

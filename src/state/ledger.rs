@@ -30,7 +30,7 @@ pub struct Spent {
     #[serde(flatten)]
     pub usage: Usage,
     pub nano_usd: Money,
-    /// Calls whose usage was never reported, and whose cost is therefore an upper bound.
+    /// Calls whose usage was never reported, and whose cost is therefore a bound or an estimate.
     pub unmetered_calls: u64,
     /// Calls that add nothing to the cost, since their model has no price.
     pub unpriced_calls: u64,
@@ -61,6 +61,16 @@ pub struct Month {
     pub reserved: Vec<Reservation>,
 }
 
+/// Held while a month is changed. All runs share it.
+pub struct Lock {
+    _file: std::fs::File,
+}
+
+/// Waits for as long as another run holds it.
+pub fn lock(state: &State) -> Result<Lock> {
+    Ok(Lock { _file: state.lock(DIR)? })
+}
+
 pub fn today() -> String {
     jiff::Timestamp::now().strftime("%Y-%m-%d").to_string()
 }
@@ -88,13 +98,10 @@ impl Month {
         Ok(month)
     }
 
-    /// Changes the month under a lock that all runs share. If `change` gives `None`, nothing is written.
-    pub fn update<T>(state: &State, day: &str, change: impl FnOnce(&mut Self) -> Option<T>) -> Result<Option<T>> {
-        let _lock = state.lock(DIR)?;
-        let mut month = Self::read(state, day)?;
-        let Some(result) = change(&mut month) else { return Ok(None) };
+    /// The lock must have been held since the month was read.
+    pub fn write(&self, state: &State, day: &str, _held: &Lock) -> Result<()> {
         state.dir(DIR)?;
-        files::write_json(&path(state, day), &month).map(|()| Some(result))
+        files::write_json(&path(state, day), self)
     }
 
     pub fn charge(&mut self, account: &Account, spent: &Spent) {

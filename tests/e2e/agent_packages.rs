@@ -96,17 +96,33 @@ def run(context):
 }
 
 #[test]
-fn a_model_can_drive_an_agents_tools() {
-    let provider = Provider::running("from the model");
+fn a_passing_failure_is_retried_and_a_lasting_one_comes_in_the_providers_words() {
+    let provider = Provider::with(&["--faults", "429,529,cut,ok,400,401"]);
     let node = Node::new().with_provider(&provider.url);
+    let code = "def run(context):
+    return [caught(lambda: context.call_llm_text([{'role': 'user', 'content': 'hi'}])) for _ in range(3)]";
+    node.install("heron", &agent("llm: {required: true}"), &format!("{CAUGHT}{code}"));
+    let ran = node.call("heron --budget 1 --raw", "{}").fails(0, "openai rejected the key from OPENAI_API_KEY");
+    let failure = |status| format!("RuntimeError: openai answered {status}: scripted failure {status}");
+    assert_eq!(ran.json(), json!(["MOCK_DONE", failure(400), failure(401)]));
+    assert_eq!(provider.requests().len(), 6);
+}
+
+#[test]
+fn a_model_can_drive_an_agents_tools_and_gets_its_reasoning_back() {
+    let provider = Provider::with(&["--run", "from the model", "--then", "again", "--reasons"]);
+    let node = Node::new().with_provider(&provider.url).with_gemini(&provider.url);
     let tool =
         "capabilities: {tools: [{name: Bash, input_schema: {type: object, properties: {command: {type: string}}}}]}";
     node.install("shell", tool, "def run(command, **_): return command.upper()");
     let code = "def run(context): return [context.run_llm_tool_loop([{'role': 'user', 'content': 'go'}]).content, context.tool_calls_made]";
     node.install("heron", &agent("llm: {required: true}, tool_access: {allowed_packages: [shell]}"), code);
-    for options in ["", "--provider anthropic"] {
-        assert_eq!(node.result(&format!("heron {options}"), "{}"), json!(["MOCK_DONE", 1]));
-        assert!(provider.requests().pop().unwrap().to_string().contains("FROM THE MODEL"));
+    for (options, reasoning) in
+        [("", "reasoning_content"), ("--provider gemini", "thought_signature"), ("--provider anthropic", "signature")]
+    {
+        assert_eq!(node.result(&format!("heron {options}"), "{}"), json!(["MOCK_DONE", 2]));
+        let sent = provider.requests().pop().unwrap()["body"].to_string();
+        assert!(sent.contains("FROM THE MODEL") && sent.matches(reasoning).count() == 2, "{sent}");
     }
 }
 

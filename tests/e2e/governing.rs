@@ -118,10 +118,7 @@ fn an_agent_cannot_run_a_tool_outside_the_list_even_when_the_provider_calls_it()
 #[test]
 fn the_official_sdks_need_no_configuration_and_the_receipt_has_the_providers_counts() {
     let provider = Provider::running("true");
-    let node = Node::new()
-        .with_provider(&provider.url)
-        .with_env("GEMINI_API_KEY", key())
-        .with_env("GOOGLE_GEMINI_BASE_URL", &provider.url);
+    let node = Node::new().with_provider(&provider.url).with_gemini(&provider.url);
     let script = r#"PYTHONPATH=. python3 -B -c '
 import anthropic, openai
 from google import genai
@@ -171,12 +168,28 @@ fn a_breaker_ends_an_unattended_loop_and_is_off_on_a_terminal() {
     let provider = Provider::with(&["--run", "ls /no/such/file", "--loop"]);
     let node = Node::new().with_provider(&provider.url).with_repository(&[]);
     for name in ["claude", "codex"] {
-        agent(&node, &format!("--agent {name} --timeout 60s")).fails(124, "breakers.repeated_failures");
-        assert_eq!(node.last_receipt()["model"]["calls"], 3);
+        agent(&node, &format!("--agent {name} --timeout 120s"))
+            .fails(124, "raise `breakers.repeated_failures`")
+            .fails(124, "ls /no/such/file");
+        assert_eq!(node.last_receipt()["model"]["calls"], 10);
+        assert!(!node.last_receipt().to_string().contains("/no/such/file"));
     }
     let terminal = Terminal::run(node.command(["run", "--agent", "claude", "--policy", "ci", "--dry-run"]));
     terminal.expect("providers");
     assert!(!terminal.screen().contains("breakers"));
+}
+
+#[test]
+fn real_agents_may_run_silent_commands_and_poll_a_server() {
+    let silent = ["touch d/a", "chmod +x d/a", "cp d/a d/b", "mv d/b d/c", "touch d/e", "rm d/e", "git add d"];
+    let polls = ["curl -sS localhost:8000"; 5];
+    let later = silent.into_iter().chain(polls).flat_map(|command| ["--then", command]);
+    let provider = Provider::with(&["--run", "mkdir d"].into_iter().chain(later).collect::<Vec<_>>());
+    let node = Node::new().with_provider(&provider.url).with_repository(&[]);
+    for name in ["claude", "codex"] {
+        agent(&node, &format!("--agent {name}")).fails(0, "pending: 2 added");
+        assert_eq!(node.last_receipt()["model"]["calls"], 14);
+    }
 }
 
 #[test]

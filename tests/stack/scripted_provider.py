@@ -14,6 +14,7 @@ Those after the list succeed:
     cut            the connection is closed with no answer
     cut@first, cut@start, cut@middle   the same, at those places of a stream
     refusal        the model itself declines, and that is billed
+    continuation   Gemini's text breaks off half-way, with a token that fetches the rest
 
 An error inside a stream has its dialect's form: ``event: error``, ``response.failed``, or
 a chunk with ``error``. If the request isn't streamed, the place is ignored.
@@ -25,7 +26,7 @@ Listens on 127.0.0.1, unless told otherwise. Routes (any path prefix and query s
     POST .../v1/messages/count_tokens   Anthropic token count
     POST .../chat/completions           OpenAI Chat Completions, plain or SSE
     POST .../responses                  OpenAI Responses, plain or SSE
-    POST .../models/M:generateContent   Gemini (and :streamGenerateContent), text only
+    POST .../models/M:generateContent   Gemini (and :streamGenerateContent)
     GET  .../models                     a one-entry model list
 
 WebSocket upgrades get 426 (Codex then falls back to HTTP); anything else 404.
@@ -69,10 +70,13 @@ class Script:
     tool: str | None = None
     insist: bool = False
     loop: bool = False
+    reasons: bool = False
 
 
 SCRIPT = Script()
 AIDER_EDIT = "\n\nhello.txt\n```\n<<<<<<< SEARCH\n=======\nhello from mock\n>>>>>>> REPLACE\n```\n"
+SIGNATURE = "c2lnbmF0dXJl"
+CONTINUATION_TOKEN = "dGhlIHJlc3Q="
 MINI_SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 
 # Every reply bills the same tokens, expressed in each provider's own convention.
@@ -162,12 +166,13 @@ def messages_reply(req: Json) -> Json:
     block: Json = {"type": "text", "text": SCRIPT.closing}
     if call:
         block = {"type": "tool_use", "id": new_id("toolu_"), "name": call.name, "input": json.loads(call.arguments)}
+    thinks = SCRIPT.reasons and not req.get("stream")
     return {
         "id": new_id("msg_"),
         "type": "message",
         "role": "assistant",
         "model": req.get("model"),
-        "content": [block],
+        "content": [{"type": "thinking", "thinking": "", "signature": SIGNATURE}, block] if thinks else [block],
         "stop_reason": "tool_use" if call else "end_turn",
         "stop_sequence": None,
         "usage": {
@@ -223,6 +228,9 @@ def chat_reply(req: Json) -> Json:
         function = {"name": call.name, "arguments": call.arguments}
         message["content"] = None
         message["tool_calls"] = [{"id": new_id("call_"), "type": "function", "function": function}]
+        if SCRIPT.reasons:  # as DeepSeek and Gemini do
+            message["reasoning_content"] = "A tool will tell."
+            message["tool_calls"][0]["extra_content"] = {"google": {"thought_signature": SIGNATURE}}
     prompt, completion = FRESH_IN + CACHE_READ, VISIBLE_OUT + REASONING
     return {
         "id": new_id("chatcmpl-"),
@@ -343,12 +351,19 @@ def responses_events(_req: Json, reply: Json) -> Iterator[Event]:
         yield f"response.{kind}", {"type": f"response.{kind}", "sequence_number": number, **fields}
 
 
-# --- Gemini (text only) ---------------------------------------------------------
+# --- Gemini ---------------------------------------------------------------------
 
 
-def gemini_reply(_req: Json) -> Json:
+def gemini_reply(req: Json) -> Json:
+    users = [content for content in req.get("contents", []) if content.get("role") != "model"]
+    command = next_command(trailing(any("functionResponse" in part for part in user["parts"]) for user in users))
+    names = [function["name"] for tool in req.get("tools", []) for function in tool.get("functionDeclarations", [])]
+    is_rest = req.get("continuationToken") == CONTINUATION_TOKEN
+    part: Json = {"text": halves(SCRIPT.closing)[1] if is_rest else SCRIPT.closing}
+    if command and (call := shell_call(names, command)):
+        part = {"functionCall": {"name": call.name, "args": json.loads(call.arguments)}, "thoughtSignature": SIGNATURE}
     return {
-        "candidates": [{"content": {"role": "model", "parts": [{"text": SCRIPT.closing}]}, "finishReason": "STOP"}],
+        "candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}],
         "usageMetadata": {
             "promptTokenCount": FRESH_IN + CACHE_READ,
             "cachedContentTokenCount": CACHE_READ,
@@ -406,6 +421,13 @@ def declined(reply: Json) -> Json:
         part = {"type": "refusal", "refusal": words, "text": words}
         return {**reply, "output": [{"type": "message", "id": new_id("msg_"), "role": "assistant", "content": [part]}]}
     return {**reply, "content": [{"type": "text", "text": words}], "stop_reason": "refusal"}
+
+
+def broken_off(reply: Json) -> Json:
+    """The first half of Gemini's text."""
+    content = {"role": "model", "parts": [{"text": halves(SCRIPT.closing)[0]}]}
+    candidate = {"content": content, "finishReason": "CONTINUATION", "continuationToken": CONTINUATION_TOKEN}
+    return {**reply, "candidates": [candidate]}
 
 
 # --- HTTP -----------------------------------------------------------------------
@@ -478,14 +500,18 @@ class Handler(BaseHTTPRequestHandler):
                 if options.fail:
                     return self.send_api_error(options.fail, "budget exhausted", options.fail_code, options.fail_header)
                 fault = next(self.server.faults, Fault())
-                reply = declined(make_reply(req)) if fault.what == "refusal" else make_reply(req)
+                reply = make_reply(req)
+                if fault.what == "refusal":
+                    reply = declined(reply)
+                elif fault.what == "continuation":
+                    reply = broken_off(reply)
                 is_stream = req.get("stream") or path.endswith(":streamGenerateContent")
                 return self.complete(reply, list(make_events(req, reply)) if is_stream else None, fault)
         self.send_api_error(404, f"no route for {self.command} {path}")
 
     def complete(self, reply: Json, events: list[Event] | None, fault: Fault) -> None:
         self.entry["fault"] = fault.what
-        if fault.what in ("ok", "refusal"):
+        if fault.what in ("ok", "refusal", "continuation"):
             return self.send_events(events) if events else self.send_json(200, reply)
         if fault.what == "cut":
             self.close_connection = True
@@ -553,7 +579,8 @@ def header(text: str) -> tuple[str, str]:
 
 def faults(text: str) -> list[Fault]:
     entries = text.split(",")
-    if not all(re.fullmatch(r"ok|refusal|(cut|[45]\d\d)(@(first|start|middle))?", entry) for entry in entries):
+    form = r"ok|refusal|continuation|(cut|[45]\d\d)(@(first|start|middle))?"
+    if not all(re.fullmatch(form, entry) for entry in entries):
         raise ValueError(text)
     return [Fault(*entry.split("@")) for entry in entries]
 
@@ -570,6 +597,7 @@ def main() -> None:
     add("--tool", metavar="NAME", help="call this tool in place of the shell, with --run as its JSON arguments")
     add("--insist", action="store_true", help="call the shell even if it is not offered")
     add("--loop", action="store_true", help="make the same call again after every result")
+    add("--reasons", action="store_true", help="add signed reasoning to replies that aren't streamed")
     add("--key-from", metavar="VARIABLE", help="answer 401 unless the request carries this variable's value alone")
     add("--log", metavar="FILE", help="append one JSON line per request, keys included: use fake ones")
     add("--fail", type=int, metavar="STATUS", help="answer every completion with this HTTP status")
@@ -579,6 +607,7 @@ def main() -> None:
     SCRIPT.command, SCRIPT.closing = options.run, options.say
     SCRIPT.tool, SCRIPT.insist, SCRIPT.loop = options.tool, options.insist, options.loop
     SCRIPT.later_commands = tuple(options.then)
+    SCRIPT.reasons = options.reasons
     with Server(options) as server:
         print(f"http://127.0.0.1:{server.server_port}", flush=True)
         try:

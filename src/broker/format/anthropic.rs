@@ -2,23 +2,31 @@
 
 use serde_json::{Value, json};
 
-use super::{Filter, Format, MAX_RESULTS, Seen, ToolResult, describe, items, limit, number, objects_mut, remove, text};
+use super::{
+    Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of, items, limit, number,
+    objects_mut, only, remove, text, written_bytes,
+};
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
-use crate::policy::{Provider, Usage};
+use crate::policy::{Provider, Service, Usage};
 
 const FIELDS: &str = "model messages system max_tokens stream stop_sequences temperature top_k top_p metadata thinking tools \
-    tool_choice context_management output_config output_format cache_control service_tier mcp_servers fallbacks";
-const STATE: [&str; 3] = ["container", "thread", "resumption"];
-const CLIENT_RUN: [&str; 4] = ["bash_", "text_editor_", "computer_", "memory_"];
+    tool_choice context_management output_config output_format cache_control service_tier mcp_servers fallbacks \
+    inference_geo speed compaction diagnostics resumption server_timeout_minutes fallback_credit_token";
+const COUNTED_FIELDS: &str =
+    "model messages system tools tool_choice thinking output_config output_format cache_control";
+const STATE: [&str; 2] = ["container", "thread"];
+const CLIENT_RUN: [&str; 6] = ["bash_", "text_editor_", "computer_", "browser_", "memory_", "wait_"];
 const LEAST_THINKING: u64 = 1024;
 
 pub struct Messages;
 
 fn tool(definition: &Value) -> Tool<'_> {
     match text(&definition["type"]) {
-        kind if matches!(kind, "" | "custom") || CLIENT_RUN.iter().any(|prefix| kind.starts_with(prefix)) => {
-            Tool::Client(text(&definition["name"]))
+        "" | "custom" => Tool::Client(text(&definition["name"])),
+        // A set of tools, such as the browser's, has no name.
+        kind if CLIENT_RUN.iter().any(|prefix| kind.starts_with(prefix)) => {
+            Tool::Client(definition["name"].as_str().unwrap_or(kind))
         }
         kind => Tool::Hosted(kind),
     }
@@ -51,6 +59,20 @@ fn police_blocks(holder: &mut Value, gate: &mut Gate<'_>) -> Result<(), Refusal>
     Ok(())
 }
 
+/// A thread is a conversation that the provider keeps. Given this code, the SDK sends the whole of it each time.
+fn check_thread(gate: &Gate<'_>) -> Result<(), Refusal> {
+    let why = if gate.policy.account_state != Some(true) {
+        "the policy lacks `model.account_state = true`"
+    } else if gate.policy.enforces_cap() {
+        "a cap can't bound what it costs"
+    } else {
+        return Ok(());
+    };
+    let message = format!("`thread` is not passed on, as {why}; send the whole conversation without it");
+    let details = json!({"error_code": "thread_unsupported_request"});
+    Err(Refusal { details: Some(details), ..Refusal::new(hyper::StatusCode::BAD_REQUEST, message) })
+}
+
 fn usage_of(usage: &Value) -> Usage {
     Usage {
         input_tokens: number(&usage["input_tokens"]),
@@ -74,11 +96,18 @@ fn filter_message(message: &mut Value, filter: &mut Filter) {
 
 impl Format for Messages {
     fn police(&self, body: &mut Value, gate: &mut Gate<'_>) -> Result<(), Refusal> {
-        gate.keep_fields(body, FIELDS, &STATE)?;
+        if !body["thread"].is_null() {
+            check_thread(gate)?;
+        }
+        gate.check_fields(body, FIELDS, &STATE)?;
+        gate.usual_tier(body, "service_tier");
+        gate.usual_tier(body, "speed");
+        gate.is_regional = Service::is_region(text(&body["inference_geo"]));
+        gate.continues_reply = body["resumption"]["token"].is_string();
         gate.hosted_field(body, "mcp_servers", "mcp");
         gate.other_models(body, "fallbacks")?;
         gate.filter_tools(body, "tools", tool)?;
-        gate.drop_stale_choice(body, |choice| &choice["name"]);
+        gate.drop_stale_choice(body, |choice| &choice["name"], tool)?;
         objects_mut(body, "messages").try_for_each(|message| police_blocks(message, gate))?;
         ["messages", "system"].iter().try_for_each(|key| gate.check_inputs(&body[key]))
     }
@@ -102,25 +131,28 @@ impl Format for Messages {
         }
     }
 
-    fn new_results(&self, body: &Value) -> Vec<ToolResult> {
+    fn count(&self, _: &str, _: &str, body: &Value) -> Option<Count> {
+        let count = Count { path: "/v1/messages/count_tokens".into(), body: only(body, COUNTED_FIELDS) };
+        STATE.iter().all(|key| body[key].is_null()).then_some(count)
+    }
+
+    fn round(&self, body: &Value) -> Round {
         let messages = items(&body["messages"]);
-        let Some(last) = messages.iter().rposition(|message| message["role"] == "assistant") else { return Vec::new() };
-        let results = messages[last..]
-            .iter()
-            .flat_map(|message| items(&message["content"]))
-            .filter(|block| block["type"] == "tool_result");
-        results
-            .take(MAX_RESULTS)
-            .map(|result| {
-                let call = items(&messages[last]["content"])
-                    .iter()
-                    .find(|block| block["id"] == result["tool_use_id"])
-                    .unwrap_or(&Value::Null);
-                let (place, call) =
-                    (format!("{last} {}", result["tool_use_id"]), describe(&[&call["name"], &call["input"]]));
-                ToolResult { place, call, output: result["content"].clone(), is_error: result["is_error"] == true }
-            })
-            .collect()
+        let Some(last) = messages.iter().rposition(|message| message["role"] == "assistant") else {
+            return Round::default();
+        };
+        let blocks = messages[last..].iter().flat_map(|message| items(&message["content"]));
+        let results = blocks.filter(|block| block["type"] == "tool_result").take(MAX_RESULTS).map(|result| {
+            let id = &result["tool_use_id"];
+            let call = items(&messages[last]["content"]).iter().find(|it| it["id"] == *id).unwrap_or(&Value::Null);
+            ToolResult {
+                place: format!("{last} {id}"),
+                call: ToolCall::new(text(&call["name"]), &call["input"]),
+                output: result["content"].clone(),
+                is_error: result["is_error"] == true,
+            }
+        });
+        Round { conversation: conversation_of(messages), results: results.collect() }
     }
 
     fn observe(&self, event: &Value, seen: &mut Seen) {
@@ -136,6 +168,16 @@ impl Format for Messages {
             seen.usage = if fell_back { Default::default() } else { usage_of(&seen.reported) };
             let extra = iterations.iter().filter(|iteration| fell_back || iteration["type"] != "message");
             extra.for_each(|iteration| seen.usage.add(&usage_of(iteration)));
+        }
+        let is_fast = seen.reported["speed"] == "fast";
+        seen.observe_tier(&seen.reported[if is_fast { "speed" } else { "service_tier" }].clone());
+        seen.service.is_regional = Service::is_region(text(&seen.reported["inference_geo"]));
+        match text(&event["type"]) {
+            "message_start" => seen.is_unfinished = true,
+            "message_stop" => seen.is_unfinished = false,
+            "content_block_start" => seen.output_bytes += 1,
+            "content_block_delta" => seen.output_bytes += written_bytes(&event["delta"]),
+            _ => {}
         }
         seen.usage_is_final |= event["usage"]["output_tokens"].is_number();
         let blocks = items(&event["content"]).iter().chain([&event["content_block"]]);

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    Filter, Format, MAX_RESULTS, Seen, ToolResult, copies, describe, inclusive_usage, items, limit, number,
-    objects_mut, remove, text,
+    Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of, copies, inclusive_usage,
+    items, limit, number, objects_mut, remove, text, written_bytes,
 };
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
@@ -14,7 +14,10 @@ const FIELDS: &str = "model messages stream stream_options max_tokens max_comple
     frequency_penalty presence_penalty logit_bias logprobs top_logprobs response_format reasoning_effort verbosity tools tool_choice \
     parallel_tool_calls functions function_call user metadata safety_identifier prompt_cache_key prompt_cache_retention service_tier store web_search_options \
     models plugins provider reasoning thinking top_k min_p repeat_penalty repetition_penalty random_seed safe_prompt enable_thinking \
-    chat_template_kwargs grammar json_schema";
+    chat_template_kwargs grammar json_schema moderation prompt_cache_options prediction modalities audio prompt_mode guardrails \
+    transforms usage include_reasoning session_id cache_control top_a thinking_budget preserve_thinking enable_search think \
+    keep_alive cache_prompt reasoning_format typical_p repeat_last_n min_tokens stop_token_ids guided_json guided_regex \
+    guided_choice guided_grammar structured_outputs";
 /// llama.cpp lets the later ones override the first.
 const LIMITS: [&str; 3] = ["max_tokens", "max_completion_tokens", "n_predict"];
 
@@ -48,16 +51,21 @@ fn filter_call(call: &mut Value, place: (u64, u64), filter: &mut Filter, notices
 
 impl Format for Chat {
     fn police(&self, body: &mut Value, gate: &mut Gate<'_>) -> Result<(), Refusal> {
-        gate.keep_fields(body, FIELDS, &[])?;
+        gate.check_fields(body, FIELDS, &[])?;
+        gate.usual_tier(body, "service_tier");
+        if body["enable_search"] != false {
+            gate.hosted_field(body, "enable_search", "web_search");
+        }
         gate.hosted_field(body, "web_search_options", "web_search");
         gate.hosted_field(body, "plugins", "web_search");
         gate.other_models(body, "models")?;
-        if gate.policy.account_state != Some(true) {
-            remove(body, "store");
+        // Left out, it means false.
+        if gate.policy.account_state != Some(true) && body["store"] != false {
+            gate.drop_field(body, "store");
         }
         gate.filter_tools(body, "tools", tool)?;
         objects_mut(body, "messages").try_for_each(|message| gate.filter_tools(message, "tools", tool))?;
-        gate.drop_stale_choice(body, name_of);
+        gate.drop_stale_choice(body, name_of, tool)?;
         if gate.policy.lists_tools() {
             ["functions", "function_call"].iter().for_each(|key| gate.drop_field(body, key));
         }
@@ -89,28 +97,35 @@ impl Format for Chat {
         }
     }
 
-    fn new_results(&self, body: &Value) -> Vec<ToolResult> {
+    fn count(&self, _: &str, _: &str, _: &Value) -> Option<Count> {
+        None
+    }
+
+    fn round(&self, body: &Value) -> Round {
         let messages = items(&body["messages"]);
-        let Some(last) = messages.iter().rposition(|message| message["role"] == "assistant") else { return Vec::new() };
-        messages[last..]
-            .iter()
-            .filter(|message| message["role"] == "tool")
-            .take(MAX_RESULTS)
-            .map(|result| {
-                let call = items(&messages[last]["tool_calls"])
-                    .iter()
-                    .find(|call| call["id"] == result["tool_call_id"])
-                    .unwrap_or(&Value::Null);
-                let (place, call) =
-                    (format!("{last} {}", result["tool_call_id"]), describe(&[&call["function"], &call["custom"]]));
-                ToolResult { place, call, output: result["content"].clone(), is_error: false }
-            })
-            .collect()
+        let Some(last) = messages.iter().rposition(|message| message["role"] == "assistant") else {
+            return Round::default();
+        };
+        let results = messages[last..].iter().filter(|it| it["role"] == "tool").take(MAX_RESULTS).map(|result| {
+            let id = &result["tool_call_id"];
+            let call = items(&messages[last]["tool_calls"]).iter().find(|it| it["id"] == *id).unwrap_or(&Value::Null);
+            let arguments = call["function"].get("arguments").unwrap_or(&call["custom"]["input"]);
+            ToolResult {
+                place: format!("{last} {id}"),
+                call: ToolCall::new(text(name_of(call)), arguments),
+                output: result["content"].clone(),
+                is_error: false,
+            }
+        });
+        Round { conversation: conversation_of(messages), results: results.collect() }
     }
 
     fn observe(&self, event: &Value, seen: &mut Seen) {
         let (usage, choices) = (&event["usage"], items(&event["choices"]));
+        seen.observe_tier(&event["service_tier"]);
         for choice in choices {
+            seen.output_bytes += written_bytes(&choice["delta"]);
+            seen.observe_error(choice);
             let message = choice.get("delta").unwrap_or(&choice["message"]);
             seen.tool_calls +=
                 items(&message["tool_calls"]).iter().filter(|call| !text(name_of(call)).is_empty()).count() as u64;
@@ -118,6 +133,7 @@ impl Format for Chat {
             if choice["finish_reason"].is_string() || choice["message"].is_object() {
                 seen.reported = true.into();
             }
+            seen.is_unfinished = seen.reported != true;
         }
         if usage["completion_tokens"].is_number() {
             // Some providers leave reasoning out of the completion, and count it only in the total.

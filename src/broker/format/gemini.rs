@@ -3,14 +3,16 @@
 use serde_json::{Value, json};
 
 use super::{
-    Filter, Format, MAX_RESULTS, Seen, ToolResult, copies, describe, items, limit, number, objects_mut, remove, text,
+    Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of, copies, items, limit,
+    number, objects_mut, only, remove, text, written_bytes,
 };
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
 use crate::policy::{Provider, Usage};
 
-const FIELDS: &str =
-    "model contents systemInstruction tools toolConfig safetySettings generationConfig generateContentRequest";
+const FIELDS: &str = "model contents systemInstruction tools toolConfig safetySettings generationConfig \
+    generateContentRequest continuationToken store labels serviceTier cacheControl";
+const COUNTED_FIELDS: &str = "contents systemInstruction tools toolConfig generationConfig cachedContent";
 /// The keys beneath these are the user's own.
 const FREE_FORM: [&str; 9] = [
     "schema",
@@ -57,7 +59,12 @@ fn parts(content: &Value) -> impl Iterator<Item = &Value> {
 impl Format for Gemini {
     fn police(&self, body: &mut Value, gate: &mut Gate<'_>) -> Result<(), Refusal> {
         normalise(body)?;
-        gate.keep_fields(body, FIELDS, &["cachedContent"])?;
+        gate.check_fields(body, FIELDS, &["cachedContent"])?;
+        gate.usual_tier(body, "serviceTier");
+        gate.continues_reply |= !body["continuationToken"].is_null();
+        if gate.policy.account_state != Some(true) && !body["store"].is_null() {
+            body["store"] = false.into();
+        }
         body["model"]
             .as_str()
             .into_iter()
@@ -87,8 +94,15 @@ impl Format for Gemini {
         } else {
             body["tools"] = tools.into();
         }
-        if let Some(Value::Array(names)) = body.pointer_mut("/toolConfig/functionCallingConfig/allowedFunctionNames") {
+        if let Some(calling) = body.pointer_mut("/toolConfig/functionCallingConfig")
+            && let Some(Value::Array(names)) = calling.get_mut("allowedFunctionNames")
+            && !names.is_empty()
+        {
             names.retain(|name| gate.policy.allows_tool(None, text(name)));
+            // An empty list would allow every tool.
+            if names.is_empty() {
+                *calling = json!({"mode": "NONE"});
+            }
         }
         ["contents", "systemInstruction"].iter().try_for_each(|key| gate.check_inputs(&body[key]))
     }
@@ -105,22 +119,27 @@ impl Format for Gemini {
         body["generationConfig"]["maxOutputTokens"] = limit.into();
     }
 
-    fn new_results(&self, body: &Value) -> Vec<ToolResult> {
+    fn count(&self, path: &str, model: &str, body: &Value) -> Option<Count> {
+        let (path_of_model, _) = path.rsplit_once(':')?;
+        let mut request = only(body, COUNTED_FIELDS);
+        request["model"] = format!("models/{model}").into();
+        Some(Count { path: format!("{path_of_model}:countTokens"), body: json!({"generateContentRequest": request}) })
+    }
+
+    fn round(&self, body: &Value) -> Round {
         let contents = items(&body["contents"]);
-        let Some(last) = contents.iter().rposition(|content| content["role"] == "model") else { return Vec::new() };
+        let Some(last) = contents.iter().rposition(|content| content["role"] == "model") else {
+            return Round::default();
+        };
         let calls = parts(&contents[last]).filter_map(|part| part.get("functionCall"));
         let results = contents[last..].iter().flat_map(parts).filter_map(|part| part.get("functionResponse"));
-        calls
-            .zip(results)
-            .take(MAX_RESULTS)
-            .enumerate()
-            .map(|(position, (call, result))| ToolResult {
-                place: format!("{last} {position} {}", result["id"]),
-                call: describe(&[&call["name"], &call["args"]]),
-                output: result["response"].clone(),
-                is_error: !result["response"]["error"].is_null(),
-            })
-            .collect()
+        let results = calls.zip(results).take(MAX_RESULTS).enumerate().map(|(position, (call, result))| ToolResult {
+            place: format!("{last} {position} {}", result["id"]),
+            call: ToolCall::new(text(&call["name"]), &call["args"]),
+            output: result["response"].clone(),
+            is_error: !result["response"]["error"].is_null(),
+        });
+        Round { conversation: conversation_of(contents), results: results.collect() }
     }
 
     fn observe(&self, event: &Value, seen: &mut Seen) {
@@ -137,12 +156,15 @@ impl Format for Gemini {
             output_tokens: count("candidatesTokenCount").saturating_add(count("thoughtsTokenCount")),
             ..Usage::default()
         };
+        seen.observe_tier(&event["usageMetadata"]["serviceTier"]);
         let blocked = event["promptFeedback"]["blockReason"].is_string();
         (seen.usage_is_final, seen.refused) = (seen.usage_is_final || blocked, seen.refused || blocked);
         for candidate in items(&event["candidates"]) {
             seen.tool_calls +=
                 parts(&candidate["content"]).filter(|part| part["functionCall"].is_object()).count() as u64;
             seen.usage_is_final |= candidate["finishReason"].is_string();
+            seen.is_unfinished = !seen.usage_is_final;
+            seen.output_bytes += written_bytes(&candidate["content"]);
             seen.refused |= matches!(text(&candidate["finishReason"]), "SAFETY" | "PROHIBITED_CONTENT" | "BLOCKLIST");
         }
     }

@@ -4,15 +4,17 @@ pub mod anthropic;
 pub mod chat;
 pub mod gemini;
 pub mod responses;
+mod round;
 
 use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::Value;
 
 use super::Refusal;
 use super::gate::Gate;
-use crate::policy::{ModelLayer, Provider, Usage};
+use crate::policy::{ModelLayer, Provider, Service, Usage};
+use round::{MAX_RESULTS, conversation_of};
+pub use round::{Round, ToolCall, ToolResult};
 
 pub trait Format: Sync {
     /// Removes or refuses what the policy doesn't grant. `body` is an object.
@@ -23,8 +25,10 @@ pub trait Format: Sync {
 
     fn limit_output(&self, body: &mut Value, limit: u64, provider: &Provider);
 
-    /// The tool results that the model has not seen yet.
-    fn new_results(&self, body: &Value) -> Vec<ToolResult>;
+    /// How to have the provider count the input of the request to `path`, if it can count all of it.
+    fn count(&self, path: &str, model: &str, body: &Value) -> Option<Count>;
+
+    fn round(&self, body: &Value) -> Round;
 
     /// Takes in one event of a stream, or a whole reply.
     fn observe(&self, event: &Value, seen: &mut Seen);
@@ -33,23 +37,10 @@ pub trait Format: Sync {
     fn filter(&self, event: Value, filter: &mut Filter) -> Vec<Value>;
 }
 
-/// The results of one request that the breakers look at. Each costs a search of the request.
-const MAX_RESULTS: usize = 32;
-
-/// The start of a call, and a hash of all of it.
-fn describe(call: &[&Value]) -> String {
-    let (written, mut hasher) = (serde_json::to_string(call).unwrap_or_default(), DefaultHasher::new());
-    written.hash(&mut hasher);
-    format!("{written:.256} {:x}", hasher.finish())
-}
-
-pub struct ToolResult {
-    /// Tells a retry of a request from a new result.
-    pub place: String,
-    /// The tool's name and arguments, as `describe` gives them.
-    pub call: String,
-    pub output: Value,
-    pub is_error: bool,
+/// A request to the provider's free route for counting tokens.
+pub struct Count {
+    pub path: String,
+    pub body: Value,
 }
 
 /// What a reply has said so far.
@@ -60,8 +51,52 @@ pub struct Seen {
     pub usage_is_final: bool,
     pub tool_calls: u64,
     pub refused: bool,
+    pub service: Service,
+    /// The provider's words, if it reported one.
+    pub error: Option<String>,
+    /// The size of what the model has written in a stream.
+    pub output_bytes: u64,
+    /// A stream has begun, and has not come to its proper end.
+    pub is_unfinished: bool,
     /// For formats whose later events report only some of the counts.
     reported: Value,
+}
+
+impl Seen {
+    /// Every format reports an error in the same way, in a stream or as a whole reply.
+    pub fn observe_error(&mut self, event: &Value) {
+        let error = event.get("response").unwrap_or(event).get("error").filter(|error| !error.is_null());
+        if error.is_some() || matches!(text(&event["type"]), "error" | "response.failed") {
+            let error = error.unwrap_or(event);
+            self.error = Some(text(error.get("message").unwrap_or(error)).chars().take(MAX_ERROR).collect());
+        }
+    }
+
+    fn observe_tier(&mut self, tier: &Value) {
+        if let Some(tier) = tier.as_str() {
+            self.service.tier = tier.to_ascii_lowercase();
+        }
+    }
+}
+
+const MAX_ERROR: usize = 500;
+
+/// The size of the text in a piece of a reply, without its labels.
+fn written_bytes(piece: &Value) -> u64 {
+    match piece {
+        Value::String(written) => written.len() as u64,
+        Value::Array(pieces) => pieces.iter().map(written_bytes).sum(),
+        Value::Object(fields) => {
+            let written = fields.iter().filter(|(key, _)| !matches!(key.as_str(), "type" | "role"));
+            written.map(|(_, piece)| written_bytes(piece)).sum()
+        }
+        _ => 0,
+    }
+}
+
+/// A copy with only these fields, which are separated by spaces.
+fn only(body: &Value, fields: &str) -> Value {
+    fields.split_whitespace().filter_map(|key| Some((key, body.get(key)?.clone()))).collect()
 }
 
 /// The state of the tool list over one reply.

@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    Filter, Format, MAX_RESULTS, Seen, ToolResult, describe, inclusive_usage, items, limit, number, objects_mut, text,
+    Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of, inclusive_usage, items,
+    limit, number, objects_mut, only, text, written_bytes,
 };
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
@@ -11,11 +12,14 @@ use crate::policy::Provider;
 
 const FIELDS: &str = "model input instructions stream stream_options max_output_tokens max_tool_calls temperature top_p top_logprobs \
     tools tool_choice parallel_tool_calls reasoning text include truncation context_management user metadata client_metadata \
-    safety_identifier prompt_cache_key prompt_cache_retention service_tier store";
+    safety_identifier prompt_cache_key prompt_cache_retention service_tier store moderation prompt_cache_options \
+    access_programs background background_options image storage_routing personality multi_agent";
+const COUNTED_FIELDS: &str =
+    "model input instructions tools tool_choice parallel_tool_calls reasoning text previous_response_id conversation";
 const STATE: [&str; 3] = ["previous_response_id", "conversation", "prompt"];
 /// Items that report what the provider ran itself. Any other `…_call` asks the agent to act.
-const HOSTED_CALLS: [&str; 5] =
-    ["web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_call"];
+const HOSTED_CALLS: [&str; 6] =
+    ["clock_call", "web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_call"];
 
 /// Compaction and token counts take no `store`.
 pub struct Responses {
@@ -51,13 +55,13 @@ fn filter_item(item: &mut Value, index: u64, filter: &mut Filter) {
 
 impl Format for Responses {
     fn police(&self, body: &mut Value, gate: &mut Gate<'_>) -> Result<(), Refusal> {
-        if body["background"] == true {
+        if !body["background"].is_null() && body["background"] != false {
             return Err(gate.refuse("background", "a background response can't be metered"));
         }
-        gate.keep_fields(body, FIELDS, &STATE)?;
-        // Left out, it means true.
-        if self.stores && gate.policy.account_state != Some(true) {
-            body["store"] = false.into();
+        gate.check_fields(body, FIELDS, &STATE)?;
+        gate.usual_tier(body, "service_tier");
+        if body["multi_agent"]["enabled"] != false {
+            gate.hosted_field(body, "multi_agent", "multi_agent");
         }
         gate.filter_tools(body, "tools", tool)?;
         objects_mut(body, "input").try_for_each(|item| gate.filter_tools(item, "tools", tool))?;
@@ -67,7 +71,11 @@ impl Format for Responses {
         objects_mut(body, "input")
             .filter(|item| item["type"] == "tool_search_output" && item["tools"].is_null())
             .for_each(|item| item["tools"] = json!([]));
-        gate.drop_stale_choice(body, |choice| &choice["name"]);
+        gate.drop_stale_choice(body, |choice| &choice["name"], tool)?;
+        // Left out, it means true.
+        if self.stores && gate.policy.account_state != Some(true) {
+            body["store"] = false.into();
+        }
         ["input", "instructions"].iter().try_for_each(|key| gate.check_inputs(&body[key]))
     }
 
@@ -79,29 +87,31 @@ impl Format for Responses {
         body["max_output_tokens"] = limit.into();
     }
 
-    fn new_results(&self, body: &Value) -> Vec<ToolResult> {
+    fn count(&self, _: &str, _: &str, body: &Value) -> Option<Count> {
+        let count = Count { path: "/responses/input_tokens".into(), body: only(body, COUNTED_FIELDS) };
+        body["prompt"].is_null().then_some(count)
+    }
+
+    fn round(&self, body: &Value) -> Round {
         let input = items(&body["input"]);
         let Some(last) = input.iter().rposition(|item| called(item).is_some() || item["role"] == "assistant") else {
-            return Vec::new();
+            return Round::default();
         };
-        input[last..]
-            .iter()
-            .filter(|item| text(&item["type"]).ends_with("_call_output"))
-            .take(MAX_RESULTS)
-            .map(|result| {
-                let call = input[..=last]
-                    .iter()
-                    .rfind(|call| called(call).is_some() && call["call_id"] == result["call_id"])
-                    .unwrap_or(&Value::Null);
-                let call = describe(&["name", "arguments", "input", "action"].map(|key| &call[key]));
-                ToolResult {
-                    place: format!("{last} {}", result["call_id"]),
-                    call,
-                    output: result["output"].clone(),
-                    is_error: result["status"] == "failed",
-                }
-            })
-            .collect()
+        let outputs = input[last..].iter().filter(|item| text(&item["type"]).ends_with("_call_output"));
+        let results = outputs.take(MAX_RESULTS).map(|result| {
+            let id = &result["call_id"];
+            let call = input[..=last].iter().rfind(|it| called(it).is_some() && it["call_id"] == *id);
+            let call = call.unwrap_or(&Value::Null);
+            let arguments =
+                ["arguments", "input", "action", "actions", "operation"].iter().find_map(|key| call.get(key));
+            ToolResult {
+                place: format!("{last} {id}"),
+                call: ToolCall::new(called(call).unwrap_or_default(), arguments.unwrap_or(&Value::Null)),
+                output: result["output"].clone(),
+                is_error: result["status"] == "failed",
+            }
+        });
+        Round { conversation: conversation_of(input), results: results.collect() }
     }
 
     fn observe(&self, event: &Value, seen: &mut Seen) {
@@ -114,6 +124,14 @@ impl Format for Responses {
                 number(&usage["output_tokens"]),
             );
             seen.usage_is_final = true;
+        }
+        seen.observe_tier(&response["service_tier"]);
+        seen.output_bytes += written_bytes(&event["delta"]);
+        match text(&event["type"]) {
+            "response.created" => seen.is_unfinished = true,
+            "response.completed" | "response.incomplete" => seen.is_unfinished = false,
+            "response.output_item.added" => seen.output_bytes += 1,
+            _ => {}
         }
         let done = (event["type"] == "response.output_item.done").then_some(&event["item"]);
         for item in items(&event["output"]).iter().chain(done) {

@@ -1,35 +1,49 @@
 //! One turn's accounts, across all its providers: caps, rates, breakers, and the totals for its receipt.
+//!
+//! Start at `Governor::admit`, which gives a `Ticket`; dropping that settles the call. The books are in memory, and
+//! their lock is never held for long. Whatever touches the disk is in `accounts`, and runs on the `worker`.
 
+mod accounts;
+mod record;
 mod ticket;
+mod worker;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use hyper::StatusCode;
-use serde::Serialize;
-use tokio::time::Instant;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::breakers::Watch;
-use super::budget::{self, Ask, Cap, Fit};
-use super::estimate::{Estimator, Parts};
-use super::format::{Seen, ToolResult};
+use super::breakers::{Trip, Watch};
+use super::budget::Fit;
+use super::estimate::Estimator;
+use super::format::Round;
 use super::{Purse, Refusal};
 use crate::error::Result;
 use crate::events::Events;
-use crate::policy::{ModelLayer, Money, Name, Policy, Price, Prices, usd};
+use crate::policy::{ModelLayer, Money, Name, Policy, Prices, Service, usd};
 use crate::state::State;
-use crate::state::ledger::{self, Account, Month, Reservation, Spent};
-pub(super) use ticket::Ticket;
+use crate::state::ledger::{self, Month, Spent};
+use accounts::{Accounts, Settlement};
+pub use record::Record;
+pub(super) use ticket::{Application, Ticket};
+use worker::Worker;
 
-const CAP_NAMES: [&str; 3] = ["budget_usd", "daily_budget_usd", "monthly_budget_usd"];
 const MINUTE: Duration = Duration::from_secs(60);
 /// Other processes' calls end without a word to us.
 const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(50);
 /// At the end of a turn, replies still under way get this long to report their usage.
 const LAST_REPLIES_WITHIN: Duration = Duration::from_secs(2);
+/// And then the ledger gets this long to take them.
+const LAST_RECORDS_WITHIN: Duration = Duration::from_secs(60);
+/// A longer wait for the ledger is reported.
+const SLOW_LEDGER: Duration = Duration::from_secs(10);
+/// Calls that no cap waits on reach the ledger this much later, and together.
+const RECORDED_WITHIN: Duration = Duration::from_millis(200);
 const MAX_NOTES: usize = 50;
 
 pub struct Governor {
@@ -38,27 +52,30 @@ pub struct Governor {
     pub(super) calls: TaskTracker,
     pub(super) turn_over: CancellationToken,
     stopped: CancellationToken,
-    state: State,
-    turn: Name,
     agent: Option<String>,
     books: Mutex<Books>,
-    purse: Purse,
-    recording: Mutex<()>,
+    accounts: Accounts,
+    worker: Worker,
+    /// Calls are admitted one at a time.
+    admitting: Arc<tokio::sync::Mutex<()>>,
     events: Events,
 }
 
 #[derive(Default)]
 pub(super) struct Books {
     pub estimator: Estimator,
+    pub spent: Spent,
+    /// By provider, as its last reply named it. An account's own settings can make that a dearer one.
+    pub services: HashMap<String, Service>,
     watch: Watch,
-    spent: Spent,
     admitted: u64,
     in_flight: u64,
     tokens_in_flight: u64,
     last_minute: VecDeque<(Instant, u64)>,
-    /// Calls that no cap waits on. They reach the ledger a moment later, and together.
-    unrecorded: Vec<(Account, Spent)>,
+    unrecorded: Vec<Settlement>,
+    is_recording: bool,
     stop: Option<Stop>,
+    explanation: Option<String>,
     withheld: BTreeSet<String>,
     warnings: BTreeSet<String>,
 }
@@ -70,49 +87,12 @@ pub enum Stop {
     Breaker(&'static str),
 }
 
-/// The `model` of a receipt. What is unknown is `None`, never 0.
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct Record {
-    pub calls: Option<u64>,
-    pub input_tokens: Option<u64>,
-    pub cache_read_tokens: Option<u64>,
-    pub cache_write_tokens: Option<u64>,
-    pub output_tokens: Option<u64>,
-    pub cost_usd: Option<f64>,
-    pub unmetered_calls: u64,
-    pub stopped_by: Option<String>,
-    pub withheld: BTreeSet<String>,
-    pub warnings: BTreeSet<String>,
-}
-
-impl Record {
-    pub fn of(spent: &Spent, bounded: bool) -> Self {
-        let tokens = |count| (spent.calls == 0 || spent.unmetered_calls < spent.calls).then_some(count);
-        Self {
-            calls: Some(spent.calls),
-            input_tokens: tokens(spent.usage.input_tokens),
-            cache_read_tokens: tokens(spent.usage.cache_read_tokens),
-            cache_write_tokens: tokens(spent.usage.cache_write_tokens),
-            output_tokens: tokens(spent.usage.output_tokens),
-            cost_usd: (spent.unpriced_calls == 0 && (bounded || spent.unmetered_calls == 0))
-                .then(|| usd(spent.nano_usd)),
-            unmetered_calls: spent.unmetered_calls,
-            ..Self::default()
-        }
-    }
-}
-
-pub(super) struct Application {
-    pub provider: String,
-    pub model: String,
-    pub price: Option<Price>,
-    pub ask: Ask,
-    pub parts: Parts,
-    /// For the rate alone, where a guess will do.
-    pub likely_tokens: u64,
+fn ledger_unusable() -> Refusal {
+    Refusal::forbidden("the spend ledger can't be used, so no call under a cap is sent")
 }
 
 impl Governor {
+    /// Under a cap this reads the ledger, without its lock.
     pub fn new(
         state: &State,
         turn: &Name,
@@ -127,16 +107,15 @@ impl Governor {
         Ok(Arc::new(Self {
             policy: policy.model.clone(),
             prices,
-            purse,
             events: events.clone(),
-            recording: Mutex::new(()),
             calls: TaskTracker::new(),
             turn_over: CancellationToken::new(),
             stopped: CancellationToken::new(),
-            state: state.clone(),
-            turn: turn.clone(),
             agent: policy.agent.clone(),
             books: Mutex::new(Books { watch: Watch::new(policy.breakers), ..Books::default() }),
+            accounts: Accounts { state: state.clone(), turn: turn.clone(), caps: policy.model.caps(), purse },
+            worker: Worker::default(),
+            admitting: Arc::default(),
         }))
     }
 
@@ -154,32 +133,77 @@ impl Governor {
     }
 
     /// Settles what is still under way, and returns the totals.
-    pub async fn close(&self) -> Record {
+    pub async fn close(self: &Arc<Self>) -> Record {
         self.calls.close();
-        let _ = tokio::time::timeout(LAST_REPLIES_WITHIN, self.calls.wait()).await;
+        let _ = timeout(LAST_REPLIES_WITHIN, self.calls.wait()).await;
         self.turn_over.cancel();
         self.calls.wait().await;
-        self.record_the_rest();
+        if self.books().owes_the_ledger() {
+            let recorded = timeout(LAST_RECORDS_WITHIN, self.on_worker(Self::record_settlements)).await;
+            if !matches!(recorded, Ok(Ok(()))) {
+                let cause = "the spend ledger stayed locked, so the last calls are missing from it, or count in full";
+                self.books().warnings.insert(cause.into());
+            }
+        }
         let books = self.books();
-        let (withheld, warnings) = (books.withheld.clone(), books.warnings.clone());
         Record {
             stopped_by: books.stop.map(Stop::key),
-            withheld,
-            warnings,
+            withheld: books.withheld.clone(),
+            warnings: books.warnings.clone(),
+            explanation: books.explanation.clone(),
             ..Record::of(&books.spent, self.policy.enforces_cap())
         }
     }
 
-    fn record_the_rest(&self) {
-        let _one_at_a_time = self.recording.lock();
-        let unrecorded = std::mem::take(&mut self.books().unrecorded);
-        for calls in unrecorded.chunk_by(|one, other| one.0.day == other.0.day) {
-            let charge =
-                |month: &mut Month| Some(calls.iter().map(|(account, spent)| month.charge(account, spent)).count());
-            if let Err(error) = Month::update(&self.state, &calls[0].0.day, charge) {
-                self.books().warnings.insert(format!("a call was not recorded: {error}"));
+    async fn on_worker<T: Send + 'static>(
+        self: &Arc<Self>,
+        job: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let (sender, mut result) = oneshot::channel();
+        let governor = Arc::clone(self);
+        self.worker.push(move || drop(sender.send(job(&governor))));
+        let result = match timeout(SLOW_LEDGER, &mut result).await {
+            Ok(result) => result,
+            Err(_) => {
+                self.warn("waiting for the spend ledger: another process holds `locks/spend` in the state directory");
+                result.await
             }
+        };
+        result.map_err(|_| ledger_unusable())
+    }
+
+    fn queue_for_ledger(self: &Arc<Self>, books: &mut Books, settlement: Settlement) {
+        books.unrecorded.push(settlement);
+        if books.unrecorded.len() > 1 {
+            return;
         }
+        let governor = Arc::clone(self);
+        let record = move || Arc::clone(&governor).worker.push(move || governor.record_settlements());
+        match tokio::runtime::Handle::try_current() {
+            Ok(runtime) if !self.policy.has_cap() => {
+                runtime.spawn(async {
+                    tokio::time::sleep(RECORDED_WITHIN).await;
+                    record();
+                });
+            }
+            _ => record(),
+        }
+    }
+
+    /// This blocks.
+    fn record_settlements(&self) {
+        let settlements = {
+            let mut books = self.books();
+            books.is_recording = !books.unrecorded.is_empty();
+            std::mem::take(&mut books.unrecorded)
+        };
+        if settlements.is_empty() {
+            return;
+        }
+        let warnings = self.accounts.record(&settlements);
+        let mut books = self.books();
+        books.is_recording = false;
+        books.warnings.extend(warnings);
     }
 
     /// The names are the agent's words.
@@ -191,123 +215,132 @@ impl Governor {
         );
     }
 
+    /// Tells the user now, once, and again at the end. It goes into the receipt too.
+    pub(super) fn warn(&self, message: &str) {
+        let message = crate::text::escape(message);
+        let is_new = {
+            let mut books = self.books();
+            books.warnings.len() < MAX_NOTES && books.warnings.insert(message.clone())
+        };
+        if is_new {
+            self.events.warn(&message);
+        }
+    }
+
     fn end_turn(&self, books: &mut Books, stop: Stop) -> Refusal {
         self.stopped.cancel();
         let message = format!("the turn reached its limit, {}", books.stop.get_or_insert(stop).key());
-        Refusal { status: StatusCode::TOO_MANY_REQUESTS, message }
+        Refusal::new(StatusCode::TOO_MANY_REQUESTS, message)
+    }
+
+    fn trip(&self, books: &mut Books, trip: &Trip) -> Refusal {
+        if books.stop.is_none() {
+            books.explanation = Some(trip.to_string());
+        }
+        self.end_turn(books, Stop::Breaker(trip.breaker))
     }
 
     /// Whether these further tool calls may reach the agent.
     pub(super) fn count_tool_calls(&self, count: u64) -> bool {
         let mut books = self.books();
-        books.watch.on_tool_calls(count).map(|breaker| self.end_turn(&mut books, Stop::Breaker(breaker))).is_none()
+        let Some(trip) = books.watch.on_tool_calls(count) else { return true };
+        self.trip(&mut books, &trip);
+        false
+    }
+
+    /// What the tightest cap has left.
+    pub(super) async fn money_left(self: &Arc<Self>) -> Result<Money, Refusal> {
+        let admitting = Arc::clone(&self.admitting).lock_owned().await;
+        let read = move |governor: &Self| {
+            let _admitting = admitting;
+            governor.accounts.left().map_err(|error| governor.ledger_failed(&error))
+        };
+        self.on_worker(read).await?
+    }
+
+    fn ledger_failed(&self, error: &crate::error::Error) -> Refusal {
+        self.warn(&error.message);
+        ledger_unusable()
     }
 
     /// Waits until the call fits the rate and the caps, and reserves its worst case.
-    pub(super) async fn admit(
-        self: &Arc<Self>,
-        application: Application,
-        results: &[ToolResult],
-    ) -> Result<Ticket, Refusal> {
-        let tripped = self.books().watch.on_request(results);
+    pub(super) async fn admit(self: &Arc<Self>, application: Application, round: &Round) -> Result<Ticket, Refusal> {
+        {
+            let mut books = self.books();
+            if let Some(trip) = books.watch.on_request(round) {
+                return Err(self.trip(&mut books, &trip));
+            }
+        }
+        let mut ticket = Ticket::new(self, application);
         loop {
-            let (provider, model) = (application.provider.clone(), application.model.chars().take(100).collect());
-            let account = Account { day: ledger::today(), provider, model, agent: self.agent.clone() };
-            if let Some((reservation, output_limit)) = self.try_admit(&application, &account, tripped)? {
-                let governor = Arc::clone(self);
-                return Ok(Ticket {
-                    governor,
-                    application,
-                    account,
-                    reservation,
-                    output_limit,
-                    hides_usage: false,
-                    seen: Seen::default(),
-                    reply_bytes: 0,
-                    is_free: false,
-                });
+            let admitting = Arc::clone(&self.admitting).lock_owned().await;
+            // The ticket goes along, so that it is settled even if the agent hangs up meanwhile.
+            let attempt = move |governor: &Self| {
+                let _admitting = admitting;
+                governor.try_admit(&mut ticket).map(|()| ticket)
+            };
+            ticket = if self.policy.enforces_cap() { self.on_worker(attempt).await?? } else { attempt(self)? };
+            if ticket.is_admitted {
+                return Ok(ticket);
             }
             tokio::time::sleep(LOOK_AGAIN_AFTER).await;
         }
     }
 
-    /// `None` means wait.
-    fn try_admit(
-        &self,
-        application: &Application,
-        account: &Account,
-        tripped: Option<&'static str>,
-    ) -> Result<Option<Admission>, Refusal> {
-        let books = &mut *self.books();
-        let out_of_calls =
-            self.policy.max_calls.is_some_and(|most| books.admitted >= most).then_some(Stop::Cap("max_calls"));
-        let mut stop = books.stop.or(tripped.map(Stop::Breaker)).or(out_of_calls);
-        let used = books.tokens_this_minute().saturating_add(books.tokens_in_flight);
-        let too_fast = self
-            .policy
-            .tokens_per_minute
-            .is_some_and(|rate| used > 0 && used.saturating_add(application.likely_tokens) > rate.get());
-        let mut admission = (None, None);
-        if stop.is_none() && too_fast {
-            return Ok(None);
-        } else if stop.is_none() && self.policy.enforces_cap() {
+    /// Leaves the ticket as it is if the call must wait. Under a cap this blocks.
+    fn try_admit(&self, ticket: &mut Ticket) -> Result<(), Refusal> {
+        let likely_tokens = ticket.application.likely_input.fresh();
+        {
+            let mut books = self.books();
+            let is_out_of_calls = self.policy.max_calls.is_some_and(|most| books.admitted >= most);
+            if let Some(stop) = books.stop.or(is_out_of_calls.then_some(Stop::Cap("max_calls"))) {
+                return self.stop_when_idle(&mut books, stop);
+            }
+            let used = books.tokens_this_minute().saturating_add(books.tokens_in_flight);
+            let with_this_call = used.saturating_add(likely_tokens);
+            if used > 0 && self.policy.tokens_per_minute.is_some_and(|rate| with_this_call > rate.get()) {
+                return Ok(());
+            }
+        }
+        ticket.account.day = ledger::today();
+        if self.policy.enforces_cap() {
             let id = Name::random();
-            match self.reserve(&application.ask, account, &id) {
-                Ok(Fit::Output(output)) => admission = (Some((id, application.ask.cost(output))), Some(output)),
-                Ok(Fit::Wait) => return Ok(None),
-                Ok(Fit::Never(cap)) => {
-                    stop = Some(Stop::Cap(cap));
+            let ask = &ticket.application.ask;
+            let fit = self.accounts.reserve(ask, &ticket.account, &id, &self.turn_over);
+            match fit.map_err(|error| self.ledger_failed(&error))? {
+                Fit::Wait => return Ok(()),
+                Fit::Never(cap) => {
+                    let mut books = self.books();
                     if books.in_flight == 0 {
-                        let worst = usd(application.ask.input);
-                        books.warnings.insert(format!("the next call's input could have cost ${worst:.4}, which model.{cap} doesn't leave room for"));
+                        let worst = usd(ask.input);
+                        books.warnings.insert(format!(
+                            "the next call's input could have cost ${worst:.4}, which model.{cap} doesn't leave room for"
+                        ));
                     }
+                    return self.stop_when_idle(&mut books, Stop::Cap(cap));
                 }
-                Err(error) => {
-                    books.warnings.insert(error.message);
-                    return Err(Refusal::forbidden("the spend ledger can't be used, so no call under a cap is sent"));
+                Fit::Output(output) => {
+                    ticket.reservation = Some((id, ask.cost(output)));
+                    ticket.output_limit = Some(output);
                 }
             }
         }
-        match stop {
-            // What was already paid for is let finish.
-            Some(Stop::Cap(_)) if books.in_flight > 0 => return Ok(None),
-            Some(stop) => return Err(self.end_turn(books, stop)),
-            None => {}
-        }
-        (books.admitted, books.in_flight) = (books.admitted + 1, books.in_flight + 1);
-        books.tokens_in_flight += application.likely_tokens;
-        Ok(Some(admission))
+        let mut books = self.books();
+        books.admitted += 1;
+        books.in_flight += 1;
+        books.tokens_in_flight += likely_tokens;
+        ticket.is_admitted = true;
+        Ok(())
     }
 
-    fn caps(&self, month: &Month, day: &str) -> Vec<Cap> {
-        let totals = [self.purse.totals(), month.totals(day), month.totals("")];
-        let caps = CAP_NAMES.into_iter().zip(self.policy.caps()).zip(totals);
-        caps.filter_map(|((name, amount), (spent, reserved))| Some(Cap { name, amount: amount?, spent, reserved }))
-            .collect()
-    }
-
-    fn reserve(&self, ask: &Ask, account: &Account, id: &Name) -> Result<Fit> {
-        let mut fit = Fit::Wait;
-        Month::update(&self.state, &account.day, |month| {
-            fit = budget::fit(ask, &self.caps(month, &account.day));
-            let Fit::Output(output) = fit else { return None };
-            month.reserved.push(Reservation {
-                id: id.clone(),
-                turn: self.turn.clone(),
-                account: account.clone(),
-                nano_usd: ask.cost(output),
-            });
-            Some(())
-        })?;
-        if let Fit::Output(output) = fit {
-            self.purse.reserve(ask.cost(output))?;
+    /// At a cap, what was already paid for is let finish.
+    fn stop_when_idle(&self, books: &mut Books, stop: Stop) -> Result<(), Refusal> {
+        if matches!(stop, Stop::Cap(_)) && books.in_flight > 0 {
+            return Ok(());
         }
-        Ok(fit)
+        Err(self.end_turn(books, stop))
     }
 }
-
-/// The reservation, and the output limit.
-type Admission = (Option<(Name, Money)>, Option<u64>);
 
 impl Stop {
     fn key(self) -> String {
@@ -322,5 +355,9 @@ impl Books {
     fn tokens_this_minute(&mut self) -> u64 {
         while self.last_minute.pop_front_if(|(at, _)| at.elapsed() >= MINUTE).is_some() {}
         self.last_minute.iter().map(|(_, tokens)| *tokens).fold(0, u64::saturating_add)
+    }
+
+    fn owes_the_ledger(&self) -> bool {
+        self.in_flight > 0 || self.is_recording || !self.unrecorded.is_empty()
     }
 }

@@ -1,119 +1,189 @@
 //! Settles one call: what it cost, and what the books and the ledger learn of that.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use hyper::StatusCode;
 use tokio::time::Instant;
 
-use super::{Application, Governor, Record, Stop};
+use super::accounts::Settlement;
+use super::{Books, Governor, Record};
+use crate::broker::budget::Ask;
+use crate::broker::estimate::{BYTES_PER_TOKEN, Parts};
 use crate::broker::format::Seen;
 use crate::events::Event;
-use crate::policy::{Money, Name, Usage, usd};
-use crate::state::ledger::{Account, Month, Spent};
+use crate::policy::{Money, Name, Price, Usage};
+use crate::state::ledger::{self, Account, Spent};
 
-const RECORDED_WITHIN: Duration = Duration::from_millis(200);
 const MAX_MODEL_NAME: usize = 200;
+const MAX_MODEL_NAME_IN_LEDGER: usize = 100;
+/// A model that reasons writes tokens that its reply never shows.
+const UNSEEN_TOKENS_PER_SECOND: u64 = 50;
 
-/// A call that may be sent. Dropping it settles it, on every way out.
+/// What is known of a call before it is sent.
+pub(in crate::broker) struct Application {
+    pub provider: String,
+    pub model: String,
+    pub price: Option<Price>,
+    pub ask: Ask,
+    pub parts: Parts,
+    /// A guess: for the rate, and for a call that breaks off before the provider has counted.
+    pub likely_input: Usage,
+}
+
+/// A call that may be sent, once it is admitted. Dropping it settles it, on every way out.
 pub(in crate::broker) struct Ticket {
-    pub(super) governor: Arc<Governor>,
+    governor: Arc<Governor>,
     pub(super) application: Application,
     pub(super) account: Account,
+    pub(super) is_admitted: bool,
     pub(super) reservation: Option<(Name, Money)>,
     /// The output limit to send, if a cap sets one.
     pub output_limit: Option<u64>,
     pub hides_usage: bool,
+    pub started: Instant,
+    /// Set once a connection has taken the request.
+    pub is_sent: Arc<AtomicBool>,
+    pub status: Option<StatusCode>,
+    /// The provider's side broke off. An agent that hangs up doesn't set this, or it could lower its own bill.
+    pub is_cut: bool,
     pub seen: Seen,
     pub reply_bytes: u64,
-    /// The provider never got it, or turned it down.
-    pub is_free: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Outcome {
+    /// The provider never got it, or answered with an error status.
+    Free,
+    /// The provider reported what it used.
+    Metered,
+    /// The provider reported an error before the model wrote anything.
+    Failed,
+    /// The provider broke off while the model may have been at work.
+    BrokenOff,
+    /// Nothing tells what it used.
+    Unmetered,
 }
 
 impl Ticket {
-    /// `None` if the provider reported none, or was cut off before its last word.
-    fn usage(&self) -> Option<Usage> {
-        Some(self.seen.usage).filter(|usage| self.seen.usage_is_final && *usage != Usage::default())
+    pub(super) fn new(governor: &Arc<Governor>, application: Application) -> Self {
+        let account = Account {
+            day: ledger::today(),
+            provider: application.provider.clone(),
+            model: application.model.chars().take(MAX_MODEL_NAME_IN_LEDGER).collect(),
+            agent: governor.agent.clone(),
+        };
+        Self {
+            governor: Arc::clone(governor),
+            application,
+            account,
+            is_admitted: false,
+            reservation: None,
+            output_limit: None,
+            hides_usage: false,
+            started: Instant::now(),
+            is_sent: Arc::default(),
+            status: None,
+            is_cut: false,
+            seen: Seen::default(),
+            reply_bytes: 0,
+        }
     }
 
-    fn spent(&self) -> Spent {
+    pub fn is_rejected(&self) -> bool {
+        self.status.is_some_and(|status| !status.is_success())
+    }
+
+    fn outcome(&self) -> Outcome {
+        let is_unsent = self.status.is_none() && !self.is_sent.load(Ordering::SeqCst);
+        if self.seen.usage_is_final && self.seen.usage != Usage::default() {
+            Outcome::Metered
+        } else if is_unsent || self.is_rejected() {
+            Outcome::Free
+        } else if self.seen.error.is_some() && self.seen.output_bytes == 0 {
+            Outcome::Failed
+        } else if self.seen.error.is_some() || self.is_cut {
+            Outcome::BrokenOff
+        } else {
+            Outcome::Unmetered
+        }
+    }
+
+    /// What the provider had counted when it broke off, and an estimate of the rest.
+    fn usage_so_far(&self) -> Usage {
+        let reported = self.seen.usage;
+        let input = if reported.all_input() > 0 { reported } else { self.application.likely_input };
+        let unseen = self.started.elapsed().as_secs().saturating_mul(UNSEEN_TOKENS_PER_SECOND);
+        let written = self.seen.output_bytes.div_ceil(BYTES_PER_TOKEN).saturating_add(unseen);
+        let limit = self.output_limit.unwrap_or(self.application.ask.output);
+        Usage { output_tokens: written.min(limit).max(reported.output_tokens), ..input }
+    }
+
+    fn spent(&self, outcome: Outcome) -> Spent {
         let Application { price, ask, .. } = &self.application;
-        let call = Spent { calls: 1, ..Spent::default() };
-        match self.usage() {
-            None if self.is_free => call,
-            Some(usage) => Spent {
-                usage,
-                nano_usd: price.as_ref().map_or(0, |price| price.cost(&usage)),
-                unpriced_calls: price.is_none().into(),
-                ..call
-            },
-            None => {
-                let nano_usd =
-                    self.reservation.as_ref().map_or(ask.cost(self.reply_bytes.min(ask.output)), |(_, amount)| *amount);
-                Spent { nano_usd, unmetered_calls: 1, unpriced_calls: price.is_none().into(), ..call }
+        let cost = |usage: &Usage| price.as_ref().map_or(0, |price| price.for_service(&self.seen.service).cost(usage));
+        let call = Spent { calls: 1, unpriced_calls: price.is_none().into(), ..Spent::default() };
+        match outcome {
+            Outcome::Free => Spent { calls: 1, ..Spent::default() },
+            Outcome::Metered | Outcome::Failed => {
+                Spent { usage: self.seen.usage, nano_usd: cost(&self.seen.usage), ..call }
             }
+            Outcome::BrokenOff => {
+                Spent { usage: self.seen.usage, nano_usd: cost(&self.usage_so_far()), unmetered_calls: 1, ..call }
+            }
+            Outcome::Unmetered => {
+                let nano_usd = match &self.reservation {
+                    Some((_, amount)) => *amount,
+                    None => ask.cost(self.reply_bytes.min(ask.output)),
+                };
+                Spent { nano_usd, unmetered_calls: 1, ..call }
+            }
+        }
+    }
+
+    fn tell_breakers(&self, books: &mut Books, outcome: Outcome) {
+        let tokens = match outcome {
+            Outcome::Free | Outcome::Failed | Outcome::BrokenOff => return books.watch.on_failed_call(),
+            Outcome::Metered => self.seen.usage.fresh(),
+            Outcome::Unmetered => self.application.likely_input.fresh(),
+        };
+        books.last_minute.push_back((Instant::now(), tokens));
+        let tokens_this_minute = books.tokens_this_minute();
+        if let Some(trip) = books.watch.on_reply(self.seen.refused, tokens_this_minute) {
+            self.governor.trip(books, &trip);
         }
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let (governor, spent, usage) = (Arc::clone(&self.governor), self.spent(), self.usage());
+        if !self.is_admitted {
+            return;
+        }
+        let outcome = self.outcome();
+        let spent = self.spent(outcome);
+        let governor = Arc::clone(&self.governor);
         let books = &mut *governor.books();
         books.in_flight -= 1;
-        books.tokens_in_flight -= self.application.likely_tokens;
-        governor.purse.settle(self.reservation.as_ref().map_or(0, |(_, amount)| *amount), spent.nano_usd);
+        books.tokens_in_flight -= self.application.likely_input.fresh();
         books.spent.add(&spent);
+        governor.accounts.purse.settle(self.reservation.as_ref().map_or(0, |(_, amount)| *amount), spent.nano_usd);
         governor.events.emit(|| {
             let Record { output_tokens, cost_usd, .. } = Record::of(&spent, self.reservation.is_some());
             let model = self.application.model.chars().take(MAX_MODEL_NAME).collect();
             Event::ModelCall { provider: self.application.provider.clone(), model, output_tokens, cost_usd }
         });
-        if let Some(usage) = usage {
-            books.estimator.learn(
-                &self.application.model,
-                std::mem::take(&mut self.application.parts),
-                usage.all_input(),
-            );
+        if outcome == Outcome::Metered {
+            let parts = std::mem::take(&mut self.application.parts);
+            books.estimator.learn(&self.application.model, parts, self.seen.usage.all_input());
+            books.services.insert(self.application.provider.clone(), self.seen.service.clone());
         }
-        if !self.is_free {
-            books
-                .last_minute
-                .push_back((Instant::now(), usage.map_or(self.application.likely_tokens, |usage| usage.fresh())));
-            let tokens = books.tokens_this_minute();
-            books
-                .watch
-                .on_reply(self.seen.refused, tokens)
-                .map(|breaker| governor.end_turn(books, Stop::Breaker(breaker)));
-        }
-        if self.is_free && self.reservation.is_none() {
-            return;
-        }
-        if !governor.policy.has_cap() {
-            books.unrecorded.push((self.account.clone(), spent));
-            if let (1, Ok(runtime)) = (books.unrecorded.len(), tokio::runtime::Handle::try_current()) {
-                let governor = Arc::clone(&governor);
-                runtime.spawn(async move {
-                    tokio::time::sleep(RECORDED_WITHIN).await;
-                    tokio::task::spawn_blocking(move || governor.record_the_rest());
-                });
-            }
-            return;
-        }
-        let settled = Month::update(&governor.state, &self.account.day, |month| {
-            month.reserved.retain(|held| self.reservation.as_ref().is_none_or(|(id, _)| held.id != *id));
-            if !self.is_free {
-                month.charge(&self.account, &spent);
-            }
-            Some(governor.caps(month, &self.account.day))
-        });
-        match settled {
-            Ok(caps) => {
-                let passed = caps.into_iter().flatten().filter(|cap| cap.spent > cap.amount);
-                books
-                    .warnings
-                    .extend(passed.map(|cap| format!("spend is past model.{}, ${}", cap.name, usd(cap.amount))));
-            }
-            Err(error) => drop(books.warnings.insert(format!("a call was not recorded: {error}"))),
+        self.tell_breakers(books, outcome);
+
+        let reservation = self.reservation.take().map(|(id, _)| id);
+        let spent = (outcome != Outcome::Free).then_some(spent);
+        if reservation.is_some() || spent.is_some() {
+            governor.queue_for_ledger(books, Settlement { account: self.account.clone(), reservation, spent });
         }
     }
 }

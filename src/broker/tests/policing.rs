@@ -1,10 +1,5 @@
 use super::*;
 
-const CHAT: (&str, &str) = ("openai", "/v1/chat/completions");
-const RESPONSES: (&str, &str) = ("openai", "/v1/responses");
-const ANTHROPIC: (&str, &str) = ("anthropic", MESSAGES);
-const GEMINI: (&str, &str) = ("gemini", "/v1beta/models/m:streamGenerateContent?alt=sse");
-
 #[tokio::test]
 async fn tools_outside_the_list_and_hosted_ones_are_removed_wherever_they_are() {
     let function = |name| json!({"type": "function", "name": name, "function": {"name": name}});
@@ -13,7 +8,7 @@ async fn tools_outside_the_list_and_hosted_ones_are_removed_wherever_they_are() 
             ANTHROPIC,
             json!({
                 "tools": [{"name": "Read"}, {"name": "Bash"}, {"type": "web_search_20250305", "name": "Read"}, {"type": "bash_20250124", "name": "Bash"}],
-                "tool_choice": {"type": "tool", "name": "Bash"}, "mcp_servers": [{"url": "hosted"}], "new_feature": "hosted",
+                "tool_choice": {"type": "tool", "name": "Bash"}, "mcp_servers": [{"url": "hosted"}],
                 "messages": [{"content": [{"type": "tool_addition", "tool": {"name": "Bash"}}, {"type": "tool_addition", "tool": {"type": "hosted_1", "name": "Read"}}]}],
             }),
         ),
@@ -118,7 +113,7 @@ async fn a_call_to_a_tool_outside_the_list_never_reaches_the_agent() {
 
 #[tokio::test]
 async fn other_models_urls_and_stored_state_are_refused_unless_granted() {
-    let user = |part| json!({"model": "m", "messages": [{"content": [part]}], "input": [{"content": [part]}]});
+    let user = |part| json!({"model": "m", "messages": [{"content": [part]}]});
     for ((provider, path), body) in [
         (ANTHROPIC, json!({"model": "other"})),
         (("anthropic", "/v1/messages/count_tokens"), json!({"model": "other"})),
@@ -133,7 +128,7 @@ async fn other_models_urls_and_stored_state_are_refused_unless_granted() {
         ),
         (ANTHROPIC, user(json!({"source": {"type": "file", "file_id": "f"}}))),
         (CHAT, user(json!({"image_url": {"url": "https://a.test"}}))),
-        (RESPONSES, user(json!({"file_url": "https://a.test"}))),
+        (RESPONSES, json!({"model": "m", "input": [{"content": [{"file_url": "https://a.test"}]}]})),
         (RESPONSES, json!({"model": "m", "previous_response_id": "r"})),
         (GEMINI, json!({"contents": {"parts": {"file_data": {"file_uri": "https://a.test"}}}})),
         (GEMINI, json!({"cached_content": "c"})),

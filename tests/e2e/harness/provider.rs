@@ -74,4 +74,8 @@ impl Node {
             .with_env("OPENAI_API_KEY", key())
             .with_env("OPENAI_BASE_URL", format!("{url}/v1"))
     }
+
+    pub fn with_gemini(self, url: &str) -> Self {
+        self.with_env("GEMINI_API_KEY", key()).with_env("GOOGLE_GEMINI_BASE_URL", url)
+    }
 }

@@ -1,5 +1,7 @@
 //! An agent package's model calls. The host picks the model, writes the request and sends it to the broker.
 
+mod messages;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -12,6 +14,7 @@ use crate::package::terms::Agent;
 use crate::policy::gate::{ModelCaps, Settings};
 use crate::policy::{Dialect, Layer, Provider};
 use crate::state::{State, config, credentials, variable};
+use messages::{Originals, for_anthropic, for_chat, from_anthropic, from_chat, length, plain};
 
 const MAX_MESSAGES: usize = 1000;
 const COUNTS: &str =
@@ -50,13 +53,22 @@ pub struct Model {
     caps: ModelCaps,
     system_prompt: Option<String>,
     counts: BTreeMap<&'static str, u64>,
+    originals: Originals,
+    tools_need_reasoning_off: bool,
 }
 
 impl Model {
     pub fn new(choice: Option<Choice>, agent: &Agent, settings: &Settings) -> Self {
         let (caps, system_prompt) =
             (agent.model_access().under(&settings.agent_sandbox.llm), agent.system_prompt.clone());
-        Self { choice, caps, system_prompt, counts: COUNTS.split(' ').map(|count| (count, 0)).collect() }
+        Self {
+            choice,
+            caps,
+            system_prompt,
+            counts: COUNTS.split(' ').map(|count| (count, 0)).collect(),
+            originals: Originals::default(),
+            tools_need_reasoning_off: false,
+        }
     }
 
     pub fn described(&self) -> Value {
@@ -124,105 +136,42 @@ impl Model {
             );
         }
         self.count("calls");
-        let (path, request) = match dialect {
+        let reply = match dialect {
             Dialect::Anthropic => {
-                ("/v1/messages", for_anthropic(&model, &messages, tools, (most_output / 3).clamp(16, 8192)))
+                let max_tokens = (most_output / 3).clamp(16, 8192);
+                broker.call("/v1/messages", &for_anthropic(&model, &messages, tools, &self.originals, max_tokens)).await
             }
-            Dialect::OpenAi => ("/chat/completions", for_chat(&model, messages, tools)),
-            Dialect::Gemini => ("/v1beta/openai/chat/completions", for_chat(&model, messages, tools)),
+            Dialect::OpenAi | Dialect::Gemini => {
+                let path =
+                    if dialect == Dialect::Gemini { "/v1beta/openai/chat/completions" } else { "/chat/completions" };
+                self.chat(broker, path, for_chat(&model, messages, tools, &self.originals)).await
+            }
         };
-        let reply = broker.call(path, &request).await.map_err(|why| ("provider_errors", why))?;
-        let mut completion = if dialect == Dialect::Anthropic { from_anthropic(&reply) } else { from_chat(&reply) };
+        let reply = reply.map_err(|why| ("provider_errors", why))?;
+        let (mut completion, original) = match dialect {
+            Dialect::Anthropic => (from_anthropic(&reply), &reply),
+            Dialect::OpenAi | Dialect::Gemini => (from_chat(&reply), &reply["choices"][0]["message"]),
+        };
         if length(&completion) > most_output {
             return Err(("refused_output", format!("the model's reply is longer than {most_output} characters")));
         }
-        (completion["role"], completion["usage"], completion["model"]) =
-            ("assistant".into(), reply["usage"].clone(), model.into());
+        self.originals.keep(&mut completion, original);
+        completion["role"] = "assistant".into();
+        completion["usage"] = reply["usage"].clone();
+        completion["model"] = model.into();
         Ok(completion)
     }
-}
 
-fn list(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
-}
-
-fn tool_call(id: &Value, name: &Value, arguments: &str) -> Value {
-    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    json!({"id": text(id), "type": "function", "function": {"name": text(name), "arguments": arguments}})
-}
-
-/// A message in OpenAI's shape, with text and tool calls and nothing else.
-fn plain(message: &Value) -> Option<Value> {
-    let role = message["role"].as_str().filter(|role| ["system", "user", "assistant", "tool"].contains(role))?;
-    let content = match &message["content"] {
-        Value::Null => String::new(),
-        Value::String(text) => text.clone(),
-        parts => parts.as_array()?.iter().map(|part| part["text"].as_str()).collect::<Option<_>>()?,
-    };
-    let mut plain = json!({"role": role, "content": content});
-    let call =
-        |call: &Value| Some(tool_call(&call["id"], &call["function"]["name"], call["function"]["arguments"].as_str()?));
-    if list(&message["tool_calls"]).next().is_some() {
-        plain["tool_calls"] = list(&message["tool_calls"]).map(call).collect::<Option<_>>()?;
-    }
-    if role == "tool" {
-        plain["tool_call_id"] = message["tool_call_id"].as_str()?.into();
-    }
-    Some(plain)
-}
-
-fn length(message: &Value) -> u64 {
-    let texts = ["content", "tool_call_id"].into_iter().filter_map(|key| message[key].as_str());
-    let calls = list(&message["tool_calls"]).map(|call| call.to_string().len());
-    texts.map(|text| text.chars().count()).chain(calls).sum::<usize>() as u64
-}
-
-fn for_chat(model: &str, messages: Vec<Value>, tools: &[Value]) -> Value {
-    let mut request = json!({"model": model, "messages": messages});
-    let function = |tool: &Value| json!({"name": tool["name"], "description": tool["description"], "parameters": tool["input_schema"]});
-    if !tools.is_empty() {
-        request["tools"] = tools.iter().map(|tool| json!({"type": "function", "function": function(tool)})).collect();
-    }
-    request
-}
-
-fn from_chat(reply: &Value) -> Value {
-    let choice = &reply["choices"][0];
-    let content = choice["message"]["content"].as_str().unwrap_or_default();
-    json!({"content": content, "tool_calls": choice["message"]["tool_calls"], "finish_reason": choice["finish_reason"]})
-}
-
-fn for_anthropic(model: &str, messages: &[Value], tools: &[Value], max_tokens: u64) -> Value {
-    let (system, rest): (Vec<_>, Vec<_>) = messages.iter().partition(|message| message["role"] == "system");
-    let convert = |message: &Value| {
-        if message["role"] == "tool" {
-            let result =
-                json!({"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": message["content"]});
-            return json!({"role": "user", "content": [result]});
+    /// On this route, OpenAI's newer models take tools only with reasoning switched off. Their error says which do.
+    async fn chat(&mut self, broker: &Arc<Broker>, path: &str, mut request: Value) -> Result<Value, String> {
+        let has_tools = !request["tools"].is_null();
+        if !(has_tools && self.tools_need_reasoning_off) {
+            match broker.call(path, &request).await {
+                Err(why) if has_tools && why.contains("reasoning_effort") => self.tools_need_reasoning_off = true,
+                reply => return reply,
+            }
         }
-        let text = (message["content"] != "").then(|| json!({"type": "text", "text": message["content"]}));
-        let uses = list(&message["tool_calls"]).map(|call| {
-            let input = call["function"]["arguments"].as_str().and_then(|text| serde_json::from_str(text).ok());
-            json!({"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": input.unwrap_or(json!({}))})
-        });
-        json!({"role": message["role"], "content": text.into_iter().chain(uses).collect::<Vec<_>>()})
-    };
-    let mut request = json!({"model": model, "max_tokens": max_tokens, "messages": rest.into_iter().map(convert).collect::<Vec<_>>()});
-    if !system.is_empty() {
-        request["system"] =
-            system.iter().filter_map(|it| it["content"].as_str()).collect::<Vec<_>>().join("\n\n").into();
+        request["reasoning_effort"] = "none".into();
+        broker.call(path, &request).await
     }
-    if !tools.is_empty() {
-        let offer = |tool: &Value| json!({"name": tool["name"], "description": tool["description"], "input_schema": tool["input_schema"]});
-        request["tools"] = tools.iter().map(offer).collect();
-    }
-    request
-}
-
-fn from_anthropic(reply: &Value) -> Value {
-    let content: String = list(&reply["content"]).filter_map(|block| block["text"].as_str()).collect();
-    let uses = list(&reply["content"]).filter(|block| block["type"] == "tool_use");
-    let calls: Vec<_> =
-        uses.map(|block| tool_call(&block["id"], &block["name"], &block["input"].to_string())).collect();
-    json!({"content": content, "tool_calls": Some(calls).filter(|calls| !calls.is_empty()), "finish_reason": reply["stop_reason"]})
 }

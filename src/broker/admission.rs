@@ -1,0 +1,146 @@
+//! The worst that a completion can cost, which is worked out before it may go.
+
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use http_body_util::{BodyExt, Limited, StreamBody};
+use hyper::body::Frame;
+use hyper::{HeaderMap, Method};
+use serde_json::Value;
+
+use super::budget::Ask;
+use super::estimate::{BYTES_PER_TOKEN, Bound};
+use super::format::Format;
+use super::gate::{Gate, plain_name};
+use super::governor::{Application, Ticket};
+use super::media::{self, Media};
+use super::{Broker, Refusal, with_json};
+use crate::policy::{Price, Usage};
+
+/// For a model whose own limits the price table doesn't give.
+const USUAL_MAX_OUTPUT: u64 = 32_768;
+const USUAL_MAX_INPUT: u64 = 1_000_000;
+/// A token a byte is some four times too many. From this size on, that is worth a request to put right.
+const WORTH_COUNTING: u64 = 100_000;
+/// Providers call their counts estimates, so one part in this many is added.
+const COUNT_MARGIN: u64 = 20;
+const COUNT_WITHIN: Duration = Duration::from_secs(30);
+const MAX_COUNT_REPLY: usize = 64 << 10;
+
+/// A request that has passed the gate.
+pub(super) struct Completion<'a> {
+    pub format: &'static dyn Format,
+    pub path: &'a str,
+    pub query: Option<&'a str>,
+    pub headers: &'a HeaderMap,
+    pub model: &'a str,
+    pub gate: &'a Gate<'a>,
+    /// It takes an output limit.
+    pub can_lower: bool,
+}
+
+impl Broker {
+    /// Waits until the call may go, and sets its output limit.
+    pub(super) async fn admit(&self, call: &Completion<'_>, body: &mut Value) -> Result<Ticket, Refusal> {
+        let governor = &self.governor;
+        let provider = &self.upstream.provider;
+        let price = governor.prices.of(provider, call.model);
+        if price.is_none() && governor.policy.enforces_cap() {
+            governor.note_withheld([format!("model {}, which has no price", call.model)]);
+            return Err(no_price(call.model));
+        }
+        let mut service = governor.books().services.get(&provider.name).cloned().unwrap_or_default();
+        service.is_regional |= call.gate.is_regional;
+        let worst_price = price.clone().unwrap_or_default().at_least_for(&service);
+
+        let (parts, media) = governor.books().estimator.split(body);
+        let bound = governor.books().estimator.bound(call.model, &parts, call.gate.offers_tools);
+        let mut input_tokens = match self.most_input(call, body, bound, media, &worst_price).await? {
+            Some(tokens) => tokens,
+            None => worst_price.max_input.unwrap_or(USUAL_MAX_INPUT),
+        };
+        if call.gate.continues_reply {
+            input_tokens = input_tokens.saturating_add(governor.books().spent.usage.output_tokens);
+        }
+        let (input, per_token) = worst_price.worst_case(input_tokens, parts.asks_long_cache);
+        let (asked, copies) = call.format.output_asked(body);
+        let output = asked.or(worst_price.max_output.filter(|_| call.can_lower)).unwrap_or(USUAL_MAX_OUTPUT);
+
+        let application = Application {
+            provider: provider.name.clone(),
+            model: call.model.into(),
+            price,
+            ask: Ask { input, per_output: per_token.saturating_mul(copies), output, can_lower: call.can_lower },
+            parts,
+            likely_input: Usage {
+                input_tokens: (bound.uncounted / BYTES_PER_TOKEN).min(input_tokens),
+                cache_read_tokens: bound.counted,
+                ..Usage::default()
+            },
+        };
+        let mut ticket = governor.admit(application, &call.format.round(body)).await?;
+        ticket.hides_usage = call.gate.added_usage;
+        if let Some(limit) = ticket.output_limit.filter(|_| call.can_lower && per_token > 0) {
+            call.format.limit_output(body, limit, provider);
+        }
+        Ok(ticket)
+    }
+
+    /// In tokens. `None` if nothing short of the model's whole context bounds it.
+    async fn most_input(
+        &self,
+        call: &Completion<'_>,
+        body: &Value,
+        bound: Bound,
+        media: Vec<Media<'_>>,
+        price: &Price,
+    ) -> Result<Option<u64>, Refusal> {
+        if call.gate.input_unbounded {
+            return Ok(None);
+        }
+        let is_complete = !bound.lacks_media && !call.gate.uses_state;
+        let (cost, _) = price.worst_case(bound.tokens(), true);
+        if !self.governor.policy.enforces_cap() || cost == 0 {
+            return Ok(is_complete.then_some(bound.tokens()));
+        }
+        if is_complete && (bound.uncounted < WORTH_COUNTING || cost <= self.governor.money_left().await? / 2) {
+            return Ok(Some(bound.tokens()));
+        }
+        if let Ok(Some(count)) = tokio::time::timeout(COUNT_WITHIN, self.count_at_provider(call, body)).await {
+            return Ok(Some(count.saturating_add(count.div_ceil(COUNT_MARGIN))));
+        }
+        if is_complete || call.gate.uses_state {
+            return Ok(is_complete.then_some(bound.tokens()));
+        }
+        let media: Vec<_> = media.into_iter().map(Media::into_owned).collect();
+        let Ok(Some(estimate)) = tokio::task::spawn_blocking(move || media::tokens(&media)).await else {
+            return Ok(None);
+        };
+        let context = price.max_input.unwrap_or(USUAL_MAX_INPUT);
+        Ok(Some(bound.tokens().saturating_add(estimate)).filter(|tokens| *tokens < context))
+    }
+
+    /// `None` if the provider can't or won't. The caller then uses a larger bound.
+    async fn count_at_provider(&self, call: &Completion<'_>, body: &Value) -> Option<u64> {
+        let count = call.format.count(call.path, call.model, body)?;
+        // Another query could ask for a stream.
+        let query = call.query.filter(|query| *query == "beta=true");
+        let mut headers = call.headers.clone();
+        headers.remove(hyper::header::ACCEPT);
+        let request = self.upstream.request(&Method::POST, &count.path, query, &headers);
+        let (head, reply) = self.head_of(with_json(request, &count.body).send().await).ok()?;
+        let reply = Limited::new(StreamBody::new(reply.map_ok(Frame::data)), MAX_COUNT_REPLY);
+        let reply: Value = serde_json::from_slice(&reply.collect().await.ok()?.to_bytes()).ok()?;
+        let tokens = reply.get("input_tokens").unwrap_or(&reply["totalTokens"]).as_u64()?;
+        (head.status().is_success() && tokens > 0).then_some(tokens)
+    }
+}
+
+fn no_price(model: &str) -> Refusal {
+    let model = plain_name(model);
+    let message = format!(
+        "under a cap a model needs a price, and {model} has none; give it in USD per million tokens, on the host: \
+         agentnode config set llm.prices.{model} '{{\"input\": 3, \"output\": 15}}'"
+    );
+    Refusal::forbidden(&message).told_to_user()
+}

@@ -1,0 +1,53 @@
+//! Tells the user at once when a provider can't be used, since an agent may retry for minutes in silence.
+
+use std::sync::atomic::Ordering;
+
+use hyper::StatusCode;
+
+use super::Broker;
+use super::governor::Ticket;
+use crate::policy::Dialect;
+
+/// Fewer than this are a provider's usual weather.
+const FAILURES_REPORTED: u64 = 3;
+
+impl Broker {
+    /// Looks at a call that has ended. The provider's own words may quote a prompt, so they are never repeated.
+    pub(super) fn report_trouble(&self, ticket: &Ticket) {
+        let name = &self.upstream.provider.name;
+        let words = ticket.seen.error.as_deref().unwrap_or_default();
+        let failure = match ticket.status {
+            Some(status) if self.rejects_key(status, words) => {
+                return self.governor.warn(&self.upstream.key_rejected());
+            }
+            Some(status)
+                if status == StatusCode::PAYMENT_REQUIRED || (ticket.is_rejected() && is_out_of_credit(words)) =>
+            {
+                return self
+                    .governor
+                    .warn(&format!("{name} says that the account is out of credit; check its billing"));
+            }
+            Some(status) if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
+                format!("status {}", status.as_u16())
+            }
+            _ if ticket.is_rejected() => return,
+            _ if ticket.seen.error.is_some() => "an error inside its reply".into(),
+            _ if ticket.is_cut => "a cut connection".into(),
+            _ => return self.failures_running.store(0, Ordering::Relaxed),
+        };
+        if self.failures_running.fetch_add(1, Ordering::Relaxed) + 1 == FAILURES_REPORTED {
+            self.governor.warn(&format!("{name} failed {FAILURES_REPORTED} calls running, the last with {failure}"));
+        }
+    }
+
+    fn rejects_key(&self, status: StatusCode, words: &str) -> bool {
+        // Google answers a wrong key with 400.
+        let is_google = self.upstream.provider.dialect == Dialect::Gemini;
+        status == StatusCode::UNAUTHORIZED || (is_google && status.is_client_error() && words.contains("API key"))
+    }
+}
+
+/// OpenAI says so with a 429, and Anthropic with a 400.
+fn is_out_of_credit(words: &str) -> bool {
+    words.contains("exceeded your current quota") || words.contains("credit balance is too low")
+}
