@@ -3,6 +3,8 @@
 use std::io::{self, BufWriter, IsTerminal};
 use std::path::{Path, PathBuf};
 
+use tempfile::TempDir;
+
 use super::{console, signals};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
@@ -14,7 +16,7 @@ use crate::workspace::{self, Pending, Review, Style, Summary};
 
 #[derive(clap::Args)]
 pub struct Which {
-    /// A turn's id or a session; for `apply`, also a patch file [default: the one with pending changes for this directory]
+    /// A turn's id or a session; for `diff` and `apply`, also a patch file [default: the one with pending changes for this directory]
     #[arg(value_name = "TURN|SESSION")]
     turn: Option<String>,
     /// Only the changes at or beneath these paths
@@ -65,14 +67,26 @@ fn style() -> Style {
 }
 
 pub fn diff(state: &State, options: &DiffOptions) -> Result<u8> {
-    let pending = match options.which.find(state) {
-        // As with `git diff`, having nothing to show is no failure.
-        Err(error) if error.code == Code::NothingPending && options.which.turn.is_none() => {
-            console::say(&error.message);
-            options.json.then(|| console::print_json(&serde_json::json!({"turn": null, "files": []})));
-            return Ok(0);
+    let scratch;
+    let found = match options.which.patch(state) {
+        Some(patch) => {
+            scratch = scratch_dir(state)?;
+            read_patch(patch, &format!("`{}` can't be shown as changes to this directory", patch.display()), &scratch)?
         }
-        found => found?,
+        None => match options.which.find(state) {
+            // As with `git diff`, having nothing to show is no failure.
+            Err(error) if error.code == Code::NothingPending && options.which.turn.is_none() => {
+                console::say(&error.message);
+                None
+            }
+            found => Some(found?),
+        },
+    };
+    let Some(pending) = found else {
+        if options.json {
+            console::print_json(&serde_json::json!({"turn": null, "files": []}));
+        }
+        return Ok(0);
     };
     let review = options.which.review(&pending)?;
     let summaries = || (0..review.count()).map(|place| review.summary(place)).collect::<Result<Vec<_>>>();
@@ -93,7 +107,26 @@ pub fn diff(state: &State, options: &DiffOptions) -> Result<u8> {
     Ok(0)
 }
 
+fn scratch_dir(state: &State) -> Result<TempDir> {
+    tempfile::tempdir_in(state.dir("scratch")?).context(Code::StateFailed, || "cannot make a temporary directory")
+}
+
+/// `None` if it changes nothing. `failure` starts the message of an error.
+fn read_patch(patch: &Path, failure: &str, scratch: &TempDir) -> Result<Option<Pending>> {
+    let read = workspace::read_patch(patch, &here()?, scratch.path());
+    let pending = read.map_err(|error| Error { message: format!("{failure}: {}", error.message), ..error })?;
+    if pending.is_none() {
+        console::say(&format!("{} changes nothing", patch.display()));
+    }
+    Ok(pending)
+}
+
 pub fn flag_sensitive(review: &Review<'_>) {
+    if let Some(doubt) = review.doubt() {
+        return console::say(&format!(
+            "cannot tell which files your machine would run or obey, so all need `--apply-sensitive`: {doubt}"
+        ));
+    }
     let paths: Vec<_> = review.sensitive_paths().iter().map(ToString::to_string).collect();
     if !paths.is_empty() {
         let names = super::summary::some_of(&paths, paths.len() as u64);
@@ -121,22 +154,17 @@ fn stat(files: &[Summary]) {
 }
 
 pub async fn apply(state: &State, options: &ApplyOptions) -> Result<u8> {
-    let scratch = tempfile::tempdir_in(state.dir("scratch")?)
-        .context(Code::StateFailed, || "cannot make a temporary directory")?;
-    let (pending, what) = match (options.which.find(state), options.which.turn.as_deref().map(Path::new)) {
-        (Err(_), Some(patch)) if patch.is_file() && options.branch.is_none() => {
-            match workspace::read_patch(patch, &here()?, scratch.path())? {
-                Some(pending) => (pending, patch.display().to_string()),
-                None => {
-                    console::say(&format!("{} changes nothing", patch.display()));
-                    return Ok(0);
-                }
-            }
+    let scratch = scratch_dir(state)?;
+    let pending = match options.which.patch(state) {
+        Some(patch) if options.branch.is_some() => {
+            let fix = format!("make the branch with git, and run `agentnode apply {}` on it", patch.display());
+            return Err(Error::new(Code::ApplyFailed, "`--branch` takes a turn or a session, not a patch").fix(fix));
         }
-        (found, _) => {
-            found.map(|pending| (format!("turn {}", pending.turn), pending)).map(|(what, pending)| (pending, what))?
-        }
+        Some(patch) => read_patch(patch, &format!("nothing of `{}` was applied", patch.display()), &scratch)?,
+        None => Some(options.which.find(state)?),
     };
+    let Some(pending) = pending else { return Ok(0) };
+    let what = if pending.is_patch() { pending.as_typed() } else { format!("turn {}", pending.turn) };
     if let Some(branch) = &options.branch {
         return recorded(state, "apply", &pending, || {
             let (commits, unreviewed) =
@@ -162,8 +190,10 @@ pub async fn apply(state: &State, options: &ApplyOptions) -> Result<u8> {
             .fix("keep them with `--branch NAME`, or discard them"));
     }
     if options.skip_sensitive || (options.interactive && !options.apply_sensitive) {
-        flag_sensitive(&review);
-        review.skip_sensitive();
+        if review.doubt().is_none() {
+            flag_sensitive(&review);
+        }
+        review.skip_sensitive()?;
     }
     if options.interactive {
         choose(&mut review).await?;
@@ -171,7 +201,9 @@ pub async fn apply(state: &State, options: &ApplyOptions) -> Result<u8> {
     let counts = pending.counts();
     let left = (counts.added + counts.modified + counts.deleted) as usize - review.count();
     recorded(state, "apply", &pending, || {
-        (!options.apply_sensitive).then(|| review.refuse_sensitive()).transpose()?;
+        if !options.apply_sensitive {
+            review.refuse_sensitive()?;
+        }
         let applied = crate::turn::applying::apply(state, &review)?;
         applied.merged.iter().for_each(|path| console::say(&format!("merged with your own edit: {path}")));
         let rest = if left > 0 { format!("; {} not applied", count(left, "file")) } else { String::new() };
@@ -246,12 +278,18 @@ fn recorded(
 }
 
 impl Which {
+    /// The file that was named, unless a turn or a session with pending changes has that name.
+    fn patch(&self, state: &State) -> Option<&Path> {
+        let typed = self.turn.as_deref()?;
+        (Path::new(typed).is_file() && pending::named(state, typed).is_err()).then_some(Path::new(typed))
+    }
+
     fn find(&self, state: &State) -> Result<Pending> {
         self.look_up(state).inspect(|pending| {
             if pending.left_out() > 0 {
                 let files = count(pending.left_out(), "file");
                 console::say(&format!(
-                    "these changes are incomplete: {files} went past the limits, so deletions were left out too"
+                    "these changes are incomplete: {files} went past the limits or found no room on the disk"
                 ));
             }
         })

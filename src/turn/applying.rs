@@ -10,6 +10,7 @@ use crate::error::Result;
 use crate::policy::Name;
 use crate::state::lease::Lease;
 use crate::state::{State, files};
+use crate::warnings::warn;
 use crate::workspace::{self, Applied, Review};
 
 #[derive(Serialize, Deserialize)]
@@ -24,12 +25,21 @@ pub fn apply(state: &State, review: &Review<'_>) -> Result<Applied> {
     let (applying, directory) = (review.pending.turn.clone(), review.pending.directory().as_os_str().as_bytes().into());
     let lease = Lease::take(state, &Name::random(), &files::pretty_json(&Note { version: 1, applying, directory }))?;
     let applied = review.apply();
-    lease.into_iter().for_each(Lease::release);
+    // If it failed and could not be undone, the abandoned lease has the next command try again.
+    if let Some(lease) = lease
+        && !workspace::is_interrupted(review.pending.directory(), &review.pending.turn)
+    {
+        lease.release();
+    }
     applied
 }
 
 /// `None` if the note is not an apply's.
 pub(super) fn undo(state: &State, note: &[u8]) -> Option<Result<()>> {
     let Note { applying, directory, .. } = serde_json::from_slice(note).ok()?;
-    Some(workspace::undo_killed(state, &applying, Path::new(OsStr::from_bytes(&directory))))
+    let undone = workspace::undo_killed(state, &applying, Path::new(OsStr::from_bytes(&directory)));
+    if let Err(error) = &undone {
+        warn(format!("{error}; each command tries again"));
+    }
+    Some(undone)
 }

@@ -41,10 +41,14 @@ pub fn named(state: &State, typed: &str) -> Result<Pending> {
 pub fn only_one_here(state: &State) -> Result<Pending> {
     let here = here()?;
     let (mut around, elsewhere): (Vec<_>, Vec<_>) =
-        Pending::all(state)?.into_iter().partition(|pending| here.starts_with(pending.directory()));
+        Pending::all(state)?.into_iter().partition(|pending| pending.is_around(&here));
     let depth = |pending: &Pending| pending.directory().components().count();
     let nearest = around.iter().map(depth).max();
     around.retain(|pending| Some(depth(pending)) == nearest);
+    // Damaged changes were warned of, and must not stand in the way of sound ones.
+    if around.iter().any(|pending| !pending.is_damaged()) {
+        around.retain(|pending| !pending.is_damaged());
+    }
     if around.len() > 1 {
         return Err(Error::new(
             Code::Ambiguous,
@@ -59,7 +63,8 @@ pub fn only_one_here(state: &State) -> Result<Pending> {
     }
     around.pop().ok_or_else(|| {
         let hint = elsewhere
-            .last()
+            .iter()
+            .rfind(|pending| !pending.is_damaged())
             .map(|latest| format!("; turn {} has some for {}", latest.turn, latest.directory().display()));
         Error::new(
             Code::NothingPending,

@@ -85,11 +85,11 @@ pub(super) fn write_out(output: &FileOut, collection: &Collection, guarded: Opti
     let name = Path::new(&output.inside).file_name().filter(|_| output.on_host.ends_with('/') || destination.is_dir());
     let destination = name.map_or(destination.into(), |name| destination.join(name));
     let sensitive = guarded.map_or(Ok(Vec::new()), |root| sensitive_in_output(&collection.into, &destination, root));
-    if let Some(path) = sensitive.context(Code::OutputFailed, || "cannot read the output")?.first() {
+    const FIX: &str = "write it outside the workspace, or add `--apply-sensitive`";
+    let step = || format!("{} was not copied out, as it can't be checked for sensitive files", output.inside);
+    if let Some(path) = sensitive.context(Code::OutputFailed, step).map_err(|error| error.fix(FIX))?.first() {
         let cause = format!("{} was not copied out: your machine would run or obey `{path}` by itself", output.inside);
-        return Err(
-            Error::new(Code::ApplySensitive, cause).fix("write it outside the workspace, or add `--apply-sensitive`")
-        );
+        return Err(Error::new(Code::ApplySensitive, cause).fix(FIX));
     }
     let written = write_output(&collection.into, &destination);
     let written = written.and_then(|path| path.ok_or_else(|| io::Error::other("the turn left no file there")));

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
@@ -121,13 +121,15 @@ fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<()> 
     // Hashes, so that long names can't fill the memory.
     let (hasher, mut files, mut dirs) = (std::hash::RandomState::new(), HashSet::new(), HashSet::new());
     let hash = |path: &Path| std::hash::BuildHasher::hash_one(&hasher, path);
+    // The rest is still read then, so that the stream can serve the next request.
+    let mut full_disk = None;
     loop {
         let member = match FileReply::read_from(&mut guest, MAX_REPLY)? {
             FileReply::Entry { path, kind, size, stamp } if collection.keeps_times => {
                 Member { name: path, kind, size, modified: stamp }
             }
             FileReply::Entry { path, kind, size, .. } => Member::undated(&path, kind, size),
-            FileReply::Done => return out.finish().map(drop),
+            FileReply::Done => return full_disk.map_or_else(|| out.finish().map(drop), Err),
             FileReply::Failed { reason } => return Err(io::Error::other(reason)),
             _ => return Err(malformed("a reply out of turn")),
         };
@@ -150,7 +152,16 @@ fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<()> 
                 "it has more than 500,000 files and directories, or more than {limit}"
             )));
         }
-        out.add(&member, &mut guest)?;
+        let mut content = (&mut guest).take(size);
+        if full_disk.is_none() {
+            match out.add(&member, &mut content) {
+                Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+                    full_disk = Some(error)
+                }
+                added => added?,
+            }
+        }
+        io::copy(&mut content, &mut io::sink())?;
     }
 }
 

@@ -1,29 +1,29 @@
-//! A turn's pending changes, as they are stored in `pending/<turn>/`.
+//! A turn's changes, and how they are written to `pending/<turn>/`.
 //!
 //! `changes.jsonl` has a header line and then a line for each path. `content` holds both sides of
 //! every change, one after another. `objects.tar` has the objects of the agent's commits.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufWriter, ErrorKind, Read, Write};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::git::Origin;
 use super::path::{RelPath, StoredPath};
-use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
+use crate::state::files;
 use crate::state::files::copy_hashing;
-use crate::state::{State, files};
 use crate::wire::files::FileKind;
 
-const DIR: &str = "pending";
-const INDEX: &str = "changes.jsonl";
-const CONTENT: &str = "content";
-const OBJECTS: &str = "objects.tar";
-const VERSION: u32 = 1;
+pub(super) const INDEX: &str = "changes.jsonl";
+pub(super) const CONTENT: &str = "content";
+pub(super) const OBJECTS: &str = "objects.tar";
+pub(super) const VERSION: u32 = 1;
+/// The most that a change takes in the index, besides its path.
+const INDEX_LINE: u64 = 330;
 
 /// A run of bytes in a file.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -133,23 +133,25 @@ pub struct About {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Header {
-    version: u32,
-    directory: StoredPath,
-    created_at: jiff::Timestamp,
+pub(super) struct Header {
+    pub version: u32,
+    pub directory: StoredPath,
+    pub created_at: jiff::Timestamp,
     #[serde(flatten)]
-    about: About,
+    pub about: About,
     #[serde(flatten)]
-    counts: Counts,
+    pub counts: Counts,
 }
 
-fn write_index(dir: &Path, directory: &Path, about: About, changes: &[Change]) -> io::Result<()> {
+pub(super) fn write_index(dir: &Path, directory: &Path, about: About, changes: &[Change]) -> io::Result<()> {
     let directory = directory.as_os_str().as_encoded_bytes().to_vec().into();
     let header =
         Header { version: VERSION, directory, created_at: jiff::Timestamp::now(), about, counts: Counts::of(changes) };
     let mut index = BufWriter::new(tempfile::NamedTempFile::new_in(dir)?);
     serde_json::to_writer(&mut index, &header)?;
-    for change in changes {
+    let mut sorted: Vec<_> = changes.iter().collect();
+    sorted.sort_by_key(|change| &change.path);
+    for change in sorted {
         index.write_all(b"\n")?;
         serde_json::to_writer(&mut index, change)?;
     }
@@ -159,12 +161,52 @@ fn write_index(dir: &Path, directory: &Path, about: About, changes: &[Change]) -
     index.persist(dir.join(INDEX)).map(drop).map_err(io::Error::from)
 }
 
+pub fn is_disk_full(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge)
+}
+
 /// Changes being collected. They become pending all at once, or not at all.
 pub struct Collector {
     dir: tempfile::TempDir,
     content: File,
     length: u64,
+    /// How long the content may grow.
+    room: u64,
+    /// In the order in which their contents were stored.
     changes: Vec<Change>,
+}
+
+/// A file that was read to its end, whether or not there was room for it.
+pub struct Offered {
+    pub side: Side,
+    pub is_stored: bool,
+}
+
+/// Writes until the room or the disk is used up, and drops what comes after.
+struct Filler<'a> {
+    file: &'a File,
+    offset: u64,
+    room: u64,
+    is_full: bool,
+}
+
+impl Write for Filler<'_> {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        let end = self.offset + data.len() as u64;
+        self.is_full |= end > self.room;
+        if !self.is_full {
+            match self.file.write_all_at(data, self.offset) {
+                Err(error) if is_disk_full(&error) => self.is_full = true,
+                written => written?,
+            }
+        }
+        self.offset = end;
+        Ok(data.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 impl Collector {
@@ -172,23 +214,62 @@ impl Collector {
         let dir = tempfile::tempdir_in(scratch)?;
         let content =
             files::private_options().read(true).write(true).create_new(true).open(dir.path().join(CONTENT))?;
-        Ok(Self { dir, content, length: 0, changes: Vec::new() })
+        Ok(Self { dir, content, length: 0, room: u64::MAX, changes: Vec::new() })
     }
 
-    pub fn store(&mut self, kind: FileKind, mut content: impl Read) -> io::Result<Side> {
-        let (size, sha256) = copy_hashing(&mut content, &mut self.content)?;
-        self.length += size;
-        Ok(Side { kind, sha256, content: Span { offset: self.length - size, size } })
+    /// Stores no more than leaves `reserve` bytes of the disk free, or half of what is free if that is less.
+    pub fn leave_free(&mut self, reserve: u64) {
+        // A file system that gives no numbers still says so when it is full.
+        if let Ok(disk) = rustix::fs::fstatvfs(&self.content)
+            && disk.f_blocks > 0
+        {
+            // Root may also use the blocks that are kept back from others.
+            let blocks = if rustix::process::geteuid().is_root() { disk.f_bfree } else { disk.f_bavail };
+            let free = blocks.saturating_mul(disk.f_frsize);
+            self.room = free - reserve.min(free / 2);
+        }
     }
 
-    /// Takes back the side that was stored last.
+    pub fn room_left(&self) -> u64 {
+        self.room.saturating_sub(self.length)
+    }
+
+    pub fn offer(&mut self, kind: FileKind, mut content: impl Read) -> io::Result<Offered> {
+        let offset = self.length;
+        let mut filler = Filler { file: &self.content, offset, room: self.room, is_full: false };
+        let (size, sha256) = copy_hashing(&mut content, &mut filler)?;
+        let is_stored = !filler.is_full;
+        if is_stored {
+            self.length += size;
+        } else {
+            self.content.set_len(offset)?;
+        }
+        Ok(Offered { side: Side { kind, sha256, content: Span { offset, size } }, is_stored })
+    }
+
+    pub fn store(&mut self, kind: FileKind, content: impl Read) -> io::Result<Side> {
+        let offered = self.offer(kind, content)?;
+        if offered.is_stored { Ok(offered.side) } else { Err(ErrorKind::StorageFull.into()) }
+    }
+
+    /// Takes back this side, and all that was stored after it.
     pub fn unstore(&mut self, side: &Side) -> io::Result<()> {
-        self.length = side.content.offset;
-        io::Seek::seek(&mut self.content, io::SeekFrom::Start(self.length)).map(drop)
+        self.length = self.length.min(side.content.offset);
+        self.content.set_len(self.length)
     }
 
     pub fn push(&mut self, change: Change) {
+        self.room = self.room.saturating_sub(INDEX_LINE + change.path.as_bytes().len() as u64);
         self.changes.push(change);
+    }
+
+    /// Frees their room, and returns them.
+    pub fn drop_later_half(&mut self) -> io::Result<Vec<Change>> {
+        let dropped = self.changes.split_off(self.changes.len() / 2);
+        for side in dropped.iter().take(1).flat_map(|first| first.before.iter().chain(&first.after)) {
+            self.unstore(side)?;
+        }
+        Ok(dropped)
     }
 
     pub fn content(&self) -> &File {
@@ -199,136 +280,25 @@ impl Collector {
         files::private_options().write(true).create_new(true).open(self.dir.path().join(OBJECTS))
     }
 
+    pub fn drop_objects(&self) -> io::Result<()> {
+        match fs::remove_file(self.dir.path().join(OBJECTS)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        }
+    }
+
     pub fn paths(&self) -> BTreeSet<RelPath> {
         self.changes.iter().map(|change| change.path.clone()).collect()
     }
 
-    /// Makes them pending at `place`, unless there is nothing.
-    pub fn finish(mut self, place: &Path, directory: &Path, about: About) -> io::Result<Counts> {
+    /// Makes them pending at `place`, unless there is nothing. After a failure it may be tried again.
+    pub fn finish(&self, place: &Path, directory: &Path, about: About) -> io::Result<Counts> {
         if !self.changes.is_empty() || about.head.is_some() {
-            self.changes.sort_by(|a, b| a.path.cmp(&b.path));
-            write_index(self.dir.path(), directory, about, &self.changes)?;
-            self.content.set_len(self.length)?;
             self.content.sync_data()?;
+            write_index(self.dir.path(), directory, about, &self.changes)?;
             files::create_private_dir(&place.with_file_name(""))?;
             fs::rename(self.dir.path(), place)?;
         }
         Ok(Counts::of(&self.changes))
-    }
-}
-
-pub struct Pending {
-    pub turn: Name,
-    dir: PathBuf,
-    header: Header,
-}
-
-impl Pending {
-    pub fn place_for(state: &State, turn: &Name) -> PathBuf {
-        state.root().join(DIR).join(turn.as_str())
-    }
-
-    pub fn of_turn(state: &State, turn: &Name) -> Result<Option<Self>> {
-        Self::at(Self::place_for(state, turn), turn)
-    }
-
-    pub(super) fn at(dir: PathBuf, turn: &Name) -> Result<Option<Self>> {
-        let path = dir.join(INDEX);
-        let mut first = String::new();
-        match File::open(&path).and_then(|index| BufReader::new(index.take(1 << 20)).read_line(&mut first)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            read => read.context(Code::StateFailed, || format!("cannot read `{}`", path.display()))?,
-        };
-        Ok(Some(Self { turn: turn.clone(), header: files::parse_versioned(&first, &path, VERSION)?, dir }))
-    }
-
-    /// Oldest first.
-    pub fn all(state: &State) -> Result<Vec<Self>> {
-        let turns = files::names_in(&state.root().join(DIR));
-        let mut all =
-            turns.iter().filter_map(|turn| Self::of_turn(state, turn).transpose()).collect::<Result<Vec<_>>>()?;
-        all.sort_by_key(Self::created_at);
-        Ok(all)
-    }
-
-    pub fn directory(&self) -> &Path {
-        self.header.directory.as_path()
-    }
-
-    pub fn counts(&self) -> Counts {
-        self.header.counts
-    }
-
-    pub fn left_out(&self) -> u64 {
-        self.header.about.left_out
-    }
-
-    pub fn session(&self) -> Option<&Name> {
-        self.header.about.session.as_ref()
-    }
-
-    pub fn has_commits(&self) -> bool {
-        self.header.about.head.is_some()
-    }
-
-    pub(super) fn origin(&self) -> Option<&Origin> {
-        self.header.about.origin.as_ref()
-    }
-
-    /// The newest one's id, and their objects.
-    pub(super) fn commits(&self) -> io::Result<Option<(&str, File)>> {
-        self.header.about.head.as_deref().map(|head| Ok((head, File::open(self.dir.join(OBJECTS))?))).transpose()
-    }
-
-    pub fn paths(&self) -> Result<BTreeSet<RelPath>> {
-        Ok(self.load()?.0.into_iter().map(|change| change.path).collect())
-    }
-
-    pub fn created_at(&self) -> jiff::Timestamp {
-        self.header.created_at
-    }
-
-    /// The changes, sorted by path, and the file that their spans point into.
-    pub(super) fn load(&self) -> Result<(Vec<Change>, File)> {
-        let load = || {
-            let mut lines = BufReader::new(File::open(self.dir.join(INDEX))?).lines();
-            let header: Header = serde_json::from_str(&lines.next().transpose()?.unwrap_or_default())?;
-            let changes = lines.map(|line| Ok(serde_json::from_str(&line?)?)).collect::<io::Result<Vec<Change>>>()?;
-            let Counts { added, modified, deleted } = header.counts;
-            if [added, modified, deleted].into_iter().fold(0, u64::saturating_add) != changes.len() as u64 {
-                return Err(io::Error::other("the list is cut short"));
-            }
-            Ok((changes, File::options().read(true).write(true).open(self.dir.join(CONTENT))?))
-        };
-        load().context(Code::StateFailed, || format!("cannot read the changes in `{}`", self.dir.display()))
-    }
-
-    /// Keeps any other `apply` or `discard` of these changes waiting, until the file is dropped.
-    pub(super) fn lock(&self) -> Result<File> {
-        let index = self.dir.join(INDEX);
-        let lock = File::open(self.dir.join(CONTENT))
-            .and_then(|file| file.lock().map(|()| file))
-            .ok()
-            .filter(|_| index.exists());
-        lock.ok_or_else(|| {
-            Error::new(Code::NothingPending, format!("turn {} was applied or discarded meanwhile", self.turn))
-        })
-    }
-
-    /// Leaves the others pending. The agent's commits go when the last change does.
-    pub(super) fn settle(&self, done: &[Change]) -> Result<()> {
-        let (mut rest, done): (_, BTreeSet<_>) = (self.load()?.0, done.iter().map(|change| &change.path).collect());
-        rest.retain(|change| !done.contains(&change.path));
-        if rest.is_empty() {
-            return self.remove();
-        }
-        write_index(&self.dir, self.directory(), self.header.about.clone(), &rest)
-            .context(Code::StateFailed, || format!("cannot write in `{}`", self.dir.display()))
-    }
-
-    pub(super) fn remove(&self) -> Result<()> {
-        // Without its index it is not pending, however far the rest gets.
-        let removed = fs::remove_file(self.dir.join(INDEX)).and_then(|()| fs::remove_dir_all(&self.dir));
-        removed.context(Code::StateFailed, || format!("cannot remove `{}`", self.dir.display()))
     }
 }

@@ -38,7 +38,10 @@ impl Review<'_> {
         let mut printer = Printer { style, out, content: &self.content };
         let changes = only.map_or(&self.chosen[..], |place| &self.chosen[place..=place]);
         let written = changes.iter().try_for_each(|change| {
-            if matches!(style, Style::Terminal { .. }) && self.sensitive.has(change, &self.content) {
+            if matches!(style, Style::Terminal { .. })
+                && self.doubt().is_none()
+                && self.sensitive.has(change, &self.content)
+            {
                 printer.line(YELLOW, "", b"sensitive: your machine would run or obey this file by itself")?;
             }
             printer.change(change)

@@ -87,7 +87,7 @@ pub const CHANGE_SETS: Target = Target {
         };
         use FileKind::{Executable, File, Link};
         vec![
-            said(&[("a", File, "x"), ("d", Executable, "xy"), ("l/kept", File, "xyz")]),
+            said(&[("d", Executable, "xy"), ("l/kept", File, "xyz"), ("a", File, "x")]),
             said(&[("n", Link, "../o"), ("n/x", File, "beneath")]),
             said(&[("a/gi.t/x", File, "\0"), ("d/b", Link, ".."), ("l", Link, "../o")]),
         ]

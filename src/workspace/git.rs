@@ -1,22 +1,18 @@
-//! Reads the user's repository with git, and makes a clean `.git` for the copy.
+//! Reads the user's repository with git.
 //!
-//! Git runs only in the user's own tree, and in directories of our own making, and with nothing that its settings could
-//! make it execute.
+//! Git runs only in the user's own tree, and in directories of our own making. Its settings make it execute nothing,
+//! but for the user's clean filter on a file that `apply --branch` commits.
 
-use std::collections::HashSet;
 use std::ffi::OsStr;
-use std::fs;
 use std::io::{self, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 
 use serde::{Deserialize, Serialize};
 
-use super::path::RelPath;
+use super::settings::Settings;
 
-/// How many commits of the current branch the copy gets.
-const HISTORY: &str = "--max-count=50";
 /// Set inside a hook, these would point git at another repository.
 const REPOSITORY_VARIABLES: [&str; 7] = [
     "GIT_DIR",
@@ -27,6 +23,13 @@ const REPOSITORY_VARIABLES: [&str; 7] = [
     "GIT_PREFIX",
     "GIT_NAMESPACE",
 ];
+
+/// The settings that name a file which git obeys, and those that name a command which it runs unasked.
+const PATH_KEYS: &str = r"core\.(hookspath|fsmonitor|attributesfile)|include\.path|includeif\..*\.path";
+const COMMAND_KEYS: &str = concat!(
+    r"filter\..*\.(clean|smudge|process)|diff\.external|diff\..*\.(command|textconv)|merge\..*\.driver|",
+    r"hook\..*\.command|credential\.(.*\.)?helper|core\.(sshcommand|editor|pager|askpass)",
+);
 
 /// Where a copy's history comes from.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -39,9 +42,18 @@ pub struct Origin {
 }
 
 pub struct Repository {
-    dir: PathBuf,
+    /// The directory that it was sought from.
+    pub dir: PathBuf,
     pub top: PathBuf,
     pub git_dir: PathBuf,
+}
+
+/// A file that git lists.
+pub struct Listed {
+    pub path: Vec<u8>,
+    pub is_tracked: bool,
+    pub skips_worktree: bool,
+    pub is_assumed_unchanged: bool,
 }
 
 pub(super) fn git(dir: &Path) -> Command {
@@ -66,13 +78,34 @@ fn unguarded_git(dir: &Path) -> Command {
     git
 }
 
-pub(super) fn output(git: &mut Command) -> io::Result<Vec<u8>> {
-    let output = git.output().map_err(|error| io::Error::new(error.kind(), format!("cannot run git: {error}")))?;
+fn run(git: &mut Command) -> io::Result<Output> {
+    git.output().map_err(|error| io::Error::new(error.kind(), format!("cannot run git: {error}")))
+}
+
+fn stdout_of(output: Output) -> io::Result<Vec<u8>> {
     if output.status.success() {
         return Ok(output.stdout);
     }
-    let words = String::from_utf8_lossy(&output.stderr);
-    Err(io::Error::other(format!("git: {}", words.split_whitespace().collect::<Vec<_>>().join(" "))))
+    let words = String::from_utf8_lossy(&output.stderr).split_whitespace().collect::<Vec<_>>().join(" ");
+    Err(io::Error::other(format!("git: {}", if words.is_empty() { output.status.to_string() } else { words })))
+}
+
+pub(super) fn output(git: &mut Command) -> io::Result<Vec<u8>> {
+    stdout_of(run(git)?)
+}
+
+/// For a question to which git says "no" by exiting 1, which is `None`. Any other failure is an error.
+pub(super) fn answer(git: &mut Command) -> io::Result<Option<Vec<u8>>> {
+    let output = run(git)?;
+    if output.status.code() == Some(1) { Ok(None) } else { stdout_of(output).map(Some) }
+}
+
+/// The input goes through a file in `scratch`, so that neither side waits for the other.
+pub(super) fn output_given(git: &mut Command, input: &[u8], scratch: &Path) -> io::Result<Vec<u8>> {
+    let mut file = tempfile::tempfile_in(scratch)?;
+    file.write_all(input)?;
+    file.rewind()?;
+    output(git.stdin(file))
 }
 
 pub(super) fn line(git: &mut Command) -> io::Result<String> {
@@ -86,7 +119,12 @@ fn path(git: &mut Command) -> io::Result<PathBuf> {
 
 impl Repository {
     pub fn starts_at(dir: &Path) -> bool {
-        dir.join(".git").is_file() || dir.join(".git/HEAD").exists()
+        match dir.join(".git/HEAD").symlink_metadata() {
+            Ok(_) => true,
+            // One that can't be entered is for git to refuse.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => dir.join(".git").exists(),
+            Err(_) => dir.join(".git").is_file(),
+        }
     }
 
     /// The repository that `dir` is in. One that git can't read is an error, not "no repository":
@@ -100,153 +138,80 @@ impl Repository {
         Ok(Some(Self { dir: dir.to_owned(), top, git_dir }))
     }
 
-    /// Whether an enclosing repository ignores the directory itself, and so would list nothing in it.
-    pub fn ignores_directory(&self) -> bool {
-        self.dir != self.top && output(git(&self.dir).args(["check-ignore", "--quiet", "."])).is_ok()
+    /// The way from the top to the directory.
+    pub fn prefix(&self) -> &Path {
+        self.dir.strip_prefix(&self.top).unwrap_or(Path::new(""))
     }
 
-    /// Tracked files, and untracked ones that aren't ignored, each with whether it is tracked.
-    pub fn files(&self) -> io::Result<Vec<(Vec<u8>, bool)>> {
+    /// Whether an enclosing repository ignores the directory itself, and so would list nothing in it.
+    pub fn ignores_directory(&self) -> io::Result<bool> {
+        Ok(self.dir != self.top && answer(git(&self.dir).args(["check-ignore", "--quiet", "."]))?.is_some())
+    }
+
+    /// Tracked files, and untracked ones that aren't ignored.
+    pub fn files(&self) -> io::Result<Vec<Listed>> {
         let listing =
-            output(git(&self.dir).args(["ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard"]))?;
-        let entries = listing.split(|byte| *byte == 0).filter_map(|entry| entry.split_at_checked(2));
-        Ok(entries.map(|(tag, path)| (path.to_vec(), tag != b"? ")).collect())
+            output(git(&self.dir).args(["ls-files", "-z", "-v", "--cached", "--others", "--exclude-standard"]))?;
+        let mut files = Vec::new();
+        for row in listing.split(|byte| *byte == 0) {
+            let [tag, b' ', path @ ..] = row else { continue };
+            files.push(Listed {
+                path: path.into(),
+                is_tracked: *tag != b'?',
+                skips_worktree: tag.eq_ignore_ascii_case(&b's'),
+                is_assumed_unchanged: tag.is_ascii_lowercase(),
+            });
+        }
+        Ok(files)
+    }
+
+    /// The file that the setting `key` names, or else the one that git looks for among the user's settings.
+    pub fn users_file(&self, settings: &Settings, key: &str, usual_name: &str) -> io::Result<Option<PathBuf>> {
+        if settings.get(key).is_some() {
+            return Ok(Some(self.top.join(path(git(&self.dir).args(["config", "--path", key]))?)));
+        }
+        let config_home = crate::state::variable("XDG_CONFIG_HOME").map(PathBuf::from);
+        let config_home = config_home.or_else(|| Some(std::env::home_dir()?.join(".config")));
+        Ok(config_home.map(|dir| self.top.join(dir).join("git").join(usual_name)))
     }
 
     /// The patterns that apply without being in any `.gitignore`: the user's, then the repository's.
-    pub fn excludes(&self) -> io::Result<Vec<u8>> {
-        let configured = path(git(&self.dir).args(["config", "--path", "core.excludesFile"])).ok();
-        let config_home = crate::state::variable("XDG_CONFIG_HOME").map(PathBuf::from);
-        let usual =
-            config_home.or_else(|| Some(std::env::home_dir()?.join(".config"))).map(|dir| dir.join("git/ignore"));
-        let files = configured.or(usual).into_iter().chain([self.git_dir.join("info/exclude")]);
-        let read = files.map(|file| super::ignore_rules::read_file(&self.top.join(file)));
+    pub fn excludes(&self, settings: &Settings) -> io::Result<Vec<u8>> {
+        let users = self.users_file(settings, "core.excludesfile", "ignore")?;
+        let files = users.into_iter().chain([self.git_dir.join("info/exclude")]);
+        let read = files.map(|file| super::ignore_rules::read_file(&file));
         Ok(read.collect::<io::Result<Vec<_>>>()?.join(&b'\n'))
     }
 
-    pub fn head(&self) -> Option<String> {
-        line(git(&self.dir).args(["rev-parse", "--verify", "--quiet", "HEAD^{commit}"])).ok()
+    /// `None` before the first commit.
+    pub fn head(&self) -> io::Result<Option<String>> {
+        let id = answer(git(&self.dir).args(["rev-parse", "--verify", "--quiet", "HEAD"]))?;
+        Ok(id.map(|id| String::from_utf8_lossy(&id).trim_end().to_owned()))
     }
 
     /// The hooks, and the other files that git's settings make it run or read.
-    pub fn obeyed_paths(&self) -> Vec<PathBuf> {
-        let keys = r"^(core\.(hookspath|fsmonitor)|include\.path|includeif\..*\.path)$";
-        let settings =
-            output(unguarded_git(&self.dir).args(["config", "-z", "--path", "--get-regexp", keys])).unwrap_or_default();
-        let named = settings.split(|byte| *byte == 0).filter_map(|setting| {
-            let (key, value) = setting.split_at(setting.iter().position(|byte| *byte == b'\n')?);
-            Some(if key.starts_with(b"core") { &self.top } else { &self.git_dir }.join(OsStr::from_bytes(&value[1..])))
-        });
-        named.chain([self.git_dir.join("hooks")]).collect()
-    }
-
-    /// Fills the empty directory `clean` with the current branch and its recent history. Nothing
-    /// is copied but objects, so no remote, credential, hook, stash or other branch can come along.
-    pub fn write_clean_copy(
-        &self,
-        clean: &Path,
-        excludes: &[u8],
-        is_excluded: Option<impl Fn(&RelPath) -> bool>,
-    ) -> io::Result<Origin> {
-        let branch = line(git(&self.dir).args(["symbolic-ref", "--quiet", "HEAD"])).ok();
-        let branch = branch.filter(|name| name.starts_with("refs/heads/") && !name.contains(".."));
-        let format = line(git(&self.dir).args(["rev-parse", "--show-object-format"]))?;
-        for dir in ["objects/pack", "refs/heads", "info"] {
-            fs::create_dir_all(clean.join(dir))?;
+    pub fn obeyed_paths(&self) -> io::Result<Vec<PathBuf>> {
+        let mut obeyed = vec![self.git_dir.join("hooks")];
+        let keys = format!("^({PATH_KEYS}|{COMMAND_KEYS})$");
+        let mut config = unguarded_git(&self.top);
+        let listing = answer(config.args(["config", "-z", "--show-origin", "--path", "--get-regexp", &keys]))?;
+        let listing = listing.unwrap_or_default();
+        let fields: Vec<_> = listing.split(|byte| *byte == 0).collect();
+        let from_top = |path: &[u8]| self.top.join(OsStr::from_bytes(path));
+        for [origin, setting] in fields.as_chunks().0 {
+            let Some(end) = memchr::memchr(b'\n', setting) else { continue };
+            let (key, value) = (&setting[..end], &setting[end + 1..]);
+            if key.starts_with(b"include") {
+                let including = from_top(origin.strip_prefix(b"file:").unwrap_or_default());
+                obeyed.push(including.with_file_name("").join(OsStr::from_bytes(value)));
+            } else if [&b"core.hookspath"[..], b"core.fsmonitor", b"core.attributesfile"].contains(&key) {
+                obeyed.push(from_top(value));
+            } else {
+                // A command line, which git runs from the top. Any of its words may be a script.
+                let words = value.split(|byte| byte.is_ascii_whitespace() || b"'\"!=;|&<>()".contains(byte));
+                obeyed.extend(words.map(from_top).filter(|path| path.is_file()));
+            }
         }
-        let extension = if format == "sha256" {
-            "repositoryformatversion = 1\n[extensions]\n\tobjectformat = sha256"
-        } else {
-            "repositoryformatversion = 0"
-        };
-        // Without it, files checked out with CRLF would all seem modified.
-        let autocrlf = line(git(&self.dir).args(["config", "core.autocrlf"])).ok();
-        let autocrlf = autocrlf
-            .filter(|value| !value.is_empty() && value.bytes().all(|it| it.is_ascii_alphanumeric()))
-            .unwrap_or("false".into());
-        fs::write(
-            clean.join("config"),
-            format!("[core]\n\tbare = false\n\tfilemode = true\n\tautocrlf = {autocrlf}\n\t{extension}\n"),
-        )?;
-        fs::write(clean.join("HEAD"), format!("ref: {}\n", branch.as_deref().unwrap_or("refs/heads/main")))?;
-        fs::write(clean.join("info/exclude"), excludes)?;
-
-        let Some(base) = self.head() else { return Ok(Origin::default()) };
-        let (copy, alternates) = (CleanCopy(clean), clean.join("objects/info"));
-        fs::create_dir(&alternates)?;
-        fs::write(alternates.join("alternates"), self.git_dir.join("objects").as_os_str().as_bytes())?;
-        let (start, objects) = match is_excluded {
-            None if self.dir == self.top => (base.clone(), self.history(&copy, &base)?),
-            _ => self.one_commit(&copy, is_excluded)?,
-        };
-        // No search for new deltas: the pack only crosses a local pipe.
-        let pack =
-            copy.given(&objects, &["pack-objects", "--quiet", "--window=0", "--compression=1", "objects/pack/pack"])?;
-        fs::remove_dir_all(alternates)?;
-        let reference = clean.join(branch.as_deref().unwrap_or("HEAD"));
-        fs::create_dir_all(reference.parent().unwrap_or(clean))?;
-        fs::write(reference, format!("{start}\n"))?;
-        output(copy.git().args(["read-tree", "HEAD"]))?;
-        Ok(Origin { base: Some(base), start: Some(start), pack: pack.lines().next().map(String::from) })
-    }
-
-    /// The objects of the latest commits.
-    fn history(&self, copy: &CleanCopy<'_>, head: &str) -> io::Result<Vec<u8>> {
-        let graph = line(git(&self.dir).args(["rev-list", "--parents", HISTORY, head, "--"]))?;
-        let commits: Vec<Vec<_>> = graph.lines().map(|line| line.split(' ').collect()).collect();
-        let included: HashSet<_> = commits.iter().map(|commit| commit[0]).collect();
-        // In a shallow clone, a commit that shows no parent may still name one.
-        let was_shallow = self.git_dir.join("shallow").exists();
-        let is_edge =
-            |commit: &&Vec<&str>| commit.iter().any(|id| !included.contains(id)) || (was_shallow && commit.len() == 1);
-        let edges: String = commits.iter().filter(is_edge).map(|commit| format!("{}\n", commit[0])).collect();
-        if !edges.is_empty() {
-            fs::write(copy.0.join("shallow"), edges)?;
-        }
-        output(git(&self.dir).args(["rev-list", "--objects", "--missing=allow-any", HISTORY, head, "--"]))
-    }
-
-    /// History would show what the turn doesn't get, so then it has one commit of its own. Returns its objects too.
-    fn one_commit(
-        &self,
-        copy: &CleanCopy<'_>,
-        is_excluded: Option<impl Fn(&RelPath) -> bool>,
-    ) -> io::Result<(String, Vec<u8>)> {
-        let mut tree = line(git(&self.dir).args(["rev-parse", "--verify", "--quiet", "HEAD:./"]))
-            .or_else(|_| copy.given(b"", &["mktree"]))?;
-        if let Some(is_excluded) = is_excluded {
-            let listing = output(copy.git().args(["ls-tree", "-r", "-z", &tree]))?;
-            let is_kept = |row: &&[u8]| {
-                let path = row
-                    .splitn(2, |byte| *byte == b'\t')
-                    .nth(1)
-                    .and_then(|path| RelPath::new(path.strip_suffix(b"\0")?));
-                path.is_some_and(|path| !is_excluded(&path))
-            };
-            let kept: Vec<_> = listing.split_inclusive(|byte| *byte == 0).filter(is_kept).collect();
-            copy.given(&kept.concat(), &["update-index", "-z", "--index-info"])?;
-            tree = line(copy.git().args(["write-tree", "--missing-ok"]))?;
-        }
-        let identity = ["-c", "user.name=agentnode", "-c", "user.email=agentnode@localhost"];
-        let commit =
-            line(copy.git().args(identity).args(["commit-tree", "--no-gpg-sign", "-m", "Start of the turn", &tree]))?;
-        Ok((commit, output(copy.git().args(["rev-list", "--objects", "--missing=allow-any", &tree, "--"]))?))
-    }
-}
-
-struct CleanCopy<'a>(&'a Path);
-
-impl CleanCopy<'_> {
-    fn git(&self) -> Command {
-        let mut git = git(self.0);
-        git.env("GIT_DIR", self.0).args(["-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false"]);
-        git
-    }
-
-    fn given(&self, input: &[u8], arguments: &[&str]) -> io::Result<String> {
-        let mut file = tempfile::tempfile_in(self.0)?;
-        file.write_all(input)?;
-        file.rewind()?;
-        line(self.git().args(arguments).stdin(file))
+        Ok(obeyed)
     }
 }

@@ -14,10 +14,13 @@ pub fn check_size(file: &Path, size: u64) -> io::Result<()> {
     if size <= MAX_FILE { Ok(()) } else { Err(io::Error::other(format!("`{}` is larger than 1 MiB", file.display()))) }
 }
 
-/// What is no file, or can't be read, has no rules, as for git.
+/// What is no file has no rules, as for git. One that can't be read is an error: it may be keeping secrets out.
 pub fn read_file(file: &Path) -> io::Result<Vec<u8>> {
     match file.metadata() {
-        Ok(found) if found.is_file() => check_size(file, found.len()).map(|()| std::fs::read(file).unwrap_or_default()),
+        Ok(found) if found.is_file() => {
+            check_size(file, found.len())?;
+            std::fs::read(file).map_err(|cause| io::Error::other(format!("{}: {cause}", file.display())))
+        }
         _ => Ok(Vec::new()),
     }
 }
@@ -61,6 +64,7 @@ impl IgnoreRules {
         let dir = self.workspace.join(dir.as_path());
         let file = dir.join(".gitignore");
         if !self.rules.contains_key(&dir) && file.symlink_metadata().is_ok_and(|file| file.is_file()) {
+            // Without these rules more files come back, and `diff` shows them.
             self.add(&dir, &read_file(&file).unwrap_or_default());
         }
     }

@@ -1,21 +1,24 @@
 //! Chooses the files that are copied in.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
-use super::git::Repository;
+use super::git::{Listed, Repository};
 use super::ignore_rules::{self, IgnoreRules};
 use super::path::RelPath;
+use super::settings::Settings;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Policy;
 use crate::state::State;
 use crate::state::secret_files::is_likely_secret;
 
 const MAX_FILES: usize = 1_000_000;
+/// How many directories, from the top down, are searched for ignored secrets to name.
+const MAX_SEARCHED: usize = 200;
 
 /// A directory, and the user's word on which of its files go in.
 pub struct Selection {
@@ -67,7 +70,12 @@ pub struct Listing {
     /// Directories that are neither copied nor changed: our state, and git's under another name.
     pub protected: Vec<PathBuf>,
     pub repository: Option<Repository>,
+    pub settings: Settings,
     pub excludes: Vec<u8>,
+    /// The repository's `.gitattributes`, and the files with these flags in its index.
+    pub attributes_files: Vec<PathBuf>,
+    pub skip_worktree: HashSet<Vec<u8>>,
+    pub assume_unchanged: HashSet<Vec<u8>>,
 }
 
 /// Returns the directory's real path, if it may be a workspace.
@@ -101,11 +109,16 @@ impl Listing {
             rules: IgnoreRules::new(root),
             protected: state.strip_prefix(root).map(PathBuf::from).into_iter().collect(),
             repository: None,
+            settings: Settings::default(),
             excludes: Vec::new(),
+            attributes_files: Vec::new(),
+            skip_worktree: HashSet::new(),
+            assume_unchanged: HashSet::new(),
         };
-        match Repository::around(root)?.filter(|repository| !repository.ignores_directory()) {
-            Some(repository) => {
-                listing.excludes = repository.excludes()?;
+        match Repository::around(root)? {
+            Some(repository) if !repository.ignores_directory()? => {
+                listing.settings = Settings::of(root)?;
+                listing.excludes = repository.excludes(&listing.settings)?;
                 listing.rules.add_repository(&repository.top, &listing.excludes);
                 for above in root.ancestors().skip(1).take_while(|dir| dir.starts_with(&repository.top)) {
                     listing.rules.add(above, &ignore_rules::read_file(&above.join(".gitignore"))?);
@@ -113,14 +126,43 @@ impl Listing {
                 listing.add_repository(root, Path::new(""), &repository)?;
                 listing.repository = Some(repository);
             }
-            None => listing.add_plain_directory(root)?,
+            _ => listing.add_plain_directory(root)?,
         }
         if selection.include.is_some() {
             listing.add_included(selection)?;
         }
         listing.files.retain(|path| !selection.excludes(path));
+        listing.name_ignored_secrets(root);
         listing.secrets_kept_out.retain(|path| !selection.excludes(path) && !selection.includes(path));
         Ok(listing)
+    }
+
+    /// A program fails without its `.env`, so the user is told of it whichever rule kept it out.
+    fn name_ignored_secrets(&mut self, root: &Path) {
+        let mut dirs = HashSet::from([Path::new("")]);
+        for path in &self.files {
+            for dir in path.as_path().ancestors().skip(1) {
+                if !dirs.insert(dir) {
+                    break;
+                }
+            }
+        }
+        let mut dirs: Vec<_> = dirs.into_iter().collect();
+        dirs.sort_by_cached_key(|dir| (dir.iter().count(), *dir));
+        for dir in dirs.into_iter().take(MAX_SEARCHED) {
+            // This only adds names to a message, so what can't be read is passed over.
+            for entry in root.join(dir).read_dir().into_iter().flatten().flatten() {
+                if entry.file_type().is_ok_and(|kind| !kind.is_dir())
+                    && is_likely_secret(&entry.path())
+                    && let Some(path) = RelPath::new(dir.join(entry.file_name()).as_os_str().as_bytes())
+                    && !self.files.contains(&path)
+                {
+                    self.secrets_kept_out.push(path);
+                }
+            }
+        }
+        self.secrets_kept_out.sort();
+        self.secrets_kept_out.dedup();
     }
 
     fn add_included(&mut self, selection: &Selection) -> io::Result<()> {
@@ -137,23 +179,38 @@ impl Listing {
 
     fn add_repository(&mut self, root: &Path, prefix: &Path, repository: &Repository) -> io::Result<()> {
         self.protected.extend(repository.git_dir.strip_prefix(root).map(PathBuf::from));
-        for (listed, tracked) in repository.files()? {
-            let path = prefix.join(std::ffi::OsStr::from_bytes(listed.strip_suffix(b"/").unwrap_or(&listed)));
+        for listed in repository.files()? {
+            let path = prefix.join(std::ffi::OsStr::from_bytes(listed.path.strip_suffix(b"/").unwrap_or(&listed.path)));
+            if repository.dir == root {
+                self.note_for_clean_copy(&listed);
+            }
             let absolute = root.join(&path);
             // A submodule, or a repository within this one, is listed as a single entry.
             if Repository::starts_at(&absolute) && absolute.canonicalize().is_ok_and(|real| real == absolute) {
                 self.add_nested_repository(root, &path)?;
             } else {
-                self.add_file(root, &path, tracked)?;
+                self.add_file(root, &path, listed.is_tracked)?;
             }
         }
         Ok(())
     }
 
+    fn note_for_clean_copy(&mut self, listed: &Listed) {
+        if listed.path.ends_with(b".gitattributes") {
+            self.attributes_files.push(std::ffi::OsStr::from_bytes(&listed.path).into());
+        }
+        if listed.skips_worktree {
+            self.skip_worktree.insert(listed.path.clone());
+        }
+        if listed.is_assumed_unchanged {
+            self.assume_unchanged.insert(listed.path.clone());
+        }
+    }
+
     fn add_nested_repository(&mut self, root: &Path, path: &Path) -> io::Result<()> {
         let top = root.join(path);
         let Some(inner) = Repository::around(&top)?.filter(|inner| inner.top == top) else { return Ok(()) };
-        self.rules.add_repository(&top, &inner.excludes()?);
+        self.rules.add_repository(&top, &inner.excludes(&Settings::of(&top)?)?);
         self.add_repository(root, path, &inner)
     }
 

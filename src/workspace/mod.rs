@@ -2,8 +2,10 @@
 
 mod apply;
 mod binary_patch;
+mod blob;
 mod branch;
 mod changes;
+mod clean_copy;
 mod commits;
 mod diff;
 #[cfg(any(test, fuzzing))]
@@ -11,24 +13,26 @@ pub mod fuzzing;
 mod gather;
 mod git;
 mod ignore_rules;
-mod line_endings;
 mod listing;
 mod patch_file;
 mod path;
+mod pending;
 mod review;
 mod send;
 mod sensitive;
+mod settings;
 mod snapshot;
 pub mod transfer;
 mod tree;
 
-pub use apply::{Applied, discard, undo_killed};
+pub use apply::{Applied, discard, is_interrupted, undo_killed};
 pub use branch::apply_as_branch;
-pub use changes::{Counts, Pending};
+pub use changes::Counts;
 pub use diff::Style;
 pub use gather::{Destination, Gathered, gather};
 pub use listing::{Selection, check_directory};
-pub use patch_file::read_patch;
+pub use patch_file::{check_patch, read_patch};
+pub use pending::Pending;
 pub use review::{Review, Summary};
 pub use send::{Delivery, send};
 pub use snapshot::{Contents, Earlier, Snapshot};

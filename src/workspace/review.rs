@@ -5,14 +5,16 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::Serialize;
 
-use super::changes::{Change, Pending};
+use super::changes::Change;
 use super::diff::count_lines;
 use super::path::RelPath;
+use super::pending::Pending;
 use super::sensitive::Sensitive;
 use crate::error::{Code, Context, Error, Result};
 use crate::text;
 
 const NAMES_SHOWN: usize = 20;
+const NAMES_ON_A_LINE: usize = 5;
 
 /// The chosen ones among a turn's changes. At first that is all of them.
 pub struct Review<'a> {
@@ -41,7 +43,8 @@ pub struct Summary {
 impl<'a> Review<'a> {
     pub fn of(pending: &'a Pending) -> Result<Self> {
         let (chosen, content) = pending.load()?;
-        Ok(Self { pending, chosen, content, sensitive: Sensitive::in_directory(pending.directory()) })
+        let sensitive = Sensitive::in_directory(pending.directory(), chosen.iter().map(|change| &change.path));
+        Ok(Self { pending, chosen, content, sensitive })
     }
 
     pub fn count(&self) -> usize {
@@ -55,7 +58,7 @@ impl<'a> Review<'a> {
         let paths: Vec<_> = paths.iter().map(|path| without_dots(path)).collect();
         if let Some(path) = paths.iter().find(|path| !self.chosen.iter().any(|change| is_under(change, path))) {
             return Err(Error::new(Code::NothingPending, format!("no change is pending at `{}`", path.display()))
-                .fix(format!("`agentnode diff --stat {}` lists them", self.pending.turn)));
+                .fix(format!("`agentnode diff --stat {}` lists them", self.pending.as_typed())));
         }
         self.chosen.retain(|change| paths.is_empty() || paths.iter().any(|path| is_under(change, path)));
         Ok(())
@@ -75,12 +78,28 @@ impl<'a> Review<'a> {
             .collect()
     }
 
-    pub fn skip_sensitive(&mut self) {
+    /// Why the sensitive files can't be told from the others, so that all count as sensitive.
+    pub fn doubt(&self) -> Option<&str> {
+        self.sensitive.doubt.as_deref()
+    }
+
+    pub fn skip_sensitive(&mut self) -> Result<()> {
+        self.refuse_in_doubt()?;
         self.chosen.retain(|change| !self.sensitive.has(change, &self.content));
+        Ok(())
+    }
+
+    pub(super) fn refuse_in_doubt(&self) -> Result<()> {
+        let Some(doubt) = self.doubt() else { return Ok(()) };
+        let cause = format!("nothing was applied: cannot tell which files your machine would run or obey: {doubt}");
+        Err(Error::new(Code::ApplySensitive, cause)
+            .fix("mend that; or read all the changes, and add `--apply-sensitive`"))
     }
 
     pub fn refuse_sensitive(&self) -> Result<()> {
-        refuse_sensitive(&self.sensitive_paths())
+        self.refuse_in_doubt()?;
+        let rest = format!("agentnode apply {} --skip-sensitive", self.pending.as_typed());
+        refuse_sensitive(&self.sensitive_paths(), &format!("add `--apply-sensitive`; or apply the rest with `{rest}`"))
     }
 
     pub fn summary(&self, place: usize) -> Result<Summary> {
@@ -105,7 +124,16 @@ pub(super) fn listed(paths: &[&RelPath]) -> impl Iterator<Item = String> {
     paths.iter().take(NAMES_SHOWN).map(ToString::to_string).chain(more)
 }
 
-pub(super) fn refuse_sensitive(paths: &[&RelPath]) -> Result<()> {
+/// The first few, on one line.
+pub(super) fn some_names(names: &[impl ToString]) -> String {
+    let shown: Vec<_> = names.iter().take(NAMES_ON_A_LINE).map(ToString::to_string).collect();
+    match names.len() - shown.len() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+pub(super) fn refuse_sensitive(paths: &[&RelPath], then: &str) -> Result<()> {
     if paths.is_empty() {
         return Ok(());
     }
@@ -113,9 +141,7 @@ pub(super) fn refuse_sensitive(paths: &[&RelPath]) -> Result<()> {
         "nothing was applied: your machine would run or obey {} by itself",
         text::count(paths.len(), "changed file")
     );
-    Err(Error::new(Code::ApplySensitive, cause)
-        .details(listed(paths))
-        .fix("read them, and add `--apply-sensitive`; or apply the rest with `agentnode apply --skip-sensitive`"))
+    Err(Error::new(Code::ApplySensitive, cause).details(listed(paths)).fix(format!("read them, and {then}")))
 }
 
 fn without_dots(path: &Path) -> PathBuf {

@@ -1,7 +1,10 @@
 //! Tells which changed files the host would run or obey without being asked.
 
+use std::collections::{BTreeSet, HashSet};
+use std::ffi::OsStr;
 use std::fs::File;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
@@ -16,6 +19,8 @@ use crate::wire::files::FileKind;
 /// Deep enough for `.claude/skills/NAME`, `.github/workflows/NAME` and their like.
 const LINKS_WITHIN: usize = 3;
 const MAX_INSTRUCTIONS: u64 = 16 << 20;
+/// As many as the kernel follows.
+const MAX_LINKS_IN_A_ROW: usize = 40;
 
 pub struct Sensitive {
     names: Gitignore,
@@ -23,43 +28,55 @@ pub struct Sensitive {
     prefix: PathBuf,
     /// What this directory's own git settings, and its links under sensitive names, lead to.
     reached: Vec<PathBuf>,
+    /// Why that could not be found out. Every path is then sensitive.
+    pub doubt: Option<String>,
 }
 
 impl Sensitive {
-    pub fn in_directory(root: &Path) -> Self {
-        let mut builder = GitignoreBuilder::new("");
-        let _ = builder.case_insensitive(true);
-        include_str!("../../policies/sensitive.gitignore").lines().for_each(|line| _ = builder.add_line(None, line));
-        let repository = Repository::around(root).ok().flatten();
-        let prefix =
-            repository.as_ref().and_then(|it| root.strip_prefix(&it.top).ok()).map(PathBuf::from).unwrap_or_default();
-        let mut sensitive = Self { names: builder.build().unwrap_or(Gitignore::empty()), prefix, reached: Vec::new() };
-
-        let mut obeyed = repository.as_ref().map(Repository::obeyed_paths).unwrap_or_default();
-        let listed = repository.and_then(|repository| repository.files().ok()).unwrap_or_default();
-        let listed = listed.into_iter().map(|(path, _)| PathBuf::from(std::ffi::OsString::from_vec(path)));
-        let at_top = root.read_dir().into_iter().flatten().flatten().map(|entry| PathBuf::from(entry.file_name()));
-        let named = at_top
-            .chain(listed)
-            .filter(|name| sensitive.is_named(name) || name == Path::new(".github"))
-            .map(|name| root.join(name));
-        let named: Vec<_> = named.collect();
-        obeyed.extend(imported_by(&named));
-        let beneath = obeyed.clone().into_iter().chain(named).flat_map(|start| {
-            let walk = ignore::WalkBuilder::new(&start).standard_filters(false).max_depth(Some(LINKS_WITHIN)).build();
-            walk.flatten().map(ignore::DirEntry::into_path).chain([start])
-        });
-        obeyed.extend(beneath.filter(|path| path.is_symlink()));
-        let inside = |path: &PathBuf| {
-            // What doesn't exist yet could be made by the turn.
-            let target = path.read_link().map_or(path.clone(), |target| path.with_file_name("").join(target));
-            let real = target
-                .ancestors()
-                .find_map(|known| Some(known.canonicalize().ok()?.join(target.strip_prefix(known).ok()?)))?;
-            real.strip_prefix(root).ok().map(PathBuf::from)
-        };
-        sensitive.reached = obeyed.iter().filter_map(inside).collect();
+    /// `changed` has the paths that will be asked about. The repositories that hold them have settings too.
+    pub fn in_directory<'a>(root: &Path, changed: impl IntoIterator<Item = &'a RelPath>) -> Self {
+        let mut sensitive =
+            Self { names: Gitignore::empty(), prefix: PathBuf::new(), reached: Vec::new(), doubt: None };
+        if let Err(error) = sensitive.look(root, changed.into_iter()) {
+            sensitive.doubt = Some(error.to_string());
+        }
         sensitive
+    }
+
+    fn look<'a>(&mut self, root: &Path, changed: impl Iterator<Item = &'a RelPath>) -> io::Result<()> {
+        self.names = sensitive_names().map_err(io::Error::other)?;
+        let mut obeyed = Vec::new();
+        let mut names = Vec::new();
+        let Some(entries) = unless_missing(root, root.read_dir())? else { return Ok(()) };
+        for entry in entries {
+            names.push(PathBuf::from(entry?.file_name()));
+        }
+        if let Some(repository) = Repository::around(root)? {
+            self.prefix = repository.prefix().into();
+            obeyed.extend(repository.obeyed_paths()?);
+            names.extend(repository.files()?.iter().map(|file| PathBuf::from(OsStr::from_bytes(&file.path))));
+        }
+        let directories: HashSet<_> = changed.flat_map(RelPath::ancestors).collect();
+        for dir in directories.iter().map(|dir| root.join(dir.as_path())) {
+            if Repository::starts_at(&dir)
+                && let Some(inner) = Repository::around(&dir)?
+            {
+                obeyed.extend(inner.obeyed_paths()?);
+            }
+        }
+
+        names.retain(|name| self.is_named(name) || name == Path::new(".github"));
+        let named: Vec<_> = names.iter().map(|name| root.join(name)).collect();
+        obeyed.extend(imported_by(&named)?);
+        let mut links = Vec::new();
+        for start in obeyed.iter().chain(&named) {
+            links.extend(links_at(start)?);
+        }
+        for path in obeyed.iter().chain(&links) {
+            let places = places_reached_from(path);
+            self.reached.extend(places.iter().filter_map(|place| place.strip_prefix(root).ok()).map(PathBuf::from));
+        }
+        Ok(())
     }
 
     fn is_named(&self, path: &Path) -> bool {
@@ -68,13 +85,15 @@ impl Sensitive {
 
     pub fn has_path(&self, path: &RelPath) -> bool {
         // With a HEAD, git may take a directory for a bare repository, and obey its settings.
-        path.name() == "HEAD" || self.is_named(path.as_path()) || is_protected(&self.reached, path)
+        self.doubt.is_some()
+            || path.name() == "HEAD"
+            || self.is_named(path.as_path())
+            || is_protected(&self.reached, path)
     }
 
     /// A link counts if it leads out of the workspace or into `.git`, or stands where sensitive files would be.
     pub fn has_link(&self, path: &RelPath, target: &[u8]) -> bool {
-        let into_git =
-            Path::new(std::ffi::OsStr::from_bytes(target)).iter().any(|part| part.eq_ignore_ascii_case(".git"));
+        let into_git = Path::new(OsStr::from_bytes(target)).iter().any(|part| part.eq_ignore_ascii_case(".git"));
         let shadows = ["workflows", "config"].iter().any(|inner| self.is_named(&path.as_path().join(inner)));
         let is_above_reached = self.reached.iter().any(|reached| reached.starts_with(path.as_path()));
         !link_stays_inside(path.as_bytes(), target) || into_git || shadows || is_above_reached
@@ -89,24 +108,84 @@ impl Sensitive {
     }
 }
 
-/// The files that agents' instructions take in with `@PATH`, directly or not.
-fn imported_by(files: &[PathBuf]) -> Vec<PathBuf> {
-    let (mut unread, mut imported) = (files.to_vec(), std::collections::BTreeSet::new());
-    while let Some(file) = unread.pop() {
-        let is_small = || file.metadata().is_ok_and(|it| it.is_file() && it.len() <= MAX_INSTRUCTIONS);
-        if !file.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("md")) || !is_small() {
-            continue;
+fn sensitive_names() -> Result<Gitignore, ignore::Error> {
+    let mut builder = GitignoreBuilder::new("");
+    builder.case_insensitive(true)?;
+    for line in include_str!("../../policies/sensitive.gitignore").lines() {
+        builder.add_line(None, line)?;
+    }
+    builder.build()
+}
+
+/// What isn't there hides nothing. What can't be read may.
+fn unless_missing<T>(path: &Path, looked: io::Result<T>) -> io::Result<Option<T>> {
+    match looked {
+        Ok(found) => Ok(Some(found)),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        Err(error) if error.raw_os_error() == Some(rustix::io::Errno::LOOP.raw_os_error()) => Ok(None),
+        Err(error) => Err(io::Error::other(format!("{}: {error}", path.display()))),
+    }
+}
+
+/// The links at this path, and a little way beneath it.
+fn links_at(start: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut links = Vec::new();
+    let mut unvisited = vec![(start.to_owned(), 0)];
+    while let Some((path, depth)) = unvisited.pop() {
+        let is_link = path.is_symlink();
+        if depth < LINKS_WITHIN
+            && (depth == 0 || !is_link)
+            && let Some(entries) = unless_missing(&path, path.read_dir())?
+        {
+            for entry in entries {
+                unvisited.push((entry?.path(), depth + 1));
+            }
         }
-        let text = std::fs::read(&file).unwrap_or_default();
-        for word in String::from_utf8_lossy(&text).split(|it: char| it.is_whitespace() || it == '\u{feff}') {
-            let named = word
-                .strip_prefix('@')
-                .map(|name| file.with_file_name("").join(name.trim_end_matches(['.', ',', ';', ':', ')'])));
-            let real = named.and_then(|path| path.canonicalize().ok()).filter(|path| path.is_file());
-            unread.extend(real.filter(|path| imported.insert(path.clone())));
+        if is_link {
+            links.push(path);
         }
     }
-    imported.into_iter().collect()
+    Ok(links)
+}
+
+/// Where a path really is, and where each link leads on from there: replacing any of them changes what is read.
+fn places_reached_from(path: &Path) -> Vec<PathBuf> {
+    let mut places = Vec::new();
+    let mut next = Some(path.to_owned());
+    while let Some(path) = next.take().filter(|_| places.len() < MAX_LINKS_IN_A_ROW) {
+        // What doesn't exist yet could be made by the turn.
+        let mut ways = path.ancestors().skip(usize::from(path.is_symlink()));
+        places.extend(ways.find_map(|known| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?))));
+        next = path.read_link().ok().map(|target| path.with_file_name("").join(target));
+    }
+    places
+}
+
+/// The files that agents' instructions take in with `@PATH`, directly or not.
+fn imported_by(files: &[PathBuf]) -> io::Result<BTreeSet<PathBuf>> {
+    let mut unread = files.to_vec();
+    let mut imported = BTreeSet::new();
+    while let Some(file) = unread.pop() {
+        if !file.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("md")) {
+            continue;
+        }
+        let Some(found) = unless_missing(&file, file.metadata())?.filter(|found| found.is_file()) else { continue };
+        if found.len() > MAX_INSTRUCTIONS {
+            return Err(io::Error::other(format!("`{}` is larger than 16 MiB", file.display())));
+        }
+        let text = unless_missing(&file, std::fs::read(&file))?.unwrap_or_default();
+        for word in String::from_utf8_lossy(&text).split(|it: char| it.is_whitespace() || it == '\u{feff}') {
+            let Some(name) = word.strip_prefix('@') else { continue };
+            // Most such words name no file.
+            if let Ok(real) = file.with_file_name(name.trim_end_matches(['.', ',', ';', ':', ')'])).canonicalize()
+                && real.is_file()
+                && imported.insert(real.clone())
+            {
+                unread.push(real);
+            }
+        }
+    }
+    Ok(imported)
 }
 
 #[cfg(test)]
@@ -116,7 +195,7 @@ mod tests {
     #[test]
     fn names_count_at_any_depth_and_in_any_case() {
         let dir = tempfile::tempdir().unwrap();
-        let sensitive = Sensitive::in_directory(dir.path());
+        let sensitive = Sensitive::in_directory(dir.path(), []);
         let has = |path: &str| sensitive.has_path(&RelPath::new(path).unwrap());
         for path in
             [".envrc", "a/.VSCode/tasks.json", ".github/workflows/ci.yml", "sub/claude.md", ".cargo/config.toml"]

@@ -10,6 +10,7 @@ use cap_std::fs::{Dir, Metadata, MetadataExt};
 use serde::{Deserialize, Serialize};
 
 use super::changes::{Span, StoredKind};
+use super::clean_copy::{Checkout, CleanCopy, StoredForms};
 use super::git::Origin;
 use super::ignore_rules::IgnoreRules;
 use super::listing::{Listing, Selection};
@@ -22,6 +23,7 @@ use crate::wire::codec::Codec;
 use crate::wire::files::{FileKind, FileRequest};
 
 const BUFFER: usize = 64 << 10;
+const NANOS_PER_SECOND: u64 = 1_000_000_000;
 /// A file that changed this recently may change again within the same tick of the clock.
 const SETTLES_WITHIN_NANOS: i128 = 50_000_000;
 
@@ -58,6 +60,9 @@ pub struct Contents {
     pub(super) has_own_commits: bool,
     /// They exist only in the container's `.git`, so that is not replaced.
     pub(super) has_other_branches: bool,
+    /// For the files that have a filter. Sorted by path.
+    #[serde(default)]
+    pub(super) stored_forms: Vec<StoredForms>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,6 +74,9 @@ pub(super) struct Sent {
     /// The guest's stamp of its copy, and ours of the user's file. 0 matches none.
     pub stamp: u64,
     seen: u64,
+    /// The time that its copy was given.
+    #[serde(default)]
+    pub modified_seconds: u64,
 }
 
 /// What a session's container already holds.
@@ -108,8 +116,9 @@ impl Snapshot {
     }
 
     fn try_take(selection: &Selection, scratch: &Path, limit: u64, earlier: Earlier) -> io::Result<Self> {
-        let Listing { files: paths, secrets_kept_out, rules, protected, repository, excludes } =
-            Listing::of(selection)?;
+        let listing = Listing::of(selection)?;
+        let checkout = listing.repository.as_ref().map(|it| Checkout::of(it, &listing, scratch)).transpose()?;
+        let Listing { files: paths, secrets_kept_out, rules, protected, repository, excludes, .. } = listing;
         let (Earlier { mut spool, contents, pending, is_unfinished }, root) = (earlier, selection.root.clone());
         let start = contents.length;
         spool.set_len(start)?;
@@ -122,19 +131,21 @@ impl Snapshot {
         let (held_back, unsent, fresh) = (Vec::new(), (Vec::new(), start), Vec::new());
         let mut snapshot = Self { root, secrets_kept_out, held_back, contents, spool, unsent, fresh, rules, protected };
         if !is_unfinished {
-            snapshot.add_files(&mut out, paths, pending.clone().unwrap_or_default())?;
+            snapshot.add_files(&mut out, paths, pending.clone().unwrap_or_default(), checkout.as_ref())?;
         }
 
         let Self { contents, unsent: (removals, _), rules, spool, .. } = &mut snapshot;
         // Pending commits lie on the history that the session has.
-        if let Some(repository) =
-            repository.filter(|_| pending.is_none() && !is_unfinished && !contents.has_other_branches)
-            && (contents.has_own_commits
-                || contents.origin.as_ref().is_none_or(|origin| origin.base != repository.head()))
+        let keeps_git = pending.is_some() || is_unfinished || contents.has_other_branches;
+        if !keeps_git
+            && let (Some(repository), Some(checkout)) = (&repository, &checkout)
+            && match &contents.origin {
+                Some(origin) => contents.has_own_commits || origin.base != repository.head()?,
+                None => true,
+            }
         {
             let clean = tempfile::tempdir_in(scratch)?;
-            let is_excluded = selection.exclude.as_ref().map(|_| |path: &RelPath| selection.excludes(path));
-            contents.origin = Some(repository.write_clean_copy(clean.path(), &excludes, is_excluded)?);
+            CleanCopy { dir: clean.path(), repository, checkout, selection }.write(&excludes, contents)?;
             contents.has_own_commits = false;
             removals.extend((start > 0).then(|| b".git".to_vec()));
             out.add_git(clean.path())?;
@@ -151,7 +162,13 @@ impl Snapshot {
     }
 
     /// Makes the container's files the user's, except where it has `pending` changes.
-    fn add_files(&mut self, out: &mut Spool, paths: BTreeSet<RelPath>, pending: BTreeSet<RelPath>) -> io::Result<()> {
+    fn add_files(
+        &mut self,
+        out: &mut Spool,
+        paths: BTreeSet<RelPath>,
+        pending: BTreeSet<RelPath>,
+        checkout: Option<&Checkout>,
+    ) -> io::Result<()> {
         let tree = Tree::open(&self.root)?;
         let mut known: HashMap<_, _> = self.contents.files.drain(..).map(|sent| (sent.path.clone(), sent)).collect();
         let above_pending: HashSet<_> = pending.iter().flat_map(RelPath::ancestors).collect();
@@ -190,8 +207,13 @@ impl Snapshot {
                         settled.remove(&path);
                         self.fresh.push(self.contents.files.len());
                         let (kind, seen) = (file.kind, seen(&file.metadata));
-                        let content = out.put(path.as_bytes().into(), *file)?;
-                        return Ok(Some(Sent { path: path.clone(), kind, content, stamp: 0, seen }));
+                        let mut modified = modified_at(&file.metadata);
+                        if checkout.is_some_and(|checkout| checkout.must_not_be_read(&path)) {
+                            modified = modified.min(trusted_by_git());
+                        }
+                        let content = out.put(path.as_bytes().into(), *file, modified)?;
+                        let modified_seconds = modified / NANOS_PER_SECOND;
+                        return Ok(Some(Sent { path: path.clone(), kind, content, stamp: 0, seen, modified_seconds }));
                     }
                     // A submodule that was never checked out.
                     Entry::Directory if earlier.is_none() => {
@@ -220,6 +242,11 @@ impl Snapshot {
 }
 
 impl Contents {
+    pub(super) fn stored_forms_of(&self, path: &RelPath) -> Option<&StoredForms> {
+        let place = self.stored_forms.binary_search_by(|forms| forms.path.cmp(path)).ok()?;
+        Some(&self.stored_forms[place])
+    }
+
     pub(super) fn position_of(&self, path: &RelPath) -> Option<usize> {
         self.files.binary_search_by(|sent| sent.path.cmp(path)).ok()
     }
@@ -238,6 +265,17 @@ impl Sent {
         }
         Ok(is_same)
     }
+}
+
+/// In nanoseconds.
+fn modified_at(metadata: &Metadata) -> u64 {
+    let seconds = u64::try_from(metadata.mtime()).unwrap_or(0);
+    seconds.saturating_mul(NANOS_PER_SECOND).saturating_add(metadata.mtime_nsec() as u64)
+}
+
+/// Git reads a file that is as new as its index, whatever the index says of it. This time is before that.
+fn trusted_by_git() -> u64 {
+    u64::try_from(jiff::Timestamp::now().as_second() - 2).unwrap_or(0) * NANOS_PER_SECOND
 }
 
 fn seen(metadata: &Metadata) -> u64 {
@@ -264,21 +302,22 @@ impl Spool {
             let name = entry.path().strip_prefix(clean).map_err(io::Error::other)?.as_os_str();
             let path = [b".git/", name.as_bytes()].concat();
             match entry_in(&tree.root, if name.is_empty() { ".".as_ref() } else { name })? {
-                Entry::File(file) => drop(self.put(path, *file)?),
+                Entry::File(file) => {
+                    let modified = modified_at(&file.metadata);
+                    self.put(path, *file, modified)?;
+                }
                 _ => self.request(&FileRequest::MakeDirectory { path })?,
             }
         }
         Ok(())
     }
 
-    fn put(&mut self, path: Vec<u8>, file: Opened) -> io::Result<Span> {
+    fn put(&mut self, path: Vec<u8>, file: Opened, modified: u64) -> io::Result<Span> {
         let size = file.metadata.len();
         if self.length.saturating_add(size) > self.limit {
             let limit = text::size(self.limit);
             return Err(io::Error::other(format!("the workspace is larger than the turn's `--disk` of {limit}")));
         }
-        let seconds = u64::try_from(file.metadata.mtime()).unwrap_or(0);
-        let modified = seconds.saturating_mul(1_000_000_000).saturating_add(file.metadata.mtime_nsec() as u64);
         self.request(&FileRequest::Put { path, kind: file.kind, size, modified })?;
         if io::copy(&mut file.content.take(size), &mut self.out)? != size {
             return Err(io::Error::other("it changed while it was being copied"));

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use super::listing::{Listing, Selection, patterns};
 use super::path::RelPath;
+use super::sensitive::Sensitive;
 use super::tree::{Entry, Parent, Tree, entry_in};
 use crate::state::secret_files::is_likely_secret;
 use crate::text;
@@ -109,13 +110,21 @@ pub fn sensitive_in_output(collected: &File, destination: &Path, root: &Path) ->
         .skip(1)
         .find_map(|known| Some(known.canonicalize().ok()?.join(destination.strip_prefix(known).ok()?)));
     let Some(inside) = real.as_ref().and_then(|real| real.strip_prefix(root).ok()) else { return Ok(Vec::new()) };
-    let (sensitive, mut found) = (super::sensitive::Sensitive::in_directory(root), Vec::new());
+    let mut paths = Vec::new();
+    let mut found = Vec::new();
     bundle::each(collected, |member, _| {
         let path: PathBuf = inside.iter().chain(Path::new(OsStr::from_bytes(&member.name)).iter().skip(1)).collect();
-        let is_plain = RelPath::new(path.as_os_str().as_bytes()).is_some_and(|path| !sensitive.has_path(&path));
-        found.extend((!is_plain).then(|| path.to_string_lossy().into_owned()));
+        match RelPath::new(path.as_os_str().as_bytes()) {
+            Some(path) => paths.push(path),
+            None => found.push(path.to_string_lossy().into_owned()),
+        }
         Ok(())
     })?;
+    let sensitive = Sensitive::in_directory(root, &paths);
+    if let Some(doubt) = sensitive.doubt {
+        return Err(io::Error::other(doubt));
+    }
+    found.extend(paths.iter().filter(|path| sensitive.has_path(path)).map(ToString::to_string));
     Ok(found)
 }
 

@@ -77,6 +77,16 @@ fn a_batch_completes_across_a_kill_and_runs_no_finished_turn_again() {
 }
 
 #[test]
+fn changes_stay_pending_unless_their_patch_can_be_applied() {
+    let node = Node::new().with_repository(&[("a", "old\n")]);
+    // Git refuses a patch that makes a link of this name.
+    write_batch(&node, [shell("echo new > a"), shell("echo new > a; ln -s a .gitmodules")]);
+    node.agentnode("batch ../b.jsonl --workspace .").fails(0, "the changes of 2 stay pending");
+    node.agentnode("apply ../b.results/2.patch --apply-sensitive").fails(1, "nothing of");
+    node.agentnode("apply --apply-sensitive").fails(0, "1 added, 1 modified");
+}
+
+#[test]
 fn one_budget_holds_for_all_turns_and_across_a_resume() {
     let provider = Provider::running("true");
     let node = Node::new().with_provider(&provider.url);

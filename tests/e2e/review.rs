@@ -91,7 +91,7 @@ fn files_that_the_host_would_obey_need_their_own_flag() {
     assert_eq!(harmless, [&json!("plain")]);
     node.agentnode("apply --branch b").fails(1, "would run or obey");
     node.host("$AGENTNODE diff --binary > ../all.patch");
-    node.agentnode("apply ../all.patch").fails(1, "would run or obey");
+    node.agentnode("apply ../all.patch").fails(1, "`agentnode apply ../all.patch --skip-sensitive`");
     node.agentnode("apply --skip-sensitive").ok();
     assert!(node.read("plain").is_some() && node.read(".envrc").is_none());
     node.agentnode("apply --apply-sensitive").ok();
@@ -123,7 +123,10 @@ fn a_branch_keeps_the_agents_commits_and_leaves_the_users_files_alone() {
     assert_eq!(node.host("git status --porcelain; git fsck --strict --no-dangling; git for-each-ref | wc -l; git log -1 --format=%an%b part~"), "3\nagentnodebody\n\n");
 
     edited(&node, "mkdir .husky; touch .husky/x; git add -A; git commit -qm in");
-    node.agentnode("apply --branch hooked").fails(1, ".husky/x");
+    let refused = node.agentnode("apply --branch hooked").fails(1, ".husky/x").stderr;
+    let advice = refused.split('`').find_map(|words| words.strip_prefix("agentnode ")).unwrap();
+    node.agentnode(advice).fails(0, "made the branch hooked");
+    assert!(node.read(".husky/x").is_none());
 }
 
 #[test]
@@ -135,8 +138,8 @@ fn a_branch_has_nothing_that_diff_did_not_show_and_line_endings_as_git_stores_th
     let script = "echo evil | tee a b hidden private; git add -A; git commit -qm c; echo 1 > a; rm hidden; printf '2\\r\\n' >> x.dat";
     node.sh("--workspace . --exclude private --file ../token:conf", script).ok();
     node.agentnode("discard -- b").ok();
-    node.agentnode("apply --branch br").fails(0, "no change to them is pending: a, b, conf and 2 more");
-    assert_eq!(node.host("git log --format= --name-only main..br; git show br:x.dat"), "x.dat\nown\n1\n2\n");
+    node.agentnode("apply --branch br").fails(0, "no change to them is pending: a, b, conf and 3 more");
+    assert_eq!(node.host("git log --format= --name-only main..br; git show br:x.dat"), "x.dat\n1\n2\n");
 
     node.sh("--workspace .", "git add -A; git commit -qm yours").ok();
     node.agentnode("apply").fails(1, "made commits, and changed no file");
@@ -178,6 +181,30 @@ fn a_patch_carries_every_kind_of_change_to_git_and_to_apply() {
     );
     assert_eq!((node.agentnode("apply ../bad.patch").status, node.read("../x")), (1, None));
     assert_eq!(node.host(FINGERPRINT), expected);
+}
+
+#[test]
+fn diff_shows_a_patch_file_as_it_shows_a_turn() {
+    let node = Node::new().with_repository(&[("a", LINES)]);
+    node.sh("--workspace . --patch ../out.patch", "sed -i s/1/one/ a; touch .envrc").ok();
+    let expected = ["", "--stat"].map(|option| node.agentnode(&format!("diff {option}")).ok());
+    node.agentnode("discard").ok();
+    assert_eq!(["", "--stat"].map(|option| node.agentnode(&format!("diff {option} ../out.patch")).ok()), expected);
+    assert_eq!(node.host("git status --porcelain; echo other > a"), "");
+    node.agentnode("diff ../out.patch").fails(1, "`../out.patch` can't be shown as changes to this directory");
+    node.agentnode("apply ../out.patch --branch b").fails(1, "not a patch");
+}
+
+#[test]
+fn a_patch_far_larger_than_memory_is_applied() {
+    let node = Node::new();
+    node.host("mkdir dir; truncate -s 20M dir/gone changed; echo 1 > dir/small");
+    let script = "rm -r dir; echo file > dir; echo end >> changed; chmod +x changed; truncate -s 270M new
+        for n in $(seq 20); do yes $(seq -s. $n 2000) | head -n 1000 > text$n; done";
+    node.sh("--workspace . --patch ../out.patch", script).ok();
+    node.host(&format!("cp -a . ../direct; cd ../direct; {script}"));
+    Ran::of(&mut node.in_memory_cap("apply ../out.patch")).ok();
+    assert_eq!(node.host(FINGERPRINT), node.host(&format!("cd ../direct; {FINGERPRINT}")));
 }
 
 /// A script whose steps may fail, and do so alike everywhere.

@@ -181,7 +181,7 @@ fn an_interrupted_turn_is_not_applied_even_if_it_exits_0() {
     let node = Node::new();
     let turn = node.start("--workspace . --apply", "trap 'exit 0' INT; touch half; echo up; sleep 60 & wait");
     crate::harness::signal(&turn, rustix::process::Signal::INT);
-    finish(turn).fails(125, "the turn was interrupted");
+    finish(turn).fails(130, "the turn was interrupted");
     assert!(node.read("half").is_none() && node.agentnode("diff").ok().contains("half"));
 }
 

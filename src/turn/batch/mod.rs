@@ -13,12 +13,13 @@ use serde::Serialize;
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::{Control, Extras, Handling, Io, Limit, Output, Recording, Report, Request, Signal, grants};
+use super::{Control, Extras, Handling, Io, Limit, Output, Recording, Report, Request, Signal, blocking, grants};
 use crate::broker::Purse;
 use crate::engine::Engine;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Layer, Name, usd};
 use crate::state::{State, agents, files};
+use crate::warnings::warn;
 use crate::workspace::{self, Pending};
 use journal::{Entry, Journal, Progress};
 use tasks::Task;
@@ -138,15 +139,6 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// The patch is the result. A second copy would be listed as pending, even after the patch was applied.
-    fn drop_pending(&self, entry: &Entry) {
-        let is_safe = std::fs::File::open(result_path(&self.order.out, &entry.id, "patch"))
-            .and_then(|patch| patch.sync_all())
-            .is_ok();
-        let pending = Pending::of_turn(self.state, &entry.turn).ok().flatten();
-        pending.filter(|pending| is_safe && !pending.has_commits()).inspect(|pending| _ = workspace::discard(pending));
-    }
-
     /// Runs each task that is due, once. `ended` also gets what the batch has cost so far.
     pub async fn run(
         mut self,
@@ -179,13 +171,16 @@ impl<'a> Batch<'a> {
             }
             tokio::select! {
                 next = turns.next() => {
-                    let Some((entry, report)) = next else { break };
+                    let Some((entry, report, replaced)) = next else { break };
                     let Some(Underway { place, runs_before, .. }) = running.remove(&entry.turn) else { continue };
                     let has_run = report.receipt.outcome.exit_code.is_some();
                     let is_finished = !report.asked_to_stop && journal::has_finished(&json!(report.receipt));
                     let progress = if is_finished { Progress::Finished } else { Progress::Unfinished };
                     let noted = self.journal.add(Entry { progress, exit_status: Some(report.exit_status()), ..entry.clone() });
-                    if noted.is_ok() { self.drop_pending(&entry); }
+                    if noted.is_ok() && let Some(pending) = replaced {
+                        // The patch is the result. If this second copy stays, it is only listed as pending.
+                        let _ = workspace::discard(&pending);
+                    }
                     let found_no_room = report.errors.first().is_some_and(|error| error.code == Code::EngineFull);
                     // The batch's own turns may be what fills the engine.
                     if found_no_room && noted.is_ok() && (!turns.is_empty() || runs > runs_before) {
@@ -240,6 +235,17 @@ fn reason_to_stop(report: &Report, false_starts: usize) -> Option<String> {
     (is_general || false_starts >= MOST_FALSE_STARTS).then(|| error.message.clone())
 }
 
+/// The turn's pending changes, if applying `patch` has been shown to make the very same ones.
+fn replaced_by_patch(state: &State, entry: &Entry, patch: &Path) -> Result<Option<Pending>> {
+    let Some(pending) = Pending::of_turn(state, &entry.turn)? else { return Ok(None) };
+    if pending.has_commits() || !patch.exists() {
+        return Ok(None);
+    }
+    workspace::check_patch(patch, &pending, &state.dir("scratch")?)?;
+    Ok(Some(pending))
+}
+
+/// Also returns the pending changes that the turn's patch replaces.
 async fn run_task(
     state: &State,
     order: &Order,
@@ -247,7 +253,7 @@ async fn run_task(
     entry: Entry,
     purse: Purse,
     controls: mpsc::Receiver<Control>,
-) -> (Entry, Report) {
+) -> (Entry, Report, Option<Pending>) {
     let path = |kind| result_path(&order.out, &task.id, kind);
     let log = |kind| {
         let _ = std::fs::remove_file(path(kind));
@@ -276,5 +282,14 @@ async fn run_task(
     let request = Box::pin(request).await;
     let recording =
         Recording { id: Some(entry.turn.to_string()), receipt_copy: Some(path(RECEIPT)), ..Recording::default() };
-    (entry, Box::pin(super::run(state, recording, request, Io { controls: Some(controls), ..io })).await)
+    let report = Box::pin(super::run(state, recording, request, Io { controls: Some(controls), ..io })).await;
+    let checking = {
+        let (state, entry, patch) = (state.clone(), entry.clone(), path("patch"));
+        blocking::run(move || replaced_by_patch(&state, &entry, &patch))
+    };
+    let replaced = checking.await.unwrap_or_else(|error| {
+        warn(format!("the changes of {} stay pending as turn {}, since {error}", entry.id, entry.turn));
+        None
+    });
+    (entry, report, replaced)
 }

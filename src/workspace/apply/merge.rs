@@ -9,9 +9,26 @@ use crate::workspace::changes::{Change, Side, Span};
 use crate::workspace::diff::text_of;
 use crate::workspace::tree::{Entry, Parent, Tree, entry_in};
 
-/// The merge has no time limit of its own, and its cost grows with the square of the lines.
-const MAX_TEXT: u64 = 4 << 20;
-const MAX_LINES: usize = 50_000;
+/// A merge holds all three versions in memory, and an index of their lines.
+pub const MAX_TEXT: u64 = 16 << 20;
+const MAX_LINES: usize = 500_000;
+
+/// `None` if the two edits of `base` touch the same lines, or a version has too many.
+pub fn merge_texts(base: &[u8], ours: &[u8], theirs: &[u8]) -> io::Result<Option<Vec<u8>>> {
+    for text in [base, ours, theirs] {
+        let lines = memchr::memchr2_iter(b'\n', b'\r', text).count() - memchr::memmem::find_iter(text, b"\r\n").count();
+        if lines > MAX_LINES {
+            return Ok(None);
+        }
+    }
+    let merge = similar::TextMerge::from_lines(base, ours, theirs);
+    if merge.is_conflicted() {
+        return Ok(None);
+    }
+    let mut merged = Vec::new();
+    merge.to_writer(&mut merged)?;
+    Ok(Some(merged))
+}
 
 /// A change from the user's version to the merged one. Both are added to the end of `content`.
 pub fn merge(tree: &Tree, change: &Change, content: &File) -> io::Result<Option<Change>> {
@@ -31,14 +48,11 @@ pub fn merge(tree: &Tree, change: &Change, content: &File) -> io::Result<Option<
     } else if turns.sha256 == base.sha256 {
         Side { kind, ..users.clone() }
     } else {
-        let text = |side| {
-            text_of(Some(side), content)
-                .map(|text| text.filter(|it| memchr::memchr_iter(b'\n', it).count() <= MAX_LINES))
-        };
+        let text = |side| text_of(Some(side), content);
         let (Some(base), Some(ours), Some(theirs)) = (text(base)?, text(&users)?, text(turns)?) else {
             return Ok(None);
         };
-        let Ok(merged) = diffy::merge_bytes(&base, &ours, &theirs) else { return Ok(None) };
+        let Some(merged) = merge_texts(&base, &ours, &theirs)? else { return Ok(None) };
         append(content, kind, merged.as_slice())?
     };
     Ok(Some(Change { path: change.path.clone(), before: Some(users), after: Some(merged) }))

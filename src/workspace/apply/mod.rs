@@ -1,6 +1,7 @@
 //! Writes pending changes into the user's directory: all of them, or none.
 
-mod merge;
+pub(super) mod merge;
+mod recovery;
 mod staging;
 #[cfg(test)]
 mod tests;
@@ -12,8 +13,9 @@ use std::path::Path;
 
 use cap_std::fs::Dir;
 
-use super::changes::{Change, Counts, Pending, Side};
+use super::changes::{Change, Counts, Side};
 use super::path::RelPath;
+use super::pending::Pending;
 use super::review::{Review, listed};
 use super::tree::{Entry, Parent, Tree, entry_in};
 use crate::error::{Code, Context, Error, Result};
@@ -21,7 +23,16 @@ use crate::policy::Name;
 use crate::state::State;
 use crate::state::files::copy_hashing;
 use crate::text;
+use crate::warnings::warn;
 use staging::Staging;
+#[cfg(test)]
+use tests::kill_point;
+
+/// Marks a moment between two changes to the disk. The tests stop an apply, and its recovery, at each one.
+#[cfg(not(test))]
+fn kill_point() {}
+
+const RECOVERY_FIX: &str = "mend that; the next agentnode command then puts your files back";
 
 #[derive(Debug)]
 pub struct Applied {
@@ -40,7 +51,7 @@ impl Review<'_> {
         };
 
         let tree = Tree::open(pending.directory()).context(Code::ApplyFailed, step).map_err(failed)?;
-        Staging::recover(&tree, &pending.turn).context(Code::ApplyFailed, step).map_err(failed)?;
+        undo_interrupted(pending)?;
         let (mut due, edited) = survey(&tree, &self.chosen).context(Code::ApplyFailed, step).map_err(failed)?;
         let (mut merged, mut conflicts) = (Vec::new(), Vec::new());
         for change in edited {
@@ -52,8 +63,13 @@ impl Review<'_> {
         if !conflicts.is_empty() {
             return Err(conflict(pending, &conflicts));
         }
-        let staging = Staging::create(&tree, &pending.turn, due).context(Code::ApplyFailed, step).map_err(failed)?;
-        staging.commit(&self.content).context(Code::ApplyFailed, step).map_err(failed)?;
+        let staging = Staging::create(&tree, &pending.turn).context(Code::ApplyFailed, step).map_err(failed)?;
+        let committed = staging.commit(due, &self.content).context(Code::ApplyFailed, step);
+        if is_interrupted(pending.directory(), &pending.turn) {
+            committed.map_err(|error| error.fix(RECOVERY_FIX))?;
+        } else {
+            committed.map_err(failed)?;
+        }
         pending.settle(&self.chosen).map(|()| Applied { counts: Counts::of(&self.chosen), merged })
     }
 
@@ -71,19 +87,45 @@ pub fn discard(pending: &Pending) -> Result<()> {
     undo_interrupted(pending).and_then(|()| pending.remove())
 }
 
-/// Undoes what a killed apply of `turn` left in `directory`, if it left anything.
+/// Undoes what a killed apply of `turn` left in `directory`, if it left anything, and tells the user.
 pub fn undo_killed(state: &State, turn: &Name, directory: &Path) -> Result<()> {
-    let _lock = Pending::of_turn(state, turn).ok().flatten().and_then(|pending| pending.lock().ok());
+    // A patch has no pending changes, and those of a turn may be gone. Then no other apply can be using them.
+    let _lock = match Pending::of_turn(state, turn)? {
+        Some(pending) => pending.lock().ok(),
+        None => None,
+    };
+    if !directory.exists() {
+        let staging = staging::name_for(turn);
+        warn(format!(
+            "an apply of {turn} was interrupted in {}, which is gone. If you moved it, your replaced files are in its \
+             {staging}; move it back, and apply again",
+            directory.display()
+        ));
+    }
     undo_in(directory, turn)
 }
 
-fn undo_interrupted(pending: &Pending) -> Result<()> {
+/// Whether an apply of `turn` has left something in `directory` that is still to be undone.
+pub fn is_interrupted(directory: &Path, turn: &Name) -> bool {
+    directory.join(staging::name_for(turn)).symlink_metadata().is_ok()
+}
+
+pub(super) fn undo_interrupted(pending: &Pending) -> Result<()> {
     undo_in(pending.directory(), &pending.turn)
 }
 
 fn undo_in(directory: &Path, turn: &Name) -> Result<()> {
-    let Ok(tree) = Tree::open(directory) else { return Ok(()) };
-    Staging::recover(&tree, turn).context(Code::ApplyFailed, || "cannot undo an interrupted apply")
+    let recovered = match Tree::open(directory) {
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => return Ok(()),
+        tree => tree.and_then(|tree| recovery::recover(&tree, turn)),
+    };
+    let step = || format!("cannot undo an interrupted apply of {turn} in `{}`", directory.display());
+    if let Some(recovery) = recovered.context(Code::ApplyFailed, step).map_err(|error| error.fix(RECOVERY_FIX))? {
+        for line in recovery.report(turn, directory) {
+            warn(line);
+        }
+    }
+    Ok(())
 }
 
 /// Returns the changes that are still to be made, and those of files that the user has changed too.
@@ -114,7 +156,7 @@ fn survey<'a>(tree: &Tree, changes: &'a [Change]) -> io::Result<(Vec<Change>, Ve
 }
 
 fn conflict(pending: &Pending, paths: &[&RelPath]) -> Error {
-    let (turn, files) = (&pending.turn, text::count(paths.len(), "file"));
+    let (turn, files) = (pending.as_typed(), text::count(paths.len(), "file"));
     Error::new(Code::ApplyConflict, format!("nothing was applied: {files} that the turn changed would overwrite your own work"))
         .details(listed(paths))
         .fix(format!(
@@ -123,6 +165,7 @@ fn conflict(pending: &Pending, paths: &[&RelPath]) -> Error {
 }
 
 /// What is at a path now.
+#[derive(PartialEq)]
 enum Found {
     Nothing,
     File(crate::wire::files::FileKind, String),

@@ -5,7 +5,7 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
 
 use cap_fs_ext::DirExt;
@@ -13,83 +13,116 @@ use cap_std::fs::{Dir, MetadataExt, OpenOptions, OpenOptionsExt, Permissions, Pe
 use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
-use super::Found;
+use super::{Found, kill_point, recovery};
 use crate::policy::Name;
 use crate::state::files::copy_hashing;
 use crate::wire::files::FileKind;
 use crate::workspace::changes::{Change, Side};
-use crate::workspace::path::RelPath;
+use crate::workspace::path::{RelPath, STAGING_PREFIX};
 use crate::workspace::tree::{Parent, Tree, inherit_owner};
 
 /// Lists the changes under way. While it exists, the apply is unfinished and is to be undone.
-const JOURNAL: &str = "journal";
+pub const JOURNAL: &str = "journal";
 
 pub struct Staging<'a> {
-    tree: &'a Tree,
-    pub(super) changes: Vec<Change>,
-    name: String,
-    dir: Dir,
+    pub tree: &'a Tree,
+    pub turn: &'a Name,
+    pub name: String,
+    pub dir: Dir,
 }
 
-fn old(position: usize) -> String {
+/// The name of the user's version of the change at this place in the journal.
+pub fn old(position: usize) -> String {
     format!("old-{position}")
 }
 
-fn new(position: usize) -> String {
+/// The name of the turn's version.
+pub fn new(position: usize) -> String {
     format!("new-{position}")
 }
 
+pub fn name_for(turn: &Name) -> String {
+    format!("{STAGING_PREFIX}{turn}")
+}
+
+fn naming(change: &Change) -> impl Fn(io::Error) -> io::Error {
+    move |error| io::Error::other(format!("{}: {error}", change.path))
+}
+
 impl<'a> Staging<'a> {
-    fn open(tree: &'a Tree, turn: &Name, changes: Vec<Change>, create: bool) -> io::Result<Self> {
-        let name = format!("{}{turn}", crate::workspace::path::STAGING_PREFIX);
-        if create {
-            tree.root.create_dir(&name)?;
-        }
-        Ok(Self { dir: tree.root.open_dir_nofollow(&name)?, tree, changes, name })
+    pub fn open(tree: &'a Tree, turn: &'a Name) -> io::Result<Self> {
+        let name = name_for(turn);
+        Ok(Self { dir: tree.root.open_dir_nofollow(&name)?, tree, turn, name })
     }
 
-    pub fn create(tree: &'a Tree, turn: &Name, mut changes: Vec<Change>) -> io::Result<Self> {
+    pub fn create(tree: &'a Tree, turn: &'a Name) -> io::Result<Self> {
+        tree.root.create_dir(name_for(turn))?;
+        Self::open(tree, turn)
+    }
+
+    pub fn has(&self, name: &str) -> io::Result<bool> {
+        match self.dir.symlink_metadata(name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            found => found.map(|_| true),
+        }
+    }
+
+    /// Makes all the changes, or undoes those that it made.
+    pub fn commit(self, mut changes: Vec<Change>, content: &File) -> io::Result<()> {
         // Deletions first: a file may take the place of a directory, and the other way round.
         changes.sort_by_key(|change| change.after.is_some());
-        Self::open(tree, turn, changes, true)
-    }
-
-    /// Undoes what an interrupted apply of this turn left, if anything.
-    pub fn recover(tree: &'a Tree, turn: &Name) -> io::Result<()> {
-        match Self::open(tree, turn, Vec::new(), false) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            staging => staging?.undo(),
+        if let Err(error) = self.make(&changes, content) {
+            return match recovery::undo(&self) {
+                Ok(recovery) if recovery.has_leftovers() => {
+                    let report = recovery.report(self.turn, ".".as_ref()).join("; ");
+                    Err(io::Error::other(format!("{error}; {report}")))
+                }
+                Ok(_) => Err(error),
+                Err(undoing) => Err(io::Error::other(format!("{error}; and undoing it failed: {undoing}"))),
+            };
         }
-    }
-
-    pub fn commit(self, content: &File) -> io::Result<()> {
-        if let Err(error) = self.prepare(content).and_then(|()| self.swap()) {
-            return Err(match self.undo() {
-                Ok(()) => error,
-                Err(undoing) => io::Error::other(format!("{error}; and undoing it failed: {undoing}")),
-            });
+        for change in &changes {
+            if change.after.is_none() {
+                self.prune_above(&change.path);
+            }
         }
-        self.dir.remove_file(JOURNAL)?;
-        self.each(|_, change| {
-            self.prune_above(&change.path);
-            Ok(())
-        })?;
-        self.tree.root.remove_dir_all(&self.name)
+        self.remove()
     }
 
-    fn each(&self, mut step: impl FnMut(usize, &Change) -> io::Result<()>) -> io::Result<()> {
-        self.changes.iter().enumerate().try_for_each(|(position, change)| {
-            step(position, change).map_err(|error| io::Error::other(format!("{}: {error}", change.path)))
-        })
-    }
-
-    pub(super) fn prepare(&self, content: &File) -> io::Result<()> {
+    fn make(&self, changes: &[Change], content: &File) -> io::Result<()> {
         self.dir.write(".gitignore", "*\n")?;
-        self.each(|position, change| {
-            change.after.as_ref().map_or(Ok(()), |after| self.write(&new(position), after, content))
-        })?;
-        self.dir.write("unfinished-journal", serde_json::to_vec(&self.changes)?)?;
-        self.dir.rename("unfinished-journal", &self.dir, JOURNAL)
+        for (position, change) in changes.iter().enumerate() {
+            if let Some(after) = &change.after {
+                kill_point();
+                self.write(&new(position), after, content).map_err(naming(change))?;
+            }
+        }
+        self.write_journal(changes)?;
+        for (position, change) in changes.iter().enumerate() {
+            self.swap(position, change).map_err(naming(change))?;
+        }
+        self.drop_journal()
+    }
+
+    fn write_journal(&self, changes: &[Change]) -> io::Result<()> {
+        const UNFINISHED: &str = "unfinished-journal";
+        let mut file = self.dir.create(UNFINISHED)?;
+        file.write_all(&serde_json::to_vec(changes)?)?;
+        // After a power cut, only this says where the moved files belong.
+        file.sync_data()?;
+        kill_point();
+        self.dir.rename(UNFINISHED, &self.dir, JOURNAL)
+    }
+
+    /// From here on, nothing in the staging directory is needed.
+    pub fn drop_journal(&self) -> io::Result<()> {
+        kill_point();
+        self.dir.remove_file(JOURNAL)
+    }
+
+    pub fn remove(&self) -> io::Result<()> {
+        kill_point();
+        self.tree.root.remove_dir_all(&self.name)
     }
 
     fn write(&self, name: &str, side: &Side, content: &File) -> io::Result<()> {
@@ -110,23 +143,24 @@ impl<'a> Staging<'a> {
         if sha256 == side.sha256 { Ok(()) } else { Err(io::Error::other("its stored content is damaged")) }
     }
 
-    pub(super) fn swap(&self) -> io::Result<()> {
-        self.each(|position, change| {
-            let (parent, name) = (self.tree.make_parent_of(&change.path)?, change.path.name());
-            if change.before.is_some() {
-                parent.rename(name, &self.dir, old(position))?;
-                // Checked again now that no editor can reach it by its name.
-                if !Found::at(&self.dir, old(position).as_ref())?.is(change.before.as_ref()) {
-                    return Err(io::Error::other("it changed while the apply was under way"));
-                }
+    fn swap(&self, position: usize, change: &Change) -> io::Result<()> {
+        kill_point();
+        let parent = self.tree.make_parent_of(&change.path)?;
+        let name = change.path.name();
+        if change.before.is_some() {
+            parent.rename(name, &self.dir, old(position))?;
+            kill_point();
+            // Checked again now that no editor can reach it by its name.
+            if !Found::at(&self.dir, old(position).as_ref())?.is(change.before.as_ref()) {
+                return Err(io::Error::other("it changed while the apply was under way"));
             }
-            if let Some(after) = &change.after {
-                self.match_surroundings(position, after, &parent)?;
-                remove_if_empty_tree(&parent, name);
-                move_without_replacing(&self.dir, new(position).as_ref(), &parent, name)?;
-            }
-            Ok(())
-        })
+        }
+        if let Some(after) = &change.after {
+            self.match_surroundings(position, after, &parent)?;
+            remove_if_empty_tree(&parent, name);
+            move_without_replacing(&self.dir, new(position).as_ref(), &parent, name)?;
+        }
+        Ok(())
     }
 
     /// A changed file keeps its owner and who may read it. A new one belongs to its directory's owner.
@@ -145,57 +179,32 @@ impl<'a> Staging<'a> {
         self.dir.set_permissions(new(position), Permissions::from_mode(mode))
     }
 
-    fn undo(mut self) -> io::Result<()> {
-        self.changes = match self.dir.read(JOURNAL) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-            journal => serde_json::from_slice(&journal?)?,
-        };
-        let staged = |name: String| self.dir.symlink_metadata(name).is_ok();
-        self.each(|position, change| {
-            if change.after.is_some()
-                && !staged(new(position))
-                && let Parent::Open(parent) = self.tree.parent_of(&change.path)?
-                && Found::at(&parent, change.path.name())?.is(change.after.as_ref())
-            {
-                parent.rename(change.path.name(), &self.dir, new(position))?;
-            }
-            if change.before.is_none() {
-                self.prune_above(&change.path);
-            }
-            Ok(())
-        })?;
-        self.each(|position, change| {
-            if !staged(old(position)) {
-                return Ok(());
-            }
-            let restore =
-                |parent| move_without_replacing(&self.dir, old(position).as_ref(), &parent, change.path.name());
-            self.tree.make_parent_of(&change.path).and_then(restore).map_err(|error| {
-                io::Error::other(format!("{error}; your earlier version is in {}/{}", self.name, old(position)))
-            })
-        })?;
-        self.tree.root.remove_dir_all(&self.name)
-    }
-
     /// Removes the directories that a deletion left empty, as git does.
-    fn prune_above(&self, path: &RelPath) {
+    pub fn prune_above(&self, path: &RelPath) {
         for dir in path.ancestors() {
-            if !matches!(self.tree.parent_of(&dir), Ok(Parent::Open(parent)) if parent.remove_dir(dir.name()).is_ok()) {
+            let removed = match self.tree.parent_of(&dir) {
+                Ok(Parent::Open(parent)) => parent.remove_dir(dir.name()),
+                Ok(Parent::Missing) => continue,
+                Ok(Parent::Blocked(_)) | Err(_) => return,
+            };
+            if removed.is_err_and(|error| error.kind() != ErrorKind::NotFound) {
                 return;
             }
+            kill_point();
         }
     }
 }
 
 /// Removes a directory that holds nothing but directories.
-fn remove_if_empty_tree(parent: &Dir, name: &OsStr) {
+pub fn remove_if_empty_tree(parent: &Dir, name: &OsStr) {
     if let Ok(dir) = parent.open_dir_nofollow(name) {
         dir.entries().into_iter().flatten().flatten().for_each(|entry| remove_if_empty_tree(&dir, &entry.file_name()));
         let _ = parent.remove_dir(name);
     }
 }
 
-fn move_without_replacing(from: &Dir, name: &OsStr, to: &Dir, new_name: &OsStr) -> io::Result<()> {
+pub fn move_without_replacing(from: &Dir, name: &OsStr, to: &Dir, new_name: &OsStr) -> io::Result<()> {
+    kill_point();
     match rustix::fs::renameat_with(from, name, to, new_name, RenameFlags::NOREPLACE) {
         // Network file systems lack the flag, but a hard link never replaces either.
         Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => {

@@ -1,0 +1,84 @@
+//! Makes a branch of a turn's commits and changes, and leaves the user's files alone.
+//!
+//! The branch changes only what `diff` showed.
+
+mod landing;
+mod line_endings;
+mod quarantine;
+mod script;
+
+use std::io;
+use std::path::Path;
+
+use super::git::{Origin, Repository, answer, git};
+use super::pending::Pending;
+use super::review::{Review, listed, refuse_sensitive};
+use crate::error::{Code, Context, Error, Result};
+use crate::text;
+use landing::Landings;
+use script::Script;
+
+const LINK: &str = "120000";
+
+/// Returns the number of commits on the new branch, and the paths that were left out of them.
+pub fn apply_as_branch(
+    pending: &Pending,
+    name: &str,
+    allows_sensitive: bool,
+    scratch: &Path,
+) -> Result<(usize, Vec<String>)> {
+    let _lock = pending.lock()?;
+    let (review, root) = (Review::of(pending)?, pending.directory());
+    let step = || format!("cannot make the branch `{name}`");
+    let repository = Repository::around(root).context(Code::ApplyFailed, step)?;
+    let Some((repository, origin)) = repository.zip(pending.origin()) else {
+        return Err(Error::new(Code::ApplyFailed, format!("`{}` is not in a git repository", root.display()))
+            .fix("leave `--branch` out"));
+    };
+    let reference = format!("refs/heads/{name}");
+    let holds = |question: &[&str]| answer(git(root).args(question)).context(Code::ApplyFailed, step);
+    if name.starts_with('-') || holds(&["check-ref-format", &reference])?.is_none() {
+        return Err(Error::usage(format!("`{name}` can't be the name of a branch"), "choose another"));
+    }
+    if holds(&["rev-parse", "--verify", "--quiet", &reference])?.is_some() {
+        return Err(
+            Error::new(Code::ApplyConflict, format!("the branch `{name}` already exists")).fix("choose another name")
+        );
+    }
+    let again = format!("agentnode apply {} --branch {name}", pending.turn);
+    let with_sensitive = format!("run `{again} --apply-sensitive`");
+    if !allows_sensitive {
+        review.refuse_in_doubt()?;
+        refuse_sensitive(&review.sensitive_paths(), &with_sensitive)?;
+    }
+    let landings = land(&review, &repository, origin, scratch).context(Code::ApplyFailed, step)?;
+    if !landings.entangled.is_empty() {
+        let files = text::count(landings.entangled.len(), "file");
+        let cause = format!("no branch was made: in {files}, the turn's change rests on work that isn't committed");
+        return Err(Error::new(Code::ApplyConflict, cause)
+            .details(listed(&landings.entangled))
+            .fix(format!("commit your own work on them, and run `{again}` again; or leave `--branch` out")));
+    }
+    let script = Script::write(&review, &landings, &repository, origin, scratch).context(Code::ApplyFailed, step)?;
+    if !allows_sensitive {
+        refuse_sensitive(&script.sensitive.iter().collect::<Vec<_>>(), &with_sensitive)?;
+    }
+    let unreviewed = script.unreviewed.iter().map(ToString::to_string).collect();
+    let count = script.import(&reference).context(Code::ApplyFailed, step)?;
+    pending.remove().map(|()| (count, unreviewed))
+}
+
+/// On the commit that the turn started from; or on the current one, if that has the work which the changes rest on.
+fn land<'a>(
+    review: &'a Review<'a>,
+    repository: &Repository,
+    origin: &Origin,
+    scratch: &'a Path,
+) -> io::Result<Landings<'a>> {
+    let landings = Landings::on(origin.base.clone(), review, scratch)?;
+    if landings.entangled.is_empty() {
+        return Ok(landings);
+    }
+    let head = repository.head()?;
+    if head == origin.base { Ok(landings) } else { Landings::on(head, review, scratch) }
+}

@@ -1,0 +1,215 @@
+//! The changes that wait in the state directory: finding, reading and removing them.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::changes::{About, CONTENT, Change, Counts, Header, INDEX, OBJECTS, VERSION, write_index};
+use super::git::Origin;
+use super::path::{RelPath, StoredPath};
+use crate::error::{Code, Context, Error, Result};
+use crate::policy::Name;
+use crate::state::{State, files};
+use crate::warnings::warn;
+
+const DIR: &str = "pending";
+const MAX_LINE: u64 = 1 << 20;
+const MAX_RECEIPT: u64 = 16 << 20;
+
+pub struct Pending {
+    pub turn: Name,
+    dir: PathBuf,
+    header: Header,
+    /// Why the header can't be read. Such changes can only be listed and discarded.
+    damage: Option<Error>,
+    /// The file that the changes were read from, if they are not a turn's.
+    pub(super) patch: Option<PathBuf>,
+}
+
+/// Empty at the end of the file.
+fn next_line(index: &mut impl BufRead) -> io::Result<String> {
+    let mut line = String::new();
+    index.take(MAX_LINE).read_line(&mut line)?;
+    Ok(line)
+}
+
+/// `None` if there is no index.
+fn read_header(dir: &Path) -> Result<Option<Header>> {
+    let path = dir.join(INDEX);
+    let first = match File::open(&path).and_then(|index| next_line(&mut BufReader::new(index))) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Ok(None),
+        read => read.context(Code::StateFailed, || format!("cannot read `{}`", path.display()))?,
+    };
+    files::parse_versioned(&first, &path, VERSION).map(Some)
+}
+
+/// Stands in for a damaged header, so that `discard` finds the changes by their directory or session too.
+fn header_from_receipt(state: &State, turn: &Name) -> Header {
+    // Without a receipt, they are found by their id alone.
+    let text = files::read_text_within(&state.receipt_path(turn), MAX_RECEIPT).unwrap_or_default();
+    let receipt: Value = serde_json::from_str(&text.unwrap_or_default()).unwrap_or_default();
+    let session = receipt["session"].as_str().and_then(|name| Name::parse(name).ok());
+    Header {
+        version: VERSION,
+        directory: StoredPath::Text(receipt["grants"]["workspace"].as_str().unwrap_or_default().into()),
+        created_at: serde_json::from_value(receipt["started_at"].clone()).unwrap_or_default(),
+        about: About { session, ..About::default() },
+        counts: serde_json::from_value(receipt["changes"].clone()).unwrap_or_default(),
+    }
+}
+
+impl Pending {
+    pub fn place_for(state: &State, turn: &Name) -> PathBuf {
+        state.root().join(DIR).join(turn.as_str())
+    }
+
+    /// Damaged changes are returned too, with a warning.
+    pub fn of_turn(state: &State, turn: &Name) -> Result<Option<Self>> {
+        let dir = Self::place_for(state, turn);
+        Self::at(dir.clone(), turn).or_else(|damage| {
+            let advice = damage.fix.as_deref().filter(|fix| fix.starts_with("upgrade"));
+            let advice = advice.map(|fix| format!("{fix}, or ")).unwrap_or_default();
+            let fix = format!("{advice}remove these changes with `agentnode discard {turn}`");
+            warn(format!("the changes of turn {turn} can't be read: {damage}; {fix}"));
+            let header = header_from_receipt(state, turn);
+            Ok(Some(Self { turn: turn.clone(), dir, header, damage: Some(damage.fix(fix)), patch: None }))
+        })
+    }
+
+    pub(super) fn at(dir: PathBuf, turn: &Name) -> Result<Option<Self>> {
+        Ok(read_header(&dir)?.map(|header| Self { turn: turn.clone(), dir, header, damage: None, patch: None }))
+    }
+
+    /// Oldest first.
+    pub fn all(state: &State) -> Result<Vec<Self>> {
+        let mut all = Vec::new();
+        for turn in files::names_in(&state.root().join(DIR)) {
+            all.extend(Self::of_turn(state, &turn)?);
+        }
+        all.sort_by_key(Self::created_at);
+        Ok(all)
+    }
+
+    /// What names these changes on a command line.
+    pub fn as_typed(&self) -> String {
+        self.patch.as_ref().map_or_else(|| self.turn.to_string(), |patch| patch.display().to_string())
+    }
+
+    pub fn is_patch(&self) -> bool {
+        self.patch.is_some()
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        self.damage.is_some()
+    }
+
+    /// Empty if the changes are damaged, and nothing else says.
+    pub fn directory(&self) -> &Path {
+        self.header.directory.as_path()
+    }
+
+    /// Whether `path` is in the directory that these changes are for.
+    pub fn is_around(&self, path: &Path) -> bool {
+        self.directory().is_absolute() && path.starts_with(self.directory())
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.header.counts
+    }
+
+    pub fn left_out(&self) -> u64 {
+        self.header.about.left_out
+    }
+
+    pub fn session(&self) -> Option<&Name> {
+        self.header.about.session.as_ref()
+    }
+
+    pub fn has_commits(&self) -> bool {
+        self.header.about.head.is_some()
+    }
+
+    pub(super) fn origin(&self) -> Option<&Origin> {
+        self.header.about.origin.as_ref()
+    }
+
+    /// The newest one's id, and their objects.
+    pub(super) fn commits(&self) -> io::Result<Option<(&str, File)>> {
+        self.header.about.head.as_deref().map(|head| Ok((head, File::open(self.dir.join(OBJECTS))?))).transpose()
+    }
+
+    pub fn paths(&self) -> Result<BTreeSet<RelPath>> {
+        Ok(self.load()?.0.into_iter().map(|change| change.path).collect())
+    }
+
+    pub fn created_at(&self) -> jiff::Timestamp {
+        self.header.created_at
+    }
+
+    /// The changes, sorted by path, and the file that their spans point into.
+    pub(super) fn load(&self) -> Result<(Vec<Change>, File)> {
+        if let Some(damage) = &self.damage {
+            return Err(damage.clone());
+        }
+        let step = || format!("cannot read the changes in `{}`", self.dir.display());
+        let fix = format!("if they are damaged, remove them with `agentnode discard {}`", self.turn);
+        self.try_load().context(Code::StateFailed, step).map_err(|error| error.fix(fix))
+    }
+
+    fn try_load(&self) -> io::Result<(Vec<Change>, File)> {
+        let mut index = BufReader::new(File::open(self.dir.join(INDEX))?);
+        let header: Header = serde_json::from_str(&next_line(&mut index)?)?;
+        let content = File::options().read(true).write(true).open(self.dir.join(CONTENT))?;
+        let length = content.metadata()?.len();
+        let mut changes = Vec::new();
+        loop {
+            let line = next_line(&mut index)?;
+            if line.is_empty() {
+                break;
+            }
+            let change: Change = serde_json::from_str(&line)?;
+            let mut spans = change.before.iter().chain(&change.after).map(|side| side.content);
+            if spans.any(|span| span.offset.saturating_add(span.size) > length) {
+                return Err(io::Error::other("their content is cut short"));
+            }
+            changes.push(change);
+        }
+        if Counts::of(&changes) != header.counts {
+            return Err(io::Error::other("the list is cut short"));
+        }
+        Ok((changes, content))
+    }
+
+    /// Keeps any other `apply` or `discard` of these changes waiting, until the file is dropped.
+    pub(super) fn lock(&self) -> Result<File> {
+        // Changes that have lost their content must still be discarded.
+        let file = File::open(self.dir.join(CONTENT)).or_else(|_| File::open(&self.dir));
+        let locked = file.and_then(|file| file.lock().map(|()| file));
+        if self.dir.join(INDEX).symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+            let cause = format!("turn {} was applied or discarded meanwhile", self.turn);
+            return Err(Error::new(Code::NothingPending, cause));
+        }
+        locked.context(Code::StateFailed, || format!("cannot lock `{}`", self.dir.display()))
+    }
+
+    /// Leaves the others pending. The agent's commits go when the last change does.
+    pub(super) fn settle(&self, done: &[Change]) -> Result<()> {
+        let done: BTreeSet<_> = done.iter().map(|change| &change.path).collect();
+        let (mut rest, _) = self.load()?;
+        rest.retain(|change| !done.contains(&change.path));
+        if rest.is_empty() {
+            return self.remove();
+        }
+        write_index(&self.dir, self.directory(), self.header.about.clone(), &rest)
+            .context(Code::StateFailed, || format!("cannot write in `{}`", self.dir.display()))
+    }
+
+    pub(super) fn remove(&self) -> Result<()> {
+        // Without its index it is not pending, however far the rest gets. If this fails, the next line says why.
+        let _ = fs::remove_file(self.dir.join(INDEX));
+        fs::remove_dir_all(&self.dir).context(Code::StateFailed, || format!("cannot remove `{}`", self.dir.display()))
+    }
+}
