@@ -43,7 +43,8 @@ RATES = {
 }
 HEADER = """\
 # Prices in USD per million tokens, as of {today}. scripts/prices.sh writes this file from the price lists in
-# litellm {litellm} and genai-prices {genai}; they were not checked against a bill. `llm.prices` in config.json overrides them.
+# litellm {litellm} and genai-prices {genai}. They were not checked against a bill.
+# `llm.prices` in config.json overrides them.
 #
 # cache_write_long  a cache entry that is kept for an hour or more
 # long              the prices of a call whose input is above so many tokens
@@ -90,7 +91,7 @@ def from_genai(model: Any) -> Entry:
             price[ours] = float(rate.base if steps else rate)
             long[ours] = float(steps[-1].price) if steps else price[ours]
             if steps:
-                long["above"] = steps[0].start
+                long = {"above": steps[0].start} | long
     return price | {"max_input": model.context_window} | ({"long": long} if "above" in long else {})
 
 
@@ -136,7 +137,9 @@ def default_models() -> list[tuple[str, str]]:
 def main() -> int:
     wheel = Path(sys.argv[1])
     with zipfile.ZipFile(wheel) as archive:
-        litellm = dict(listed_by_litellm(json.loads(archive.read("litellm/model_prices_and_context_window_backup.json"))))
+        litellm = dict(
+            listed_by_litellm(json.loads(archive.read("litellm/model_prices_and_context_window_backup.json")))
+        )
     table = read(POLICIES / "prices.toml")
     for (provider, model), price in [*listed_by_genai(), *((key, from_litellm(it)) for key, it in litellm.items())]:
         if is_whole(price) and not NOT_BY_TOKENS.search(model):

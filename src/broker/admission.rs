@@ -1,11 +1,12 @@
 //! The worst that a completion can cost, which is worked out before it may go.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::TryStreamExt;
 use http_body_util::{BodyExt, Limited, StreamBody};
 use hyper::body::Frame;
-use hyper::{HeaderMap, Method};
+use hyper::{HeaderMap, Method, StatusCode};
 use serde_json::Value;
 
 use super::budget::Ask;
@@ -25,6 +26,7 @@ const WORTH_COUNTING: u64 = 100_000;
 /// Providers call their counts estimates, so one part in this many is added.
 const COUNT_MARGIN: u64 = 20;
 const COUNT_WITHIN: Duration = Duration::from_secs(30);
+const COUNT_AGAIN_AFTER: Duration = Duration::from_secs(1);
 const MAX_COUNT_REPLY: usize = 64 << 10;
 
 /// A request that has passed the gate.
@@ -113,26 +115,40 @@ impl Broker {
             return Ok(is_complete.then_some(bound.tokens()));
         }
         let media: Vec<_> = media.into_iter().map(Media::into_owned).collect();
-        let Ok(Some(estimate)) = tokio::task::spawn_blocking(move || media::tokens(&media)).await else {
-            return Ok(None);
-        };
+        let unpacking = Arc::clone(&self.unpacking).lock_owned().await;
+        let estimating = tokio::task::spawn_blocking(move || {
+            let _unpacking = unpacking;
+            media::tokens(&media)
+        });
+        let Ok(Some(estimate)) = estimating.await else { return Ok(None) };
         let context = price.max_input.unwrap_or(USUAL_MAX_INPUT);
         Ok(Some(bound.tokens().saturating_add(estimate)).filter(|tokens| *tokens < context))
     }
 
-    /// `None` if the provider can't or won't. The caller then uses a larger bound.
+    /// `None` if the provider can't or won't. The caller then uses a larger bound, and it limits the time.
     async fn count_at_provider(&self, call: &Completion<'_>, body: &Value) -> Option<u64> {
         let count = call.format.count(call.path, call.model, body)?;
         // Another query could ask for a stream.
         let query = call.query.filter(|query| *query == "beta=true");
         let mut headers = call.headers.clone();
         headers.remove(hyper::header::ACCEPT);
-        let request = self.upstream.request(&Method::POST, &count.path, query, &headers);
-        let (head, reply) = self.head_of(with_json(request, &count.body).send().await).ok()?;
+        let mut pause = COUNT_AGAIN_AFTER;
+        // The larger bound could end the turn, so a failure that may pass is waited out.
+        let reply = loop {
+            let request = self.upstream.request(&Method::POST, &count.path, query, &headers);
+            let (head, reply) = self.head_of(with_json(request, &count.body).send().await).ok()?;
+            match head.status() {
+                status if status.is_success() => break reply,
+                StatusCode::NOT_IMPLEMENTED => return None,
+                status if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {}
+                _ => return None,
+            }
+            tokio::time::sleep(pause).await;
+            pause *= 2;
+        };
         let reply = Limited::new(StreamBody::new(reply.map_ok(Frame::data)), MAX_COUNT_REPLY);
         let reply: Value = serde_json::from_slice(&reply.collect().await.ok()?.to_bytes()).ok()?;
-        let tokens = reply.get("input_tokens").unwrap_or(&reply["totalTokens"]).as_u64()?;
-        (head.status().is_success() && tokens > 0).then_some(tokens)
+        reply.get("input_tokens").unwrap_or(&reply["totalTokens"]).as_u64().filter(|tokens| *tokens > 0)
     }
 }
 

@@ -14,6 +14,8 @@ const DRAWING_BYTES_PER_TOKEN: u64 = 2;
 const SOUND_BYTES_PER_TOKEN: u64 = 16;
 /// For all the documents of one request. Past it they are unknown.
 const MAX_INFLATED: u64 = 128 << 20;
+/// Of each stream. A larger one is mostly a picture, which needn't be read.
+const MAX_STREAM: u64 = 4 << 20;
 const MAX_STREAMS: usize = 100_000;
 
 pub struct Media<'a> {
@@ -63,8 +65,11 @@ fn pdf_tokens(pdf: &[u8], room: &mut u64) -> Option<u64> {
 
         let mut inflated = Vec::new();
         // One that isn't compressed fails at once, and is taken as it is.
-        let _ = flate2::read::ZlibDecoder::new(stream).take(*room).read_to_end(&mut inflated);
-        *room = room.checked_sub(inflated.len() as u64).filter(|room| *room > 0)?;
+        let _ = flate2::read::ZlibDecoder::new(stream).take(MAX_STREAM).read_to_end(&mut inflated);
+        *room = room.checked_sub(inflated.len() as u64)?;
+        if inflated.len() as u64 == MAX_STREAM && starts_as_text(&inflated) {
+            return None;
+        }
         pages.search(&inflated);
         let stream = if inflated.is_empty() { stream } else { &inflated };
         if draws_text(stream) {
@@ -80,8 +85,11 @@ fn contains(bytes: &[u8], word: &[u8]) -> bool {
 
 /// Fonts and pictures hold these letters too, by chance, but they don't start as text does.
 fn draws_text(stream: &[u8]) -> bool {
-    let starts_as_text = stream.iter().take(16).all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace());
-    starts_as_text && contains(stream, b"BT") && contains(stream, b"Tf")
+    starts_as_text(stream) && contains(stream, b"BT") && contains(stream, b"Tf")
+}
+
+fn starts_as_text(stream: &[u8]) -> bool {
+    stream.iter().take(16).all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace())
 }
 
 #[derive(Default)]

@@ -65,6 +65,8 @@ pub struct Broker {
     upstream: Upstream,
     governor: Arc<Governor>,
     buffered: Arc<Semaphore>,
+    /// Documents are unpacked one at a time, to bound the memory that this takes.
+    unpacking: Arc<tokio::sync::Mutex<()>>,
     failures_running: AtomicU64,
 }
 
@@ -107,6 +109,7 @@ impl Broker {
             upstream,
             governor: Arc::clone(governor),
             buffered: Arc::new(Semaphore::new(MAX_BUFFERED)),
+            unpacking: Arc::default(),
             failures_running: AtomicU64::new(0),
         })
     }
@@ -217,8 +220,9 @@ impl Broker {
         }
         let (mask, mut head) = (self.upstream.mask.clone(), Response::new(()));
         (*head.status_mut(), *head.headers_mut()) = (reply.status(), headers::for_agent(reply.headers(), &mask));
-        // The key can't change during a turn. Without this, Claude Code tries it for three minutes.
         if reply.status() == StatusCode::UNAUTHORIZED {
+            self.governor.warn(&self.upstream.key_rejected());
+            // The key can't change during a turn. Without this, Claude Code tries it for three minutes.
             head.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
         }
         Ok((

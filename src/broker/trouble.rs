@@ -16,8 +16,10 @@ impl Broker {
     pub(super) fn report_trouble(&self, ticket: &Ticket) {
         let name = &self.upstream.provider.name;
         let words = ticket.seen.error.as_deref().unwrap_or_default();
+        let is_google = self.upstream.provider.dialect == Dialect::Gemini;
         let failure = match ticket.status {
-            Some(status) if self.rejects_key(status, words) => {
+            // A 401 has been reported already. Google answers a wrong key with 400.
+            Some(StatusCode::BAD_REQUEST) if is_google && words.contains("API key") => {
                 return self.governor.warn(&self.upstream.key_rejected());
             }
             Some(status)
@@ -38,12 +40,6 @@ impl Broker {
         if self.failures_running.fetch_add(1, Ordering::Relaxed) + 1 == FAILURES_REPORTED {
             self.governor.warn(&format!("{name} failed {FAILURES_REPORTED} calls running, the last with {failure}"));
         }
-    }
-
-    fn rejects_key(&self, status: StatusCode, words: &str) -> bool {
-        // Google answers a wrong key with 400.
-        let is_google = self.upstream.provider.dialect == Dialect::Gemini;
-        status == StatusCode::UNAUTHORIZED || (is_google && status.is_client_error() && words.contains("API key"))
     }
 }
 

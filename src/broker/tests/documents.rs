@@ -10,8 +10,12 @@ use super::*;
 const MODEL: &str = "claude-opus-5-5";
 
 fn pdf(pages: usize) -> String {
+    pdf_with(pages, b"BT /F1 12 Tf (An invoice) Tj ET")
+}
+
+fn pdf_with(pages: usize, stream: &[u8]) -> String {
     let mut drawing = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::default());
-    drawing.write_all(b"BT /F1 12 Tf (An invoice) Tj ET").unwrap();
+    drawing.write_all(stream).unwrap();
     let objects = "3 0 obj << /Type /Page /Parent 2 0 R /Contents 4 0 R >> endobj\n".repeat(pages);
     let head = format!("%PDF-1.7\n2 0 obj << /Type /Pages /Count {pages} >> endobj\n{objects}4 0 obj <<>> stream\n");
     let file = [head.as_bytes(), &drawing.finish().unwrap(), b"\nendstream endobj\n%%EOF"].concat();
@@ -72,6 +76,25 @@ async fn a_document_that_could_pass_the_cap_is_not_sent() {
         assert!(read_all(&mut agent).await.contains("model.budget_usd"));
         assert!(rig.record().await.warnings.iter().any(|warning| warning.contains("could have cost $")));
     }
+}
+
+#[test]
+fn a_stream_too_large_to_unpack_may_be_a_picture_and_may_not_be_text() {
+    let tokens = |byte| {
+        let base64 = pdf_with(1, &vec![byte; 5 << 20]).into();
+        media::tokens(&[media::Media { media_type: "application/pdf".into(), base64 }])
+    };
+    assert_eq!([tokens(0xff), tokens(b' ')], [Some(6000), None]);
+}
+
+#[tokio::test]
+async fn a_count_that_the_provider_is_too_busy_for_is_asked_for_again() {
+    let rig = Rig::new("anthropic", "model.budget_usd = 4").await;
+    let _agent = rig.post(MESSAGES, asking_about(&pdf(150))).await;
+    rig.accept().await.0.write_all(error_reply(529, "Overloaded").as_bytes()).await.unwrap();
+    let counted = tokio::time::timeout(Duration::from_secs(60), count(&rig, "count_tokens", Some(200_000)));
+    counted.await.unwrap();
+    assert!((1.0..1.1).contains(&reserved(&rig).await));
 }
 
 #[tokio::test]

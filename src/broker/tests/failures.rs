@@ -78,6 +78,7 @@ async fn a_failed_response_that_reports_its_usage_is_charged_that() {
 async fn a_wrong_key_or_an_empty_account_is_reported_at_the_first_reply_and_once() {
     for ((provider, path), status, words, told) in [
         (ANTHROPIC, 401, "invalid x-api-key", "anthropic rejected the key from a test; correct it there, or remove it"),
+        (("anthropic", "/v1/messages/count_tokens"), 401, "invalid x-api-key", "rejected the key"),
         (CHAT, 401, "Incorrect API key", "run `agentnode auth set openai`"),
         (GEMINI, 400, "API key not valid", "run `agentnode auth set gemini`"),
         (ANTHROPIC, 400, "Your credit balance is too low", "out of credit"),
