@@ -120,6 +120,11 @@ fn a_checkout_in_the_turn_never_turns_a_file_into_what_its_filter_stores() {
     }
     node.sh("--workspace . --apply", "echo more >> x.secret").ok();
     assert_eq!(node.sh("--workspace .", "git status --porcelain; cat x.secret").ok(), " M x.secret\nplain\nmore\n");
+
+    node.host("git checkout -q .");
+    node.sh("--workspace . --apply", "git mv x.secret y.secret; git commit -qm x; rm y.secret; git reset -q --hard")
+        .ok();
+    assert_eq!(node.host("ls | xargs; cat y.secret"), "a y.secret\nplain\n");
 }
 
 #[test]

@@ -42,23 +42,28 @@ pub struct Checkout {
 #[derive(Serialize, Deserialize)]
 pub struct StoredForms {
     pub path: RelPath,
+    /// The current version first.
     pub ids: Vec<String>,
 }
 
 impl StoredForms {
     pub fn has(&self, content: Span, file: &File) -> io::Result<bool> {
-        let Some(algorithm) = self.ids.first().map(|id| algorithm_of(id)) else { return Ok(false) };
-        if self.ids.contains(&blob_id(algorithm, content.size, content.reader(file))?) {
-            return Ok(true);
-        }
-        if content.size > MAX_TEXT {
-            return Ok(false);
-        }
+        let Some(model) = self.ids.first() else { return Ok(false) };
+        Ok(possible_ids(model, content, file)?.iter().any(|id| self.ids.contains(id)))
+    }
+}
+
+/// The ids, in the form of `model`, of the objects whose checkout could be this content.
+pub fn possible_ids(model: &str, content: Span, file: &File) -> io::Result<Vec<String>> {
+    let algorithm = algorithm_of(model);
+    let mut ids = vec![blob_id(algorithm, content.size, content.reader(file))?];
+    if content.size <= MAX_TEXT {
         // A checkout may have given it CRLF.
         let mut text = content.read(file)?;
         text.retain(|byte| *byte != b'\r');
-        Ok(self.ids.contains(&blob_id(algorithm, text.len() as u64, text.as_slice())?))
+        ids.push(blob_id(algorithm, text.len() as u64, text.as_slice())?);
     }
+    Ok(ids)
 }
 
 impl Checkout {

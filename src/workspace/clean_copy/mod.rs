@@ -19,7 +19,7 @@ use super::listing::Selection;
 use super::path::RelPath;
 use super::snapshot::Contents;
 use crate::wire::message::WORKSPACE;
-pub use checkout::{Checkout, StoredForms};
+pub use checkout::{Checkout, StoredForms, possible_ids};
 use index::{Index, IndexEntry};
 
 /// How many commits of the current branch the copy gets.

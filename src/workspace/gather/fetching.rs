@@ -1,6 +1,6 @@
 //! Stores the changed files, smallest first, so that edits survive when a huge file passes a limit or fills the disk.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{self, BufReader, Read, Write};
 
 use super::comparing::Touched;
@@ -10,6 +10,7 @@ use crate::wire::bundle::MAX_LINK_TARGET;
 use crate::wire::codec::{Codec, malformed};
 use crate::wire::files::{FileKind, FileReply, FileRequest};
 use crate::workspace::changes::{Change, Collector, Offered, Side};
+use crate::workspace::clean_copy::possible_ids;
 use crate::workspace::path::RelPath;
 use crate::workspace::snapshot::{Sent, Snapshot};
 
@@ -26,6 +27,8 @@ pub struct Fetcher<'a> {
     pub without_room: Omitted,
     /// Files in which the guest's git wrote what it stores for them, such as a pointer or ciphertext.
     pub in_stored_form: Vec<RelPath>,
+    /// The deleted files that have a filter, by the id of what git stores for them.
+    pub deleted_by_stored_id: HashMap<&'a str, &'a Sent>,
 }
 
 impl Fetcher<'_> {
@@ -60,6 +63,7 @@ impl Fetcher<'_> {
             FileRequest::Fetch { paths }.write_to(guest.get_mut())?;
             for (path, file) in batch {
                 let after = receive(file, guest, &mut self.changes)?;
+                let after = self.as_renamed(after)?;
                 let side = after.side.clone();
                 if !self.keep(path, file, after, moved_hashes)? {
                     self.changes.unstore(&side)?;
@@ -67,6 +71,19 @@ impl Fetcher<'_> {
             }
         }
         Ok(())
+    }
+
+    /// A file that was renamed and then checked out holds what git stores. This gives it its real content back.
+    fn as_renamed(&mut self, after: Offered) -> io::Result<Offered> {
+        let Side { kind, content, .. } = after.side;
+        let Some(model) = self.deleted_by_stored_id.keys().next() else { return Ok(after) };
+        if !after.is_stored || kind == FileKind::Link || content.size == 0 {
+            return Ok(after);
+        }
+        let ids = possible_ids(model, content, self.changes.content())?;
+        let Some(sent) = ids.iter().find_map(|id| self.deleted_by_stored_id.get(id.as_str())) else { return Ok(after) };
+        self.changes.unstore(&after.side)?;
+        self.changes.offer(kind, sent.content.reader(&self.snapshot.spool))
     }
 
     /// Returns whether the file became a change.

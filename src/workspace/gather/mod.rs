@@ -4,7 +4,7 @@ mod comparing;
 mod crowding;
 mod fetching;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::io::{self, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
@@ -94,6 +94,13 @@ pub fn gather(
         moved_hashes.insert(sha256_of(&mut sent.content.reader(&snapshot.spool))?);
     }
 
+    let mut deleted_by_stored_id = HashMap::new();
+    for sent in &deleted {
+        if let Some(id) = snapshot.contents.stored_forms_of(&sent.path).and_then(|forms| forms.ids.first()) {
+            deleted_by_stored_id.insert(id.as_str(), *sent);
+        }
+    }
+
     let mut changes = Collector::new(&scratch)?;
     changes.leave_free(RESERVE + RESERVE_PER_FILE * snapshot.contents.files.len() as u64);
     let mut fetcher = Fetcher {
@@ -104,6 +111,7 @@ pub fn gather(
         left_out: crowded_out,
         without_room: Omitted::default(),
         in_stored_form: Vec::new(),
+        deleted_by_stored_id,
     };
     fetcher.fetch(touched, &moved_hashes, &mut guest)?;
     fetcher.delete(deleted)?;
