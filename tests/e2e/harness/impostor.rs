@@ -135,7 +135,7 @@ fn serve(mut socket: BufReader<UnixStream>, created: &Mutex<Value>, act: Act) ->
     } else if asks("/containers/create") {
         *created.lock().unwrap() = serde_json::from_slice(&body)?;
         json!({"Id": "only", "Warnings": []})
-    } else if asks("/containers/only/json") {
+    } else if asks("/containers/agentnode-") && asks("/json") {
         let (asked, mounts) =
             (created.lock().unwrap(), WRITABLE.map(|dir| json!({"Type": "volume", "Destination": dir})));
         json!({"Image": asked["Image"], "Config": *asked, "HostConfig": asked["HostConfig"], "Mounts": mounts})
