@@ -287,7 +287,7 @@ impl Options {
     async fn read_prompt(&self) -> Result<Option<OsString>> {
         let given: Vec<_> = self.words.iter().chain(&self.prompt).collect();
         if given.len() + usize::from(self.prompt_file.is_some()) > 1 && self.grants.may_name_agent() {
-            return Err(Error::usage("the prompt is in several pieces", "give one, with quotes around it"));
+            return Err(Error::usage("the prompt is in several pieces", "give one, and put quotes around it"));
         }
         let file = match (given.first(), &self.prompt_file) {
             (Some(word), _) if *word != prompt::STDIN => return Ok(Some(OsString::clone(word))),
