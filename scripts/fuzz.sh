@@ -8,6 +8,7 @@ need c++:build-essential
 target=$(realpath -m "$target")
 PATH=$PATH:$target/cargo-fuzz/bin
 have cargo-fuzz || cargo install --locked --debug --root "$target/cargo-fuzz" cargo-fuzz
+cp fuzz/manifest.toml fuzz/Cargo.toml
 # The same versions as the product.
 cp Cargo.lock fuzz/
 # The code is safe Rust, so it needs no sanitizer, and so no nightly compiler.

@@ -15,7 +15,7 @@ tar -xzf packed/package/agentnode-*.crate
 
 install=(cargo install --quiet --locked --target-dir "$target/installs" "$@")
 "${install[@]}" --root from-crate --path agentnode-*/
-"${install[@]}" --root from-git --git "file://$outside/clone" agentnode
+"${install[@]}" --root from-git --git "file://$outside/clone"
 rm -rf clone agentnode-*/
 for root in from-crate from-git; do
   "$checkout/scripts/demo.sh" "$root/bin/agentnode" >log 2>&1 || { cat log >&2; exit 1; }

@@ -225,3 +225,17 @@ fn the_registry_is_believed_only_under_its_key() {
     reply("packages/otter/install-info", &info);
     node.agentnode("install otter --yes").fails(1, "its signature is invalid");
 }
+
+#[test]
+fn cargo_finds_one_package_to_install_in_the_repository() {
+    let node = Node::bare();
+    let (source, cargo) = (env!("CARGO_MANIFEST_DIR"), env!("CARGO"));
+    // No compiler has this target, so cargo stops once it has chosen the package, before it asks any registry.
+    let said = node.host(&format!(
+        "git -c safe.directory='*' -C {source} ls-files -z | tar -C {source} --null --ignore-failed-read -T - -c | tar -x
+        git init -q && git add -A && git commit -qm all
+        export RUSTC=$(dirname {cargo})/rustc CARGO_HTTP_PROXY=unusable://
+        ! {cargo} install --git file://$PWD --target no-such-target 2>&1"
+    ));
+    assert!(said.contains("Installing agentnode v") && said.contains("no-such-target"), "{said}");
+}
