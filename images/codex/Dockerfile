@@ -2,8 +2,9 @@
 ARG PYTHON
 ARG BASE
 
-# The host's index and certificates are used in this stage alone, and stay out of the image.
+# The host's index and certificates are used in this stage alone, which is removed by its label.
 FROM ${PYTHON} AS fetch
+LABEL agentnode.stage={stage}
 USER root
 COPY . /recipe
 RUN sh /recipe/fetch.sh

@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::termios::{self, InputModes, LocalModes, OptionalActions, OutputModes, QueueSelector};
+use rustix::termios::{self, InputModes, LocalModes, OptionalActions, OutputModes, QueueSelector, Winsize};
 use serde_json::json;
 
 use super::console;
@@ -18,13 +18,10 @@ use crate::state::approvals::{self, Answer, Matter, Question};
 use crate::text::escape;
 use crate::turn;
 
-/// Ends any sequence that the agent began, and undoes what could hide or garble text: colours, character
-/// sets, margins, a held frame and key encodings. Then a fresh line at the bottom.
-const PLAIN_SCREEN: &str =
-    "\x18\x1b\\\x1b[0m\x0f\x1b(B\x1b[?2026l\x1b[?6l\x1b[?69l\x1b[r\x1b[?7h\x1b[?25h\x1b[>0u\x1b[999;1H\r\n";
-const AGENTS_KEYS: &str = "\x1b[<u";
 /// Keys that were meant for the agent, and the terminal's replies to it, are dropped for this long.
 const DEAF_FOR: Duration = Duration::from_millis(500);
+/// Long enough for a command to see that its terminal has changed.
+const NARROWER_FOR: Duration = Duration::from_millis(200);
 const LOOK_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
 #[derive(clap::Subcommand)]
@@ -49,7 +46,7 @@ pub enum Command {
 
 fn answer_named(word: &str) -> Option<Answer> {
     match word.trim().to_ascii_lowercase().as_str() {
-        "once" => Some(Answer::Once),
+        "once" | "y" | "yes" => Some(Answer::Once),
         "turn" => Some(Answer::Turn),
         "30d" => Some(Answer::ThirtyDays),
         "no" | "n" => Some(Answer::Deny),
@@ -137,7 +134,8 @@ impl Drop for Prompter {
 }
 
 fn ask_here(state: &State, question: &Question) -> io::Result<()> {
-    let _floor = turn::take_the_floor();
+    let floor = turn::take_the_floor();
+    let interlude = floor.interlude();
     let mut terminal = File::options().read(true).write(true).open("/dev/tty")?;
     let saved = termios::tcgetattr(&terminal)?;
     let mut plain = saved.clone();
@@ -145,15 +143,34 @@ fn ask_here(state: &State, question: &Question) -> io::Result<()> {
     plain.input_modes |= InputModes::ICRNL;
     plain.output_modes |= OutputModes::OPOST | OutputModes::ONLCR;
     termios::tcsetattr(&terminal, OptionalActions::Now, &plain)?;
-    let asked = converse(state, question, &mut terminal);
-    let _ = terminal.write_all(AGENTS_KEYS.as_bytes());
+    let asked = terminal.write_all(interlude.before.as_bytes()).and_then(|()| converse(state, question, &mut terminal));
+    let _ = terminal.write_all(interlude.after.as_bytes());
     termios::tcsetattr(&terminal, OptionalActions::Flush, &saved)?;
+    drop(floor);
+    if interlude.needs_redrawing {
+        let _ = cause_redrawing(&terminal);
+    }
     asked
+}
+
+/// A change of size, which the turn passes on, makes a full-screen program draw itself again.
+fn cause_redrawing(terminal: &File) -> io::Result<()> {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _alone = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    let size = termios::tcgetwinsize(terminal)?;
+    let narrower = Winsize { ws_col: size.ws_col.saturating_sub(1), ..size };
+    termios::tcsetwinsize(terminal, narrower)?;
+    std::thread::sleep(NARROWER_FOR);
+    // Otherwise the user has resized it meanwhile.
+    if termios::tcgetwinsize(terminal)? == narrower {
+        termios::tcsetwinsize(terminal, size)?;
+    }
+    Ok(())
 }
 
 fn converse(state: &State, question: &Question, terminal: &mut File) -> io::Result<()> {
     let asked = escape(&format!("agentnode: may it {}?{}", described(&question.matter), detail_of(question)));
-    writeln!(terminal, "{PLAIN_SCREEN}{asked}")?;
+    writeln!(terminal, "{asked}")?;
     std::thread::sleep(DEAF_FOR);
     termios::tcflush(&*terminal, QueueSelector::IFlush)?;
     let (choices, mut line) = ("Type once, turn, 30d or no: ", [0; 4096]);

@@ -78,7 +78,7 @@ pub struct GrantOptions {
     /// Never copy these in, or back
     #[arg(long, value_name = "PATTERN", help_heading = "Files")]
     exclude: Vec<String>,
-    /// Copy one more file or directory in. For a package: read its input from this file
+    /// Copy one more file or directory in. For a package, a lone PATH holds its input
     #[arg(long, value_name = "SRC:DEST", help_heading = "Files")]
     pub file: Vec<String>,
     /// Copy a file or directory out afterwards

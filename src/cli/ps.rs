@@ -216,11 +216,8 @@ pub async fn gc(state: &State, options: &GcOptions) -> Result<u8> {
     let verb = if options.dry_run { "would remove" } else { "removed" };
     for item in &items {
         let what = format!("{} {}", item.kind, item.name);
-        console::print(
-            &item
-                .kept
-                .map_or(format!("{verb} {what}"), |why| format!("kept {what}, as {why}; `--unapplied` drops them")),
-        );
+        let fix = if item.is_kept_for_its_work() { "; `--unapplied` drops them" } else { "" };
+        console::print(&item.kept.map_or(format!("{verb} {what}"), |why| format!("kept {what}, as {why}{fix}")));
     }
     console::say(&format!("{verb} {}", count(items.iter().filter(|item| item.kept.is_none()).count(), "item")));
     Ok(0)

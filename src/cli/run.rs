@@ -263,7 +263,7 @@ impl Options {
     }
 
     async fn run_package(&mut self, state: &State) -> Result<u8> {
-        let files = std::mem::take(&mut self.grants.file);
+        let files = self.package.take_input_files(&mut self.grants.file);
         self.words.extend(self.prompt.take().or(self.prompt_file.take().map(Into::into)));
         let ([target], [], None, false) = (self.words.as_slice(), self.command.as_slice(), &self.session, self.detach)
         else {

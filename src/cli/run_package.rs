@@ -49,6 +49,13 @@ impl PackageOptions {
         self.input.is_some() || self.json || self.raw || self.explain || self.mode.is_some()
     }
 
+    /// Of the values of `--file`, takes those that hold the input, and leaves each `SRC:DEST`.
+    pub fn take_input_files(&self, files: &mut Vec<String>) -> Vec<String> {
+        // With no other source of input, it is the input even if its name has a colon.
+        let is_only_source = self.input.is_none() && files.len() == 1;
+        files.extract_if(.., |file| is_only_source || !file.contains(':')).collect()
+    }
+
     pub async fn run(&self, state: &State, order: Order<'_>) -> Result<u8> {
         let (slug, tool) = parse_target(order.target)
             .map_err(|cause| Error::usage(cause, "write `agentnode run SLUG[:TOOL] --input JSON`"))?;
@@ -80,7 +87,7 @@ impl PackageOptions {
             _ => {
                 return Err(Error::usage(
                     "a package needs its input, from one place",
-                    "give `--input JSON` or `--file PATH`; `--input '{}'` is none",
+                    "give `--input JSON` or `--file PATH`; `--input '{}'` is none, and `--file SRC:DEST` copies a file in",
                 ));
             }
         };
@@ -141,6 +148,10 @@ pub fn explanation(assessment: &Assessment) -> Vec<String> {
     let or_none = |names: Vec<String>| if names.is_empty() { "none".into() } else { names.join(", ") };
     let tool = assessment.tool.as_ref().map(|tool| format!(":{tool}")).unwrap_or_default();
     let access = if policy.read_only { "to read" } else { "with changes kept for review" };
+    let mut files =
+        Vec::from_iter(policy.workspace.as_ref().map(|dir| format!("a copy of {}, {access}", dir.display())));
+    files.extend(policy.copying.files.iter().map(|file| format!("{} in, as {}", file.on_host, file.inside)));
+    files.extend(policy.copying.outputs.iter().map(|file| format!("{} out, to {}", file.inside, file.on_host)));
     let limits = policy.limits.as_written().map(|(name, value)| format!("{name} {value}"));
     let facts = [
         format!(
@@ -156,10 +167,7 @@ pub fn explanation(assessment: &Assessment) -> Vec<String> {
             assessment.risk
         ),
         format!("network  {}", or_none(policy.network.allow.iter().map(|host| host.as_grant()).collect())),
-        format!(
-            "files    {}",
-            policy.workspace.as_ref().map_or("none".into(), |dir| format!("a copy of {}, {access}", dir.display()))
-        ),
+        format!("files    {}", or_none(files)),
         format!("secrets  {}", or_none(policy.secrets.keys().cloned().collect())),
         format!("model    {}", or_none(policy.providers.iter().cloned().collect())),
         format!("limits   {}", limits.join(", ")),

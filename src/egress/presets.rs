@@ -37,6 +37,9 @@ pub struct Answer {
     /// Whether the preset's `files` are to be written.
     #[serde(default)]
     pub needs_files: bool,
+    /// The manager's other settings, as variables for the container.
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
     #[serde(default)]
     depends_on: String,
     #[serde(default)]
@@ -52,6 +55,15 @@ struct Stored {
 impl Answer {
     pub fn patterns(&self) -> Vec<Pattern> {
         self.hosts.iter().filter_map(|host| Pattern::parse(host).ok()).collect()
+    }
+
+    fn grant(&mut self, places: &[Url], reach: Class) {
+        for (host, port) in places.iter().filter_map(endpoint).take(MAX_HOSTS) {
+            if reach == Class::Private {
+                self.mirrors.insert(host.to_string());
+            }
+            self.hosts.insert(format!("{host}:{port}"));
+        }
     }
 }
 
@@ -80,42 +92,67 @@ pub async fn discover(
     image: &str,
     in_image: impl AsyncFn(&[String]) -> Option<String>,
 ) -> Result<Answer> {
-    let (output, asked_image) = match first_answer(preset, on_host).await {
-        Some(output) => (output, ""),
+    let (said, asked_image) = match first_answer(preset, on_host).await {
+        Some(said) => (said, ""),
         None => (first_answer(preset, in_image).await.unwrap_or_default(), image),
     };
-    let indexes = preset.indexes_in(&output);
+    let is_users_word = asked_image.is_empty();
+    let mut indexes = preset.indexes_in(&said.index);
     let mut answer =
         Answer { index: indexes.first().map(|index| index.as_str().trim_end_matches('/').into()), ..Answer::default() };
-    answer.needs_files = output.contains(&preset.files_if);
+    answer.needs_files = said.index.contains(&preset.files_if);
     let mut whole = !indexes.is_empty();
+    for setting in &preset.settings {
+        let Some(chosen) = setting.chosen_in(&said.settings) else { continue };
+        for (variable, template) in &setting.env {
+            answer.env.insert(variable.clone(), template.replace("{value}", &chosen.value));
+        }
+        indexes.extend(chosen.indexes);
+        if let Some(server) = chosen.server
+            && let Some(reach) = granted_reach(&server, is_users_word).await
+        {
+            answer.grant(&[server], reach);
+        }
+    }
     for index in &indexes {
-        // An image's word is not the user's, so it opens nothing on their machine or their network.
-        let Some(reach) = reach_of(index).await.filter(|reach| *reach == Class::Public || asked_image.is_empty())
-        else {
-            continue;
-        };
+        let Some(reach) = granted_reach(index, is_users_word).await else { continue };
         let mut found = vec![index.clone()];
         whole &= probe(preset, index, reach, &mut found).await.is_some();
-        for (host, port) in found.iter().filter_map(endpoint).take(MAX_HOSTS) {
-            answer.mirrors.extend((reach == Class::Private).then(|| host.to_string()));
-            answer.hosts.insert(format!("{host}:{port}"));
-        }
+        answer.grant(&found, reach);
     }
     answer.depends_on = fingerprint(preset, asked_image);
     answer.expires = Timestamp::now() + if whole { KEPT } else { KEPT_IF_PARTIAL };
-
-    let _lock = state.lock("presets")?;
-    let mut presets = load(state)?;
-    presets.insert(name.into(), answer.clone());
-    files::write_json(&state.root().join(FILE), &Stored { version: VERSION, presets }).map(|()| answer)
+    let name = name.to_owned();
+    state.on_own_thread(move |state| remember(state, name, &answer).map(|()| answer)).await
 }
 
-async fn first_answer(preset: &Preset, run: impl AsyncFn(&[String]) -> Option<String>) -> Option<String> {
-    for command in &preset.ask {
-        if let Some(output) = run(command).await.filter(|output| !preset.indexes_in(output).is_empty()) {
-            return Some(output);
-        }
+fn remember(state: &State, name: String, answer: &Answer) -> Result<()> {
+    let _lock = state.lock("presets")?;
+    let mut presets = load(state)?;
+    presets.insert(name, answer.clone());
+    files::write_json(&state.root().join(FILE), &Stored { version: VERSION, presets })
+}
+
+/// An image's word is not the user's, so it opens nothing on their machine or their network.
+async fn granted_reach(url: &Url, is_users_word: bool) -> Option<Class> {
+    reach_of(url).await.filter(|reach| *reach == Class::Public || is_users_word)
+}
+
+/// What a package manager printed for a preset's `ask`, and for its `list`.
+#[derive(Default)]
+struct Said {
+    index: String,
+    settings: String,
+}
+
+async fn first_answer(preset: &Preset, run: impl AsyncFn(&[String]) -> Option<String>) -> Option<Said> {
+    for (number, command) in preset.ask.iter().enumerate() {
+        let Some(index) = run(command).await.filter(|output| !preset.indexes_in(output).is_empty()) else { continue };
+        let settings = match preset.list.get(number) {
+            Some(list) => run(list).await.unwrap_or_default(),
+            None => String::new(),
+        };
+        return Some(Said { index, settings });
     }
     None
 }
@@ -199,4 +236,26 @@ fn fingerprint(preset: &Preset, image: &str) -> String {
         hash.update(if setting.contains('/') { format!("{changed:?}") } else { format!("{:?}", variable(setting)) });
     }
     hex::encode(&hash.finalize()[..8])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn the_thread_goes_on_while_another_run_holds_the_lock() {
+        let scratch = tempfile::tempdir().unwrap();
+        let state = State::open(scratch.path()).unwrap();
+        let held = state.lock("presets").unwrap();
+        let (release, released) = std::sync::mpsc::channel();
+        let holder = std::thread::spawn(move || {
+            let was_told = released.recv_timeout(Duration::from_secs(20)).is_ok();
+            drop(held);
+            was_told
+        });
+        let preset = Preset::default();
+        let discovery = discover(&state, ("none", &preset), "", async |_: &[String]| None);
+        let (answer, _) = tokio::join!(biased; discovery, async { release.send(()) });
+        assert!(answer.is_ok() && holder.join().unwrap());
+    }
 }

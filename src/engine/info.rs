@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Image;
 use crate::error::{Code, Error, Result};
 use crate::policy::{Boundary, EngineLimit, Limits};
 use crate::state::{State, files};
@@ -13,7 +14,7 @@ use crate::text;
 const KEPT: Duration = Duration::from_secs(600);
 const FILE: &str = "engine.json";
 /// A file of any other version is asked for again.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -21,6 +22,17 @@ pub enum Product {
     Docker,
     Podman,
     Kubernetes,
+}
+
+/// How a container gets its seccomp filter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Seccomp {
+    /// The engine's default applies, which may be its owner's own, stricter one.
+    ByDefault,
+    /// Each request names Docker's built-in filter, whatever the default is.
+    Builtin,
+    Unavailable,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -36,7 +48,7 @@ pub struct Info {
     pub(super) missing_limits: BTreeSet<EngineLimit>,
     /// `None` if it finds out only when it is asked for one.
     pub(super) runtimes: Option<BTreeSet<String>>,
-    pub(super) seccomp: bool,
+    pub(super) seccomp: Seccomp,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,6 +64,9 @@ pub(super) const ARCHITECTURES: [(&str, &str); 2] = [("amd64", "x86_64"), ("arm6
 pub(super) fn rust_name(architecture: &str) -> String {
     ARCHITECTURES.iter().find(|(go, _)| *go == architecture).map_or(architecture, |(_, rust)| rust).into()
 }
+
+/// The fix for what `Info::foreign` says.
+pub const GET_NATIVE_IMAGE: &str = "run `agentnode sandbox build base`, or pull an image for the engine's platform";
 
 const DELEGATE: &str =
     "use cgroup v2 and a systemd login session, with the cpu, memory and pids controllers delegated to your user";
@@ -154,11 +169,22 @@ impl Info {
     }
 
     pub fn check_seccomp(&self) -> Result<()> {
-        if self.seccomp {
+        if self.seccomp != Seccomp::Unavailable {
             return Ok(());
         }
         Err(Error::new(Code::EngineUnsupported, "the engine applies no seccomp filter")
-            .fix("remove `seccomp-profile` from its daemon.json, and restart it"))
+            .fix("use a kernel and an engine that were built with seccomp, and don't set its profile to `unconfined`"))
+    }
+
+    /// What to say of an image whose programs are for another processor. It isn't refused: an emulator may run it.
+    pub fn foreign(&self, image: &Image) -> Option<String> {
+        let theirs = image.architecture.as_deref()?;
+        let runs_natively = theirs == self.architecture || (theirs, &*self.architecture) == ("386", "x86_64");
+        let words = format!(
+            "the image {} is for {theirs}, and the engine is {}, so its programs run slowly, by emulation, or not at all",
+            image.pin, self.architecture
+        );
+        (!runs_natively).then_some(words)
     }
 }
 

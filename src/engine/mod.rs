@@ -26,7 +26,7 @@ use crate::state::trees::{Copy, Tree};
 use crate::state::{State, config};
 pub use docker::{Docker, Endpoint, Progress, Recipe, RecipeInputs};
 pub use guest::{GUEST_PATH, has_guest_for};
-pub use info::{Info, check_applied};
+pub use info::{GET_NATIVE_IMAGE, Info, check_applied};
 use kubernetes::Cluster;
 
 const OWNER_LABEL: &str = "agentnode.owner";
@@ -46,6 +46,8 @@ pub enum Engine {
 pub struct Image {
     pub id: String,
     pin: policy::Pin,
+    /// As Rust names it. A cluster doesn't say.
+    architecture: Option<String>,
     /// The directories that it declares as `VOLUME`, sorted.
     volumes: Vec<String>,
 }
@@ -92,6 +94,12 @@ pub struct Confinement {
 pub enum Seal {
     InterfacesDown,
     NetworkPolicy,
+}
+
+/// The size of `/dev/shm`. Its files count as memory and outlast the command, so the guest needs the rest to
+/// gather the changes.
+fn shared_memory(limits: &Limits) -> u64 {
+    limits.memory_bytes / 4 * 3
 }
 
 pub fn choice(state: &State) -> Result<EngineChoice> {
@@ -146,9 +154,10 @@ every_engine! {
     async fn turns_present(&self) -> Result<BTreeSet<Name>>;
     async fn has_session(&self, session: &Name) -> Result<bool>;
     async fn remove_session(&self, session: &Name) -> Result<()>;
-    /// The volumes of sessions and of trees, each with that session's id or that tree's hash.
+    /// The volumes of sessions and of trees that no container has, each with that session's id or that tree's hash.
     async fn lasting_volumes(&self) -> Result<Vec<(String, String)>>;
-    async fn remove_volume_if_unused(&self, name: &str) -> ();
+    /// Whether it is gone.
+    async fn remove_volume_if_unused(&self, name: &str) -> bool;
     /// Removes `all` that brings the guest in, or what is out of date. What is in use stays.
     async fn remove_support(&self, all: bool) -> Result<()>;
 }

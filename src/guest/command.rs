@@ -11,9 +11,10 @@ use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
 use crate::channel::{Channel, Direction};
+use crate::inherited;
 use crate::sys::{self, Reaped};
 use crate::wire::frame::{STDERR, STDIN, STDOUT, StreamId};
-use crate::wire::message::WORKSPACE;
+use crate::wire::message::{HOME, WORKSPACE};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const EVERY_OTHER_PROCESS: i32 = -1;
@@ -65,19 +66,25 @@ fn pipe(id: StreamId, ours: &mut Vec<Channel>) -> io::Result<File> {
 }
 
 impl Running {
-    pub fn start(argv: &[Vec<u8>], env: &[(Vec<u8>, Vec<u8>)], path_prefix: &[u8], stdio: Stdio) -> io::Result<Self> {
+    pub fn start(
+        argv: &[Vec<u8>],
+        env: &[(Vec<u8>, Vec<u8>)],
+        inherited: &[(String, String)],
+        path_prefix: &[u8],
+        stdio: Stdio,
+    ) -> io::Result<Self> {
         let (name, arguments) = argv.split_first().ok_or(io::ErrorKind::NotFound)?;
         let name = OsStr::from_bytes(name);
-        let granted_path = env.iter().rfind(|(key, _)| key == b"PATH");
-        let search = granted_path.map(|(_, value)| OsStr::from_bytes(value).to_owned());
-        let search = search.or_else(|| std::env::var_os("PATH")).unwrap_or(DEFAULT_PATH.into());
-        let search = OsStr::from_bytes(&[path_prefix, search.as_bytes()].concat()).to_owned();
+        let search = search_path(env, path_prefix);
 
         let mut command = Command::new(locate(name, &search)?);
         command.arg0(name).args(arguments.iter().map(|argument| OsStr::from_bytes(argument)));
-        std::env::vars_os().filter(is_the_engines).for_each(|(name, _)| _ = command.env_remove(name));
+        for (name, _) in std::env::vars_os().filter(is_the_engines) {
+            command.env_remove(name);
+        }
+        command.envs(inherited.iter().map(|(name, value)| (name, inherited::fit(name, value))));
         command.envs(env.iter().map(|(key, value)| (OsStr::from_bytes(key), OsStr::from_bytes(value))));
-        command.envs((!path_prefix.is_empty()).then_some(("PATH", search)));
+        command.env("PATH", search);
         let [stdin, stdout, stderr] = stdio.theirs;
         command.current_dir(WORKSPACE).stdin(stdin).stdout(stdout).stderr(stderr);
         sys::detach_on_exec(&mut command, stdio.terminal.is_some());
@@ -130,6 +137,19 @@ impl Running {
             }
         }
     }
+}
+
+/// Unless `PATH` was granted, it ends with the place where `pip install` puts programs.
+fn search_path(env: &[(Vec<u8>, Vec<u8>)], prefix: &[u8]) -> OsString {
+    let mut search = OsStr::from_bytes(prefix).to_owned();
+    match env.iter().rfind(|(key, _)| key == b"PATH") {
+        Some((_, granted)) => search.push(OsStr::from_bytes(granted)),
+        None => {
+            search.push(std::env::var_os("PATH").unwrap_or(DEFAULT_PATH.into()));
+            search.push(format!(":{HOME}/.local/bin"));
+        }
+    }
+    search
 }
 
 /// A cluster adds its API server's address to every container, and Podman these others.

@@ -11,6 +11,7 @@ mod dns;
 mod files;
 mod filter;
 mod freezer;
+mod inherited;
 mod pod;
 mod probe;
 mod query;

@@ -242,6 +242,7 @@ impl Supervisor {
                 HostMessage::Start {
                     argv,
                     env,
+                    inherited,
                     path_prefix,
                     listen,
                     terminal,
@@ -256,7 +257,7 @@ impl Supervisor {
                 self.disk_limit = disk_limit;
                 self.disk = Some(DiskWatch::start(disk_limit)?);
                 let (stdio, channels) = Stdio::open(terminal, stderr_on_terminal)?;
-                let report = match Running::start(&argv, &env, &path_prefix, stdio) {
+                let report = match Running::start(&argv, &env, &inherited, &path_prefix, stdio) {
                     Ok(command) => {
                         self.command = Some(command);
                         GuestMessage::Started

@@ -118,26 +118,39 @@ impl Asker {
 
     async fn decide(&self, subject: &str, detail: Option<String>, afresh: bool) -> Result<bool> {
         let matter = Matter { subject: subject.into(), ..self.asking.clone() };
-        let (answer, by) = if !afresh && approvals::remembered(&self.state)?.iter().any(|it| it.matter == matter) {
-            (Answer::ThirtyDays, "remembered")
-        } else if switched_on("CI") || switched_on("AGENTNODE_NON_INTERACTIVE") {
-            (Answer::Deny, "non_interactive")
-        } else if self.books().questions >= MOST_QUESTIONS {
-            (Answer::Deny, "too_many")
-        } else {
-            self.ask(matter, detail, afresh).await?
-        };
+        let (answer, by) =
+            if !afresh && self.state.on_own_thread(approvals::remembered).await?.iter().any(|it| it.matter == matter) {
+                (Answer::ThirtyDays, "remembered")
+            } else if switched_on("CI") || switched_on("AGENTNODE_NON_INTERACTIVE") {
+                (Answer::Deny, "non_interactive")
+            } else if self.books().questions >= MOST_QUESTIONS {
+                (Answer::Deny, "too_many")
+            } else {
+                self.ask(matter, detail, afresh).await?
+            };
         let (decided, allowed) = (Decided { subject: subject.into(), answer, by }, answer != Answer::Deny);
         if allowed || self.books().decided.len() < MOST_RECORDED {
-            let (subject, reason) = (audit::Subject::Turn(&self.turn), subject.into());
-            let record =
-                audit::Record { event: "approval", subject, action: allowed.into(), reason, details: &decided };
-            audit::append(&self.state, &record)?;
+            self.log(decided.clone()).await?;
             let mut books = self.books();
             books.standing.extend((answer != Answer::Once).then(|| (decided.subject.clone(), allowed)));
             books.decided.push(decided);
         }
         Ok(allowed)
+    }
+
+    async fn log(&self, decided: Decided) -> Result<()> {
+        let turn = self.turn.clone();
+        let append = move |state: &State| {
+            let record = audit::Record {
+                event: "approval",
+                subject: audit::Subject::Turn(&turn),
+                action: (decided.answer != Answer::Deny).into(),
+                reason: decided.subject.clone(),
+                details: &decided,
+            };
+            audit::append(state, &record)
+        };
+        self.state.on_own_thread(append).await
     }
 
     async fn ask(&self, matter: Matter, detail: Option<String>, afresh: bool) -> Result<(Answer, &'static str)> {
@@ -155,9 +168,10 @@ impl Asker {
         while asked_at.elapsed() < ANSWER_WITHIN {
             if let Some(answer) = question.answer(&self.state) {
                 let answer = if afresh && answer != Answer::Deny { Answer::Once } else { answer };
-                (answer == Answer::ThirtyDays)
-                    .then(|| approvals::remember(&self.state, question.clone()))
-                    .transpose()?;
+                if answer == Answer::ThirtyDays {
+                    let question = question.clone();
+                    self.state.on_own_thread(|state| approvals::remember(state, question)).await?;
+                }
                 return Ok((answer, "user"));
             }
             tokio::time::sleep(LOOK_EVERY).await;

@@ -17,6 +17,7 @@ pub mod secret_files;
 pub mod sessions;
 pub mod trees;
 pub mod triggers;
+mod waiting;
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};

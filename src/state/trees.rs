@@ -92,7 +92,8 @@ impl Tree {
             .collect()
     }
 
-    pub fn delete(&self, state: &State) {
-        let _ = std::fs::remove_dir_all(self.dir(state));
+    /// Whether it is gone.
+    pub fn delete(&self, state: &State) -> bool {
+        std::fs::remove_dir_all(self.dir(state)).is_ok()
     }
 }

@@ -83,6 +83,7 @@ impl Ground {
         facts.engine = Some(info.name());
         info.check_for(&shape.boundary)?;
         let (_, image) = image.context(Code::EngineFailed, || "the engine did not describe the image")??;
+        images::warn_if_foreign(&info, &image);
         has_guest_for(state, &info.architecture)?;
         let limits = Limits { cpus: shape.limits.cpus.min(info.cpus.map_or(f64::MAX, f64::from)), ..shape.limits };
         (facts.image_id, facts.cpus) = (Some(image.id.clone()), Some(limits.cpus));

@@ -122,8 +122,9 @@ impl Detached {
         fs::read(self.dir.join("messages")).unwrap_or_default()
     }
 
-    pub fn delete(&self) {
-        let _ = fs::remove_dir_all(&self.dir);
+    /// Whether it is gone.
+    pub fn delete(&self) -> bool {
+        fs::remove_dir_all(&self.dir).is_ok()
     }
 
     /// Prints its output, and with `follows` goes on until it ends.

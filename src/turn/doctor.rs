@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::images;
 use crate::broker::Upstream;
-use crate::engine::{self, Docker, Endpoint, Engine, GUEST_PATH, Seal, has_guest_for};
+use crate::engine::{self, Docker, Endpoint, Engine, GET_NATIVE_IMAGE, GUEST_PATH, Seal, has_guest_for};
 use crate::error::{Code, Error, Result};
 use crate::policy::{EngineChoice, EngineLimit, ImageChoice, Policy, Provider};
 use crate::state::{State, config, credentials};
@@ -40,6 +40,8 @@ impl Checks {
             choice => self.socket(state, &choice).await?,
         };
         let info = self.add("daemon", engine.info().await, |_| "it answers".into())?;
+        let found = images::find(state, &engine, image).await;
+        let foreign = found.as_ref().ok().and_then(|(_, image)| info.foreign(image));
         let passed = [
             self.add("engine", info.check_linux(), |()| {
                 let cpus = info.cpus.map(|cpus| format!(", {cpus} CPUs")).unwrap_or_default();
@@ -52,11 +54,14 @@ impl Checks {
             })
             .map(drop),
             self.add("seccomp", info.check_seccomp(), |()| "the engine's filter applies".into()),
-            self.add("image", images::find(state, &engine, image).await, |(pin, _)| pin.to_string()).map(drop),
+            self.add("image", found, |(pin, _)| pin.to_string()).map(drop),
             self.add("guest", has_guest_for(state, &info.architecture), |()| {
                 format!("static, for {}", info.architecture)
             }),
         ];
+        if let Some(detail) = foreign {
+            self.0.push(Check { check: "platform", ok: None, detail, fix: Some(GET_NATIVE_IMAGE.into()) });
+        }
         passed.into_iter().collect()
     }
 

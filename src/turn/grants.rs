@@ -201,7 +201,7 @@ pub fn describe(name: &str, answer: &Answer) -> String {
 fn point_at_index(surroundings: &mut Surroundings, preset: &Preset, answer: &Answer) {
     let Some(index) = answer.index.as_deref().filter(|_| !answer.hosts.is_empty()) else { return };
     let fill = |(name, value): (&String, &String)| (name.clone(), value.replace("{index}", index));
-    surroundings.env.extend(preset.env.iter().map(fill));
+    surroundings.env.extend(preset.env.iter().map(fill).chain(answer.env.clone()));
     surroundings.home_files.extend(
         preset
             .files

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use super::grants::Grants;
 use super::{Io, Output, Receipt, Recording, Request, sweep};
-use crate::engine::{Docker, Engine, Image, Progress, Recipe, RecipeInputs, has_guest_for};
+use crate::engine::{Docker, Engine, GET_NATIVE_IMAGE, Image, Info, Progress, Recipe, RecipeInputs, has_guest_for};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Agent, ImageChoice, Name, Pin, Policy, PullTarget, shipped_pin};
 use crate::state::State;
 use crate::state::lease::Lease;
 use crate::state::pins::{self, Pinned};
 use crate::state::policies;
+use crate::warnings;
 
 pub const DEFAULT: &str = "default";
 const TOOLCHAIN: &str = "rust";
@@ -74,6 +75,12 @@ pub(super) async fn find(state: &State, engine: &Engine, choice: &ImageChoice) -
     Err(Error::new(Code::ImageMissing, format!("the engine doesn't have the image {pin}")).fix(fix))
 }
 
+pub(super) fn warn_if_foreign(info: &Info, image: &Image) {
+    if let Some(words) = info.foreign(image) {
+        warnings::warn(format!("{words}; {GET_NATIVE_IMAGE}"));
+    }
+}
+
 /// Pulls `target` and pins it as `name`. With no target, fetches what `name` is pinned to.
 pub async fn pull(
     state: &State,
@@ -86,6 +93,9 @@ pub async fn pull(
         Some(target) => pin(state, name, fetch_target(&engine, &target, progress).await?, target.to_string())?,
         None => NewPin { image: fetch(state, &engine, &name, progress).await?, name, replaced: None },
     };
+    if let Some(image) = engine.image(&pinned.image).await? {
+        warn_if_foreign(&engine.recent_info(state).await?, &image);
+    }
     finish_set_up(state, &engine, progress).await?;
     Ok(pinned)
 }
@@ -160,11 +170,17 @@ async fn build_one(
     } else {
         "this recipe needs a Debian or Ubuntu base; with no registry in reach, `make images` makes one from Debian's packages"
     };
-    let image = engine.build_recipe(recipe, inputs, progress).await.map_err(|error| error.fix(fix))?;
+    // Builds of one recipe share their stages, which each removes at its end.
+    let _lock = state.wait_for_lock(&format!("build-{}", recipe.name())).await?;
+    let image = engine.build_recipe(recipe, &inputs, progress).await.map_err(|error| error.fix(fix))?;
     if let Some(agent) = Agent::built_in(recipe.name()) {
-        progress(Progress::Line(try_agent(state, &image, &agent).await?));
+        let tried = try_agent(state, &image, &agent).await;
+        if let (Err(_), Some(base)) = (&tried, &inputs.base) {
+            engine.remove_layers_above(base, &image).await;
+        }
+        progress(Progress::Line(tried?));
     }
-    engine.keep_image(&image, recipe.name()).await?;
+    engine.keep_built(&image, recipe, &inputs).await?;
     pin(state, Name::parse(recipe.name())?, image, format!("recipe {}", recipe.name()))
 }
 

@@ -21,6 +21,7 @@ pub mod remote;
 mod request;
 pub mod rescue;
 mod screen;
+mod screen_modes;
 pub mod seal;
 mod sent;
 pub mod sessions;

@@ -28,6 +28,7 @@ pub struct Plan {
     pub image: ImageChoice,
     pub argv: Vec<OsString>,
     pub env: BTreeMap<String, OsString>,
+    pub inherited: Vec<(String, String)>,
     pub home_files: Vec<(String, Vec<u8>)>,
     pub brokers: Vec<Arc<Broker>>,
     pub governor: Arc<Governor>,
@@ -67,7 +68,7 @@ impl Plan {
         let mut env = BTreeMap::new();
         let fixed = [("HOME", HOME), ("USER", "agent"), ("LOGNAME", "agent"), ("PWD", WORKSPACE)];
         env.extend(fixed.map(|(name, value)| (name.to_owned(), OsString::from(value))));
-        env.extend(INHERITED.iter().filter_map(|name| Some((name.to_string(), variable(name)?.into()))));
+        let inherited = INHERITED.iter().filter_map(|name| Some((name.to_string(), variable(name)?))).collect();
         let mut home_files = vec![(".gitconfig".to_owned(), GIT_IDENTITY.into())];
 
         home_files.append(&mut extras.home_files);
@@ -171,6 +172,7 @@ impl Plan {
             image,
             argv,
             env,
+            inherited,
             home_files,
             brokers,
             governor,

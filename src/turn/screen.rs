@@ -1,7 +1,7 @@
 //! Drops the terminal sequences that reach past the screen: clipboard, files, printers, and
 //! reports that type text of the agent's choosing. A sequence is held until it is whole.
 
-use std::collections::BTreeSet;
+use super::screen_modes::Modes;
 
 const ESC: u8 = 0x1b;
 const BEL: u8 = 0x07;
@@ -15,9 +15,6 @@ const MAX_SEQUENCE: usize = 4096;
 /// Titles, colours, links and prompt marks.
 const HARMLESS_OSC: [&[u8]; 13] =
     [b"0", b"1", b"2", b"4", b"8", b"10", b"11", b"12", b"104", b"110", b"111", b"112", b"133"];
-/// Cursor keys, mouse and focus reports, other screens, bracketed paste and held updates.
-const MODES_TO_SWITCH_OFF: [u16; 12] = [1, 47, 1000, 1002, 1003, 1004, 1006, 1047, 1049, 2004, 2026, 2031];
-const CURSOR_VISIBLE: u16 = 25;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum State {
@@ -36,9 +33,7 @@ pub struct ScreenFilter {
     state: State,
     held: Vec<u8>,
     out: Vec<u8>,
-    changed_modes: BTreeSet<u16>,
-    styled: bool,
-    keyboard_changed: bool,
+    pub modes: Modes,
 }
 
 impl ScreenFilter {
@@ -47,17 +42,8 @@ impl ScreenFilter {
         std::mem::take(&mut self.out)
     }
 
-    /// Undoes what the command left switched on, so that what follows can be read and typed.
     pub fn restore(self) -> Vec<u8> {
-        let modes = self
-            .changed_modes
-            .iter()
-            .map(|&mode| format!("\x1b[?{mode}{}", if mode == CURSOR_VISIBLE { 'h' } else { 'l' }));
-        let rest = [(self.keyboard_changed, "\x1b[<99u\x1b[>4m"), (self.styled, "\x1b[0m")];
-        modes
-            .chain(rest.into_iter().filter(|(needed, _)| *needed).map(|(_, reset)| reset.into()))
-            .collect::<String>()
-            .into_bytes()
+        self.modes.restore().into_bytes()
     }
 
     fn step(&mut self, byte: u8) {
@@ -133,30 +119,19 @@ impl ScreenFilter {
         self.end(harmless);
     }
 
-    /// Remembers what `restore` must undo, and returns whether the sequence is harmless.
+    /// Remembers what may have to be undone, and returns whether the sequence is harmless.
     fn note_csi(&mut self, last: u8) -> bool {
-        let text = String::from_utf8_lossy(&self.held[2..]).into_owned();
-        let mut numbers = text.trim_start_matches('?').split(';').map(|number| number.parse::<u16>().ok());
-        match (text.as_bytes().first(), last) {
-            // The printer; and window operations, bar size reports and the title stack.
-            (_, b'i') => return false,
-            (_, b't') => return matches!(numbers.next().flatten(), Some(14 | 16 | 18 | 22 | 23)),
-            (Some(b'?'), b'h' | b'l') => {
-                for mode in
-                    numbers.flatten().filter(|mode| *mode == CURSOR_VISIBLE || MODES_TO_SWITCH_OFF.contains(mode))
-                {
-                    if (last == b'h') == (mode == CURSOR_VISIBLE) {
-                        self.changed_modes.remove(&mode);
-                    } else {
-                        self.changed_modes.insert(mode);
-                    }
-                }
-            }
-            (Some(b'>'), b'u' | b'm') => self.keyboard_changed = true,
-            (_, b'm') => self.styled = !matches!(text.as_str(), "" | "0" | "00"),
-            _ => {}
+        let parameters = String::from_utf8_lossy(&self.held[2..]);
+        let first = parameters.trim_start_matches('?').split(';').next().and_then(|number| number.parse::<u16>().ok());
+        if self.held.len() < MAX_SEQUENCE {
+            self.modes.note(&parameters, last);
         }
-        true
+        match last {
+            // The printer; and window operations, bar size reports and the title stack.
+            b'i' => false,
+            b't' => matches!(first, Some(14 | 16 | 18 | 22 | 23)),
+            _ => true,
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use futures::executor::block_on;
 use rustix::event::{PollFd, PollFlags};
@@ -14,6 +14,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::Control;
 use super::screen::ScreenFilter;
+use super::screen_modes::{Interlude, Modes};
 use crate::error::{Code, Error, Result};
 use crate::turn::ci_log::Defuser;
 use crate::wire::frame::MAX_DATA;
@@ -24,15 +25,26 @@ const KEPT_OF_FULL_LOG: usize = 1 << 20;
 
 /// Held for each read from the terminal and each write to it, so that a question can have it alone.
 static KEYS: Mutex<()> = Mutex::new(());
-static SCREEN: Mutex<()> = Mutex::new(());
+static SCREEN: LazyLock<Mutex<Modes>> = LazyLock::new(Mutex::default);
 
-fn hold(part: &'static Mutex<()>) -> MutexGuard<'static, ()> {
+fn hold<T>(part: &'static Mutex<T>) -> MutexGuard<'static, T> {
     part.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Until this is dropped, no command's output is shown, and no key reaches one.
-pub fn take_the_floor() -> [MutexGuard<'static, ()>; 2] {
-    [hold(&SCREEN), hold(&KEYS)]
+pub struct Floor {
+    screen: MutexGuard<'static, Modes>,
+    _keys: MutexGuard<'static, ()>,
+}
+
+impl Floor {
+    pub fn interlude(&self) -> Interlude {
+        self.screen.interlude()
+    }
+}
+
+pub fn take_the_floor() -> Floor {
+    Floor { screen: hold(&SCREEN), _keys: hold(&KEYS) }
 }
 
 pub struct Io {
@@ -180,10 +192,21 @@ fn pump_out(mut stream: Stream, output: &Output) -> io::Result<()> {
         let shown = shown.as_deref().unwrap_or(&buffer[..count]);
         let defused = defuser.as_mut().map(|defuser| defuser.filter(shown));
         // A pipe may lead to the terminal too, but its reader may never read.
-        let _floor = Some(hold(&SCREEN)).filter(|_| output.is_terminal);
+        let mut floor = Some(hold(&SCREEN)).filter(|_| output.is_terminal);
+        if let Some((shown, screen)) = floor.as_mut().zip(screen.as_ref()) {
+            shown.clone_from(&screen.modes);
+        }
         write_all(output, defused.as_deref().unwrap_or(shown))?;
     }
-    screen.map_or(Ok(()), |screen| write_all(output, &screen.restore()))
+    let Some(screen) = screen else { return Ok(()) };
+    let reset = screen.restore();
+    if reset.is_empty() {
+        return Ok(());
+    }
+    // A question that is still open would switch these modes on again as it ends.
+    let mut floor = hold(&SCREEN);
+    *floor = Modes::default();
+    write_all(output, &reset)
 }
 
 fn write_all(output: &Output, mut data: &[u8]) -> io::Result<()> {

@@ -156,6 +156,7 @@ impl Guest {
         let start = HostMessage::Start {
             argv: plan.argv.iter().cloned().map(OsString::into_vec).collect(),
             env: plan.env.iter().map(|(name, value)| (name.clone().into_bytes(), value.clone().into_vec())).collect(),
+            inherited: plan.inherited.clone(),
             path_prefix: plan.extras.path_prefix.clone().into(),
             listen: plan
                 .served_brokers()

@@ -35,6 +35,33 @@ pub struct Item {
 
 const UNAPPLIED: &str = "it has unapplied changes";
 const ELSEWHERE: &str = "its files are on another engine";
+const NOT_REMOVED: &str = "it could not be removed";
+
+impl Item {
+    /// Whether `--unapplied` would remove it.
+    pub fn is_kept_for_its_work(&self) -> bool {
+        self.kept.is_some_and(|why| why != NOT_REMOVED)
+    }
+}
+
+struct List {
+    items: Vec<Item>,
+    is_dry_run: bool,
+}
+
+impl List {
+    /// Adds it, and returns whether to remove it now.
+    fn goes(&mut self, kind: &'static str, name: String, kept: Option<&'static str>) -> bool {
+        self.items.push(Item { kind, name, kept });
+        kept.is_none() && !self.is_dry_run
+    }
+
+    fn last_stayed(&mut self) {
+        if let Some(item) = self.items.last_mut() {
+            item.kept = Some(NOT_REMOVED);
+        }
+    }
+}
 
 impl Tidy {
     fn is_old(&self, used: impl Into<SystemTime>) -> bool {
@@ -42,15 +69,11 @@ impl Tidy {
     }
 
     pub async fn run(&self, state: &State) -> Result<Vec<Item>> {
-        let (engine, mut items) = (Engine::connect(state).await?, Vec::new());
-        // Returns whether to remove it now.
-        let mut goes = |kind, name: String, kept: Option<&'static str>| {
-            items.push_mut(Item { kind, name, kept }).kept.is_none() && !self.is_dry_run
-        };
-        spares::ready(state)
-            .into_iter()
-            .filter(|_| engine.docker().is_some())
-            .for_each(|(name, _)| _ = goes("spare", name.to_string(), None));
+        let engine = Engine::connect(state).await?;
+        let mut list = List { items: Vec::new(), is_dry_run: self.is_dry_run };
+        for (name, _) in spares::ready(state).into_iter().filter(|_| engine.docker().is_some()) {
+            list.goes("spare", name.to_string(), None);
+        }
         spares::remove(state, &engine, |_| !self.is_dry_run).await?;
         let (all_pending, mut busy) = (Pending::all(state)?, Vec::new());
         for record in Record::all(state)? {
@@ -68,7 +91,7 @@ impl Tidy {
                 Err(_) => true,
             };
             let kept = has_changes.then_some(UNAPPLIED).or(is_elsewhere.then_some(ELSEWHERE));
-            if goes("session", record.name.to_string(), kept.filter(|_| !self.drops_unapplied)) {
+            if list.goes("session", record.name.to_string(), kept.filter(|_| !self.drops_unapplied)) {
                 super::sessions::remove(state, its_engine.as_ref().unwrap_or(&engine), &record).await?;
             }
         }
@@ -76,24 +99,45 @@ impl Tidy {
             .iter()
             .filter(|it| self.is_old(it.created_at()) && it.session().is_none_or(|name| !busy.contains(name)))
         {
-            if goes("changes", pending.turn.to_string(), (!self.drops_unapplied).then_some("they are unapplied")) {
+            if list.goes("changes", pending.turn.to_string(), (!self.drops_unapplied).then_some("they are unapplied")) {
                 let dropped = workspace::discard(pending);
                 record_review(state, "discard", pending, &dropped).and(dropped)?;
             }
         }
         for turn in Detached::all(state).iter().filter(|turn| !turn.is_running() && self.is_old(turn.started_at)) {
-            goes("log", turn.id.to_string(), None).then(|| turn.delete());
+            if list.goes("log", turn.id.to_string(), None) && !turn.delete() {
+                list.last_stayed();
+            }
         }
         for (dir, _) in setup::cached(state).into_iter().filter(|(_, used)| self.is_old(*used)) {
-            goes("setup", dir.file_name().unwrap_or_default().to_string_lossy().into(), None)
-                .then(|| std::fs::remove_dir_all(dir));
+            let name = dir.file_name().unwrap_or_default().to_string_lossy().into();
+            if list.goes("setup", name, None) && std::fs::remove_dir_all(dir).is_err() {
+                list.last_stayed();
+            }
         }
         let is_settled = |built: SystemTime| built.elapsed().is_ok_and(|age| age > BUILD_SETTLES_WITHIN);
         for (tree, _) in
             Tree::all(state).iter().filter(|(tree, built)| is_settled(*built) && !Installed::any_uses(state, tree))
         {
-            goes("tree", tree.sha256.clone(), None).then(|| tree.delete(state));
+            if list.goes("tree", tree.sha256.clone(), None) && !tree.delete(state) {
+                list.last_stayed();
+            }
         }
+        // Once its lease is gone, what it left is a stray, and goes with the next turn on that engine.
+        for (lease, engine) in
+            sweep::left_elsewhere(state).into_iter().filter(|(lease, _)| lease.since_touched() >= self.unused_for)
+        {
+            let has_changes = rescue::is_owed(state, &lease.turn) && !self.drops_unapplied;
+            if list.goes("lease", format!("{} on {engine}", lease.turn), has_changes.then_some(UNAPPLIED)) {
+                sweep::release(state, lease);
+            }
+        }
+        for turn in engine.turns_present().await?.iter().filter(|turn| !Lease::exists(state, turn)) {
+            if list.goes("container", turn.to_string(), None) {
+                engine.clean_up(turn).await?;
+            }
+        }
+        // After the containers, which may have held some.
         // Listed before the records are read, so that a new session's volumes are either recorded or in use.
         let volumes = engine.lasting_volumes().await?;
         let trees = Tree::all(state).into_iter().map(|(tree, _)| tree.sha256);
@@ -102,22 +146,8 @@ impl Tidy {
         let has_damaged = sessions::names(state).iter().any(|name| sessions::is_damaged(state, name));
         let may_be_its = |volume: &str| has_damaged && volume.starts_with("agentnode-session-");
         for (volume, _) in volumes.iter().filter(|(volume, owner)| !owners.contains(owner) && !may_be_its(volume)) {
-            if goes("volume", volume.clone(), None) {
-                engine.remove_volume_if_unused(volume).await;
-            }
-        }
-        // Once its lease is gone, what it left is a stray, and goes with the next turn on that engine.
-        for (lease, engine) in
-            sweep::left_elsewhere(state).into_iter().filter(|(lease, _)| lease.since_touched() >= self.unused_for)
-        {
-            let has_changes = rescue::is_owed(state, &lease.turn) && !self.drops_unapplied;
-            if goes("lease", format!("{} on {engine}", lease.turn), has_changes.then_some(UNAPPLIED)) {
-                sweep::release(state, lease);
-            }
-        }
-        for turn in engine.turns_present().await?.iter().filter(|turn| !Lease::exists(state, turn)) {
-            if goes("container", turn.to_string(), None) {
-                engine.clean_up(turn).await?;
+            if list.goes("volume", volume.clone(), None) && !engine.remove_volume_if_unused(volume).await {
+                list.last_stayed();
             }
         }
         if !self.is_dry_run {
@@ -130,6 +160,6 @@ impl Tidy {
             stale.for_each(|file| _ = std::fs::remove_file(file.path()));
             engine.remove_support(self.unused_for.is_zero()).await?;
         }
-        Ok(items)
+        Ok(list.items)
     }
 }

@@ -44,6 +44,14 @@ pub(super) fn pack(files: &[FileIn], scratch: &Path, limit: u64) -> Result<Deliv
         let added = packer.add_path(Path::new(on_host), Path::new(inside.trim_start_matches('/')), false, |_| true);
         added.context(Code::WorkspaceInvalid, || format!("cannot copy `{on_host}`"))?;
     }
+    packer.likely_secrets.retain(|path| files.iter().all(|file| Path::new(&file.on_host) != path));
+    if let [first, others @ ..] = &packer.likely_secrets[..] {
+        let more = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        crate::warnings::warn(format!(
+            "left out as likely secrets: `{}`{more}; to copy one in, give it a `--file` of its own",
+            first.display()
+        ));
+    }
     let bundle = packer.finish().context(Code::StateFailed, || "cannot write a temporary file")?;
     Ok(Delivery { bundle, dir: "/".into(), is_built: false })
 }

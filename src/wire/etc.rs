@@ -1,4 +1,4 @@
-//! What a turn's `/etc` has beyond the image's: its user, and its host names.
+//! What a turn's `/etc` has beyond the image's: its user, its host names, and two settings.
 
 use super::message::HOME;
 
@@ -7,6 +7,25 @@ pub const HOSTNAME: &str = "agentnode";
 /// Each table of accounts, and what stands in for one that the image lacks.
 pub const ACCOUNT_TABLES: [(&str, &str); 2] = [("passwd", "root:x:0:0:root:/root:/bin/sh"), ("group", "root:x:0:")];
 pub const MAX_TABLE: usize = 4 << 20;
+
+/// Each file's path under `/etc`, and its content. One that the image has stays as it is.
+pub const SETTINGS: [(&str, &str); 2] = [("profile.d/00-agentnode.sh", KEEP_PATH), ("xdg/pip/pip.conf", PIP_INTO_HOME)];
+
+/// `/etc/profile` replaces `PATH`, and some agents run each command in a login shell.
+const KEEP_PATH: &str = r#"# Puts the PATH that this shell was started with before the one that /etc/profile set.
+PATH=$(
+  given=$({ tr '\0\n' '\n ' </proc/$$/environ | sed -n 's/^PATH=//p'; } 2>/dev/null) || true
+  set -f
+  IFS=:
+  for dir in $PATH; do
+    case ":$given:" in *":$dir:"*) ;; *) given=${given:+$given:}$dir ;; esac
+  done
+  printf %s "$given"
+)
+"#;
+
+/// The root is read-only, so pip can't harm the system's packages, and installs into `HOME`.
+const PIP_INTO_HOME: &str = "[install]\nbreak-system-packages = true\n";
 
 /// The guest listens on IPv4, and some programs try only the first address of `localhost`.
 pub fn hosts() -> String {

@@ -23,10 +23,12 @@ wire_enum! {
         0 Hello { has_tree: bool },
         1 Heartbeat,
         /// Connections to `listen` arrive as streams. `terminal` is in rows and columns.
+        /// `inherited` are the host's variables that nobody named, which the guest fits to the image. `env` beats them.
         /// `path_prefix` goes before `PATH`. `process_limit` is given where the kernel doesn't enforce one.
         2 Start {
             argv: Vec<Vec<u8>>,
             env: Vec<(Vec<u8>, Vec<u8>)>,
+            inherited: Vec<(String, String)>,
             path_prefix: Vec<u8>,
             listen: Vec<SocketAddrV4>,
             terminal: Option<(u16, u16)>,

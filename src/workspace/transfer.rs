@@ -24,11 +24,19 @@ pub struct Packer {
     bytes_left: u64,
     limit: u64,
     pub files: u64,
+    /// What stayed out of a directory because it looks like a secret.
+    pub likely_secrets: Vec<PathBuf>,
 }
 
 impl Packer {
     pub fn new(scratch: &Path, limit: u64) -> io::Result<Self> {
-        Ok(Self { out: bundle::Writer::new(tempfile::tempfile_in(scratch)?), bytes_left: limit, limit, files: 0 })
+        Ok(Self {
+            out: bundle::Writer::new(tempfile::tempfile_in(scratch)?),
+            bytes_left: limit,
+            limit,
+            files: 0,
+            likely_secrets: Vec::new(),
+        })
     }
 
     fn add(&mut self, member: &Member, content: impl io::Read) -> io::Result<()> {
@@ -60,7 +68,11 @@ impl Packer {
                 entry => entry.map_err(io::Error::other)?,
             };
             let (path, metadata) = (entry.path(), entry.metadata().map_err(io::Error::other)?);
-            if metadata.is_dir() || (entry.depth() > 0 && is_likely_secret(path)) || !is_wanted(path) {
+            if metadata.is_dir() || !is_wanted(path) {
+                continue;
+            }
+            if entry.depth() > 0 && is_likely_secret(path) {
+                self.likely_secrets.push(path.into());
                 continue;
             }
             let name: PathBuf = name.iter().chain(path.strip_prefix(source).unwrap_or(path)).collect();

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use crate::harness::locks::{assert_echoes, wait_until_awaited};
 use crate::harness::packages::Site;
 use crate::harness::pty::Terminal;
 use crate::harness::{Node, eventually, finish};
@@ -82,4 +83,58 @@ fn on_its_terminal_the_agent_can_neither_draw_over_the_question_nor_answer_it() 
     terminal.press("later\r");
     terminal.expect("read:later");
     assert!(terminal.status() == 0 && !terminal.is_raw());
+}
+
+/// What a terminal shows after this output, and the modes that it is in.
+fn displayed(output: &str) -> (String, (u16, u16), Vec<u8>, bool) {
+    let mut emulator = vt100::Parser::new(40, 120, 0);
+    emulator.process(output.as_bytes());
+    let screen = emulator.screen();
+    (screen.contents(), screen.cursor_position(), screen.input_mode_formatted(), screen.hide_cursor())
+}
+
+#[test]
+fn a_question_takes_y_and_leaves_a_full_screen_agent_as_it_was() {
+    // One draws on the terminal's first screen, as Claude Code does, and one on its second.
+    for (screen, is_asked_to_redraw) in [("", false), (r"\e[?1049h", true)] {
+        let (node, (_site, ask, fetch)) = (Node::new(), asked_about());
+        let script = format!(
+            r"stty -echo; trap 'drawn=again' WINCH
+            printf '{screen}\e[?25l\e[?1000;1004;2004h\e[2;30r\e[1;1Htop\e[40;1Hstatus\e[9;9Hmiddle'
+            read; {fetch} > got; until read; do :; done; echo got $(cat got) drawn:$drawn"
+        );
+        let mut terminal = Terminal::run(node.turn(&ask, &script));
+        terminal.expect("middle");
+        let before = displayed(&terminal.screen());
+        terminal.press("\r");
+        terminal.expect("or no: ");
+        let (words, _, input_modes, hides_cursor) = displayed(&terminal.screen());
+        assert!(words.contains("may it reach localhost") && !words.contains("middle"), "{words}");
+        assert_eq!((input_modes, hides_cursor), (displayed("").2, false));
+
+        terminal.press("y\r");
+        eventually("the screen is back", Duration::from_secs(30), || {
+            displayed(&terminal.screen()) == before && terminal.is_raw()
+        });
+        std::thread::sleep(Duration::from_secs(1));
+        terminal.press("\r");
+        terminal.expect(if is_asked_to_redraw { "got hello drawn:again" } else { "got hello drawn:\r" });
+        assert_eq!(terminal.status(), 0);
+        assert_eq!(node.last_receipt()["approvals"][0]["answer"], "once");
+    }
+}
+
+#[test]
+fn a_turn_is_served_while_its_answer_waits_for_a_lock() {
+    for lock in ["approvals", "audit"] {
+        let (node, (_site, ask, fetch)) = (Node::new(), asked_about());
+        let mut turn = node.start(&ask, &format!("echo; {fetch} > got & read word; echo $word; wait; cat got"));
+        let id = next_question(&node);
+        let held = node.hold_lock(lock);
+        node.agentnode(&format!("approvals allow {id} --for 30d")).ok();
+        wait_until_awaited(&held);
+        assert_echoes(&mut turn);
+        drop(held);
+        assert_eq!(finish(turn).ok(), "hello\n");
+    }
 }

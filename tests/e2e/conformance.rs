@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use crate::harness::engines::Kind;
 use crate::harness::provider::{Provider, key};
 use crate::harness::{Node, Ran, finish, signal};
-use crate::{conformance, death, isolation, limits, stdio};
+use crate::{conformance, death, inside, isolation, limits, stdio};
 
 macro_rules! checks {
     ($kind:ident $marks:tt $($file:ident::$check:ident)*) => { $(checks!(@one $kind $marks $file::$check);)* };
@@ -28,6 +28,8 @@ macro_rules! suite {
             isolation::only_named_variables_come_from_the_host
             isolation::the_command_cannot_reach_or_stop_the_guest
             isolation::nothing_carries_over_to_the_next_turn
+            inside::pip_installs_into_home_and_a_login_shell_finds_the_program
+            inside::shared_memory_follows_the_memory_limit_and_filling_it_loses_no_change
             stdio::both_outputs_pass_byte_for_byte_and_apart
             stdio::the_exit_status_is_the_commands
             stdio::a_reader_that_leaves_gives_the_command_sigpipe

@@ -87,7 +87,7 @@ fn an_agent_is_added_to_the_users_own_image_if_it_can_run_there() {
         node = node.with_env(name, std::env::var(name).unwrap_or_default());
     }
     let (own, shipped) = (TestImage::on_base(&node, "RUN echo mine > /mine"), node.pin("claude"));
-    node.agentnode(&format!("sandbox build claude --base {}", own.0)).fails(0, "2.1.358");
+    let first = node.agentnode(&format!("sandbox build claude --base {}", own.0)).fails(0, "2.1.358");
     let built = TestImage(node.pin("claude"));
     assert_ne!(built.0, shipped);
     assert_eq!(
@@ -95,11 +95,43 @@ fn an_agent_is_added_to_the_users_own_image_if_it_can_run_there() {
         "mine\n/usr/local/bin/claude\n"
     );
 
+    let again = node.agentnode(&format!("sandbox build claude --base {}", own.0)).fails(0, "2.1.358");
+    assert!(node.pin("claude") == built.0 && !again.stderr.contains("fetch.sh"), "{again:#?}");
+
     let no_libc = TestImage::static_only();
-    node.agentnode(&format!("sandbox build claude --base {}", no_libc.0)).fails(1, "has glibc");
+    let refused = node.agentnode(&format!("sandbox build claude --base {}", no_libc.0)).fails(1, "has glibc");
+    // Of all the images that the two builds name, only the first's and the bases are left.
+    let present = docker("images --all --quiet");
+    let named = [&first.stderr, &refused.stderr].into_iter().flat_map(|said| said.split("---> ").skip(1));
+    let mut left: Vec<_> = named.filter_map(|rest| rest.get(..12)).filter(|id| present.contains(id)).collect();
+    left.sort_unstable();
+    left.dedup();
+    let base = node.pin("base");
+    let mut wanted = [&base, &own.0, &built.0, &no_libc.0].map(|id| &id["sha256:".len()..][..12]);
+    wanted.sort_unstable();
+    assert_eq!(left, wanted);
     assert_eq!(node.pin("claude"), built.0);
     node.agentnode("sandbox build claude --base debian:12").fails(1, "is a tag");
     node.agentnode("sandbox build nonsense").fails(2, "aider, base, claude, codex");
+}
+
+#[test]
+fn an_image_for_another_processor_is_named_with_its_fix() {
+    let node = Node::new();
+    // Its one file is no program, which is what another processor's is to this kernel.
+    node.write("image/program", "\x7fELF");
+    let load = r#"cd image; chmod +x program; tar -cf layer.tar program; hash=$(sha256sum < layer.tar | cut -c-64)
+        echo '{"architecture": "s390x", "os": "linux", "config": {},
+            "rootfs": {"type": "layers", "diff_ids": ["sha256:'$hash'"]}}' > config.json
+        echo '[{"Config": "config.json", "Layers": ["layer.tar"]}]' > manifest.json
+        tar -c . | docker load --quiet | grep -o 'sha256:.*'"#;
+    let image = TestImage(node.host(load).trim().into());
+    let ran = node.agentnode(&format!("run --image {} -- /program", image.0));
+    let engine = std::env::consts::ARCH;
+    assert!(ran.stderr.contains(&format!("is for s390x, and the engine is {engine}")), "{ran:#?}");
+    assert!(ran.status != 0 && ran.stderr.contains("sandbox build base"), "{ran:#?}");
+    assert!(node.agentnode(&format!("sandbox doctor --image {}", image.0)).stdout.contains("note  platform"));
+    assert_eq!(node.sh("--quiet", "true").stderr, "");
 }
 
 /// The checks that passed, and the last one that failed.

@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
+use crate::harness::locks::{assert_echoes, wait_until_awaited};
 use crate::harness::pty::Terminal;
-use crate::harness::{Node, Ran, command_lines};
+use crate::harness::{Node, Ran, command_lines, finish};
 
 const ECHO: &str = "def run(**given): return given";
 const FETCH: &str = "import os, urllib.request as web
@@ -201,4 +202,92 @@ def run(wait=0):
     let refused = Ran::of(without_engine.env("DOCKER_HOST", format!("unix://{}", node.path("none.sock").display())));
     assert!(refused.status == 1 && refused.stdout.contains("sandbox_unavailable"), "{refused:?}");
     assert_eq!(node.audited("runtime_run").pop().unwrap()["action"], "deny");
+}
+
+const SCAN: &str = "import pathlib
+def run(directory): return sorted(str(path) for path in pathlib.Path(directory).rglob('*.*'))";
+const CONVERT: &str = "import pathlib
+def run(source, output_path): return pathlib.Path(output_path).write_text(pathlib.Path(source).read_text().upper())";
+
+#[test]
+fn a_pack_that_declares_no_files_gets_those_that_its_caller_names_and_no_others() {
+    let node = Node::new();
+    node.install("scan", "", SCAN);
+    node.install("convert", "", CONVERT);
+    node.write("named/a.txt", "a");
+    node.write("b.txt", "b");
+    let scanned = node.call("scan --raw --file named:named", r#"{"directory": "."}"#);
+    assert!(!scanned.stderr.contains("warning"), "{scanned:#?}");
+    assert_eq!(scanned.json(), json!(["named/a.txt"]));
+    let named = r#"{"directory": "named"}"#;
+    node.write("named/.env", "A=b");
+    let partly = node.call("scan --raw --file .:.", named).fails(0, "named/.env`; to copy one in");
+    assert_eq!(partly.json(), json!(["named/a.txt"]));
+    assert_eq!(
+        node.result("scan --file .:. --file named/.env:named/.env", named),
+        json!(["named/.env", "named/a.txt"])
+    );
+
+    node.write("in:put.json", named);
+    assert_eq!(node.agentnode("run scan --raw --file in:put.json").json(), json!([]));
+    node.write("input.json", r#"{"source": "b.txt", "output_path": "made.txt"}"#);
+    let convert = "run convert --file input.json --file b.txt:b.txt --output made.txt:made.txt";
+    assert!(node.agentnode(&format!("{convert} --dry-run")).ok().contains("/workspace/made.txt out, to "));
+    let converted = node.agentnode(convert);
+    assert!(converted.status == 0 && !converted.stderr.contains("warning"), "{converted:#?}");
+    assert_eq!(node.read("made.txt").unwrap(), "B");
+    node.agentnode(&format!("{convert} --output absent:absent")).fails(1, "left no file");
+
+    node.write("../state/policy.toml", "version = 1\nworkspace.files = []");
+    assert_ne!(node.call("scan --file named:named", r#"{"directory": "."}"#).status, 0);
+}
+
+#[test]
+fn an_argument_that_names_a_path_which_the_turn_will_not_see_gets_a_warning() {
+    let node = Node::new();
+    node.install("otter", "", ECHO);
+    node.install("reader", "permissions: {filesystem: {level: workspace_read}}", ECHO);
+    node.agentnode("guard set unknown allow").ok();
+    node.write("paper.pdf", "");
+    node.write("src/file", "");
+    let whole = node.path("project/paper.pdf").display().to_string();
+    let warnings = |slug: &str, input: Value| {
+        let outcome = node.call(&format!("{slug} --dry-run --json"), &input.to_string()).json();
+        outcome["policy"]["input_warnings"].to_string()
+    };
+    for (slug, input, fix) in [
+        ("otter", json!({"directory": "."}), "`--file .:.`"),
+        ("otter", json!({"job": {"pages": ["paper.pdf"]}}), "`--file paper.pdf:paper.pdf`"),
+        ("otter", json!({"rootDir": "src"}), "`--file src:src`"),
+        ("otter", json!({"output": "new.png"}), "`--output new.png:new.png`"),
+        ("reader", json!({"file": whole}), ":paper.pdf`, and give it `paper.pdf`"),
+        ("reader", json!({"output_dir": "made"}), "`--output made:made`"),
+    ] {
+        assert!(warnings(slug, input.clone()).contains(fix), "{input}");
+    }
+    assert_eq!(warnings("otter", json!({"text": "src", "by": "/", "output_format": "pdf", "of": "a.test"})), "null");
+    assert_eq!(warnings("reader", json!({"file": "paper.pdf", "directory": "."})), "null");
+    node.call("otter", r#"{"directory": "."}"#).fails(0, "`directory` names `.`, which its turn won't see");
+
+    // The user hears of it, and the agent that made the call learns nothing of the host's files.
+    let agent = "package_type: agent\nagent: {goal: go, tool_access: {allowed_packages: [otter]}}";
+    node.install("planner", agent, "def run(context): return repr(context.run_tool('otter', file='paper.pdf'))");
+    let planned = node.call("planner", "{}").fails(0, "which its turn won't see");
+    assert!(planned.stdout.contains("paper.pdf") && !planned.stdout.contains("its turn"), "{planned:#?}");
+}
+
+#[test]
+fn a_turn_is_served_while_its_connectors_call_waits_for_the_audit_log() {
+    let node = Node::new();
+    node.install("otter", "", ECHO);
+    let call = r#"curl -s $AGENTNODE_MCP_URL \
+        -d '{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "otter", "arguments": {"a": "found"}}}'"#;
+    let script = format!("echo; read; {call} > got & read word; echo $word; wait; cat got");
+    let mut turn = node.start("--connector otter=admin", &script);
+    let held = node.hold_lock("audit");
+    std::io::Write::write_all(turn.stdin.as_mut().unwrap(), b"\n").unwrap();
+    wait_until_awaited(&held);
+    assert_echoes(&mut turn);
+    drop(held);
+    assert!(finish(turn).ok().contains("found"));
 }

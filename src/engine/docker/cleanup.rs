@@ -124,7 +124,17 @@ impl Docker {
     }
 
     pub(super) async fn volumes(&self, label: &str) -> Result<Vec<Listed>> {
-        let options = ListVolumesOptionsBuilder::new().filters(&self.ours(label)).build();
+        self.volumes_matching(label, self.ours(label)).await
+    }
+
+    /// Those that no container has, running or not.
+    pub(super) async fn unused_volumes(&self, label: &str) -> Result<Vec<Listed>> {
+        // With a second filter, Podman would list what matches either.
+        self.volumes_matching(label, HashMap::from([("dangling", vec!["true".into()])])).await
+    }
+
+    async fn volumes_matching(&self, label: &str, filters: HashMap<&str, Vec<String>>) -> Result<Vec<Listed>> {
+        let options = ListVolumesOptionsBuilder::new().filters(&filters).build();
         let listed = self.client.list_volumes(Some(options)).await.map_err(failed("list volumes"))?;
         let named = listed.volumes.into_iter().flatten().map(|volume| (volume.name, volume.labels));
         Ok(named.filter(|(_, labels)| self.is_ours(labels, label)).collect())

@@ -7,13 +7,15 @@ use bollard::models::{
 };
 
 use super::Launch;
-use crate::engine::GUEST_PATH;
-use crate::engine::info::Product;
+use crate::engine::info::{Product, Seccomp};
+use crate::engine::{GUEST_PATH, shared_memory};
 use crate::error::{Code, Error, Result};
 use crate::policy::EngineLimit;
 use crate::wire::etc::{HOSTNAME, USER_ID};
 use crate::wire::message::WRITABLE;
 
+const NO_NEW_PRIVILEGES: &str = "no-new-privileges";
+const BUILTIN_SECCOMP: &str = "seccomp=builtin";
 const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "ftp_proxy", "no_proxy"];
 
 /// Nothing about the command is in here. That goes over the wire, out of sight of `docker inspect`.
@@ -27,8 +29,15 @@ pub fn request(launch: &Launch<'_>, mounts: Vec<Mount>) -> ContainerCreateBody {
     request.env = is_podman.then(|| {
         PROXY_VARIABLES.iter().flat_map(|name| [format!("{name}="), format!("{}=", name.to_uppercase())]).collect()
     });
+    let mut security = vec![NO_NEW_PRIVILEGES.into()];
+    // Docker Desktop's default has been no filter.
+    if launch.info.seccomp == Seccomp::Builtin {
+        security.push(BUILTIN_SECCOMP.into());
+    }
     request.host_config = request.host_config.map(|sealed| HostConfig {
         memory,
+        security_opt: Some(security),
+        shm_size: Some(shared_memory(limits) as i64),
         memory_swap: memory.filter(|_| has(EngineLimit::Swap)),
         nano_cpus: has(EngineLimit::Cpus).then_some((limits.cpus * 1e9) as i64),
         pids_limit: has(EngineLimit::Pids).then_some(limits.pids.into()),
@@ -46,7 +55,7 @@ pub fn sealed() -> ContainerCreateBody {
     let host_config = HostConfig {
         readonly_rootfs: Some(true),
         cap_drop: Some(vec!["ALL".into()]),
-        security_opt: Some(vec!["no-new-privileges".into()]),
+        security_opt: Some(vec![NO_NEW_PRIVILEGES.into()]),
         network_mode: Some("none".into()),
         ipc_mode: Some("private".into()),
         // The guest is the name server, and listens on ports such as 443, with no capability.
@@ -115,8 +124,12 @@ pub fn check(
                 && none(&host.cap_add)
                 && host.privileged != Some(true),
         ),
-        ("no-new-privileges", security.iter().any(|option| option == "no-new-privileges")),
-        ("the seccomp filter", !security.iter().any(|option| option.contains("unconfined"))),
+        ("no-new-privileges", security.iter().any(|option| option == NO_NEW_PRIVILEGES)),
+        (
+            "the seccomp filter",
+            !security.iter().any(|option| option.contains("unconfined"))
+                && (launch.info.seccomp != Seccomp::Builtin || security.iter().any(|option| option == BUILTIN_SECCOMP)),
+        ),
         ("no network", host.network_mode == wanted.network_mode),
         ("its own namespaces", [&host.pid_mode, &host.ipc_mode, &host.uts_mode].into_iter().all(own_namespace)),
         ("no host mount", mounts.iter().all(|mount| mount.typ.as_deref() == Some("volume") || is_ours(&mount.source))),

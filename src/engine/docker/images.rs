@@ -5,14 +5,12 @@ use std::time::Duration;
 
 use bollard::auth::DockerCredentials;
 use bollard::models::ProgressDetail;
-use bollard::query_parameters::{
-    BuildImageOptionsBuilder, CreateImageOptionsBuilder, RemoveImageOptions, TagImageOptionsBuilder,
-};
+use bollard::query_parameters::{BuildImageOptionsBuilder, CreateImageOptionsBuilder, TagImageOptionsBuilder};
 use docker_credential::{CredentialRetrievalError, DockerCredential};
 use futures::TryStreamExt;
 
 use super::archive::Archive;
-use super::{Docker, Image, failed, found, reason_of};
+use super::{Docker, Image, failed, found, reason_of, rust_name};
 use crate::error::{Code, Error, Result};
 use crate::policy::{Pin, PullTarget};
 
@@ -45,7 +43,8 @@ impl Docker {
             let mut volumes: Vec<_> = declared.iter().map(|dir| format!("/{}", dir.trim_matches('/'))).collect();
             volumes.sort();
             volumes.dedup();
-            Some(Image { id: image.id?, pin: pin.clone(), volumes })
+            let architecture = image.architecture.filter(|name| !name.is_empty()).map(|name| rust_name(&name));
+            Some(Image { id: image.id?, pin: pin.clone(), architecture, volumes })
         }))
     }
 
@@ -118,15 +117,9 @@ impl Docker {
         Pin::parse(&id.ok_or_else(|| Error::new(Code::EngineFailed, "the build ended without an image"))?)
     }
 
-    /// Gives a built image a tag, so that `docker image prune` spares it. The tag is never used.
-    pub async fn keep_image(&self, image: &Pin, name: &str) -> Result<()> {
-        let options =
-            TagImageOptionsBuilder::new().repo(&format!("agentnode-{name}")).tag(image.short_digest()).build();
+    pub(super) async fn tag(&self, image: &Pin, repository: &str, tag: &str) -> Result<()> {
+        let options = TagImageOptionsBuilder::new().repo(repository).tag(tag).build();
         self.client.tag_image(&image.to_string(), Some(options)).await.map_err(failed("tag the image"))
-    }
-
-    pub(super) async fn forget_image(&self, image: &Pin) {
-        let _ = self.client.remove_image(&image.to_string(), None::<RemoveImageOptions>, None).await;
     }
 }
 

@@ -10,6 +10,7 @@ mod loader;
 mod podman;
 mod recipes;
 mod sessions;
+mod stages;
 mod support;
 mod transport;
 mod trees;
@@ -21,7 +22,7 @@ use bollard::errors::Error as ClientError;
 use bollard::models::SystemInfoCgroupVersionEnum as CgroupVersion;
 
 use super::guest::GUEST_HASH;
-use super::info::{Product, rust_name};
+use super::info::{Product, Seccomp, rust_name};
 use super::{Image, Info, Launch, OWNER_LABEL, ROLE_LABEL, SESSION_LABEL, TURN_LABEL};
 use crate::error::{Code, Error, Result, causes};
 use crate::policy::{EngineLimit, Name};
@@ -84,9 +85,10 @@ impl Docker {
         };
         let limits =
             EngineLimit::ALL.into_iter().zip([info.memory_limit, info.swap_limit, info.cpu_cfs_quota, info.pids_limit]);
+        let product = if is_podman { Product::Podman } else { Product::Docker };
         Ok(Info {
-            product: if is_podman { Product::Podman } else { Product::Docker },
-            seccomp: security.iter().any(|option| option.contains("name=seccomp") && !option.contains("unconfined")),
+            product,
+            seccomp: seccomp_of(product, &security),
             version: info.server_version.unwrap_or_default(),
             architecture: rust_name(&info.architecture.unwrap_or_default()),
             cpus: info.ncpu.and_then(|cpus| cpus.try_into().ok()).or(Some(1)),
@@ -106,6 +108,18 @@ impl Docker {
         let labels = [(OWNER_LABEL, self.state.owner()), (ROLE_LABEL, role)];
         let turn = turn.map(|turn| (TURN_LABEL, turn.as_str()));
         labels.into_iter().chain(turn).map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
+    }
+}
+
+/// Only a Docker of version 23 or later gives its profile these names, and only that takes `builtin` in a request.
+fn seccomp_of(product: Product, security: &[String]) -> Seccomp {
+    let Some(option) = security.iter().find(|option| option.contains("name=seccomp")) else {
+        return Seccomp::Unavailable;
+    };
+    match (product, option.split(',').find_map(|part| part.strip_prefix("profile="))) {
+        (Product::Docker, Some("builtin" | "unconfined")) => Seccomp::Builtin,
+        (_, Some("unconfined")) => Seccomp::Unavailable,
+        _ => Seccomp::ByDefault,
     }
 }
 

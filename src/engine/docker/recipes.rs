@@ -3,9 +3,11 @@
 use std::collections::HashMap;
 use std::process::{Command, Stdio};
 
-use super::Docker;
+use sha2::{Digest, Sha256};
+
 use super::archive::Archive;
 use super::images::Progress;
+use super::{Docker, failed, found};
 use crate::engine::guest::{ASSEMBLER, GUEST};
 use crate::error::{Code, Error, Result};
 use crate::policy::Pin;
@@ -48,25 +50,42 @@ impl Recipe {
     pub fn adds_an_agent(self) -> bool {
         self.0 != Self::BASE.0
     }
+
+    fn repository(self) -> String {
+        format!("agentnode-{}", self.0)
+    }
+
+    /// For an agent: names all that its image is made from.
+    fn tag_for(self, inputs: &RecipeInputs) -> Option<String> {
+        let base = inputs.base.as_ref().filter(|_| self.adds_an_agent())?;
+        let hash = Sha256::digest(format!("{base} {:?}", files_of(self.0)));
+        Some(format!("from-{}", hex::encode(&hash[..16])))
+    }
 }
 
-fn add_files(context: &mut Archive, recipe: &str) {
-    for (path, content) in FILES {
-        if let Some(name) = path.strip_prefix(&format!("{recipe}/")).or((*path == "fetch.sh").then_some(path)) {
-            context.file(name, 0o644, *content);
-        }
-    }
+/// Each has its name in the build's context, and its content.
+fn files_of(recipe: &str) -> Vec<(&'static str, &'static str)> {
+    let dir = format!("{recipe}/");
+    let name_of = |path: &'static str| path.strip_prefix(&dir).or((path == "fetch.sh").then_some(path));
+    FILES.iter().filter_map(|(path, content)| Some((name_of(path)?, *content))).collect()
 }
 
 impl Docker {
     pub async fn build_recipe(
         &self,
         recipe: Recipe,
-        inputs: RecipeInputs,
+        inputs: &RecipeInputs,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Pin> {
+        if let Some(image) = self.built_before(recipe, inputs).await? {
+            return Ok(image);
+        }
+        let stage = format!("{}-{}", self.state.owner(), recipe.name());
         let mut context = Archive::default();
-        add_files(&mut context, recipe.name());
+        for (name, content) in files_of(recipe.name()) {
+            // As a build argument it would need a step of its own, whose image would have no label.
+            context.file(name, 0o644, content.replace("{stage}", &stage));
+        }
         // The engine keeps proxy arguments out of the image's history.
         let mut arguments: HashMap<_, _> =
             PROXY_VARIABLES.iter().filter_map(|name| Some((name.to_string(), variable(name)?))).collect();
@@ -79,10 +98,27 @@ impl Docker {
         }
         let on_loopback =
             addresses.iter().any(|address| address.parse().is_ok_and(|url| crate::net::is_loopback(&url)));
-        for (name, pin) in [("BASE", inputs.base), ("PYTHON", inputs.python)] {
-            arguments.extend(pin.map(|pin| (name.to_owned(), pin.to_string())));
+        for (name, pin) in [("BASE", &inputs.base), ("PYTHON", &inputs.python)] {
+            arguments.extend(pin.as_ref().map(|pin| (name.to_owned(), pin.to_string())));
         }
-        self.build(context, arguments, on_loopback, progress).await
+        let built = self.build(context, arguments, on_loopback, progress).await;
+        self.remove_stage(&stage).await;
+        built
+    }
+
+    /// With its download stage gone, the engine's own cache would fetch an agent again.
+    async fn built_before(&self, recipe: Recipe, inputs: &RecipeInputs) -> Result<Option<Pin>> {
+        let Some(tag) = recipe.tag_for(inputs) else { return Ok(None) };
+        let image = found(self.client.inspect_image(&format!("{}:{tag}", recipe.repository())).await);
+        image.map_err(failed("inspect the image"))?.and_then(|image| image.id).map(|id| Pin::parse(&id)).transpose()
+    }
+
+    /// Tags it, so that `docker image prune` spares it. No turn goes by a tag.
+    pub async fn keep_built(&self, image: &Pin, recipe: Recipe, inputs: &RecipeInputs) -> Result<()> {
+        for tag in [image.short_digest().to_owned()].into_iter().chain(recipe.tag_for(inputs)) {
+            self.tag(image, &recipe.repository(), &tag).await?;
+        }
+        Ok(())
     }
 
     /// Compiles the embedded source in `toolchain`, and keeps the programs in the state directory.
@@ -94,8 +130,9 @@ impl Docker {
         progress: &mut dyn FnMut(Progress),
     ) -> Result<()> {
         let mut context = Archive::default();
-        add_files(&mut context, "guest");
-        GUEST_SOURCES.iter().for_each(|(path, source)| context.file(path, 0o644, *source));
+        for (path, content) in files_of("guest").iter().chain(GUEST_SOURCES) {
+            context.file(path, 0o644, *content);
+        }
         let image = self.build(context, [("BASE".into(), toolchain.to_string())].into(), false, progress).await?;
 
         let loader = self.loader(lease, &image.to_string(), Default::default()).await?;
@@ -106,7 +143,7 @@ impl Docker {
             program.store(&self.state, architecture, &built.content)?;
         }
         loader.remove().await?;
-        self.forget_image(&image).await;
+        self.remove_layers_above(toolchain, &image).await;
         Ok(())
     }
 }

@@ -43,7 +43,7 @@ impl Docker {
         let mut all = Vec::new();
         for label in [SESSION_LABEL, TREE_LABEL] {
             all.extend(
-                self.volumes(label)
+                self.unused_volumes(label)
                     .await?
                     .into_iter()
                     .filter_map(|(name, mut labels)| Some((name, labels.remove(label)?))),

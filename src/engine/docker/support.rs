@@ -1,4 +1,4 @@
-//! The support volume: an image's own `/etc`, with the guest, a user and host names added.
+//! The support volume: an image's own `/etc`, with the guest, a user, host names and settings added.
 //!
 //! It is made once for each image and guest, and mounted read-only at `/etc`. The link that starts
 //! the guest is written last, so a volume that was left half filled can't start a turn.
@@ -11,14 +11,14 @@ use super::loader::{Found, Loader};
 use super::{Docker, Image, Launch, failed, found};
 use crate::engine::guest::{GUEST, GUEST_HASH, GUEST_PATH};
 use crate::error::Result;
-use crate::wire::etc::{self, ACCOUNT_TABLES, HOSTNAME, MAX_TABLE, USER_ID};
+use crate::wire::etc::{self, ACCOUNT_TABLES, HOSTNAME, MAX_TABLE, SETTINGS, USER_ID};
 use crate::wire::message::WRITABLE;
 
 pub const ROLE: &str = "support";
 pub const IMAGE_LABEL: &str = "agentnode.image";
 const READY_LABEL: &str = "agentnode.ready-dirs";
 /// Part of the volume's name. Raise it when `additions` changes.
-const LAYOUT: &str = "2";
+const LAYOUT: &str = "3";
 
 pub struct Support {
     pub volume: String,
@@ -139,6 +139,11 @@ async fn additions(loader: &Loader<'_>, guest: &[u8]) -> Result<Archive> {
         let existing =
             loader.read(&format!("/etc/{table}"), MAX_TABLE).await?.map_or(fallback.into(), |found| found.content);
         archive.file(table, 0o644, etc::with_our_user(table, &String::from_utf8_lossy(&existing), has_bash));
+    }
+    for (path, content) in SETTINGS {
+        if !loader.has_file(&format!("/etc/{path}")).await? {
+            archive.file(path, 0o644, content);
+        }
     }
     archive.file("hosts", 0o644, etc::hosts());
     archive.file("hostname", 0o644, format!("{HOSTNAME}\n"));

@@ -88,7 +88,7 @@ impl Docker {
         }
     }
 
-    pub async fn remove_volume_if_unused(&self, name: &str) {
-        let _ = self.client.remove_volume(name, None::<RemoveVolumeOptions>).await;
+    pub async fn remove_volume_if_unused(&self, name: &str) -> bool {
+        found(self.client.remove_volume(name, None::<RemoveVolumeOptions>).await).is_ok()
     }
 }

@@ -18,7 +18,7 @@ use hyper::Method;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::info::{Product, rust_name};
+use super::info::{Product, Seccomp, rust_name};
 use super::{Image, Info, OWNER_LABEL, ROLE_LABEL, TURN_LABEL};
 use crate::error::{Code, Error, Result};
 use crate::policy::{Name, Pin};
@@ -95,13 +95,13 @@ impl Cluster {
             is_rootless: false,
             missing_limits: BTreeSet::new(),
             runtimes: None,
-            seccomp: true,
+            seccomp: Seccomp::ByDefault,
         })
     }
 
     /// Only a node knows whether it has an image, so the pod finds out.
     pub(super) async fn image(&self, pin: &Pin) -> Result<Option<Image>> {
-        Ok(Some(Image { id: pin.digest().into(), pin: pin.clone(), volumes: Vec::new() }))
+        Ok(Some(Image { id: pin.digest().into(), pin: pin.clone(), architecture: None, volumes: Vec::new() }))
     }
 
     /// Asks the cluster about each right of the shipped Role.

@@ -8,10 +8,10 @@ use super::seal::{NETWORK_LABEL, Stage};
 use super::{ARCHITECTURE_LABEL, Cluster, USUAL_WAIT, items, sessions, text};
 use crate::engine::guest::ASSEMBLER;
 use crate::engine::info::ARCHITECTURES;
-use crate::engine::{GUEST_PATH, Launch};
+use crate::engine::{GUEST_PATH, Launch, shared_memory};
 use crate::error::{Code, Error, Result};
 use crate::policy::Name;
-use crate::wire::etc::{HOSTNAME, USER_ID};
+use crate::wire::etc::{HOSTNAME, SETTINGS, USER_ID};
 use crate::wire::message::{LASTING, TREE, WRITABLE};
 use crate::wire::pod::{self, CLOSED_DIR, GUEST_DIR, SCRATCH, SESSION, TERMINATION_LOG, TREE_DIR};
 
@@ -42,6 +42,7 @@ impl Cluster {
         let mut volumes = vec![
             json!({"name": "parts", "projected": {"defaultMode": 0o555, "sources": sources}}),
             json!({"name": "scratch", "emptyDir": {}}),
+            json!({"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": shared_memory(launch.limits).to_string()}}),
         ];
         volumes
             .extend(session.map(
@@ -135,6 +136,8 @@ fn container(launch: &Launch<'_>, name: &str, mode: &str, mut mounts: Vec<Value>
 
 fn for_command(launch: &Launch<'_>) -> Value {
     let mut mounts: Vec<_> = ["passwd", "group", "hosts"].map(|file| mount(file, &format!("/etc/{file}"), true)).into();
+    mounts.extend(SETTINGS.map(|(path, _)| mount(&pod::part_for(path), &format!("/etc/{path}"), true)));
+    mounts.push(json!({"name": "shm", "mountPath": "/dev/shm"}));
     mounts.push(mount(CLOSED_DIR, CLOSED, true));
     mounts.extend(launch.tree.map(|_| mount(TREE_DIR, TREE, true)));
     for dir in WRITABLE {
@@ -170,7 +173,7 @@ fn preparing(launch: &Launch<'_>, seals: bool, has_session: bool) -> Value {
 /// A webhook may have changed it: added a sidecar, a token or a variable, or taken a setting away.
 pub fn check(asked: &Value, admitted: &Value) -> Result<()> {
     // The server rewrites quantities, and may add to the others or always pull.
-    const LOOSE: [&str; 4] = ["resources", "tolerations", "nodeSelector", "imagePullPolicy"];
+    const LOOSE: [&str; 5] = ["resources", "sizeLimit", "tolerations", "nodeSelector", "imagePullPolicy"];
     const NEVER: [&str; 13] = [
         "hostNetwork",
         "hostPID",

@@ -48,9 +48,8 @@ impl Cluster {
     }
 
     /// A name from a lockfile may be anyone's.
-    pub(in crate::engine) async fn remove_volume_if_unused(&self, name: &str) {
-        if self.lasting_volumes().await.is_ok_and(|all| all.iter().any(|(own, _)| own == name)) {
-            let _ = self.api.delete(CLAIMS, name).await;
-        }
+    pub(in crate::engine) async fn remove_volume_if_unused(&self, name: &str) -> bool {
+        let is_ours = self.lasting_volumes().await.is_ok_and(|all| all.iter().any(|(own, _)| own == name));
+        is_ours && self.api.delete(CLAIMS, name).await.is_ok()
     }
 }

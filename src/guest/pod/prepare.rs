@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
 
-use crate::wire::etc::{self, ACCOUNT_TABLES, MAX_TABLE, USER_ID};
+use crate::wire::etc::{self, ACCOUNT_TABLES, MAX_TABLE, SETTINGS, USER_ID};
 use crate::wire::message::{LASTING, WRITABLE};
 use crate::wire::pod::{self, CLOSED_DIR, GUEST_DIR, NOT_SEALED, SCRATCH, SESSION, TERMINATION_LOG, TREE_DIR};
 use crate::{surroundings, sys};
@@ -28,6 +28,10 @@ pub fn run(seals: bool) -> io::Result<()> {
             .and_then(|file| file.take(MAX_TABLE as u64).read_to_string(&mut existing));
         let existing = read.map_or(fallback, |_| &existing);
         fs::write(scratch.join(table), etc::with_our_user(table, existing, Path::new("/bin/bash").is_file()))?;
+    }
+    for (path, content) in SETTINGS {
+        let own = fs::read(format!("/etc/{path}"));
+        fs::write(scratch.join(pod::part_for(path)), own.unwrap_or(content.into()))?;
     }
     fs::write(scratch.join("hosts"), etc::hosts())?;
     fs::create_dir(scratch.join(GUEST_DIR))?;

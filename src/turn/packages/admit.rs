@@ -24,10 +24,13 @@ impl Runner {
         {
             assessed = self.assess(call).await;
         }
-        let mut assessment = assessed.inspect_err(|refusal| {
+        if let Err(refusal) = &assessed {
             let reason = refusal.error.as_ref().map(|error| error.code.name()).unwrap_or_default();
-            let _ = self.record("run_tool", call, None, &Decision::new(Verdict::Deny, refusal.mode_used, reason), ());
-        })?;
+            let denial = Decision::new(Verdict::Deny, refusal.mode_used, reason);
+            // The call is refused whether or not that can be recorded.
+            let _ = self.record("run_tool", call, None, &denial, ()).await;
+        }
+        let mut assessment = assessed?;
         call.has_known_tool.set(call.tool.as_deref().is_some_and(|tool| assessment.found.tool_names().contains(&tool)));
         let passed = tokio::select! {
             passed = self.pass(call, &mut assessment) => passed,
@@ -64,7 +67,7 @@ impl Runner {
             asking.for_each(|(_, decision)| decision.action = Verdict::Deny);
         }
         for (event, decision) in &assessment.decisions {
-            self.record(event, call, trust, decision, ())?;
+            self.record(event, call, trust, decision, ()).await?;
         }
         let objections =
             assessment.decisions.iter().map(|(_, decision)| decision).filter(|it| it.action != Verdict::Allow);
@@ -96,7 +99,7 @@ impl Runner {
         let reasons: Vec<_> = objections.map(|decision| format!("{slug}: {}", decision.reason)).collect();
         let agreed = self.person.confirms(&reasons, "Run it?").await;
         let answer = Decision::new(agreed.into(), "guard.user", if agreed { "confirmed" } else { "declined" });
-        self.record("guard_confirmation", call, trust, &answer, ())?;
+        self.record("guard_confirmation", call, trust, &answer, ()).await?;
         if !agreed {
             return Err(Error::new(Code::PackageDenied, format!("{slug} was not run")));
         }
@@ -106,7 +109,9 @@ impl Runner {
                 format!("Remember that for its secrets? [{}, or Enter for this run alone]", LIFETIMES.join(", "));
             let answer = self.person.ask(&[], &question).await;
             let lifetime = if answer.starts_with('y') { "90d".into() } else { answer };
-            LIFETIMES.contains(&lifetime.as_str()).then(|| consent.give(&self.state, &lifetime)).transpose()?;
+            if LIFETIMES.contains(&lifetime.as_str()) {
+                self.state.on_own_thread(move |state| consent.give(state, &lifetime)).await?;
+            }
         }
         Ok(())
     }
@@ -146,10 +151,11 @@ impl Runner {
             tokio::time::timeout(STANDING_WITHIN, registry.standing(&word.slug)).await.ok().and_then(Result::ok);
         (word.level, word.checked_at) =
             standing.map_or((word.level, now - STANDING_KEPT + RETRY_AFTER), |(level, _)| (level, now));
-        TrustStore::update(&self.state, |store| {
-            store.vouch(fingerprint, word);
+        let fingerprint = fingerprint.to_owned();
+        let vouch = move |store: &mut TrustStore| {
+            store.vouch(&fingerprint, word);
             Ok(())
-        })
-        .ok()
+        };
+        self.state.on_own_thread(|state| TrustStore::update(state, vouch)).await.ok()
     }
 }

@@ -74,7 +74,7 @@ impl Runner {
             self.person.turn_ended(&report);
             ("agent_sandbox", result)
         };
-        let recorded = run.finish(result.as_ref().err());
+        let recorded = run.finish(result.as_ref().err()).await;
         Outcome::new(mode, result.and_then(|result| recorded.map(|()| result)))
     }
 }
@@ -149,14 +149,16 @@ impl Run<'_> {
             _ if !matches!(input, Json::Object(_)) => Err(("input", "a tool's arguments must be an object".into())),
             Ok(target) => Ok(target),
         };
-        let (slug, tool) = permitted.inspect_err(|(kind, _)| {
+        if let Err((kind, _)) = &permitted {
             self.tool_refusals += 1;
             if self.tool_refusals <= REFUSALS_RECORDED {
                 // The name is the agent's word, and could carry its input.
                 let decision = Decision::new(Verdict::Deny, format!("agent.{kind}"), "a tool call was refused");
-                let _ = self.runner.record("agent_execution_boundary", self.call, Some(self.trust), &decision, ());
+                let _ =
+                    self.runner.record("agent_execution_boundary", self.call, Some(self.trust), &decision, ()).await;
             }
-        })?;
+        }
+        let (slug, tool) = permitted?;
         self.tool_calls += 1;
         let mut call = Call {
             handling: crate::turn::Handling { patch: None, ..self.call.handling.clone() },
@@ -212,13 +214,14 @@ impl Run<'_> {
         Ok(last)
     }
 
-    fn finish(mut self, failure: Option<&Error>) -> Result<()> {
+    async fn finish(mut self, failure: Option<&Error>) -> Result<()> {
         let reason = failure.map_or("agent_completed".into(), |error| error.code.name());
         self.log.add("run_end", json!({"success": failure.is_none(), "reason": reason}));
         let totals = json!({"sandbox": true, "llm": self.model.totals(), "tool_calls": self.tool_calls, "tool_refusals": self.tool_refusals});
         let ended = Decision::new(failure.is_none().into(), "agent_sandbox", reason);
         self.runner
             .record("agent_run", self.call, Some(self.trust), &ended, totals)
+            .await
             .and(self.log.save(&self.runner.state))
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::found::{Found, LOWERED_BY_LOCKFILE, find};
-use super::{Call, Mode, Outcome, Runner, model};
+use super::{Call, Mode, Outcome, Runner, model, unseen};
 use crate::error::{Error, Result};
 use crate::json::Json;
 use crate::package::Lockfile;
@@ -79,7 +79,25 @@ impl Runner {
         let mut assessment =
             Assessment { found, settings, tool, grants, decisions, warnings, action_types, risk: "", consent, model };
         assessment.decide(call);
+        self.warn_of_unseen_paths(call, &mut assessment).await.map_err(refused("config_error"))?;
         Ok(assessment)
+    }
+
+    async fn warn_of_unseen_paths(&self, call: &Call, assessment: &mut Assessment) -> Result<()> {
+        // An agent package leaves files to its tools. A connector's caller has no file of the host's in mind.
+        if call.mode != Mode::Sandbox || call.is_shared || assessment.found.terms.agent().is_some() {
+            return Ok(());
+        }
+        let arguments = unseen::arguments_of(&call.input);
+        let policy = assessment.grants.policy.clone();
+        let warnings = self.state.on_own_thread(move |_| Ok(unseen::warnings(&arguments, &policy))).await?;
+        if call.callers.is_empty() {
+            assessment.warnings.extend(warnings);
+        } else {
+            // An agent is shown a call's warnings, and must not learn which files the host has.
+            assessment.grants.notices.extend(warnings.iter().map(|it| format!("warning: {}: {it}", call.slug)));
+        }
+        Ok(())
     }
 
     async fn grants(
@@ -109,20 +127,25 @@ impl Runner {
             model.map(|model| Text::parse(&model.provider.name).map(|it| vec![it])).transpose()?;
         if !call.callers.is_empty() {
             options.limits = LimitsLayer::default();
+            options.workspace.outputs = None;
         }
         if has_files && call.mode == Mode::Sandbox {
             own.workspace =
                 WorkspaceLayer { enabled: Some(true), read_only: Some(files == Files::Read), ..Default::default() };
         } else {
-            options.workspace = WorkspaceLayer::default();
+            // What the user names is granted, whatever the package declares.
+            let WorkspaceLayer { files, outputs, .. } = options.workspace;
+            options.workspace = WorkspaceLayer { files, outputs, ..Default::default() };
         }
         let mut grants = grants::settle(&self.state, None, own.stack(options), self.person.is_there()).await?;
         let is_for_tools = found.terms.agent().is_some() || !call.callers.is_empty() || call.is_shared;
+        let wants_changes = call.handling.apply || call.handling.patch.is_some();
         let lacking = match files {
-            Files::Read => call.handling.apply.then_some("only reading, so no file that it writes comes back"),
+            Files::Read => wants_changes.then_some("only reading, so no file that it writes comes back"),
             Files::Write => None,
-            _ => (call.handling.apply || self.options.workspace.dir.is_some())
-                .then_some("no workspace, so it sees no file, and none comes back"),
+            _ => (wants_changes || self.options.workspace.dir.is_some()).then_some(
+                "no workspace, so it gets none; name its files with `--file SRC:DEST` and `--output SRC:DEST`",
+            ),
         };
         grants
             .notices
@@ -135,6 +158,7 @@ impl Assessment {
     fn decide(&mut self, call: &Call) {
         let (found, settings, policy) = (&self.found, &self.settings, &self.grants.policy);
         let (terms, has_network) = (&found.terms, !policy.network.allow.is_empty());
+        // Files that the user names for this call need no second yes.
         let is_granted_nothing = call.mode == Mode::Sandbox && !has_network && policy.workspace.is_none();
         let mut decisions = Vec::new();
 

@@ -24,6 +24,10 @@ impl Runner {
             "warning: {} runs on this machine with your rights; nothing that it declares is enforced",
             call.slug
         ));
+        let copying = &admitted.grants.policy.copying;
+        if !copying.files.is_empty() || !copying.outputs.is_empty() {
+            self.person.tell("warning: with `--mode`, no file is copied in or out; give the tool whole paths");
+        }
         Outcome::new(
             if call.mode == Mode::Direct { "direct" } else { "subprocess" },
             self.on_host(call, &admitted).await,

@@ -14,6 +14,7 @@ mod model;
 pub mod remove;
 pub mod serve;
 mod tool;
+mod unseen;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, VecDeque};
@@ -207,25 +208,36 @@ impl Runner {
             format!("runtime={runtime} success={ending}"),
         );
         let events = (runtime == "mcp").then_some("mcp_run").into_iter().chain(["runtime_run"]);
-        let recorded = events.into_iter().try_for_each(|event| self.record(event, call, Some(trust), &ended, ()));
-        outcome.error = outcome.error.or(recorded.err());
+        for event in events {
+            let recorded = self.record(event, call, Some(trust), &ended, ()).await;
+            outcome.error = outcome.error.or(recorded.err());
+        }
         Outcome { policy: Some(policy), ..outcome }
     }
 
-    fn record(
+    async fn record(
         &self,
         event: &'static str,
         call: &Call,
         trust: Option<Trust>,
         decision: &Decision,
-        details: impl serde::Serialize,
+        details: impl serde::Serialize + Send + 'static,
     ) -> Result<()> {
-        let (slug, tool, run) = (&call.slug, call.recorded_tool(), call.recording.id.as_deref());
-        let subject = audit::Subject::Package { slug, tool, trust, source: &decision.source, run };
-        audit::append(
-            &self.state,
-            &audit::Record { event, subject, action: decision.action, reason: decision.reason.clone(), details },
-        )
+        let slug = call.slug.clone();
+        let tool = call.recorded_tool().map(String::from);
+        let run = call.recording.id.clone();
+        let Decision { action, source, reason, .. } = decision.clone();
+        let append = move |state: &State| {
+            let subject = audit::Subject::Package {
+                slug: &slug,
+                tool: tool.as_deref(),
+                trust,
+                source: &source,
+                run: run.as_deref(),
+            };
+            audit::append(state, &audit::Record { event, subject, action, reason, details })
+        };
+        self.state.on_own_thread(append).await
     }
 }
 

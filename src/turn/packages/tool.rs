@@ -42,7 +42,11 @@ pub fn job_for(root: &str, terms: &Terms, tool: Option<&str>, is_named: bool, in
 
 impl Runner {
     pub(super) fn for_package(&self, mut request: Request, package: &Installed, call: &Call) -> Request {
-        request.handling = call.handling.clone();
+        // Other turns have no changes to handle, which the user has been warned of.
+        let policy = &request.grants.policy;
+        if policy.workspace.is_some() && !policy.read_only {
+            request.handling = call.handling.clone();
+        }
         request.extras.tree = Some(package.tree.clone());
         let repeats = !call.callers.is_empty() || self.pool.is_some();
         request.extras.afterwards = self
