@@ -166,7 +166,8 @@ pub async fn collect(state: &State, typed: &str) -> Result<u8> {
 pub async fn discard_wreck(state: &State, typed: &str) -> Result<bool> {
     let Ok(name) = Name::parse(typed.trim()) else { return Ok(false) };
     if crate::state::sessions::is_damaged(state, &name) {
-        sessions::discard_damaged(state, &name)?;
+        let crashed = rescue::stranded(state).into_iter().find(|note| note.session.as_ref() == Some(&name));
+        sessions::discard_damaged(state, &name, crashed.as_ref().map(|note| &note.turn))?;
         console::say(&format!("removed the damaged session {name}; any changes of its turns are still pending"));
         return Ok(true);
     }

@@ -21,7 +21,7 @@ use crate::engine::Engine;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{ImageChoice, Name, Policy};
 use crate::state::lease::Lease;
-use crate::state::{State, files};
+use crate::state::{State, files, sessions};
 use crate::warnings::warn;
 use crate::workspace::{Counts, Pending, Selection, Snapshot};
 
@@ -155,11 +155,12 @@ pub(super) async fn attempt(state: &State, lease: &Lease) -> Option<Note> {
         }
     };
     let turn = &note.turn;
+    let has_sound_session = note.session.as_ref().is_some_and(|name| !sessions::is_damaged(state, name));
     match gather(&note.on_its_engine(state), lease, &note).await {
         Ok(counts) if counts == Counts::default() => {}
         Ok(counts) => warn(format!("turn {turn} was cut short; recovered: {counts}; see `agentnode diff {turn}`")),
         // Its files are safe in the session, whose next turn gathers them.
-        Err(error) if note.session.is_some() => tracing::debug!(%error, "a session's changes were not gathered"),
+        Err(error) if has_sound_session => tracing::debug!(%error, "a session's changes were not gathered"),
         Err(error) if error.code == Code::NothingPending => warn(format!("turn {turn} was cut short, and {error}")),
         Err(error) => {
             warn(format!(

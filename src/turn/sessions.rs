@@ -252,8 +252,13 @@ impl Session {
 }
 
 /// Removes a session whose record can't be read. Its pending changes stay, and `gc` takes its volumes.
-pub fn discard_damaged(state: &State, name: &Name) -> Result<()> {
+pub fn discard_damaged(state: &State, name: &Name, crashed: Option<&Name>) -> Result<()> {
     let _lock = sessions::lock(state, name)?;
+    if let Some(turn) = crashed {
+        let cause = format!("the last turn of `{name}` crashed, and its changes are only in the session");
+        let fix = format!("mend its `session.json` to get them, or drop them first with `agentnode discard {turn}`");
+        return Err(Error::new(Code::SessionInvalid, cause).fix(fix));
+    }
     sessions::delete(state, name)
 }
 

@@ -96,6 +96,17 @@ fn changes_are_gathered_from_a_spare_and_from_a_session_too() {
 }
 
 #[test]
+fn a_damaged_session_is_not_discarded_with_a_crashed_turns_changes_in_it() {
+    let node = with_files(Node::new());
+    kill_after_changes(&node, Kind::Docker, "--session work");
+    node.host("cd ../state/sessions/work; cp session.json ../../../whole; : > session.json");
+    node.agentnode("discard work").fails(1, "drop them first with `agentnode discard cut`");
+    node.host("cp ../whole ../state/sessions/work/session.json");
+    node.agentnode("diff work").fails(0, "recovered: 1 added, 1 modified, 1 deleted");
+    node.assert_nothing_left();
+}
+
+#[test]
 fn changes_outlive_a_lost_container_an_absent_engine_and_gc() {
     let node = with_files(Node::new());
     let turn = node.start("--id cut --workspace .", "echo new > edited; echo up; sleep 600");
