@@ -167,11 +167,17 @@ pub async fn apply(state: &State, options: &ApplyOptions) -> Result<u8> {
     let what = if pending.is_patch() { pending.as_typed() } else { format!("turn {}", pending.turn) };
     if let Some(branch) = &options.branch {
         return recorded(state, "apply", &pending, || {
-            let (commits, unreviewed) =
+            let workspace::Branch { commits, unreviewed, with_unseen_versions: unseen } =
                 workspace::apply_as_branch(&pending, branch, options.apply_sensitive, scratch.path())?;
             if !unreviewed.is_empty() {
                 let names = super::summary::some_of(&unreviewed, unreviewed.len() as u64);
                 console::say(&format!("left out of the commits, as no change to them is pending: {names}"));
+            }
+            if !unseen.is_empty() {
+                let names = super::summary::some_of(&unseen, unseen.len() as u64);
+                console::say(&format!(
+                    "the agent's commits hold versions that `diff` didn't show, which `git log -p {branch}` does: {names}"
+                ));
             }
             if let Some(session) = pending.session().filter(|name| sessions::dir(state, name).exists()) {
                 console::say(&format!(

@@ -15,7 +15,7 @@ use super::git::Origin;
 use super::path::{RelPath, StoredPath};
 use crate::policy::Name;
 use crate::state::files;
-use crate::state::files::copy_hashing;
+use crate::state::files::{copy_hashing, sha256_of};
 use crate::wire::files::FileKind;
 
 pub(super) const INDEX: &str = "changes.jsonl";
@@ -97,6 +97,18 @@ pub struct Change {
     pub after: Option<Side>,
 }
 
+impl Change {
+    /// Fails unless both sides are still what was stored.
+    pub fn check(&self, content: &File) -> io::Result<()> {
+        for side in self.before.iter().chain(&self.after) {
+            if sha256_of(&mut side.content.reader(content))? != side.sha256 {
+                return Err(io::Error::other(format!("{}: its stored content is damaged", self.path)));
+            }
+        }
+        Ok(())
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counts {
     pub added: u64,
@@ -130,6 +142,9 @@ pub struct About {
     pub origin: Option<Origin>,
     /// The agent's newest commit.
     pub head: Option<String>,
+    /// Whether the copy has a stash; and whether this turn made it, and not an earlier one of its session.
+    pub has_stash: bool,
+    pub has_new_stash: bool,
 }
 
 #[derive(Serialize, Deserialize)]

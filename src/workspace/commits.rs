@@ -1,6 +1,6 @@
 //! The agent's commits, on their way out of a turn: git's objects as plain data, and the id of the newest.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
@@ -21,11 +21,14 @@ pub(super) struct References {
     pub new_head: Option<String>,
     /// The branches that are on yet other commits, and the stash.
     pub others: Vec<String>,
+    pub stash: Option<String>,
+    /// The commits that were made on a detached HEAD, and then left.
+    pub abandoned: Vec<String>,
 }
 
 pub(super) fn references(origin: &Origin, guest: &mut (impl Read + Write), scratch: &Path) -> io::Result<References> {
     let mut collection = Collection::new(format!("{WORKSPACE}/.git"), tempfile::tempfile_in(scratch)?, MAX_REFERENCES);
-    collection.only = ["HEAD", "packed-refs", "refs/heads", "refs/stash"].map(Into::into).into();
+    collection.only = ["HEAD", "packed-refs", "refs/heads", "refs/stash", "logs/HEAD"].map(Into::into).into();
     collection.collect(guest)?;
     let mut files = HashMap::new();
     bundle::each(&collection.into, |member, content| {
@@ -44,13 +47,35 @@ pub(super) fn references(origin: &Origin, guest: &mut (impl Read + Write), scrat
     let in_pack = read("packed-refs").unwrap_or_default().lines().filter_map(|line| line.split_once(' '));
     let loose = files.iter().filter_map(|(name, id)| Some((id.trim(), str::from_utf8(name).ok()?)));
     let all: BTreeMap<_, _> = in_pack.chain(loose).map(|(id, name)| (name, id)).collect();
+    let stash = all.get("refs/stash").map(|id| id.to_string());
+    let mut abandoned = left_detached(read("logs/HEAD").unwrap_or_default());
+    abandoned.retain(|id| is_new(id) && !all.values().any(|tip| tip == id));
     let others = all.into_iter().filter(|(_, id)| is_new(id) && Some(*id) != head);
     let others = others
         .filter_map(|(name, _)| name.strip_prefix("refs/heads/").or((name == "refs/stash").then_some("the stash")));
     Ok(References {
         new_head: head.filter(|head| is_new(head)).map(String::from),
         others: others.map(String::from).collect(),
+        stash,
+        abandoned: abandoned.into_iter().map(String::from).collect(),
     })
+}
+
+/// The new commits that HEAD left while detached, and never came back to. A line is `OLD NEW WHO<tab>WHAT`.
+fn left_detached(reflog: &str) -> BTreeSet<&str> {
+    let mut made = BTreeSet::new();
+    let mut left = BTreeSet::new();
+    for (ids, what) in reflog.lines().filter_map(|line| line.split_once('\t')) {
+        let mut ids = ids.split(' ');
+        let (Some(old), Some(new)) = (ids.next(), ids.next()) else { continue };
+        if what.starts_with("commit") {
+            made.insert(new);
+        } else if made.contains(old) && what.starts_with(&format!("checkout: moving from {old} ")) {
+            left.insert(old);
+        }
+        left.remove(new);
+    }
+    left
 }
 
 /// Every object but those of the pack that was sent.

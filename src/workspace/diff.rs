@@ -37,6 +37,7 @@ impl Review<'_> {
     pub fn write_diff(&self, only: Option<usize>, style: Style, out: &mut dyn Write) -> Result<()> {
         let mut printer = Printer { style, out, content: &self.content };
         let changes = only.map_or(&self.chosen[..], |place| &self.chosen[place..=place]);
+        self.check(changes)?;
         let written = changes.iter().try_for_each(|change| {
             if matches!(style, Style::Terminal { .. })
                 && self.doubt().is_none()
@@ -67,7 +68,7 @@ pub(super) fn text_of(side: Option<&Side>, content: &File) -> io::Result<Option<
 }
 
 /// Split here, since for git a lone carriage return ends no line.
-fn lines(text: &[u8]) -> Vec<&[u8]> {
+pub(super) fn lines(text: &[u8]) -> Vec<&[u8]> {
     text.split_inclusive(|byte| *byte == b'\n').collect()
 }
 

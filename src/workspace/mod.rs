@@ -24,9 +24,10 @@ mod settings;
 mod snapshot;
 pub mod transfer;
 mod tree;
+mod unseen_loss;
 
 pub use apply::{Applied, discard, is_interrupted, undo_killed};
-pub use branch::apply_as_branch;
+pub use branch::{Branch, apply_as_branch};
 pub use changes::Counts;
 pub use diff::Style;
 pub use gather::{Destination, Gathered, gather};

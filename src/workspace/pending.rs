@@ -132,6 +132,14 @@ impl Pending {
         self.header.about.head.is_some()
     }
 
+    pub(super) fn has_stash(&self) -> bool {
+        self.header.about.has_stash
+    }
+
+    pub(super) fn has_new_stash(&self) -> bool {
+        self.header.about.has_new_stash
+    }
+
     pub(super) fn origin(&self) -> Option<&Origin> {
         self.header.about.origin.as_ref()
     }

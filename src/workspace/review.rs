@@ -22,6 +22,8 @@ pub struct Review<'a> {
     pub(super) chosen: Vec<Change>,
     pub(super) content: File,
     pub(super) sensitive: Sensitive,
+    /// The paths that the user named, which may be none. `None` if they had no say, as with `run --apply`.
+    pub(super) named: Option<Vec<PathBuf>>,
 }
 
 /// An item of `diff --json`.
@@ -44,7 +46,7 @@ impl<'a> Review<'a> {
     pub fn of(pending: &'a Pending) -> Result<Self> {
         let (chosen, content) = pending.load()?;
         let sensitive = Sensitive::in_directory(pending.directory(), chosen.iter().map(|change| &change.path));
-        Ok(Self { pending, chosen, content, sensitive })
+        Ok(Self { pending, chosen, content, sensitive, named: None })
     }
 
     pub fn count(&self) -> usize {
@@ -61,6 +63,17 @@ impl<'a> Review<'a> {
                 .fix(format!("`agentnode diff --stat {}` lists them", self.pending.as_typed())));
         }
         self.chosen.retain(|change| paths.is_empty() || paths.iter().any(|path| is_under(change, path)));
+        self.named = Some(paths);
+        Ok(())
+    }
+
+    /// Comes before any use of what is stored for these changes.
+    pub(super) fn check<'b>(&self, changes: impl IntoIterator<Item = &'b Change>) -> Result<()> {
+        let turn = &self.pending.turn;
+        for change in changes {
+            let checked = change.check(&self.content).context(Code::StateFailed, || format!("cannot read turn {turn}"));
+            checked.map_err(|error| error.fix(format!("drop that change with `agentnode discard {turn} -- PATH`")))?;
+        }
         Ok(())
     }
 
@@ -104,6 +117,7 @@ impl<'a> Review<'a> {
 
     pub fn summary(&self, place: usize) -> Result<Summary> {
         let change @ Change { path, before, after } = &self.chosen[place];
+        self.check([change])?;
         let lines = count_lines(change, &self.content).context(Code::StateFailed, || "cannot read the changes")?;
         Ok(Summary {
             path: path.to_string(),

@@ -60,6 +60,9 @@ pub struct Contents {
     pub(super) has_own_commits: bool,
     /// They exist only in the container's `.git`, so that is not replaced.
     pub(super) has_other_branches: bool,
+    /// The id of the container's newest stash, when its changes were last gathered.
+    #[serde(default)]
+    pub(super) stash: Option<String>,
     /// For the files that have a filter. Sorted by path.
     #[serde(default)]
     pub(super) stored_forms: Vec<StoredForms>,

@@ -174,7 +174,10 @@ fn a_patch_carries_every_kind_of_change_to_git_and_to_apply() {
     for apply in ["git apply ../out.patch", "$AGENTNODE apply ../out.patch"] {
         assert_eq!(node.host(&format!("git reset -q --hard; git clean -qfd; {apply}; {FINGERPRINT}")), expected);
     }
+    node.agentnode("apply ../out.patch").fails(0, "../out.patch changes nothing");
+    node.host("cp a ../a; echo other > a");
     node.agentnode("apply ../out.patch").fails(1, "nothing of `../out.patch` was applied");
+    node.host("cp ../a a");
     node.write(
         "../bad.patch",
         "diff --git a/../x b/../x\nnew file mode 100644\n--- /dev/null\n+++ b/../x\n@@ -0,0 +1 @@\n+x\n",
@@ -243,4 +246,76 @@ fn copying_in_editing_and_applying_is_the_same_as_editing_directly() {
             assert_eq!(node.host(FINGERPRINT), direct, "case {case}");
         }
     }
+}
+
+#[test]
+fn work_that_the_turn_stashed_is_lost_only_if_the_user_names_it() {
+    let node = Node::new().with_repository(&[("a", LINES), ("b", LINES), ("clean", "1\n")]);
+    node.host("echo mine | tee -a a b untracked");
+    let before = node.host(FINGERPRINT);
+    node.sh("--workspace . --apply --id t", "git stash -u; echo fix | tee -a b clean new")
+        .fails(125, "nothing was applied: the turn left a stash")
+        .fails(125, "may take back your own uncommitted work");
+    for words in ["apply", "apply -- ."] {
+        node.agentnode(words).fails(1, "in 3 files").fails(1, "untracked").fails(1, "`agentnode apply t -- PATH...`");
+    }
+    assert_eq!(node.host(FINGERPRINT), before);
+    node.host("$AGENTNODE apply -- a; $AGENTNODE discard -- b untracked; $AGENTNODE apply");
+    assert_eq!(node.host("tail -qn1 a b clean new untracked | xargs"), "9 mine fix fix mine\n");
+
+    edited(&node, "git stash -u; git stash apply; echo more >> b");
+    node.agentnode("apply").ok();
+    node.sh("--workspace . --apply", "git stash -u; git stash pop; git checkout b; rm untracked").ok();
+    assert_eq!(node.host("git status --porcelain"), " M clean\n?? new\n");
+}
+
+#[test]
+fn damaged_content_is_never_shown_merged_or_committed() {
+    let node = Node::new().with_repository(&[("a", LINES)]);
+    node.sh("--workspace . --id t", "echo goodline >> a; echo sound > b").ok();
+    node.host("sed -i s/goodline/evilline/ $AGENTNODE_CONFIG/pending/t/content; sed -i s/1/mine/ a");
+    for words in ["diff", "diff --binary", "diff --stat", "diff --json", "apply", "apply --branch br"] {
+        assert_eq!(node.agentnode(words).fails(1, "a: its stored content is damaged").stdout, "");
+    }
+    node.host("$AGENTNODE discard -- a; $AGENTNODE apply; test -f b");
+}
+
+#[test]
+fn a_branch_names_the_files_with_versions_that_diff_did_not_show() {
+    let node = Node::new().with_repository(&[("a", "1\n"), ("b", "1\n")]);
+    edited(&node, "echo hidden >> a; echo 2 >> b; git commit -qam one; echo 2 > a");
+    node.agentnode("apply --branch br").fails(0, "`git log -p br` does: a\n");
+}
+
+#[test]
+fn the_rest_of_a_patch_is_applied_after_a_part_of_it() {
+    let node = Node::new().with_repository(&[("a", LINES), ("gone", "x"), ("link", "x"), ("dir/x", "x")]);
+    let script = r"echo 10 >> a; rm -r gone dir; ln -sf a link; printf '\0' > dir; echo x | tee new .envrc";
+    node.sh("--workspace . --patch ../c.patch", script).ok();
+    node.agentnode("apply ../c.patch --skip-sensitive").ok();
+    node.agentnode("apply ../c.patch --apply-sensitive").fails(0, ": 1 added\n");
+    assert_eq!(node.host("cat a .envrc"), format!("{LINES}10\nx\n"));
+}
+
+#[test]
+fn a_commit_left_on_a_detached_head_is_named() {
+    let node = Node::new().with_repository(&[("a", "1\n")]);
+    let script =
+        "git checkout -q --detach; echo 2 > a; git commit -qam x; id=$(git rev-parse HEAD); git checkout -q main";
+    let ran = edited(&node, &format!("{script}; printf %.12s $id"));
+    assert!(ran.stderr.contains(&format!("detached HEAD don't come back, unless merged: {}", ran.stdout)), "{ran:#?}");
+    assert!(!edited(&node, &format!("{script}; git merge -q $id")).stderr.contains("detached"));
+}
+
+#[test]
+fn changes_that_cannot_become_a_branch_stay_pending_for_a_plain_apply() {
+    let node = Node::new().with_repository(&[("a", "1\n"), (".gitattributes", "a text\n")]);
+    edited(&node, r"printf '1\r\n' > a");
+    node.agentnode("apply --branch br").fails(1, "git would commit nothing");
+    assert_eq!(node.host("git branch --list br; $AGENTNODE apply; cat a"), "1\r\n");
+
+    node.sh("--workspace . --id t", "echo 2 > a; git commit -qam x").ok();
+    node.host("truncate -s 520 $AGENTNODE_CONFIG/pending/t/objects.tar");
+    node.agentnode("apply --branch br").fails(1, "may be damaged").fails(1, "`agentnode apply t` still applies");
+    assert_eq!(node.host("$AGENTNODE apply t; cat a"), "2\n");
 }

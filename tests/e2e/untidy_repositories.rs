@@ -79,9 +79,13 @@ fn a_changed_file_goes_onto_a_branch_through_the_users_filter_or_not_at_all() {
 #[test]
 fn a_new_file_never_replaces_what_lies_outside_a_sparse_checkout() {
     let node = with_sparse_checkout();
-    for (script, refusal) in [("touch out", "would also change `out/c`"), ("mkdir out; echo new > out/c", "out/c")] {
+    for (script, refusal) in
+        [("touch out", "would also change `out/c`"), ("mkdir out; echo new > out/c", "outside your sparse checkout")]
+    {
         node.sh("--workspace .", script).ok();
         node.agentnode("apply --branch br").fails(1, refusal);
+        node.agentnode("apply").fails(1, "outside your sparse checkout").fails(1, "  out");
+        node.host("test ! -e out");
         assert_eq!(node.host("git for-each-ref --format='%(refname)'; $AGENTNODE discard"), "refs/heads/main\n");
     }
     node.sh("--workspace .", "mkdir out; echo new > out/e; rm in/b").ok();

@@ -53,6 +53,8 @@ impl Review<'_> {
         let tree = Tree::open(pending.directory()).context(Code::ApplyFailed, step).map_err(failed)?;
         undo_interrupted(pending)?;
         let (mut due, edited) = survey(&tree, &self.chosen).context(Code::ApplyFailed, step).map_err(failed)?;
+        // Staging checks what it writes, but a merge has a hash of its own.
+        self.check(edited.iter().copied())?;
         let (mut merged, mut conflicts) = (Vec::new(), Vec::new());
         for change in edited {
             match merge::merge(&tree, change, &self.content).context(Code::ApplyFailed, step).map_err(failed)? {
@@ -63,6 +65,8 @@ impl Review<'_> {
         if !conflicts.is_empty() {
             return Err(conflict(pending, &conflicts));
         }
+        self.refuse_stashed_work(&due)?;
+        self.refuse_outside_checkout(due.iter())?;
         let staging = Staging::create(&tree, &pending.turn).context(Code::ApplyFailed, step).map_err(failed)?;
         let committed = staging.commit(due, &self.content).context(Code::ApplyFailed, step);
         if is_interrupted(pending.directory(), &pending.turn) {

@@ -10,6 +10,7 @@ mod script;
 use std::io;
 use std::path::Path;
 
+use super::changes::Change;
 use super::git::{Origin, Repository, answer, git};
 use super::pending::Pending;
 use super::review::{Review, listed, refuse_sensitive};
@@ -20,13 +21,15 @@ use script::Script;
 
 const LINK: &str = "120000";
 
-/// Returns the number of commits on the new branch, and the paths that were left out of them.
-pub fn apply_as_branch(
-    pending: &Pending,
-    name: &str,
-    allows_sensitive: bool,
-    scratch: &Path,
-) -> Result<(usize, Vec<String>)> {
+pub struct Branch {
+    pub commits: usize,
+    /// The paths that were left out of the commits.
+    pub unreviewed: Vec<String>,
+    /// The files of which the commits hold versions that `diff` didn't show.
+    pub with_unseen_versions: Vec<String>,
+}
+
+pub fn apply_as_branch(pending: &Pending, name: &str, allows_sensitive: bool, scratch: &Path) -> Result<Branch> {
     let _lock = pending.lock()?;
     let (review, root) = (Review::of(pending)?, pending.directory());
     let step = || format!("cannot make the branch `{name}`");
@@ -45,6 +48,7 @@ pub fn apply_as_branch(
             Error::new(Code::ApplyConflict, format!("the branch `{name}` already exists")).fix("choose another name")
         );
     }
+    review.check(&review.chosen)?;
     let again = format!("agentnode apply {} --branch {name}", pending.turn);
     let with_sensitive = format!("run `{again} --apply-sensitive`");
     if !allows_sensitive {
@@ -53,19 +57,28 @@ pub fn apply_as_branch(
     }
     let landings = land(&review, &repository, origin, scratch).context(Code::ApplyFailed, step)?;
     if !landings.entangled.is_empty() {
+        let is_entangled = |change: &&Change| landings.entangled.binary_search(&&change.path).is_ok();
+        review.refuse_outside_checkout(review.chosen.iter().filter(is_entangled))?;
         let files = text::count(landings.entangled.len(), "file");
         let cause = format!("no branch was made: in {files}, the turn's change rests on work that isn't committed");
         return Err(Error::new(Code::ApplyConflict, cause)
             .details(listed(&landings.entangled))
             .fix(format!("commit your own work on them, and run `{again}` again; or leave `--branch` out")));
     }
-    let script = Script::write(&review, &landings, &repository, origin, scratch).context(Code::ApplyFailed, step)?;
+    let script = Script::write(&review, &landings, &repository, origin, scratch).context(Code::ApplyFailed, step);
+    let plain = format!("`agentnode apply {}`", pending.turn);
+    let script = script.map_err(|error| error.fix(format!("{plain} still applies the files, without the commits")))?;
     if !allows_sensitive {
         refuse_sensitive(&script.sensitive.iter().collect::<Vec<_>>(), &with_sensitive)?;
     }
     let unreviewed = script.unreviewed.iter().map(ToString::to_string).collect();
-    let count = script.import(&reference).context(Code::ApplyFailed, step)?;
-    pending.remove().map(|()| (count, unreviewed))
+    let with_unseen_versions = script.with_unseen_versions.iter().map(ToString::to_string).collect();
+    let commits = script.import(&reference).context(Code::ApplyFailed, step)?;
+    if commits == 0 {
+        let cause = "no branch was made: git would commit nothing of these changes, as when only line endings differ";
+        return Err(Error::new(Code::ApplyFailed, cause).fix(format!("they are still pending; {plain} writes them")));
+    }
+    pending.remove().map(|()| Branch { commits, unreviewed, with_unseen_versions })
 }
 
 /// On the commit that the turn started from; or on the current one, if that has the work which the changes rest on.

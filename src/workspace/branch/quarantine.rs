@@ -51,7 +51,8 @@ impl Quarantine {
                 }
                 _ => Ok(()),
             }
-        })?;
+        })
+        .map_err(|error| io::Error::other(format!("the stored commits can't be read, and may be damaged: {error}")))?;
         Ok(quarantine)
     }
 

@@ -1,6 +1,6 @@
 //! Writes each commit anew from checked paths and contents, so that no object of the agent's is kept.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -10,6 +10,8 @@ use super::LINK;
 use super::landing::{Content, Landing, Landings, Version};
 use super::quarantine::{Quarantine, next_size};
 use crate::state::files::sha256_of;
+use crate::workspace::changes::Change;
+use crate::workspace::clean_copy::possible_ids;
 use crate::workspace::git::{Origin, Repository, git, line, output, output_given};
 use crate::workspace::path::RelPath;
 use crate::workspace::review::Review;
@@ -32,6 +34,10 @@ pub struct Script<'a> {
     pub sensitive: BTreeSet<RelPath>,
     /// Changed by a commit, but not pending, so `diff` doesn't show them.
     pub unreviewed: BTreeSet<RelPath>,
+    /// Those of which a commit has a version that is neither side of the pending change.
+    pub with_unseen_versions: BTreeSet<RelPath>,
+    /// The ids of both sides, for the files met so far.
+    shown: HashMap<RelPath, Vec<String>>,
 }
 
 impl<'a> Script<'a> {
@@ -54,6 +60,8 @@ impl<'a> Script<'a> {
             bytes: 0,
             sensitive: BTreeSet::new(),
             unreviewed: BTreeSet::new(),
+            with_unseen_versions: BTreeSet::new(),
+            shown: HashMap::new(),
         };
         if let Some((head, objects)) = pending.commits()? {
             let quarantine = Quarantine::of(&objects, repository, scratch)?;
@@ -120,7 +128,8 @@ impl<'a> Script<'a> {
             match (landings.files.get(path), after) {
                 (None, _) => _ = self.unreviewed.insert(path.clone()),
                 (Some(_), None) => self.delete(path)?,
-                (Some(landing), Some((mode, _))) if landing.is_plain => {
+                (Some(landing), Some((mode, id))) if landing.is_plain => {
+                    self.note_version(landing.change, id)?;
                     self.add_file(path, mode, size, &mut objects)?
                 }
                 // Any other version of such a file may be decrypted, or hold the user's lines.
@@ -132,6 +141,19 @@ impl<'a> Script<'a> {
                 }
             }
             objects.seek(io::SeekFrom::Start(end))?;
+        }
+        Ok(())
+    }
+
+    fn note_version(&mut self, change: &Change, id: &str) -> io::Result<()> {
+        let shown = self.shown.entry(change.path.clone()).or_default();
+        if shown.is_empty() {
+            for side in change.before.iter().chain(&change.after) {
+                shown.extend(possible_ids(id, side.content, &self.review.content)?);
+            }
+        }
+        if !shown.iter().any(|shown| shown == id) {
+            self.with_unseen_versions.insert(change.path.clone());
         }
         Ok(())
     }
@@ -183,7 +205,7 @@ impl<'a> Script<'a> {
         writeln!(self.out)
     }
 
-    /// Returns the number of commits.
+    /// Returns the number of commits. With none, it makes no branch.
     pub fn import(mut self, reference: &str) -> io::Result<usize> {
         let imported = self.try_import(reference);
         // If this fails, a reference stays that git never pushes or shows.
@@ -201,9 +223,13 @@ impl<'a> Script<'a> {
         // The last commit has what the agent left uncommitted, which may be nothing.
         let has_parent = self.landings.base.is_some() || self.commits > 1;
         let is_empty = has_parent && resolve("^{tree}")? == resolve("~^{tree}")?;
+        let commits = self.commits - usize::from(is_empty);
+        if commits == 0 {
+            return Ok(0);
+        }
         let tip = resolve(if is_empty { "~" } else { "" })?;
         output(git(root).args(["update-ref", "-m", "agentnode apply", reference, &tip, ""]))?;
-        Ok(self.commits - usize::from(is_empty))
+        Ok(commits)
     }
 
     /// A new file can take the place of a directory that the copy never had, such as one outside a sparse checkout.

@@ -118,14 +118,16 @@ pub fn gather(
 
     let origin = snapshot.contents.origin.clone();
     let mut head = None;
+    let mut stash = snapshot.contents.stash.clone();
     if let Some(origin) = &origin {
         // The files matter more, so they are kept whatever the agent did to its repository.
-        match gather_commits(origin, guest.get_mut(), &mut fetcher, &scratch, max_bytes) {
+        match gather_commits(origin, guest.get_mut(), &mut fetcher, &mut stash, &scratch, max_bytes) {
             Ok(newest) => head = newest,
             Err(error) => lose_commits(&mut fetcher, &error)?,
         }
     }
-    let mut about = About { left_out: 0, session, origin, head };
+    let has_new_stash = stash.is_some() && stash != snapshot.contents.stash;
+    let mut about = About { left_out: 0, session, origin, head, has_stash: stash.is_some(), has_new_stash };
     fetcher.gathered.counts = make_pending(&mut fetcher, &place, &mut about)?;
 
     let Fetcher { changes, mut gathered, without_room, in_stored_form, .. } = fetcher;
@@ -141,6 +143,11 @@ pub fn gather(
             some_names(&in_stored_form)
         ));
     }
+    if has_new_stash && gathered.counts != Counts::default() {
+        let notice = "the turn left a stash, so its changes may take back your own uncommitted work; read the diff";
+        gathered.notices.push(notice.into());
+    }
+    snapshot.contents.stash = stash;
     gathered.has_commits = about.head.is_some();
     snapshot.contents.has_other_branches = gathered.other_branches.count > 0;
     snapshot.contents.has_own_commits = gathered.has_commits;
@@ -150,15 +157,22 @@ pub fn gather(
     Ok(gathered)
 }
 
-/// Returns the id of the agent's newest commit, if it made any.
+/// Returns the id of the agent's newest commit, if it made any, and sets `stash` to that of its newest stash.
 fn gather_commits(
     origin: &Origin,
     guest: &mut (impl Read + Write),
     fetcher: &mut Fetcher<'_>,
+    stash: &mut Option<String>,
     scratch: &Path,
     max_bytes: u64,
 ) -> io::Result<Option<String>> {
     let references = commits::references(origin, guest, scratch)?;
+    *stash = references.stash;
+    if !references.abandoned.is_empty() {
+        let ids: Vec<_> = references.abandoned.iter().map(|id| format!("{id:.12}")).collect();
+        let notice = format!("commits left on a detached HEAD don't come back, unless merged: {}", some_names(&ids));
+        fetcher.gathered.notices.push(notice);
+    }
     for name in &references.others {
         fetcher.gathered.other_branches.add(name.as_bytes());
     }

@@ -39,6 +39,10 @@ pub fn read_patch(patch: &Path, root: &Path, scratch: &Path) -> Result<Option<Pe
 /// Fails unless the patch is safely on disk, and applying it now would make just these changes.
 pub fn check_patch(patch: &Path, pending: &Pending, scratch: &Path) -> Result<()> {
     let failure = || format!("`{}` can't be applied", patch.display());
+    if pending.has_stash() {
+        let cause = format!("the turn left a stash, so `{}` may take back your own uncommitted work", patch.display());
+        return Err(Error::new(Code::OutputFailed, cause));
+    }
     File::open(patch).and_then(|file| file.sync_all()).context(Code::OutputFailed, failure)?;
     let scratch = tempfile::tempdir_in(scratch).context(Code::StateFailed, || "cannot make a temporary directory")?;
     let read = match read_patch(patch, pending.directory(), scratch.path()).context(Code::OutputFailed, failure)? {

@@ -108,6 +108,27 @@ pub fn cut(patch: &File) -> io::Result<Vec<Piece>> {
     Ok(pieces)
 }
 
+/// A piece for each file in these sections, deletions last: undone in this order, each finds its place free.
+pub fn by_file(spans: &[Span], patch: &File) -> io::Result<Vec<Piece>> {
+    let mut files: Vec<(bool, Vec<Span>)> = Vec::new();
+    let mut previous_heading = Vec::new();
+    for span in spans {
+        for section in sections(BufReader::new(span.reader(patch)))? {
+            let part = Span { offset: span.offset + section.start, ..section.span() };
+            let mut heading = Vec::new();
+            BufReader::new(part.reader(patch).take(LINE_PART)).read_until(b'\n', &mut heading)?;
+            match files.last_mut() {
+                // A change from a file to a link has two sections.
+                Some((_, parts)) if heading == previous_heading => parts.push(part),
+                _ => files.push((section.is_deletion, vec![part])),
+            }
+            previous_heading = heading;
+        }
+    }
+    files.sort_by_key(|(is_deletion, _)| *is_deletion);
+    Ok(files.into_iter().map(|(_, parts)| Piece::Sections(parts)).collect())
+}
+
 /// No line of a hunk starts as a section does. What comes before the first `diff --git` stays with it.
 fn sections(mut patch: impl BufRead) -> io::Result<Vec<Section>> {
     const MAX_SECTIONS: usize = 2_000_000;

@@ -9,10 +9,11 @@ use std::path::Path;
 
 use cap_std::fs::{OpenOptions, OpenOptionsExt};
 
-use super::pieces::{Binary, Piece};
+use super::pieces::{Binary, Piece, by_file};
 use crate::wire::files::FileKind;
 use crate::workspace::binary_patch::read_literal;
 use crate::workspace::blob::{algorithm_of, blob_id};
+use crate::workspace::changes::Span;
 use crate::workspace::git::{git, output};
 use crate::workspace::path::RelPath;
 use crate::workspace::tree::{Entry, Tree, entry_in};
@@ -20,6 +21,8 @@ use crate::workspace::tree::{Entry, Tree, entry_in};
 const MAX_HEADER: u64 = 1 << 20;
 /// The most that a turn's changes hold.
 const MAX_BINARY: u64 = 2 << 30;
+/// Git is run for each file of a piece that doesn't apply as a whole, up to this many.
+const MAX_TRIED_SINGLY: usize = 10_000;
 
 pub struct ScratchCopy<'a> {
     pub tree: Tree,
@@ -62,10 +65,30 @@ impl<'a> ScratchCopy<'a> {
     }
 
     pub fn apply(&self, piece: &Piece) -> io::Result<()> {
-        let Piece::Binary(binary) = piece else { return self.git_apply(piece, &[]).map(drop) };
+        let binary = match piece {
+            Piece::Binary(binary) => binary,
+            Piece::Sections(spans) => {
+                if self.git_apply(piece, &[]).is_err() {
+                    self.undo_applied(spans)?;
+                    self.git_apply(piece, &[])?;
+                }
+                return Ok(());
+            }
+        };
         let paths = Vec::from_iter(self.paths_in(piece)?);
         let [path] = paths.as_slice() else { return Err(io::Error::other("a binary change has two names")) };
         self.apply_binary(binary, path).map_err(|error| io::Error::other(format!("{path}: {error}")))
+    }
+
+    /// Puts back the files that already have the patch's result, so that it leaves them as the user has them.
+    fn undo_applied(&self, spans: &[Span]) -> io::Result<()> {
+        for file in by_file(spans, self.patch)?.iter().take(MAX_TRIED_SINGLY) {
+            if self.git_apply(file, &["--check"]).is_err() {
+                // If this fails too, applying the piece says what is wrong with the file.
+                let _ = self.git_apply(file, &["--reverse"]);
+            }
+        }
+        Ok(())
     }
 
     /// Of a large binary file, git gets only the header, which is enough for its name.
@@ -102,6 +125,9 @@ impl<'a> ScratchCopy<'a> {
         let (old_id, new_id) = ids.ok_or_else(|| io::Error::other("its change has no hashes"))?;
 
         let (old_kind, found_id) = self.identity_of(path, old_id)?;
+        if found_id != old_id && found_id == new_id {
+            return Ok(());
+        }
         if found_id != old_id {
             return Err(io::Error::other("it is not the file that the patch was made for"));
         }
