@@ -174,7 +174,7 @@ fn a_patch_carries_every_kind_of_change_to_git_and_to_apply() {
     for apply in ["git apply ../out.patch", "$AGENTNODE apply ../out.patch"] {
         assert_eq!(node.host(&format!("git reset -q --hard; git clean -qfd; {apply}; {FINGERPRINT}")), expected);
     }
-    node.agentnode("apply ../out.patch").fails(0, "../out.patch changes nothing");
+    node.agentnode("apply ../out.patch").fails(1, "nothing of `../out.patch` was applied");
     node.host("cp a ../a; echo other > a");
     node.agentnode("apply ../out.patch").fails(1, "nothing of `../out.patch` was applied");
     node.host("cp ../a a");

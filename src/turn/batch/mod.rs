@@ -13,11 +13,14 @@ use serde::Serialize;
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::{Control, Extras, Handling, Io, Limit, Output, Recording, Report, Request, Signal, blocking, grants};
+use super::{
+    Control, Extras, Handling, Io, Limit, Output, Recording, Report, Request, Signal, blocking, grants, sweep,
+};
 use crate::broker::Purse;
 use crate::engine::Engine;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Layer, Name, usd};
+use crate::state::lease::Lease;
 use crate::state::{State, agents, files};
 use crate::warnings::warn;
 use crate::workspace::{self, Pending};
@@ -241,7 +244,14 @@ fn replaced_by_patch(state: &State, entry: &Entry, patch: &Path) -> Result<Optio
     if pending.has_commits() || !patch.exists() {
         return Ok(None);
     }
-    workspace::check_patch(patch, &pending, &state.dir("scratch")?)?;
+    // Under a lease, so that the next command removes the temporary files if this one is killed.
+    let name = Name::random();
+    let lease = Lease::take(state, &name, b"")?;
+    let checked = sweep::scratch_dir(state, &name).and_then(|dir| workspace::check_patch(patch, &pending, &dir));
+    if let Some(lease) = lease {
+        sweep::release(state, lease);
+    }
+    checked?;
     Ok(Some(pending))
 }
 

@@ -97,11 +97,16 @@ fn try_read(patch: &Path, root: &Path, scratch: &Path) -> io::Result<Name> {
     for piece in &pieces {
         copy.apply(piece)?;
     }
+    let mut changes_anything = false;
     for (path, before) in paths.into_iter().zip(befores) {
         let after = store(&mut changes, &copy.tree, &path)?;
         if before.as_ref().map(Side::identity) != after.as_ref().map(Side::identity) {
             changes.push(Change { path, before, after });
+            changes_anything = true;
         }
+    }
+    if copy.found_applied.get() && !changes_anything {
+        return Err(io::Error::other("your files already have all of its changes"));
     }
     changes.finish(&scratch.join(CHANGES), root, Default::default())?;
     Ok(name)

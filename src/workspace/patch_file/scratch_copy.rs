@@ -1,5 +1,6 @@
 //! A copy of the files that a patch names, to which it is applied.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -28,12 +29,14 @@ pub struct ScratchCopy<'a> {
     pub tree: Tree,
     scratch: &'a Path,
     patch: &'a File,
+    /// Whether some file had the patch's result beforehand.
+    pub found_applied: Cell<bool>,
 }
 
 impl<'a> ScratchCopy<'a> {
     pub fn new(scratch: &'a Path, patch: &'a File) -> io::Result<Self> {
         fs::create_dir(scratch.join("copy"))?;
-        Ok(Self { tree: Tree::open(&scratch.join("copy"))?, scratch, patch })
+        Ok(Self { tree: Tree::open(&scratch.join("copy"))?, scratch, patch, found_applied: Cell::new(false) })
     }
 
     pub fn add_file(&self, path: &RelPath, kind: FileKind, mut content: impl Read) -> io::Result<()> {
@@ -71,6 +74,7 @@ impl<'a> ScratchCopy<'a> {
                 if self.git_apply(piece, &[]).is_err() {
                     self.undo_applied(spans)?;
                     self.git_apply(piece, &[])?;
+                    self.found_applied.set(true);
                 }
                 return Ok(());
             }
@@ -126,6 +130,7 @@ impl<'a> ScratchCopy<'a> {
 
         let (old_kind, found_id) = self.identity_of(path, old_id)?;
         if found_id != old_id && found_id == new_id {
+            self.found_applied.set(true);
             return Ok(());
         }
         if found_id != old_id {
