@@ -11,12 +11,27 @@ use sha2::{Digest, Sha256};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    embed(&["policies/agents"], "policies/agents", &out.join("agents.rs"))?;
-    embed(&["policies/named"], "policies/named", &out.join("named_policies.rs"))?;
+    embed(
+        &["policies/agents"],
+        "policies/agents",
+        &out.join("agents.rs"),
+    )?;
+    embed(
+        &["policies/named"],
+        "policies/named",
+        &out.join("named_policies.rs"),
+    )?;
     embed(&["images"], "images", &out.join("images.rs"))?;
-    let mut hash = embed(&["src/guest", "src/wire"], "", &out.join("guest_sources.rs"))?;
+    let mut hash = embed(
+        &["src/guest", "src/wire"],
+        "",
+        &out.join("guest_sources.rs"),
+    )?;
 
-    for (name, source) in [("guest", "src/guest/main.rs"), ("assembler", "src/guest/assembler.rs")] {
+    for (name, source) in [
+        ("guest", "src/guest/main.rs"),
+        ("assembler", "src/guest/assembler.rs"),
+    ] {
         let program = out.join(name);
         if env::var("CARGO_CFG_TARGET_OS")? == "linux" {
             compile(source, &program)?;
@@ -26,7 +41,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
         hash.update(fs::read(&program)?);
     }
-    println!("cargo::rustc-env=GUEST_HASH={}", hex::encode(hash.finalize()));
+    println!(
+        "cargo::rustc-env=GUEST_HASH={}",
+        hex::encode(hash.finalize())
+    );
     Ok(())
 }
 
@@ -63,7 +81,9 @@ fn list(dir: &Path, files: &mut Vec<PathBuf>) -> io::Result<()> {
 fn compile(source: &str, program: &Path) -> Result<(), Box<dyn std::error::Error>> {
     let mut rustc = Command::new(env::var("RUSTC")?);
     rustc.args(["@src/guest/rustc-flags", source]);
-    rustc.args(["--target", &env::var("TARGET")?, "-o"]).arg(program);
+    rustc
+        .args(["--target", &env::var("TARGET")?, "-o"])
+        .arg(program);
     if let Ok(linker) = env::var("RUSTC_LINKER") {
         rustc.arg(format!("-Clinker={linker}"));
     }

@@ -13,7 +13,14 @@ fn main() -> Result<(), agentnode::Error> {
     for event in turn.by_ref() {
         eprintln!("{event:?}");
         if let Event::Question { id, subject, .. } = event {
-            handle.answer(&id, if subject == "reach example.com:443" { Answer::Turn } else { Answer::Deny })?;
+            handle.answer(
+                &id,
+                if subject == "reach example.com:443" {
+                    Answer::Turn
+                } else {
+                    Answer::Deny
+                },
+            )?;
         }
     }
     eprintln!("turn {} exited {}", handle.id(), turn.wait()?);

@@ -18,9 +18,15 @@ fn target() -> Target {
 }
 
 fn plant_seeds() {
-    let Some(corpus) = std::env::var_os("CORPUS") else { return };
+    let Some(corpus) = std::env::var_os("CORPUS") else {
+        return;
+    };
     for (number, seed) in (target().seeds)().iter().enumerate() {
-        std::fs::write(std::path::Path::new(&corpus).join(format!("seed-{number}")), seed).unwrap();
+        std::fs::write(
+            std::path::Path::new(&corpus).join(format!("seed-{number}")),
+            seed,
+        )
+        .unwrap();
     }
 }
 

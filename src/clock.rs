@@ -34,7 +34,9 @@ pub struct PauseWatch {
 
 impl PauseWatch {
     pub fn start() -> Self {
-        Self { last_look: Instant::now() }
+        Self {
+            last_look: Instant::now(),
+        }
     }
 
     /// When to look again, so that waiting is not taken for a pause.

@@ -46,65 +46,108 @@ pub struct Turn {
 impl Turn {
     /// Runs a program of the image, with its arguments.
     pub fn command(words: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
-        Self { words: words.into_iter().map(Into::into).collect(), ..Self::default() }
+        Self {
+            words: words.into_iter().map(Into::into).collect(),
+            ..Self::default()
+        }
     }
 
     /// Runs an agent such as `claude`, on the current directory unless the policy names another.
     pub fn agent(name: &str, prompt: &str) -> Self {
-        Self { agent: Some(name.into()), prompt: Some(prompt.into()), ..Self::default() }
+        Self {
+            agent: Some(name.into()),
+            prompt: Some(prompt.into()),
+            ..Self::default()
+        }
     }
 
     /// Sets the policy, as the text of a policy file.
     pub fn policy(self, toml: &str) -> Self {
-        Self { policy: toml.into(), ..self }
+        Self {
+            policy: toml.into(),
+            ..self
+        }
     }
 
     /// Gives the broker a provider's key, for this turn alone. It is not stored, and never enters the container.
     /// A turn that is given any key uses none of this machine's.
     pub fn key(mut self, provider: &str, key: &str) -> Self {
-        self.keys.insert(provider.trim().to_ascii_lowercase(), key.trim().into());
+        self.keys
+            .insert(provider.trim().to_ascii_lowercase(), key.trim().into());
         self
     }
 
     /// Uses this state directory, in place of `AGENTNODE_CONFIG` or `~/.agentnode`.
     pub fn state_dir(self, dir: impl Into<PathBuf>) -> Self {
-        Self { state_dir: Some(dir.into()), ..self }
+        Self {
+            state_dir: Some(dir.into()),
+            ..self
+        }
     }
 
     /// Runs it on this engine, named as for `--engine`.
     pub fn engine(self, name: &str) -> Self {
-        Self { engine: Some(name.into()), ..self }
+        Self {
+            engine: Some(name.into()),
+            ..self
+        }
     }
 
     /// Writes the changes there, as `run --patch` does.
     pub fn patch(self, file: impl Into<PathBuf>) -> Self {
-        Self { patch: Some(file.into()), ..self }
+        Self {
+            patch: Some(file.into()),
+            ..self
+        }
     }
 
     /// Writes the signed receipt there too.
     pub fn receipt(self, file: impl Into<PathBuf>) -> Self {
-        Self { receipt: Some(file.into()), ..self }
+        Self {
+            receipt: Some(file.into()),
+            ..self
+        }
     }
 
     /// Sends the command's stdout and stderr to these files or pipes. Otherwise they are dropped.
     pub fn output(self, stdout: impl AsFd, stderr: impl AsFd) -> Self {
         let (stdout, stderr) = (Output::to(stdout), Output::to(stderr));
-        Self { lacks_descriptors: stdout.discards() || stderr.discards(), stdout, stderr, ..self }
+        Self {
+            lacks_descriptors: stdout.discards() || stderr.discards(),
+            stdout,
+            stderr,
+            ..self
+        }
     }
 
     /// Starts it on a thread of its own. A refusal is no error here: it comes as [`Event::End`], with a receipt.
     pub fn start(mut self) -> Result<Running, Error> {
         if self.lacks_descriptors {
-            return Err(cannot_start(std::io::Error::other("no file descriptor is left for its output")));
+            return Err(cannot_start(std::io::Error::other(
+                "no file descriptor is left for its output",
+            )));
         }
-        let mut state = self.state_dir.as_deref().map_or_else(State::from_environment, State::open).map_err(Error)?;
+        let mut state = self
+            .state_dir
+            .as_deref()
+            .map_or_else(State::from_environment, State::open)
+            .map_err(Error)?;
         state.engine = self.engine.take().or(state.engine);
-        let ((sender, events), (orders, controls)) = (mpsc::channel(), tokio::sync::mpsc::channel(1));
-        let handle = Handle { state: state.clone(), id: Name::random(), orders, questions: Arc::default() };
+        let ((sender, events), (orders, controls)) =
+            (mpsc::channel(), tokio::sync::mpsc::channel(1));
+        let handle = Handle {
+            state: state.clone(),
+            id: Name::random(),
+            orders,
+            questions: Arc::default(),
+        };
         let questions = Arc::clone(&handle.questions);
         let listener = move |_: &str, event: &Event| {
             if let Event::Question { id, .. } = event {
-                questions.lock().unwrap_or_else(PoisonError::into_inner).insert(id.clone());
+                questions
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .insert(id.clone());
             }
             let _ = sender.send(event.clone());
         };
@@ -114,12 +157,27 @@ impl Turn {
             events: Events::default().heard_by(listener),
             parent: None,
         };
-        let io = Io::detached(std::mem::take(&mut self.stdout), std::mem::take(&mut self.stderr));
+        let io = Io::detached(
+            std::mem::take(&mut self.stdout),
+            std::mem::take(&mut self.stderr),
+        );
         let run = move || {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(cannot_start)?;
+            let runtime = tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()
+                .map_err(cannot_start)?;
             let report = runtime.block_on(Box::pin(async {
                 let request = self.request(&state).await;
-                turn::run(&state, recording, request, Io { controls: Some(controls), ..io }).await
+                turn::run(
+                    &state,
+                    recording,
+                    request,
+                    Io {
+                        controls: Some(controls),
+                        ..io
+                    },
+                )
+                .await
             }));
             runtime.shutdown_background();
             let status = report.exit_status();
@@ -130,26 +188,60 @@ impl Turn {
                 .filter(|_| status == turn::OUR_FAILURE)
                 .map_or(Ok(status), |it| Err(Error(it)))
         };
-        let thread = std::thread::Builder::new().stack_size(8 << 20).spawn(run).map_err(cannot_start)?;
-        Ok(Running { handle, events, thread: Some(thread) })
+        let thread = std::thread::Builder::new()
+            .stack_size(8 << 20)
+            .spawn(run)
+            .map_err(cannot_start)?;
+        Ok(Running {
+            handle,
+            events,
+            thread: Some(thread),
+        })
     }
 
     async fn request(self, state: &State) -> crate::error::Result<Request> {
         let written = policy::parse(self.policy.trim_start_matches('\u{feff}'), "the policy")?;
         let named = written.extends.clone();
-        let agent = self.agent.as_ref().map(Text::parse).transpose()?.or(written.agent.clone());
-        let grants = grants::settle(state, named.as_deref(), Layer { agent, ..written }, false).await?;
+        let agent = self
+            .agent
+            .as_ref()
+            .map(Text::parse)
+            .transpose()?
+            .or(written.agent.clone());
+        let grants =
+            grants::settle(state, named.as_deref(), Layer { agent, ..written }, false).await?;
         if self.words.is_empty() && self.prompt.as_ref().is_none_or(|prompt| prompt.is_empty()) {
-            return Err(crate::error::Error::usage("there is nothing to run", "give a command or a prompt"));
+            return Err(crate::error::Error::usage(
+                "there is nothing to run",
+                "give a command or a prompt",
+            ));
         }
-        let (handling, extras) =
-            (Handling { patch: self.patch, ..Handling::default() }, Extras { keys: self.keys, ..Extras::default() });
-        Ok(Request { grants, prompt: self.prompt, words: self.words, is_shim: false, handling, extras })
+        let (handling, extras) = (
+            Handling {
+                patch: self.patch,
+                ..Handling::default()
+            },
+            Extras {
+                keys: self.keys,
+                ..Extras::default()
+            },
+        );
+        Ok(Request {
+            grants,
+            prompt: self.prompt,
+            words: self.words,
+            is_shim: false,
+            handling,
+            extras,
+        })
     }
 }
 
 fn cannot_start(cause: std::io::Error) -> Error {
-    Error(crate::error::Error::new(crate::error::Code::StateFailed, format!("cannot start the turn: {cause}")))
+    Error(crate::error::Error::new(
+        crate::error::Code::StateFailed,
+        format!("cannot start the turn: {cause}"),
+    ))
 }
 
 /// A turn that has started. As an iterator it waits for each [`Event`], up to the last. Dropping it cancels the turn.
@@ -205,10 +297,17 @@ impl Handle {
 
     /// Answers an [`Event::Question`] of this turn. It fails if that is already settled.
     pub fn answer(&self, question: &str, answer: Answer) -> Result<(), Error> {
-        if !self.questions.lock().unwrap_or_else(PoisonError::into_inner).contains(question) {
+        if !self
+            .questions
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .contains(question)
+        {
             return Err(Error(approvals::not_waiting(question)));
         }
-        Question::find(&self.state, question).and_then(|question| question.settle(&self.state, answer)).map_err(Error)
+        Question::find(&self.state, question)
+            .and_then(|question| question.settle(&self.state, answer))
+            .map_err(Error)
     }
 
     /// Kills the command. Its changes so far are kept, and it gets its receipt.
@@ -220,13 +319,20 @@ impl Handle {
 /// Keys, the prompt and the command are left out.
 impl fmt::Debug for Turn {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Turn").field("agent", &self.agent).field("engine", &self.engine).finish_non_exhaustive()
+        formatter
+            .debug_struct("Turn")
+            .field("agent", &self.agent)
+            .field("engine", &self.engine)
+            .finish_non_exhaustive()
     }
 }
 
 impl fmt::Debug for Running {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_tuple("Running").field(&self.handle.id()).finish()
+        formatter
+            .debug_tuple("Running")
+            .field(&self.handle.id())
+            .finish()
     }
 }
 
@@ -254,7 +360,12 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let fix = self.0.fix.as_ref().map(|fix| format!("; {fix}")).unwrap_or_default();
+        let fix = self
+            .0
+            .fix
+            .as_ref()
+            .map(|fix| format!("; {fix}"))
+            .unwrap_or_default();
         formatter.write_str(&crate::text::escape(&format!("{}{fix}", self.0.message)))
     }
 }

@@ -95,7 +95,12 @@ pub struct Error {
 
 impl Error {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), details: Vec::new(), fix: None }
+        Self {
+            code,
+            message: message.into(),
+            details: Vec::new(),
+            fix: None,
+        }
     }
 
     pub fn usage(message: impl Into<String>, fix: impl Into<String>) -> Self {
@@ -103,11 +108,17 @@ impl Error {
     }
 
     pub fn fix(self, fix: impl Into<String>) -> Self {
-        Self { fix: Some(fix.into()), ..self }
+        Self {
+            fix: Some(fix.into()),
+            ..self
+        }
     }
 
     pub fn details(self, details: impl IntoIterator<Item = String>) -> Self {
-        Self { details: details.into_iter().collect(), ..self }
+        Self {
+            details: details.into_iter().collect(),
+            ..self
+        }
     }
 }
 

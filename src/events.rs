@@ -14,19 +14,38 @@ pub enum Event {
     Start {},
     /// A model call has ended. What is unknown is `None`.
     #[non_exhaustive]
-    ModelCall { provider: String, model: String, output_tokens: Option<u64>, cost_usd: Option<f64> },
+    ModelCall {
+        provider: String,
+        model: String,
+        output_tokens: Option<u64>,
+        cost_usd: Option<f64>,
+    },
     /// A host was blocked for the first time. `host` is the agent's word.
     #[non_exhaustive]
-    Denial { host: String, port: Option<u16>, reason: String },
+    Denial {
+        host: String,
+        port: Option<u16>,
+        reason: String,
+    },
     /// A request waits for an answer. `subject` is such as `reach HOST:PORT` or `call SLUG:TOOL`, and `detail` is the agent's words.
     #[non_exhaustive]
-    Question { id: String, subject: String, detail: Option<String> },
+    Question {
+        id: String,
+        subject: String,
+        detail: Option<String>,
+    },
     /// That question is settled.
     #[non_exhaustive]
     Answer { id: String, allowed: bool },
     /// The last event, which a refused turn has too. `retryable` tells a failure from a refusal.
     #[non_exhaustive]
-    End { exit_status: u8, outcome: String, code: Option<String>, message: Option<String>, retryable: bool },
+    End {
+        exit_status: u8,
+        outcome: String,
+        code: Option<String>,
+        message: Option<String>,
+        retryable: bool,
+    },
 }
 
 type Listener = Arc<dyn Fn(&str, &Event) + Send + Sync>;
@@ -49,7 +68,10 @@ impl Events {
 
     /// For what the user should learn before the turn ends. Each is in the receipt's warnings too.
     pub fn warnings_to(self, listener: impl Fn(&str) + Send + Sync + 'static) -> Self {
-        Self { on_warning: Some(Arc::new(listener)), ..self }
+        Self {
+            on_warning: Some(Arc::new(listener)),
+            ..self
+        }
     }
 
     pub fn warn(&self, message: &str) {
@@ -59,13 +81,18 @@ impl Events {
     }
 
     pub fn of_turn(self, turn: &str) -> Self {
-        Self { turn: turn.into(), ..self }
+        Self {
+            turn: turn.into(),
+            ..self
+        }
     }
 
     pub fn emit(&self, event: impl FnOnce() -> Event) {
         if !self.listeners.is_empty() {
             let event = event();
-            self.listeners.iter().for_each(|listener| listener(&self.turn, &event));
+            self.listeners
+                .iter()
+                .for_each(|listener| listener(&self.turn, &event));
         }
     }
 }

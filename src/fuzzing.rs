@@ -39,7 +39,8 @@ pub const FRAMES: Target = Target {
                     if let Frame::Message(body) | Frame::Data(_, body) = frame {
                         fn is_no_larger<T: Codec>(mut body: &[u8]) -> bool {
                             let size = body.len();
-                            T::decode(&mut body).map_or(true, |value| value.to_bytes().len() <= size)
+                            T::decode(&mut body)
+                                .map_or(true, |value| value.to_bytes().len() <= size)
                         }
                         assert!(
                             is_no_larger::<GuestMessage>(body)
@@ -63,7 +64,10 @@ pub const FRAMES: Target = Target {
             limits: vec![3],
         }
         .to_bytes();
-        let (mut bytes, address) = (Vec::new(), std::net::SocketAddrV4::new([127, 0, 0, 1].into(), 80));
+        let (mut bytes, address) = (
+            Vec::new(),
+            std::net::SocketAddrV4::new([127, 0, 0, 1].into(), 80),
+        );
         let frames = [
             Frame::Message(&ready),
             Frame::Open(16, address),
@@ -80,74 +84,103 @@ pub const FRAMES: Target = Target {
 /// A reply repeats the query's id and question, adds one record at most, and is never taken for a query.
 pub const DNS: Target = Target {
     check: |packet| {
-        let Some(query) = query::Query::parse(packet) else { return };
+        let Some(query) = query::Query::parse(packet) else {
+            return;
+        };
         let (found, missing) = (query.reply(Some([127, 64, 0, 1].into())), query.reply(None));
         assert!(
-            missing[..2] == packet[..2] && packet[12..].starts_with(&missing[12..]) && query.name.len() < packet.len()
+            missing[..2] == packet[..2]
+                && packet[12..].starts_with(&missing[12..])
+                && query.name.len() < packet.len()
         );
-        assert_eq!(found.len() - missing.len(), if query.kind == query::TYPE_A { 16 } else { 0 });
+        assert_eq!(
+            found.len() - missing.len(),
+            if query.kind == query::TYPE_A { 16 } else { 0 }
+        );
         assert!(query::Query::parse(&found).is_none());
     },
     seeds: || vec![b"\x12\x34\x01\0\0\x01\0\0\0\0\0\x01\x01a\x04test\0\0\x01\0\x01\0\0\x29".into()],
 };
 
 /// A name has one spelling, a grant reads back as itself, and it never matches a name that merely ends alike.
-pub const HOST_PATTERNS: Target = Target {
-    check: |bytes| {
-        let text = String::from_utf8_lossy(bytes);
-        if let Ok(host) = Host::parse(&text) {
-            assert!(
-                host.as_str().bytes().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit() || b".-_".contains(&it))
-            );
-            assert_eq!(Host::parse(host.as_str()).ok().as_ref(), Some(&host));
-            if let Ok(lookalike) = Host::parse(&format!("x{host}")) {
-                assert!(!Pattern::exact(host.clone(), 443).matches(&lookalike, 443));
-                assert!(
-                    !Pattern::parse(&format!("*.{host}"))
-                        .is_ok_and(|wildcard| wildcard.matches(&lookalike, 443) || wildcard.matches(&host, 443))
-                );
+pub const HOST_PATTERNS: Target =
+    Target {
+        check: |bytes| {
+            let text = String::from_utf8_lossy(bytes);
+            if let Ok(host) = Host::parse(&text) {
+                assert!(host.as_str().bytes().all(|it| it.is_ascii_lowercase()
+                    || it.is_ascii_digit()
+                    || b".-_".contains(&it)));
+                assert_eq!(Host::parse(host.as_str()).ok().as_ref(), Some(&host));
+                if let Ok(lookalike) = Host::parse(&format!("x{host}")) {
+                    assert!(!Pattern::exact(host.clone(), 443).matches(&lookalike, 443));
+                    assert!(
+                        !Pattern::parse(&format!("*.{host}"))
+                            .is_ok_and(|wildcard| wildcard.matches(&lookalike, 443)
+                                || wildcard.matches(&host, 443))
+                    );
+                }
             }
-        }
-        if let Ok(Grant::Hosts(patterns)) = Grant::from_text(&text) {
-            for pattern in patterns {
-                let again = Grant::from_text(&pattern.as_grant());
-                assert!(
-                    pattern.covers(&pattern) && matches!(again, Ok(Grant::Hosts(again)) if again.contains(&pattern))
-                );
+            if let Ok(Grant::Hosts(patterns)) = Grant::from_text(&text) {
+                for pattern in patterns {
+                    let again = Grant::from_text(&pattern.as_grant());
+                    assert!(
+                        pattern.covers(&pattern)
+                            && matches!(again, Ok(Grant::Hosts(again)) if again.contains(&pattern))
+                    );
+                }
             }
-        }
-    },
-    seeds: || {
-        texts(&[
-            "api.example.com",
-            "*.Example.co.uk:8443",
-            "localhost:5432",
-            "bücher.example.",
-            "@public",
-            "xn--bcher-kva.test",
-        ])
-    },
-};
+        },
+        seeds: || {
+            texts(&[
+                "api.example.com",
+                "*.Example.co.uk:8443",
+                "localhost:5432",
+                "bücher.example.",
+                "@public",
+                "xn--bcher-kva.test",
+            ])
+        },
+    };
 
 /// Each way of writing a value reads back to the same canonical text, and serde reads that as it read the source.
 pub const CANONICAL_JSON: Target = Target {
     check: |bytes| {
-        let Some(value) = str::from_utf8(bytes).ok().and_then(|source| Json::parse(source).ok()) else { return };
+        let Some(value) = str::from_utf8(bytes)
+            .ok()
+            .and_then(|source| Json::parse(source).ok())
+        else {
+            return;
+        };
         let canonical = value.canonical();
-        for written in [canonical.clone(), value.line(), value.readable(), value.pretty()] {
-            assert_eq!(Json::parse(&written).map(|again| again.canonical()).as_ref(), Ok(&canonical));
+        for written in [
+            canonical.clone(),
+            value.line(),
+            value.readable(),
+            value.pretty(),
+        ] {
+            assert_eq!(
+                Json::parse(&written)
+                    .map(|again| again.canonical())
+                    .as_ref(),
+                Ok(&canonical)
+            );
         }
         fn without_numbers(value: serde_json::Value) -> serde_json::Value {
             match value {
                 serde_json::Value::Number(_) => 0.into(),
                 serde_json::Value::Array(items) => items.into_iter().map(without_numbers).collect(),
-                serde_json::Value::Object(fields) => {
-                    fields.into_iter().map(|(key, it)| (key, without_numbers(it))).collect()
-                }
+                serde_json::Value::Object(fields) => fields
+                    .into_iter()
+                    .map(|(key, it)| (key, without_numbers(it)))
+                    .collect(),
                 other => other,
             }
         }
-        if let (Ok(source), Ok(again)) = (serde_json::from_slice(bytes), serde_json::from_str(&canonical)) {
+        if let (Ok(source), Ok(again)) = (
+            serde_json::from_slice(bytes),
+            serde_json::from_str(&canonical),
+        ) {
             assert_eq!(without_numbers(source), without_numbers(again));
         }
     },
@@ -168,22 +201,26 @@ mod tests {
     fn holds_near_its_seeds(target: &Target, cases: u32) {
         let seeds = (target.seeds)();
         seeds.iter().for_each(|seed| (target.check)(seed));
-        let edits = prop::collection::vec((0..4, any::<Index>(), any::<Index>(), any::<u8>()), 1..4);
+        let edits =
+            prop::collection::vec((0..4, any::<Index>(), any::<Index>(), any::<u8>()), 1..4);
         let mut runner = proptest::test_runner::TestRunner::new(crate::testing::seeded(cases));
-        let tried = runner.run(&(prop::sample::select(seeds), edits), |(mut input, edits)| {
-            for (kind, place, other, byte) in edits {
-                let [place, other] = [place, other].map(|index| index.index(input.len() + 1));
-                let (start, end) = (place.min(other), place.max(other));
-                match kind {
-                    0 => drop(input.splice(place..(place + 1).min(input.len()), [byte])),
-                    1 => input.insert(place, byte),
-                    2 => drop(input.drain(start..end)),
-                    _ => drop(input.splice(end..end, input[start..end].to_vec())),
+        let tried = runner.run(
+            &(prop::sample::select(seeds), edits),
+            |(mut input, edits)| {
+                for (kind, place, other, byte) in edits {
+                    let [place, other] = [place, other].map(|index| index.index(input.len() + 1));
+                    let (start, end) = (place.min(other), place.max(other));
+                    match kind {
+                        0 => drop(input.splice(place..(place + 1).min(input.len()), [byte])),
+                        1 => input.insert(place, byte),
+                        2 => drop(input.drain(start..end)),
+                        _ => drop(input.splice(end..end, input[start..end].to_vec())),
+                    }
                 }
-            }
-            (target.check)(&input);
-            Ok(())
-        });
+                (target.check)(&input);
+                Ok(())
+            },
+        );
         tried.unwrap();
     }
 

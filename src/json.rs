@@ -27,28 +27,53 @@ pub enum Json {
 impl Json {
     /// The error gives the cause and its line.
     pub fn parse(source: &str) -> Result<Self, String> {
-        let mut parser = Parser { rest: source, values: 0 };
+        let mut parser = Parser {
+            rest: source,
+            values: 0,
+        };
         let parsed = parser.value(0).and_then(|value| {
-            if parser.rest.trim_ascii().is_empty() { Ok(value) } else { Err("text after the end".into()) }
+            if parser.rest.trim_ascii().is_empty() {
+                Ok(value)
+            } else {
+                Err("text after the end".into())
+            }
         });
         parsed.map_err(|cause| {
             let before = source[..source.len() - parser.rest.len()].trim_end();
             let cause = usual_slip(before, parser.rest.trim_start()).map_or(cause, String::from);
-            format!("{cause}, at line {}", source[..source.len() - parser.rest.len()].matches('\n').count() + 1)
+            format!(
+                "{cause}, at line {}",
+                source[..source.len() - parser.rest.len()]
+                    .matches('\n')
+                    .count()
+                    + 1
+            )
         })
     }
 
     pub fn object<'a>(fields: impl IntoIterator<Item = (&'a str, Self)>) -> Self {
-        Self::Object(fields.into_iter().map(|(key, value)| (key.into(), value)).collect())
+        Self::Object(
+            fields
+                .into_iter()
+                .map(|(key, value)| (key.into(), value))
+                .collect(),
+        )
     }
 
     pub fn fields(&self) -> &[(String, Self)] {
-        if let Self::Object(fields) = self { fields } else { &[] }
+        if let Self::Object(fields) = self {
+            fields
+        } else {
+            &[]
+        }
     }
 
     /// `None` if the key is absent, which differs from its being null.
     pub fn find(&self, key: &str) -> Option<&Self> {
-        self.fields().iter().find(|(name, _)| name == key).map(|(_, value)| value)
+        self.fields()
+            .iter()
+            .find(|(name, _)| name == key)
+            .map(|(_, value)| value)
     }
 
     pub fn get(&self, key: &str) -> &Self {
@@ -64,8 +89,14 @@ impl Json {
     }
 
     pub fn take(&mut self, key: &str) -> Option<Self> {
-        let Self::Object(fields) = self else { return None };
-        Some(fields.remove(fields.iter().position(|(name, _)| name == key)?).1)
+        let Self::Object(fields) = self else {
+            return None;
+        };
+        Some(
+            fields
+                .remove(fields.iter().position(|(name, _)| name == key)?)
+                .1,
+        )
     }
 
     pub fn of(value: &impl serde::Serialize) -> Self {
@@ -80,40 +111,75 @@ impl Json {
             Self::Number(digits) => serde_json::from_str(digits).unwrap_or_default(),
             Self::Text(text) => text.as_str().into(),
             Self::List(items) => items.iter().map(Self::to_value).collect(),
-            Self::Object(fields) => fields.iter().map(|(key, value)| (key, value.to_value())).collect(),
+            Self::Object(fields) => fields
+                .iter()
+                .map(|(key, value)| (key, value.to_value()))
+                .collect(),
         }
     }
 
     pub fn as_str(&self) -> Option<&str> {
-        if let Self::Text(text) = self { Some(text) } else { None }
+        if let Self::Text(text) = self {
+            Some(text)
+        } else {
+            None
+        }
     }
 
     pub fn as_u64(&self) -> Option<u64> {
-        if let Self::Number(digits) = self { digits.parse().ok() } else { None }
+        if let Self::Number(digits) = self {
+            digits.parse().ok()
+        } else {
+            None
+        }
     }
 
     /// Compact, with keys sorted and non-ASCII text as it is. This is what is hashed and signed.
     pub fn canonical(&self) -> String {
-        self.written(Style { depth: None, is_sorted: true, is_ascii: false })
+        self.written(Style {
+            depth: None,
+            is_sorted: true,
+            is_ascii: false,
+        })
     }
 
     /// Compact and in ASCII, with the keys in their order.
     pub fn line(&self) -> String {
-        self.written(Style { depth: None, is_sorted: false, is_ascii: true })
+        self.written(Style {
+            depth: None,
+            is_sorted: false,
+            is_ascii: true,
+        })
     }
 
     pub fn readable(&self) -> String {
-        self.written(Style { depth: None, is_sorted: false, is_ascii: false })
+        self.written(Style {
+            depth: None,
+            is_sorted: false,
+            is_ascii: false,
+        })
     }
 
     /// Indented and in ASCII, as the SDK stores it.
     pub fn pretty(&self) -> String {
-        self.written(Style { depth: Some(0), is_sorted: false, is_ascii: true }) + "\n"
+        self.written(Style {
+            depth: Some(0),
+            is_sorted: false,
+            is_ascii: true,
+        }) + "\n"
     }
 
     fn written(&self, style: Style) -> String {
-        let (depth, inner) = (style.depth, Style { depth: style.depth.map(|depth| depth + 1), ..style });
-        let enclose = |open: char, items: Vec<String>, close: char| match depth.filter(|_| !items.is_empty()) {
+        let (depth, inner) = (
+            style.depth,
+            Style {
+                depth: style.depth.map(|depth| depth + 1),
+                ..style
+            },
+        );
+        let enclose = |open: char, items: Vec<String>, close: char| match depth
+            .filter(|_| !items.is_empty())
+        {
             Some(depth) => format!(
                 "{open}\n{0}  {1}\n{0}{close}",
                 "  ".repeat(depth),
@@ -126,7 +192,11 @@ impl Json {
             Self::Bool(value) => value.to_string(),
             Self::Number(digits) => digits.clone(),
             Self::Text(text) => quoted(text, style.is_ascii),
-            Self::List(items) => enclose('[', items.iter().map(|item| item.written(inner)).collect(), ']'),
+            Self::List(items) => enclose(
+                '[',
+                items.iter().map(|item| item.written(inner)).collect(),
+                ']',
+            ),
             Self::Object(fields) => {
                 let mut fields: Vec<_> = fields.iter().collect();
                 if style.is_sorted {
@@ -137,7 +207,9 @@ impl Json {
                     '{',
                     fields
                         .iter()
-                        .map(|(key, value)| quoted(key, style.is_ascii) + colon + &value.written(inner))
+                        .map(|(key, value)| {
+                            quoted(key, style.is_ascii) + colon + &value.written(inner)
+                        })
                         .collect(),
                     '}',
                 )
@@ -159,12 +231,19 @@ impl From<&Value> for Json {
         match value {
             Value::Null => Self::Null,
             Value::Bool(value) => Self::Bool(*value),
-            Value::Number(number) => {
-                Self::Number(number.as_f64().filter(|_| number.is_f64()).map_or_else(|| number.to_string(), spelled))
-            }
+            Value::Number(number) => Self::Number(
+                number
+                    .as_f64()
+                    .filter(|_| number.is_f64())
+                    .map_or_else(|| number.to_string(), spelled),
+            ),
             Value::String(text) => Self::Text(text.clone()),
             Value::Array(items) => Self::List(items.iter().map(Self::from).collect()),
-            Value::Object(fields) => Self::object(fields.iter().map(|(key, value)| (key.as_str(), value.into()))),
+            Value::Object(fields) => Self::object(
+                fields
+                    .iter()
+                    .map(|(key, value)| (key.as_str(), value.into())),
+            ),
         }
     }
 }
@@ -186,7 +265,10 @@ fn quoted(text: &str, ascii_only: bool) -> String {
     let mut out = String::new();
     for character in serde_json::Value::from(text).to_string().chars() {
         if ascii_only && character > '~' {
-            character.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(out, "\\u{unit:04x}"));
+            character
+                .encode_utf16(&mut [0; 2])
+                .iter()
+                .for_each(|unit| _ = write!(out, "\\u{unit:04x}"));
         } else {
             out.push(character);
         }
@@ -197,8 +279,13 @@ fn quoted(text: &str, ascii_only: bool) -> String {
 /// Python's `repr`: the shortest digits, with an exponent only outside 1e-4 to 1e16.
 fn spelled(float: f64) -> String {
     let scientific = format!("{float:e}");
-    match scientific.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-        Some((digits, exponent)) if !(-4..16).contains(&exponent) => format!("{digits}e{exponent:+03}"),
+    match scientific
+        .split_once('e')
+        .and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)))
+    {
+        Some((digits, exponent)) if !(-4..16).contains(&exponent) => {
+            format!("{digits}e{exponent:+03}")
+        }
         _ if float.fract() == 0.0 => format!("{float}.0"),
         _ => float.to_string(),
     }
@@ -211,7 +298,9 @@ fn usual_slip(before: &str, rest: &str) -> Option<&'static str> {
         Some(']' | '}') if before.ends_with(',') => "there is a comma too many",
         Some('/' | '#') => "JSON has no comments",
         Some('`') => "it is inside a Markdown fence",
-        Some('“' | '”' | '‘' | '\'') => "JSON needs plain double quotes, not single or curly quotes",
+        Some('“' | '”' | '‘' | '\'') => {
+            "JSON needs plain double quotes, not single or curly quotes"
+        }
         _ => return None,
     })
 }
@@ -224,7 +313,10 @@ struct Parser<'a> {
 impl Parser<'_> {
     fn eat(&mut self, token: &str) -> bool {
         self.rest = self.rest.trim_ascii_start();
-        self.rest.strip_prefix(token).map(|rest| self.rest = rest).is_some()
+        self.rest
+            .strip_prefix(token)
+            .map(|rest| self.rest = rest)
+            .is_some()
     }
 
     fn value(&mut self, depth: usize) -> Result<Json, String> {
@@ -236,7 +328,9 @@ impl Parser<'_> {
             return Err(TOO_MANY_VALUES.into());
         }
         if self.eat("[") {
-            return self.items("]", |parser| parser.value(depth + 1)).map(Json::List);
+            return self
+                .items("]", |parser| parser.value(depth + 1))
+                .map(Json::List);
         }
         if self.eat("{") {
             let mut keys = HashSet::new();
@@ -247,9 +341,13 @@ impl Parser<'_> {
             });
             return fields.map(Json::Object);
         }
-        match [("null", Json::Null), ("true", Json::Bool(true)), ("false", Json::Bool(false))]
-            .into_iter()
-            .find(|(word, _)| self.eat(word))
+        match [
+            ("null", Json::Null),
+            ("true", Json::Bool(true)),
+            ("false", Json::Bool(false)),
+        ]
+        .into_iter()
+        .find(|(word, _)| self.eat(word))
         {
             Some((_, value)) => Ok(value),
             None if self.rest.starts_with('"') => self.text().map(Json::Text),
@@ -274,21 +372,32 @@ impl Parser<'_> {
 
     fn text(&mut self) -> Result<String, String> {
         let mut strings = serde_json::Deserializer::from_str(self.rest).into_iter::<String>();
-        let text = strings.next().and_then(Result::ok).ok_or("a string in double quotes was expected")?;
+        let text = strings
+            .next()
+            .and_then(Result::ok)
+            .ok_or("a string in double quotes was expected")?;
         self.rest = &self.rest[strings.byte_offset()..];
         Ok(text)
     }
 
     fn number(&mut self) -> Result<Json, String> {
-        let end = self.rest.find(|it: char| !it.is_ascii_digit() && !"+-.eE".contains(it)).unwrap_or(self.rest.len());
+        let end = self
+            .rest
+            .find(|it: char| !it.is_ascii_digit() && !"+-.eE".contains(it))
+            .unwrap_or(self.rest.len());
         let (literal, rest) = self.rest.split_at(end);
-        serde_json::from_str::<serde::de::IgnoredAny>(literal).map_err(|_| "a value was expected")?;
+        serde_json::from_str::<serde::de::IgnoredAny>(literal)
+            .map_err(|_| "a value was expected")?;
         self.rest = rest;
         if !literal.contains(['.', 'e', 'E']) {
-            return Ok(Json::Number(if literal == "-0" { "0" } else { literal }.into()));
+            return Ok(Json::Number(
+                if literal == "-0" { "0" } else { literal }.into(),
+            ));
         }
         let float = literal.parse().ok().filter(|float: &f64| float.is_finite());
-        float.map(|float| Json::Number(spelled(float))).ok_or("a number is too large".into())
+        float
+            .map(|float| Json::Number(spelled(float)))
+            .ok_or("a number is too large".into())
     }
 }
 
@@ -299,11 +408,16 @@ mod tests {
     #[test]
     fn numbers_and_text_are_spelled_as_python_spells_them() {
         let source = r#"{"b": [1.50E3, -0.0, -0, 1e16, 1e15, 0.0001, 1e-5, 2.5e-7, 1e100, 123456789012345678901234567890], "a": "é\u007f\u001f/😀"}"#;
-        let numbers =
-            "[1500.0,-0.0,0,1e+16,1000000000000000.0,0.0001,1e-05,2.5e-07,1e+100,123456789012345678901234567890]";
+        let numbers = "[1500.0,-0.0,0,1e+16,1000000000000000.0,0.0001,1e-05,2.5e-07,1e+100,123456789012345678901234567890]";
         let parsed = Json::parse(source).unwrap();
-        assert_eq!(parsed.canonical(), format!("{{\"a\":\"é\u{7f}\\u001f/😀\",\"b\":{numbers}}}"));
-        assert_eq!(parsed.get("a").pretty(), "\"\\u00e9\\u007f\\u001f/\\ud83d\\ude00\"\n");
+        assert_eq!(
+            parsed.canonical(),
+            format!("{{\"a\":\"é\u{7f}\\u001f/😀\",\"b\":{numbers}}}")
+        );
+        assert_eq!(
+            parsed.get("a").pretty(),
+            "\"\\u00e9\\u007f\\u001f/\\ud83d\\ude00\"\n"
+        );
         assert_eq!(Json::parse(&parsed.pretty()).unwrap(), parsed);
     }
 

@@ -19,7 +19,12 @@ pub fn escape(text: &str) -> String {
 }
 
 pub fn size(bytes: u64) -> String {
-    let units = [(1u64 << 40, "TiB"), (1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")];
+    let units = [
+        (1u64 << 40, "TiB"),
+        (1 << 30, "GiB"),
+        (1 << 20, "MiB"),
+        (1 << 10, "KiB"),
+    ];
     match units.iter().find(|(unit, _)| bytes >= *unit) {
         Some((unit, name)) if bytes.is_multiple_of(*unit) => format!("{} {name}", bytes / unit),
         Some((unit, name)) => format!("{:.1} {name}", bytes as f64 / *unit as f64),
@@ -38,8 +43,16 @@ pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
 pub fn suggest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<_> = known.into_iter().collect();
     let typed = typed.to_lowercase();
-    let scored = known.iter().map(|name| (strsim::damerau_levenshtein(&typed, &name.to_lowercase()), name));
-    match scored.min().filter(|(distance, name)| *distance <= name.len().div_ceil(3).min(3)) {
+    let scored = known.iter().map(|name| {
+        (
+            strsim::damerau_levenshtein(&typed, &name.to_lowercase()),
+            name,
+        )
+    });
+    match scored
+        .min()
+        .filter(|(distance, name)| *distance <= name.len().div_ceil(3).min(3))
+    {
         Some((_, name)) => format!("did you mean `{name}`?"),
         None => format!("use one of: {}", known.join(", ")),
     }
@@ -65,18 +78,32 @@ mod tests {
 
     #[test]
     fn escapes_controls_and_reordering_but_not_letters() {
-        assert_eq!(escape("é\t\x1b[2J\r\n\u{9d}\u{202e}"), "é\t\\u{1b}[2J\\r\\n\\u{9d}\\u{202e}");
+        assert_eq!(
+            escape("é\t\x1b[2J\r\n\u{9d}\u{202e}"),
+            "é\t\\u{1b}[2J\\r\\n\\u{9d}\\u{202e}"
+        );
     }
 
     #[test]
     fn suggests_a_near_name_or_lists_them_all() {
-        assert_eq!(suggest("Cluade", ["claude", "codex"]), "did you mean `claude`?");
-        assert_eq!(suggest("gemini", ["claude", "codex"]), "use one of: claude, codex");
+        assert_eq!(
+            suggest("Cluade", ["claude", "codex"]),
+            "did you mean `claude`?"
+        );
+        assert_eq!(
+            suggest("gemini", ["claude", "codex"]),
+            "use one of: claude, codex"
+        );
     }
 
     #[test]
     fn decodes_what_windows_editors_save() {
-        for saved in [&b"hi"[..], b"\xef\xbb\xbfhi", b"\xff\xfeh\0i\0", b"\xfe\xff\0h\0i"] {
+        for saved in [
+            &b"hi"[..],
+            b"\xef\xbb\xbfhi",
+            b"\xff\xfeh\0i\0",
+            b"\xfe\xff\0h\0i",
+        ] {
             assert_eq!(decode(saved).as_deref(), Some("hi"));
         }
         assert_eq!(decode(b"caf\xe9"), None);

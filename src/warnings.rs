@@ -15,9 +15,14 @@ pub fn listen(listener: fn(&str)) {
 
 /// Each text is said once in a process, however often its cause is met.
 pub fn warn(text: impl Into<String>) {
-    let Some(listener) = LISTENER.get() else { return };
+    let Some(listener) = LISTENER.get() else {
+        return;
+    };
     let text = text.into();
-    let is_new = SAID.lock().unwrap_or_else(PoisonError::into_inner).insert(text.clone());
+    let is_new = SAID
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .insert(text.clone());
     if is_new {
         listener(&text);
     }

@@ -43,7 +43,11 @@ pub(super) struct Completion<'a> {
 
 impl Broker {
     /// Waits until the call may go, and sets its output limit.
-    pub(super) async fn admit(&self, call: &Completion<'_>, body: &mut Value) -> Result<Ticket, Refusal> {
+    pub(super) async fn admit(
+        &self,
+        call: &Completion<'_>,
+        body: &mut Value,
+    ) -> Result<Ticket, Refusal> {
         let governor = &self.governor;
         let provider = &self.upstream.provider;
         let price = governor.prices.of(provider, call.model);
@@ -51,13 +55,24 @@ impl Broker {
             governor.note_withheld([format!("model {}, which has no price", call.model)]);
             return Err(no_price(call.model));
         }
-        let mut service = governor.books().services.get(&provider.name).cloned().unwrap_or_default();
+        let mut service = governor
+            .books()
+            .services
+            .get(&provider.name)
+            .cloned()
+            .unwrap_or_default();
         service.is_regional |= call.gate.is_regional;
         let worst_price = price.clone().unwrap_or_default().at_least_for(&service);
 
         let (parts, media) = governor.books().estimator.split(body);
-        let bound = governor.books().estimator.bound(call.model, &parts, call.gate.offers_tools);
-        let mut input_tokens = match self.most_input(call, body, bound, media, &worst_price).await? {
+        let bound = governor
+            .books()
+            .estimator
+            .bound(call.model, &parts, call.gate.offers_tools);
+        let mut input_tokens = match self
+            .most_input(call, body, bound, media, &worst_price)
+            .await?
+        {
             Some(tokens) => tokens,
             None => worst_price.max_input.unwrap_or(USUAL_MAX_INPUT),
         };
@@ -66,13 +81,20 @@ impl Broker {
         }
         let (input, per_token) = worst_price.worst_case(input_tokens, parts.asks_long_cache);
         let (asked, copies) = call.format.output_asked(body);
-        let output = asked.or(worst_price.max_output.filter(|_| call.can_lower)).unwrap_or(USUAL_MAX_OUTPUT);
+        let output = asked
+            .or(worst_price.max_output.filter(|_| call.can_lower))
+            .unwrap_or(USUAL_MAX_OUTPUT);
 
         let application = Application {
             provider: provider.name.clone(),
             model: call.model.into(),
             price,
-            ask: Ask { input, per_output: per_token.saturating_mul(copies), output, can_lower: call.can_lower },
+            ask: Ask {
+                input,
+                per_output: per_token.saturating_mul(copies),
+                output,
+                can_lower: call.can_lower,
+            },
             parts,
             likely_input: Usage {
                 input_tokens: (bound.uncounted / BYTES_PER_TOKEN).min(input_tokens),
@@ -80,9 +102,14 @@ impl Broker {
                 ..Usage::default()
             },
         };
-        let mut ticket = governor.admit(application, &call.format.round(body)).await?;
+        let mut ticket = governor
+            .admit(application, &call.format.round(body))
+            .await?;
         ticket.hides_usage = call.gate.added_usage;
-        if let Some(limit) = ticket.output_limit.filter(|_| call.can_lower && per_token > 0) {
+        if let Some(limit) = ticket
+            .output_limit
+            .filter(|_| call.can_lower && per_token > 0)
+        {
             call.format.limit_output(body, limit, provider);
         }
         Ok(ticket)
@@ -105,10 +132,14 @@ impl Broker {
         if !self.governor.policy.enforces_cap() || cost == 0 {
             return Ok(is_complete.then_some(bound.tokens()));
         }
-        if is_complete && (bound.uncounted < WORTH_COUNTING || cost <= self.governor.money_left().await? / 2) {
+        if is_complete
+            && (bound.uncounted < WORTH_COUNTING || cost <= self.governor.money_left().await? / 2)
+        {
             return Ok(Some(bound.tokens()));
         }
-        if let Ok(Some(count)) = tokio::time::timeout(COUNT_WITHIN, self.count_at_provider(call, body)).await {
+        if let Ok(Some(count)) =
+            tokio::time::timeout(COUNT_WITHIN, self.count_at_provider(call, body)).await
+        {
             return Ok(Some(count.saturating_add(count.div_ceil(COUNT_MARGIN))));
         }
         if is_complete || call.gate.uses_state {
@@ -120,7 +151,9 @@ impl Broker {
             let _unpacking = unpacking;
             media::tokens(&media)
         });
-        let Ok(Some(estimate)) = estimating.await else { return Ok(None) };
+        let Ok(Some(estimate)) = estimating.await else {
+            return Ok(None);
+        };
         let context = price.max_input.unwrap_or(USUAL_MAX_INPUT);
         Ok(Some(bound.tokens().saturating_add(estimate)).filter(|tokens| *tokens < context))
     }
@@ -135,8 +168,12 @@ impl Broker {
         let mut pause = COUNT_AGAIN_AFTER;
         // The larger bound could end the turn, so a failure that may pass is waited out.
         let reply = loop {
-            let request = self.upstream.request(&Method::POST, &count.path, query, &headers);
-            let (head, reply) = self.head_of(with_json(request, &count.body).send().await).ok()?;
+            let request = self
+                .upstream
+                .request(&Method::POST, &count.path, query, &headers);
+            let (head, reply) = self
+                .head_of(with_json(request, &count.body).send().await)
+                .ok()?;
             match head.status() {
                 status if status.is_success() => break reply,
                 StatusCode::NOT_IMPLEMENTED => return None,
@@ -148,7 +185,11 @@ impl Broker {
         };
         let reply = Limited::new(StreamBody::new(reply.map_ok(Frame::data)), MAX_COUNT_REPLY);
         let reply: Value = serde_json::from_slice(&reply.collect().await.ok()?.to_bytes()).ok()?;
-        reply.get("input_tokens").unwrap_or(&reply["totalTokens"]).as_u64().filter(|tokens| *tokens > 0)
+        reply
+            .get("input_tokens")
+            .unwrap_or(&reply["totalTokens"])
+            .as_u64()
+            .filter(|tokens| *tokens > 0)
     }
 }
 

@@ -75,8 +75,14 @@ impl Repeats {
     }
 
     fn trip(&self, breaker: &'static str, limit: Option<u64>, what: &str) -> Option<Trip> {
-        reached(self.weight / WAITS_PER_REPEAT, limit)
-            .then(|| Trip { breaker, cause: format!("{what} {} times running: {}", self.count, self.calls.join(", ")) })
+        reached(self.weight / WAITS_PER_REPEAT, limit).then(|| Trip {
+            breaker,
+            cause: format!(
+                "{what} {} times running: {}",
+                self.count,
+                self.calls.join(", ")
+            ),
+        })
     }
 }
 
@@ -85,7 +91,10 @@ fn reached(count: u64, limit: Option<u64>) -> bool {
 }
 
 fn exceeded(breaker: &'static str, count: u64, limit: Option<u64>, what: &str) -> Option<Trip> {
-    reached(count.saturating_sub(1), limit).then(|| Trip { breaker, cause: format!("the turn came to {count} {what}") })
+    reached(count.saturating_sub(1), limit).then(|| Trip {
+        breaker,
+        cause: format!("the turn came to {count} {what}"),
+    })
 }
 
 /// Whether it is new. A full set starts afresh.
@@ -98,7 +107,10 @@ fn remember(set: &mut HashSet<u64>, hash: u64) -> bool {
 
 impl Watch {
     pub fn new(limits: Breakers) -> Self {
-        Self { limits, ..Self::default() }
+        Self {
+            limits,
+            ..Self::default()
+        }
     }
 
     pub fn on_request(&mut self, round: &Round) -> Option<Trip> {
@@ -136,8 +148,11 @@ impl Watch {
         }
         if failure.is_some() {
             // Other words may be progress, as from a job that isn't ready. They may also be just the time.
-            let has_changed = conversation.failures.count > 0 && exchange != conversation.last_exchange;
-            conversation.failures.add(&call.summary, waited || has_changed);
+            let has_changed =
+                conversation.failures.count > 0 && exchange != conversation.last_exchange;
+            conversation
+                .failures
+                .add(&call.summary, waited || has_changed);
         }
         conversation.last_failure = failure;
         conversation.last_exchange = exchange;
@@ -147,13 +162,30 @@ impl Watch {
             conversation.stale = Repeats::default();
         }
         // Going over old ground once, as in reading files again, is no loop.
-        if !remember(&mut self.seen_since_progress, self.hasher.hash_one((exchange, conversation.progress))) {
+        if !remember(
+            &mut self.seen_since_progress,
+            self.hasher.hash_one((exchange, conversation.progress)),
+        ) {
             conversation.stale.add(&call.summary, waited);
         }
 
-        let Breakers { repeated_failures, stale_results, .. } = self.limits;
-        let failing = conversation.failures.trip("repeated_failures", repeated_failures, "the same call failed");
-        failing.or_else(|| conversation.stale.trip("stale_results", stale_results, "calls and their results recurred"))
+        let Breakers {
+            repeated_failures,
+            stale_results,
+            ..
+        } = self.limits;
+        let failing = conversation.failures.trip(
+            "repeated_failures",
+            repeated_failures,
+            "the same call failed",
+        );
+        failing.or_else(|| {
+            conversation.stale.trip(
+                "stale_results",
+                stale_results,
+                "calls and their results recurred",
+            )
+        })
     }
 
     /// The provider failed, so the agent's next try is the same round.
@@ -163,16 +195,29 @@ impl Watch {
 
     pub fn on_tool_calls(&mut self, count: u64) -> Option<Trip> {
         self.tool_calls += count;
-        exceeded("tool_calls", self.tool_calls, self.limits.tool_calls, "tool calls")
+        exceeded(
+            "tool_calls",
+            self.tool_calls,
+            self.limits.tool_calls,
+            "tool calls",
+        )
     }
 
     pub fn on_reply(&mut self, refused: bool, tokens_this_minute: u64) -> Option<Trip> {
         self.refusals = if refused { self.refusals + 1 } else { 0 };
         if reached(self.refusals, self.limits.refusals) {
             let cause = format!("the model refused {} times running", self.refusals);
-            return Some(Trip { breaker: "refusals", cause });
+            return Some(Trip {
+                breaker: "refusals",
+                cause,
+            });
         }
-        exceeded("tokens_per_minute", tokens_this_minute, self.limits.tokens_per_minute, "tokens in a minute")
+        exceeded(
+            "tokens_per_minute",
+            tokens_this_minute,
+            self.limits.tokens_per_minute,
+            "tokens in a minute",
+        )
     }
 }
 
@@ -200,7 +245,11 @@ fn steady_text(output: &Value) -> String {
 
 /// OpenAI's formats have no mark for a failed call.
 fn reads_as_failure(output: &str) -> bool {
-    let start = output.chars().take(300).collect::<String>().to_ascii_lowercase();
+    let start = output
+        .chars()
+        .take(300)
+        .collect::<String>()
+        .to_ascii_lowercase();
     let status = ["exit code", "exited with code"]
         .iter()
         .find_map(|words| start.split_once(words))

@@ -17,7 +17,8 @@ pub struct Ask {
 
 impl Ask {
     pub fn cost(&self, output: u64) -> Money {
-        self.input.saturating_add(self.per_output.saturating_mul(output))
+        self.input
+            .saturating_add(self.per_output.saturating_mul(output))
     }
 
     /// The output that `left` pays for, if that is any use.
@@ -26,7 +27,13 @@ impl Ask {
             .checked_sub(self.input)?
             .checked_div(self.per_output)
             .map_or(self.output, |most| most.min(self.output));
-        (output >= if self.can_lower { LEAST_OUTPUT.min(self.output) } else { self.output }).then_some(output)
+        (output
+            >= if self.can_lower {
+                LEAST_OUTPUT.min(self.output)
+            } else {
+                self.output
+            })
+        .then_some(output)
     }
 }
 
@@ -48,11 +55,24 @@ pub enum Fit {
 pub fn fit(ask: &Ask, caps: &[Cap]) -> Fit {
     let mut output = ask.output;
     for cap in caps {
-        let Some(at_best) = ask.output_for(cap.amount.saturating_sub(cap.spent)) else { return Fit::Never(cap.name) };
-        let now = ask.output_for(cap.amount.saturating_sub(cap.spent).saturating_sub(cap.reserved));
-        output = output.min(now.filter(|now| *now >= at_best.min(WORTH_WAITING_FOR)).unwrap_or(0));
+        let Some(at_best) = ask.output_for(cap.amount.saturating_sub(cap.spent)) else {
+            return Fit::Never(cap.name);
+        };
+        let now = ask.output_for(
+            cap.amount
+                .saturating_sub(cap.spent)
+                .saturating_sub(cap.reserved),
+        );
+        output = output.min(
+            now.filter(|now| *now >= at_best.min(WORTH_WAITING_FOR))
+                .unwrap_or(0),
+        );
     }
-    if output == 0 { Fit::Wait } else { Fit::Output(output) }
+    if output == 0 {
+        Fit::Wait
+    } else {
+        Fit::Output(output)
+    }
 }
 
 #[cfg(test)]
@@ -61,9 +81,30 @@ mod tests {
 
     #[test]
     fn a_call_is_lowered_then_kept_waiting_then_refused() {
-        let ask = Ask { input: 1000, per_output: 1, output: 50_000, can_lower: true };
-        let under = |spent, reserved| fit(&ask, &[Cap { name: "cap", amount: 100_000, spent, reserved }]);
-        assert_eq!([under(0, 0), under(0, 79_000), under(98_900, 0)], [50_000, 20_000, 100].map(Fit::Output));
-        assert_eq!([under(0, 95_000), under(98_900, 1), under(98_990, 0)], [Fit::Wait, Fit::Wait, Fit::Never("cap")]);
+        let ask = Ask {
+            input: 1000,
+            per_output: 1,
+            output: 50_000,
+            can_lower: true,
+        };
+        let under = |spent, reserved| {
+            fit(
+                &ask,
+                &[Cap {
+                    name: "cap",
+                    amount: 100_000,
+                    spent,
+                    reserved,
+                }],
+            )
+        };
+        assert_eq!(
+            [under(0, 0), under(0, 79_000), under(98_900, 0)],
+            [50_000, 20_000, 100].map(Fit::Output)
+        );
+        assert_eq!(
+            [under(0, 95_000), under(98_900, 1), under(98_990, 0)],
+            [Fit::Wait, Fit::Wait, Fit::Never("cap")]
+        );
     }
 }

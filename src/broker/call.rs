@@ -26,14 +26,22 @@ const DRAIN_WITHIN: Duration = Duration::from_secs(30);
 type Chunks = mpsc::Sender<io::Result<Bytes>>;
 
 /// Adds the body in such a way that the ticket learns whether a connection ever took it.
-fn with_watched_body(request: reqwest::RequestBuilder, body: Value, ticket: &Ticket) -> reqwest::RequestBuilder {
+fn with_watched_body(
+    request: reqwest::RequestBuilder,
+    body: Value,
+    ticket: &Ticket,
+) -> reqwest::RequestBuilder {
     let body = serde_json::to_vec(&body).unwrap_or_default();
-    let request = request.header(CONTENT_TYPE, "application/json").header(CONTENT_LENGTH, body.len());
+    let request = request
+        .header(CONTENT_TYPE, "application/json")
+        .header(CONTENT_LENGTH, body.len());
     let is_sent = Arc::clone(&ticket.is_sent);
-    request.body(reqwest::Body::wrap_stream(futures::stream::once(async move {
-        is_sent.store(true, Ordering::SeqCst);
-        io::Result::Ok(body)
-    })))
+    request.body(reqwest::Body::wrap_stream(futures::stream::once(
+        async move {
+            is_sent.store(true, Ordering::SeqCst);
+            io::Result::Ok(body)
+        },
+    )))
 }
 
 impl Broker {
@@ -60,11 +68,19 @@ impl Broker {
                     Err(_) => ticket.is_cut = true,
                 }
                 match broker.head_of(sent) {
-                    Ok((head, reply)) => broker.relay(format, (head, head_sender), reply, &mut ticket, &chunks).await,
+                    Ok((head, reply)) => {
+                        broker
+                            .relay(format, (head, head_sender), reply, &mut ticket, &chunks)
+                            .await
+                    }
                     Err(refusal) => {
                         // A cut may pass. The rest is a fault of the set-up, which the agent can't mend.
                         let may_pass = ticket.is_cut && ticket.is_sent.load(Ordering::SeqCst);
-                        let _ = head_sender.send(Err(if may_pass { refusal } else { refusal.told_to_user() }));
+                        let _ = head_sender.send(Err(if may_pass {
+                            refusal
+                        } else {
+                            refusal.told_to_user()
+                        }));
                         Ok(Bytes::new())
                     }
                 }
@@ -85,11 +101,18 @@ impl Broker {
             }
             // Settled before the agent sees the end, so that its next call finds the change.
             drop(ticket);
-            let _ = tokio::time::timeout(DRAIN_WITHIN, turn_over.run_until_cancelled(chunks.send(last))).await;
+            let _ = tokio::time::timeout(
+                DRAIN_WITHIN,
+                turn_over.run_until_cancelled(chunks.send(last)),
+            )
+            .await;
         });
-        let head: Response<()> = head.await.map_err(|_| Refusal::bad_gateway("the turn is over"))??;
+        let head: Response<()> = head
+            .await
+            .map_err(|_| Refusal::bad_gateway("the turn is over"))??;
         let chunks = futures::stream::poll_fn(move |context| received.poll_recv(context));
-        Ok(head.map(|()| StreamBody::new(chunks.map(|chunk| chunk.map(Frame::data))).boxed_unsync()))
+        Ok(head
+            .map(|()| StreamBody::new(chunks.map(|chunk| chunk.map(Frame::data))).boxed_unsync()))
     }
 
     /// Returns the reply's last bytes, or the error that cut it.
@@ -102,18 +125,27 @@ impl Broker {
         chunks: &Chunks,
     ) -> io::Result<Bytes> {
         let policy = &self.governor.policy;
-        let is_stream = head
-            .headers()
-            .get(CONTENT_TYPE)
-            .is_some_and(|kind| kind.as_bytes().to_ascii_lowercase().starts_with(b"text/event-stream"));
+        let is_stream = head.headers().get(CONTENT_TYPE).is_some_and(|kind| {
+            kind.as_bytes()
+                .to_ascii_lowercase()
+                .starts_with(b"text/event-stream")
+        });
         let hides_usage = is_stream && ticket.hides_usage;
         let is_rewritten = !ticket.is_rejected() && (policy.lists_tools() || hides_usage);
-        let mut reader = Reader::new(format, is_rewritten.then(|| Filter::new(policy, hides_usage)), is_stream);
+        let mut reader = Reader::new(
+            format,
+            is_rewritten.then(|| Filter::new(policy, hides_usage)),
+            is_stream,
+        );
         // The agent must wait for our ending, not for a count of bytes.
         head.headers_mut().remove(CONTENT_LENGTH);
         let _ = head_sender.send(Ok(head));
         loop {
-            let chunk = reply.next().await.transpose().inspect_err(|_| ticket.is_cut = true)?;
+            let chunk = reply
+                .next()
+                .await
+                .transpose()
+                .inspect_err(|_| ticket.is_cut = true)?;
             let calls_before = ticket.seen.tool_calls;
             let is_last = chunk.is_none();
             ticket.reply_bytes += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
@@ -122,10 +154,16 @@ impl Broker {
                 None => reader.finish(&mut ticket.seen),
             }?;
             self.governor.note_withheld(
-                reader.filter.iter_mut().flat_map(Filter::newly_blocked).map(|name| format!("a call to {name}")),
+                reader
+                    .filter
+                    .iter_mut()
+                    .flat_map(Filter::newly_blocked)
+                    .map(|name| format!("a call to {name}")),
             );
             if ticket.seen.tool_calls > calls_before
-                && !self.governor.count_tool_calls(ticket.seen.tool_calls - calls_before)
+                && !self
+                    .governor
+                    .count_tool_calls(ticket.seen.tool_calls - calls_before)
             {
                 return Err(io::Error::other("too many tool calls"));
             }

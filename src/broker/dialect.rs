@@ -24,7 +24,11 @@ pub enum Route {
 
 impl Route {
     /// `path` is relative to the provider's base URL. Also returns the model, if the path names one.
-    pub fn find<'a>(dialect: Dialect, method: &Method, path: &'a str) -> Option<(Self, Option<&'a str>)> {
+    pub fn find<'a>(
+        dialect: Dialect,
+        method: &Method,
+        path: &'a str,
+    ) -> Option<(Self, Option<&'a str>)> {
         let path = match dialect {
             Dialect::Anthropic => path.strip_prefix("/v1/"),
             Dialect::OpenAi => path.strip_prefix('/'),
@@ -33,22 +37,29 @@ impl Route {
         // No slash, escape or dot segment, so the name can't lead to another route.
         let named = path.strip_prefix("models/").filter(|name| {
             name.starts_with(|first: char| first.is_ascii_alphanumeric())
-                && name.chars().all(|next| next.is_ascii_alphanumeric() || "._:-".contains(next))
+                && name
+                    .chars()
+                    .all(|next| next.is_ascii_alphanumeric() || "._:-".contains(next))
         });
         let route = match (dialect, method.as_str(), path) {
             (_, "GET", _)
-                if path == "models" || named.is_some_and(|name| dialect != Dialect::Gemini || !name.contains(':')) =>
+                if path == "models"
+                    || named
+                        .is_some_and(|name| dialect != Dialect::Gemini || !name.contains(':')) =>
             {
                 return Some((Self::Listing, named));
             }
             (Dialect::Anthropic, "POST", "messages") => Self::Completion(&Messages),
             (Dialect::Anthropic, "POST", "messages/count_tokens") => Self::Count(&Messages),
-            (Dialect::OpenAi, "POST", "chat/completions") | (Dialect::Gemini, "POST", "openai/chat/completions") => {
-                Self::Completion(&Chat)
-            }
+            (Dialect::OpenAi, "POST", "chat/completions")
+            | (Dialect::Gemini, "POST", "openai/chat/completions") => Self::Completion(&Chat),
             (Dialect::OpenAi, "POST", "responses") => Self::Completion(&Responses { stores: true }),
-            (Dialect::OpenAi, "POST", "responses/compact") => Self::Compaction(&Responses { stores: false }),
-            (Dialect::OpenAi, "POST", "responses/input_tokens") => Self::Count(&Responses { stores: false }),
+            (Dialect::OpenAi, "POST", "responses/compact") => {
+                Self::Compaction(&Responses { stores: false })
+            }
+            (Dialect::OpenAi, "POST", "responses/input_tokens") => {
+                Self::Count(&Responses { stores: false })
+            }
             (Dialect::Gemini, "POST", _) => {
                 return match named?.split_once(':')? {
                     (model, "generateContent" | "streamGenerateContent") => {
@@ -85,7 +96,11 @@ pub fn error_body(dialect: Dialect, status: StatusCode, message: &str) -> Value 
     };
     match dialect {
         Dialect::Anthropic => json!({"type": "error", "error": {"type": kind, "message": message}}),
-        Dialect::OpenAi => json!({"error": {"message": message, "type": kind, "param": null, "code": kind}}),
-        Dialect::Gemini => json!({"error": {"code": status.as_u16(), "message": message, "status": google}}),
+        Dialect::OpenAi => {
+            json!({"error": {"message": message, "type": kind, "param": null, "code": kind}})
+        }
+        Dialect::Gemini => {
+            json!({"error": {"code": status.as_u16(), "message": message, "status": google}})
+        }
     }
 }

@@ -20,8 +20,22 @@ const IMAGE: u64 = 50_000;
 /// Anthropic scales images down.
 const ANTHROPIC_IMAGE: u64 = 6_000;
 const REMEMBERED: usize = 16;
-const CONVERSATION: [&str; 5] = ["messages", "system", "input", "contents", "systemInstruction"];
-const FREE_FORM: [&str; 7] = ["input", "arguments", "args", "response", "tools", "tool", "tool_calls"];
+const CONVERSATION: [&str; 5] = [
+    "messages",
+    "system",
+    "input",
+    "contents",
+    "systemInstruction",
+];
+const FREE_FORM: [&str; 7] = [
+    "input",
+    "arguments",
+    "args",
+    "response",
+    "tools",
+    "tool",
+    "tool_calls",
+];
 
 /// A request's top-level values and messages.
 #[derive(Default)]
@@ -71,9 +85,14 @@ impl Estimator {
         let mut parts = Parts::default();
         let mut walk = Walk::default();
         // These decide how much of the rest the provider counts.
-        let trimming = self.hasher.hash_one([&body["context_management"], &body["truncation"]]);
+        let trimming = self
+            .hasher
+            .hash_one([&body["context_management"], &body["truncation"]]);
         for (key, value) in body.as_object().into_iter().flatten() {
-            for part in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
+            for part in value
+                .as_array()
+                .map_or(std::slice::from_ref(value), Vec::as_slice)
+            {
                 let mut hasher = self.hasher.build_hasher();
                 (key, trimming).hash(&mut hasher);
                 let media_before = walk.media.len();
@@ -83,30 +102,44 @@ impl Estimator {
                     parts.never_known += tokens;
                 } else {
                     let has_media = walk.media.len() > media_before;
-                    parts.parts.push(Part { hash: hasher.finish(), tokens, has_media });
+                    parts.parts.push(Part {
+                        hash: hasher.finish(),
+                        tokens,
+                        has_media,
+                    });
                 }
             }
         }
         parts.asks_long_cache = walk.asks_long_cache
             || body["cache_control"].get("ttl").is_some()
-            || body["prompt_cache_options"].get("ttl").is_some_and(|ttl| ttl != "30m");
+            || body["prompt_cache_options"]
+                .get("ttl")
+                .is_some_and(|ttl| ttl != "30m");
         (parts, walk.media)
     }
 
     pub fn bound(&self, model: &str, request: &Parts, offers_tools: bool) -> Bound {
         let mut best = request.beyond(&Parts::default());
         for earlier in self.earlier.iter().filter(|earlier| earlier.model == model) {
-            let bound = Bound { counted: earlier.tokens, ..request.beyond(&earlier.parts) };
+            let bound = Bound {
+                counted: earlier.tokens,
+                ..request.beyond(&earlier.parts)
+            };
             if (bound.lacks_media, bound.tokens()) < (best.lacks_media, best.tokens()) {
                 best = bound;
             }
         }
-        best.uncounted += request.never_known + FRAMING + if offers_tools { TOOL_FRAMING } else { 0 };
+        best.uncounted +=
+            request.never_known + FRAMING + if offers_tools { TOOL_FRAMING } else { 0 };
         best
     }
 
     pub fn learn(&mut self, model: &str, request: Parts, input_tokens: u64) {
-        self.earlier.push_front(Counted { model: model.into(), parts: request, tokens: input_tokens });
+        self.earlier.push_front(Counted {
+            model: model.into(),
+            parts: request,
+            tokens: input_tokens,
+        });
         self.earlier.truncate(REMEMBERED);
     }
 }
@@ -143,9 +176,19 @@ impl<'a> Walk<'a> {
     /// In free-form JSON, such as a tool's arguments or schema, every byte is text whatever it is called.
     fn measure(&mut self, value: &'a Value, free_form: bool, hasher: &mut impl Hasher) -> u64 {
         match value {
-            Value::Array(items) => items.iter().map(|item| self.measure(item, free_form, hasher) + 1).sum::<u64>() + 2,
+            Value::Array(items) => {
+                items
+                    .iter()
+                    .map(|item| self.measure(item, free_form, hasher) + 1)
+                    .sum::<u64>()
+                    + 2
+            }
             Value::Object(object) => {
-                object.iter().map(|(key, inner)| self.measure_field(key, inner, free_form, hasher)).sum::<u64>() + 2
+                object
+                    .iter()
+                    .map(|(key, inner)| self.measure_field(key, inner, free_form, hasher))
+                    .sum::<u64>()
+                    + 2
             }
             other => {
                 other.hash(hasher);
@@ -154,25 +197,40 @@ impl<'a> Walk<'a> {
         }
     }
 
-    fn measure_field(&mut self, key: &str, value: &'a Value, free_form: bool, hasher: &mut impl Hasher) -> u64 {
+    fn measure_field(
+        &mut self,
+        key: &str,
+        value: &'a Value,
+        free_form: bool,
+        hasher: &mut impl Hasher,
+    ) -> u64 {
         if key == "cache_control" {
             self.asks_long_cache |= value.get("ttl").is_some();
             // Agents move this mark from one request to the next.
-            if !free_form && value.as_object().is_some_and(|mark| mark.len() <= 3) && value["type"] == "ephemeral" {
+            if !free_form
+                && value.as_object().is_some_and(|mark| mark.len() <= 3)
+                && value["type"] == "ephemeral"
+            {
                 return 0;
             }
         }
         key.hash(hasher);
-        let size = key.len() as u64 + 4 + self.measure(value, free_form || FREE_FORM.contains(&key), hasher);
+        let size = key.len() as u64
+            + 4
+            + self.measure(value, free_form || FREE_FORM.contains(&key), hasher);
         let (media_type, data) = match key {
             _ if free_form => return size,
-            "source" if value["type"] == "base64" => (text(&value["media_type"]), text(&value["data"])),
+            "source" if value["type"] == "base64" => {
+                (text(&value["media_type"]), text(&value["data"]))
+            }
             "inlineData" => (text(&value["mimeType"]), text(&value["data"])),
             "image_url" => ("image/", text(value.get("url").unwrap_or(value))),
             "input_audio" => ("audio/", text(&value["data"])),
             "file_data" | "video_url" | "audio_url" | "document_url" => {
                 let url = text(value.get("url").unwrap_or(value));
-                url.strip_prefix("data:").and_then(|rest| rest.split_once(',')).unwrap_or(("", url))
+                url.strip_prefix("data:")
+                    .and_then(|rest| rest.split_once(','))
+                    .unwrap_or(("", url))
             }
             _ => return size,
         };
@@ -181,9 +239,17 @@ impl<'a> Walk<'a> {
         }
         let without_data = size - data.len() as u64;
         if media_type.starts_with("image/") {
-            return without_data + if key == "source" { ANTHROPIC_IMAGE } else { IMAGE };
+            return without_data
+                + if key == "source" {
+                    ANTHROPIC_IMAGE
+                } else {
+                    IMAGE
+                };
         }
-        self.media.push(Media { media_type: media_type.into(), base64: data.into() });
+        self.media.push(Media {
+            media_type: media_type.into(),
+            base64: data.into(),
+        });
         without_data
     }
 }
@@ -196,9 +262,18 @@ mod tests {
 
     #[test]
     fn only_what_the_provider_has_counted_is_bounded_by_its_count() {
-        let (mut estimator, long) = (Estimator::default(), json!({"content": "x".repeat(100_000)}));
+        let (mut estimator, long) = (
+            Estimator::default(),
+            json!({"content": "x".repeat(100_000)}),
+        );
         let bound = |estimator: &Estimator, model, messages| {
-            estimator.bound(model, &estimator.split(&json!({"messages": messages})).0, false).tokens()
+            estimator
+                .bound(
+                    model,
+                    &estimator.split(&json!({"messages": messages})).0,
+                    false,
+                )
+                .tokens()
         };
         assert!(bound(&estimator, "m", json!([long])) > 100_000);
         estimator.learn("m", estimator.split(&json!({"messages": [long]})).0, 25_000);
@@ -210,9 +285,17 @@ mod tests {
     #[test]
     fn text_cannot_pass_for_an_image_a_mark_or_something_already_counted() {
         let (mut estimator, long) = (Estimator::default(), "x".repeat(100_000));
-        estimator.learn("m", estimator.split(&json!({"stop_sequences": [long]})).0, 1);
+        estimator.learn(
+            "m",
+            estimator.split(&json!({"stop_sequences": [long]})).0,
+            1,
+        );
         let image = json!({"source": {"type": "base64", "media_type": "image/png", "data": long}});
-        let bound = |body| estimator.bound("m", &estimator.split(&body).0, false).tokens();
+        let bound = |body| {
+            estimator
+                .bound("m", &estimator.split(&body).0, false)
+                .tokens()
+        };
         assert!(bound(json!({"messages": [image]})) < 7000);
         for disguised in [
             json!({"input": image}),
@@ -222,6 +305,11 @@ mod tests {
             assert!(bound(json!({"messages": [disguised]})) > 100_000);
         }
         assert!(bound(json!({"system": long})) > 100_000);
-        assert!(estimator.split(&json!({"tools": [{"properties": {"file_data": {}}}]})).1.is_empty());
+        assert!(
+            estimator
+                .split(&json!({"tools": [{"properties": {"file_data": {}}}]}))
+                .1
+                .is_empty()
+        );
     }
 }

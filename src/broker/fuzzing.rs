@@ -16,18 +16,34 @@ use crate::policy::ModelLayer;
 pub const STREAM_METERING: Target = Target {
     check: |bytes| {
         let [mode, reply @ ..] = bytes else { return };
-        let formats: [&'static dyn Format; 4] = [&Messages, &Chat, &Responses { stores: true }, &Gemini];
-        let (format, is_stream, has_list) = (formats[usize::from(mode & 3)], mode & 4 == 0, mode & 8 == 0);
+        let formats: [&'static dyn Format; 4] =
+            [&Messages, &Chat, &Responses { stores: true }, &Gemini];
+        let (format, is_stream, has_list) =
+            (formats[usize::from(mode & 3)], mode & 4 == 0, mode & 8 == 0);
         let mut policy = ModelLayer::default();
         policy.tools = Some(Vec::new());
         let read = |size: usize| {
-            let mut reader = Reader::new(format, has_list.then(|| Filter::new(&policy, true)), is_stream);
+            let mut reader = Reader::new(
+                format,
+                has_list.then(|| Filter::new(&policy, true)),
+                is_stream,
+            );
             let (mut seen, mut passed) = (Seen::default(), Vec::new());
             for chunk in reply.chunks(size.max(1)) {
-                passed.extend(reader.push(Bytes::copy_from_slice(chunk), &mut seen).unwrap());
+                passed.extend(
+                    reader
+                        .push(Bytes::copy_from_slice(chunk), &mut seen)
+                        .unwrap(),
+                );
             }
             passed.extend(reader.finish(&mut seen).unwrap_or_default());
-            (passed, seen.usage, seen.usage.all_input(), seen.usage_is_final, seen.tool_calls)
+            (
+                passed,
+                seen.usage,
+                seen.usage.all_input(),
+                seen.usage_is_final,
+                seen.tool_calls,
+            )
         };
         let whole = read(reply.len());
         assert!(whole == read(1 + reply.len() % 13) && (has_list || whole.0 == reply));
@@ -41,11 +57,17 @@ pub const STREAM_METERING: Target = Target {
         ];
         let chat = r#"{"choices":[{"index":0,"delta":{"tool_calls":[{"index":0,"function":{"name":"sh"}}]},"message":{"tool_calls":[{"function":{"name":"sh"}}]},"finish_reason":"tool_calls"}],"usage":{"prompt_tokens":9,"completion_tokens":3}}"#;
         let item = r#"{"type":"function_call","name":"sh","call_id":"a"}"#;
-        let response = format!(r#"{{"output":[{item}],"usage":{{"input_tokens":9,"output_tokens":3}}}}"#);
+        let response =
+            format!(r#"{{"output":[{item}],"usage":{{"input_tokens":9,"output_tokens":3}}}}"#);
         let gemini = r#"{"candidates":[{"content":{"parts":[{"functionCall":{"name":"sh"}}]},"finishReason":"STOP"}],"usageMetadata":{"promptTokenCount":9}}"#;
         // The first byte is the mode.
         texts(&[
-            &format!("0{}", anthropic.map(|event| format!("event: x\r\ndata: {event}\r\n\r\n")).concat()),
+            &format!(
+                "0{}",
+                anthropic
+                    .map(|event| format!("event: x\r\ndata: {event}\r\n\r\n"))
+                    .concat()
+            ),
             &format!("1: ping\ndata: {chat}\n\ndata: [DONE]\n\n"),
             &format!(
                 "2data: {{\"type\":\"response.output_item.added\",\"output_index\":0,\"item\":{item}}}\n\ndata: {{\"type\":\"response.completed\",\"response\":{response}}}\n\n"

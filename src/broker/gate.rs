@@ -8,10 +8,25 @@ use super::format::{items, remove, text};
 use crate::policy::{ModelLayer, Provider};
 
 /// Only the account's own settings may choose a dearer tier.
-const USUAL_TIERS: [&str; 6] = ["auto", "default", "flex", "standard", "standard_only", "unspecified"];
+const USUAL_TIERS: [&str; 6] = [
+    "auto",
+    "default",
+    "flex",
+    "standard",
+    "standard_only",
+    "unspecified",
+];
 const FIELDS_NAMED: usize = 5;
 /// What the model wrote, or a tool's schema: the provider acts on none of it.
-const INERT: [&str; 7] = ["input", "arguments", "args", "response", "tools", "citations", "annotations"];
+const INERT: [&str; 7] = [
+    "input",
+    "arguments",
+    "args",
+    "response",
+    "tools",
+    "citations",
+    "annotations",
+];
 
 pub enum Tool<'a> {
     /// Run by the agent.
@@ -43,7 +58,10 @@ pub struct Gate<'a> {
 /// The agent's word, made fit for a command that the user may paste.
 pub fn plain_name(name: &str) -> String {
     let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "._:/@+-".contains(letter);
-    name.chars().take(80).map(|letter| if is_plain(letter) { letter } else { '_' }).collect()
+    name.chars()
+        .take(80)
+        .map(|letter| if is_plain(letter) { letter } else { '_' })
+        .collect()
 }
 
 impl<'a> Gate<'a> {
@@ -77,14 +95,17 @@ impl<'a> Gate<'a> {
             return Ok(());
         }
         let model: String = model.chars().take(100).collect();
-        Err(self.refuse(&format!("model {model}"), &format!("the policy doesn't allow the model `{model}`")))
+        Err(self.refuse(
+            &format!("model {model}"),
+            &format!("the policy doesn't allow the model `{model}`"),
+        ))
     }
 
     /// A list of models to fall back on. Under a cap it is removed, since a call has one price.
     pub fn other_models(&mut self, body: &mut Value, key: &str) -> Result<(), Refusal> {
-        items(&body[key])
-            .iter()
-            .try_for_each(|entry| self.check_model(entry.as_str().unwrap_or(text(&entry["model"]))))?;
+        items(&body[key]).iter().try_for_each(|entry| {
+            self.check_model(entry.as_str().unwrap_or(text(&entry["model"])))
+        })?;
         if self.policy.enforces_cap() || !body[key].is_array() {
             self.drop_field(body, key);
         }
@@ -93,7 +114,12 @@ impl<'a> Gate<'a> {
 
     /// Refuses a field that isn't known: sent, it might grant something, and left out, it might lift a restriction.
     /// `state` are the fields that use what is stored in the account.
-    pub fn check_fields(&mut self, body: &mut Value, known: &str, state: &[&str]) -> Result<(), Refusal> {
+    pub fn check_fields(
+        &mut self,
+        body: &mut Value,
+        known: &str,
+        state: &[&str],
+    ) -> Result<(), Refusal> {
         for key in state.iter().filter(|key| !body[key].is_null()) {
             self.need_state(key)?;
         }
@@ -103,15 +129,25 @@ impl<'a> Gate<'a> {
                 || known.split_whitespace().any(|known| known == key)
                 || provider.extra_fields().any(|extra| extra == key)
         };
-        let Some(fields) = body.as_object_mut() else { return Ok(()) };
+        let Some(fields) = body.as_object_mut() else {
+            return Ok(());
+        };
         fields.retain(|key, value| is_known(key) || !value.is_null());
-        let unknown: Vec<_> =
-            fields.keys().filter(|key| !is_known(key)).take(FIELDS_NAMED).map(|key| plain_name(key)).collect();
+        let unknown: Vec<_> = fields
+            .keys()
+            .filter(|key| !is_known(key))
+            .take(FIELDS_NAMED)
+            .map(|key| plain_name(key))
+            .collect();
         if unknown.is_empty() {
             return Ok(());
         }
-        self.withheld.extend(unknown.iter().map(|key| format!("field {key}")));
-        let all: Vec<_> = provider.extra_fields().chain(unknown.iter().map(String::as_str)).collect();
+        self.withheld
+            .extend(unknown.iter().map(|key| format!("field {key}")));
+        let all: Vec<_> = provider
+            .extra_fields()
+            .chain(unknown.iter().map(String::as_str))
+            .collect();
         let message = format!(
             "a model call was refused, as the broker doesn't know the field `{}`; if that grants nothing, run \
              `agentnode config set llm.providers.{}.extra_fields {}` on the host",
@@ -130,7 +166,8 @@ impl<'a> Gate<'a> {
     }
 
     pub fn drop_field(&mut self, body: &mut Value, key: &str) {
-        self.withheld.extend(remove(body, key).map(|_| format!("field {key}")));
+        self.withheld
+            .extend(remove(body, key).map(|_| format!("field {key}")));
     }
 
     pub fn hosted_field(&mut self, body: &mut Value, key: &str, kind: &str) {
@@ -150,18 +187,28 @@ impl<'a> Gate<'a> {
         };
         let granted = self.policy.allows_hosted(family) || self.policy.allows_hosted(kind);
         self.input_unbounded |= granted;
-        self.withheld.extend((!granted).then(|| format!("hosted tool {family}")));
+        self.withheld
+            .extend((!granted).then(|| format!("hosted tool {family}")));
         granted
     }
 
-    pub fn admits(&mut self, definition: &Value, tool: Tool<'_>, namespace: Option<&str>) -> Result<bool, Refusal> {
+    pub fn admits(
+        &mut self,
+        definition: &Value,
+        tool: Tool<'_>,
+        namespace: Option<&str>,
+    ) -> Result<bool, Refusal> {
         let admitted = match tool {
             Tool::Client(name) => self.policy.allows_tool(namespace, name),
             Tool::Hosted(kind) => self.hosts(kind),
             Tool::Namespace(_) => !definition["tools"].is_null(),
         };
         // An advisor, or an image generator, names a model of its own.
-        definition["model"].as_str().filter(|_| admitted).into_iter().try_for_each(|model| self.check_model(model))?;
+        definition["model"]
+            .as_str()
+            .filter(|_| admitted)
+            .into_iter()
+            .try_for_each(|model| self.check_model(model))?;
         let container = &definition["container"];
         if admitted
             && (container.is_string()
@@ -201,7 +248,10 @@ impl<'a> Gate<'a> {
                         let name = name.to_owned();
                         self.filter_within(&mut definition, "tools", classify, Some(&name))?;
                     }
-                    kept.extend(self.admits(&definition, classify(&definition), namespace)?.then_some(definition));
+                    kept.extend(
+                        self.admits(&definition, classify(&definition), namespace)?
+                            .then_some(definition),
+                    );
                 }
             }
             Some(_) => return Err(Refusal::malformed(format!("`{key}` is not a list"))),
@@ -224,7 +274,11 @@ impl<'a> Gate<'a> {
         if body["tool_choice"]["type"] == "allowed_tools" && self.offers_tools {
             // This choice restricts, so it is narrowed and not removed.
             let choice = &mut body["tool_choice"];
-            let holder = if choice["allowed_tools"].is_object() { &mut choice["allowed_tools"] } else { choice };
+            let holder = if choice["allowed_tools"].is_object() {
+                &mut choice["allowed_tools"]
+            } else {
+                choice
+            };
             if self.removed_tools {
                 self.filter_tools(holder, "tools", classify)?;
             }
@@ -234,7 +288,8 @@ impl<'a> Gate<'a> {
             return Ok(());
         }
         let choice = &body["tool_choice"];
-        let is_plain = choice.is_string() || matches!(text(&choice["type"]), "auto" | "any" | "none");
+        let is_plain =
+            choice.is_string() || matches!(text(&choice["type"]), "auto" | "any" | "none");
         let is_stale = match name_of(choice).as_str() {
             Some(name) => !self.policy.allows_tool(None, name),
             None => !is_plain && self.removed_tools,
@@ -251,7 +306,9 @@ impl<'a> Gate<'a> {
     /// Refuses content that makes the provider fetch a URL, or open a file of the account's.
     pub fn check_inputs(&mut self, content: &Value) -> Result<(), Refusal> {
         let Value::Object(object) = content else {
-            return items(content).iter().try_for_each(|item| self.check_inputs(item));
+            return items(content)
+                .iter()
+                .try_for_each(|item| self.check_inputs(item));
         };
         let kind = text(&content["type"]);
         let is_bare_id = kind.is_empty()
@@ -260,7 +317,10 @@ impl<'a> Gate<'a> {
         if matches!(kind, "container_upload" | "item_reference") || is_bare_id {
             self.need_state("a stored item")?;
         }
-        for (key, value) in object.iter().filter(|(key, value)| !INERT.contains(&key.as_str()) && !value.is_null()) {
+        for (key, value) in object
+            .iter()
+            .filter(|(key, value)| !INERT.contains(&key.as_str()) && !value.is_null())
+        {
             let is_remote = |url: &Value| !text(url).starts_with("data:");
             let names_url = match key.to_ascii_lowercase().as_str() {
                 "file_id" => self.need_state("file_id").map(|()| false)?,
@@ -270,7 +330,9 @@ impl<'a> Gate<'a> {
                 }
                 "filedata" => true,
                 "file_data" | "data" => {
-                    text(value).get(..64).unwrap_or(text(value)).contains("://") && is_remote(value) && kind != "text"
+                    text(value).get(..64).unwrap_or(text(value)).contains("://")
+                        && is_remote(value)
+                        && kind != "text"
                 }
                 key if key.ends_with("_url") => is_remote(value.get("url").unwrap_or(value)),
                 _ => false,
@@ -293,7 +355,9 @@ impl<'a> Gate<'a> {
             return Ok(());
         }
         let fix = "send the content itself, or set `model.account_state = true`";
-        let why = format!("the policy doesn't allow {what}, which uses what is stored in the account; {fix}");
+        let why = format!(
+            "the policy doesn't allow {what}, which uses what is stored in the account; {fix}"
+        );
         Err(self.refuse(what, &why))
     }
 }

@@ -40,17 +40,29 @@ const TO_AGENT: &[&str] = &[
     "x-should-retry",
 ];
 
-fn listed<'a>(headers: &'a HeaderMap, list: &'a [&str]) -> impl Iterator<Item = (HeaderName, &'a HeaderValue)> {
-    let matches =
-        |name: &str, entry: &str| entry.strip_suffix('*').map_or(name == entry, |prefix| name.starts_with(prefix));
-    let allowed = headers.iter().filter(move |(name, _)| list.iter().any(|entry| matches(name.as_str(), entry)));
+fn listed<'a>(
+    headers: &'a HeaderMap,
+    list: &'a [&str],
+) -> impl Iterator<Item = (HeaderName, &'a HeaderValue)> {
+    let matches = |name: &str, entry: &str| {
+        entry
+            .strip_suffix('*')
+            .map_or(name == entry, |prefix| name.starts_with(prefix))
+    };
+    let allowed = headers
+        .iter()
+        .filter(move |(name, _)| list.iter().any(|entry| matches(name.as_str(), entry)));
     allowed.map(|(name, value)| (name.clone(), value))
 }
 
 pub fn for_provider(headers: &HeaderMap) -> HeaderMap {
-    listed(headers, TO_PROVIDER).map(|(name, value)| (name, value.clone())).collect()
+    listed(headers, TO_PROVIDER)
+        .map(|(name, value)| (name, value.clone()))
+        .collect()
 }
 
 pub fn for_agent(headers: &HeaderMap, mask: &Mask) -> HeaderMap {
-    listed(headers, TO_AGENT).filter_map(|(name, value)| Some((name, mask.header(value)?))).collect()
+    listed(headers, TO_AGENT)
+        .filter_map(|(name, value)| Some((name, mask.header(value)?)))
+        .collect()
 }

@@ -10,7 +10,8 @@ use super::Refusal;
 use crate::json::{MAX_VALUES, TOO_MANY_VALUES};
 
 pub fn parse_object(bytes: &[u8]) -> Result<Value, Refusal> {
-    let checked = Strict(&Cell::new(0)).deserialize(&mut serde_json::Deserializer::from_slice(bytes));
+    let checked =
+        Strict(&Cell::new(0)).deserialize(&mut serde_json::Deserializer::from_slice(bytes));
     match checked.and_then(|()| serde_json::from_slice::<Value>(bytes)) {
         Ok(body) if body.is_object() => Ok(body),
         Ok(_) => Err(Refusal::malformed("it is not a JSON object")),
@@ -47,7 +48,14 @@ impl<'de> Visitor<'de> for Strict<'_> {
         formatter.write_str("JSON")
     }
 
-    accept!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
+    accept!(
+        visit_unit(),
+        visit_bool(bool),
+        visit_i64(i64),
+        visit_u64(u64),
+        visit_f64(f64),
+        visit_str(&str)
+    );
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
         while list.next_element_seed(self)?.is_some() {}

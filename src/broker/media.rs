@@ -25,7 +25,10 @@ pub struct Media<'a> {
 
 impl Media<'_> {
     pub fn into_owned(self) -> Media<'static> {
-        Media { media_type: self.media_type.into_owned().into(), base64: self.base64.into_owned().into() }
+        Media {
+            media_type: self.media_type.into_owned().into(),
+            base64: self.base64.into_owned().into(),
+        }
     }
 }
 
@@ -37,7 +40,12 @@ pub fn tokens(all: &[Media<'_>]) -> Option<u64> {
         let own = if media.media_type.starts_with("audio/") && !media.base64.is_empty() {
             media.base64.len() as u64 / SOUND_BYTES_PER_TOKEN
         } else {
-            pdf_tokens(&base64::engine::general_purpose::STANDARD.decode(media.base64.as_bytes()).ok()?, &mut room)?
+            pdf_tokens(
+                &base64::engine::general_purpose::STANDARD
+                    .decode(media.base64.as_bytes())
+                    .ok()?,
+                &mut room,
+            )?
         };
         tokens = tokens.saturating_add(own);
     }
@@ -57,21 +65,29 @@ fn pdf_tokens(pdf: &[u8], room: &mut u64) -> Option<u64> {
         let Some(start) = memmem::find(rest, b"stream") else {
             let pages = pages.objects.max(pages.declared);
             let pictures = pages.saturating_mul(PICTURE_OF_A_PAGE);
-            return (pages > 0).then_some(pictures.saturating_add(drawing_bytes / DRAWING_BYTES_PER_TOKEN));
+            return (pages > 0)
+                .then_some(pictures.saturating_add(drawing_bytes / DRAWING_BYTES_PER_TOKEN));
         };
         let content = rest[start + b"stream".len()..].trim_ascii_start();
-        let (stream, after) = content.split_at(memmem::find(content, b"endstream").unwrap_or(content.len()));
+        let (stream, after) =
+            content.split_at(memmem::find(content, b"endstream").unwrap_or(content.len()));
         rest = after.strip_prefix(b"endstream").unwrap_or(after);
 
         let mut inflated = Vec::new();
         // One that isn't compressed fails at once, and is taken as it is.
-        let _ = flate2::read::ZlibDecoder::new(stream).take(MAX_STREAM).read_to_end(&mut inflated);
+        let _ = flate2::read::ZlibDecoder::new(stream)
+            .take(MAX_STREAM)
+            .read_to_end(&mut inflated);
         *room = room.checked_sub(inflated.len() as u64)?;
         if inflated.len() as u64 == MAX_STREAM && starts_as_text(&inflated) {
             return None;
         }
         pages.search(&inflated);
-        let stream = if inflated.is_empty() { stream } else { &inflated };
+        let stream = if inflated.is_empty() {
+            stream
+        } else {
+            &inflated
+        };
         if draws_text(stream) {
             drawing_bytes += stream.len() as u64;
         }
@@ -89,7 +105,10 @@ fn draws_text(stream: &[u8]) -> bool {
 }
 
 fn starts_as_text(stream: &[u8]) -> bool {
-    stream.iter().take(16).all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace())
+    stream
+        .iter()
+        .take(16)
+        .all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace())
 }
 
 #[derive(Default)]
@@ -106,10 +125,15 @@ impl Pages {
             self.objects += u64::from(next.is_none_or(|byte| !byte.is_ascii_alphanumeric()));
         }
         for start in memmem::find_iter(bytes, b"/Count") {
-            let digits =
-                bytes[start + b"/Count".len()..].trim_ascii_start().iter().take_while(|it| it.is_ascii_digit());
-            let count =
-                digits.fold(0u64, |count, digit| count.saturating_mul(10).saturating_add((digit - b'0').into()));
+            let digits = bytes[start + b"/Count".len()..]
+                .trim_ascii_start()
+                .iter()
+                .take_while(|it| it.is_ascii_digit());
+            let count = digits.fold(0u64, |count, digit| {
+                count
+                    .saturating_mul(10)
+                    .saturating_add((digit - b'0').into())
+            });
             self.declared = self.declared.max(count);
         }
     }

@@ -83,11 +83,19 @@ pub struct Refusal {
 
 impl Refusal {
     fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), details: None, is_for_user: false }
+        Self {
+            status,
+            message: message.into(),
+            details: None,
+            is_for_user: false,
+        }
     }
 
     fn malformed(cause: impl std::fmt::Display) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, format!("the request is not valid: {cause}"))
+        Self::new(
+            StatusCode::BAD_REQUEST,
+            format!("the request is not valid: {cause}"),
+        )
     }
 
     fn forbidden(why: &str) -> Self {
@@ -99,7 +107,10 @@ impl Refusal {
     }
 
     fn told_to_user(self) -> Self {
-        Self { is_for_user: true, ..self }
+        Self {
+            is_for_user: true,
+            ..self
+        }
     }
 }
 
@@ -135,16 +146,37 @@ impl Broker {
         }
     }
 
-    async fn forward(self: &Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>, Refusal> {
+    async fn forward(
+        self: &Arc<Self>,
+        request: Request<Incoming>,
+    ) -> Result<Response<Body>, Refusal> {
         let (head, body) = request.into_parts();
         // Codex falls back to HTTP at once on a 426, and retries for seconds on anything else.
-        if head.headers.get(header::UPGRADE).is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket")) {
-            return Err(Refusal::new(StatusCode::UPGRADE_REQUIRED, "WebSockets are not brokered; use HTTP"));
+        if head
+            .headers
+            .get(header::UPGRADE)
+            .is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"))
+        {
+            return Err(Refusal::new(
+                StatusCode::UPGRADE_REQUIRED,
+                "WebSockets are not brokered; use HTTP",
+            ));
         }
-        let declared = body.size_hint().upper().map_or(MAX_REQUEST, |size| size.min(MAX_REQUEST as u64) as usize);
-        let room = Arc::clone(&self.buffered).acquire_many_owned(declared as u32).await.ok();
-        let path = head.uri.path().strip_prefix(&self.upstream.provider.path).unwrap_or_default();
-        self.decide(&head, path, read_request(body).await?, room).await
+        let declared = body
+            .size_hint()
+            .upper()
+            .map_or(MAX_REQUEST, |size| size.min(MAX_REQUEST as u64) as usize);
+        let room = Arc::clone(&self.buffered)
+            .acquire_many_owned(declared as u32)
+            .await
+            .ok();
+        let path = head
+            .uri
+            .path()
+            .strip_prefix(&self.upstream.provider.path)
+            .unwrap_or_default();
+        self.decide(&head, path, read_request(body).await?, room)
+            .await
     }
 
     async fn decide(
@@ -172,16 +204,23 @@ impl Broker {
     ) -> Result<Response<Body>, Refusal> {
         let provider = &self.upstream.provider;
         let Some((route, model_in_path)) = Route::find(provider.dialect, &head.method, path) else {
-            let message = format!("{} {} is not a route that is brokered", head.method, head.uri.path());
+            let message = format!(
+                "{} {} is not a route that is brokered",
+                head.method,
+                head.uri.path()
+            );
             return Err(Refusal::new(StatusCode::NOT_FOUND, message));
         };
 
         let mut gate = Gate::new(&self.governor.policy, provider);
         let policed = police(route, model_in_path, body, &mut gate);
-        self.governor.note_withheld(std::mem::take(&mut gate.withheld));
+        self.governor
+            .note_withheld(std::mem::take(&mut gate.withheld));
         let (model, mut body) = policed?;
         tracing::debug!(provider = provider.name, "model call");
-        let request = self.upstream.request(&head.method, path, head.uri.query(), &head.headers);
+        let request = self
+            .upstream
+            .request(&head.method, path, head.uri.query(), &head.headers);
         let request = match route {
             Route::Listing => request,
             Route::Count(_) => with_json(request, &body),
@@ -203,10 +242,17 @@ impl Broker {
         Ok(head.map(|()| StreamBody::new(reply.map_ok(Frame::data)).boxed_unsync()))
     }
 
-    fn head_of(&self, sent: reqwest::Result<reqwest::Response>) -> Result<(Response<()>, Reply), Refusal> {
+    fn head_of(
+        &self,
+        sent: reqwest::Result<reqwest::Response>,
+    ) -> Result<(Response<()>, Reply), Refusal> {
         let provider = &self.upstream.provider;
         let reply = sent.map_err(|error| {
-            Refusal::bad_gateway(format!("cannot reach {}: {}", provider.name, causes(&error.without_url())))
+            Refusal::bad_gateway(format!(
+                "cannot reach {}: {}",
+                provider.name,
+                causes(&error.without_url())
+            ))
         })?;
         if reply.status().is_redirection() {
             return Err(Refusal::bad_gateway(format!(
@@ -215,33 +261,65 @@ impl Broker {
             )));
         }
         // The encodings that the client knows are already undone. Another could hide the key.
-        if reply.headers().get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
-            return Err(Refusal::bad_gateway(format!("{} answered in an unknown encoding", provider.name)));
+        if reply
+            .headers()
+            .get(header::CONTENT_ENCODING)
+            .is_some_and(|encoding| encoding != "identity")
+        {
+            return Err(Refusal::bad_gateway(format!(
+                "{} answered in an unknown encoding",
+                provider.name
+            )));
         }
         let (mask, mut head) = (self.upstream.mask.clone(), Response::new(()));
-        (*head.status_mut(), *head.headers_mut()) = (reply.status(), headers::for_agent(reply.headers(), &mask));
+        (*head.status_mut(), *head.headers_mut()) =
+            (reply.status(), headers::for_agent(reply.headers(), &mask));
         if reply.status() == StatusCode::UNAUTHORIZED {
             self.governor.warn(&self.upstream.key_rejected());
             // The key can't change during a turn. Without this, Claude Code tries it for three minutes.
-            head.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
+            head.headers_mut()
+                .insert("x-should-retry", HeaderValue::from_static("false"));
         }
         Ok((
             head,
-            mask.stream(Box::pin(reply.bytes_stream())).map_err(|error| io::Error::other(error.without_url())).boxed(),
+            mask.stream(Box::pin(reply.bytes_stream()))
+                .map_err(|error| io::Error::other(error.without_url()))
+                .boxed(),
         ))
     }
 
-    fn refuse(&self, Refusal { status, message, details, .. }: Refusal) -> Response<Body> {
+    fn refuse(
+        &self,
+        Refusal {
+            status,
+            message,
+            details,
+            ..
+        }: Refusal,
+    ) -> Response<Body> {
         tracing::debug!(%status, "model call refused");
-        let mut json = dialect::error_body(self.upstream.provider.dialect, status, &format!("agentnode: {message}"));
+        let mut json = dialect::error_body(
+            self.upstream.provider.dialect,
+            status,
+            &format!("agentnode: {message}"),
+        );
         if let Some(details) = details {
             json["error"]["details"] = details;
         }
-        let mut response = Response::new(Full::from(json.to_string()).map_err(|never| match never {}).boxed_unsync());
+        let mut response = Response::new(
+            Full::from(json.to_string())
+                .map_err(|never| match never {})
+                .boxed_unsync(),
+        );
         *response.status_mut() = status;
-        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        response.headers_mut().insert(
+            header::CONTENT_TYPE,
+            HeaderValue::from_static("application/json"),
+        );
         if status.is_client_error() {
-            response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
+            response
+                .headers_mut()
+                .insert("x-should-retry", HeaderValue::from_static("false"));
         }
         response
     }
@@ -254,33 +332,46 @@ fn police(
     body: Bytes,
     gate: &mut Gate<'_>,
 ) -> Result<(String, Value), Refusal> {
-    let (Route::Count(format) | Route::Completion(format) | Route::Compaction(format)) = route else {
-        return model_in_path.map_or(Ok(()), |model| gate.check_model(model)).map(|()| (String::new(), Value::Null));
+    let (Route::Count(format) | Route::Completion(format) | Route::Compaction(format)) = route
+    else {
+        return model_in_path
+            .map_or(Ok(()), |model| gate.check_model(model))
+            .map(|()| (String::new(), Value::Null));
     };
     let mut body = json::parse_object(&body)?;
-    let model = model_in_path.unwrap_or(format::text(&body["model"])).to_owned();
+    let model = model_in_path
+        .unwrap_or(format::text(&body["model"]))
+        .to_owned();
     gate.check_model(&model)?;
     format.police(&mut body, gate).map(|()| (model, body))
 }
 
 /// What was checked is what is sent, so it is written anew and never passed as it came.
 fn with_json(request: reqwest::RequestBuilder, body: &Value) -> reqwest::RequestBuilder {
-    request.header(header::CONTENT_TYPE, "application/json").body(serde_json::to_vec(body).unwrap_or_default())
+    request
+        .header(header::CONTENT_TYPE, "application/json")
+        .body(serde_json::to_vec(body).unwrap_or_default())
 }
 
 async fn read_request(mut body: Incoming) -> Result<Bytes, Refusal> {
     let declared = body.size_hint().lower();
-    let mut content = (declared <= MAX_REQUEST as u64).then(|| Vec::with_capacity(declared as usize));
+    let mut content =
+        (declared <= MAX_REQUEST as u64).then(|| Vec::with_capacity(declared as usize));
     // An oversized body is still read to its end: a client that is cut off never sees the reason.
     while let Some(frame) = body.frame().await {
         let frame = frame.map_err(|error| Refusal::malformed(&error))?;
         let data = frame.data_ref().map_or(&[][..], Bytes::as_ref);
         content = content.filter(|content| content.len() + data.len() <= MAX_REQUEST);
-        content.iter_mut().for_each(|content| content.extend_from_slice(data));
+        content
+            .iter_mut()
+            .for_each(|content| content.extend_from_slice(data));
     }
-    content
-        .map(Bytes::from)
-        .ok_or_else(|| Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "the request is larger than 32 MiB"))
+    content.map(Bytes::from).ok_or_else(|| {
+        Refusal::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            "the request is larger than 32 MiB",
+        )
+    })
 }
 
 #[cfg(test)]

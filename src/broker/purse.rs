@@ -64,9 +64,17 @@ impl Purse {
 
     /// Brings the file up to date. This blocks.
     pub(super) fn store(&self) -> Result<()> {
-        let Some(file) = &self.file else { return Ok(()) };
+        let Some(file) = &self.file else {
+            return Ok(());
+        };
         let file = file.lock().unwrap_or_else(PoisonError::into_inner);
         let (spent, reserved) = self.totals();
-        files::write_json(&file, &Stored { version: VERSION, nano_usd: spent.saturating_add(reserved) })
+        files::write_json(
+            &file,
+            &Stored {
+                version: VERSION,
+                nano_usd: spent.saturating_add(reserved),
+            },
+        )
     }
 }

@@ -39,7 +39,8 @@ impl Reader {
     pub fn push(&mut self, chunk: Bytes, seen: &mut Seen) -> io::Result<Bytes> {
         let (mut filtered, mut rest) = (Vec::new(), &chunk[..]);
         while let Some(end) = memchr::memchr2(b'\n', b'\r', rest).filter(|_| self.is_stream) {
-            let completes_crlf = self.after_carriage_return && end == 0 && self.held.is_empty() && rest[0] == b'\n';
+            let completes_crlf =
+                self.after_carriage_return && end == 0 && self.held.is_empty() && rest[0] == b'\n';
             self.after_carriage_return = rest[end] == b'\r';
             self.held.extend(&rest[..end]);
             rest = &rest[end + 1..];
@@ -51,7 +52,11 @@ impl Reader {
         if self.held.len() + self.data.len() > MAX_EVENT {
             return Err(io::Error::other("the reply has a part larger than 64 MiB"));
         }
-        Ok(if self.filter.is_some() { filtered.into() } else { chunk })
+        Ok(if self.filter.is_some() {
+            filtered.into()
+        } else {
+            chunk
+        })
     }
 
     /// At a clean end. Returns what the agent is still owed.
@@ -63,21 +68,30 @@ impl Reader {
         }
         let passed = match serde_json::from_slice(&self.held) {
             // Gemini streams a list, unless it is asked for events.
-            Ok(Value::Array(events)) => Some(events.into_iter().flat_map(|event| self.pass(event, seen)).collect()),
+            Ok(Value::Array(events)) => Some(
+                events
+                    .into_iter()
+                    .flat_map(|event| self.pass(event, seen))
+                    .collect(),
+            ),
             Ok(reply) => self.pass(reply, seen).into_iter().next(),
             Err(_) => None,
         };
         match (passed, &self.filter) {
             (_, None) => Ok(Bytes::new()),
             (Some(reply), _) => Ok(reply.to_string().into()),
-            (None, _) => Err(io::Error::other("the reply can't be checked against the tool list")),
+            (None, _) => Err(io::Error::other(
+                "the reply can't be checked against the tool list",
+            )),
         }
     }
 
     fn pass(&mut self, event: Value, seen: &mut Seen) -> Vec<Value> {
         self.format.observe(&event, seen);
         seen.observe_error(&event);
-        self.filter.as_mut().map_or(Vec::new(), |filter| self.format.filter(event, filter))
+        self.filter
+            .as_mut()
+            .map_or(Vec::new(), |filter| self.format.filter(event, filter))
     }
 
     fn end_line(&mut self, seen: &mut Seen, filtered: &mut Vec<u8>) {
@@ -89,17 +103,28 @@ impl Reader {
         } else if line.starts_with(b":") {
             filtered.extend(self.filter.iter().flat_map(|_| b":\n"));
         } else if line.is_empty() {
-            let (data, is_named) = (std::mem::take(&mut self.data), std::mem::take(&mut self.is_named));
+            let (data, is_named) = (
+                std::mem::take(&mut self.data),
+                std::mem::take(&mut self.is_named),
+            );
             if data.trim_ascii() == b"[DONE]" {
                 seen.is_unfinished = false;
                 filtered.extend(self.filter.iter().flat_map(|_| b"data: [DONE]\n\n"));
             }
             // Under a tool list, an event that can't be read is dropped.
-            for event in serde_json::from_slice(&data).into_iter().flat_map(|event| self.pass(event, seen)) {
-                let name = event["type"].as_str().filter(|name| is_named && !name.contains(char::is_control));
+            for event in serde_json::from_slice(&data)
+                .into_iter()
+                .flat_map(|event| self.pass(event, seen))
+            {
+                let name = event["type"]
+                    .as_str()
+                    .filter(|name| is_named && !name.contains(char::is_control));
                 filtered.extend(
-                    format!("{}data: {event}\n\n", name.map_or(String::new(), |name| format!("event: {name}\n")))
-                        .bytes(),
+                    format!(
+                        "{}data: {event}\n\n",
+                        name.map_or(String::new(), |name| format!("event: {name}\n"))
+                    )
+                    .bytes(),
                 );
             }
         }

@@ -27,7 +27,8 @@ const ANTHROPIC: (&str, &str) = ("anthropic", MESSAGES);
 const CHAT: (&str, &str) = ("openai", "/v1/chat/completions");
 const RESPONSES: (&str, &str) = ("openai", "/v1/responses");
 const GEMINI: (&str, &str) = ("gemini", "/v1beta/models/m:streamGenerateContent?alt=sse");
-const CHUNKED: &str = "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
+const CHUNKED: &str =
+    "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
 
 struct Rig {
     broker: Arc<Broker>,
@@ -41,14 +42,24 @@ struct Rig {
 impl Rig {
     /// The model `m` costs $1 a million for input, and $1,000 for output.
     async fn new(provider: &str, source: &str) -> Self {
-        Self::with(Providers::default().named(provider).unwrap(), &policy(&[source]), Purse::default()).await
+        Self::with(
+            Providers::default().named(provider).unwrap(),
+            &policy(&[source]),
+            Purse::default(),
+        )
+        .await
     }
 
     /// With the breakers of a turn that nobody watches.
     async fn unattended(provider: &str) -> Self {
         let mut policy = policy(&[""]);
         policy.breakers = policy.breakers.or_usual();
-        Self::with(Providers::default().named(provider).unwrap(), &policy, Purse::default()).await
+        Self::with(
+            Providers::default().named(provider).unwrap(),
+            &policy,
+            Purse::default(),
+        )
+        .await
     }
 
     async fn with(provider: &Provider, policy: &Policy, purse: Purse) -> Self {
@@ -59,11 +70,18 @@ impl Rig {
         let turn = Name::random();
         let prices = serde_json::from_value(json!({"m": {"input": 1, "output": 1000}})).unwrap();
         let (sender, warnings) = std::sync::mpsc::channel();
-        let events = Events::default().warnings_to(move |warning| drop(sender.send(warning.to_owned())));
+        let events =
+            Events::default().warnings_to(move |warning| drop(sender.send(warning.to_owned())));
         let governor = Governor::new(&state, &turn, policy, prices, purse, &events).unwrap();
         let upstream = Upstream::new(provider, &base, KEY, "a test").unwrap();
         let lease = Lease::take(&state, &turn, b"").unwrap().unwrap();
-        Self { broker: Broker::new(upstream, &governor), provider: listener, state, warnings, _held: (lease, dir) }
+        Self {
+            broker: Broker::new(upstream, &governor),
+            provider: listener,
+            state,
+            warnings,
+            _held: (lease, dir),
+        }
     }
 
     async fn raw(&self, request: &str) -> DuplexStream {
@@ -76,7 +94,11 @@ impl Rig {
     async fn post(&self, path: &str, body: impl ToString) -> DuplexStream {
         let body = body.to_string();
         // HTTP/1.0, so that the reply comes without chunks.
-        self.raw(&format!("POST {path} HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", body.len())).await
+        self.raw(&format!(
+            "POST {path} HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        ))
+        .await
     }
 
     /// The provider's end of the next call, its head, and its body.
@@ -84,8 +106,9 @@ impl Rig {
         let (mut connection, mut seen) = (self.provider.accept().await.unwrap().0, String::new());
         loop {
             seen += &read_until(&mut connection, "}").await;
-            if let Some((head, Ok(body))) =
-                seen.split_once("\r\n\r\n").map(|(head, body)| (head, serde_json::from_str(body)))
+            if let Some((head, Ok(body))) = seen
+                .split_once("\r\n\r\n")
+                .map(|(head, body)| (head, serde_json::from_str(body)))
             {
                 return (connection, head.into(), body);
             }
@@ -103,7 +126,12 @@ impl Rig {
     /// The provider sends these bytes as they are, and hangs up. Returns what the agent got.
     async fn exchange_raw(&self, path: &str, body: Value, reply: &str) -> String {
         let mut agent = self.post(path, body).await;
-        self.accept().await.0.write_all(reply.as_bytes()).await.unwrap();
+        self.accept()
+            .await
+            .0
+            .write_all(reply.as_bytes())
+            .await
+            .unwrap();
         read_all(&mut agent).await
     }
 
@@ -122,7 +150,11 @@ impl Rig {
 }
 
 async fn answer(mut connection: TcpStream, body: &str) {
-    let kind = if body.starts_with(['{', '[']) { "application/json" } else { "text/event-stream" };
+    let kind = if body.starts_with(['{', '[']) {
+        "application/json"
+    } else {
+        "text/event-stream"
+    };
     let reply = format!(
         "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-type: {kind}\r\ncontent-length: {}\r\n\r\n{body}",
         body.len()
@@ -132,11 +164,17 @@ async fn answer(mut connection: TcpStream, body: &str) {
 
 fn error_reply(status: u16, message: &str) -> String {
     let body = json!({"error": {"message": message}}).to_string();
-    format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len())
+    format!(
+        "HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
+        body.len()
+    )
 }
 
 fn events(events: &[Value]) -> String {
-    events.iter().map(|event| format!("event: x\r\ndata: {event}\r\n\r\n")).collect()
+    events
+        .iter()
+        .map(|event| format!("event: x\r\ndata: {event}\r\n\r\n"))
+        .collect()
 }
 
 fn used(output_tokens: u64) -> String {
@@ -146,7 +184,9 @@ fn used(output_tokens: u64) -> String {
 /// Reads until `marker` has arrived, or to the end.
 async fn read_until(stream: &mut (impl AsyncRead + Unpin), marker: &str) -> String {
     let mut seen = Vec::new();
-    while !String::from_utf8_lossy(&seen).contains(marker) && stream.read_buf(&mut seen).await.unwrap() > 0 {}
+    while !String::from_utf8_lossy(&seen).contains(marker)
+        && stream.read_buf(&mut seen).await.unwrap() > 0
+    {}
     String::from_utf8_lossy(&seen).into_owned()
 }
 

@@ -23,11 +23,12 @@ impl Broker {
                 return self.governor.warn(&self.upstream.key_rejected());
             }
             Some(status)
-                if status == StatusCode::PAYMENT_REQUIRED || (ticket.is_rejected() && is_out_of_credit(words)) =>
+                if status == StatusCode::PAYMENT_REQUIRED
+                    || (ticket.is_rejected() && is_out_of_credit(words)) =>
             {
-                return self
-                    .governor
-                    .warn(&format!("{name} says that the account is out of credit; check its billing"));
+                return self.governor.warn(&format!(
+                    "{name} says that the account is out of credit; check its billing"
+                ));
             }
             Some(status) if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
                 format!("status {}", status.as_u16())
@@ -38,7 +39,9 @@ impl Broker {
             _ => return self.failures_running.store(0, Ordering::Relaxed),
         };
         if self.failures_running.fetch_add(1, Ordering::Relaxed) + 1 == FAILURES_REPORTED {
-            self.governor.warn(&format!("{name} failed {FAILURES_REPORTED} calls running, the last with {failure}"));
+            self.governor.warn(&format!(
+                "{name} failed {FAILURES_REPORTED} calls running, the last with {failure}"
+            ));
         }
     }
 }

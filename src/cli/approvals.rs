@@ -7,7 +7,9 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::termios::{self, InputModes, LocalModes, OptionalActions, OutputModes, QueueSelector, Winsize};
+use rustix::termios::{
+    self, InputModes, LocalModes, OptionalActions, OutputModes, QueueSelector, Winsize,
+};
 use serde_json::json;
 
 use super::console;
@@ -22,7 +24,10 @@ use crate::turn;
 const DEAF_FOR: Duration = Duration::from_millis(500);
 /// Long enough for a command to see that its terminal has changed.
 const NARROWER_FOR: Duration = Duration::from_millis(200);
-const LOOK_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+const LOOK_EVERY: Timespec = Timespec {
+    tv_sec: 0,
+    tv_nsec: 50_000_000,
+};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -54,27 +59,46 @@ fn answer_named(word: &str) -> Option<Answer> {
     }
 }
 
-fn described(Matter { subject, agent, directory }: &Matter) -> String {
-    let place = directory.as_ref().map(|dir| format!(" in {dir}")).unwrap_or_default();
-    format!("{subject}, for {}{place}", agent.as_deref().unwrap_or("a command"))
+fn described(
+    Matter {
+        subject,
+        agent,
+        directory,
+    }: &Matter,
+) -> String {
+    let place = directory
+        .as_ref()
+        .map(|dir| format!(" in {dir}"))
+        .unwrap_or_default();
+    format!(
+        "{subject}, for {}{place}",
+        agent.as_deref().unwrap_or("a command")
+    )
 }
 
 fn detail_of(question: &Question) -> String {
-    question.detail.as_ref().map(|detail| format!(" It says: {detail:?}")).unwrap_or_default()
+    question
+        .detail
+        .as_ref()
+        .map(|detail| format!(" It says: {detail:?}"))
+        .unwrap_or_default()
 }
 
 pub fn run(state: &State, command: Option<Command>) -> Result<u8> {
     let settle = |id: &str, answer, verb: &str| {
         let question = Question::find(state, id)?;
-        question.settle(state, answer).map(|()| console::say(&format!("{verb} {}", described(&question.matter))))
+        question
+            .settle(state, answer)
+            .map(|()| console::say(&format!("{verb} {}", described(&question.matter))))
     };
     match command.unwrap_or(Command::List { json: false }) {
         Command::List { json } => list(state, json),
-        Command::Allow { id, span } => settle(&id, answer_named(&span).unwrap_or(Answer::Once), "allowed"),
-        Command::Deny { id } => settle(&id, Answer::Deny, "denied"),
-        Command::Revoke { id } => {
-            approvals::revoke(state, &id).map(|it| console::say(&format!("forgot {}", described(&it.matter))))
+        Command::Allow { id, span } => {
+            settle(&id, answer_named(&span).unwrap_or(Answer::Once), "allowed")
         }
+        Command::Deny { id } => settle(&id, Answer::Deny, "denied"),
+        Command::Revoke { id } => approvals::revoke(state, &id)
+            .map(|it| console::say(&format!("forgot {}", described(&it.matter)))),
     }
     .map(|()| 0)
 }
@@ -86,7 +110,13 @@ fn list(state: &State, as_json: bool) -> Result<()> {
         return Ok(());
     }
     for it in &waiting {
-        console::print(&format!("{}  waiting in turn {}  {}{}", it.id, it.turn, described(&it.matter), detail_of(it)));
+        console::print(&format!(
+            "{}  waiting in turn {}  {}{}",
+            it.id,
+            it.turn,
+            described(&it.matter),
+            detail_of(it)
+        ));
     }
     for it in &remembered {
         console::print(&format!(
@@ -110,18 +140,28 @@ impl Prompter {
     pub fn listen(&self, state: &State, events: Events) -> Events {
         let (state, threads) = (state.clone(), Arc::clone(&self.0));
         events.heard_by(move |_, event| {
-            let Event::Question { id, .. } = event else { return };
-            let Ok(question) = Question::find(&state, id) else { return };
+            let Event::Question { id, .. } = event else {
+                return;
+            };
+            let Ok(question) = Question::find(&state, id) else {
+                return;
+            };
             let state = state.clone();
             let thread = std::thread::spawn(move || {
-                let is_foreground =
-                    termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group == rustix::process::getpgrp());
-                if !(console::is_attended() && is_foreground && ask_here(&state, &question).is_ok()) {
+                let is_foreground = termios::tcgetpgrp(io::stdin())
+                    .is_ok_and(|group| group == rustix::process::getpgrp());
+                if !(console::is_attended() && is_foreground && ask_here(&state, &question).is_ok())
+                {
                     let (id, subject) = (&question.id, &question.matter.subject);
-                    console::say(&format!("it waits to {subject}: `agentnode approvals allow {id}`, or `deny {id}`"));
+                    console::say(&format!(
+                        "it waits to {subject}: `agentnode approvals allow {id}`, or `deny {id}`"
+                    ));
                 }
             });
-            threads.lock().unwrap_or_else(PoisonError::into_inner).push(thread);
+            threads
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .push(thread);
         })
     }
 }
@@ -139,11 +179,14 @@ fn ask_here(state: &State, question: &Question) -> io::Result<()> {
     let mut terminal = File::options().read(true).write(true).open("/dev/tty")?;
     let saved = termios::tcgetattr(&terminal)?;
     let mut plain = saved.clone();
-    plain.local_modes |= LocalModes::ICANON | LocalModes::ECHO | LocalModes::ECHOE | LocalModes::ISIG;
+    plain.local_modes |=
+        LocalModes::ICANON | LocalModes::ECHO | LocalModes::ECHOE | LocalModes::ISIG;
     plain.input_modes |= InputModes::ICRNL;
     plain.output_modes |= OutputModes::OPOST | OutputModes::ONLCR;
     termios::tcsetattr(&terminal, OptionalActions::Now, &plain)?;
-    let asked = terminal.write_all(interlude.before.as_bytes()).and_then(|()| converse(state, question, &mut terminal));
+    let asked = terminal
+        .write_all(interlude.before.as_bytes())
+        .and_then(|()| converse(state, question, &mut terminal));
     let _ = terminal.write_all(interlude.after.as_bytes());
     termios::tcsetattr(&terminal, OptionalActions::Flush, &saved)?;
     drop(floor);
@@ -158,7 +201,10 @@ fn cause_redrawing(terminal: &File) -> io::Result<()> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _alone = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     let size = termios::tcgetwinsize(terminal)?;
-    let narrower = Winsize { ws_col: size.ws_col.saturating_sub(1), ..size };
+    let narrower = Winsize {
+        ws_col: size.ws_col.saturating_sub(1),
+        ..size
+    };
     termios::tcsetwinsize(terminal, narrower)?;
     std::thread::sleep(NARROWER_FOR);
     // Otherwise the user has resized it meanwhile.
@@ -169,7 +215,11 @@ fn cause_redrawing(terminal: &File) -> io::Result<()> {
 }
 
 fn converse(state: &State, question: &Question, terminal: &mut File) -> io::Result<()> {
-    let asked = escape(&format!("agentnode: may it {}?{}", described(&question.matter), detail_of(question)));
+    let asked = escape(&format!(
+        "agentnode: may it {}?{}",
+        described(&question.matter),
+        detail_of(question)
+    ));
     writeln!(terminal, "{asked}")?;
     std::thread::sleep(DEAF_FOR);
     termios::tcflush(&*terminal, QueueSelector::IFlush)?;
@@ -177,11 +227,19 @@ fn converse(state: &State, question: &Question, terminal: &mut File) -> io::Resu
     terminal.write_all(choices.as_bytes())?;
     // It may be answered elsewhere, or its turn may end.
     while Question::find(state, question.id.as_str()).is_ok() {
-        if rustix::event::poll(&mut [PollFd::new(terminal, PollFlags::IN)], Some(&LOOK_EVERY)).unwrap_or(0) == 0 {
+        if rustix::event::poll(
+            &mut [PollFd::new(terminal, PollFlags::IN)],
+            Some(&LOOK_EVERY),
+        )
+        .unwrap_or(0)
+            == 0
+        {
             continue;
         }
         let count = terminal.read(&mut line)?;
-        match answer_named(&String::from_utf8_lossy(&line[..count])).or((count == 0).then_some(Answer::Deny)) {
+        match answer_named(&String::from_utf8_lossy(&line[..count]))
+            .or((count == 0).then_some(Answer::Deny))
+        {
             Some(answer) => drop(question.settle(state, answer)),
             None => terminal.write_all(choices.as_bytes())?,
         }

@@ -8,7 +8,16 @@ use crate::state::{State, audit};
 use crate::text::count;
 
 /// The Python SDK's. The log itself has more.
-const FIELDS: [&str; 8] = ["ts", "event", "slug", "tool_name", "action", "source", "reason", "trust"];
+const FIELDS: [&str; 8] = [
+    "ts",
+    "event",
+    "slug",
+    "tool_name",
+    "action",
+    "source",
+    "reason",
+    "trust",
+];
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -52,10 +61,17 @@ fn verify(state: &State, anchor: Option<&str>, json: bool) -> Result<u8> {
         _ if json => console::print_json(&found),
         Some(fault) => console::print(&format!("the audit log is not intact: {fault}")),
         None if found.lines == 0 => console::print("the audit log has no chained line"),
-        None => console::print(&format!("verified {}, up to {}", count(found.lines, "line"), found.head)),
+        None => console::print(&format!(
+            "verified {}, up to {}",
+            count(found.lines, "line"),
+            found.head
+        )),
     }
     if found.unchained > 0 && found.fault.is_none() && !json {
-        console::print(&format!("not covered: {} that agentnode did not write whole", count(found.unchained, "line")));
+        console::print(&format!(
+            "not covered: {} that agentnode did not write whole",
+            count(found.unchained, "line")
+        ));
     }
     Ok(found.fault.is_some().into())
 }
@@ -64,10 +80,16 @@ pub fn run(state: &State, options: &Options) -> Result<u8> {
     if let Some(Command::Verify { head, json }) = &options.command {
         return verify(state, head.as_deref(), *json);
     }
-    let filters =
-        [("event", &options.event), ("slug", &options.slug), ("action", &options.action), ("tool_name", &options.tool)];
+    let filters = [
+        ("event", &options.event),
+        ("slug", &options.slug),
+        ("action", &options.action),
+        ("tool_name", &options.tool),
+    ];
     let matches = |line: &Value| {
-        filters.iter().all(|(field, wanted)| wanted.as_ref().is_none_or(|wanted| line[field] == **wanted))
+        filters
+            .iter()
+            .all(|(field, wanted)| wanted.as_ref().is_none_or(|wanted| line[field] == **wanted))
     };
     let lines = audit::last(state, options.limit, matches)?;
     if lines.is_empty() {
@@ -77,7 +99,12 @@ pub fn run(state: &State, options: &Options) -> Result<u8> {
         console::print_json(
             &lines
                 .iter()
-                .map(|line| FIELDS.into_iter().map(|field| (field, line[field].clone())).collect())
+                .map(|line| {
+                    FIELDS
+                        .into_iter()
+                        .map(|field| (field, line[field].clone()))
+                        .collect()
+                })
                 .collect::<Vec<Value>>(),
         );
     } else {
@@ -89,7 +116,10 @@ pub fn run(state: &State, options: &Options) -> Result<u8> {
             } else {
                 [slug, tool].join(":")
             };
-            console::print(&format!("{ts:.19}  {action:6} {event:20} {:28} {reason}", subject.trim_end_matches(':')));
+            console::print(&format!(
+                "{ts:.19}  {action:6} {event:20} {:28} {reason}",
+                subject.trim_end_matches(':')
+            ));
         }
     }
     Ok(0)

@@ -44,7 +44,9 @@ pub enum Command {
 pub async fn run(state: &State, command: Option<Command>) -> Result<u8> {
     let stored_name = |typed: &str| Name::parse(&typed.trim().to_ascii_lowercase());
     match command.unwrap_or(Command::List { json: false }) {
-        Command::Set { name, from_env } => set(state, stored_name(&name)?.as_str(), from_env.as_deref())?,
+        Command::Set { name, from_env } => {
+            set(state, stored_name(&name)?.as_str(), from_env.as_deref())?
+        }
         Command::List { json } => list(state, json)?,
         Command::Status { json } => status(state, json)?,
         Command::Test { provider } => return test(state, &provider).await,
@@ -53,7 +55,8 @@ pub async fn run(state: &State, command: Option<Command>) -> Result<u8> {
         }
         Command::Remove { name } => {
             return Err(
-                Error::new(Code::KeyMissing, format!("nothing is stored as `{name}`")).fix("see `agentnode auth list`")
+                Error::new(Code::KeyMissing, format!("nothing is stored as `{name}`"))
+                    .fix("see `agentnode auth list`"),
             );
         }
     }
@@ -63,28 +66,39 @@ pub async fn run(state: &State, command: Option<Command>) -> Result<u8> {
 fn place(state: &State, storage: Storage) -> String {
     match storage {
         Storage::Keyring => "the OS keychain".into(),
-        Storage::File => format!("{}, as plain text that only you can read", credentials::path(state).display()),
+        Storage::File => format!(
+            "{}, as plain text that only you can read",
+            credentials::path(state).display()
+        ),
     }
 }
 
 fn set(state: &State, name: &str, from_env: Option<&str>) -> Result<()> {
     let key = match from_env {
         Some(from) => Ok(variable(from).unwrap_or_default()),
-        None if io::stdin().is_terminal() => rpassword::prompt_password(format!("Key for {name}: ")),
+        None if io::stdin().is_terminal() => {
+            rpassword::prompt_password(format!("Key for {name}: "))
+        }
         None => io::read_to_string(io::stdin().take(MAX_KEY + 1)),
     };
     let key = key.context(Code::KeyMissing, || "cannot read the key")?;
     let key = key.trim_start_matches('\u{feff}').trim();
     if key.is_empty() || key.len() as u64 > MAX_KEY || key.contains(char::is_control) {
-        return Err(Error::new(Code::KeyMissing, "the key is empty, or is not one line of up to 16 KiB")
-            .fix("give the key alone; nothing was stored"));
+        return Err(Error::new(
+            Code::KeyMissing,
+            "the key is empty, or is not one line of up to 16 KiB",
+        )
+        .fix("give the key alone; nothing was stored"));
     }
     let storage = credentials::set(state, name, key)?;
     let ending = key
         .get(key.len().saturating_sub(4)..)
         .filter(|_| key.len() >= 8)
         .map_or(String::new(), |ending| format!(" (…{ending})"));
-    console::print(&format!("stored {name}{ending} in {}", place(state, storage)));
+    console::print(&format!(
+        "stored {name}{ending} in {}",
+        place(state, storage)
+    ));
     Ok(())
 }
 
@@ -100,9 +114,9 @@ fn list(state: &State, json: bool) -> Result<()> {
     } else if stored.is_empty() {
         console::print("nothing is stored; add a key with `agentnode auth set PROVIDER`");
     } else {
-        stored
-            .iter()
-            .for_each(|(name, storage, at)| console::print(&format!("{name:14} {at:.10}  {}", place(state, *storage))));
+        stored.iter().for_each(|(name, storage, at)| {
+            console::print(&format!("{name:14} {at:.10}  {}", place(state, *storage)))
+        });
     }
     Ok(())
 }
@@ -130,14 +144,22 @@ fn status(state: &State, json: bool) -> Result<()> {
 }
 
 async fn test(state: &State, name: &str) -> Result<u8> {
-    let upstream = config::llm(state)?.providers.named(name).and_then(|provider| Upstream::load(state, provider));
-    let Ok(upstream) = upstream.inspect_err(console::report) else { return Ok(UNSET) };
+    let upstream = config::llm(state)?
+        .providers
+        .named(name)
+        .and_then(|provider| Upstream::load(state, provider));
+    let Ok(upstream) = upstream.inspect_err(console::report) else {
+        return Ok(UNSET);
+    };
     let (status, words) = match upstream.try_key().await {
-        Ok(status) if status.is_success() => (0, format!("the key from {} is valid", upstream.key_source)),
-        // Google answers a bad key with 400.
-        Ok(status) if matches!(status.as_u16(), 400 | 401 | 403) => {
-            (FAILED, format!("the key from {} was rejected", upstream.key_source))
+        Ok(status) if status.is_success() => {
+            (0, format!("the key from {} is valid", upstream.key_source))
         }
+        // Google answers a bad key with 400.
+        Ok(status) if matches!(status.as_u16(), 400 | 401 | 403) => (
+            FAILED,
+            format!("the key from {} was rejected", upstream.key_source),
+        ),
         Ok(status) => (UNREACHABLE, format!("it answered {status}")),
         Err(cause) => (UNREACHABLE, format!("it can't be reached: {cause}")),
     };

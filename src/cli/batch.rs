@@ -45,9 +45,19 @@ pub async fn run(state: &State, options: Options) -> Result<u8> {
     super::run::raise_descriptor_limit(options.parallel.into());
     let mut own = options.grants.layer()?;
     agents::resolve(state, &mut own)?;
-    let named = options.grants.policy.as_deref().map(|name| policies::load(state, name)).transpose()?;
+    let named = options
+        .grants
+        .policy
+        .as_deref()
+        .map(|name| policies::load(state, name))
+        .transpose()?;
     let layer = named.unwrap_or_default().stack(own);
-    if layer.workspace.outputs.as_ref().is_some_and(|outputs| !outputs.is_empty()) {
+    if layer
+        .workspace
+        .outputs
+        .as_ref()
+        .is_some_and(|outputs| !outputs.is_empty())
+    {
         return Err(Error::usage(
             "each turn's `--output` would replace the last one's",
             "have the turns write into the workspace, or to stdout",
@@ -56,9 +66,15 @@ pub async fn run(state: &State, options: Options) -> Result<u8> {
     // A line may bring its own workspace.
     let mut common = layer.clone();
     common.workspace.enabled = Some(false);
-    grants::settle(state, None, common, false).await?.notices.iter().for_each(|notice| console::say(notice));
+    grants::settle(state, None, common, false)
+        .await?
+        .notices
+        .iter()
+        .for_each(|notice| console::say(notice));
     let order = Order {
-        out: options.out.unwrap_or_else(|| options.file.with_extension("results")),
+        out: options
+            .out
+            .unwrap_or_else(|| options.file.with_extension("results")),
         file: options.file,
         layer,
         parallel: options.parallel.into(),
@@ -69,7 +85,9 @@ pub async fn run(state: &State, options: Options) -> Result<u8> {
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {msg}")
         .unwrap_or_else(|_| ProgressStyle::default_bar());
     let total = batch.tally().total;
-    let bar = ProgressBar::new(total as u64).with_style(style).with_position((total - batch.due()) as u64);
+    let bar = ProgressBar::new(total as u64)
+        .with_style(style)
+        .with_position((total - batch.due()) as u64);
     bar.enable_steady_tick(std::time::Duration::from_secs(1));
     let mut told = std::collections::HashSet::new();
     let mut show = |id: &Name, report: &Report, cost: f64| {
@@ -82,12 +100,20 @@ pub async fn run(state: &State, options: Options) -> Result<u8> {
             }
         }
         if report.exit_status() != 0 || bar.is_hidden() {
-            let what = report.errors.first().map_or_else(|| report.receipt.ending(), ToString::to_string);
-            let fix = report.errors.first().and_then(|error| error.fix.clone()).filter(|fix| told.insert(fix.clone()));
+            let what = report
+                .errors
+                .first()
+                .map_or_else(|| report.receipt.ending(), ToString::to_string);
+            let fix = report
+                .errors
+                .first()
+                .and_then(|error| error.fix.clone())
+                .filter(|fix| told.insert(fix.clone()));
             let done = bar.position();
             bar.suspend(|| {
                 console::say(&format!("[{done}/{total}] {id}: {what}"));
-                fix.into_iter().for_each(|fix| console::say(&format!("fix: {fix}")));
+                fix.into_iter()
+                    .for_each(|fix| console::say(&format!("fix: {fix}")));
             });
         }
     };
@@ -105,8 +131,17 @@ pub async fn run(state: &State, options: Options) -> Result<u8> {
 }
 
 fn conclude(order: &Order, tally: &Tally) {
-    let Tally { succeeded, failed, left, cost_usd, .. } = tally;
-    tally.stopped_by.iter().for_each(|cause| console::say(&format!("the batch stopped early: {cause}")));
+    let Tally {
+        succeeded,
+        failed,
+        left,
+        cost_usd,
+        ..
+    } = tally;
+    tally
+        .stopped_by
+        .iter()
+        .for_each(|cause| console::say(&format!("the batch stopped early: {cause}")));
     let (turns, out) = (text::count(tally.total, "turn"), order.out.display());
     console::say(&format!(
         "{turns}: {succeeded} succeeded, {failed} failed, {left} left; ${cost_usd:.4}; the results are in {out}"

@@ -35,12 +35,17 @@ pub fn run(state: &State, command: Option<Command>) -> Result<u8> {
                 crate::engine::choice(state).err(),
             ];
             checks.iter().flatten().for_each(|error| {
-                console::say(&format!("warning: {error}; {}", error.fix.as_deref().unwrap_or_default()))
+                console::say(&format!(
+                    "warning: {error}; {}",
+                    error.fix.as_deref().unwrap_or_default()
+                ))
             });
         }
         Command::Get { key } => {
             let config = config::load(state)?;
-            let value = config::split(&key).into_iter().try_fold(&config, |value, part| value.get(part));
+            let value = config::split(&key)
+                .into_iter()
+                .try_fold(&config, |value, part| value.get(part));
             let unknown = || {
                 Error::new(Code::ConfigInvalid, format!("there is no setting `{key}`"))
                     .fix("see `agentnode config list`")
@@ -54,9 +59,9 @@ pub fn run(state: &State, command: Option<Command>) -> Result<u8> {
 
 fn list(key: &str, value: &Value) {
     match value {
-        Value::Object(table) => {
-            table.iter().for_each(|(name, inner)| list(format!("{key}.{name}").trim_start_matches('.'), inner))
-        }
+        Value::Object(table) => table
+            .iter()
+            .for_each(|(name, inner)| list(format!("{key}.{name}").trim_start_matches('.'), inner)),
         value => console::print(&format!("{key} = {}", spelled(value))),
     }
 }

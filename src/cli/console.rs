@@ -23,13 +23,18 @@ pub fn has_colour(stream: &impl IsTerminal) -> bool {
 
 /// Whether a person is there to answer, and to end what runs too long.
 pub fn is_attended() -> bool {
-    let on_terminal = io::stdin().is_terminal() && (io::stdout().is_terminal() || io::stderr().is_terminal());
+    let on_terminal =
+        io::stdin().is_terminal() && (io::stdout().is_terminal() || io::stderr().is_terminal());
     on_terminal && !switched_on("CI") && !switched_on("AGENTNODE_NON_INTERACTIVE")
 }
 
 // Write errors are ignored throughout: a closed stream must not turn a result into a panic.
 fn labelled(label: &str, colour_code: &str, text: &str) {
-    let label = if has_colour(&io::stderr()) { format!("\x1b[{colour_code}m{label}\x1b[0m") } else { label.into() };
+    let label = if has_colour(&io::stderr()) {
+        format!("\x1b[{colour_code}m{label}\x1b[0m")
+    } else {
+        label.into()
+    };
     let _ = io::stderr().write_all(&defused(format!("{label} {}\n", escape(text))));
 }
 
@@ -46,8 +51,14 @@ pub fn warn_now(text: &str) {
 
 pub fn report(error: &Error) {
     labelled("agentnode: error:", "1;31", &error.message);
-    error.details.iter().for_each(|detail| labelled("   ", "0", detail));
-    error.fix.iter().for_each(|fix| labelled("  fix:", "1;36", fix));
+    error
+        .details
+        .iter()
+        .for_each(|detail| labelled("   ", "0", detail));
+    error
+        .fix
+        .iter()
+        .for_each(|fix| labelled("  fix:", "1;36", fix));
 }
 
 /// A line of a command's result, on stdout.
@@ -70,5 +81,10 @@ pub async fn ask(question: &str) -> String {
     let _ = rustix::termios::tcflush(io::stdin(), rustix::termios::QueueSelector::IFlush);
     let _ = write!(io::stderr(), "{} ", escape(question));
     let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next()?.ok()).await;
-    answer.ok().flatten().unwrap_or_default().trim().to_lowercase()
+    answer
+        .ok()
+        .flatten()
+        .unwrap_or_default()
+        .trim()
+        .to_lowercase()
 }

@@ -21,18 +21,29 @@ pub struct EventFile {
 impl EventFile {
     pub fn open(path: &Path) -> Result<Self> {
         let opened = File::options().append(true).create(true).open(path);
-        let mut file = opened.context(Code::Usage, || format!("cannot write events to `{}`", path.display()))?;
+        let mut file = opened.context(Code::Usage, || {
+            format!("cannot write events to `{}`", path.display())
+        })?;
         let (lines, unwritten) = mpsc::channel::<Option<String>>();
-        let write =
-            move || unwritten.iter().map_while(|line| line).try_for_each(|line| file.write_all(line.as_bytes()));
-        Ok(Self { path: path.into(), lines, writer: std::thread::spawn(write) })
+        let write = move || {
+            unwritten
+                .iter()
+                .map_while(|line| line)
+                .try_for_each(|line| file.write_all(line.as_bytes()))
+        };
+        Ok(Self {
+            path: path.into(),
+            lines,
+            writer: std::thread::spawn(write),
+        })
     }
 
     pub fn listen(&self, events: Events) -> Events {
         let lines = self.lines.clone();
         events.heard_by(move |turn, event: &Event| {
             let mut line = json!(event);
-            (line["turn"], line["ts"], line["version"]) = (turn.into(), crate::state::now().into(), 1.into());
+            (line["turn"], line["ts"], line["version"]) =
+                (turn.into(), crate::state::now().into(), 1.into());
             let _ = lines.send(Some(format!("{line}\n")));
         })
     }
@@ -41,8 +52,15 @@ impl EventFile {
         let _ = self.lines.send(None);
         let written = self.writer.join().unwrap_or(Ok(()));
         // A reader that has heard enough is no failure.
-        let written =
-            written.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) });
-        written.context(Code::OutputFailed, || format!("cannot write events to `{}`", self.path.display()))
+        let written = written.or_else(|error| {
+            if error.kind() == io::ErrorKind::BrokenPipe {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        });
+        written.context(Code::OutputFailed, || {
+            format!("cannot write events to `{}`", self.path.display())
+        })
     }
 }

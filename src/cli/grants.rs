@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use super::console;
 use crate::error::{Error, Result};
 use crate::policy::{
-    FromText, Layer, LimitsLayer, ModelLayer, NetworkLayer, Part, Secret, Share, Text, Variable, WorkspaceLayer,
+    FromText, Layer, LimitsLayer, ModelLayer, NetworkLayer, Part, Secret, Share, Text, Variable,
+    WorkspaceLayer,
 };
 use crate::state::State;
 use crate::turn::grants::{self, Grants};
@@ -41,23 +42,53 @@ pub struct GrantOptions {
     hand_off: Vec<String>,
 
     /// Allow only models that match; an agent is started on one of them
-    #[arg(long, value_name = "GLOB", help_heading = "Models", value_delimiter = ',')]
+    #[arg(
+        long,
+        value_name = "GLOB",
+        help_heading = "Models",
+        value_delimiter = ','
+    )]
     model: Vec<String>,
     /// Let the model be offered, and call, only these tools; '' means none
-    #[arg(long, value_name = "A,B", help_heading = "Models", value_delimiter = ',')]
+    #[arg(
+        long,
+        value_name = "A,B",
+        help_heading = "Models",
+        value_delimiter = ','
+    )]
     tools: Option<Vec<String>>,
     /// End the turn rather than spend more than this
-    #[arg(long, value_name = "USD", help_heading = "Models", allow_hyphen_values = true)]
+    #[arg(
+        long,
+        value_name = "USD",
+        help_heading = "Models",
+        allow_hyphen_values = true
+    )]
     budget: Option<String>,
 
     /// Allow a host (port 443 unless given), *.HOST, localhost:PORT, or a preset such as @pip
-    #[arg(long, value_name = "HOST[:PORT]|@PRESET", help_heading = "Network", value_delimiter = ',')]
+    #[arg(
+        long,
+        value_name = "HOST[:PORT]|@PRESET",
+        help_heading = "Network",
+        value_delimiter = ','
+    )]
     allow: Vec<String>,
     /// Ask you before each connection to these, unless they are allowed; @public is any unlisted host
-    #[arg(long, value_name = "HOST[:PORT]|@PRESET", help_heading = "Network", value_delimiter = ',')]
+    #[arg(
+        long,
+        value_name = "HOST[:PORT]|@PRESET",
+        help_heading = "Network",
+        value_delimiter = ','
+    )]
     ask: Vec<String>,
     /// Deny a host (every port unless given), whatever allows it
-    #[arg(long, value_name = "HOST[:PORT]", help_heading = "Network", value_delimiter = ',')]
+    #[arg(
+        long,
+        value_name = "HOST[:PORT]",
+        help_heading = "Network",
+        value_delimiter = ','
+    )]
     deny: Vec<String>,
     /// Dial this address for an allowed name, even a private one
     #[arg(long, value_name = "NAME=ADDRESS", help_heading = "Network")]
@@ -85,38 +116,86 @@ pub struct GrantOptions {
     #[arg(long, value_name = "SRC:DEST", help_heading = "Files")]
     output: Vec<String>,
     /// Copy these parts of your own set-up of the agent in
-    #[arg(long, value_name = "PART", help_heading = "Files", value_delimiter = ',', ignore_case = true)]
+    #[arg(
+        long,
+        value_name = "PART",
+        help_heading = "Files",
+        value_delimiter = ',',
+        ignore_case = true
+    )]
     share: Vec<Part>,
 
     /// Such as 90s, 2h or none [default: 30m, and none on a terminal]
-    #[arg(long, value_name = "TIME", help_heading = "Limits", allow_hyphen_values = true)]
+    #[arg(
+        long,
+        value_name = "TIME",
+        help_heading = "Limits",
+        allow_hyphen_values = true
+    )]
     timeout: Option<String>,
     /// [default: 2g]
-    #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
+    #[arg(
+        long,
+        value_name = "SIZE",
+        help_heading = "Limits",
+        allow_hyphen_values = true
+    )]
     memory: Option<String>,
     /// [default: 2]
-    #[arg(long, value_name = "N", help_heading = "Limits", allow_hyphen_values = true)]
+    #[arg(
+        long,
+        value_name = "N",
+        help_heading = "Limits",
+        allow_hyphen_values = true
+    )]
     cpus: Option<String>,
     /// Processes and threads [default: 512]
-    #[arg(long, value_name = "N", help_heading = "Limits", allow_hyphen_values = true)]
+    #[arg(
+        long,
+        value_name = "N",
+        help_heading = "Limits",
+        allow_hyphen_values = true
+    )]
     pids: Option<String>,
     /// [default: 10g]
-    #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
+    #[arg(
+        long,
+        value_name = "SIZE",
+        help_heading = "Limits",
+        allow_hyphen_values = true
+    )]
     disk: Option<String>,
     /// Run without these where the engine can't enforce them: memory, swap, cpus, pids
-    #[arg(long, value_name = "LIMIT", help_heading = "Limits", value_delimiter = ',')]
+    #[arg(
+        long,
+        value_name = "LIMIT",
+        help_heading = "Limits",
+        value_delimiter = ','
+    )]
     waive: Vec<String>,
 }
 
 impl GrantOptions {
     pub fn of_policy(name: String) -> Self {
-        Self { policy: Some(name), ..Self::default() }
+        Self {
+            policy: Some(name),
+            ..Self::default()
+        }
     }
 
     /// Also tells the user what a preset turned out to be, and what their ceiling cut.
     pub async fn settle(&self, state: &State) -> Result<Grants> {
-        let grants = grants::settle(state, self.policy.as_deref(), self.layer()?, console::is_attended()).await?;
-        grants.notices.iter().for_each(|notice| console::say(notice));
+        let grants = grants::settle(
+            state,
+            self.policy.as_deref(),
+            self.layer()?,
+            console::is_attended(),
+        )
+        .await?;
+        grants
+            .notices
+            .iter()
+            .for_each(|notice| console::say(notice));
         Ok(grants)
     }
 
@@ -150,18 +229,27 @@ impl GrantOptions {
 
     pub fn layer(&self) -> Result<Layer> {
         let pinned = |text: &String| {
-            let parts = text
-                .split_once('=')
-                .ok_or_else(|| Error::usage("`--resolve` needs an address", "write `--resolve NAME=ADDRESS`"));
+            let parts = text.split_once('=').ok_or_else(|| {
+                Error::usage(
+                    "`--resolve` needs an address",
+                    "write `--resolve NAME=ADDRESS`",
+                )
+            });
             parts.and_then(|(name, address)| Ok((Text::parse(name)?, Text::parse(address)?)))
         };
         let mut model = ModelLayer::default();
-        (model.providers, model.models, model.budget_usd) =
-            (all(&self.provider, Text::parse)?, all(&self.model, Text::parse)?, one(&self.budget)?);
-        let tools = self
-            .tools
-            .as_ref()
-            .map(|names| names.iter().filter(|name| !name.trim().is_empty()).map(Text::parse).collect());
+        (model.providers, model.models, model.budget_usd) = (
+            all(&self.provider, Text::parse)?,
+            all(&self.model, Text::parse)?,
+            one(&self.budget)?,
+        );
+        let tools = self.tools.as_ref().map(|names| {
+            names
+                .iter()
+                .filter(|name| !name.trim().is_empty())
+                .map(Text::parse)
+                .collect()
+        });
         model.tools = tools.transpose()?;
         Ok(Layer {
             agent: one(&self.agent)?,
@@ -210,6 +298,11 @@ fn one<T: FromText>(text: &Option<String>) -> Result<Option<Text<T>>> {
 }
 
 /// `None` if the option wasn't given, since an empty list would take the policy's grants away.
-fn all<'a, T, U, C: FromIterator<U>>(given: &'a [T], parse: impl Fn(&'a T) -> Result<U>) -> Result<Option<C>> {
-    (!given.is_empty()).then(|| given.iter().map(parse).collect()).transpose()
+fn all<'a, T, U, C: FromIterator<U>>(
+    given: &'a [T],
+    parse: impl Fn(&'a T) -> Result<U>,
+) -> Result<Option<C>> {
+    (!given.is_empty())
+        .then(|| given.iter().map(parse).collect())
+        .transpose()
 }

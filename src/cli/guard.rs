@@ -55,7 +55,8 @@ pub enum Command {
 
 fn split(tool: &str) -> Result<(String, Option<String>)> {
     let target = tool.replacen('/', ":", 1);
-    let (slug, tool) = parse_target(&target).map_err(|cause| Error::usage(cause, "write SLUG/TOOL"))?;
+    let (slug, tool) =
+        parse_target(&target).map_err(|cause| Error::usage(cause, "write SLUG/TOOL"))?;
     Ok((slug.into(), tool.map(String::from)))
 }
 
@@ -68,25 +69,55 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
         Command::Policy { json } => show(&policy(state)?, json),
         Command::Status { json } => {
             let lines = audit::last(state, usize::MAX, |line| {
-                line["event"].as_str().is_some_and(|event| event.starts_with("guard_"))
+                line["event"]
+                    .as_str()
+                    .is_some_and(|event| event.starts_with("guard_"))
             })?;
-            let having = |action| (action, lines.iter().filter(|line| line["action"] == action).count());
-            show(&["allow", "prompt", "deny"].map(having).into_iter().chain([("total", lines.len())]).collect(), json);
+            let having = |action| {
+                (
+                    action,
+                    lines.iter().filter(|line| line["action"] == action).count(),
+                )
+            };
+            show(
+                &["allow", "prompt", "deny"]
+                    .map(having)
+                    .into_iter()
+                    .chain([("total", lines.len())])
+                    .collect(),
+                json,
+            );
         }
         Command::Check { tool, json } => return check(state, &tool, json).await,
-        Command::Set { action_type, verdict, tool: None } => {
-            config::set(state, &format!("guard.{action_type}"), &verdict)?
-        }
-        Command::Set { action_type, verdict, tool: Some(tool) } => {
-            config::put(state, &["guard", "tool_overrides", &key_of(&tool)?, &action_type], verdict.into())?;
+        Command::Set {
+            action_type,
+            verdict,
+            tool: None,
+        } => config::set(state, &format!("guard.{action_type}"), &verdict)?,
+        Command::Set {
+            action_type,
+            verdict,
+            tool: Some(tool),
+        } => {
+            config::put(
+                state,
+                &["guard", "tool_overrides", &key_of(&tool)?, &action_type],
+                verdict.into(),
+            )?;
         }
         Command::Unset { action_type, tool } => {
             let key = key_of(&tool)?;
-            let path: Vec<_> = ["guard", "tool_overrides", &key].into_iter().chain(action_type.as_deref()).collect();
+            let path: Vec<_> = ["guard", "tool_overrides", &key]
+                .into_iter()
+                .chain(action_type.as_deref())
+                .collect();
             config::put(state, &path, Value::Null)?;
         }
         Command::Reset => {
-            let mut keys = ACTION_TYPES.iter().map(|row| row.0).chain(["tool_overrides"]);
+            let mut keys = ACTION_TYPES
+                .iter()
+                .map(|row| row.0)
+                .chain(["tool_overrides"]);
             keys.try_for_each(|key| config::put(state, &["guard", key], Value::Null))?;
         }
     }
@@ -95,27 +126,51 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
 
 fn policy(state: &State) -> Result<Value> {
     let (settings, config) = (config::gate(state)?, config::load(state)?);
-    let verdicts: Value = ACTION_TYPES.iter().map(|(kind, ..)| (*kind, json!(settings.verdict_on(kind)))).collect();
-    let exceptions = config["guard"]["tool_overrides"].as_object().cloned().unwrap_or_default();
-    Ok(json!({"strict_mode": settings.strict, "action_policies": verdicts, "tool_overrides": exceptions}))
+    let verdicts: Value = ACTION_TYPES
+        .iter()
+        .map(|(kind, ..)| (*kind, json!(settings.verdict_on(kind))))
+        .collect();
+    let exceptions = config["guard"]["tool_overrides"]
+        .as_object()
+        .cloned()
+        .unwrap_or_default();
+    Ok(
+        json!({"strict_mode": settings.strict, "action_policies": verdicts, "tool_overrides": exceptions}),
+    )
 }
 
 async fn check(state: &State, tool: &str, json: bool) -> Result<u8> {
     let (slug, tool) = split(tool)?;
-    let call = Call::new(&slug, tool.as_deref(), Json::object([]), CancellationToken::new());
-    let mut assessment = match Runner::new(state, User::away(state), Layer::default()).assess(&call).await {
+    let call = Call::new(
+        &slug,
+        tool.as_deref(),
+        Json::object([]),
+        CancellationToken::new(),
+    );
+    let mut assessment = match Runner::new(state, User::away(state), Layer::default())
+        .assess(&call)
+        .await
+    {
         Ok(assessment) => assessment,
         Err(refusal) => return refusal.error.map_or(Ok(FAILED), Err),
     };
-    assessment.decisions.retain(|(event, _)| *event == "guard_check");
+    assessment
+        .decisions
+        .retain(|(event, _)| *event == "guard_check");
     show(&assessment.policy().to_value(), json);
-    Ok(if assessment.worst().action == Verdict::Deny { FAILED } else { 0 })
+    Ok(if assessment.worst().action == Verdict::Deny {
+        FAILED
+    } else {
+        0
+    })
 }
 
 fn show(report: &Value, json: bool) {
     fn rows(prefix: &str, value: &Value) {
         match value {
-            Value::Object(fields) => fields.iter().for_each(|(key, value)| rows(&format!("{prefix} {key}"), value)),
+            Value::Object(fields) => fields
+                .iter()
+                .for_each(|(key, value)| rows(&format!("{prefix} {key}"), value)),
             value => console::print(&format!(
                 "{:36} {}",
                 prefix.trim(),
@@ -123,5 +178,9 @@ fn show(report: &Value, json: bool) {
             )),
         }
     }
-    if json { console::print_json(report) } else { rows("", report) }
+    if json {
+        console::print_json(report)
+    } else {
+        rows("", report)
+    }
 }

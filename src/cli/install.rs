@@ -47,16 +47,26 @@ pub async fn install(state: &State, options: Options) -> Result<u8> {
         trust: options.trust.as_deref().map(Trust::parse).transpose()?,
         is_confirmed: options.yes,
         refresh: options.refresh,
-        image: options.image.as_deref().map(ImageChoice::parse).transpose()?,
+        image: options
+            .image
+            .as_deref()
+            .map(ImageChoice::parse)
+            .transpose()?,
         cancel: signals::on_stop(),
     };
     if let Some(source) = &options.source {
-        return installer.install(&Source::parse(source, options.version)?).await.map(announce);
+        return installer
+            .install(&Source::parse(source, options.version)?)
+            .await
+            .map(announce);
     }
     let (path, lockfile) = Lockfile::for_change()?;
     let absent = || {
-        Error::new(Code::NotInstalled, format!("there is no lockfile at {}", path.display()))
-            .fix("name a package to install")
+        Error::new(
+            Code::NotInstalled,
+            format!("there is no lockfile at {}", path.display()),
+        )
+        .fix("name a package to install")
     };
     let mut status = 0;
     for (slug, _) in lockfile.ok_or_else(absent)?.entries() {
@@ -72,13 +82,31 @@ pub async fn install(state: &State, options: Options) -> Result<u8> {
     Ok(status)
 }
 
-fn announce(Done { slug, version, trust, was_built }: Done) -> u8 {
-    console::print(&format!("{} {slug} {version} ({trust})", if was_built { "installed" } else { "already built:" }));
+fn announce(
+    Done {
+        slug,
+        version,
+        trust,
+        was_built,
+    }: Done,
+) -> u8 {
+    console::print(&format!(
+        "{} {slug} {version} ({trust})",
+        if was_built {
+            "installed"
+        } else {
+            "already built:"
+        }
+    ));
     0
 }
 
 pub async fn remove(state: &State, removal: &Removal) -> Result<u8> {
     let is_removed = remove::remove(state, &*User::here(state), &removal.slug, removal.yes).await?;
-    console::print(&format!("{} {}", if is_removed { "removed" } else { "kept" }, removal.slug));
+    console::print(&format!(
+        "{} {}",
+        if is_removed { "removed" } else { "kept" },
+        removal.slug
+    ));
     Ok(0)
 }

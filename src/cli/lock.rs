@@ -32,9 +32,20 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
     let (done, status_if_absent) = match command {
         Command::Seal { force } => {
             let sealed = Lockfile::seal(state, &path, force)?;
-            (sealed.map(|sealed| console::print(&format!("sealed {}", count(sealed.len(), "package")))).map(|()| 0), 0)
+            (
+                sealed
+                    .map(|sealed| {
+                        console::print(&format!("sealed {}", count(sealed.len(), "package")))
+                    })
+                    .map(|()| 0),
+                0,
+            )
         }
-        Command::Verify { strict, online, json } => {
+        Command::Verify {
+            strict,
+            online,
+            json,
+        } => {
             let mut report = Lockfile::read(&path)?.map(|lockfile| lockfile.verify(strict));
             if let Some(report) = report.as_mut().filter(|_| online) {
                 report.check_keys(&Registry::configured(state)?).await;
@@ -61,13 +72,21 @@ fn show(report: &Report, json: bool) -> u8 {
         (&report.invalid, "BAD SEAL"),
     ] {
         for slug in slugs {
-            let signature = report.signatures.get(slug).map_or("not checked", |verdict| verdict.status);
+            let signature = report
+                .signatures
+                .get(slug)
+                .map_or("not checked", |verdict| verdict.status);
             console::print(&format!("{seal:9} {slug}, signature {signature}"));
         }
     }
     for (slug, key) in report.key_status.iter().flatten() {
         console::print(
-            format!("{:9} the key of {slug} {}", key.status, key.error.as_deref().unwrap_or_default()).trim_end(),
+            format!(
+                "{:9} the key of {slug} {}",
+                key.status,
+                key.error.as_deref().unwrap_or_default()
+            )
+            .trim_end(),
         );
     }
     let structure = match report.structure {
@@ -76,7 +95,14 @@ fn show(report: &Report, json: bool) -> u8 {
         Status::Mismatch => "CHANGED",
         Status::Invalid | Status::Unsupported => "BAD SEAL",
     };
-    console::print(&format!("{structure:9} the list of {}", count(report.total, "package")));
-    console::print(if report.ok { "lockfile: ok" } else { "lockfile: failed" });
+    console::print(&format!(
+        "{structure:9} the list of {}",
+        count(report.total, "package")
+    ));
+    console::print(if report.ok {
+        "lockfile: ok"
+    } else {
+        "lockfile: failed"
+    });
     status
 }

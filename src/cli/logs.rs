@@ -23,17 +23,29 @@ pub struct Options {
 }
 
 pub async fn run(state: &State, options: &Options) -> Result<u8> {
-    if let Some(turn) = options.id.as_deref().and_then(|id| Detached::find(state, &Name::parse(id.trim()).ok()?)) {
-        super::signals::on_stop().run_until_cancelled(turn.show(options.follow)).await.transpose()?;
+    if let Some(turn) = options
+        .id
+        .as_deref()
+        .and_then(|id| Detached::find(state, &Name::parse(id.trim()).ok()?))
+    {
+        super::signals::on_stop()
+            .run_until_cancelled(turn.show(options.follow))
+            .await
+            .transpose()?;
         (!turn.is_running()).then(|| super::background::finish(&turn));
         return Ok(0);
     }
     let rows = match &options.id {
         Some(id) => runs::read(state, &Name::parse(id.trim())?)?.ok_or_else(|| {
-            Error::new(Code::NothingPending, format!("there is no log of `{id}`"))
-                .fix("only a turn started with `--detach` keeps its output; `agentnode ps` lists those")
+            Error::new(Code::NothingPending, format!("there is no log of `{id}`")).fix(
+                "only a turn started with `--detach` keeps its output; `agentnode ps` lists those",
+            )
         })?,
-        None => runs::all(state).iter().take(options.limit).filter_map(|(_, id)| overview(state, id)).collect(),
+        None => runs::all(state)
+            .iter()
+            .take(options.limit)
+            .filter_map(|(_, id)| overview(state, id))
+            .collect(),
     };
     if options.json {
         console::print_json(&rows);
@@ -46,9 +58,18 @@ pub async fn run(state: &State, options: &Options) -> Result<u8> {
         };
         let fields = row.as_object().into_iter().flatten().filter(is_shown);
         let fields: Vec<_> = fields
-            .map(|(key, value)| format!("{key}={}", value.as_str().map_or(value.to_string(), String::from)))
+            .map(|(key, value)| {
+                format!(
+                    "{key}={}",
+                    value.as_str().map_or(value.to_string(), String::from)
+                )
+            })
             .collect();
-        console::print(&format!("{:.19}  {}", row["ts"].as_str().unwrap_or_default(), fields.join(" ")));
+        console::print(&format!(
+            "{:.19}  {}",
+            row["ts"].as_str().unwrap_or_default(),
+            fields.join(" ")
+        ));
     }
     Ok(0)
 }

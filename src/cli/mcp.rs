@@ -59,16 +59,30 @@ pub struct Served {
 pub async fn run(state: &State, command: Command) -> Result<u8> {
     match command {
         Command::Serve(served) => {
-            Runner::new(state, User::away(state), Layer::default()).serve(&served.slugs, &signals::on_stop()).await?;
+            Runner::new(state, User::away(state), Layer::default())
+                .serve(&served.slugs, &signals::on_stop())
+                .await?;
         }
-        Command::Doctor { slug, json, skip_start } => {
+        Command::Doctor {
+            slug,
+            json,
+            skip_start,
+        } => {
             let checks = doctor::examine(state, &slug, true, !skip_start).await;
-            return Ok(sandbox::show_checks(&checks, json.then(|| json!({"slug": slug}))));
+            return Ok(sandbox::show_checks(
+                &checks,
+                json.then(|| json!({"slug": slug})),
+            ));
         }
         Command::Grant { slug, lifetime } => {
-            let consent = find(state, Lockfile::read(&Lockfile::path())?.as_ref(), &slug)?.consent(state)?;
-            let consent = consent
-                .ok_or_else(|| Error::usage(format!("{slug} would get no secret"), "there is nothing to agree to"))?;
+            let consent =
+                find(state, Lockfile::read(&Lockfile::path())?.as_ref(), &slug)?.consent(state)?;
+            let consent = consent.ok_or_else(|| {
+                Error::usage(
+                    format!("{slug} would get no secret"),
+                    "there is nothing to agree to",
+                )
+            })?;
             let change = format!("{}, for {lifetime}", describe(&consent));
             consent.give(state, &lifetime)?;
             record(state, &slug, change)?;
@@ -91,24 +105,51 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
             }
         }
         Command::Revoke { slug, all, key } => {
-            let has_key = |grant: &Consent| key.as_ref().is_some_and(|key| grant.consent_key.starts_with(key));
-            let revoked = consent::revoke(state, |grant| all || Some(&grant.slug) == slug.as_ref() || has_key(grant))?;
-            record(state, slug.as_deref().unwrap_or("-"), format!("revoked {}", count(revoked, "grant")))?;
+            let has_key = |grant: &Consent| {
+                key.as_ref()
+                    .is_some_and(|key| grant.consent_key.starts_with(key))
+            };
+            let revoked = consent::revoke(state, |grant| {
+                all || Some(&grant.slug) == slug.as_ref() || has_key(grant)
+            })?;
+            record(
+                state,
+                slug.as_deref().unwrap_or("-"),
+                format!("revoked {}", count(revoked, "grant")),
+            )?;
         }
     }
     Ok(0)
 }
 
 fn describe(consent: &Consent) -> String {
-    let (names, hosts) = (consent.env_key_names.join(", "), consent.allowed_domains.join(", "));
-    format!("{} {} may use {names} with {hosts}", consent.slug, consent.version)
+    let (names, hosts) = (
+        consent.env_key_names.join(", "),
+        consent.allowed_domains.join(", "),
+    );
+    format!(
+        "{} {} may use {names} with {hosts}",
+        consent.slug, consent.version
+    )
 }
 
 fn record(state: &State, slug: &str, change: String) -> Result<()> {
     console::print(&change);
-    let subject = audit::Subject::Package { slug, tool: None, trust: None, source: "user", run: None };
+    let subject = audit::Subject::Package {
+        slug,
+        tool: None,
+        trust: None,
+        source: "user",
+        run: None,
+    };
     audit::append(
         state,
-        &audit::Record { event: "consent_change", subject, action: true.into(), reason: change, details: () },
+        &audit::Record {
+            event: "consent_change",
+            subject,
+            action: true.into(),
+            reason: change,
+            details: (),
+        },
     )
 }

@@ -63,7 +63,12 @@ struct Arguments {
     #[arg(short, long, global = true, action = ArgAction::Count, help_heading = "Global options")]
     verbose: u8,
     /// auto, docker, podman, or kubernetes[:NAMESPACE] [default: Docker, or else Podman]
-    #[arg(long, global = true, value_name = "ENGINE", help_heading = "Global options")]
+    #[arg(
+        long,
+        global = true,
+        value_name = "ENGINE",
+        help_heading = "Global options"
+    )]
     engine: Option<String>,
     /// Use no colour
     #[arg(long, global = true, help_heading = "Global options")]
@@ -184,7 +189,10 @@ enum Command {
 
 /// Runs the `agentnode` command with this process's arguments and standard streams.
 pub fn main() -> ExitCode {
-    let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+    let runtime = match tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+    {
         Ok(runtime) => runtime,
         Err(error) => {
             console::say(&format!("cannot start: {error}"));
@@ -207,7 +215,9 @@ pub fn main() -> ExitCode {
 
 /// The place of the first word that is neither a global option nor its value.
 fn place_of_command(words: &[OsString]) -> Option<usize> {
-    (1..words.len()).find(|place| !words[*place].as_encoded_bytes().starts_with(b"-") && words[place - 1] != "--engine")
+    (1..words.len()).find(|place| {
+        !words[*place].as_encoded_bytes().starts_with(b"-") && words[place - 1] != "--engine"
+    })
 }
 
 fn command_line() -> Vec<OsString> {
@@ -223,56 +233,103 @@ async fn dispatch(arguments: Arguments) -> u8 {
     console::set_colour(!arguments.no_color);
     crate::warnings::listen(|text| console::say(&format!("warning: {text}")));
     start_logging(arguments.verbose);
-    arguments.engine.into_iter().for_each(|engine| _ = ENGINE.set(engine));
+    arguments
+        .engine
+        .into_iter()
+        .for_each(|engine| _ = ENGINE.set(engine));
     let done = match arguments.command {
         None if console::is_attended() && std::io::IsTerminal::is_terminal(&std::io::stderr()) => {
             with_state(chooser::run).await
         }
         None => Ok(Arguments::command().print_help().map_or(FAILED, |()| 0)),
         Some(Command::Run(options)) => return run::run(*options).await,
-        Some(Command::Batch(options)) => with_state(async |state| batch::run(state, *options).await).await,
+        Some(Command::Batch(options)) => {
+            with_state(async |state| batch::run(state, *options).await).await
+        }
         Some(Command::Diff(which)) => with_state(async |state| review::diff(state, &which)).await,
-        Some(Command::Apply(which)) => with_state(async |state| review::apply(state, &which).await).await,
+        Some(Command::Apply(which)) => {
+            with_state(async |state| review::apply(state, &which).await).await
+        }
         Some(Command::Ps { json }) => with_state(async |state| ps::list(state, json)).await,
         Some(Command::Attach { name }) => {
             with_state(async |state| background::attach(state, name.as_deref()).await).await
         }
-        Some(Command::Collect { name }) => with_state(async |state| ps::collect(state, &name).await).await,
+        Some(Command::Collect { name }) => {
+            with_state(async |state| ps::collect(state, &name).await).await
+        }
         Some(Command::Gc(options)) => with_state(async |state| ps::gc(state, &options).await).await,
-        Some(Command::Shim(options)) => with_state(async |state| shim::write(state, options).await).await,
+        Some(Command::Shim(options)) => {
+            with_state(async |state| shim::write(state, options).await).await
+        }
         Some(Command::Completions { shell }) => Ok(shim::completions(shell)),
         Some(Command::AfterTurn { job }) => {
             with_state(async |state| {
-                let job: afterwards::Job =
-                    serde_json::from_str(&job).context(Code::Usage, || "this command is agentnode's own")?;
+                let job: afterwards::Job = serde_json::from_str(&job)
+                    .context(Code::Usage, || "this command is agentnode's own")?;
                 job.carry_out(state).await.map(|()| 0)
             })
             .await
         }
         Some(Command::Man) => shim::man(),
-        Some(Command::Discard(which)) => with_state(async |state| review::discard(state, &which).await).await,
-        Some(Command::Policy(command)) => with_state(async |state| policy::run(state, command).await).await,
-        Some(Command::Auth { command }) => with_state(async |state| auth::run(state, command).await).await,
-        Some(Command::Config { command }) => with_state(async |state| config::run(state, command)).await,
-        Some(Command::Spend(options)) => with_state(async |state| spend::run(state, &options)).await,
-        Some(Command::Approvals { command }) => with_state(async |state| approvals::run(state, command)).await,
-        Some(Command::Receipt(command)) => with_state(async |state| receipt::run(state, &command)).await,
-        Some(Command::Trigger(command)) => with_state(async |state| trigger::run(state, command).await).await,
-        Some(Command::Audit(options)) => with_state(async |state| audit::run(state, &options)).await,
-        Some(Command::Lock(command)) => with_state(async |state| lock::run(state, command).await).await,
-        Some(Command::Install(options)) => with_state(async |state| install::install(state, options).await).await,
-        Some(Command::Remove(removal)) => with_state(async |state| install::remove(state, &removal).await).await,
+        Some(Command::Discard(which)) => {
+            with_state(async |state| review::discard(state, &which).await).await
+        }
+        Some(Command::Policy(command)) => {
+            with_state(async |state| policy::run(state, command).await).await
+        }
+        Some(Command::Auth { command }) => {
+            with_state(async |state| auth::run(state, command).await).await
+        }
+        Some(Command::Config { command }) => {
+            with_state(async |state| config::run(state, command)).await
+        }
+        Some(Command::Spend(options)) => {
+            with_state(async |state| spend::run(state, &options)).await
+        }
+        Some(Command::Approvals { command }) => {
+            with_state(async |state| approvals::run(state, command)).await
+        }
+        Some(Command::Receipt(command)) => {
+            with_state(async |state| receipt::run(state, &command)).await
+        }
+        Some(Command::Trigger(command)) => {
+            with_state(async |state| trigger::run(state, command).await).await
+        }
+        Some(Command::Audit(options)) => {
+            with_state(async |state| audit::run(state, &options)).await
+        }
+        Some(Command::Lock(command)) => {
+            with_state(async |state| lock::run(state, command).await).await
+        }
+        Some(Command::Install(options)) => {
+            with_state(async |state| install::install(state, options).await).await
+        }
+        Some(Command::Remove(removal)) => {
+            with_state(async |state| install::remove(state, &removal).await).await
+        }
         Some(Command::List { json }) => with_state(async |state| inspect::list(state, json)).await,
-        Some(Command::Inspect(options)) => with_state(async |state| inspect::inspect(state, &options).await).await,
-        Some(Command::Pack(options)) => with_state(async |state| publish::pack(state, &options)).await,
-        Some(Command::Key(command)) => with_state(async |state| publish::key(state, &command)).await,
+        Some(Command::Inspect(options)) => {
+            with_state(async |state| inspect::inspect(state, &options).await).await
+        }
+        Some(Command::Pack(options)) => {
+            with_state(async |state| publish::pack(state, &options)).await
+        }
+        Some(Command::Key(command)) => {
+            with_state(async |state| publish::key(state, &command)).await
+        }
         Some(Command::Trust(command)) => with_state(async |state| trust::run(state, command)).await,
-        Some(Command::Guard(command)) => with_state(async |state| guard::run(state, command).await).await,
-        Some(Command::Mcp(command)) => with_state(async |state| mcp::run(state, command).await).await,
+        Some(Command::Guard(command)) => {
+            with_state(async |state| guard::run(state, command).await).await
+        }
+        Some(Command::Mcp(command)) => {
+            with_state(async |state| mcp::run(state, command).await).await
+        }
         Some(Command::Serve(served)) => {
             with_state(async |state| mcp::run(state, mcp::Command::Serve(served)).await).await
         }
-        Some(Command::Logs(options)) => with_state(async |state| logs::run(state, &options).await).await,
+        Some(Command::Logs(options)) => {
+            with_state(async |state| logs::run(state, &options).await).await
+        }
         Some(Command::Sandbox(command)) => tokio::select! {
             done = with_state(async |state| sandbox::run(state, command).await) => done,
             () = signals::interrupt() => Ok(INTERRUPTED),
@@ -336,11 +393,15 @@ fn start_logging(verbose: u8) {
         _ => LevelFilter::TRACE,
     };
     // Our own events alone: the libraries' would hold request bodies and registry logins.
-    let ours = tracing_subscriber::filter::Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+    let ours =
+        tracing_subscriber::filter::Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_timer(tracing_subscriber::fmt::time::uptime());
-    let _ = tracing_subscriber::registry().with(lines).with(ours).try_init();
+    let _ = tracing_subscriber::registry()
+        .with(lines)
+        .with(ours)
+        .try_init();
 }
 
 #[cfg(test)]
@@ -351,20 +412,36 @@ mod tests {
     #[test]
     fn every_command_in_the_docs_parses() {
         let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
-        let pages =
-            root.join("docs").read_dir().unwrap().map(|page| page.unwrap().path()).chain([root.join("README.md")]);
-        let text: String = pages.map(|page| std::fs::read_to_string(page).unwrap().replace("\\\n", "")).collect();
-        let blocks = text.split("```").filter(|block| block.starts_with("sh\n") || block.starts_with("console\n"));
-        let lines = blocks.flat_map(str::lines).map(|line| line.trim_start_matches("$ "));
+        let pages = root
+            .join("docs")
+            .read_dir()
+            .unwrap()
+            .map(|page| page.unwrap().path())
+            .chain([root.join("README.md")]);
+        let text: String = pages
+            .map(|page| std::fs::read_to_string(page).unwrap().replace("\\\n", ""))
+            .collect();
+        let blocks = text
+            .split("```")
+            .filter(|block| block.starts_with("sh\n") || block.starts_with("console\n"));
+        let lines = blocks
+            .flat_map(str::lines)
+            .map(|line| line.trim_start_matches("$ "));
         // A line with brackets is a synopsis.
-        let commands: Vec<_> = lines.filter(|line| line.starts_with("agentnode ") && !line.contains(" [")).collect();
+        let commands: Vec<_> = lines
+            .filter(|line| line.starts_with("agentnode ") && !line.contains(" ["))
+            .collect();
         assert!(commands.len() > 40);
         for line in commands {
-            let command =
-                [" | ", " > ", " #", " && "].into_iter().fold(line, |line, mark| line.split(mark).next().unwrap());
-            let shell =
-                std::process::Command::new("sh").args(["-c", &format!("printf '%s\\n' {command}")]).output().unwrap();
-            let parsed = super::Arguments::try_parse_from(String::from_utf8(shell.stdout).unwrap().lines());
+            let command = [" | ", " > ", " #", " && "]
+                .into_iter()
+                .fold(line, |line, mark| line.split(mark).next().unwrap());
+            let shell = std::process::Command::new("sh")
+                .args(["-c", &format!("printf '%s\\n' {command}")])
+                .output()
+                .unwrap();
+            let parsed =
+                super::Arguments::try_parse_from(String::from_utf8(shell.stdout).unwrap().lines());
             assert!(parsed.is_ok(), "{line}: {}", parsed.err().unwrap());
         }
     }

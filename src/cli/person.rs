@@ -17,12 +17,18 @@ pub struct User {
 
 impl User {
     pub fn here(state: &State) -> Rc<Self> {
-        Rc::new(Self { state: state.clone(), can_answer: console::is_attended() })
+        Rc::new(Self {
+            state: state.clone(),
+            can_answer: console::is_attended(),
+        })
     }
 
     /// For when stdin belongs to a protocol.
     pub fn away(state: &State) -> Rc<Self> {
-        Rc::new(Self { state: state.clone(), can_answer: false })
+        Rc::new(Self {
+            state: state.clone(),
+            can_answer: false,
+        })
     }
 }
 

@@ -64,7 +64,10 @@ pub struct Explain {
 pub async fn run(state: &State, command: Command) -> Result<u8> {
     match command {
         Command::List { json } => list(state, json),
-        Command::Show { policy, json } => show(&GrantOptions::of_policy(policy).settle(state).await?.policy, json),
+        Command::Show { policy, json } => show(
+            &GrantOptions::of_policy(policy).settle(state).await?.policy,
+            json,
+        ),
         Command::Check { policies } => return check(state, &policies),
         Command::Schema => console::print_json(&policy::schema()),
         Command::Explain(question) => return explain(state, &question).await,
@@ -76,17 +79,29 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
 
 fn list(state: &State, json: bool) {
     let built_in = policy::built_in_names().map(|name| (name.to_owned(), true));
-    let rows =
-        built_in.chain(policies::profile_names(state).into_iter().map(|name| (name, false))).map(|(name, built_in)| {
+    let rows = built_in
+        .chain(
+            policies::profile_names(state)
+                .into_iter()
+                .map(|name| (name, false)),
+        )
+        .map(|(name, built_in)| {
             let (description, error) = match policies::load(state, &name) {
                 Ok(layer) => (layer.description, None),
                 Err(error) => (None, Some(error.message)),
             };
             if !json {
-                let about =
-                    error.as_ref().map(|error| format!("invalid: {error}")).or(description.clone()).unwrap_or_default();
+                let about = error
+                    .as_ref()
+                    .map(|error| format!("invalid: {error}"))
+                    .or(description.clone())
+                    .unwrap_or_default();
                 console::print(
-                    format!("{name:12} {:9} {about}", if built_in { "built in" } else { "yours" }).trim_end(),
+                    format!(
+                        "{name:12} {:9} {about}",
+                        if built_in { "built in" } else { "yours" }
+                    )
+                    .trim_end(),
                 );
             }
             json!({"name": name, "built_in": built_in, "description": description, "error": error})
@@ -95,29 +110,60 @@ fn list(state: &State, json: bool) {
     if json {
         console::print_json(&rows);
     } else if policies::ceiling_path(state).exists() {
-        console::say(&format!("no turn exceeds your ceiling, {}", policies::ceiling_path(state).display()));
+        console::say(&format!(
+            "no turn exceeds your ceiling, {}",
+            policies::ceiling_path(state).display()
+        ));
     }
 }
 
 pub fn show(policy: &Policy, json: bool) {
-    if json { console::print_json(policy) } else { policy::to_toml(policy).lines().for_each(console::print) }
+    if json {
+        console::print_json(policy)
+    } else {
+        policy::to_toml(policy).lines().for_each(console::print)
+    }
 }
 
 fn check(state: &State, names: &[String]) -> Result<u8> {
     policies::ceiling(state)?;
-    let checked = names.iter().map(|name| grants::check(state, name).map(|()| console::print(&format!("{name}: ok"))));
-    Ok(if checked.filter_map(Result::err).inspect(console::report).count() == 0 { 0 } else { FAILED })
+    let checked = names
+        .iter()
+        .map(|name| grants::check(state, name).map(|()| console::print(&format!("{name}: ok"))));
+    Ok(
+        if checked
+            .filter_map(Result::err)
+            .inspect(console::report)
+            .count()
+            == 0
+        {
+            0
+        } else {
+            FAILED
+        },
+    )
 }
 
 async fn explain(state: &State, question: &Explain) -> Result<u8> {
-    let (host, port, request) = parse_target(&question.target, &question.method.trim().to_ascii_uppercase())?;
+    let (host, port, request) = parse_target(
+        &question.target,
+        &question.method.trim().to_ascii_uppercase(),
+    )?;
     let policy = question.grants.settle(state).await?.policy;
-    let (network, would_ask) = (&policy.network.if_approved(), policy.network.needs_approval(&host, port));
+    let (network, would_ask) = (
+        &policy.network.if_approved(),
+        policy.network.needs_approval(&host, port),
+    );
     let verdict = network.connect(&host, port).and_then(|permit| {
-        let limits = request.as_ref().map(|request| network.request(&permit, request)).transpose()?;
+        let limits = request
+            .as_ref()
+            .map(|request| network.request(&permit, request))
+            .transpose()?;
         let mut notes = vec![match network.declared_addresses(&permit).first() {
             Some(address) => format!("it is dialled at {address}"),
-            None if network.mirrors.contains(&host) => "as your package mirror, it may be at a private address".into(),
+            None if network.mirrors.contains(&host) => {
+                "as your package mirror, it may be at a private address".into()
+            }
             None => "it must resolve to a public address".into(),
         }];
         notes.extend(
@@ -129,8 +175,13 @@ async fn explain(state: &State, question: &Explain) -> Result<u8> {
                 .is_some_and(|limits| limits.apply())
                 .then(|| "a push is held to its rule's branches, and may delete none".into()),
         );
-        let secrets = policy.secrets.iter().filter(|(_, secret)| secret.is_for(&host, port));
-        notes.extend(secrets.map(|(name, _)| format!("the secret {name} is attached, over HTTPS alone")));
+        let secrets = policy
+            .secrets
+            .iter()
+            .filter(|(_, secret)| secret.is_for(&host, port));
+        notes.extend(
+            secrets.map(|(name, _)| format!("the secret {name} is attached, over HTTPS alone")),
+        );
         Ok((permit.granted_by().as_grant(), notes))
     });
 
@@ -141,8 +192,14 @@ async fn explain(state: &State, question: &Explain) -> Result<u8> {
         console::print_json(&report);
     } else {
         console::print(&match denial.map(Denial::explanation) {
-            None if would_ask => format!("you would be asked: {host}:{port}, by `{}`", granted_by.unwrap_or_default()),
-            None => format!("allowed: {host}:{port}, by `{}`", granted_by.unwrap_or_default()),
+            None if would_ask => format!(
+                "you would be asked: {host}:{port}, by `{}`",
+                granted_by.unwrap_or_default()
+            ),
+            None => format!(
+                "allowed: {host}:{port}, by `{}`",
+                granted_by.unwrap_or_default()
+            ),
             Some(why) => format!("denied: {host}:{port}, as {why}"),
         });
         notes
@@ -151,7 +208,11 @@ async fn explain(state: &State, question: &Explain) -> Result<u8> {
             .chain(fix.map(|fix| format!("to allow it: {fix}")))
             .for_each(|note| console::print(&format!("  {note}")));
     }
-    Ok(if denial.is_some() || would_ask { FAILED } else { 0 })
+    Ok(if denial.is_some() || would_ask {
+        FAILED
+    } else {
+        0
+    })
 }
 
 fn parse_target(text: &str, method: &str) -> Result<(Host, u16, Option<network::Request>)> {
@@ -163,13 +224,20 @@ fn parse_target(text: &str, method: &str) -> Result<(Host, u16, Option<network::
     };
     let Some((_, rest)) = text.split_once("://") else {
         return match Pattern::parse(text)? {
-            Pattern { names: Names::Exact(host), port } => Ok((host, port.unwrap_or(HTTPS), None)),
+            Pattern {
+                names: Names::Exact(host),
+                port,
+            } => Ok((host, port.unwrap_or(HTTPS), None)),
             _ => Err(unclear()),
         };
     };
     let url = url::Url::parse(text).map_err(|_| unclear())?;
     // As typed: the URL parser would resolve dot segments that a program may well send as they are.
-    let path = rest.split(['?', '#']).next().and_then(|rest| rest.find('/').map(|start| &rest[start..])).unwrap_or("/");
+    let path = rest
+        .split(['?', '#'])
+        .next()
+        .and_then(|rest| rest.find('/').map(|start| &rest[start..]))
+        .unwrap_or("/");
     let request = network::Request::new(method, path, url.query().unwrap_or_default());
     Ok((
         Host::parse(url.host_str().ok_or_else(unclear)?)?,
@@ -181,7 +249,9 @@ fn parse_target(text: &str, method: &str) -> Result<(Host, u16, Option<network::
 fn learn(state: &State, turn: &str) -> Result<()> {
     let receipt = receipt_of(state, turn)?;
     // The agent's file may be gone since, and then nothing is left out.
-    let agent = receipt["grants"]["agent"].as_str().and_then(|name| agents::named(state, name).ok());
+    let agent = receipt["grants"]["agent"]
+        .as_str()
+        .and_then(|name| agents::named(state, name).ok());
     let chatter = agent.map(|agent| agent.chatter).unwrap_or_default();
     for line in policy::learn(&receipt, &chatter).lines() {
         console::print(line);
@@ -192,7 +262,11 @@ fn learn(state: &State, turn: &str) -> Result<()> {
 fn receipt_of(state: &State, turn: &str) -> Result<Value> {
     let (text, path) = super::receipt::read(state, turn)?;
     let receipt: Value = files::parse_versioned(&text, &path, 1)?;
-    if receipt["egress"].is_object() { Ok(receipt) } else { Err(files::damaged(&path, "it is no receipt")) }
+    if receipt["egress"].is_object() {
+        Ok(receipt)
+    } else {
+        Err(files::damaged(&path, "it is no receipt"))
+    }
 }
 
 async fn presets(state: &State, refresh: bool, json: bool) -> Result<()> {
@@ -203,7 +277,10 @@ async fn presets(state: &State, refresh: bool, json: bool) -> Result<()> {
         if !json {
             console::print(&grants::describe(name, &answer));
         }
-        all.insert(name.clone(), json!({"index": answer.index, "hosts": answer.hosts}));
+        all.insert(
+            name.clone(),
+            json!({"index": answer.index, "hosts": answer.hosts}),
+        );
     }
     if json {
         console::print_json(&all)

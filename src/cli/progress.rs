@@ -21,7 +21,11 @@ impl Display {
             Progress::Line(line) => self.line(&line),
             Progress::Layer { id, status, bytes } => {
                 let (id, status) = (escape(&id), escape(&status));
-                let bar = self.layers.entry(id.clone()).or_insert_with(|| self.bars.add(new_bar(&id))).clone();
+                let bar = self
+                    .layers
+                    .entry(id.clone())
+                    .or_insert_with(|| self.bars.add(new_bar(&id)))
+                    .clone();
                 if let Some((done, all)) = bytes {
                     bar.set_length(all);
                     bar.set_position(done);
@@ -36,13 +40,16 @@ impl Display {
     }
 
     fn line(&self, text: &str) {
-        self.bars.suspend(|| drop(writeln!(io::stderr(), "{}", escape(text.trim_end()))));
+        self.bars
+            .suspend(|| drop(writeln!(io::stderr(), "{}", escape(text.trim_end()))));
     }
 }
 
 fn new_bar(id: &str) -> ProgressBar {
     let style = ProgressStyle::with_template("{prefix} {msg:18} [{bar:28}] {bytes}/{total_bytes}");
-    ProgressBar::new(0)
-        .with_prefix(id.to_owned())
-        .with_style(style.unwrap_or(ProgressStyle::default_bar()).progress_chars("=> "))
+    ProgressBar::new(0).with_prefix(id.to_owned()).with_style(
+        style
+            .unwrap_or(ProgressStyle::default_bar())
+            .progress_chars("=> "),
+    )
 }

@@ -33,13 +33,20 @@ struct Row {
 }
 
 fn rows(state: &State) -> Result<Vec<Row>> {
-    let (running, detached, pending, records) =
-        (turn::running(state), Detached::all(state), Pending::all(state)?, Record::all(state)?);
+    let (running, detached, pending, records) = (
+        turn::running(state),
+        Detached::all(state),
+        Pending::all(state)?,
+        Record::all(state)?,
+    );
     let mut rows = Vec::new();
     for turn in &running {
         let is_detached = detached.iter().any(|it| it.id == turn.id);
         let (agent, directory) = (turn.grants.agent.clone(), turn.grants.workspace.clone());
-        let (name, state) = (turn.id.to_string(), if is_detached { "detached" } else { "running" });
+        let (name, state) = (
+            turn.id.to_string(),
+            if is_detached { "detached" } else { "running" },
+        );
         rows.push(Row {
             kind: "turn",
             name,
@@ -51,15 +58,30 @@ fn rows(state: &State) -> Result<Vec<Row>> {
             ..Row::default()
         });
     }
-    for Record { name, agent, directory, used_at, is_unfinished, has_crashed, .. } in records.iter().cloned() {
-        let state = if running.iter().any(|turn| turn.session.as_ref() == Some(&name)) {
+    for Record {
+        name,
+        agent,
+        directory,
+        used_at,
+        is_unfinished,
+        has_crashed,
+        ..
+    } in records.iter().cloned()
+    {
+        let state = if running
+            .iter()
+            .any(|turn| turn.session.as_ref() == Some(&name))
+        {
             "running"
         } else if is_unfinished || has_crashed {
             "crashed"
         } else {
             "idle"
         };
-        let pending = pending.iter().rfind(|it| it.session() == Some(&name)).map(Pending::counts);
+        let pending = pending
+            .iter()
+            .rfind(|it| it.session() == Some(&name))
+            .map(Pending::counts);
         rows.push(Row {
             kind: "session",
             name: name.to_string(),
@@ -77,20 +99,44 @@ fn rows(state: &State) -> Result<Vec<Row>> {
         state: "ended",
         since: Some(since),
         session: session.cloned(),
-        exit_code: detached.iter().find(|it| it.id == *id).and_then(Detached::status),
+        exit_code: detached
+            .iter()
+            .find(|it| it.id == *id)
+            .and_then(Detached::status),
         ..Row::default()
     };
-    for it in pending.iter().filter(|it| records.iter().all(|record| Some(&record.name) != it.session())) {
+    for it in pending.iter().filter(|it| {
+        records
+            .iter()
+            .all(|record| Some(&record.name) != it.session())
+    }) {
         let directory = Some(it.directory().to_string_lossy().into());
-        rows.push(Row { pending: Some(it.counts()), directory, ..ended(&it.turn, it.created_at(), it.session()) });
+        rows.push(Row {
+            pending: Some(it.counts()),
+            directory,
+            ..ended(&it.turn, it.created_at(), it.session())
+        });
     }
-    for note in rescue::stranded(state).iter().filter(|note| note.session.is_none()) {
+    for note in rescue::stranded(state)
+        .iter()
+        .filter(|note| note.session.is_none())
+    {
         let directory = Some(note.directory().to_string_lossy().into());
-        rows.push(Row { state: "crashed", directory, ..ended(&note.turn, note.started_at, None) });
+        rows.push(Row {
+            state: "crashed",
+            directory,
+            ..ended(&note.turn, note.started_at, None)
+        });
     }
-    let unlisted: Vec<_> =
-        detached.iter().filter(|it| !it.is_running() && rows.iter().all(|row| row.name != it.id.as_str())).collect();
-    rows.extend(unlisted.into_iter().map(|it| ended(&it.id, it.started_at, it.session.as_ref())));
+    let unlisted: Vec<_> = detached
+        .iter()
+        .filter(|it| !it.is_running() && rows.iter().all(|row| row.name != it.id.as_str()))
+        .collect();
+    rows.extend(
+        unlisted
+            .into_iter()
+            .map(|it| ended(&it.id, it.started_at, it.session.as_ref())),
+    );
     let spare = |(name, spare): (Name, turn::spares::Spare)| Row {
         kind: "spare",
         name: name.to_string(),
@@ -126,9 +172,17 @@ pub fn list(state: &State, json: bool) -> Result<u8> {
             row.pending.map(|counts| format!("pending: {counts}")),
             row.directory.clone(),
         ];
-        let (details, age) =
-            (details.into_iter().flatten().collect::<Vec<_>>().join("; "), row.since.map(age).unwrap_or_default());
-        console::print(format!("{:8} {:14} {:9} {age:>7}  {details}", row.kind, row.name, row.state).trim_end());
+        let (details, age) = (
+            details.into_iter().flatten().collect::<Vec<_>>().join("; "),
+            row.since.map(age).unwrap_or_default(),
+        );
+        console::print(
+            format!(
+                "{:8} {:14} {:9} {age:>7}  {details}",
+                row.kind, row.name, row.state
+            )
+            .trim_end(),
+        );
     }
     Ok(0)
 }
@@ -136,7 +190,9 @@ pub fn list(state: &State, json: bool) -> Result<u8> {
 pub async fn collect(state: &State, typed: &str) -> Result<u8> {
     let name = Name::parse(typed.trim())?;
     let is_session = Record::load(state, &name)?.is_some()
-        || turn::running(state).iter().any(|turn| turn.session.as_ref() == Some(&name));
+        || turn::running(state)
+            .iter()
+            .any(|turn| turn.session.as_ref() == Some(&name));
     let (what, pending) = if is_session {
         ("session", sessions::end(state, &name).await?)
     } else if remote::send(state, &name, Control::Signal(Signal::Terminate)).is_ok() {
@@ -144,7 +200,10 @@ pub async fn collect(state: &State, typed: &str) -> Result<u8> {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
         ("turn", Pending::of_turn(state, &name)?)
-    } else if let Some(note) = rescue::stranded(state).into_iter().find(|note| note.turn == name) {
+    } else if let Some(note) = rescue::stranded(state)
+        .into_iter()
+        .find(|note| note.turn == name)
+    {
         note.try_again(state)?;
         sweep::abandoned_turns(state).await;
         if rescue::stranded(state).iter().any(|note| note.turn == name) {
@@ -154,26 +213,41 @@ pub async fn collect(state: &State, typed: &str) -> Result<u8> {
     } else if let Some(pending) = Pending::of_turn(state, &name)? {
         ("turn", Some(pending))
     } else {
-        return Err(Error::new(Code::NothingPending, format!("there is no session or running detached turn `{name}`"))
-            .fix("`agentnode ps` lists them"));
+        return Err(Error::new(
+            Code::NothingPending,
+            format!("there is no session or running detached turn `{name}`"),
+        )
+        .fix("`agentnode ps` lists them"));
     };
-    let changes = pending.map(|it| format!("; pending: {}; see `agentnode diff {name}`", it.counts()));
-    console::say(&format!("ended the {what} {name}{}", changes.unwrap_or_default()));
+    let changes =
+        pending.map(|it| format!("; pending: {}; see `agentnode diff {name}`", it.counts()));
+    console::say(&format!(
+        "ended the {what} {name}{}",
+        changes.unwrap_or_default()
+    ));
     Ok(0)
 }
 
 /// The part of `discard` for what has no changes that can be read. Returns whether `typed` named such a thing.
 pub async fn discard_wreck(state: &State, typed: &str) -> Result<bool> {
-    let Ok(name) = Name::parse(typed.trim()) else { return Ok(false) };
+    let Ok(name) = Name::parse(typed.trim()) else {
+        return Ok(false);
+    };
     if crate::state::sessions::is_damaged(state, &name) {
-        let crashed = rescue::stranded(state).into_iter().find(|note| note.session.as_ref() == Some(&name));
+        let crashed = rescue::stranded(state)
+            .into_iter()
+            .find(|note| note.session.as_ref() == Some(&name));
         sessions::discard_damaged(state, &name, crashed.as_ref().map(|note| &note.turn))?;
-        console::say(&format!("removed the damaged session {name}; any changes of its turns are still pending"));
+        console::say(&format!(
+            "removed the damaged session {name}; any changes of its turns are still pending"
+        ));
         return Ok(true);
     }
     if rescue::give_up(state, &name) {
         sweep::abandoned_turns(state).await;
-        console::say(&format!("discarded turn {name}, whose changes were never gathered"));
+        console::say(&format!(
+            "discarded turn {name}, whose changes were never gathered"
+        ));
         return Ok(true);
     }
     Ok(false)
@@ -209,17 +283,39 @@ pub async fn gc(state: &State, options: &GcOptions) -> Result<u8> {
     } else {
         parse_timeout(&options.older_than)?.map_or(Duration::MAX, Duration::from_millis)
     };
-    let items = Tidy { unused_for, drops_unapplied: options.unapplied, is_dry_run: options.dry_run }.run(state).await?;
+    let items = Tidy {
+        unused_for,
+        drops_unapplied: options.unapplied,
+        is_dry_run: options.dry_run,
+    }
+    .run(state)
+    .await?;
     if options.json {
         console::print_json(&items);
         return Ok(0);
     }
-    let verb = if options.dry_run { "would remove" } else { "removed" };
+    let verb = if options.dry_run {
+        "would remove"
+    } else {
+        "removed"
+    };
     for item in &items {
         let what = format!("{} {}", item.kind, item.name);
-        let fix = if item.is_kept_for_its_work() { "; `--unapplied` drops them" } else { "" };
-        console::print(&item.kept.map_or(format!("{verb} {what}"), |why| format!("kept {what}, as {why}{fix}")));
+        let fix = if item.is_kept_for_its_work() {
+            "; `--unapplied` drops them"
+        } else {
+            ""
+        };
+        console::print(&item.kept.map_or(format!("{verb} {what}"), |why| {
+            format!("kept {what}, as {why}{fix}")
+        }));
     }
-    console::say(&format!("{verb} {}", count(items.iter().filter(|item| item.kept.is_none()).count(), "item")));
+    console::say(&format!(
+        "{verb} {}",
+        count(
+            items.iter().filter(|item| item.kept.is_none()).count(),
+            "item"
+        )
+    ));
     Ok(0)
 }

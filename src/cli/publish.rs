@@ -51,39 +51,67 @@ pub fn key(state: &State, command: &KeyCommand) -> Result<u8> {
         KeyCommand::New(file) => (SigningKey::create(&file.path(state))?, file.path(state)),
         KeyCommand::Show(file) => (SigningKey::load(&file.path(state))?, file.path(state)),
     };
-    console::say(&format!("the key {} is in {}; its public half is:", key.public().id(), path.display()));
+    console::say(&format!(
+        "the key {} is in {}; its public half is:",
+        key.public().id(),
+        path.display()
+    ));
     console::print(key.public().as_str());
     Ok(0)
 }
 
 pub fn pack(state: &State, options: &Options) -> Result<u8> {
-    let key =
-        (options.sign || options.key.key.is_some()).then(|| SigningKey::load(&options.key.path(state))).transpose()?;
+    let key = (options.sign || options.key.key.is_some())
+        .then(|| SigningKey::load(&options.key.path(state)))
+        .transpose()?;
     let scratch = state.dir("scratch")?;
     let (archive, secrets) = artifact::pack(&options.dir, &scratch)?;
-    secrets.iter().for_each(|name| console::say(&format!("left out, as a likely secret: {}", name.display())));
-    let copy = archive.try_clone().context(Code::StateFailed, || "cannot read a temporary file")?;
+    secrets.iter().for_each(|name| {
+        console::say(&format!("left out, as a likely secret: {}", name.display()))
+    });
+    let copy = archive
+        .try_clone()
+        .context(Code::StateFailed, || "cannot read a temporary file")?;
     let artifact = Artifact::read(copy, &options.dir.to_string_lossy(), &scratch)?;
     let manifest = artifact.manifest()?;
-    manifest.slips().iter().for_each(|warning| console::say(warning));
-    let path = options.output.clone().unwrap_or(format!("{}-{}.tar.gz", manifest.slug(), manifest.version()).into());
+    manifest
+        .slips()
+        .iter()
+        .for_each(|warning| console::say(warning));
+    let path = options
+        .output
+        .clone()
+        .unwrap_or(format!("{}-{}.tar.gz", manifest.slug(), manifest.version()).into());
     let beside = path.with_added_extension(SIGNATURE_ENDING);
     publish(&path, |out| copy_all(archive, out))?;
     console::print(&format!("{}  {}", artifact.hash, path.display()));
     if let Some(key) = key {
         let record = signature::sign(&key, manifest.slug(), &manifest.entry(&artifact.hash));
-        publish(&beside, |out| io::Write::write_all(out, record.pretty().as_bytes()))?;
-        console::say(&format!("signed by {}; keep {} beside the archive", key.public().id(), beside.display()));
+        publish(&beside, |out| {
+            io::Write::write_all(out, record.pretty().as_bytes())
+        })?;
+        console::say(&format!(
+            "signed by {}; keep {} beside the archive",
+            key.public().id(),
+            beside.display()
+        ));
     } else if beside.exists() {
-        console::say(&format!("warning: {} is from an earlier archive; remove it, or add `--sign`", beside.display()));
+        console::say(&format!(
+            "warning: {} is from an earlier archive; remove it, or add `--sign`",
+            beside.display()
+        ));
     }
     Ok(0)
 }
 
 fn copy_all(mut from: File, to: &mut File) -> io::Result<()> {
-    from.rewind().and_then(|()| io::copy(&mut from, to)).map(drop)
+    from.rewind()
+        .and_then(|()| io::copy(&mut from, to))
+        .map(drop)
 }
 
 fn publish(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
-    files::write_for_user(path, write).context(Code::OutputFailed, || format!("cannot write `{}`", path.display()))
+    files::write_for_user(path, write).context(Code::OutputFailed, || {
+        format!("cannot write `{}`", path.display())
+    })
 }

@@ -55,8 +55,18 @@ pub enum Command {
 pub fn run(state: &State, command: &Command) -> Result<u8> {
     match command {
         Command::Key => console::print(seal::machine_key(state)?.public().as_str()),
-        Command::Verify { receipt, key, patch } => verify(state, receipt, key.as_deref(), patch.as_deref())?,
-        Command::Show { receipt, json, markdown, outputs, quote } => {
+        Command::Verify {
+            receipt,
+            key,
+            patch,
+        } => verify(state, receipt, key.as_deref(), patch.as_deref())?,
+        Command::Show {
+            receipt,
+            json,
+            markdown,
+            outputs,
+            quote,
+        } => {
             let (text, path) = read(state, receipt)?;
             let receipt: Value = files::parse_versioned(&text, &path, 1)?;
             if *json {
@@ -64,7 +74,9 @@ pub fn run(state: &State, command: &Command) -> Result<u8> {
             } else if *markdown {
                 summarise(&receipt, quote)?;
             } else if *outputs {
-                as_outputs(&receipt).iter().for_each(|(name, value)| console::print(&format!("{name}={value}")));
+                as_outputs(&receipt)
+                    .iter()
+                    .for_each(|(name, value)| console::print(&format!("{name}={value}")));
             } else {
                 rows(&receipt).iter().for_each(|row| console::print(row));
             }
@@ -74,11 +86,17 @@ pub fn run(state: &State, command: &Command) -> Result<u8> {
 }
 
 pub fn read(state: &State, named: &str) -> Result<(String, PathBuf)> {
-    let of_turn = Name::parse(named.trim()).ok().map(|turn| state.receipt_path(&turn)).filter(|path| path.exists());
+    let of_turn = Name::parse(named.trim())
+        .ok()
+        .map(|turn| state.receipt_path(&turn))
+        .filter(|path| path.exists());
     let path = of_turn.unwrap_or(named.into());
     let text = files::read_text_within(&path, MAX_RECEIPT)?.ok_or_else(|| {
-        Error::new(Code::ReceiptInvalid, format!("there is no turn or file `{named}`"))
-            .fix("`agentnode audit` lists recent turns")
+        Error::new(
+            Code::ReceiptInvalid,
+            format!("there is no turn or file `{named}`"),
+        )
+        .fix("`agentnode audit` lists recent turns")
     })?;
     Ok((text, path))
 }
@@ -87,19 +105,29 @@ fn verify(state: &State, named: &str, key: Option<&str>, patch: Option<&Path>) -
     let key = match key.map(|key| (key, PublicKey::parse(key))) {
         None => seal::machine_key(state)?.public(),
         Some((_, Ok(key))) => key,
-        Some((path, Err(_))) => {
-            PublicKey::parse(&files::read_text(Path::new(path))?.unwrap_or_default()).map_err(|error| {
-                error.fix("give the 44 characters that `agentnode receipt key` prints, or a file of them")
-            })?
-        }
+        Some((path, Err(_))) => PublicKey::parse(
+            &files::read_text(Path::new(path))?.unwrap_or_default(),
+        )
+        .map_err(|error| {
+            error.fix(
+                "give the 44 characters that `agentnode receipt key` prints, or a file of them",
+            )
+        })?,
     };
     let receipt = seal::verify(&read(state, named)?.0, &key)?;
     if let Some(path) = patch {
         let hashed = File::open(path).and_then(|mut file| files::sha256_of(&mut file));
-        let hash = hashed.context(Code::ReceiptInvalid, || format!("cannot read `{}`", path.display()))?;
+        let hash = hashed.context(Code::ReceiptInvalid, || {
+            format!("cannot read `{}`", path.display())
+        })?;
         let refuse = |cause: String, fix| Err(Error::new(Code::ReceiptInvalid, cause).fix(fix));
         match receipt["changes"]["patch_sha256"].as_str() {
-            None => return refuse("the receipt covers no patch".into(), "run the turn with `--patch FILE`"),
+            None => {
+                return refuse(
+                    "the receipt covers no patch".into(),
+                    "run the turn with `--patch FILE`",
+                );
+            }
             Some(signed) if signed != hash => {
                 return refuse(
                     format!("`{}` is not the patch that the turn wrote", path.display()),
@@ -109,8 +137,16 @@ fn verify(state: &State, named: &str, key: Option<&str>, patch: Option<&Path>) -
             Some(_) => {}
         }
     }
-    let what = if patch.is_some() { "receipt and the patch" } else { "receipt" };
-    console::print(&format!("verified the {what} of turn {}, signed by {}", word(&receipt["id"]), key.id()));
+    let what = if patch.is_some() {
+        "receipt and the patch"
+    } else {
+        "receipt"
+    };
+    console::print(&format!(
+        "verified the {what} of turn {}, signed by {}",
+        word(&receipt["id"]),
+        key.id()
+    ));
     Ok(())
 }
 
@@ -124,8 +160,10 @@ fn word(value: &Value) -> String {
 
 fn as_outputs(receipt: &Value) -> [(&'static str, String); 6] {
     let (outcome, changes) = (&receipt["outcome"], &receipt["changes"]);
-    let changed =
-        ["added", "modified", "deleted"].iter().filter_map(|kind| changes[kind].as_u64()).fold(0, u64::saturating_add);
+    let changed = ["added", "modified", "deleted"]
+        .iter()
+        .filter_map(|kind| changes[kind].as_u64())
+        .fold(0, u64::saturating_add);
     [
         ("turn", word(&receipt["id"])),
         ("outcome", word(&outcome["kind"])),
@@ -137,21 +175,40 @@ fn as_outputs(receipt: &Value) -> [(&'static str, String); 6] {
 }
 
 fn rows(receipt: &Value) -> Vec<String> {
-    let joined = |words: Vec<String>| words.into_iter().filter(|it| !it.is_empty()).collect::<Vec<_>>().join(" ");
+    let joined = |words: Vec<String>| {
+        words
+            .into_iter()
+            .filter(|it| !it.is_empty())
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
     let hosts = |list: &str| {
         let entries = receipt["egress"][list].as_array().into_iter().flatten();
         joined(
             entries
-                .map(|it| format!("{}:{}", word(&it["host"]), word(&it["port"])).trim_end_matches(':').into())
+                .map(|it| {
+                    format!("{}:{}", word(&it["host"]), word(&it["port"]))
+                        .trim_end_matches(':')
+                        .into()
+                })
                 .collect(),
         )
     };
     let (model, changes) = (&receipt["model"], &receipt["changes"]);
-    let cost = model["cost_usd"].as_f64().map_or("cost unknown".into(), |usd| format!("${usd:.4}"));
+    let cost = model["cost_usd"]
+        .as_f64()
+        .map_or("cost unknown".into(), |usd| format!("${usd:.4}"));
     let rows = [
         ("turn", word(&receipt["id"])),
         ("started", word(&receipt["started_at"])),
-        ("outcome", joined(["kind", "exit_code", "limit", "code"].map(|key| word(&receipt["outcome"][key])).into())),
+        (
+            "outcome",
+            joined(
+                ["kind", "exit_code", "limit", "code"]
+                    .map(|key| word(&receipt["outcome"][key]))
+                    .into(),
+            ),
+        ),
         ("agent", word(&receipt["grants"]["agent"])),
         ("image", word(&receipt["image"])),
         ("policy", word(&receipt["policy_sha256"])),
@@ -164,19 +221,35 @@ fn rows(receipt: &Value) -> Vec<String> {
         ),
         ("reached", hosts("allowed")),
         ("blocked", hosts("denied")),
-        ("changes", ["added", "modified", "deleted"].map(|kind| format!("{} {kind}", word(&changes[kind]))).join(", ")),
+        (
+            "changes",
+            ["added", "modified", "deleted"]
+                .map(|kind| format!("{} {kind}", word(&changes[kind])))
+                .join(", "),
+        ),
         ("patch", word(&changes["patch_sha256"])),
     ];
-    rows.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| format!("{name:8} {value}")).collect()
+    rows.into_iter()
+        .filter(|(_, value)| !value.is_empty())
+        .map(|(name, value)| format!("{name:8} {value}"))
+        .collect()
 }
 
 fn summarise(receipt: &Value, quoted: &[PathBuf]) -> Result<()> {
     console::print("### agentnode");
-    print_fenced(&rows(receipt).iter().map(|row| escape(row)).collect::<Vec<_>>().join("\n"));
+    print_fenced(
+        &rows(receipt)
+            .iter()
+            .map(|row| escape(row))
+            .collect::<Vec<_>>()
+            .join("\n"),
+    );
     for path in quoted {
         let mut bytes = Vec::new();
         let read = File::open(path).and_then(|file| file.take(MAX_QUOTED).read_to_end(&mut bytes));
-        let is_cut = read.context(Code::Usage, || format!("cannot read `{}`", path.display()))? as u64 == MAX_QUOTED;
+        let is_cut = read.context(Code::Usage, || format!("cannot read `{}`", path.display()))?
+            as u64
+            == MAX_QUOTED;
         let text = String::from_utf8_lossy(&bytes) + if is_cut { "\n[cut at 64 KiB]" } else { "" };
         if !text.trim().is_empty() {
             print_fenced(text.trim_end());
@@ -189,8 +262,16 @@ fn summarise(receipt: &Value, quoted: &[PathBuf]) -> Result<()> {
 fn print_fenced(text: &str) {
     let longest_run = text.split(|it| it != '`').map(str::len).max().unwrap_or(0);
     // Some renderers stop counting at 255.
-    let (text, longest_run) = if longest_run > 100 { (text.replace('`', "'"), 0) } else { (text.into(), longest_run) };
+    let (text, longest_run) = if longest_run > 100 {
+        (text.replace('`', "'"), 0)
+    } else {
+        (text.into(), longest_run)
+    };
     let fence = "`".repeat(longest_run.max(2) + 1);
     console::print("");
-    [format!("{fence}text").as_str()].into_iter().chain(text.lines()).chain([fence.as_str()]).for_each(console::print);
+    [format!("{fence}text").as_str()]
+        .into_iter()
+        .chain(text.lines())
+        .chain([fence.as_str()])
+        .for_each(console::print);
 }

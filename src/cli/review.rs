@@ -60,7 +60,9 @@ pub struct ApplyOptions {
 fn style() -> Style {
     let stdout = io::stdout();
     if stdout.is_terminal() {
-        Style::Terminal { colour: console::has_colour(&stdout) }
+        Style::Terminal {
+            colour: console::has_colour(&stdout),
+        }
     } else {
         Style::Exact { with_binary: false }
     }
@@ -71,7 +73,14 @@ pub fn diff(state: &State, options: &DiffOptions) -> Result<u8> {
     let found = match options.which.patch(state) {
         Some(patch) => {
             scratch = scratch_dir(state)?;
-            read_patch(patch, &format!("`{}` can't be shown as changes to this directory", patch.display()), &scratch)?
+            read_patch(
+                patch,
+                &format!(
+                    "`{}` can't be shown as changes to this directory",
+                    patch.display()
+                ),
+                &scratch,
+            )?
         }
         None => match options.which.find(state) {
             // As with `git diff`, having nothing to show is no failure.
@@ -89,18 +98,26 @@ pub fn diff(state: &State, options: &DiffOptions) -> Result<u8> {
         return Ok(0);
     };
     let review = options.which.review(&pending)?;
-    let summaries = || (0..review.count()).map(|place| review.summary(place)).collect::<Result<Vec<_>>>();
+    let summaries = || {
+        (0..review.count())
+            .map(|place| review.summary(place))
+            .collect::<Result<Vec<_>>>()
+    };
     if options.json {
         let (directory, files) = (pending.directory().to_string_lossy(), summaries()?);
-        let (turn, session, has_commits) = (&pending.turn, pending.session(), pending.has_commits());
+        let (turn, session, has_commits) =
+            (&pending.turn, pending.session(), pending.has_commits());
         console::print_json(
             &serde_json::json!({"turn": turn, "session": session, "directory": directory, "has_commits": has_commits, "files": files}),
         );
     } else if options.stat {
         stat(&summaries()?);
     } else {
-        let style =
-            if options.binary && !io::stdout().is_terminal() { Style::Exact { with_binary: true } } else { style() };
+        let style = if options.binary && !io::stdout().is_terminal() {
+            Style::Exact { with_binary: true }
+        } else {
+            style()
+        };
         review.write_diff(None, style, &mut BufWriter::new(io::stdout().lock()))?;
         flag_sensitive(&review);
     }
@@ -108,13 +125,17 @@ pub fn diff(state: &State, options: &DiffOptions) -> Result<u8> {
 }
 
 fn scratch_dir(state: &State) -> Result<TempDir> {
-    tempfile::tempdir_in(state.dir("scratch")?).context(Code::StateFailed, || "cannot make a temporary directory")
+    tempfile::tempdir_in(state.dir("scratch")?)
+        .context(Code::StateFailed, || "cannot make a temporary directory")
 }
 
 /// `None` if it changes nothing. `failure` starts the message of an error.
 fn read_patch(patch: &Path, failure: &str, scratch: &TempDir) -> Result<Option<Pending>> {
     let read = workspace::read_patch(patch, &here()?, scratch.path());
-    let pending = read.map_err(|error| Error { message: format!("{failure}: {}", error.message), ..error })?;
+    let pending = read.map_err(|error| Error {
+        message: format!("{failure}: {}", error.message),
+        ..error
+    })?;
     if pending.is_none() {
         console::say(&format!("{} changes nothing", patch.display()));
     }
@@ -127,7 +148,11 @@ pub fn flag_sensitive(review: &Review<'_>) {
             "cannot tell which files your machine would run or obey, so all need `--apply-sensitive`: {doubt}"
         ));
     }
-    let paths: Vec<_> = review.sensitive_paths().iter().map(ToString::to_string).collect();
+    let paths: Vec<_> = review
+        .sensitive_paths()
+        .iter()
+        .map(ToString::to_string)
+        .collect();
     if !paths.is_empty() {
         let names = super::summary::some_of(&paths, paths.len() as u64);
         console::say(&format!(
@@ -137,9 +162,17 @@ pub fn flag_sensitive(review: &Review<'_>) {
 }
 
 fn stat(files: &[Summary]) {
-    let width = files.iter().map(|file| file.path.chars().count()).max().unwrap_or(0).min(60);
+    let width = files
+        .iter()
+        .map(|file| file.path.chars().count())
+        .max()
+        .unwrap_or(0)
+        .min(60);
     for file in files {
-        let lines = file.lines_added.zip(file.lines_removed).map(|(added, removed)| format!("+{added} -{removed}"));
+        let lines = file
+            .lines_added
+            .zip(file.lines_removed)
+            .map(|(added, removed)| format!("+{added} -{removed}"));
         let lines = lines.unwrap_or(format!("binary, {}", size(file.size.unwrap_or(0))));
         console::print(&format!(
             "{:8} {:width$}  {lines}{}",
@@ -148,30 +181,61 @@ fn stat(files: &[Summary]) {
             if file.sensitive { "  sensitive" } else { "" }
         ));
     }
-    let [added, removed] = [|it: &Summary| it.lines_added, |it: &Summary| it.lines_removed]
-        .map(|lines| files.iter().filter_map(lines).sum::<usize>());
-    console::print(&format!("{}, +{added} -{removed}", count(files.len(), "file")));
+    let [added, removed] = [
+        |it: &Summary| it.lines_added,
+        |it: &Summary| it.lines_removed,
+    ]
+    .map(|lines| files.iter().filter_map(lines).sum::<usize>());
+    console::print(&format!(
+        "{}, +{added} -{removed}",
+        count(files.len(), "file")
+    ));
 }
 
 pub async fn apply(state: &State, options: &ApplyOptions) -> Result<u8> {
     let scratch = scratch_dir(state)?;
     let pending = match options.which.patch(state) {
         Some(patch) if options.branch.is_some() => {
-            let fix = format!("make the branch with git, and run `agentnode apply {}` on it", patch.display());
-            return Err(Error::new(Code::ApplyFailed, "`--branch` takes a turn or a session, not a patch").fix(fix));
+            let fix = format!(
+                "make the branch with git, and run `agentnode apply {}` on it",
+                patch.display()
+            );
+            return Err(Error::new(
+                Code::ApplyFailed,
+                "`--branch` takes a turn or a session, not a patch",
+            )
+            .fix(fix));
         }
-        Some(patch) => read_patch(patch, &format!("nothing of `{}` was applied", patch.display()), &scratch)?,
+        Some(patch) => read_patch(
+            patch,
+            &format!("nothing of `{}` was applied", patch.display()),
+            &scratch,
+        )?,
         None => Some(options.which.find(state)?),
     };
     let Some(pending) = pending else { return Ok(0) };
-    let what = if pending.is_patch() { pending.as_typed() } else { format!("turn {}", pending.turn) };
+    let what = if pending.is_patch() {
+        pending.as_typed()
+    } else {
+        format!("turn {}", pending.turn)
+    };
     if let Some(branch) = &options.branch {
         return recorded(state, "apply", &pending, || {
-            let workspace::Branch { commits, unreviewed, with_unseen_versions: unseen } =
-                workspace::apply_as_branch(&pending, branch, options.apply_sensitive, scratch.path())?;
+            let workspace::Branch {
+                commits,
+                unreviewed,
+                with_unseen_versions: unseen,
+            } = workspace::apply_as_branch(
+                &pending,
+                branch,
+                options.apply_sensitive,
+                scratch.path(),
+            )?;
             if !unreviewed.is_empty() {
                 let names = super::summary::some_of(&unreviewed, unreviewed.len() as u64);
-                console::say(&format!("left out of the commits, as no change to them is pending: {names}"));
+                console::say(&format!(
+                    "left out of the commits, as no change to them is pending: {names}"
+                ));
             }
             if !unseen.is_empty() {
                 let names = super::summary::some_of(&unseen, unseen.len() as u64);
@@ -179,7 +243,10 @@ pub async fn apply(state: &State, options: &ApplyOptions) -> Result<u8> {
                     "the agent's commits hold versions that `diff` didn't show, which `git log -p {branch}` does: {names}"
                 ));
             }
-            if let Some(session) = pending.session().filter(|name| sessions::dir(state, name).exists()) {
+            if let Some(session) = pending
+                .session()
+                .filter(|name| sessions::dir(state, name).exists())
+            {
                 console::say(&format!(
                     "the session `{session}` gets your files again: to go on from this work, check out {branch} first"
                 ));
@@ -192,8 +259,11 @@ pub async fn apply(state: &State, options: &ApplyOptions) -> Result<u8> {
     }
     let mut review = options.which.review(&pending)?;
     if review.count() == 0 && pending.has_commits() {
-        return Err(Error::new(Code::ApplyFailed, format!("{what} made commits, and changed no file"))
-            .fix("keep them with `--branch NAME`, or discard them"));
+        return Err(Error::new(
+            Code::ApplyFailed,
+            format!("{what} made commits, and changed no file"),
+        )
+        .fix("keep them with `--branch NAME`, or discard them"));
     }
     if options.skip_sensitive || (options.interactive && !options.apply_sensitive) {
         if review.doubt().is_none() {
@@ -211,9 +281,20 @@ pub async fn apply(state: &State, options: &ApplyOptions) -> Result<u8> {
             review.refuse_sensitive()?;
         }
         let applied = crate::turn::applying::apply(state, &review)?;
-        applied.merged.iter().for_each(|path| console::say(&format!("merged with your own edit: {path}")));
-        let rest = if left > 0 { format!("; {} not applied", count(left, "file")) } else { String::new() };
-        Ok(format!("applied {what} in {}: {}{rest}", pending.directory().display(), applied.counts))
+        applied
+            .merged
+            .iter()
+            .for_each(|path| console::say(&format!("merged with your own edit: {path}")));
+        let rest = if left > 0 {
+            format!("; {} not applied", count(left, "file"))
+        } else {
+            String::new()
+        };
+        Ok(format!(
+            "applied {what} in {}: {}{rest}",
+            pending.directory().display(),
+            applied.counts
+        ))
     })
 }
 
@@ -264,7 +345,11 @@ pub async fn discard(state: &State, which: &Which) -> Result<u8> {
         } else {
             which.review(&pending)?.discard()?
         };
-        Ok(format!("discarded turn {} in {}: {counts}", pending.turn, pending.directory().display()))
+        Ok(format!(
+            "discarded turn {} in {}: {counts}",
+            pending.turn,
+            pending.directory().display()
+        ))
     })
 }
 
@@ -276,7 +361,10 @@ fn recorded(
     action: impl FnOnce() -> Result<String>,
 ) -> Result<u8> {
     // A running turn would bring the same changes back when it ends.
-    let _idle = pending.session().map(|name| sessions::lock(state, name)).transpose()?;
+    let _idle = pending
+        .session()
+        .map(|name| sessions::lock(state, name))
+        .transpose()?;
     signals::hold_off();
     let result = action().map(|done| console::say(&done));
     let recorded = record_review(state, event, pending, &result);
@@ -287,7 +375,8 @@ impl Which {
     /// The file that was named, unless a turn or a session with pending changes has that name.
     fn patch(&self, state: &State) -> Option<&Path> {
         let typed = self.turn.as_deref()?;
-        (Path::new(typed).is_file() && pending::named(state, typed).is_err()).then_some(Path::new(typed))
+        (Path::new(typed).is_file() && pending::named(state, typed).is_err())
+            .then_some(Path::new(typed))
     }
 
     fn find(&self, state: &State) -> Result<Pending> {
@@ -302,7 +391,9 @@ impl Which {
     }
 
     fn look_up(&self, state: &State) -> Result<Pending> {
-        let Some(typed) = &self.turn else { return only_one_here(state) };
+        let Some(typed) = &self.turn else {
+            return only_one_here(state);
+        };
         if let Ok(name) = Name::parse(typed.trim())
             && let Ok(Some(record)) = sessions::Record::load(state, &name)
             && record.is_unfinished
@@ -317,9 +408,19 @@ impl Which {
 
     /// From outside the workspace, paths start at its top.
     fn review<'a>(&self, pending: &'a Pending) -> Result<Review<'a>> {
-        let start =
-            here().ok().filter(|here| here.starts_with(pending.directory())).unwrap_or(pending.directory().into());
+        let start = here()
+            .ok()
+            .filter(|here| here.starts_with(pending.directory()))
+            .unwrap_or(pending.directory().into());
         let mut review = Review::of(pending)?;
-        review.narrow_to(&self.paths.iter().map(|path| start.join(path)).collect::<Vec<_>>()).map(|()| review)
+        review
+            .narrow_to(
+                &self
+                    .paths
+                    .iter()
+                    .map(|path| start.join(path))
+                    .collect::<Vec<_>>(),
+            )
+            .map(|()| review)
     }
 }

@@ -92,17 +92,27 @@ pub struct Options {
 pub async fn run(mut options: Options) -> u8 {
     raise_descriptor_limit(1);
     let runs_here = !options.dry_run && (!options.detach || options.in_background.is_some());
-    let file = match options.events.as_deref().filter(|_| runs_here).map(EventFile::open).transpose() {
+    let file = match options
+        .events
+        .as_deref()
+        .filter(|_| runs_here)
+        .map(EventFile::open)
+        .transpose()
+    {
         Ok(file) => file,
         Err(error) => {
             console::report(&error);
             return record_bad_usage().await;
         }
     };
-    options.listeners = file.as_ref().map_or_else(Events::default, |file| file.listen(Events::default()));
+    options.listeners = file
+        .as_ref()
+        .map_or_else(Events::default, |file| file.listen(Events::default()));
     options.listeners = options.listeners.warnings_to(console::warn_now);
     let status = run_either(options).await;
-    file.map_or(Ok(()), EventFile::finish).inspect_err(console::report).map_or(OUR_FAILURE, |()| status)
+    file.map_or(Ok(()), EventFile::finish)
+        .inspect_err(console::report)
+        .map_or(OUR_FAILURE, |()| status)
 }
 
 async fn run_either(mut options: Options) -> u8 {
@@ -118,33 +128,57 @@ async fn run_either(mut options: Options) -> u8 {
         let state = options.open_state()?;
         Box::pin(options.run_turn(&state)).await
     };
-    done.await.inspect_err(console::report).unwrap_or(OUR_FAILURE)
+    done.await
+        .inspect_err(console::report)
+        .unwrap_or(OUR_FAILURE)
 }
 
 /// The usual 1,024 is fewer than the connections that a turn may have.
 pub fn raise_descriptor_limit(turns: u64) {
     let needed = 8192 * turns;
     let mut limit = getrlimit(Resource::Nofile);
-    limit.current = limit.current.map(|current| current.max(needed.min(limit.maximum.unwrap_or(needed))));
+    limit.current = limit
+        .current
+        .map(|current| current.max(needed.min(limit.maximum.unwrap_or(needed))));
     let _ = setrlimit(Resource::Nofile, limit);
 }
 
 /// A turn whose options can't be read is a refused turn, and is recorded as one.
 pub async fn record_bad_usage() -> u8 {
     if let Ok(state) = super::open_state() {
-        let words: Vec<_> = std::env::args_os().take_while(|word| word != "--").collect();
+        let words: Vec<_> = std::env::args_os()
+            .take_while(|word| word != "--")
+            .collect();
         let value_of = |option: &str| {
-            let joined = words.iter().find_map(|word| word.as_bytes().strip_prefix(format!("{option}=").as_bytes()));
-            let apart = words.windows(2).find(|pair| pair[0] == option).map(|pair| pair[1].as_bytes());
+            let joined = words.iter().find_map(|word| {
+                word.as_bytes()
+                    .strip_prefix(format!("{option}=").as_bytes())
+            });
+            let apart = words
+                .windows(2)
+                .find(|pair| pair[0] == option)
+                .map(|pair| pair[1].as_bytes());
             joined
                 .or(apart)
                 .filter(|value| !value.starts_with(b"-"))
                 .map(|value| PathBuf::from(OsStr::from_bytes(value)))
         };
         let file = value_of("--events").and_then(|path| EventFile::open(&path).ok());
-        let events = file.as_ref().map_or_else(Events::default, |file| file.listen(Events::default()));
-        let recording = Recording { receipt_copy: value_of("--receipt"), events, ..Recording::default() };
-        turn::run(&state, recording, Err(Error::usage("bad usage", "see --help")), Io::none()).await;
+        let events = file
+            .as_ref()
+            .map_or_else(Events::default, |file| file.listen(Events::default()));
+        let recording = Recording {
+            receipt_copy: value_of("--receipt"),
+            events,
+            ..Recording::default()
+        };
+        turn::run(
+            &state,
+            recording,
+            Err(Error::usage("bad usage", "see --help")),
+            Io::none(),
+        )
+        .await;
         let _ = file.map(EventFile::finish);
     }
     OUR_FAILURE
@@ -152,12 +186,19 @@ pub async fn record_bad_usage() -> u8 {
 
 impl Options {
     pub fn of_words(words: &[String]) -> Result<Self> {
-        Self::try_parse_from(["run"].into_iter().chain(words.iter().map(String::as_str))).map_err(|error| {
-            Error::usage(
-                error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: "),
-                "see `agentnode run --help`",
-            )
-        })
+        Self::try_parse_from(["run"].into_iter().chain(words.iter().map(String::as_str))).map_err(
+            |error| {
+                Error::usage(
+                    error
+                        .to_string()
+                        .lines()
+                        .next()
+                        .unwrap_or_default()
+                        .trim_start_matches("error: "),
+                    "see `agentnode run --help`",
+                )
+            },
+        )
     }
 
     /// What they would grant.
@@ -180,24 +221,53 @@ impl Options {
             && !self.dry_run
             && let Ok(prompt) = &prompt
         {
-            let has_terminal = is_interactive || (!has_prompt && console::is_attended() && io::stdout().is_terminal());
+            let has_terminal = is_interactive
+                || (!has_prompt && console::is_attended() && io::stdout().is_terminal());
             let terminal = has_terminal.then(|| turn::terminal_size(io::stdin()));
             let prompt = prompt.as_deref();
-            return background::start(state, &self.recording(), self.session.as_deref(), terminal, prompt).await;
+            return background::start(
+                state,
+                &self.recording(),
+                self.session.as_deref(),
+                terminal,
+                prompt,
+            )
+            .await;
         }
-        let detached =
-            self.in_background.as_deref().map(Name::parse).transpose()?.and_then(|id| Detached::find(state, &id));
+        let detached = self
+            .in_background
+            .as_deref()
+            .map(Name::parse)
+            .transpose()?
+            .and_then(|id| Detached::find(state, &id));
         // Somebody will attach to an interactive agent, and can end it.
-        let grants = self.settle(state, console::is_attended() || (detached.is_some() && is_interactive)).await;
+        let grants = self
+            .settle(
+                state,
+                console::is_attended() || (detached.is_some() && is_interactive),
+            )
+            .await;
         if self.dry_run {
             super::policy::show(&grants?.policy, false);
             return Ok(0);
         }
         let request = grants.and_then(|grants| self.request(grants, prompt?));
-        let io = detached.as_ref().map_or_else(|| Ok(standard_streams(request.as_ref().ok())), Detached::streams)?;
+        let io = detached.as_ref().map_or_else(
+            || Ok(standard_streams(request.as_ref().ok())),
+            Detached::streams,
+        )?;
         let prompter = Prompter::default();
         self.listeners = prompter.listen(state, self.listeners.clone());
-        let report = turn::run(state, self.recording(), request, Io { controls: Some(signals::forward()), ..io }).await;
+        let report = turn::run(
+            state,
+            self.recording(),
+            request,
+            Io {
+                controls: Some(signals::forward()),
+                ..io
+            },
+        )
+        .await;
         drop(prompter);
         if report.receipt.outcome.exit_code.is_some() {
             crate::state::triggers::note_ended(state, &report.receipt.id);
@@ -211,15 +281,34 @@ impl Options {
         let mut layer = self.grants.layer()?;
         if let Some(agent) = layer.agent.as_ref().filter(|_| self.shim) {
             let agent = agents::named(state, &agent.0.name)?;
-            let passed = agent.shim.env.iter().filter(|name| variable(name).is_some());
+            let passed = agent
+                .shim
+                .env
+                .iter()
+                .filter(|name| variable(name).is_some());
             passed.for_each(|name| {
-                layer.env.get_or_insert_default().push(Text(Variable { name: name.clone(), value: None }))
+                layer.env.get_or_insert_default().push(Text(Variable {
+                    name: name.clone(),
+                    value: None,
+                }))
             });
             let named = turn::files_named_in(&agent, &mut self.command).into_iter();
-            named.for_each(|file| layer.workspace.files.get_or_insert_default().push(Text(file)));
+            named.for_each(|file| {
+                layer
+                    .workspace
+                    .files
+                    .get_or_insert_default()
+                    .push(Text(file))
+            });
             // SDKs ask for the version first, and give that little time.
-            if matches!(&self.command[..], [only] if ["-v", "-V", "--version"].iter().any(|option| only == option)) {
-                (self.session, self.apply, self.patch, layer.workspace.enabled) = (None, false, None, Some(false));
+            if matches!(&self.command[..], [only] if ["-v", "-V", "--version"].iter().any(|option| only == option))
+            {
+                (
+                    self.session,
+                    self.apply,
+                    self.patch,
+                    layer.workspace.enabled,
+                ) = (None, false, None, Some(false));
                 layer.setup = Some(Default::default());
             }
         }
@@ -228,7 +317,10 @@ impl Options {
             Some(session) => sessions::settle(state, session, named, layer, attended).await?,
             None => grants::settle(state, named, layer, attended).await?,
         };
-        grants.notices.iter().for_each(|notice| console::say(notice));
+        grants
+            .notices
+            .iter()
+            .for_each(|notice| console::say(notice));
         if let Some(session) = grants.session.as_ref().filter(|_| !self.dry_run) {
             sessions::gather_leftovers(state, session).await?;
         }
@@ -254,19 +346,38 @@ impl Options {
 
     fn is_for_package(&self) -> bool {
         let is_listed = |word: &OsString| {
-            let slug = word.to_str().and_then(|word| word.split(':').next()).unwrap_or_default();
-            Lockfile::read(&Lockfile::path()).ok().flatten().is_some_and(|lockfile| lockfile.entry(slug).is_some())
+            let slug = word
+                .to_str()
+                .and_then(|word| word.split(':').next())
+                .unwrap_or_default();
+            Lockfile::read(&Lockfile::path())
+                .ok()
+                .flatten()
+                .is_some_and(|lockfile| lockfile.entry(slug).is_some())
         };
-        let may_be = !self.grants.may_name_agent() && self.command.is_empty() && self.session.is_none();
+        let may_be =
+            !self.grants.may_name_agent() && self.command.is_empty() && self.session.is_none();
         self.package.any_given()
-            || (may_be && self.words.first().is_some_and(|word| !self.grants.file.is_empty() || is_listed(word)))
+            || (may_be
+                && self
+                    .words
+                    .first()
+                    .is_some_and(|word| !self.grants.file.is_empty() || is_listed(word)))
     }
 
     async fn run_package(&mut self, state: &State) -> Result<u8> {
         let files = self.package.take_input_files(&mut self.grants.file);
-        self.words.extend(self.prompt.take().or(self.prompt_file.take().map(Into::into)));
-        let ([target], [], None, false) = (self.words.as_slice(), self.command.as_slice(), &self.session, self.detach)
-        else {
+        self.words.extend(
+            self.prompt
+                .take()
+                .or(self.prompt_file.take().map(Into::into)),
+        );
+        let ([target], [], None, false) = (
+            self.words.as_slice(),
+            self.command.as_slice(),
+            &self.session,
+            self.detach,
+        ) else {
             return Err(Error::usage(
                 "a package is called with its name and its input, and in no session",
                 "write `agentnode run SLUG[:TOOL] --input JSON`",
@@ -286,8 +397,12 @@ impl Options {
 
     async fn read_prompt(&self) -> Result<Option<OsString>> {
         let given: Vec<_> = self.words.iter().chain(&self.prompt).collect();
-        if given.len() + usize::from(self.prompt_file.is_some()) > 1 && self.grants.may_name_agent() {
-            return Err(Error::usage("the prompt is in several pieces", "give one, and put quotes around it"));
+        if given.len() + usize::from(self.prompt_file.is_some()) > 1 && self.grants.may_name_agent()
+        {
+            return Err(Error::usage(
+                "the prompt is in several pieces",
+                "give one, and put quotes around it",
+            ));
         }
         let file = match (given.first(), &self.prompt_file) {
             (Some(word), _) if *word != prompt::STDIN => return Ok(Some(OsString::clone(word))),
@@ -305,12 +420,17 @@ impl Options {
     fn request(&self, grants: Grants, prompt: Option<OsString>) -> Result<Request> {
         let has_terminal = self.detach || (console::is_attended() && io::stdout().is_terminal());
         match &grants.agent {
-            Some(agent) if prompt.is_none() && self.command.is_empty() && !has_terminal && !self.shim => {
+            Some(agent)
+                if prompt.is_none() && self.command.is_empty() && !has_terminal && !self.shim =>
+            {
                 let fix = format!(
                     "give one: `agentnode run --agent {} \"fix the failing test\"`; or `-`, to wait for it on stdin",
                     agent.name
                 );
-                return Err(Error::usage("with no terminal to talk on, the agent needs a prompt", fix));
+                return Err(Error::usage(
+                    "with no terminal to talk on, the agent needs a prompt",
+                    fix,
+                ));
             }
             None if prompt.is_some() => {
                 return Err(Error::usage(
@@ -327,15 +447,26 @@ impl Options {
             _ => {}
         }
         let handling = self.handling();
-        let extras = Extras { afterwards: Afterwards::for_command_line(), ..Extras::default() };
-        Ok(Request { grants, prompt, words: self.command.clone(), is_shim: self.shim, handling, extras })
+        let extras = Extras {
+            afterwards: Afterwards::for_command_line(),
+            ..Extras::default()
+        };
+        Ok(Request {
+            grants,
+            prompt,
+            words: self.command.clone(),
+            is_shim: self.shim,
+            handling,
+            extras,
+        })
     }
 }
 
 fn standard_streams(request: Option<&Request>) -> Io {
     let stdin = io::stdin();
     // Reading the terminal from a background job would stop the runner.
-    let in_background = rustix::termios::tcgetpgrp(&stdin).is_ok_and(|group| group != rustix::process::getpgrp());
+    let in_background =
+        rustix::termios::tcgetpgrp(&stdin).is_ok_and(|group| group != rustix::process::getpgrp());
     let reads_stdin = !in_background
         && request.is_some_and(|request| match (&request.grants.agent, &request.prompt) {
             (Some(agent), Some(_)) => agent.reads_stdin_with_prompt && !stdin.is_terminal(),
@@ -343,7 +474,12 @@ fn standard_streams(request: Option<&Request>) -> Io {
         });
     let on_terminal = reads_stdin && stdin.is_terminal() && io::stdout().is_terminal();
     Io {
-        stdin: stdin.as_fd().try_clone_to_owned().ok().filter(|_| reads_stdin).map(Into::into),
+        stdin: stdin
+            .as_fd()
+            .try_clone_to_owned()
+            .ok()
+            .filter(|_| reads_stdin)
+            .map(Into::into),
         terminal: on_terminal.then(|| turn::terminal_size(io::stdout())),
         ..Io::detached(Output::to(io::stdout()), Output::to(io::stderr()))
     }

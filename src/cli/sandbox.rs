@@ -58,16 +58,33 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
     match command {
         Command::Pull { image, name } => pull(state, image.as_deref(), &name).await,
         Command::Build { name, base } => {
-            let (recipe, base) = (Recipe::named(&name)?, base.as_deref().map(ImageChoice::parse).transpose()?);
+            let (recipe, base) = (
+                Recipe::named(&name)?,
+                base.as_deref().map(ImageChoice::parse).transpose()?,
+            );
             let mut display = Display::default();
-            images::build(state, recipe, base, &mut |progress| display.show(progress)).await?.iter().for_each(announce);
+            images::build(state, recipe, base, &mut |progress| display.show(progress))
+                .await?
+                .iter()
+                .for_each(announce);
             Ok(0)
         }
-        Command::Doctor { slug: Some(slug), json, .. } => {
+        Command::Doctor {
+            slug: Some(slug),
+            json,
+            ..
+        } => {
             let checks = packages::doctor::examine(state, &slug, false, true).await;
-            Ok(show_checks(&checks, json.then(|| json!({"mode": "package", "slug": slug}))))
+            Ok(show_checks(
+                &checks,
+                json.then(|| json!({"mode": "package", "slug": slug})),
+            ))
         }
-        Command::Doctor { slug: None, checked, json } => examine(state, &checked.image, json).await,
+        Command::Doctor {
+            slug: None,
+            checked,
+            json,
+        } => examine(state, &checked.image, json).await,
         Command::Manifest => {
             kubernetes::manifest().lines().for_each(console::print);
             Ok(0)
@@ -81,7 +98,10 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
 }
 
 async fn pull(state: &State, image: Option<&str>, name: &str) -> Result<u8> {
-    let (target, name) = (image.map(PullTarget::parse).transpose()?, Name::parse(name)?);
+    let (target, name) = (
+        image.map(PullTarget::parse).transpose()?,
+        Name::parse(name)?,
+    );
     let mut display = Display::default();
     announce(&images::pull(state, target, name, &mut |progress| display.show(progress)).await?);
     Ok(0)
@@ -127,7 +147,10 @@ fn print_checks(checks: &[Check]) {
     for check in checks {
         let mark = check.ok.map_or("note", |ok| if ok { "ok" } else { "FAIL" });
         console::print(&format!("{mark:4}  {:10}  {}", check.check, check.detail));
-        check.fix.iter().for_each(|fix| console::print(&format!("{:18}fix: {fix}", "")));
+        check
+            .fix
+            .iter()
+            .for_each(|fix| console::print(&format!("{:18}fix: {fix}", "")));
     }
     console::print(&verdict(checks));
 }
@@ -137,7 +160,9 @@ fn first_failure(checks: &[Check]) -> Option<&Check> {
 }
 
 fn verdict(checks: &[Check]) -> String {
-    first_failure(checks).map_or("sandbox: ready".into(), |check| format!("sandbox: needs setup ({})", check.detail))
+    first_failure(checks).map_or("sandbox: ready".into(), |check| {
+        format!("sandbox: needs setup ({})", check.detail)
+    })
 }
 
 fn status(checks: &[Check]) -> u8 {

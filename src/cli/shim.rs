@@ -22,18 +22,37 @@ pub struct Options {
 }
 
 pub fn quoted(word: &str) -> String {
-    let is_plain = !word.is_empty() && word.chars().all(|it| it.is_ascii_alphanumeric() || "_-./:@,=".contains(it));
-    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+    let is_plain = !word.is_empty()
+        && word
+            .chars()
+            .all(|it| it.is_ascii_alphanumeric() || "_-./:@,=".contains(it));
+    if is_plain {
+        word.into()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
 }
 
-pub async fn write(state: &State, Options { agent, output, options }: Options) -> Result<u8> {
+pub async fn write(
+    state: &State,
+    Options {
+        agent,
+        output,
+        options,
+    }: Options,
+) -> Result<u8> {
     let agent = agents::named(state, &agent)?.name;
-    let mut words = ["--shim", "--quiet", "--agent", &agent].map(String::from).to_vec();
+    let mut words = ["--shim", "--quiet", "--agent", &agent]
+        .map(String::from)
+        .to_vec();
     for word in options {
         // The shim runs in the workspace, which must not be able to supply the policy.
-        let (before, value) = word.strip_prefix("--policy=").map_or(("", word.as_str()), |value| ("--policy=", value));
+        let (before, value) = word
+            .strip_prefix("--policy=")
+            .map_or(("", word.as_str()), |value| ("--policy=", value));
         let is_policy = !before.is_empty() || words.last().is_some_and(|last| last == "--policy");
-        let is_file = is_policy && (value.contains('/') || value.to_ascii_lowercase().ends_with(".toml"));
+        let is_file =
+            is_policy && (value.contains('/') || value.to_ascii_lowercase().ends_with(".toml"));
         words.push(
             std::path::absolute(value)
                 .ok()
@@ -44,19 +63,28 @@ pub async fn write(state: &State, Options { agent, output, options }: Options) -
     run::Options::of_words(&words)?.check(state).await?;
     let path = output.map_or_else(|| state.dir("shims").map(|dir| dir.join(&agent)), Ok)?;
     let write = || {
-        let [program, config] =
-            [std::env::current_exe()?, state.root().into()].map(|path| quoted(&path.to_string_lossy()));
-        let engine = state.engine.iter().map(|engine| format!("--engine={engine}"));
-        let words: Vec<_> = engine.chain(words.iter().cloned()).map(|word| quoted(&word)).collect();
+        let [program, config] = [std::env::current_exe()?, state.root().into()]
+            .map(|path| quoted(&path.to_string_lossy()));
+        let engine = state
+            .engine
+            .iter()
+            .map(|engine| format!("--engine={engine}"));
+        let words: Vec<_> = engine
+            .chain(words.iter().cloned())
+            .map(|word| quoted(&word))
+            .collect();
         let script = format!(
             "#!/bin/sh\n# Runs {agent} in agentnode's sandbox.\nAGENTNODE_CONFIG={config} exec {program} run {} -- \"$@\"\n",
             words.join(" ")
         );
         files::write_for_user(&path, |file| {
-            file.write_all(script.as_bytes()).and_then(|()| file.set_permissions(PermissionsExt::from_mode(0o755)))
+            file.write_all(script.as_bytes())
+                .and_then(|()| file.set_permissions(PermissionsExt::from_mode(0o755)))
         })
     };
-    write().context(Code::OutputFailed, || format!("cannot write `{}`", path.display()))?;
+    write().context(Code::OutputFailed, || {
+        format!("cannot write `{}`", path.display())
+    })?;
     console::print(&std::path::absolute(&path).unwrap_or(path).to_string_lossy());
     Ok(0)
 }
@@ -71,7 +99,10 @@ pub fn completions(shell: clap_complete::Shell) -> u8 {
 /// One page, with a section for each command.
 pub fn man() -> Result<u8> {
     fn describe(command: &clap::Command, name: &str, page: &mut Vec<u8>) -> io::Result<()> {
-        for inner in command.get_subcommands().filter(|it| !it.is_hide_set() && it.get_name() != "help") {
+        for inner in command
+            .get_subcommands()
+            .filter(|it| !it.is_hide_set() && it.get_name() != "help")
+        {
             let (name, mut options) = (format!("{name} {}", inner.get_name()), Vec::new());
             let man = clap_mangen::Man::new(inner.clone());
             man.render_synopsis_section(&mut options)
@@ -87,7 +118,10 @@ pub fn man() -> Result<u8> {
         }
         Ok(())
     }
-    let (mut command, mut page) = (Arguments::command().disable_help_subcommand(true), Vec::new());
+    let (mut command, mut page) = (
+        Arguments::command().disable_help_subcommand(true),
+        Vec::new(),
+    );
     command.build();
     let man = clap_mangen::Man::new(command.clone());
     let sections = [

@@ -36,18 +36,26 @@ fn on(number: Host, action: impl Fn() + Send + 'static) {
 pub fn forward() -> mpsc::Receiver<Control> {
     let (sender, controls) = mpsc::channel(16);
     // `nohup` asks for a hang-up to be ignored, by the command too.
-    for (number, signal) in FORWARDED.into_iter().filter(|(number, _)| *number != Host::HUP || !is_ignored(Host::HUP)) {
+    for (number, signal) in FORWARDED
+        .into_iter()
+        .filter(|(number, _)| *number != Host::HUP || !is_ignored(Host::HUP))
+    {
         let sender = sender.clone();
         on(number, move || _ = sender.try_send(Control::Signal(signal)));
     }
-    on(Host::WINCH, move || _ = sender.try_send(Control::Resize(terminal_size(io::stdout()))));
+    on(Host::WINCH, move || {
+        _ = sender.try_send(Control::Resize(terminal_size(io::stdout())))
+    });
     controls
 }
 
 /// For work that must tidy up before it ends.
 pub fn on_stop() -> CancellationToken {
     let stop = CancellationToken::new();
-    for number in [Host::HUP, Host::INT, Host::TERM].into_iter().filter(|number| !is_ignored(*number)) {
+    for number in [Host::HUP, Host::INT, Host::TERM]
+        .into_iter()
+        .filter(|number| !is_ignored(*number))
+    {
         let stop = stop.clone();
         on(number, move || stop.cancel());
     }
@@ -56,7 +64,9 @@ pub fn on_stop() -> CancellationToken {
 
 /// Lets a short piece of work that changes the user's files run to its end.
 pub fn hold_off() {
-    [Host::HUP, Host::INT, Host::TERM].into_iter().for_each(|number| on(number, || ()));
+    [Host::HUP, Host::INT, Host::TERM]
+        .into_iter()
+        .for_each(|number| on(number, || ()));
 }
 
 /// Ends this process by SIGINT, if it got one. A shell goes on with its script unless its child died that way.
@@ -79,6 +89,7 @@ fn is_ignored(number: Host) -> bool {
     // SAFETY: with no new action, `sigaction` only fills in `current`, for which all zeros is valid.
     unsafe {
         let mut current: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(number.as_raw(), std::ptr::null(), &mut current) == 0 && current.sa_sigaction == libc::SIG_IGN
+        libc::sigaction(number.as_raw(), std::ptr::null(), &mut current) == 0
+            && current.sa_sigaction == libc::SIG_IGN
     }
 }

@@ -30,16 +30,30 @@ enum Column {
 }
 
 pub fn run(state: &State, options: &Options) -> Result<u8> {
-    let day = options.month.as_ref().map_or_else(ledger::today, |month| format!("{}-01", month.trim()));
+    let day = options
+        .month
+        .as_ref()
+        .map_or_else(ledger::today, |month| format!("{}-01", month.trim()));
     let date = day
         .parse::<jiff::civil::Date>()
         .map_err(|_| Error::usage("that is not a month", "write one such as `2026-12`"))?;
     let month = Month::read(state, &date.to_string())?;
     let shown = |column, value: Option<&String>| {
-        value.filter(|_| options.by.is_empty() || options.by.contains(&column)).cloned()
+        value
+            .filter(|_| options.by.is_empty() || options.by.contains(&column))
+            .cloned()
     };
     let (mut groups, mut total) = (BTreeMap::<_, Spent>::new(), Spent::default());
-    for (Account { day, provider, model, agent }, spent) in &month.spent {
+    for (
+        Account {
+            day,
+            provider,
+            model,
+            agent,
+        },
+        spent,
+    ) in &month.spent
+    {
         let key = [
             shown(Column::Day, Some(day)),
             shown(Column::Model, Some(&format!("{provider}/{model}"))),
@@ -52,7 +66,9 @@ pub fn run(state: &State, options: &Options) -> Result<u8> {
     if options.json {
         let rows: Vec<_> = groups
             .iter()
-            .map(|([day, model, agent], spent)| as_json(json!({"day": day, "model": model, "agent": agent}), spent))
+            .map(|([day, model, agent], spent)| {
+                as_json(json!({"day": day, "model": model, "agent": agent}), spent)
+            })
             .collect();
         console::print_json(
             &json!({"month": date.strftime("%Y-%m").to_string(), "rows": rows, "total": as_json(json!({}), &total), "reserved_usd": reserved}),
@@ -63,8 +79,14 @@ pub fn run(state: &State, options: &Options) -> Result<u8> {
         "{:10}  {:34} {:8} {:>6} {:>12} {:>12} {:>10} {:>11}",
         "day", "model", "agent", "calls", "input", "cached", "output", "USD"
     ));
-    for (key, spent) in groups.iter().chain([(&[Some("total".into()), None, None], &total)]) {
-        let ([day, model, agent], usage) = (key.each_ref().map(|part| part.as_deref().unwrap_or("-")), spent.usage);
+    for (key, spent) in groups
+        .iter()
+        .chain([(&[Some("total".into()), None, None], &total)])
+    {
+        let ([day, model, agent], usage) = (
+            key.each_ref().map(|part| part.as_deref().unwrap_or("-")),
+            spent.usage,
+        );
         let cost = if spent.calls > 0 && spent.unpriced_calls == spent.calls {
             "no price".into()
         } else {
@@ -77,10 +99,19 @@ pub fn run(state: &State, options: &Options) -> Result<u8> {
         ));
     }
     let notes = [
-        (total.unmetered_calls, "calls that reported no usage, charged at their worst case"),
-        (total.unpriced_calls, "calls to models with no price, not in the total"),
+        (
+            total.unmetered_calls,
+            "calls that reported no usage, charged at their worst case",
+        ),
+        (
+            total.unpriced_calls,
+            "calls to models with no price, not in the total",
+        ),
     ];
-    notes.iter().filter(|(count, _)| *count > 0).for_each(|(count, what)| console::say(&format!("{what}: {count}")));
+    notes
+        .iter()
+        .filter(|(count, _)| *count > 0)
+        .for_each(|(count, what)| console::say(&format!("{what}: {count}")));
     Ok(0)
 }
 
@@ -91,6 +122,8 @@ fn as_json(mut row: serde_json::Value, spent: &Spent) -> serde_json::Value {
         .flatten()
         .filter(|(key, _)| *key != "nano_usd")
         .for_each(|(key, value)| row[key] = value.clone());
-    row["cost_usd"] = json!((spent.calls == 0 || spent.unpriced_calls < spent.calls).then(|| usd(spent.nano_usd)));
+    row["cost_usd"] = json!(
+        (spent.calls == 0 || spent.unpriced_calls < spent.calls).then(|| usd(spent.nano_usd))
+    );
     row
 }

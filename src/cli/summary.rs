@@ -19,8 +19,16 @@ pub fn show(state: &State, report: &Report, quiet: bool) {
     notes(report, quiet);
     if report.lost_changes {
         let turn = &receipt.id;
-        console::say(&format!("its changes have not been gathered yet; `agentnode diff {turn}` tries again"));
-    } else if ran && !quiet && receipt.grants.as_ref().is_some_and(|policy| policy.workspace.is_some()) {
+        console::say(&format!(
+            "its changes have not been gathered yet; `agentnode diff {turn}` tries again"
+        ));
+    } else if ran
+        && !quiet
+        && receipt
+            .grants
+            .as_ref()
+            .is_some_and(|policy| policy.workspace.is_some())
+    {
         changes(state, report);
     }
     report.errors.iter().for_each(console::report);
@@ -36,7 +44,11 @@ pub fn show_for_package(state: &State, report: &Report) {
 
 fn notes(report: &Report, quiet: bool) {
     let (receipt, gathered) = (&report.receipt, &report.gathered);
-    let limits = receipt.grants.as_ref().map(|policy| policy.limits).unwrap_or_default();
+    let limits = receipt
+        .grants
+        .as_ref()
+        .map(|policy| policy.limits)
+        .unwrap_or_default();
     let ran = matches!(receipt.outcome.kind, Kind::Exited | Kind::Limit);
     for notice in report.notices.iter().chain(&gathered.notices) {
         console::say(notice);
@@ -51,34 +63,61 @@ fn notes(report: &Report, quiet: bool) {
     if let Some(explanation) = &receipt.model.explanation {
         console::say(explanation);
     }
-    receipt.model.warnings.iter().for_each(|warning| console::say(&format!("warning: {warning}")));
+    receipt
+        .model
+        .warnings
+        .iter()
+        .for_each(|warning| console::say(&format!("warning: {warning}")));
     if !receipt.model.withheld.is_empty() {
         console::say(&format!(
             "the broker withheld: {}",
-            receipt.model.withheld.iter().cloned().collect::<Vec<_>>().join("; ")
+            receipt
+                .model
+                .withheld
+                .iter()
+                .cloned()
+                .collect::<Vec<_>>()
+                .join("; ")
         ));
     }
     egress(report, quiet);
     if ran && !quiet && !report.secrets_kept_out.is_empty() {
-        let names = some_of(&report.secrets_kept_out, report.secrets_kept_out.len() as u64);
-        console::say(&format!("kept out, as likely secrets that git doesn't track: {names}"));
+        let names = some_of(
+            &report.secrets_kept_out,
+            report.secrets_kept_out.len() as u64,
+        );
+        console::say(&format!(
+            "kept out, as likely secrets that git doesn't track: {names}"
+        ));
     }
     if !report.held_back.is_empty() {
         let names = some_of(&report.held_back, report.held_back.len() as u64);
-        console::say(&format!("your edits were not sent, as the session's own changes to these are pending: {names}"));
+        console::say(&format!(
+            "your edits were not sent, as the session's own changes to these are pending: {names}"
+        ));
     }
-    report.outputs.iter().filter(|_| !quiet).for_each(|path| console::say(&format!("wrote {}", path.display())));
+    report
+        .outputs
+        .iter()
+        .filter(|_| !quiet)
+        .for_each(|path| console::say(&format!("wrote {}", path.display())));
     if gathered.lost_commits {
         console::say("the agent's commits could not be read; what they changed is kept");
     }
     for (omitted, why) in [
         (&gathered.unsafe_paths, "as they can't be applied safely"),
         (&gathered.set_aside, "as setup or `--file` made that place"),
-        (&gathered.other_branches, "as only the checked-out branch comes back"),
+        (
+            &gathered.other_branches,
+            "as only the checked-out branch comes back",
+        ),
         (&gathered.over_limit, "as they are too large or too many"),
     ] {
         if omitted.count > 0 {
-            console::say(&format!("left out of the changes, {why}: {}", some_of(&omitted.examples, omitted.count)));
+            console::say(&format!(
+                "left out of the changes, {why}: {}",
+                some_of(&omitted.examples, omitted.count)
+            ));
         }
     }
     if !quiet && gathered.ignored.count > 0 {
@@ -92,39 +131,79 @@ fn notes(report: &Report, quiet: bool) {
 fn headline(receipt: &Receipt) -> String {
     let ending = receipt.ending();
     let calls = receipt.model.calls.filter(|calls| *calls > 0).map(|calls| {
-        let cost = receipt.model.cost_usd.map_or("cost unknown".into(), |usd| format!("${usd:.4}"));
+        let cost = receipt
+            .model
+            .cost_usd
+            .map_or("cost unknown".into(), |usd| format!("${usd:.4}"));
         format!(" and {} ({cost})", count(calls, "model call"))
     });
     let seconds = receipt.duration_ms.unwrap_or_default() as f64 / 1000.0;
-    format!("turn {} {ending} after {seconds:.1} s{}", receipt.id, calls.unwrap_or_default())
+    format!(
+        "turn {} {ending} after {seconds:.1} s{}",
+        receipt.id,
+        calls.unwrap_or_default()
+    )
 }
 
 fn egress(report: &Report, quiet: bool) {
     let (receipt, record) = (&report.receipt, &report.receipt.egress);
-    let reached: Vec<_> = record.allowed.iter().map(|it| Pattern::exact(it.host.clone(), it.port).as_grant()).collect();
+    let reached: Vec<_> = record
+        .allowed
+        .iter()
+        .map(|it| Pattern::exact(it.host.clone(), it.port).as_grant())
+        .collect();
     if !quiet && !reached.is_empty() {
-        console::say(&format!("reached {}", some_of(&reached, reached.len() as u64)));
+        console::say(&format!(
+            "reached {}",
+            some_of(&reached, reached.len() as u64)
+        ));
     }
     for failed in record.failed.iter().take(HOSTS_SHOWN) {
-        console::say(&format!("could not reach {}:{}: {}", failed.host, failed.port, failed.error));
+        console::say(&format!(
+            "could not reach {}:{}: {}",
+            failed.host, failed.port, failed.error
+        ));
     }
     if let more @ 1.. = record.failed.len().saturating_sub(HOSTS_SHOWN) {
-        console::say(&format!("could not reach {}, which the receipt lists", count(more, "more host")));
+        console::say(&format!(
+            "could not reach {}, which the receipt lists",
+            count(more, "more host")
+        ));
     }
-    let denied: Vec<_> = record.denied.iter().filter(|denied| !report.chatter.contains(&denied.host)).collect();
+    let denied: Vec<_> = record
+        .denied
+        .iter()
+        .filter(|denied| !report.chatter.contains(&denied.host))
+        .collect();
     for denied in denied.iter().take(HOSTS_SHOWN) {
-        let place = denied.port.map_or(denied.host.clone(), |port| format!("{}:{port}", denied.host));
-        let remedy = denied.reason.remedy(&denied.host, denied.port).map(|option| {
-            // A name is refused before the program has named its port.
-            format!(
-                "; to allow it, add `{option}`{}",
-                if denied.port.is_none() { " (with :PORT, unless that is 443)" } else { "" }
-            )
+        let place = denied.port.map_or(denied.host.clone(), |port| {
+            format!("{}:{port}", denied.host)
         });
-        console::say(&format!("blocked {place}, as {}{}", denied.reason.explanation(), remedy.unwrap_or_default()));
+        let remedy = denied
+            .reason
+            .remedy(&denied.host, denied.port)
+            .map(|option| {
+                // A name is refused before the program has named its port.
+                format!(
+                    "; to allow it, add `{option}`{}",
+                    if denied.port.is_none() {
+                        " (with :PORT, unless that is 443)"
+                    } else {
+                        ""
+                    }
+                )
+            });
+        console::say(&format!(
+            "blocked {place}, as {}{}",
+            denied.reason.explanation(),
+            remedy.unwrap_or_default()
+        ));
     }
     if let more @ 1.. = denied.len().saturating_sub(HOSTS_SHOWN) {
-        console::say(&format!("blocked {}, which the receipt lists", count(more, "more host")));
+        console::say(&format!(
+            "blocked {}, which the receipt lists",
+            count(more, "more host")
+        ));
     }
     if record.denied_unlisted > 0 {
         console::say(&format!(
@@ -132,30 +211,52 @@ fn egress(report: &Report, quiet: bool) {
             count(record.denied_unlisted, "more attempt")
         ));
     }
-    if denied.iter().filter(|denied| denied.reason == Denial::NotAllowed).count() > 1 {
-        console::say(&format!("`agentnode policy learn {}` drafts a policy from these", receipt.id));
+    if denied
+        .iter()
+        .filter(|denied| denied.reason == Denial::NotAllowed)
+        .count()
+        > 1
+    {
+        console::say(&format!(
+            "`agentnode policy learn {}` drafts a policy from these",
+            receipt.id
+        ));
     }
 }
 
 fn changes(state: &State, report: &Report) {
     let (receipt, counts) = (&report.receipt, report.receipt.changes.counts);
     let pending = match Pending::of_turn(state, &receipt.id) {
-        _ if receipt.grants.as_ref().is_some_and(|policy| policy.read_only) => {
+        _ if receipt
+            .grants
+            .as_ref()
+            .is_some_and(|policy| policy.read_only) =>
+        {
             return console::say("the workspace is read-only, so no change came back");
         }
         _ if receipt.changes.applied => return console::say(&format!("applied: {counts}")),
         Ok(Some(pending)) => pending,
         _ => return console::say(&counts.to_string()),
     };
-    let is_default = crate::turn::pending::only_one_here(state).is_ok_and(|pending| pending.turn == receipt.id);
-    let turn = if is_default { String::new() } else { format!(" {}", receipt.session.as_ref().unwrap_or(&receipt.id)) };
+    let is_default =
+        crate::turn::pending::only_one_here(state).is_ok_and(|pending| pending.turn == receipt.id);
+    let turn = if is_default {
+        String::new()
+    } else {
+        format!(" {}", receipt.session.as_ref().unwrap_or(&receipt.id))
+    };
     console::say(&format!(
         "pending: {counts}; see `agentnode diff{turn}`, then `agentnode apply{turn}` or `agentnode discard{turn}`"
     ));
     if report.gathered.has_commits {
-        console::say(&format!("the agent made commits; `agentnode apply{turn} --branch NAME` keeps them"));
+        console::say(&format!(
+            "the agent made commits; `agentnode apply{turn} --branch NAME` keeps them"
+        ));
     }
-    Review::of(&pending).iter().filter(|_| report.errors.is_empty()).for_each(review::flag_sensitive);
+    Review::of(&pending)
+        .iter()
+        .filter(|_| report.errors.is_empty())
+        .for_each(review::flag_sensitive);
 }
 
 pub fn some_of(names: &[String], total: u64) -> String {

@@ -91,25 +91,42 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
         Command::Arm { name } => {
             let stored = Stored::find(state, &name)?;
             let (trigger, sha256) = stored.load()?;
-            super::policy::show(&grants::settle(state, None, trigger.policy.clone(), false).await?.policy, false);
+            super::policy::show(
+                &grants::settle(state, None, trigger.policy.clone(), false)
+                    .await?
+                    .policy,
+                false,
+            );
             stored.arm(&trigger, sha256)?;
-            console::say(&format!("armed {name}; it runs {}, while `agentnode trigger watch` does", when(&trigger)));
+            console::say(&format!(
+                "armed {name}; it runs {}, while `agentnode trigger watch` does",
+                when(&trigger)
+            ));
         }
-        Command::Disarm { name } => {
-            Stored::find(state, &name)?.disarm().map(|()| console::say(&format!("disarmed {name}")))?
-        }
-        Command::Remove { name } => {
-            Stored::find(state, &name)?.remove().map(|()| console::say(&format!("removed {name}")))?
-        }
+        Command::Disarm { name } => Stored::find(state, &name)?
+            .disarm()
+            .map(|()| console::say(&format!("disarmed {name}")))?,
+        Command::Remove { name } => Stored::find(state, &name)?
+            .remove()
+            .map(|()| console::say(&format!("removed {name}")))?,
         Command::Cronjob { name, runner_image } => {
-            let (objects, notices) = turn::triggered::as_cronjob(state, &Stored::find(state, &name)?, &runner_image)?;
+            let (objects, notices) =
+                turn::triggered::as_cronjob(state, &Stored::find(state, &name)?, &runner_image)?;
             console::print_json(&objects);
             notices.iter().for_each(|notice| console::say(notice));
         }
         Command::Run { name, from } => {
-            let stored =
-                from.map_or_else(|| Stored::find(state, &name), |dir| Stored::take_from(state, &name, &dir))?;
-            let busy = || Error::new(Code::SessionBusy, format!("the trigger `{name}` is running")).fix("wait for it");
+            let stored = from.map_or_else(
+                || Stored::find(state, &name),
+                |dir| Stored::take_from(state, &name, &dir),
+            )?;
+            let busy = || {
+                Error::new(
+                    Code::SessionBusy,
+                    format!("the trigger `{name}` is running"),
+                )
+                .fix("wait for it")
+            };
             let _held = stored.hold()?.ok_or_else(busy)?;
             return fire(state, &stored, (stored.load()?.0, Cause::Asked)).await;
         }
@@ -126,8 +143,15 @@ async fn source_of(state: &State, new: &New) -> Result<String> {
     }
     let mut options = new.grants.layer()?;
     agents::resolve(state, &mut options)?;
-    let named = new.grants.policy.as_deref().map(|name| policies::load(state, name)).transpose()?;
-    let asked = Trigger::usual_limits()?.stack(named.unwrap_or_default()).stack(options);
+    let named = new
+        .grants
+        .policy
+        .as_deref()
+        .map(|name| policies::load(state, name))
+        .transpose()?;
+    let asked = Trigger::usual_limits()?
+        .stack(named.unwrap_or_default())
+        .stack(options);
     let settled = grants::settle(state, None, asked.clone(), false).await?;
     if let Some(name) = settled.env_values.keys().next() {
         let fix = format!("write `--env {name}`, and set it where `trigger watch` runs");
@@ -144,23 +168,37 @@ async fn source_of(state: &State, new: &New) -> Result<String> {
 }
 
 fn when(trigger: &Trigger) -> String {
-    trigger.cron.as_ref().map_or("after each turn".into(), |cron| format!("at `{}` UTC", cron.0.text))
+    trigger
+        .cron
+        .as_ref()
+        .map_or("after each turn".into(), |cron| {
+            format!("at `{}` UTC", cron.0.text)
+        })
 }
 
 fn list(state: &State, as_json: bool) {
     let row = |stored: &Stored| {
-        let (standing, when) = match stored.load().and_then(|(trigger, _)| Ok((stored.is_armed()?, trigger))) {
-            Ok((is_armed, trigger)) => (if is_armed { "armed" } else { "disarmed" }, when(&trigger)),
+        let (standing, when) = match stored
+            .load()
+            .and_then(|(trigger, _)| Ok((stored.is_armed()?, trigger)))
+        {
+            Ok((is_armed, trigger)) => {
+                (if is_armed { "armed" } else { "disarmed" }, when(&trigger))
+            }
             Err(error) => ("invalid", error.message),
         };
         (stored.name.to_string(), standing, when)
     };
     let rows: Vec<_> = Stored::all(state).iter().map(row).collect();
     if as_json {
-        let rows = rows.iter().map(|(name, state, when)| json!({"name": name, "state": state, "when": when}));
+        let rows = rows
+            .iter()
+            .map(|(name, state, when)| json!({"name": name, "state": state, "when": when}));
         return console::print_json(&rows.collect::<Vec<_>>());
     }
-    rows.iter().for_each(|(name, standing, when)| console::print(&format!("{name:20} {standing:8}  {when}")));
+    rows.iter().for_each(|(name, standing, when)| {
+        console::print(&format!("{name:20} {standing:8}  {when}"))
+    });
     if rows.is_empty() {
         console::say("there is no trigger; `agentnode trigger add` adds one");
     }
@@ -169,25 +207,37 @@ fn list(state: &State, as_json: bool) {
 async fn fire(state: &State, stored: &Stored, due: (Trigger, Cause)) -> Result<u8> {
     let prompter = super::approvals::Prompter::default();
     let events = prompter.listen(state, Default::default());
-    let (report, answer) = turn::triggered::run(state, stored, due, signals::forward(), events).await?;
+    let (report, answer) =
+        turn::triggered::run(state, stored, due, signals::forward(), events).await?;
     drop(prompter);
     summary::show(state, &report, false);
-    console::say(&format!("the answer of {} is in {}", stored.name, answer.display()));
+    console::say(&format!(
+        "the answer of {} is in {}",
+        stored.name,
+        answer.display()
+    ));
     Ok(report.exit_status())
 }
 
 async fn watch(state: &State) {
-    let (mut signals, mut runs, mut said) = (signals::forward(), FuturesUnordered::new(), HashSet::new());
+    let (mut signals, mut runs, mut said) =
+        (signals::forward(), FuturesUnordered::new(), HashSet::new());
     console::say("watching");
     loop {
         for stored in Stored::all(state) {
-            let due = || stored.hold()?.map_or(Ok(None), |held| Ok(stored.take_due(Timestamp::now())?.zip(Some(held))));
+            let due = || {
+                stored.hold()?.map_or(Ok(None), |held| {
+                    Ok(stored.take_due(Timestamp::now())?.zip(Some(held)))
+                })
+            };
             match due() {
                 Ok(due) => runs.extend(due.map(async |(due, held)| {
                     let _ = fire(state, &stored, due).await.inspect_err(console::report);
                     drop((held, stored));
                 })),
-                Err::<_, Error>(error) if said.insert(error.message.clone()) => console::report(&error),
+                Err::<_, Error>(error) if said.insert(error.message.clone()) => {
+                    console::report(&error)
+                }
                 Err(_) => {}
             }
         }
@@ -203,13 +253,37 @@ async fn watch(state: &State) {
 }
 
 fn print_unit(state: &State) -> Result<()> {
-    let program = std::env::current_exe().context(Code::StateFailed, || "cannot find this program")?;
-    let quoted = |text: String| format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('%', "%%"));
+    let program =
+        std::env::current_exe().context(Code::StateFailed, || "cannot find this program")?;
+    let quoted = |text: String| {
+        format!(
+            "\"{}\"",
+            text.replace('\\', "\\\\")
+                .replace('"', "\\\"")
+                .replace('%', "%%")
+        )
+    };
     let unit = include_str!("../../policies/triggers/agentnode.service")
         .replace("{program}", &quoted(program.display().to_string()))
-        .replace("{directory}", &std::env::current_dir().unwrap_or("~".into()).display().to_string().replace('%', "%%"))
-        .replace("{state}", &quoted(format!("AGENTNODE_CONFIG={}", state.root().display())));
-    let engine = state.engine.as_deref().map(|engine| format!(" --engine={}", engine.trim())).unwrap_or_default();
-    unit.replace("trigger watch", &format!("trigger watch{engine}")).lines().for_each(console::print);
+        .replace(
+            "{directory}",
+            &std::env::current_dir()
+                .unwrap_or("~".into())
+                .display()
+                .to_string()
+                .replace('%', "%%"),
+        )
+        .replace(
+            "{state}",
+            &quoted(format!("AGENTNODE_CONFIG={}", state.root().display())),
+        );
+    let engine = state
+        .engine
+        .as_deref()
+        .map(|engine| format!(" --engine={}", engine.trim()))
+        .unwrap_or_default();
+    unit.replace("trigger watch", &format!("trigger watch{engine}"))
+        .lines()
+        .for_each(console::print);
     Ok(())
 }

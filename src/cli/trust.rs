@@ -40,24 +40,48 @@ pub fn run(state: &State, command: Command) -> Result<u8> {
             let (public_key, level) = (read_key(&key)?, Trust::parse(&level)?);
             let id = public_key.id();
             TrustStore::update(state, |store| {
-                Ok(store.keys.insert(id.clone(), TrustedKey { public_key, level, name }))
+                Ok(store.keys.insert(
+                    id.clone(),
+                    TrustedKey {
+                        public_key,
+                        level,
+                        name,
+                    },
+                ))
             })?;
             format!("what {id} signs is {level}")
         }
         Command::Remove { what } => {
             let unknown = || {
-                Error::new(Code::NotInstalled, format!("nothing is trusted as `{what}`"))
-                    .fix("see `agentnode trust list`")
+                Error::new(
+                    Code::NotInstalled,
+                    format!("nothing is trusted as `{what}`"),
+                )
+                .fix("see `agentnode trust list`")
             };
-            TrustStore::update(state, |store| store.forget(what.trim()).then_some(()).ok_or_else(unknown))?;
+            TrustStore::update(state, |store| {
+                store.forget(what.trim()).then_some(()).ok_or_else(unknown)
+            })?;
             format!("forgot {what}")
         }
     };
     console::print(&change);
-    let subject = audit::Subject::Package { slug: "-", tool: None, trust: None, source: "user", run: None };
+    let subject = audit::Subject::Package {
+        slug: "-",
+        tool: None,
+        trust: None,
+        source: "user",
+        run: None,
+    };
     audit::append(
         state,
-        &audit::Record { event: "trust_change", subject, action: true.into(), reason: change, details: () },
+        &audit::Record {
+            event: "trust_change",
+            subject,
+            action: true.into(),
+            reason: change,
+            details: (),
+        },
     )
     .map(|()| 0)
 }
@@ -66,7 +90,13 @@ pub fn run(state: &State, command: Command) -> Result<u8> {
 fn read_key(typed: &str) -> Result<PublicKey> {
     PublicKey::parse(typed).or_else(|error| {
         let text = files::read_text(Path::new(typed))?.ok_or(error)?;
-        PublicKey::parse(Json::parse(&text).unwrap_or(Json::Null).get("public_key").as_str().unwrap_or(&text))
+        PublicKey::parse(
+            Json::parse(&text)
+                .unwrap_or(Json::Null)
+                .get("public_key")
+                .as_str()
+                .unwrap_or(&text),
+        )
     })
 }
 
@@ -77,17 +107,28 @@ fn list(store: &TrustStore, json: bool) -> Result<u8> {
         );
         return Ok(0);
     }
-    let keys = store
-        .keys
-        .iter()
-        .map(|(id, key)| format!("key      {:10} {id}  {}", key.level, key.name.as_deref().unwrap_or_default()));
+    let keys = store.keys.iter().map(|(id, key)| {
+        format!(
+            "key      {:10} {id}  {}",
+            key.level,
+            key.name.as_deref().unwrap_or_default()
+        )
+    });
     let packages = store.packages.iter().map(|(fingerprint, package)| {
         let by = package.registry.as_deref().unwrap_or("you");
-        format!("package  {:10} {}  {fingerprint}  by {by}", package.level, package.slug)
+        format!(
+            "package  {:10} {}  {fingerprint}  by {by}",
+            package.level, package.slug
+        )
     });
-    let signers = store.signers.iter().map(|(slug, key)| format!("signer   {:10} {}  of {slug}", "", key.id()));
+    let signers = store
+        .signers
+        .iter()
+        .map(|(slug, key)| format!("signer   {:10} {}  of {slug}", "", key.id()));
     let lines: Vec<_> = keys.chain(packages).chain(signers).collect();
-    lines.iter().for_each(|line| console::print(line.trim_end()));
+    lines
+        .iter()
+        .for_each(|line| console::print(line.trim_end()));
     if lines.is_empty() {
         console::print("nothing is trusted yet");
     }

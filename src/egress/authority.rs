@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, GeneralSubtree, IsCa,
-    KeyPair, KeyUsagePurpose, NameConstraints,
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose,
+    GeneralSubtree, IsCa, KeyPair, KeyUsagePurpose, NameConstraints,
 };
 use rustls::ServerConfig;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
@@ -34,11 +34,18 @@ impl Authority {
             Names::Exact(host) | Names::Under(host) => Some(host.to_string()),
             Names::Public => None,
         });
-        let permitted_subtrees = names.collect::<BTreeSet<_>>().into_iter().map(GeneralSubtree::DnsName).collect();
+        let permitted_subtrees = names
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .map(GeneralSubtree::DnsName)
+            .collect();
         let mut params = params(&format!("agentnode turn {}", Name::random()));
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        params.name_constraints = Some(NameConstraints { permitted_subtrees, excluded_subtrees: Vec::new() });
+        params.name_constraints = Some(NameConstraints {
+            permitted_subtrees,
+            excluded_subtrees: Vec::new(),
+        });
         let issuer = KeyPair::generate().and_then(|key| CertifiedIssuer::self_signed(params, key));
         Ok(Self {
             issuer: issuer.context(Code::StateFailed, || "cannot make the turn's CA")?,
@@ -50,13 +57,24 @@ impl Authority {
         self.issuer.der()
     }
 
-    pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(&self, host: &Host, client: S) -> io::Result<TlsStream<S>> {
+    pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        host: &Host,
+        client: S,
+    ) -> io::Result<TlsStream<S>> {
         let config = self.server_for(host).map_err(io::Error::other)?;
         let accepted = TlsAcceptor::from(config).accept(client).await;
-        accepted.map_err(|error| io::Error::other(format!("the program gave up on TLS with the turn's CA ({error})")))
+        accepted.map_err(|error| {
+            io::Error::other(format!(
+                "the program gave up on TLS with the turn's CA ({error})"
+            ))
+        })
     }
 
-    fn server_for(&self, host: &Host) -> Result<Arc<ServerConfig>, Box<dyn std::error::Error + Send + Sync>> {
+    fn server_for(
+        &self,
+        host: &Host,
+    ) -> Result<Arc<ServerConfig>, Box<dyn std::error::Error + Send + Sync>> {
         let mut servers = lock(&self.servers);
         if let Some(config) = servers.get(host) {
             return Ok(Arc::clone(config));
@@ -78,13 +96,17 @@ impl Authority {
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
         let mut config = builder.with_no_client_auth().with_single_cert(chain, key)?;
         config.alpn_protocols = vec![b"http/1.1".to_vec(), b"http/1.0".to_vec()];
-        Ok(Arc::clone(servers.entry(host.clone()).or_insert(Arc::new(config))))
+        Ok(Arc::clone(
+            servers.entry(host.clone()).or_insert(Arc::new(config)),
+        ))
     }
 }
 
 fn params(common_name: &str) -> CertificateParams {
     let mut params = CertificateParams::default();
-    params.distinguished_name.push(DnType::CommonName, common_name);
+    params
+        .distinguished_name
+        .push(DnType::CommonName, common_name);
     // A day early, for an engine whose clock is behind.
     params.not_before = (SystemTime::now() - DAY).into();
     params.not_after = (SystemTime::now() + 90 * DAY).into();

@@ -54,22 +54,36 @@ pub struct Failed {
 
 impl Log {
     pub fn new(events: Events) -> Self {
-        Self { events, ..Self::default() }
+        Self {
+            events,
+            ..Self::default()
+        }
     }
 
     pub fn allowed(&mut self, permit: &Permit) {
         tracing::debug!(host = %permit.host(), port = permit.port(), "connection allowed");
-        *self.allowed.entry((permit.host().clone(), permit.port())).or_default() += 1;
+        *self
+            .allowed
+            .entry((permit.host().clone(), permit.port()))
+            .or_default() += 1;
     }
 
     /// `name` is printable ASCII.
     pub fn denied(&mut self, name: &str, port: Option<u16>, reason: Denial) {
-        let denied = Denied { host: name.chars().take(MAX_NAME).collect(), port, reason };
+        let denied = Denied {
+            host: name.chars().take(MAX_NAME).collect(),
+            port,
+            reason,
+        };
         if self.denied.len() < MAX_ENTRIES || self.denied.contains(&denied) {
             tracing::debug!(?denied, "connection denied");
             let host = denied.host.clone();
             if self.denied.insert(denied) {
-                self.events.emit(|| Event::Denial { host, port, reason: name_of(reason) });
+                self.events.emit(|| Event::Denial {
+                    host,
+                    port,
+                    reason: name_of(reason),
+                });
             }
         } else {
             self.denied_unlisted += 1;
@@ -78,7 +92,10 @@ impl Log {
 
     pub fn failed(&mut self, host: &Host, port: u16, error: &std::io::Error) {
         if self.failed.len() < MAX_ENTRIES {
-            self.failed.insert((host.clone(), port), error.to_string().chars().take(MAX_NAME).collect());
+            self.failed.insert(
+                (host.clone(), port),
+                error.to_string().chars().take(MAX_NAME).collect(),
+            );
         }
     }
 
@@ -88,11 +105,20 @@ impl Log {
                 .allowed
                 .clone()
                 .into_iter()
-                .map(|((host, port), connections)| Allowed { host, port, connections })
+                .map(|((host, port), connections)| Allowed {
+                    host,
+                    port,
+                    connections,
+                })
                 .collect(),
             denied: self.denied.iter().cloned().collect(),
             denied_unlisted: self.denied_unlisted,
-            failed: self.failed.clone().into_iter().map(|((host, port), error)| Failed { host, port, error }).collect(),
+            failed: self
+                .failed
+                .clone()
+                .into_iter()
+                .map(|((host, port), error)| Failed { host, port, error })
+                .collect(),
         }
     }
 }

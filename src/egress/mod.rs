@@ -77,14 +77,28 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Egress {
-    pub fn new(state: &State, policy: &Policy, asker: Asker, events: &Events) -> Result<(Arc<Self>, Surroundings)> {
-        let (network, secrets) = (policy.network.if_approved(), Secrets::load(state, &policy.secrets)?);
-        let inspected: Vec<_> =
-            network.hosts_with_rules().chain(policy.secrets.values().flat_map(|secret| secret.patterns())).collect();
-        let authority =
-            (!inspected.is_empty() && !network.allow.is_empty()).then(|| Authority::new(&inspected)).transpose()?;
-        let mut surroundings =
-            if network.allow.is_empty() { Surroundings::default() } else { trust::surroundings(authority.as_ref()) };
+    pub fn new(
+        state: &State,
+        policy: &Policy,
+        asker: Asker,
+        events: &Events,
+    ) -> Result<(Arc<Self>, Surroundings)> {
+        let (network, secrets) = (
+            policy.network.if_approved(),
+            Secrets::load(state, &policy.secrets)?,
+        );
+        let inspected: Vec<_> = network
+            .hosts_with_rules()
+            .chain(policy.secrets.values().flat_map(|secret| secret.patterns()))
+            .collect();
+        let authority = (!inspected.is_empty() && !network.allow.is_empty())
+            .then(|| Authority::new(&inspected))
+            .transpose()?;
+        let mut surroundings = if network.allow.is_empty() {
+            Surroundings::default()
+        } else {
+            trust::surroundings(authority.as_ref())
+        };
         surroundings.env.extend(secrets.placeholders());
         let egress = Self {
             network,
@@ -108,22 +122,31 @@ impl Egress {
     /// Where the guest listens from the start, since nothing asks DNS about `localhost`.
     pub fn local_listeners(&self) -> impl Iterator<Item = SocketAddrV4> + use<> {
         let permits = self.network.look_up(&Host::localhost()).unwrap_or_default();
-        permits.into_iter().map(|permit| SocketAddrV4::new(Ipv4Addr::LOCALHOST, permit.port()))
+        permits
+            .into_iter()
+            .map(|permit| SocketAddrV4::new(Ipv4Addr::LOCALHOST, permit.port()))
     }
 
     /// The address that the guest answers with, and the ports to listen on there. No query leaves
     /// the machine for this.
     pub fn look_up(&self, name: &[u8]) -> Option<(Ipv4Addr, Vec<u16>)> {
-        let Some(host) = str::from_utf8(name).ok().and_then(|name| Host::parse(name).ok()) else {
+        let Some(host) = str::from_utf8(name)
+            .ok()
+            .and_then(|name| Host::parse(name).ok())
+        else {
             lock(&self.log).denied(&name.escape_ascii().to_string(), None, Denial::InvalidName);
             return None;
         };
         let assigned = lock(&self.names).assign(&host, &self.network);
-        assigned.inspect_err(|denial| lock(&self.log).denied(host.as_str(), None, *denial)).ok()
+        assigned
+            .inspect_err(|denial| lock(&self.log).denied(host.as_str(), None, *denial))
+            .ok()
     }
 
     pub async fn serve(self: Arc<Self>, address: SocketAddrV4, client: Stream) {
-        let Some(host) = lock(&self.names).host_at(*address.ip()) else { return };
+        let Some(host) = lock(&self.names).host_at(*address.ip()) else {
+            return;
+        };
         let carried = match self.network.connect(&host, address.port()) {
             Ok(permit) if self.is_approved(&permit).await => self.carry(permit, client).await,
             Ok(_) => Err(Denial::NotApproved.into()),
@@ -134,7 +157,8 @@ impl Egress {
 
     async fn is_approved(&self, permit: &Permit) -> bool {
         let (host, port) = (permit.host(), permit.port());
-        !self.unasked.needs_approval(host, port) || self.asker.allows(&format!("reach {host}:{port}")).await
+        !self.unasked.needs_approval(host, port)
+            || self.asker.allows(&format!("reach {host}:{port}")).await
     }
 
     pub fn record(&self) -> Record {
@@ -150,10 +174,18 @@ impl Egress {
     }
 
     async fn carry(self: &Arc<Self>, permit: Permit, mut client: Stream) -> Result<(), Stop> {
-        let (has_rules, has_secrets) = (self.network.has_rules(&permit), self.secrets.any_for(&permit));
+        let (has_rules, has_secrets) = (
+            self.network.has_rules(&permit),
+            self.secrets.any_for(&permit),
+        );
         let (mut first_bytes, mut server) = (Vec::new(), None);
         let opening = if has_rules || [HTTP, HTTPS].contains(&permit.port()) {
-            tokio::time::timeout(opening::PATIENCE, opening::read(&mut client, &mut first_bytes)).await.ok()
+            tokio::time::timeout(
+                opening::PATIENCE,
+                opening::read(&mut client, &mut first_bytes),
+            )
+            .await
+            .ok()
         } else {
             // In SSH and its like the server speaks first, so waiting for the client would stall them.
             let server = server.insert(self.dial(&permit).await?);
@@ -163,13 +195,18 @@ impl Egress {
             }
         };
         let opening = opening.transpose()?;
-        opening.as_ref().map_or(Ok(()), |opening| opening.check_name(permit.host()))?;
+        opening
+            .as_ref()
+            .map_or(Ok(()), |opening| opening.check_name(permit.host()))?;
 
         let client = Replayed::new(first_bytes, client);
         match opening {
             Some(Opening::Tls { .. }) if has_rules || has_secrets => {
                 let authority = self.authority.as_ref().ok_or(Denial::NotHttp)?;
-                let client = authority.accept(permit.host(), client).await.map_err(Stop::Unreachable)?;
+                let client = authority
+                    .accept(permit.host(), client)
+                    .await
+                    .map_err(Stop::Unreachable)?;
                 http::serve(self, permit, true, client, server).await
             }
             Some(Opening::Plain) if has_rules || permit.port() == HTTP => {

@@ -25,33 +25,61 @@ pub struct Names {
 
 impl Names {
     /// Returns the name's address, and the ports on which the guest must start to listen there.
-    pub fn assign(&mut self, host: &Host, network: &Network) -> Result<(Ipv4Addr, Vec<u16>), Denial> {
+    pub fn assign(
+        &mut self,
+        host: &Host,
+        network: &Network,
+    ) -> Result<(Ipv4Addr, Vec<u16>), Denial> {
         if let Some(position) = self.positions.get(host) {
             return Ok((address_at(*position), Vec::new()));
         }
         let permits = network.look_up(host)?;
-        let narrowest = permits.iter().map(|permit| &permit.granted_by().names).min().ok_or(Denial::NotAllowed)?;
+        let narrowest = permits
+            .iter()
+            .map(|permit| &permit.granted_by().names)
+            .min()
+            .ok_or(Denial::NotAllowed)?;
         let served = self.served.entry(narrowest.clone()).or_default();
-        if *served >= if *narrowest == network::Names::Public { PUBLIC_NAMES } else { NAMES_PER_WILDCARD } {
+        if *served
+            >= if *narrowest == network::Names::Public {
+                PUBLIC_NAMES
+            } else {
+                NAMES_PER_WILDCARD
+            }
+        {
             return Err(Denial::TooManyNames);
         }
         *served += 1;
 
         let mut ports: BTreeSet<_> = permits.iter().map(|permit| permit.port()).collect();
         if self.hosts.len() < NAMES_WITH_DECOYS {
-            let named = network.allow.iter().chain(&network.deny).filter_map(|pattern| pattern.port);
-            ports.extend([SSH, HTTP, HTTPS].into_iter().chain(named.collect::<BTreeSet<_>>()).take(MAX_DECOYS));
+            let named = network
+                .allow
+                .iter()
+                .chain(&network.deny)
+                .filter_map(|pattern| pattern.port);
+            ports.extend(
+                [SSH, HTTP, HTTPS]
+                    .into_iter()
+                    .chain(named.collect::<BTreeSet<_>>())
+                    .take(MAX_DECOYS),
+            );
         }
         self.positions.insert(host.clone(), self.hosts.len());
         self.hosts.push(host.clone());
-        Ok((address_at(self.hosts.len() - 1), ports.into_iter().collect()))
+        Ok((
+            address_at(self.hosts.len() - 1),
+            ports.into_iter().collect(),
+        ))
     }
 
     pub fn host_at(&self, address: Ipv4Addr) -> Option<Host> {
         if address == Ipv4Addr::LOCALHOST {
             return Some(Host::localhost());
         }
-        self.hosts.get(address.to_bits().checked_sub(FIRST_ADDRESS.to_bits())? as usize).cloned()
+        self.hosts
+            .get(address.to_bits().checked_sub(FIRST_ADDRESS.to_bits())? as usize)
+            .cloned()
     }
 }
 

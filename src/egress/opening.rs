@@ -25,16 +25,19 @@ impl Opening {
     /// On a shared address, another name would reach another tenant. No name at all reaches none.
     pub fn check_name(&self, host: &Host) -> Result<(), Denial> {
         match self {
-            Self::Tls { server_name: Some(name) } if Host::parse(name).ok().as_ref() != Some(host) => {
-                Err(Denial::NameMismatch)
-            }
+            Self::Tls {
+                server_name: Some(name),
+            } if Host::parse(name).ok().as_ref() != Some(host) => Err(Denial::NameMismatch),
             _ => Ok(()),
         }
     }
 }
 
 /// Reads into `seen` until it can tell. Cancelling it loses nothing.
-pub async fn read(client: &mut (impl AsyncRead + Unpin), seen: &mut Vec<u8>) -> Result<Opening, Stop> {
+pub async fn read(
+    client: &mut (impl AsyncRead + Unpin),
+    seen: &mut Vec<u8>,
+) -> Result<Opening, Stop> {
     loop {
         if let Some(opening) = classify(seen)? {
             return Ok(opening);
@@ -58,9 +61,13 @@ pub(super) fn classify(mut seen: &[u8]) -> Result<Option<Opening>, Denial> {
     }
     let mut acceptor = Acceptor::default();
     while !seen.is_empty() {
-        acceptor.read_tls(&mut seen).map_err(|_| Denial::NameMismatch)?;
+        acceptor
+            .read_tls(&mut seen)
+            .map_err(|_| Denial::NameMismatch)?;
         if let Some(accepted) = acceptor.accept().map_err(|_| Denial::NameMismatch)? {
-            return Ok(Some(Opening::Tls { server_name: accepted.client_hello().server_name().map(String::from) }));
+            return Ok(Some(Opening::Tls {
+                server_name: accepted.client_hello().server_name().map(String::from),
+            }));
         }
     }
     Ok(None)
@@ -74,7 +81,10 @@ pub struct Replayed<S> {
 
 impl<S> Replayed<S> {
     pub fn new(first: Vec<u8>, rest: S) -> Self {
-        Self { first: first.into(), rest }
+        Self {
+            first: first.into(),
+            rest,
+        }
     }
 }
 
@@ -96,7 +106,11 @@ impl<S: AsyncRead + Unpin> AsyncRead for Replayed<S> {
 }
 
 impl<S: AsyncWrite + Unpin> AsyncWrite for Replayed<S> {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.rest).poll_write(context, data)
     }
 
@@ -115,7 +129,9 @@ mod tests {
     use crate::egress::fuzzing::hello;
 
     fn verdict(bytes: &[u8]) -> Result<(), Denial> {
-        classify(bytes)?.unwrap().check_name(&Host::parse("a.test").unwrap())
+        classify(bytes)?
+            .unwrap()
+            .check_name(&Host::parse("a.test").unwrap())
     }
 
     #[test]
@@ -123,8 +139,10 @@ mod tests {
         assert_eq!(verdict(&hello("A.test")), Ok(()));
         let other = hello("b.test");
         assert!((0..other.len()).all(|length| matches!(classify(&other[..length]), Ok(None))));
-        let in_small_records =
-            other[5..].chunks(7).flat_map(|part| [&[0x16, 3, 1, 0, part.len() as u8], part].concat()).collect();
+        let in_small_records = other[5..]
+            .chunks(7)
+            .flat_map(|part| [&[0x16, 3, 1, 0, part.len() as u8], part].concat())
+            .collect();
         let after_an_alert = [&[0x15, 3, 3, 0, 2, 1, 90], other.as_slice()].concat();
         for disguised in [other, in_small_records, after_an_alert] {
             assert_eq!(verdict(&disguised), Err(Denial::NameMismatch));

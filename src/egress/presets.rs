@@ -54,7 +54,10 @@ struct Stored {
 
 impl Answer {
     pub fn patterns(&self) -> Vec<Pattern> {
-        self.hosts.iter().filter_map(|host| Pattern::parse(host).ok()).collect()
+        self.hosts
+            .iter()
+            .filter_map(|host| Pattern::parse(host).ok())
+            .collect()
     }
 
     fn grant(&mut self, places: &[Url], reach: Class) {
@@ -68,14 +71,27 @@ impl Answer {
 }
 
 fn load(state: &State) -> Result<BTreeMap<String, Answer>> {
-    Ok(files::read_json::<Stored>(&state.root().join(FILE), VERSION)?.map(|stored| stored.presets).unwrap_or_default())
+    Ok(
+        files::read_json::<Stored>(&state.root().join(FILE), VERSION)?
+            .map(|stored| stored.presets)
+            .unwrap_or_default(),
+    )
 }
 
 /// What is known without asking. `image` names the image that would be asked if the host can't say.
-pub fn remembered(state: &State, name: &str, preset: &Preset, image: &str) -> Result<Option<Answer>> {
+pub fn remembered(
+    state: &State,
+    name: &str,
+    preset: &Preset,
+    image: &str,
+) -> Result<Option<Answer>> {
     if preset.ask.is_empty() {
         return Ok(Some(Answer {
-            hosts: preset.hosts.iter().map(|host| format!("{host}:443")).collect(),
+            hosts: preset
+                .hosts
+                .iter()
+                .map(|host| format!("{host}:443"))
+                .collect(),
             ..Answer::default()
         }));
     }
@@ -94,18 +110,29 @@ pub async fn discover(
 ) -> Result<Answer> {
     let (said, asked_image) = match first_answer(preset, on_host).await {
         Some(said) => (said, ""),
-        None => (first_answer(preset, in_image).await.unwrap_or_default(), image),
+        None => (
+            first_answer(preset, in_image).await.unwrap_or_default(),
+            image,
+        ),
     };
     let is_users_word = asked_image.is_empty();
     let mut indexes = preset.indexes_in(&said.index);
-    let mut answer =
-        Answer { index: indexes.first().map(|index| index.as_str().trim_end_matches('/').into()), ..Answer::default() };
+    let mut answer = Answer {
+        index: indexes
+            .first()
+            .map(|index| index.as_str().trim_end_matches('/').into()),
+        ..Answer::default()
+    };
     answer.needs_files = said.index.contains(&preset.files_if);
     let mut whole = !indexes.is_empty();
     for setting in &preset.settings {
-        let Some(chosen) = setting.chosen_in(&said.settings) else { continue };
+        let Some(chosen) = setting.chosen_in(&said.settings) else {
+            continue;
+        };
         for (variable, template) in &setting.env {
-            answer.env.insert(variable.clone(), template.replace("{value}", &chosen.value));
+            answer
+                .env
+                .insert(variable.clone(), template.replace("{value}", &chosen.value));
         }
         indexes.extend(chosen.indexes);
         if let Some(server) = chosen.server
@@ -115,7 +142,9 @@ pub async fn discover(
         }
     }
     for index in &indexes {
-        let Some(reach) = granted_reach(index, is_users_word).await else { continue };
+        let Some(reach) = granted_reach(index, is_users_word).await else {
+            continue;
+        };
         let mut found = vec![index.clone()];
         whole &= probe(preset, index, reach, &mut found).await.is_some();
         answer.grant(&found, reach);
@@ -123,19 +152,29 @@ pub async fn discover(
     answer.depends_on = fingerprint(preset, asked_image);
     answer.expires = Timestamp::now() + if whole { KEPT } else { KEPT_IF_PARTIAL };
     let name = name.to_owned();
-    state.on_own_thread(move |state| remember(state, name, &answer).map(|()| answer)).await
+    state
+        .on_own_thread(move |state| remember(state, name, &answer).map(|()| answer))
+        .await
 }
 
 fn remember(state: &State, name: String, answer: &Answer) -> Result<()> {
     let _lock = state.lock("presets")?;
     let mut presets = load(state)?;
     presets.insert(name, answer.clone());
-    files::write_json(&state.root().join(FILE), &Stored { version: VERSION, presets })
+    files::write_json(
+        &state.root().join(FILE),
+        &Stored {
+            version: VERSION,
+            presets,
+        },
+    )
 }
 
 /// An image's word is not the user's, so it opens nothing on their machine or their network.
 async fn granted_reach(url: &Url, is_users_word: bool) -> Option<Class> {
-    reach_of(url).await.filter(|reach| *reach == Class::Public || is_users_word)
+    reach_of(url)
+        .await
+        .filter(|reach| *reach == Class::Public || is_users_word)
 }
 
 /// What a package manager printed for a preset's `ask`, and for its `list`.
@@ -145,9 +184,17 @@ struct Said {
     settings: String,
 }
 
-async fn first_answer(preset: &Preset, run: impl AsyncFn(&[String]) -> Option<String>) -> Option<Said> {
+async fn first_answer(
+    preset: &Preset,
+    run: impl AsyncFn(&[String]) -> Option<String>,
+) -> Option<Said> {
     for (number, command) in preset.ask.iter().enumerate() {
-        let Some(index) = run(command).await.filter(|output| !preset.indexes_in(output).is_empty()) else { continue };
+        let Some(index) = run(command)
+            .await
+            .filter(|output| !preset.indexes_in(output).is_empty())
+        else {
+            continue;
+        };
         let settings = match preset.list.get(number) {
             Some(list) => run(list).await.unwrap_or_default(),
             None => String::new(),
@@ -168,12 +215,19 @@ async fn on_host(command: &[String]) -> Option<String> {
         .env("COLUMNS", "2000")
         .stdin(Stdio::null())
         .kill_on_drop(true);
-    let output = tokio::time::timeout(STEP_WITHIN, manager.output()).await.ok()?.ok()?;
+    let output = tokio::time::timeout(STEP_WITHIN, manager.output())
+        .await
+        .ok()?
+        .ok()?;
     Some(String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned())
 }
 
 fn endpoint(url: &Url) -> Option<(Host, u16)> {
-    let host = if net::is_loopback(url) { Host::localhost() } else { Host::parse(url.host_str()?).ok()? };
+    let host = if net::is_loopback(url) {
+        Host::localhost()
+    } else {
+        Host::parse(url.host_str()?).ok()?
+    };
     Some((host, url.port_or_known_default()?))
 }
 
@@ -183,8 +237,11 @@ async fn reach_of(url: &Url) -> Option<Class> {
     if host.is_localhost() {
         return Some(Class::Loopback);
     }
-    let addresses =
-        tokio::time::timeout(STEP_WITHIN, dial::look_up(&host)).await.ok().and_then(Result::ok).unwrap_or_default();
+    let addresses = tokio::time::timeout(STEP_WITHIN, dial::look_up(&host))
+        .await
+        .ok()
+        .and_then(Result::ok)
+        .unwrap_or_default();
     let classes: Vec<_> = addresses.into_iter().map(classify).collect();
     let is = |class| classes.contains(&class);
     (!is(Class::Forbidden) && !is(Class::Loopback)).then_some(if is(Class::Private) {
@@ -196,16 +253,27 @@ async fn reach_of(url: &Url) -> Option<Class> {
 
 /// Adds the places that the index sends downloads to. `None` if it couldn't be asked.
 async fn probe(preset: &Preset, index: &Url, reach: Class, found: &mut Vec<Url>) -> Option<()> {
-    let Some(path) = &preset.probe else { return Some(()) };
+    let Some(path) = &preset.probe else {
+        return Some(());
+    };
     let start = Url::parse(&format!("{}{path}", index.as_str().trim_end_matches('/'))).ok()?;
     let mut reply = follow(start, reach, found).await?;
     let mut page = Vec::new();
-    while let Some(chunk) = reply.chunk().await.ok().flatten().filter(|_| page.len() < MAX_PAGE) {
+    while let Some(chunk) = reply
+        .chunk()
+        .await
+        .ok()
+        .flatten()
+        .filter(|_| page.len() < MAX_PAGE)
+    {
         page.extend(chunk);
     }
     let mut origins = BTreeMap::new();
     origins.extend(
-        preset.links_in(&String::from_utf8_lossy(&page), reply.url()).into_iter().map(|link| (endpoint(&link), link)),
+        preset
+            .links_in(&String::from_utf8_lossy(&page), reply.url())
+            .into_iter()
+            .map(|link| (endpoint(&link), link)),
     );
     for link in origins.into_values().take(4) {
         follow(link, reach, found).await;
@@ -216,10 +284,22 @@ async fn probe(preset: &Preset, index: &Url, reach: Class, found: &mut Vec<Url>)
 /// A public index can't send the user into their own network.
 async fn follow(mut url: Url, reach: Class, found: &mut Vec<Url>) -> Option<reqwest::Response> {
     for _ in 0..MAX_REDIRECTS {
-        reach_of(&url).await.filter(|next| [Class::Public, reach].contains(next))?;
+        reach_of(&url)
+            .await
+            .filter(|next| [Class::Public, reach].contains(next))?;
         found.push(url.clone());
-        let reply = net::http_client(&url).ok()?.get(url.clone()).timeout(STEP_WITHIN).send().await.ok()?;
-        match reply.headers().get(hyper::header::LOCATION).filter(|_| reply.status().is_redirection()) {
+        let reply = net::http_client(&url)
+            .ok()?
+            .get(url.clone())
+            .timeout(STEP_WITHIN)
+            .send()
+            .await
+            .ok()?;
+        match reply
+            .headers()
+            .get(hyper::header::LOCATION)
+            .filter(|_| reply.status().is_redirection())
+        {
             Some(location) => url = url.join(location.to_str().ok()?).ok()?,
             None => return Some(reply),
         }
@@ -231,9 +311,19 @@ async fn follow(mut url: Url, reach: Class, found: &mut Vec<Url>) -> Option<reqw
 fn fingerprint(preset: &Preset, image: &str) -> String {
     let mut hash = Sha256::new_with_prefix(image);
     for setting in &preset.depends_on {
-        let in_home = setting.strip_prefix("~/").and_then(|path| Some(std::env::home_dir()?.join(path)));
-        let changed = in_home.unwrap_or(PathBuf::from(setting)).metadata().and_then(|file| file.modified()).ok();
-        hash.update(if setting.contains('/') { format!("{changed:?}") } else { format!("{:?}", variable(setting)) });
+        let in_home = setting
+            .strip_prefix("~/")
+            .and_then(|path| Some(std::env::home_dir()?.join(path)));
+        let changed = in_home
+            .unwrap_or(PathBuf::from(setting))
+            .metadata()
+            .and_then(|file| file.modified())
+            .ok();
+        hash.update(if setting.contains('/') {
+            format!("{changed:?}")
+        } else {
+            format!("{:?}", variable(setting))
+        });
     }
     hex::encode(&hash.finalize()[..8])
 }

@@ -24,7 +24,9 @@ pub async fn tunnel(
     let up = async {
         if let Some(host) = unchecked_for {
             let mut first_bytes = Vec::new();
-            opening::read(&mut from_client, &mut first_bytes).await?.check_name(host)?;
+            opening::read(&mut from_client, &mut first_bytes)
+                .await?
+                .check_name(host)?;
             let _ = to_server.write_all(&first_bytes).await;
         }
         match copy(from_client, to_server, large_buffers).await {
@@ -33,7 +35,11 @@ pub async fn tunnel(
             _ => Ok(()),
         }
     };
-    let down = async { copy(from_server, to_client, large_buffers).await.map_err(|_| Stop::Abandoned) };
+    let down = async {
+        copy(from_server, to_client, large_buffers)
+            .await
+            .map_err(|_| Stop::Abandoned)
+    };
     tokio::try_join!(up, down).map(drop)
 }
 
@@ -53,10 +59,23 @@ async fn copy(
         if count == 0 {
             return sink.shutdown().await.map_err(|_| Broken::Sink);
         }
-        sink.write_all(&buffer[..count]).await.map_err(|_| Broken::Sink)?;
+        sink.write_all(&buffer[..count])
+            .await
+            .map_err(|_| Broken::Sink)?;
         if (count >= SMALL_BUFFER) != borrowed.is_some() {
-            borrowed = if borrowed.is_none() { large_buffers.try_acquire().ok() } else { None };
-            buffer.resize(if borrowed.is_some() { MAX_DATA } else { SMALL_BUFFER }, 0);
+            borrowed = if borrowed.is_none() {
+                large_buffers.try_acquire().ok()
+            } else {
+                None
+            };
+            buffer.resize(
+                if borrowed.is_some() {
+                    MAX_DATA
+                } else {
+                    SMALL_BUFFER
+                },
+                0,
+            );
             buffer.shrink_to_fit();
         }
     }

@@ -23,10 +23,15 @@ impl Egress {
         if !declared.is_empty() {
             return Ok(Route::Direct(declared));
         }
-        let check =
-            |addresses: &[IpAddr]| addresses.iter().try_for_each(|address| self.network.check_answer(permit, *address));
+        let check = |addresses: &[IpAddr]| {
+            addresses
+                .iter()
+                .try_for_each(|address| self.network.check_answer(permit, *address))
+        };
         let Some(proxy) = self.proxies.for_host(permit.host(), permit.port()) else {
-            let addresses = dial::look_up(permit.host()).await.map_err(Stop::Unreachable)?;
+            let addresses = dial::look_up(permit.host())
+                .await
+                .map_err(Stop::Unreachable)?;
             check(&addresses)?;
             return Ok(Route::Direct(addresses));
         };

@@ -29,23 +29,36 @@ const BUNDLE_VARIABLES: [&str; 10] = [
 ];
 
 pub fn surroundings(authority: Option<&Authority>) -> Surroundings {
-    let certificates: Vec<_> = authority.map(Authority::certificate).into_iter().chain(ROOTS.iter()).collect();
+    let certificates: Vec<_> = authority
+        .map(Authority::certificate)
+        .into_iter()
+        .chain(ROOTS.iter())
+        .collect();
     if certificates.is_empty() {
         return Surroundings::default();
     }
-    let mut env = BUNDLE_VARIABLES.map(|name| (name.to_owned(), format!("{HOME}/{BUNDLE}"))).to_vec();
-    let java =
-        format!("-Djavax.net.ssl.trustStore={HOME}/{JAVA_STORE} -Djavax.net.ssl.trustStorePassword={JAVA_PASSWORD}");
+    let mut env = BUNDLE_VARIABLES
+        .map(|name| (name.to_owned(), format!("{HOME}/{BUNDLE}")))
+        .to_vec();
+    let java = format!(
+        "-Djavax.net.ssl.trustStore={HOME}/{JAVA_STORE} -Djavax.net.ssl.trustStorePassword={JAVA_PASSWORD}"
+    );
     env.push(("JAVA_TOOL_OPTIONS".into(), java));
     Surroundings {
         env,
-        home_files: vec![(BUNDLE.into(), pem(&certificates)), (JAVA_STORE.into(), java_store(&certificates))],
+        home_files: vec![
+            (BUNDLE.into(), pem(&certificates)),
+            (JAVA_STORE.into(), java_store(&certificates)),
+        ],
     }
 }
 
 fn pem(certificates: &[&CertificateDer<'_>]) -> Vec<u8> {
     let blocks = certificates.iter().map(|certificate| {
-        let lines: String = certificate.chunks(48).map(|line| STANDARD.encode(line) + "\n").collect();
+        let lines: String = certificate
+            .chunks(48)
+            .map(|line| STANDARD.encode(line) + "\n")
+            .collect();
         format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
     });
     blocks.collect::<String>().into_bytes()
@@ -56,7 +69,9 @@ fn java_store(certificates: &[&CertificateDer<'_>]) -> Vec<u8> {
     const MAGIC: u32 = 0xfeed_feed;
     const TRUSTED_CERTIFICATE: u32 = 2;
     let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
-    let mut store = [MAGIC, 2, certificates.len() as u32].map(u32::to_be_bytes).concat();
+    let mut store = [MAGIC, 2, certificates.len() as u32]
+        .map(u32::to_be_bytes)
+        .concat();
     for (number, certificate) in certificates.iter().enumerate() {
         store.extend(TRUSTED_CERTIFICATE.to_be_bytes());
         store.extend(text(&format!("ca-{number}")));
@@ -66,7 +81,13 @@ fn java_store(certificates: &[&CertificateDer<'_>]) -> Vec<u8> {
         store.extend(certificate.as_ref());
     }
     // The format's checksum starts with the password and this fixed phrase.
-    let password: Vec<_> = JAVA_PASSWORD.encode_utf16().flat_map(u16::to_be_bytes).collect();
-    let checksum = digest(&SHA1_FOR_LEGACY_USE_ONLY, &[&password, b"Mighty Aphrodite".as_slice(), &store].concat());
+    let password: Vec<_> = JAVA_PASSWORD
+        .encode_utf16()
+        .flat_map(u16::to_be_bytes)
+        .collect();
+    let checksum = digest(
+        &SHA1_FOR_LEGACY_USE_ONLY,
+        &[&password, b"Mighty Aphrodite".as_slice(), &store].concat(),
+    );
     [&store, checksum.as_ref()].concat()
 }

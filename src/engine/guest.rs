@@ -16,18 +16,28 @@ pub struct Program {
     embedded: &'static [u8],
 }
 
-pub const GUEST: Program = Program { name: "guest", embedded: include_bytes!(concat!(env!("OUT_DIR"), "/guest")) };
-pub const ASSEMBLER: Program =
-    Program { name: "assembler", embedded: include_bytes!(concat!(env!("OUT_DIR"), "/assembler")) };
+pub const GUEST: Program = Program {
+    name: "guest",
+    embedded: include_bytes!(concat!(env!("OUT_DIR"), "/guest")),
+};
+pub const ASSEMBLER: Program = Program {
+    name: "assembler",
+    embedded: include_bytes!(concat!(env!("OUT_DIR"), "/assembler")),
+};
 
 impl Program {
     fn embedded_for(self, architecture: &str) -> Option<&'static [u8]> {
-        (!self.embedded.is_empty() && architecture == std::env::consts::ARCH).then_some(self.embedded)
+        (!self.embedded.is_empty() && architecture == std::env::consts::ARCH)
+            .then_some(self.embedded)
     }
 
     fn compiled_path(self, state: &State, architecture: &str) -> PathBuf {
         let architecture = architecture.replace(|it: char| !it.is_ascii_alphanumeric(), "_");
-        state.root().join("guests").join(format!("{}-{architecture}-{}", &GUEST_HASH[..16], self.name))
+        state.root().join("guests").join(format!(
+            "{}-{architecture}-{}",
+            &GUEST_HASH[..16],
+            self.name
+        ))
     }
 
     pub fn load(self, state: &State, architecture: &str) -> Result<Cow<'static, [u8]>> {
@@ -48,7 +58,9 @@ impl Program {
 }
 
 pub fn has_guest_for(state: &State, architecture: &str) -> Result<()> {
-    if GUEST.embedded_for(architecture).is_some() || GUEST.compiled_path(state, architecture).is_file() {
+    if GUEST.embedded_for(architecture).is_some()
+        || GUEST.compiled_path(state, architecture).is_file()
+    {
         return Ok(());
     }
     Err(Error::new(

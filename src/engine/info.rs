@@ -62,30 +62,54 @@ struct Remembered {
 pub(super) const ARCHITECTURES: [(&str, &str); 2] = [("amd64", "x86_64"), ("arm64", "aarch64")];
 
 pub(super) fn rust_name(architecture: &str) -> String {
-    ARCHITECTURES.iter().find(|(go, _)| *go == architecture).map_or(architecture, |(_, rust)| rust).into()
+    ARCHITECTURES
+        .iter()
+        .find(|(go, _)| *go == architecture)
+        .map_or(architecture, |(_, rust)| rust)
+        .into()
 }
 
 /// The fix for what `Info::foreign` says.
-pub const GET_NATIVE_IMAGE: &str = "run `agentnode sandbox build base`, or pull an image for the engine's platform";
+pub const GET_NATIVE_IMAGE: &str =
+    "run `agentnode sandbox build base`, or pull an image for the engine's platform";
 
-const DELEGATE: &str =
-    "use cgroup v2 and a systemd login session, with the cpu, memory and pids controllers delegated to your user";
+const DELEGATE: &str = "use cgroup v2 and a systemd login session, with the cpu, memory and pids controllers delegated to your user";
 
 fn check_waived(missing: &BTreeSet<EngineLimit>, boundary: &Boundary, repair: &str) -> Result<()> {
     if missing.is_subset(&boundary.waive) {
         return Ok(());
     }
-    let (lacking, all) = (EngineLimit::listed(&(missing - &boundary.waive)), EngineLimit::listed(missing));
-    Err(Error::new(Code::EngineUnsupported, format!("the engine can't limit {}", lacking.replace(',', ", ")))
-        .fix(format!("{repair}; or go without, by `--waive {all}` or AGENTNODE_WAIVE={all}")))
+    let (lacking, all) = (
+        EngineLimit::listed(&(missing - &boundary.waive)),
+        EngineLimit::listed(missing),
+    );
+    Err(Error::new(
+        Code::EngineUnsupported,
+        format!("the engine can't limit {}", lacking.replace(',', ", ")),
+    )
+    .fix(format!(
+        "{repair}; or go without, by `--waive {all}` or AGENTNODE_WAIVE={all}"
+    )))
 }
 
 /// An engine may accept a limit, report it, and not apply it. `found` is what the guest read from the kernel.
 /// Returns the limits that are lacking, and waived.
-pub fn check_applied(found: &[u64], wanted: &Limits, boundary: &Boundary) -> Result<BTreeSet<EngineLimit>> {
-    let most = [wanted.memory_bytes, 0, (wanted.cpus * 1000.0).ceil() as u64, wanted.pids.into()];
+pub fn check_applied(
+    found: &[u64],
+    wanted: &Limits,
+    boundary: &Boundary,
+) -> Result<BTreeSet<EngineLimit>> {
+    let most = [
+        wanted.memory_bytes,
+        0,
+        (wanted.cpus * 1000.0).ceil() as u64,
+        wanted.pids.into(),
+    ];
     let limits = EngineLimit::ALL.into_iter().zip(found.iter().zip(most));
-    let lacking = limits.filter(|(_, (found, most))| *found > most).map(|(limit, _)| limit).collect();
+    let lacking = limits
+        .filter(|(_, (found, most))| *found > most)
+        .map(|(limit, _)| limit)
+        .collect();
     check_waived(&lacking, boundary, DELEGATE).map(|()| lacking)
 }
 
@@ -93,7 +117,13 @@ impl Info {
     /// Each container is inspected, and its guest asked about seccomp, so a stale answer lets nothing through.
     pub(super) fn remembered(state: &State, identity: &str) -> Option<Self> {
         let path = state.root().join(FILE);
-        path.metadata().ok()?.modified().ok()?.elapsed().ok().filter(|age| *age < KEPT)?;
+        path.metadata()
+            .ok()?
+            .modified()
+            .ok()?
+            .elapsed()
+            .ok()
+            .filter(|age| *age < KEPT)?;
         let known = files::read_json::<Remembered>(&path, VERSION).ok()??;
         (known.identity == identity).then_some(known.info)
     }
@@ -102,7 +132,11 @@ impl Info {
         if self.check_fit().is_ok() {
             let _ = files::write_json(
                 &state.root().join(FILE),
-                &Remembered { version: VERSION, identity, info: self.clone() },
+                &Remembered {
+                    version: VERSION,
+                    identity,
+                    info: self.clone(),
+                },
             );
         }
     }
@@ -114,11 +148,15 @@ impl Info {
 
     /// What no policy can waive.
     pub fn check_fit(&self) -> Result<()> {
-        self.check_linux().and(self.check_version()).and(self.check_seccomp())
+        self.check_linux()
+            .and(self.check_version())
+            .and(self.check_seccomp())
     }
 
     pub fn check_for(&self, boundary: &Boundary) -> Result<()> {
-        self.check_fit().and(self.check_limits(boundary)).and(self.check_runtime(boundary))
+        self.check_fit()
+            .and(self.check_limits(boundary))
+            .and(self.check_runtime(boundary))
     }
 
     pub fn check_linux(&self) -> Result<()> {
@@ -136,12 +174,19 @@ impl Info {
             Product::Podman => (4, 3),
             Product::Kubernetes => (1, 25),
         };
-        let mut numbers = self.version.split(|it: char| !it.is_ascii_digit()).map(str::parse::<u32>);
+        let mut numbers = self
+            .version
+            .split(|it: char| !it.is_ascii_digit())
+            .map(str::parse::<u32>);
         match (numbers.next(), numbers.next()) {
-            (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < oldest => {
-                Err(Error::new(Code::EngineUnsupported, format!("the engine is version {}", self.version))
-                    .fix(format!("use {:?} {}.{} or later", self.product, oldest.0, oldest.1)))
-            }
+            (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < oldest => Err(Error::new(
+                Code::EngineUnsupported,
+                format!("the engine is version {}", self.version),
+            )
+            .fix(format!(
+                "use {:?} {}.{} or later",
+                self.product, oldest.0, oldest.1
+            ))),
             _ => Ok(()),
         }
     }
@@ -179,7 +224,8 @@ impl Info {
     /// What to say of an image whose programs are for another processor. It isn't refused: an emulator may run it.
     pub fn foreign(&self, image: &Image) -> Option<String> {
         let theirs = image.architecture.as_deref()?;
-        let runs_natively = theirs == self.architecture || (theirs, &*self.architecture) == ("386", "x86_64");
+        let runs_natively =
+            theirs == self.architecture || (theirs, &*self.architecture) == ("386", "x86_64");
         let words = format!(
             "the image {} is for {theirs}, and the engine is {}, so its programs run slowly, by emulation, or not at all",
             image.pin, self.architecture
@@ -195,10 +241,23 @@ mod tests {
     #[test]
     fn a_limit_that_the_kernel_lacks_is_refused_unless_it_is_waived() {
         let (wanted, strict) = (Limits::default(), Boundary::default());
-        assert!(check_applied(&[2 << 30, 0, 1000, 512], &wanted, &strict).unwrap().is_empty());
+        assert!(
+            check_applied(&[2 << 30, 0, 1000, 512], &wanted, &strict)
+                .unwrap()
+                .is_empty()
+        );
         let found = [2 << 30, 0, u64::MAX, 10_000];
-        assert_eq!(check_applied(&found, &wanted, &strict).unwrap_err().message, "the engine can't limit cpus, pids");
-        let lenient = Boundary { waive: EngineLimit::ALL.into(), ..strict };
-        assert_eq!(check_applied(&found, &wanted, &lenient).unwrap(), [EngineLimit::Cpus, EngineLimit::Pids].into());
+        assert_eq!(
+            check_applied(&found, &wanted, &strict).unwrap_err().message,
+            "the engine can't limit cpus, pids"
+        );
+        let lenient = Boundary {
+            waive: EngineLimit::ALL.into(),
+            ..strict
+        };
+        assert_eq!(
+            check_applied(&found, &wanted, &lenient).unwrap(),
+            [EngineLimit::Cpus, EngineLimit::Pids].into()
+        );
     }
 }

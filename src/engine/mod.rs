@@ -103,7 +103,10 @@ fn shared_memory(limits: &Limits) -> u64 {
 }
 
 pub fn choice(state: &State) -> Result<EngineChoice> {
-    let named = state.engine.clone().map_or_else(|| config::engine(state), |named| Ok(Some(named)))?;
+    let named = state
+        .engine
+        .clone()
+        .map_or_else(|| config::engine(state), |named| Ok(Some(named)))?;
     named.map_or(Ok(EngineChoice::Auto), |named| EngineChoice::parse(&named))
 }
 
@@ -168,11 +171,21 @@ impl Engine {
             EngineChoice::Kubernetes { namespace } => {
                 Self::Kubernetes(Box::pin(Cluster::connect(state, namespace)).await?)
             }
-            choice => Self::Docker(Docker::connect(state, Endpoint::find(state, &choice).await?)?),
+            choice => Self::Docker(Docker::connect(
+                state,
+                Endpoint::find(state, &choice).await?,
+            )?),
         };
-        match state.engine_address.as_ref().filter(|address| **address != engine.address()) {
+        match state
+            .engine_address
+            .as_ref()
+            .filter(|address| **address != engine.address())
+        {
             Some(earlier) => {
-                let cause = format!("the engine was at {earlier}, and is now at {}", engine.address());
+                let cause = format!(
+                    "the engine was at {earlier}, and is now at {}",
+                    engine.address()
+                );
                 Err(Error::new(Code::EngineUnavailable, cause)
                     .fix("switch the context back, or resume to use the new one"))
             }
@@ -182,7 +195,11 @@ impl Engine {
 
     /// For what a cluster doesn't do: pulls, builds, spares, and volumes that hold packages.
     pub fn docker(&self) -> Option<&Docker> {
-        if let Self::Docker(docker) = self { Some(docker) } else { None }
+        if let Self::Docker(docker) = self {
+            Some(docker)
+        } else {
+            None
+        }
     }
 
     /// Tells this engine from others that the same state directory uses.
@@ -195,11 +212,15 @@ impl Engine {
 
     /// As `info`, which is slow, or what that said a short while ago.
     pub async fn recent_info(&self, state: &State) -> Result<Info> {
-        let identity = self.docker().map_or_else(|| self.address(), |docker| docker.endpoint().identity());
+        let identity = self
+            .docker()
+            .map_or_else(|| self.address(), |docker| docker.endpoint().identity());
         if let Some(known) = Info::remembered(state, &identity) {
             return Ok(known);
         }
-        self.info().await.inspect(|info| info.remember(state, identity))
+        self.info()
+            .await
+            .inspect(|info| info.remember(state, identity))
     }
 }
 
@@ -230,7 +251,11 @@ fn wire_of(
     let ending = futures::stream::once(async move {
         let words = last_words.lock().unwrap_or_else(PoisonError::into_inner);
         let words = String::from_utf8_lossy(&words);
-        Err(io::Error::other(if words.is_empty() { "the container stopped" } else { words.trim() }))
+        Err(io::Error::other(if words.is_empty() {
+            "the container stopped"
+        } else {
+            words.trim()
+        }))
     });
     wire.chain(ending).boxed()
 }

@@ -5,13 +5,21 @@
 
 use core::ffi::{CStr, c_char, c_int, c_void};
 
-const PARTS: [&CStr; 4] =
-    [c"/.agentnode/parts/0", c"/.agentnode/parts/1", c"/.agentnode/parts/2", c"/.agentnode/parts/3"];
+const PARTS: [&CStr; 4] = [
+    c"/.agentnode/parts/0",
+    c"/.agentnode/parts/1",
+    c"/.agentnode/parts/2",
+    c"/.agentnode/parts/3",
+];
 const GUEST: &CStr = c"/.agentnode/scratch/guest";
 
 // What the standard library would have linked.
 #[link(name = "c")]
-#[cfg_attr(all(target_env = "gnu", not(test)), link(name = "gcc_eh"), link(name = "gcc"))]
+#[cfg_attr(
+    all(target_env = "gnu", not(test)),
+    link(name = "gcc_eh"),
+    link(name = "gcc")
+)]
 unsafe extern "C" {
     fn open(path: *const c_char, flags: c_int, ...) -> c_int;
     fn creat(path: *const c_char, mode: u32) -> c_int;
@@ -29,14 +37,18 @@ extern "C" fn assemble(_: c_int, arguments: *const *const c_char) -> c_int {
     // SAFETY: the paths are constants, the lengths are within `buffer`, and `arguments` is the C runtime's.
     unsafe {
         let guest = creat(GUEST.as_ptr(), 0o755);
-        let is_whole = PARTS.iter().map(|path| open(path.as_ptr(), 0)).take_while(|part| *part >= 0).all(|part| {
-            loop {
-                let count = read(part, buffer.as_mut_ptr().cast(), buffer.len());
-                if count <= 0 || write(guest, buffer.as_ptr().cast(), count as usize) != count {
-                    break count == 0;
+        let is_whole = PARTS
+            .iter()
+            .map(|path| open(path.as_ptr(), 0))
+            .take_while(|part| *part >= 0)
+            .all(|part| {
+                loop {
+                    let count = read(part, buffer.as_mut_ptr().cast(), buffer.len());
+                    if count <= 0 || write(guest, buffer.as_ptr().cast(), count as usize) != count {
+                        break count == 0;
+                    }
                 }
-            }
-        });
+            });
         if is_whole && close(guest) == 0 {
             execv(GUEST.as_ptr(), arguments);
         }

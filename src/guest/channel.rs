@@ -75,8 +75,16 @@ impl Channel {
     }
 
     pub fn interest(&self, outbox: &Outbox) -> PollFd {
-        let read = if self.wants_to_read(outbox) { sys::READABLE } else { 0 };
-        let write = if self.inbox.is_empty() { 0 } else { sys::WRITABLE };
+        let read = if self.wants_to_read(outbox) {
+            sys::READABLE
+        } else {
+            0
+        };
+        let write = if self.inbox.is_empty() {
+            0
+        } else {
+            sys::WRITABLE
+        };
         PollFd::new(&self.file, read | write)
     }
 
@@ -89,7 +97,11 @@ impl Channel {
             Frame::Data(_, data) => {
                 self.window.receive(data.len())?;
                 // Straight through when nothing is queued: most streams never need a buffer.
-                let written = if self.inbox.is_empty() { self.write(data) } else { 0 };
+                let written = if self.inbox.is_empty() {
+                    self.write(data)
+                } else {
+                    0
+                };
                 if self.writing {
                     self.inbox.extend(&data[written..]);
                 }

@@ -36,19 +36,46 @@ pub struct Stdio {
 }
 
 impl Stdio {
-    pub fn open(terminal_size: Option<(u16, u16)>, stderr_on_terminal: bool) -> io::Result<(Self, Vec<Channel>)> {
+    pub fn open(
+        terminal_size: Option<(u16, u16)>,
+        stderr_on_terminal: bool,
+    ) -> io::Result<(Self, Vec<Channel>)> {
         let mut ours = Vec::new();
         let Some(size) = terminal_size else {
             let [stdin, stdout, stderr] = [STDIN, STDOUT, STDERR].map(|id| pipe(id, &mut ours));
-            return Ok((Self { theirs: [stdin?, stdout?, stderr?], terminal: None }, ours));
+            return Ok((
+                Self {
+                    theirs: [stdin?, stdout?, stderr?],
+                    terminal: None,
+                },
+                ours,
+            ));
         };
         let (terminal, theirs) = sys::open_terminal(size)?;
-        ours.push(Channel::new(STDIN, terminal.try_clone()?, Direction::FromHost)?);
-        ours.push(Channel::new(STDOUT, terminal.try_clone()?, Direction::ToHost)?);
+        ours.push(Channel::new(
+            STDIN,
+            terminal.try_clone()?,
+            Direction::FromHost,
+        )?);
+        ours.push(Channel::new(
+            STDOUT,
+            terminal.try_clone()?,
+            Direction::ToHost,
+        )?);
         // Opened either way, so that the host always sees this stream end.
         let piped_stderr = pipe(STDERR, &mut ours)?;
-        let stderr = if stderr_on_terminal { theirs.try_clone()? } else { piped_stderr };
-        Ok((Self { theirs: [theirs.try_clone()?, theirs, stderr], terminal: Some(terminal) }, ours))
+        let stderr = if stderr_on_terminal {
+            theirs.try_clone()?
+        } else {
+            piped_stderr
+        };
+        Ok((
+            Self {
+                theirs: [theirs.try_clone()?, theirs, stderr],
+                terminal: Some(terminal),
+            },
+            ours,
+        ))
     }
 }
 
@@ -78,18 +105,36 @@ impl Running {
         let search = search_path(env, path_prefix);
 
         let mut command = Command::new(locate(name, &search)?);
-        command.arg0(name).args(arguments.iter().map(|argument| OsStr::from_bytes(argument)));
+        command
+            .arg0(name)
+            .args(arguments.iter().map(|argument| OsStr::from_bytes(argument)));
         for (name, _) in std::env::vars_os().filter(is_the_engines) {
             command.env_remove(name);
         }
-        command.envs(inherited.iter().map(|(name, value)| (name, inherited::fit(name, value))));
-        command.envs(env.iter().map(|(key, value)| (OsStr::from_bytes(key), OsStr::from_bytes(value))));
+        command.envs(
+            inherited
+                .iter()
+                .map(|(name, value)| (name, inherited::fit(name, value))),
+        );
+        command.envs(
+            env.iter()
+                .map(|(key, value)| (OsStr::from_bytes(key), OsStr::from_bytes(value))),
+        );
         command.env("PATH", search);
         let [stdin, stdout, stderr] = stdio.theirs;
-        command.current_dir(WORKSPACE).stdin(stdin).stdout(stdout).stderr(stderr);
+        command
+            .current_dir(WORKSPACE)
+            .stdin(stdin)
+            .stdout(stdout)
+            .stderr(stderr);
         sys::detach_on_exec(&mut command, stdio.terminal.is_some());
         let pid = command.spawn()?.id() as i32;
-        Ok(Self { pid, terminal: stdio.terminal, status: None, resume_at: None })
+        Ok(Self {
+            pid,
+            terminal: stdio.terminal,
+            status: None,
+            resume_at: None,
+        })
     }
 
     /// As from a terminal, a signal that ends programs reaches the whole process group.
@@ -106,14 +151,21 @@ impl Running {
 
     /// A program that suspends itself on Ctrl-Z would wait for ever, as there is no shell to type `fg` in.
     pub fn note_input(&mut self, keys: &[u8]) {
-        if self.terminal.is_some() && SUSPEND_KEYS.iter().any(|key| keys.windows(key.len()).any(|typed| typed == *key))
+        if self.terminal.is_some()
+            && SUSPEND_KEYS
+                .iter()
+                .any(|key| keys.windows(key.len()).any(|typed| typed == *key))
         {
             self.resume_at = Some(Instant::now() + RESUME_AFTER);
         }
     }
 
     pub fn resume_if_due(&mut self) {
-        if self.resume_at.take_if(|due| *due <= Instant::now()).is_some() {
+        if self
+            .resume_at
+            .take_if(|due| *due <= Instant::now())
+            .is_some()
+        {
             self.signal(sys::SIGCONT);
         }
     }
@@ -128,7 +180,10 @@ impl Running {
             match sys::reap() {
                 Reaped::Child { pid, raw_status } if pid == self.pid => {
                     let status = ExitStatus::from_raw(raw_status);
-                    self.status = status.code().or(status.signal().map(|n| 128 + n)).map(|s| s as u8);
+                    self.status = status
+                        .code()
+                        .or(status.signal().map(|n| 128 + n))
+                        .map(|s| s as u8);
                     self.kill_all();
                 }
                 Reaped::Child { .. } => {}
@@ -156,7 +211,9 @@ fn search_path(env: &[(Vec<u8>, Vec<u8>)], prefix: &[u8]) -> OsString {
 fn is_the_engines((name, value): &(OsString, OsString)) -> bool {
     name.as_bytes().starts_with(b"KUBERNETES_")
         || (name.as_bytes().to_ascii_lowercase().ends_with(b"_proxy") && value.is_empty())
-        || [("container", "podman"), ("TERM", "xterm")].iter().any(|known| name == known.0 && value == known.1)
+        || [("container", "podman"), ("TERM", "xterm")]
+            .iter()
+            .any(|known| name == known.0 && value == known.1)
 }
 
 /// Unlike `execvp`, this doesn't turn "not found" into "denied" when `PATH` has a closed directory.

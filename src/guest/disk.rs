@@ -31,10 +31,13 @@ impl DiskWatch {
             let mut last_walk: Option<(Instant, u64, u64)> = None;
             loop {
                 thread::sleep(INTERVAL);
-                let Some(latest) = shared.upgrade() else { return };
+                let Some(latest) = shared.upgrade() else {
+                    return;
+                };
                 let total = sys::file_system_used(WORKSPACE).unwrap_or(0);
                 let due = last_walk.is_none_or(|(at, used, total_then)| {
-                    at.elapsed() > WALK_AT_LEAST_EVERY || used.saturating_add(total.saturating_sub(total_then)) > limit
+                    at.elapsed() > WALK_AT_LEAST_EVERY
+                        || used.saturating_add(total.saturating_sub(total_then)) > limit
                 });
                 if due {
                     let used = Tally::default().measure(limit);
@@ -68,9 +71,13 @@ impl Tally {
         {
             opened_up.extend(open_up(&dir).map(|mode| (dir.clone(), mode)));
             match fs::read_dir(&dir) {
-                Ok(entries) => entries.flatten().for_each(|entry| self.add(&entry, &mut pending)),
+                Ok(entries) => entries
+                    .flatten()
+                    .for_each(|entry| self.add(&entry, &mut pending)),
                 // Deeper than a path can name: anything could be hidden there.
-                Err(error) if error.kind() == io::ErrorKind::InvalidFilename => self.bytes = u64::MAX,
+                Err(error) if error.kind() == io::ErrorKind::InvalidFilename => {
+                    self.bytes = u64::MAX
+                }
                 Err(_) => {}
             }
         }
@@ -82,9 +89,17 @@ impl Tally {
     }
 
     fn add(&mut self, entry: &fs::DirEntry, pending: &mut Vec<PathBuf>) {
-        let Ok(metadata) = entry.metadata() else { return };
-        let names = if metadata.is_dir() { 1 } else { metadata.nlink().max(1) };
-        self.bytes = self.bytes.saturating_add((allocated(&metadata) / names).max(MIN_CHARGE));
+        let Ok(metadata) = entry.metadata() else {
+            return;
+        };
+        let names = if metadata.is_dir() {
+            1
+        } else {
+            metadata.nlink().max(1)
+        };
+        self.bytes = self
+            .bytes
+            .saturating_add((allocated(&metadata) / names).max(MIN_CHARGE));
         if metadata.is_dir() {
             pending.push(entry.path());
         }
@@ -94,7 +109,8 @@ impl Tally {
         let list = |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten();
         for descriptor in list("/proc".into()).flat_map(|process| list(process.path().join("fd"))) {
             let on_disk = fs::read_link(descriptor.path()).is_ok_and(|target| {
-                target.as_os_str().as_bytes().ends_with(b" (deleted)") && tops.iter().any(|dir| target.starts_with(dir))
+                target.as_os_str().as_bytes().ends_with(b" (deleted)")
+                    && tops.iter().any(|dir| target.starts_with(dir))
             });
             if on_disk
                 && let Ok(metadata) = fs::metadata(descriptor.path())

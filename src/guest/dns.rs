@@ -22,7 +22,11 @@ impl NameServer {
         let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 53))
             .map_err(|error| io::Error::other(format!("cannot serve DNS: {error}")))?;
         socket.set_nonblocking(true)?;
-        Ok(Self { socket, waiting: BTreeMap::new(), next_id: 0 })
+        Ok(Self {
+            socket,
+            waiting: BTreeMap::new(),
+            next_id: 0,
+        })
     }
 
     pub fn has_room(&self) -> bool {
@@ -33,17 +37,28 @@ impl NameServer {
     pub fn receive(&mut self) -> Vec<GuestMessage> {
         let (mut questions, mut packet) = (Vec::new(), [0; 512]);
         for _ in self.waiting.len()..MAX_WAITING {
-            let Ok((length, asker)) = self.socket.recv_from(&mut packet) else { break };
-            let Some(query) = Query::parse(&packet[..length]) else { continue };
+            let Ok((length, asker)) = self.socket.recv_from(&mut packet) else {
+                break;
+            };
+            let Some(query) = Query::parse(&packet[..length]) else {
+                continue;
+            };
             let name = query.name.to_ascii_lowercase();
             if name == b"localhost" || name.ends_with(b".localhost") {
                 self.reply(asker, &query, Some(Ipv4Addr::LOCALHOST));
             } else if ![TYPE_A, TYPE_AAAA].contains(&query.kind) {
-                self.reply(asker, &query, (!name.ends_with(b".arpa")).then_some(Ipv4Addr::UNSPECIFIED));
+                self.reply(
+                    asker,
+                    &query,
+                    (!name.ends_with(b".arpa")).then_some(Ipv4Addr::UNSPECIFIED),
+                );
             } else {
                 self.next_id = self.next_id.wrapping_add(1);
                 self.waiting.insert(self.next_id, (asker, query));
-                questions.push(GuestMessage::LookUp { id: self.next_id, name });
+                questions.push(GuestMessage::LookUp {
+                    id: self.next_id,
+                    name,
+                });
             }
         }
         questions

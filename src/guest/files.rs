@@ -38,7 +38,10 @@ pub fn serve_on(input: impl Read, output: impl Write) -> io::Result<()> {
         is_in_workspace: std::env::set_current_dir(WORKSPACE).is_ok(),
     };
     let Err(error) = server.run();
-    let _ = FileReply::Failed { reason: error.to_string() }.write_to(&mut server.output);
+    let _ = FileReply::Failed {
+        reason: error.to_string(),
+    }
+    .write_to(&mut server.output);
     let _ = server.output.flush();
     // The host reads the reply only when it has finished sending.
     io::copy(&mut server.input, &mut io::sink()).map(drop)
@@ -57,14 +60,22 @@ impl<R: Read, W: Write> Server<R, W> {
     fn run(&mut self) -> io::Result<std::convert::Infallible> {
         loop {
             match FileRequest::read_from(&mut self.input, MAX_REQUEST)? {
-                FileRequest::Put { path, kind, size, modified } => {
+                FileRequest::Put {
+                    path,
+                    kind,
+                    size,
+                    modified,
+                } => {
                     let path = resolve(&path);
-                    self.put(&path, kind, size, modified).map_err(naming(&path))?;
+                    self.put(&path, kind, size, modified)
+                        .map_err(naming(&path))?;
                 }
                 FileRequest::MakeDirectory { path } => make_directory(&resolve(&path))?,
                 FileRequest::Sync => self.sync()?,
                 FileRequest::List => self.list()?,
-                FileRequest::Export { path, only, except } => self.export(&resolve(&path), &only, &except)?,
+                FileRequest::Export { path, only, except } => {
+                    self.export(&resolve(&path), &only, &except)?
+                }
                 FileRequest::Remove { path } => {
                     let path = resolve(&path);
                     clear(&path);
@@ -94,10 +105,24 @@ impl<R: Read, W: Write> Server<R, W> {
             replacing(path, || symlink(OsStr::from_bytes(&target), path))?;
             fs::symlink_metadata(path)?
         } else {
-            let mode = if kind == FileKind::Executable { 0o755 } else { 0o644 };
+            let mode = if kind == FileKind::Executable {
+                0o755
+            } else {
+                0o644
+            };
             // Each path from the root may cost a call to the storage driver.
-            let near = path.strip_prefix(WORKSPACE).ok().filter(|_| self.is_in_workspace).unwrap_or(path);
-            let mut file = replacing(path, || OpenOptions::new().write(true).create_new(true).mode(mode).open(near))?;
+            let near = path
+                .strip_prefix(WORKSPACE)
+                .ok()
+                .filter(|_| self.is_in_workspace)
+                .unwrap_or(path);
+            let mut file = replacing(path, || {
+                OpenOptions::new()
+                    .write(true)
+                    .create_new(true)
+                    .mode(mode)
+                    .open(near)
+            })?;
             copy_buffered(&mut content, &mut file)?;
             // Build tools compare these times.
             file.set_modified(UNIX_EPOCH + Duration::from_nanos(modified))?;
@@ -113,14 +138,21 @@ impl<R: Read, W: Write> Server<R, W> {
     fn sync(&mut self) -> io::Result<()> {
         // An edit within the clock tick of the copy would leave the stamp as it was.
         let (seconds, nanoseconds) = self.last_change;
-        let tick_end = if nanoseconds == 0 { (seconds, 999_999_999) } else { self.last_change };
+        let tick_end = if nanoseconds == 0 {
+            (seconds, 999_999_999)
+        } else {
+            self.last_change
+        };
         for _ in 0..2000 {
             if sys::file_clock() > tick_end {
                 break;
             }
             thread::sleep(Duration::from_millis(1));
         }
-        FileReply::Stamps { stamps: std::mem::take(&mut self.stamps) }.write_to(&mut self.output)
+        FileReply::Stamps {
+            stamps: std::mem::take(&mut self.stamps),
+        }
+        .write_to(&mut self.output)
     }
 
     fn list(&mut self) -> io::Result<()> {
@@ -149,7 +181,12 @@ impl<R: Read, W: Write> Server<R, W> {
                 let path = path.into_os_string().into_vec();
                 let (size, stamp) = (metadata.len(), stamp(&metadata));
                 let reply = match kind_of(&metadata) {
-                    Some(kind) => FileReply::Entry { path, kind, size, stamp },
+                    Some(kind) => FileReply::Entry {
+                        path,
+                        kind,
+                        size,
+                        stamp,
+                    },
                     None => FileReply::Unusable { path },
                 };
                 reply.write_to(&mut self.output)?;
@@ -164,9 +201,16 @@ impl<R: Read, W: Write> Server<R, W> {
             .chain((only.is_empty() && top.is_dir()).then(|| top.join("")))
             .filter(|start| start.symlink_metadata().is_ok());
         walk(starts.collect(), &mut |path, metadata| {
-            let name = path.strip_prefix(top).unwrap_or(path).as_os_str().as_bytes().to_vec();
+            let name = path
+                .strip_prefix(top)
+                .unwrap_or(path)
+                .as_os_str()
+                .as_bytes()
+                .to_vec();
             let is_wanted = !except.iter().any(|start| name.starts_with(start));
-            let Some(kind) = kind_of(metadata).filter(|_| is_wanted) else { return Ok(()) };
+            let Some(kind) = kind_of(metadata).filter(|_| is_wanted) else {
+                return Ok(());
+            };
             FileReply::Entry {
                 path: name,
                 kind,
@@ -175,7 +219,9 @@ impl<R: Read, W: Write> Server<R, W> {
             }
             .write_to(&mut self.output)?;
             if kind == FileKind::Link {
-                return self.output.write_all(fs::read_link(path)?.as_os_str().as_bytes());
+                return self
+                    .output
+                    .write_all(fs::read_link(path)?.as_os_str().as_bytes());
             }
             open_up(path);
             copy_buffered(
@@ -189,23 +235,36 @@ impl<R: Read, W: Write> Server<R, W> {
     fn fetch(&mut self, path: &Path) -> io::Result<()> {
         if let Ok(target) = fs::read_link(path) {
             let target = target.as_os_str().as_bytes();
-            FileReply::Content { size: target.len() as u64 }.write_to(&mut self.output)?;
+            FileReply::Content {
+                size: target.len() as u64,
+            }
+            .write_to(&mut self.output)?;
             return self.output.write_all(target);
         }
         open_up(path);
         let file = File::open(path)?;
         let size = file.metadata()?.len();
         FileReply::Content { size }.write_to(&mut self.output)?;
-        copy_buffered(&mut BufReader::with_capacity(BUFFER, file.take(size)), &mut self.output)
+        copy_buffered(
+            &mut BufReader::with_capacity(BUFFER, file.take(size)),
+            &mut self.output,
+        )
     }
 }
 
 /// A session's earlier turn may have left anything there, under any permissions.
 fn clear(path: &Path) {
     path.parent().into_iter().for_each(make_writable);
-    if fs::remove_file(path).is_err() && fs::remove_dir_all(path).is_err() && path.symlink_metadata().is_ok() {
+    if fs::remove_file(path).is_err()
+        && fs::remove_dir_all(path).is_err()
+        && path.symlink_metadata().is_ok()
+    {
         make_writable(path);
-        fs::read_dir(path).into_iter().flatten().flatten().for_each(|entry| clear(&entry.path()));
+        fs::read_dir(path)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .for_each(|entry| clear(&entry.path()));
         let _ = fs::remove_dir(path);
     }
 }
@@ -227,12 +286,19 @@ fn make_directory(dir: &Path) -> io::Result<()> {
     fs::create_dir_all(dir).or_else(|_| {
         dir.parent().map_or(Ok(()), make_directory)?;
         dir.parent().into_iter().for_each(make_writable);
-        if dir.is_dir() { Ok(()) } else { replacing(dir, || fs::create_dir(dir)) }
+        if dir.is_dir() {
+            Ok(())
+        } else {
+            replacing(dir, || fs::create_dir(dir))
+        }
     })
 }
 
 /// Visits all but the directories, in the order of their names.
-fn walk(mut pending: Vec<PathBuf>, visit: &mut dyn FnMut(&Path, &Metadata) -> io::Result<()>) -> io::Result<()> {
+fn walk(
+    mut pending: Vec<PathBuf>,
+    visit: &mut dyn FnMut(&Path, &Metadata) -> io::Result<()>,
+) -> io::Result<()> {
     while let Some(path) = pending.pop() {
         let metadata = fs::symlink_metadata(&path).map_err(naming(&path))?;
         if !metadata.is_dir() {
@@ -284,13 +350,23 @@ fn kind_of(metadata: &Metadata) -> Option<FileKind> {
     if metadata.is_symlink() {
         return Some(FileKind::Link);
     }
-    let kind = if metadata.mode() & 0o100 == 0 { FileKind::File } else { FileKind::Executable };
+    let kind = if metadata.mode() & 0o100 == 0 {
+        FileKind::File
+    } else {
+        FileKind::Executable
+    };
     metadata.is_file().then_some(kind)
 }
 
 /// Built on the change time, which no unprivileged process can set.
 fn stamp(metadata: &Metadata) -> u64 {
     let mut hasher = DefaultHasher::new();
-    (metadata.ino(), metadata.ctime(), metadata.ctime_nsec(), metadata.len()).hash(&mut hasher);
+    (
+        metadata.ino(),
+        metadata.ctime(),
+        metadata.ctime_nsec(),
+        metadata.len(),
+    )
+        .hash(&mut hasher);
     hasher.finish()
 }

@@ -17,11 +17,16 @@ const CLONE3: u32 = 435;
 const CLONE_NEWUSER: u32 = 0x1000_0000;
 const X32_BIT: u32 = 0x4000_0000;
 /// x86-64, i386, AArch64 and Arm, each with its numbers for `unshare` and `clone`.
-const CONVENTIONS: [(u32, u32, u32); 4] =
-    [(0xc000_003e, 272, 56), (0x4000_0003, 310, 120), (0xc000_00b7, 97, 220), (0x4000_0028, 337, 120)];
+const CONVENTIONS: [(u32, u32, u32); 4] = [
+    (0xc000_003e, 272, 56),
+    (0x4000_0003, 310, 120),
+    (0xc000_00b7, 97, 220),
+    (0x4000_0028, 337, 120),
+];
 
 pub fn without_user_namespaces() -> Vec<Instruction> {
-    let [number, convention, first_argument] = [0, 4, 16].map(|offset| Instruction(LOAD, 0, 0, offset));
+    let [number, convention, first_argument] =
+        [0, 4, 16].map(|offset| Instruction(LOAD, 0, 0, offset));
     let checks = CONVENTIONS.into_iter().flat_map(|(id, unshare, clone)| {
         [
             convention,

@@ -14,7 +14,12 @@ pub struct Frozen {
 
 impl Frozen {
     pub fn freeze() -> Self {
-        let frozen = Self { stopped_before: processes().into_iter().filter(|pid| is_stopped(*pid)).collect() };
+        let frozen = Self {
+            stopped_before: processes()
+                .into_iter()
+                .filter(|pid| is_stopped(*pid))
+                .collect(),
+        };
         frozen.hold();
         frozen
     }
@@ -48,11 +53,16 @@ pub fn kill_everything() {
 
 fn processes() -> BTreeSet<i32> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).filter(|pid| *pid != 1).collect()
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .filter(|pid| *pid != 1)
+        .collect()
 }
 
 fn is_stopped(pid: i32) -> bool {
     let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
     // The state follows the program's name, which is in brackets and may hold anything.
-    stat.rsplit(|byte| *byte == b')').next().is_some_and(|rest| rest.starts_with(b" T"))
+    stat.rsplit(|byte| *byte == b')')
+        .next()
+        .is_some_and(|rest| rest.starts_with(b" T"))
 }

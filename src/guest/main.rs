@@ -44,7 +44,9 @@ fn main() -> ExitCode {
         ["hold"] => pod::hold(),
         ["relay"] => pod::relay(),
         ["relay-again"] => pod::relay_again(),
-        ["fill"] => pod::standard_streams().and_then(|[input, output]| files::serve_on(input, output)),
+        ["fill"] => {
+            pod::standard_streams().and_then(|[input, output]| files::serve_on(input, output))
+        }
         ["canary", seconds] => pod::canary::listen(time(seconds)),
         ["reach", address, wanted] => pod::canary::reach(address, wanted),
         ref role => pod::standard_streams()

@@ -23,9 +23,15 @@ impl Query {
             (label, rest) = after.split_at_checked(usize::from(*length))?;
             labels.push(label);
         }
-        let [0, high, low, _, _, after @ ..] = rest else { return None };
+        let [0, high, low, _, _, after @ ..] = rest else {
+            return None;
+        };
         let (name, kind) = (labels.join(&b'.'), u16::from_be_bytes([*high, *low]));
-        is_one_plain_question.then(|| Self { packet: packet[..packet.len() - after.len()].to_vec(), name, kind })
+        is_one_plain_question.then(|| Self {
+            packet: packet[..packet.len() - after.len()].to_vec(),
+            name,
+            kind,
+        })
     }
 
     /// A name that exists has an IPv4 address, and no record of any other kind.
@@ -57,8 +63,9 @@ mod tests {
         assert_eq!(query.name, b"A.test");
         let reply = query.reply(Some(Ipv4Addr::new(127, 64, 0, 1)));
         assert!(
-            reply.starts_with(b"\x12\x34\x85\x80\0\x01\0\x01\0\0\0\0\x01A\x04test\0\0\x01\0\x01\xc0\x0c")
-                && reply.ends_with(&[127, 64, 0, 1])
+            reply.starts_with(
+                b"\x12\x34\x85\x80\0\x01\0\x01\0\0\0\0\x01A\x04test\0\0\x01\0\x01\xc0\x0c"
+            ) && reply.ends_with(&[127, 64, 0, 1])
         );
         assert_eq!(query.reply(None)[3..8], [0x83, 0, 1, 0, 0]);
     }

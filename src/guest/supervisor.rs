@@ -49,7 +49,9 @@ struct Supervisor {
 pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<Duration> {
     // Outside a container of its own, ending "every other process" would end the user's.
     if std::process::id() != 1 {
-        return Err(io::Error::other("the guest must be the container's first process"));
+        return Err(io::Error::other(
+            "the guest must be the container's first process",
+        ));
     }
     sys::become_non_dumpable()?;
     sys::forbid_core_dumps();
@@ -61,7 +63,10 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<Dura
     }
 
     let mut guest = Supervisor {
-        outbox: Outbox { bytes: Vec::new(), window_pool: WINDOW_POOL },
+        outbox: Outbox {
+            bytes: Vec::new(),
+            window_pool: WINDOW_POOL,
+        },
         channels: BTreeMap::new(),
         listeners: Vec::new(),
         names: NameServer::start()?,
@@ -88,12 +93,23 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<Dura
         is_wanted_within(Duration::from_secs(SPARE_WAITS_SECONDS));
     }
     loop {
-        let unsent = if guest.outbox.bytes.is_empty() { 0 } else { sys::WRITABLE };
+        let unsent = if guest.outbox.bytes.is_empty() {
+            0
+        } else {
+            sys::WRITABLE
+        };
         let mut fds = vec![
             PollFd::new(&input, sys::READABLE),
             PollFd::new(&child_exits, sys::READABLE),
             PollFd::new(&output, unsent),
-            PollFd::new(&guest.names.socket, if guest.names.has_room() { sys::READABLE } else { 0 }),
+            PollFd::new(
+                &guest.names.socket,
+                if guest.names.has_room() {
+                    sys::READABLE
+                } else {
+                    0
+                },
+            ),
         ];
         guest.add_interests(&mut fds);
         sys::poll(&mut fds, TICK)?;
@@ -101,7 +117,11 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<Dura
         round += 1;
         guest.serve_ready(&fds[4..], round, &mut scratch)?;
         if fds[3].is_ready() {
-            guest.names.receive().iter().for_each(|question| guest.say(question));
+            guest
+                .names
+                .receive()
+                .iter()
+                .for_each(|question| guest.say(question));
         }
         if fds[0].is_ready() {
             match input.read(&mut scratch) {
@@ -135,7 +155,9 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<Dura
             last_beat = Instant::now();
         }
         guest.command.iter_mut().for_each(Running::resume_if_due);
-        guest.channels.retain(|_, channel| !channel.finish(&mut guest.outbox));
+        guest
+            .channels
+            .retain(|_, channel| !channel.finish(&mut guest.outbox));
         if !guest.outbox.bytes.is_empty() {
             match output.write(&guest.outbox.bytes) {
                 Ok(count) => drop(guest.outbox.bytes.drain(..count)),
@@ -152,7 +174,13 @@ impl Supervisor {
     }
 
     fn bear_silence(&mut self, silence: Duration) -> io::Result<()> {
-        if silence > if self.is_greeted { LONGEST_PAUSE } else { GREETED_WITHIN } {
+        if silence
+            > if self.is_greeted {
+                LONGEST_PAUSE
+            } else {
+                GREETED_WITHIN
+            }
+        {
             return Err(io::Error::other("the runner was silent for too long"));
         }
         if self.command.is_some() && silence > Duration::from_secs(FROZEN_AFTER_SECONDS) {
@@ -178,8 +206,16 @@ impl Supervisor {
 
     fn add_interests(&self, fds: &mut Vec<PollFd>) {
         let accept = if self.can_accept() { sys::READABLE } else { 0 };
-        fds.extend(self.channels.values().map(|channel| channel.interest(&self.outbox)));
-        fds.extend(self.listeners.iter().map(|listener| PollFd::new(listener, accept)));
+        fds.extend(
+            self.channels
+                .values()
+                .map(|channel| channel.interest(&self.outbox)),
+        );
+        fds.extend(
+            self.listeners
+                .iter()
+                .map(|listener| PollFd::new(listener, accept)),
+        );
     }
 
     fn serve_ready(&mut self, fds: &[PollFd], round: usize, scratch: &mut [u8]) -> io::Result<()> {
@@ -189,9 +225,15 @@ impl Supervisor {
         // The outbox may fill part-way, so a different channel goes first each round.
         let first = round.checked_rem(ready.len()).unwrap_or(0);
         ready.rotate_left(first);
-        ready.into_iter().for_each(|(channel, _)| channel.pump(scratch, &mut self.outbox));
+        ready
+            .into_iter()
+            .for_each(|(channel, _)| channel.pump(scratch, &mut self.outbox));
 
-        for (index, _) in listener_fds.iter().enumerate().filter(|(_, fd)| fd.is_ready()) {
+        for (index, _) in listener_fds
+            .iter()
+            .enumerate()
+            .filter(|(_, fd)| fd.is_ready())
+        {
             self.accept(index)?;
         }
         Ok(())
@@ -201,11 +243,14 @@ impl Supervisor {
         while self.can_accept()
             && let Ok((socket, _)) = self.listeners[listener].accept()
         {
-            let Ok(SocketAddr::V4(address)) = socket.local_addr() else { continue };
+            let Ok(SocketAddr::V4(address)) = socket.local_addr() else {
+                continue;
+            };
             let _ = socket.set_nodelay(true);
             let id = self.next_connection;
             self.next_connection += 1;
-            self.channels.insert(id, Channel::new(id, socket, Direction::Both)?);
+            self.channels
+                .insert(id, Channel::new(id, socket, Direction::Both)?);
             self.outbox.queue(Frame::Open(id, address));
         }
         Ok(())
@@ -236,7 +281,11 @@ impl Supervisor {
                     tree,
                     limits: surroundings::limits(),
                 });
-                self.adopt(Channel::new(frame::FILES, files::serve()?, Direction::Both)?);
+                self.adopt(Channel::new(
+                    frame::FILES,
+                    files::serve()?,
+                    Direction::Both,
+                )?);
             }
             (
                 HostMessage::Start {
@@ -253,7 +302,9 @@ impl Supervisor {
                 None,
             ) => {
                 self.process_limit = process_limit.map(|most| (most, Instant::now()));
-                listen.into_iter().try_for_each(|address| self.listen(address))?;
+                listen
+                    .into_iter()
+                    .try_for_each(|address| self.listen(address))?;
                 self.disk_limit = disk_limit;
                 self.disk = Some(DiskWatch::start(disk_limit)?);
                 let (stdio, channels) = Stdio::open(terminal, stderr_on_terminal)?;
@@ -271,8 +322,9 @@ impl Supervisor {
                 channels.into_iter().for_each(|channel| self.adopt(channel));
             }
             (HostMessage::Answer { id, found }, _) => {
-                for (address, port) in
-                    found.iter().flat_map(|(address, ports)| ports.iter().map(|port| (*address, *port)))
+                for (address, port) in found
+                    .iter()
+                    .flat_map(|(address, ports)| ports.iter().map(|port| (*address, *port)))
                 {
                     // It fails if the command listens on that port of every address, and so would answer itself.
                     let _ = self.listen(SocketAddrV4::new(address, port));
@@ -283,7 +335,9 @@ impl Supervisor {
                 self.lingers_for = Duration::from_millis(milliseconds.into());
                 self.say(&GuestMessage::Lingering);
             }
-            (HostMessage::HoldFiles { seconds }, _) => self.holds_files_for = Duration::from_secs(seconds.into()),
+            (HostMessage::HoldFiles { seconds }, _) => {
+                self.holds_files_for = Duration::from_secs(seconds.into())
+            }
             (HostMessage::Signal { number }, Some(command)) => command.signal(number.into()),
             (HostMessage::Resize { size }, Some(command)) => command.resize(size),
             (HostMessage::Kill, Some(command)) => command.kill_all(),
@@ -293,7 +347,8 @@ impl Supervisor {
     }
 
     fn adopt(&mut self, channel: Channel) {
-        self.channels.insert(channel.id(), channel.widened(&mut self.outbox));
+        self.channels
+            .insert(channel.id(), channel.widened(&mut self.outbox));
     }
 
     fn listen(&mut self, address: SocketAddrV4) -> io::Result<()> {
@@ -306,7 +361,11 @@ impl Supervisor {
     }
 
     fn count_processes(&mut self) {
-        let Some(((most, counted), command)) = self.process_limit.as_mut().zip(self.command.as_ref()) else { return };
+        let Some(((most, counted), command)) =
+            self.process_limit.as_mut().zip(self.command.as_ref())
+        else {
+            return;
+        };
         if counted.elapsed() < TICK {
             return;
         }
@@ -324,7 +383,11 @@ impl Supervisor {
             self.command = None;
             self.disk = None;
             let (peak_memory, oom_kills) = (surroundings::peak_memory(), surroundings::oom_kills());
-            self.say(&GuestMessage::Exited { status, peak_memory, oom_kills });
+            self.say(&GuestMessage::Exited {
+                status,
+                peak_memory,
+                oom_kills,
+            });
         }
     }
 }

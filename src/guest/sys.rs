@@ -75,13 +75,21 @@ unsafe extern "C" {
 }
 
 fn checked(result: c_int) -> io::Result<c_int> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
 }
 
 impl PollFd {
     pub fn new(file: &impl AsRawFd, events: c_short) -> Self {
         // A negative descriptor is skipped; otherwise a hang-up is reported without being asked for.
-        Self { fd: if events == 0 { -1 } else { file.as_raw_fd() }, events, revents: 0 }
+        Self {
+            fd: if events == 0 { -1 } else { file.as_raw_fd() },
+            events,
+            revents: 0,
+        }
     }
 
     pub fn is_ready(&self) -> bool {
@@ -106,7 +114,15 @@ pub fn become_non_dumpable() -> io::Result<()> {
 
 pub fn has_no_new_privileges() -> bool {
     // SAFETY: this option takes integers only.
-    unsafe { prctl(PR_GET_NO_NEW_PRIVS, 0 as c_ulong, 0 as c_ulong, 0 as c_ulong, 0 as c_ulong) == 1 }
+    unsafe {
+        prctl(
+            PR_GET_NO_NEW_PRIVS,
+            0 as c_ulong,
+            0 as c_ulong,
+            0 as c_ulong,
+            0 as c_ulong,
+        ) == 1
+    }
 }
 
 pub fn set_nonblocking(file: &impl AsRawFd) -> io::Result<()> {
@@ -141,8 +157,13 @@ pub fn forbid_core_dumps() {
 pub fn take_down(interface: &str) -> io::Result<()> {
     let (socket, mut request) = (std::net::UdpSocket::bind("127.0.0.1:0")?, [0u64; 5]);
     let mut name = [0; 16];
-    name.iter_mut().zip(interface.bytes().take(15)).for_each(|(slot, byte)| *slot = byte);
-    request.iter_mut().zip(name.as_chunks().0).for_each(|(word, bytes)| *word = u64::from_ne_bytes(*bytes));
+    name.iter_mut()
+        .zip(interface.bytes().take(15))
+        .for_each(|(slot, byte)| *slot = byte);
+    request
+        .iter_mut()
+        .zip(name.as_chunks().0)
+        .for_each(|(word, bytes)| *word = u64::from_ne_bytes(*bytes));
     // SAFETY: `request` has the size of `struct ifreq`: a name of 16 bytes, and then the flags.
     unsafe {
         checked(ioctl(socket.as_raw_fd(), SIOCGIFFLAGS, &raw mut request))?;
@@ -201,7 +222,11 @@ pub fn detach_on_exec(command: &mut Command, stdin_is_terminal: bool) {
             prctl(PR_SET_DUMPABLE, 1 as c_ulong);
             let score = open(c"/proc/self/oom_score_adj".as_ptr(), O_WRONLY | O_CLOEXEC);
             write(score, b"1000".as_ptr().cast(), 4);
-            checked(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &Program(filter.len() as u16, filter.as_ptr())))?;
+            checked(prctl(
+                PR_SET_SECCOMP,
+                SECCOMP_MODE_FILTER,
+                &Program(filter.len() as u16, filter.as_ptr()),
+            ))?;
         }
         Ok(())
     };
@@ -260,5 +285,13 @@ pub fn shut_down_writing(socket: &impl AsRawFd) {
 pub fn reset_on_close(socket: &impl AsRawFd) {
     let linger: [c_int; 2] = [1, 0];
     // SAFETY: `linger` has the layout and the size of `struct linger`.
-    unsafe { setsockopt(socket.as_raw_fd(), SOL_SOCKET, SO_LINGER, linger.as_ptr().cast(), 8) };
+    unsafe {
+        setsockopt(
+            socket.as_raw_fd(),
+            SOL_SOCKET,
+            SO_LINGER,
+            linger.as_ptr().cast(),
+            8,
+        )
+    };
 }

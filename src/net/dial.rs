@@ -26,7 +26,12 @@ static LOOKUPS: Semaphore = Semaphore::const_new(16);
 /// Resolves exactly this name. The final dot keeps search domains off, but hides `/etc/hosts` too.
 pub async fn look_up(host: &Host) -> io::Result<Vec<IpAddr>> {
     let _slot = LOOKUPS.acquire().await;
-    let listed = in_hosts_file(&tokio::fs::read_to_string("/etc/hosts").await.unwrap_or_default(), host);
+    let listed = in_hosts_file(
+        &tokio::fs::read_to_string("/etc/hosts")
+            .await
+            .unwrap_or_default(),
+        host,
+    );
     if !listed.is_empty() {
         return Ok(listed);
     }
@@ -40,7 +45,9 @@ fn in_hosts_file(table: &str, host: &Host) -> Vec<IpAddr> {
     let entries = table.lines().filter_map(|line| {
         let mut words = line.split('#').next()?.split_whitespace();
         let address = words.next()?.parse().ok()?;
-        words.any(|name| name.eq_ignore_ascii_case(host.as_str())).then_some(address)
+        words
+            .any(|name| name.eq_ignore_ascii_case(host.as_str()))
+            .then_some(address)
     });
     entries.collect()
 }
@@ -48,10 +55,17 @@ fn in_hosts_file(table: &str, host: &Host) -> Vec<IpAddr> {
 /// Connects to the first of these addresses that answers. No name is looked up again.
 pub async fn connect(addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
     let race = async {
-        let (mut waiting, mut attempts) = (addresses.iter().take(MAX_ADDRESSES), FuturesUnordered::new());
+        let (mut waiting, mut attempts) = (
+            addresses.iter().take(MAX_ADDRESSES),
+            FuturesUnordered::new(),
+        );
         let mut failure = io::Error::other("the name has no address");
         loop {
-            attempts.extend(waiting.next().map(|address| TcpStream::connect(SocketAddr::new(*address, port))));
+            attempts.extend(
+                waiting
+                    .next()
+                    .map(|address| TcpStream::connect(SocketAddr::new(*address, port))),
+            );
             match tokio::time::timeout(HEAD_START, attempts.next()).await {
                 Ok(Some(Ok(stream))) => return stream.set_nodelay(true).map(|()| stream),
                 Ok(Some(Err(error))) => failure = error,
@@ -78,38 +92,60 @@ impl Proxies {
 
     pub fn for_host(&self, host: &Host, port: u16) -> Option<Proxy> {
         let scheme = if port == HTTP { "http" } else { "https" };
-        let found = self.0.intercept(&format!("{scheme}://{host}:{port}").parse().ok()?)?;
-        Some(Proxy { uri: found.uri().clone(), login: found.basic_auth().cloned() })
+        let found = self
+            .0
+            .intercept(&format!("{scheme}://{host}:{port}").parse().ok()?)?;
+        Some(Proxy {
+            uri: found.uri().clone(),
+            login: found.basic_auth().cloned(),
+        })
     }
 }
 
 impl Proxy {
     pub async fn connect(&self) -> io::Result<TcpStream> {
         if self.uri.scheme_str() != Some("http") {
-            return Err(io::Error::other("the company proxy's URL must start with http://"));
+            return Err(io::Error::other(
+                "the company proxy's URL must start with http://",
+            ));
         }
-        let address =
-            (self.uri.host().unwrap_or_default().trim_matches(['[', ']']), self.uri.port_u16().unwrap_or(HTTP));
+        let address = (
+            self.uri.host().unwrap_or_default().trim_matches(['[', ']']),
+            self.uri.port_u16().unwrap_or(HTTP),
+        );
         let stream = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await?;
-        let stream = stream.map_err(|error| io::Error::other(format!("the company proxy: {error}")))?;
+        let stream =
+            stream.map_err(|error| io::Error::other(format!("the company proxy: {error}")))?;
         stream.set_nodelay(true).map(|()| stream)
     }
 
     pub async fn tunnel(&self, host: &Host, port: u16) -> io::Result<TcpStream> {
         let mut stream = self.connect().await?;
         let login = self.login.as_ref().and_then(|login| login.to_str().ok());
-        let login = login.map_or(String::new(), |login| format!("Proxy-Authorization: {login}\r\n"));
+        let login = login.map_or(String::new(), |login| {
+            format!("Proxy-Authorization: {login}\r\n")
+        });
         stream
-            .write_all(format!("CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\n{login}\r\n").as_bytes())
+            .write_all(
+                format!("CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\n{login}\r\n")
+                    .as_bytes(),
+            )
             .await?;
         // A byte at a time: what follows the reply belongs to a server that speaks first.
         let mut reply = Vec::new();
         while !reply.ends_with(b"\r\n\r\n") && reply.len() < MAX_PROXY_REPLY {
             reply.push(tokio::time::timeout(CONNECT_TIMEOUT, stream.read_u8()).await??);
         }
-        match String::from_utf8_lossy(&reply).split(' ').nth(1).and_then(|status| status.parse::<u16>().ok()) {
+        match String::from_utf8_lossy(&reply)
+            .split(' ')
+            .nth(1)
+            .and_then(|status| status.parse::<u16>().ok())
+        {
             Some(200..300) => Ok(stream),
-            status => Err(io::Error::other(format!("the company proxy answered {}", status.unwrap_or_default()))),
+            status => Err(io::Error::other(format!(
+                "the company proxy answered {}",
+                status.unwrap_or_default()
+            ))),
         }
     }
 }
@@ -122,6 +158,9 @@ mod tests {
     fn the_hosts_file_is_read_by_whole_names() {
         let table = "10.0.0.1 other DB.test # a.test\n# 10.0.0.2 db.test\n::1\tdb.test\n10.0.0.3 xdb.test\n";
         let found = in_hosts_file(table, &Host::parse("db.test").unwrap());
-        assert_eq!(found, ["10.0.0.1", "::1"].map(|address| address.parse::<IpAddr>().unwrap()));
+        assert_eq!(
+            found,
+            ["10.0.0.1", "::1"].map(|address| address.parse::<IpAddr>().unwrap())
+        );
     }
 }

@@ -16,14 +16,24 @@ pub struct Mask {
 
 impl Mask {
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Self {
-        let mut secrets: Vec<_> = secrets.into_iter().filter(|secret| secret.len() >= SHORTEST_MASKED).collect();
+        let mut secrets: Vec<_> = secrets
+            .into_iter()
+            .filter(|secret| secret.len() >= SHORTEST_MASKED)
+            .collect();
         // A short one that is part of a long one would leave the rest of that showing.
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-        Self { secrets: secrets.into_iter().map(|secret| Finder::new(secret).into_owned()).collect() }
+        Self {
+            secrets: secrets
+                .into_iter()
+                .map(|secret| Finder::new(secret).into_owned())
+                .collect(),
+        }
     }
 
     pub fn finds(&self, bytes: &[u8]) -> bool {
-        self.secrets.iter().any(|secret| secret.find(bytes).is_some())
+        self.secrets
+            .iter()
+            .any(|secret| secret.find(bytes).is_some())
     }
 
     pub fn header(&self, value: &HeaderValue) -> Option<HeaderValue> {
@@ -45,8 +55,16 @@ impl Mask {
 
     /// The length of the longest ending of `bytes` that a secret starts with.
     fn undecided(&self, bytes: &[u8]) -> usize {
-        let overlap = |secret: &[u8]| (1..secret.len()).rev().find(|length| bytes.ends_with(&secret[..*length]));
-        self.secrets.iter().filter_map(|secret| overlap(secret.needle())).max().unwrap_or(0)
+        let overlap = |secret: &[u8]| {
+            (1..secret.len())
+                .rev()
+                .find(|length| bytes.ends_with(&secret[..*length]))
+        };
+        self.secrets
+            .iter()
+            .filter_map(|secret| overlap(secret.needle()))
+            .max()
+            .unwrap_or(0)
     }
 
     /// Masks a stream. Only an ending that could be the start of a secret waits for the next chunk.
@@ -75,7 +93,9 @@ mod tests {
     use super::*;
 
     fn masked(chunks: Vec<&[u8]>) -> Vec<Bytes> {
-        let chunks = chunks.into_iter().map(|chunk| Ok::<_, ()>(Bytes::copy_from_slice(chunk)));
+        let chunks = chunks
+            .into_iter()
+            .map(|chunk| Ok::<_, ()>(Bytes::copy_from_slice(chunk)));
         let stream = Mask::new(["sk-sk-secret"]).stream(futures::stream::iter(chunks));
         futures::executor::block_on(stream.map(Result::unwrap).collect())
     }
@@ -84,12 +104,18 @@ mod tests {
     fn a_secret_is_masked_wherever_the_chunks_fall() {
         let reply = b"sk-sk-sk-secret, sk-sk-secret, sk-s";
         for size in 1..=reply.len() {
-            assert_eq!(masked(reply.chunks(size).collect()).concat(), b"sk-************, ************, sk-s");
+            assert_eq!(
+                masked(reply.chunks(size).collect()).concat(),
+                b"sk-************, ************, sk-s"
+            );
         }
     }
 
     #[test]
     fn a_whole_event_is_not_held_back() {
-        assert_eq!(masked(vec![b"data: asks\n\n", b"next"])[0], "data: asks\n\n");
+        assert_eq!(
+            masked(vec![b"data: asks\n\n", b"next"])[0],
+            "data: asks\n\n"
+        );
     }
 }

@@ -29,7 +29,11 @@ pub fn http_client(base: &url::Url) -> Result<reqwest::Client> {
     builder
         .build()
         .context(Code::ConfigInvalid, || "cannot set up TLS")
-        .map_err(|error| error.fix("install your system's CA certificates, or point SSL_CERT_FILE at a PEM bundle"))
+        .map_err(|error| {
+            error.fix(
+                "install your system's CA certificates, or point SSL_CERT_FILE at a PEM bundle",
+            )
+        })
 }
 
 pub fn is_loopback(url: &url::Url) -> bool {

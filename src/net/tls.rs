@@ -10,7 +10,10 @@ use rustls::{ClientConfig, RootCertStore};
 pub static ROOTS: LazyLock<Vec<CertificateDer<'static>>> =
     LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
 
-#[expect(deprecated, reason = "the other provider needs CMake and a far longer build")]
+#[expect(
+    deprecated,
+    reason = "the other provider needs CMake and a far longer build"
+)]
 pub fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
@@ -20,8 +23,12 @@ pub fn client_config() -> Arc<ClientConfig> {
     static CONFIG: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(ROOTS.iter().cloned());
-        let builder = ClientConfig::builder_with_provider(provider().into()).with_safe_default_protocol_versions();
-        let mut config = builder.expect("ring supports them").with_root_certificates(roots).with_no_client_auth();
+        let builder = ClientConfig::builder_with_provider(provider().into())
+            .with_safe_default_protocol_versions();
+        let mut config = builder
+            .expect("ring supports them")
+            .with_root_certificates(roots)
+            .with_no_client_auth();
         config.alpn_protocols = vec![b"http/1.1".to_vec()];
         Arc::new(config)
     });

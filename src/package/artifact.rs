@@ -40,7 +40,9 @@ impl Artifact {
     /// `origin` names it in errors, and `scratch` is a directory for temporary files.
     pub fn read(archive: File, origin: &str, scratch: &Path) -> Result<Self> {
         Self::try_read(archive, scratch)
-            .context(Code::PackageInvalid, || format!("`{origin}` is not a valid package archive"))
+            .context(Code::PackageInvalid, || {
+                format!("`{origin}` is not a valid package archive")
+            })
             .map_err(|error| error.fix("make it with `agentnode pack DIR`, or tell its publisher"))
     }
 
@@ -55,10 +57,18 @@ impl Artifact {
             true => Ok(()),
             false => Err(io::Error::other(format!("it has `{name}` twice"))),
         })?;
-        let tops: BTreeSet<_> = names.iter().map(|name| name.split_inclusive('/').next().unwrap_or_default()).collect();
-        let top = tops.first().copied().filter(|top| tops.len() == 1 && top.ends_with('/')).unwrap_or_default();
+        let tops: BTreeSet<_> = names
+            .iter()
+            .map(|name| name.split_inclusive('/').next().unwrap_or_default())
+            .collect();
+        let top = tops
+            .first()
+            .copied()
+            .filter(|top| tops.len() == 1 && top.ends_with('/'))
+            .unwrap_or_default();
 
-        let (mut files, mut manifest) = (bundle::Writer::new(tempfile::tempfile_in(scratch)?), None);
+        let (mut files, mut manifest) =
+            (bundle::Writer::new(tempfile::tempfile_in(scratch)?), None);
         each_file(&archive, |name, is_executable, content| {
             let name = &name[top.len()..];
             if name == manifest::FILE {
@@ -66,14 +76,24 @@ impl Artifact {
             }
             files.add_bytes(name, is_executable, content)
         })?;
-        let is_project = ["pyproject.toml", "setup.py"].iter().any(|file| names.contains(&format!("{top}{file}")));
-        Ok(Self { hash, bundle: files.finish()?, manifest, is_project })
+        let is_project = ["pyproject.toml", "setup.py"]
+            .iter()
+            .any(|file| names.contains(&format!("{top}{file}")));
+        Ok(Self {
+            hash,
+            bundle: files.finish()?,
+            manifest,
+            is_project,
+        })
     }
 
     pub fn manifest(&self) -> Result<Manifest> {
         let refuse = |cause: &str| {
-            Error::new(Code::PackageInvalid, format!("the package's {} {cause}", manifest::FILE))
-                .fix("a package has that file at its top, of up to 1 MiB")
+            Error::new(
+                Code::PackageInvalid,
+                format!("the package's {} {cause}", manifest::FILE),
+            )
+            .fix("a package has that file at its top, of up to 1 MiB")
         };
         match &self.manifest {
             None => Err(refuse("is missing")),
@@ -89,30 +109,48 @@ impl<R: Read> Read for Rationed<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.0.read(buffer)?;
         let left = self.1.get().checked_sub(count as u64);
-        self.1.set(left.ok_or_else(|| io::Error::other("a member's header is larger than 64 KiB"))?);
+        self.1
+            .set(left.ok_or_else(|| io::Error::other("a member's header is larger than 64 KiB"))?);
         Ok(count)
     }
 }
 
-fn each_file(mut archive: &File, mut visit: impl FnMut(&str, bool, &[u8]) -> io::Result<()>) -> io::Result<()> {
+fn each_file(
+    mut archive: &File,
+    mut visit: impl FnMut(&str, bool, &[u8]) -> io::Result<()>,
+) -> io::Result<()> {
     archive.rewind()?;
     let (ration, mut files, mut total) = (Cell::new(MAX_HEADERS), 0, 0);
-    let mut members = tar::Archive::new(Rationed(MultiGzDecoder::new(BufReader::new(archive)), &ration));
+    let mut members = tar::Archive::new(Rationed(
+        MultiGzDecoder::new(BufReader::new(archive)),
+        &ration,
+    ));
     for (index, member) in members.entries()?.enumerate() {
         let mut member = member?;
         let name = String::from_utf8_lossy(&member.path_bytes()).into_owned();
         let refuse = |why: &str| Err(io::Error::other(format!("`{name:.200}` {why}")));
-        let parts: Vec<_> = name.split('/').filter(|part| !["", "."].contains(part)).collect();
+        let parts: Vec<_> = name
+            .split('/')
+            .filter(|part| !["", "."].contains(part))
+            .collect();
         let kind = member.header().entry_type();
-        (files, total) = (files + usize::from(kind.is_file()), member.size().saturating_add(total));
+        (files, total) = (
+            files + usize::from(kind.is_file()),
+            member.size().saturating_add(total),
+        );
         if name.starts_with('/') || name.contains('\\') || parts.contains(&"..") {
             return refuse("would be outside the package");
-        } else if !matches!(kind, EntryType::Regular | EntryType::Directory | EntryType::XGlobalHeader) {
+        } else if !matches!(
+            kind,
+            EntryType::Regular | EntryType::Directory | EntryType::XGlobalHeader
+        ) {
             return refuse("is a link or a device");
         } else if member.size() > MAX_MEMBER {
             return refuse("is larger than 10 MiB");
         } else if files > MAX_MEMBERS || index > MAX_ENTRIES || total > MAX_SIZE {
-            return Err(io::Error::other("it has more than 500 files, or unpacks to more than 500 MiB"));
+            return Err(io::Error::other(
+                "it has more than 500 files, or unpacks to more than 500 MiB",
+            ));
         }
         ration.set(member.size() + MAX_HEADERS);
         let mut content = Vec::new();
@@ -122,7 +160,11 @@ fn each_file(mut archive: &File, mut visit: impl FnMut(&str, bool, &[u8]) -> io:
         ration.set(MAX_HEADERS);
         // macOS's tar adds a `._` file beside each that has attributes.
         if kind.is_file() && parts.last().is_some_and(|last| !last.starts_with("._")) {
-            visit(&parts.join("/"), member.header().mode()? & 0o100 != 0, &content)?;
+            visit(
+                &parts.join("/"),
+                member.header().mode()? & 0o100 != 0,
+                &content,
+            )?;
         }
     }
     Ok(())
@@ -135,7 +177,9 @@ pub fn pack(dir: &Path, scratch: &Path) -> Result<(File, Vec<PathBuf>)> {
     let mut source = Vec::new();
     File::open(&path)
         .and_then(|file| file.take(manifest::MAX_SIZE + 1).read_to_end(&mut source))
-        .context(Code::PackageInvalid, || format!("cannot read `{}`", path.display()))
+        .context(Code::PackageInvalid, || {
+            format!("cannot read `{}`", path.display())
+        })
         .map_err(|error| error.fix("name a package's directory"))?;
     let slug = Manifest::parse(&source)?.slug().to_owned();
     let write = || {
@@ -146,8 +190,10 @@ pub fn pack(dir: &Path, scratch: &Path) -> Result<(File, Vec<PathBuf>)> {
         for name in names {
             let file = dir.join(&name);
             let metadata = file.symlink_metadata()?;
-            let name =
-                name.to_str().filter(|_| metadata.is_file() && metadata.len() <= MAX_MEMBER).ok_or_else(|| {
+            let name = name
+                .to_str()
+                .filter(|_| metadata.is_file() && metadata.len() <= MAX_MEMBER)
+                .ok_or_else(|| {
                     let limit = text::size(MAX_MEMBER);
                     io::Error::other(format!(
                         "`{}` must be a plain file of up to {limit}, named in UTF-8",
@@ -155,33 +201,55 @@ pub fn pack(dir: &Path, scratch: &Path) -> Result<(File, Vec<PathBuf>)> {
                     ))
                 })?;
             let is_executable = metadata.permissions().mode() & 0o100 != 0;
-            members.add_bytes(&format!("{slug}/{name}"), is_executable, &std::fs::read(file)?)?;
+            members.add_bytes(
+                &format!("{slug}/{name}"),
+                is_executable,
+                &std::fs::read(file)?,
+            )?;
         }
         let archive = tempfile::tempfile_in(scratch)?;
         gzip_stored(members.finish()?, BufWriter::new(&archive)).map(|()| (archive, secrets))
     };
     write()
-        .context(Code::PackageInvalid, || format!("cannot pack `{}`", dir.display()))
-        .map_err(|error| error.fix("remove what the package doesn't need, or list it in the package's .gitignore"))
+        .context(Code::PackageInvalid, || {
+            format!("cannot pack `{}`", dir.display())
+        })
+        .map_err(|error| {
+            error
+                .fix("remove what the package doesn't need, or list it in the package's .gitignore")
+        })
 }
 
 fn files_of(dir: &Path, slug: &str) -> io::Result<BTreeSet<PathBuf>> {
     let own_archives = format!("{slug}-");
     let is_packed = move |entry: &ignore::DirEntry| {
         let name = entry.file_name().to_string_lossy();
-        let is_archive =
-            name.starts_with(&own_archives) && [".tar.gz", ".tar.gz.sig"].iter().any(|it| name.ends_with(it));
+        let is_archive = name.starts_with(&own_archives)
+            && [".tar.gz", ".tar.gz.sig"]
+                .iter()
+                .any(|it| name.ends_with(it));
         !(LEFT_OUT.split_whitespace().any(|it| it == name)
             || (entry.depth() == 1 && (is_archive || LEFT_OUT_AT_TOP.contains(&&*name)))
-            || [".pyc", ".egg-info"].iter().any(|ending| name.ends_with(ending)))
+            || [".pyc", ".egg-info"]
+                .iter()
+                .any(|ending| name.ends_with(ending)))
     };
     let mut walk = ignore::WalkBuilder::new(dir);
-    walk.standard_filters(false).git_ignore(true).require_git(false).filter_entry(is_packed);
+    walk.standard_filters(false)
+        .git_ignore(true)
+        .require_git(false)
+        .filter_entry(is_packed);
     let mut files = BTreeSet::new();
     for entry in walk.build() {
         let entry = entry.map_err(io::Error::other)?;
         if entry.file_type().is_some_and(|kind| !kind.is_dir()) {
-            files.insert(entry.path().strip_prefix(dir).map_err(io::Error::other)?.to_owned());
+            files.insert(
+                entry
+                    .path()
+                    .strip_prefix(dir)
+                    .map_err(io::Error::other)?
+                    .to_owned(),
+            );
         }
         if files.len() > MAX_MEMBERS {
             return Err(io::Error::other("it has more than 500 files"));
@@ -200,9 +268,23 @@ fn gzip_stored(mut plain: File, mut out: impl Write) -> io::Result<()> {
         let size = (&plain).take(u16::MAX.into()).read_to_end(&mut block)? as u16;
         let is_last = size < u16::MAX;
         checksum.update(&block);
-        out.write_all(&[&[u8::from(is_last)][..], &size.to_le_bytes(), &(!size).to_le_bytes(), &block].concat())?;
+        out.write_all(
+            &[
+                &[u8::from(is_last)][..],
+                &size.to_le_bytes(),
+                &(!size).to_le_bytes(),
+                &block,
+            ]
+            .concat(),
+        )?;
         if is_last {
-            out.write_all(&[checksum.sum().to_le_bytes(), checksum.amount().to_le_bytes()].concat())?;
+            out.write_all(
+                &[
+                    checksum.sum().to_le_bytes(),
+                    checksum.amount().to_le_bytes(),
+                ]
+                .concat(),
+            )?;
             return out.flush();
         }
     }

@@ -51,19 +51,32 @@ fn update<T>(state: &State, change: impl FnOnce(&mut Vec<Consent>) -> T) -> Resu
     let _lock = state.lock("consent")?;
     let mut grants = all(state)?;
     let changed = change(&mut grants);
-    files::write_json(&state.root().join(FILE), &Stored { schema_version: VERSION, grants }).map(|()| changed)
+    files::write_json(
+        &state.root().join(FILE),
+        &Stored {
+            schema_version: VERSION,
+            grants,
+        },
+    )
+    .map(|()| changed)
 }
 
 /// Returns how many were revoked.
 pub fn revoke(state: &State, chosen: impl Fn(&Consent) -> bool) -> Result<usize> {
     update(state, |grants| {
-        let revoked = grants.iter_mut().filter(|grant| !grant.revoked && chosen(grant));
+        let revoked = grants
+            .iter_mut()
+            .filter(|grant| !grant.revoked && chosen(grant));
         revoked.map(|grant| grant.revoked = true).count()
     })
 }
 
 impl Consent {
-    pub fn to([slug, version, fingerprint]: [&str; 3], mut names: Vec<String>, domains: &[String]) -> Self {
+    pub fn to(
+        [slug, version, fingerprint]: [&str; 3],
+        mut names: Vec<String>,
+        domains: &[String],
+    ) -> Self {
         names.sort();
         let identity = json!([slug, version, fingerprint, names, domains]).to_string();
         Self {
@@ -90,13 +103,18 @@ impl Consent {
     }
 
     pub fn is_given(&self, state: &State) -> Result<bool> {
-        Ok(all(state)?.iter().any(|grant| grant.consent_key == self.consent_key && grant.status() == "active"))
+        Ok(all(state)?
+            .iter()
+            .any(|grant| grant.consent_key == self.consent_key && grant.status() == "active"))
     }
 
     /// `lifetime` is one of `LIFETIMES`.
     pub fn give(mut self, state: &State, lifetime: &str) -> Result<()> {
-        let days = lifetime.strip_suffix('d').and_then(|days| days.parse::<f64>().ok());
-        (self.lifetime, self.expires_at) = (lifetime.into(), days.map(|days| now() + days * 86_400.0));
+        let days = lifetime
+            .strip_suffix('d')
+            .and_then(|days| days.parse::<f64>().ok());
+        (self.lifetime, self.expires_at) =
+            (lifetime.into(), days.map(|days| now() + days * 86_400.0));
         update(state, |grants| {
             grants.retain(|grant| grant.consent_key != self.consent_key);
             grants.push(self);

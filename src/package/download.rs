@@ -26,24 +26,34 @@ pub async fn get(
     out: &mut impl Write,
 ) -> Result<(StatusCode, HeaderMap)> {
     let failed = |cause: String| {
-        Error::new(Code::DownloadFailed, format!("cannot fetch {}: {cause}", shown(start)))
-            .fix("check the address and the network, and try again")
+        Error::new(
+            Code::DownloadFailed,
+            format!("cannot fetch {}: {cause}", shown(start)),
+        )
+        .fix("check the address and the network, and try again")
     };
     let cut = |error: reqwest::Error| failed(causes(&error.without_url()));
     let mut url = start.clone();
     for _ in 0..=MAX_REDIRECTS {
         // A server elsewhere must not send us to this machine's own ports.
         let is_local = net::is_loopback(&url);
-        if !(url.scheme() == "https" || (url.scheme() == "http" && is_local)) || (is_local && !net::is_loopback(start))
+        if !(url.scheme() == "https" || (url.scheme() == "http" && is_local))
+            || (is_local && !net::is_loopback(start))
         {
             return Err(failed(format!("{} is not an HTTPS address", shown(&url)))
                 .fix("use HTTPS; plain HTTP goes only to loopback"));
         }
         // The hash is of the archive as it is stored.
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        let request = net::http_client(&url)?.get(url.clone()).headers(std::mem::take(&mut headers));
+        let request = net::http_client(&url)?
+            .get(url.clone())
+            .headers(std::mem::take(&mut headers));
         let mut reply = request.timeout(WITHIN).send().await.map_err(cut)?;
-        if let Some(next) = reply.headers().get(LOCATION).filter(|_| reply.status().is_redirection()) {
+        if let Some(next) = reply
+            .headers()
+            .get(LOCATION)
+            .filter(|_| reply.status().is_redirection())
+        {
             url = next
                 .to_str()
                 .ok()
@@ -57,7 +67,8 @@ pub async fn get(
             if size.max(reply.content_length().unwrap_or(0)) > limit {
                 return Err(failed(format!("it is larger than {}", text::size(limit))));
             }
-            out.write_all(&chunk).context(Code::StateFailed, || "cannot store the download")?;
+            out.write_all(&chunk)
+                .context(Code::StateFailed, || "cannot store the download")?;
         }
         return Ok((reply.status(), reply.headers().clone()));
     }
@@ -68,5 +79,9 @@ pub fn check_found(url: &Url, status: StatusCode) -> Result<()> {
     if status.is_success() {
         return Ok(());
     }
-    Err(Error::new(Code::DownloadFailed, format!("{} answered {status}", shown(url))).fix("check the address"))
+    Err(Error::new(
+        Code::DownloadFailed,
+        format!("{} answered {status}", shown(url)),
+    )
+    .fix("check the address"))
 }

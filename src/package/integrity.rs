@@ -28,37 +28,63 @@ pub enum Status {
 /// The named fields of an entry, without those that are absent or null.
 pub fn pick(entry: &Json, lists: &[&str]) -> Json {
     let names = lists.iter().flat_map(|list| list.split_whitespace());
-    Json::object(names.map(|name| (name, entry.get(name).clone())).filter(|(_, value)| *value != Json::Null))
+    Json::object(
+        names
+            .map(|name| (name, entry.get(name).clone()))
+            .filter(|(_, value)| *value != Json::Null),
+    )
 }
 
 fn seal_over(content: &Json, version_key: &str, version: u64) -> Json {
     let hash = hex::encode(Sha256::digest(content.canonical()));
-    Json::object([("algorithm", "sha256".into()), (version_key, version.into()), ("hash", hash.as_str().into())])
+    Json::object([
+        ("algorithm", "sha256".into()),
+        (version_key, version.into()),
+        ("hash", hash.as_str().into()),
+    ])
 }
 
 fn entry_seal_in(entry: &Json, version: u64) -> Json {
     let later = LATER_FIELDS.into_iter().take(version as usize - 1);
-    let lists: Vec<_> = [PUBLISHED_FIELDS, BUILD_FIELDS].into_iter().chain(later).collect();
+    let lists: Vec<_> = [PUBLISHED_FIELDS, BUILD_FIELDS]
+        .into_iter()
+        .chain(later)
+        .collect();
     seal_over(&pick(entry, &lists), "canonical_version", version)
 }
 
 pub fn entry_seal(entry: &Json) -> Json {
-    let has_publisher = entry.get("publisher_slug").as_str().is_some_and(|slug| !slug.trim().is_empty());
+    let has_publisher = entry
+        .get("publisher_slug")
+        .as_str()
+        .is_some_and(|slug| !slug.trim().is_empty());
     let is_signed = !entry.get("_signatures").fields().is_empty();
-    entry_seal_in(entry, if has_publisher { 3 } else { 1 + u64::from(is_signed) })
+    entry_seal_in(
+        entry,
+        if has_publisher {
+            3
+        } else {
+            1 + u64::from(is_signed)
+        },
+    )
 }
 
 fn has_hash(seal: &Json) -> bool {
-    seal.get("hash")
-        .as_str()
-        .is_some_and(|hash| hash.len() == 64 && hash.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f')))
+    seal.get("hash").as_str().is_some_and(|hash| {
+        hash.len() == 64
+            && hash
+                .bytes()
+                .all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
+    })
 }
 
 /// The version of an entry's seal, if the seal is well formed.
 fn sealed_in(entry: &Json) -> Option<u64> {
     let seal = entry.get("_integrity");
     seal.get("canonical_version").as_u64().filter(|version| {
-        (1..=3).contains(version) && seal.get("algorithm").as_str() == Some("sha256") && has_hash(seal)
+        (1..=3).contains(version)
+            && seal.get("algorithm").as_str() == Some("sha256")
+            && has_hash(seal)
     })
 }
 
@@ -66,7 +92,9 @@ pub fn entry_status(entry: &Json) -> Status {
     match (entry.find("_integrity"), sealed_in(entry)) {
         (None, _) => Status::Missing,
         (Some(_), None) => Status::Invalid,
-        (Some(seal), Some(version)) if seal.get("hash") == entry_seal_in(entry, version).get("hash") => {
+        (Some(seal), Some(version))
+            if seal.get("hash") == entry_seal_in(entry, version).get("hash") =>
+        {
             Status::Verified
         }
         (Some(_), Some(_)) => Status::Mismatch,
@@ -79,7 +107,13 @@ pub fn structure_seal(lockfile: &Json) -> Option<Json> {
     entries.sort_by_key(|(slug, _)| slug);
     let pairs = entries.into_iter().map(|(slug, entry)| {
         sealed_in(entry).map(|_| {
-            Json::List(vec![slug.as_str().into(), pick(entry.get("_integrity"), &["algorithm canonical_version hash"])])
+            Json::List(vec![
+                slug.as_str().into(),
+                pick(
+                    entry.get("_integrity"),
+                    &["algorithm canonical_version hash"],
+                ),
+            ])
         })
     });
     let content = Json::object([
@@ -92,10 +126,17 @@ pub fn structure_seal(lockfile: &Json) -> Option<Json> {
 }
 
 pub fn structure_status(lockfile: &Json) -> Status {
-    let Some(stored) = lockfile.find("structure_digest") else { return Status::Missing };
-    match (stored.get("algorithm").as_str(), stored.get("canonicalization_version").as_u64(), structure_seal(lockfile))
-    {
-        (Some("sha256"), Some(1), Some(seal)) if seal.get("hash") == stored.get("hash") => Status::Verified,
+    let Some(stored) = lockfile.find("structure_digest") else {
+        return Status::Missing;
+    };
+    match (
+        stored.get("algorithm").as_str(),
+        stored.get("canonicalization_version").as_u64(),
+        structure_seal(lockfile),
+    ) {
+        (Some("sha256"), Some(1), Some(seal)) if seal.get("hash") == stored.get("hash") => {
+            Status::Verified
+        }
         (Some("sha256"), Some(1), Some(_)) if has_hash(stored) => Status::Mismatch,
         (Some("sha256"), Some(1), _) | (None, ..) | (_, None, _) => Status::Invalid,
         _ => Status::Unsupported,

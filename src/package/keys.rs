@@ -24,10 +24,18 @@ pub struct PublicKey(String);
 
 impl PublicKey {
     pub fn parse(text: &str) -> Result<Self> {
-        let bytes = STANDARD.decode(text.trim()).ok().filter(|bytes| bytes.len() == 32);
-        bytes.map(|bytes| Self(STANDARD.encode(bytes))).ok_or_else(|| {
-            Error::usage("that is not a public key", "give the 44 characters that `agentnode key show` prints")
-        })
+        let bytes = STANDARD
+            .decode(text.trim())
+            .ok()
+            .filter(|bytes| bytes.len() == 32);
+        bytes
+            .map(|bytes| Self(STANDARD.encode(bytes)))
+            .ok_or_else(|| {
+                Error::usage(
+                    "that is not a public key",
+                    "give the 44 characters that `agentnode key show` prints",
+                )
+            })
     }
 
     fn bytes(&self) -> Vec<u8> {
@@ -35,7 +43,10 @@ impl PublicKey {
     }
 
     pub fn id(&self) -> String {
-        format!("ed25519:{}", hex::encode(&Sha256::digest(self.bytes())[..8]))
+        format!(
+            "ed25519:{}",
+            hex::encode(&Sha256::digest(self.bytes())[..8])
+        )
     }
 
     pub fn as_str(&self) -> &str {
@@ -45,7 +56,9 @@ impl PublicKey {
     /// `signature` is in base64.
     pub fn verifies(&self, message: &[u8], signature: &str) -> bool {
         let key = UnparsedPublicKey::new(&ED25519, self.bytes());
-        STANDARD.decode(signature).is_ok_and(|signature| key.verify(message, &signature).is_ok())
+        STANDARD
+            .decode(signature)
+            .is_ok_and(|signature| key.verify(message, &signature).is_ok())
     }
 }
 
@@ -67,25 +80,35 @@ impl SigningKey {
     /// Never replaces a key.
     pub fn create(path: &Path) -> Result<Self> {
         let seed = ring::rand::generate::<[u8; 32]>(&SystemRandom::new());
-        let seed = seed.map_err(|_| Error::new(Code::StateFailed, "the system gave no random bytes"))?.expose();
+        let seed = seed
+            .map_err(|_| Error::new(Code::StateFailed, "the system gave no random bytes"))?
+            .expose();
         let body = STANDARD.encode([PKCS8_START, &seed].concat());
         let pem = format!("-----BEGIN PRIVATE KEY-----\n{body}\n-----END PRIVATE KEY-----\n");
         files::create_atomically(path, pem.as_bytes())
-            .context(Code::StateFailed, || format!("cannot make a key in `{}`", path.display()))
+            .context(Code::StateFailed, || {
+                format!("cannot make a key in `{}`", path.display())
+            })
             .map_err(|error| {
-                error.fix("`agentnode key show` shows a key that is there; to replace it, move it away")
+                error.fix(
+                    "`agentnode key show` shows a key that is there; to replace it, move it away",
+                )
             })?;
         Self::load(path)
     }
 
     pub fn load(path: &Path) -> Result<Self> {
         let refuse = |cause: &str| {
-            Error::new(Code::KeyMissing, format!("`{}` {cause}", path.display())).fix("run `agentnode key new`")
+            Error::new(Code::KeyMissing, format!("`{}` {cause}", path.display()))
+                .fix("run `agentnode key new`")
         };
         let pem = files::read_text(path)?.ok_or_else(|| refuse("doesn't exist"))?;
         let der = PrivatePkcs8KeyDer::from_pem_slice(pem.as_bytes()).ok();
-        let pair = der.and_then(|der| Ed25519KeyPair::from_pkcs8_maybe_unchecked(der.secret_pkcs8_der()).ok());
-        pair.map(Self).ok_or_else(|| refuse("is not an unencrypted Ed25519 key in PEM"))
+        let pair = der.and_then(|der| {
+            Ed25519KeyPair::from_pkcs8_maybe_unchecked(der.secret_pkcs8_der()).ok()
+        });
+        pair.map(Self)
+            .ok_or_else(|| refuse("is not an unencrypted Ed25519 key in PEM"))
     }
 
     pub fn public(&self) -> PublicKey {

@@ -43,9 +43,14 @@ impl Report {
     pub async fn check_keys(&mut self, registry: &Registry) {
         let statuses = self.key_status.insert(BTreeMap::new());
         for (slug, verdict) in &self.signatures {
-            let Some((publisher, key)) = verdict.publisher_slug.as_ref().zip(verdict.signer.as_ref()) else { continue };
+            let Some((publisher, key)) =
+                verdict.publisher_slug.as_ref().zip(verdict.signer.as_ref())
+            else {
+                continue;
+            };
             let status = registry.key_status(publisher, key).await;
-            self.key_status_failures.extend((status.status != "active").then(|| slug.clone()));
+            self.key_status_failures
+                .extend((status.status != "active").then(|| slug.clone()));
             statuses.insert(slug.clone(), status);
         }
         self.ok &= self.key_status_failures.is_empty();
@@ -77,9 +82,14 @@ impl Seals {
 
 /// The SDK's writers take this lock too.
 fn lock_for_writing(path: &Path) -> Result<File> {
-    let lock = File::options().append(true).create(true).open(path.with_added_extension("lk"));
+    let lock = File::options()
+        .append(true)
+        .create(true)
+        .open(path.with_added_extension("lk"));
     lock.and_then(|lock| lock.lock().map(|()| lock))
-        .context(Code::StateFailed, || format!("cannot write `{}`", path.display()))
+        .context(Code::StateFailed, || {
+            format!("cannot write `{}`", path.display())
+        })
 }
 
 impl Lockfile {
@@ -92,38 +102,62 @@ impl Lockfile {
     }
 
     pub fn seals(&self, entry: &Json) -> Seals {
-        Seals { entry_status: integrity::entry_status(entry), structure_status: integrity::structure_status(&self.0) }
+        Seals {
+            entry_status: integrity::entry_status(entry),
+            structure_status: integrity::structure_status(&self.0),
+        }
     }
 
     pub fn lacks(slug: &str) -> Error {
-        Error::new(Code::NotInstalled, format!("{slug} is not installed: `{}` doesn't list it", Self::path().display()))
-            .fix("`agentnode list` shows what is, and `agentnode install` adds a package")
+        Error::new(
+            Code::NotInstalled,
+            format!(
+                "{slug} is not installed: `{}` doesn't list it",
+                Self::path().display()
+            ),
+        )
+        .fix("`agentnode list` shows what is, and `agentnode install` adds a package")
     }
 
     /// Its real path, and the file if there is one.
     pub fn for_change() -> Result<(PathBuf, Option<Self>)> {
         let path = Path::new(".").join(Self::path());
         let in_real_dir = || {
-            Ok::<_, std::io::Error>(path.with_file_name("").canonicalize()?.join(path.file_name().unwrap_or_default()))
+            Ok::<_, std::io::Error>(
+                path.with_file_name("")
+                    .canonicalize()?
+                    .join(path.file_name().unwrap_or_default()),
+            )
         };
         let real = path.canonicalize().or_else(|_| in_real_dir());
-        let real =
-            real.context(Code::ConfigInvalid, || format!("cannot find the directory of `{}`", path.display()))?;
+        let real = real.context(Code::ConfigInvalid, || {
+            format!("cannot find the directory of `{}`", path.display())
+        })?;
         Self::read_sound(&real).map(|lockfile| (real, lockfile))
     }
 
     /// Writing a file seals it, which would hide an edit.
     fn read_sound(path: &Path) -> Result<Option<Self>> {
-        let Some(lockfile) = Self::read(path)? else { return Ok(None) };
-        let unsound = lockfile.entries().iter().filter(|(_, entry)| integrity::entry_status(entry) != Status::Verified);
+        let Some(lockfile) = Self::read(path)? else {
+            return Ok(None);
+        };
+        let unsound = lockfile
+            .entries()
+            .iter()
+            .filter(|(_, entry)| integrity::entry_status(entry) != Status::Verified);
         let unsound: Vec<_> = unsound.map(|(slug, _)| slug.clone()).collect();
-        if unsound.is_empty() && [Status::Verified, Status::Missing].contains(&integrity::structure_status(&lockfile.0))
+        if unsound.is_empty()
+            && [Status::Verified, Status::Missing]
+                .contains(&integrity::structure_status(&lockfile.0))
         {
             return Ok(Some(lockfile));
         }
-        Err(Error::new(Code::ConfigInvalid, format!("`{}` is not as it was sealed", path.display()))
-            .details(unsound)
-            .fix("review it; then restore it, or accept it with `agentnode lock seal --force`"))
+        Err(Error::new(
+            Code::ConfigInvalid,
+            format!("`{}` is not as it was sealed", path.display()),
+        )
+        .details(unsound)
+        .fix("review it; then restore it, or accept it with `agentnode lock seal --force`"))
     }
 
     /// Adds, replaces or removes an entry, and returns the one that was there.
@@ -139,7 +173,9 @@ impl Lockfile {
         let content = Self::read_sound(path)?.map_or_else(empty, |lockfile| lockfile.0);
         let mut packages = content.get("packages").clone();
         let earlier = packages.find(slug).cloned();
-        entry.iter_mut().for_each(|entry| entry.set("_integrity", integrity::entry_seal(entry)));
+        entry
+            .iter_mut()
+            .for_each(|entry| entry.set("_integrity", integrity::entry_seal(entry)));
         if entry.as_ref().map(Json::canonical) == earlier.as_ref().map(Json::canonical) {
             return Ok(earlier);
         }
@@ -152,38 +188,59 @@ impl Lockfile {
 
     fn write(path: &Path, mut content: Json, packages: Json) -> Result<()> {
         content.set("packages", packages);
-        content.set("structure_digest", integrity::structure_seal(&content).unwrap_or(Json::Null));
+        content.set(
+            "structure_digest",
+            integrity::structure_seal(&content).unwrap_or(Json::Null),
+        );
         content.set("updated_at", state::now().as_str().into());
         let written = content.pretty();
         if written.len() as u64 > MAX_SIZE || Json::parse(&written).is_err() {
-            let cause = format!("`{}` would grow past 32 MiB or 500,000 values", path.display());
+            let cause = format!(
+                "`{}` would grow past 32 MiB or 500,000 values",
+                path.display()
+            );
             return Err(Error::new(Code::ConfigInvalid, cause).fix("remove a package first"));
         }
         let usual = std::os::unix::fs::PermissionsExt::from_mode(0o644);
         let permissions = fs::metadata(path).map_or(usual, |file| file.permissions());
         files::write_atomically(path, written.as_bytes())
             .and_then(|()| fs::set_permissions(path, permissions))
-            .context(Code::StateFailed, || format!("cannot write `{}`", path.display()))
+            .context(Code::StateFailed, || {
+                format!("cannot write `{}`", path.display())
+            })
     }
 
     pub fn path() -> PathBuf {
-        state::variable("AGENTNODE_LOCKFILE").unwrap_or("agentnode.lock".into()).into()
+        state::variable("AGENTNODE_LOCKFILE")
+            .unwrap_or("agentnode.lock".into())
+            .into()
     }
 
     /// `None` if there is none.
     pub fn read(path: &Path) -> Result<Option<Self>> {
-        let Some(text) = files::read_text_within(path, MAX_SIZE)? else { return Ok(None) };
+        let Some(text) = files::read_text_within(path, MAX_SIZE)? else {
+            return Ok(None);
+        };
         let invalid = |cause: &str| {
-            Error::new(Code::ConfigInvalid, format!("`{}` is not a valid lockfile: {cause}", path.display()))
-                .fix("correct it, or restore it from version control")
+            Error::new(
+                Code::ConfigInvalid,
+                format!("`{}` is not a valid lockfile: {cause}", path.display()),
+            )
+            .fix("correct it, or restore it from version control")
         };
         let content = Json::parse(&text).map_err(|cause| invalid(&cause))?;
         let is_object = |value: &Json| matches!(value, Json::Object(_));
         if content.get("lockfile_version").as_str() != Some(VERSION) {
-            return Err(invalid(&format!("its `lockfile_version` is not \"{VERSION}\"")));
+            return Err(invalid(&format!(
+                "its `lockfile_version` is not \"{VERSION}\""
+            )));
         }
         if !is_object(content.get("packages"))
-            || !content.get("packages").fields().iter().all(|(_, entry)| is_object(entry))
+            || !content
+                .get("packages")
+                .fields()
+                .iter()
+                .all(|(_, entry)| is_object(entry))
         {
             return Err(invalid("`packages` must be an object of objects"));
         }
@@ -206,11 +263,17 @@ impl Lockfile {
                 .map(|(slug, _)| slug.to_string())
                 .collect::<Vec<_>>()
         };
-        let readable = entries.iter().filter(|(_, (_, status))| *status != Status::Invalid);
-        let signatures: BTreeMap<_, _> =
-            readable.map(|(slug, (entry, _))| (slug.to_string(), signature::check(slug, entry))).collect();
-        let signature_invalid: Vec<_> =
-            signatures.iter().filter(|(_, verdict)| verdict.error.is_some()).map(|(slug, _)| slug.clone()).collect();
+        let readable = entries
+            .iter()
+            .filter(|(_, (_, status))| *status != Status::Invalid);
+        let signatures: BTreeMap<_, _> = readable
+            .map(|(slug, (entry, _))| (slug.to_string(), signature::check(slug, entry)))
+            .collect();
+        let signature_invalid: Vec<_> = signatures
+            .iter()
+            .filter(|(_, verdict)| verdict.error.is_some())
+            .map(|(slug, _)| slug.clone())
+            .collect();
         let structure = integrity::structure_status(&self.0);
         let passes = |status| status == Status::Verified || (status == Status::Missing && !strict);
         Report {
@@ -233,12 +296,19 @@ impl Lockfile {
     /// Seals what is unsealed; with `force`, everything as it now is. Returns the entries that were
     /// sealed, or `None` if there is no lockfile.
     pub fn seal(state: &State, path: &Path, force: bool) -> Result<Option<Vec<String>>> {
-        let Ok(path) = path.canonicalize() else { return Ok(None) };
+        let Ok(path) = path.canonicalize() else {
+            return Ok(None);
+        };
         let _lock = lock_for_writing(&path)?;
-        let Some(lockfile) = Self::read(&path)? else { return Ok(None) };
+        let Some(lockfile) = Self::read(&path)? else {
+            return Ok(None);
+        };
         let report = lockfile.verify(false);
         let broken = [report.mismatch, report.invalid].concat();
-        if !force && (!broken.is_empty() || ![Status::Verified, Status::Missing].contains(&report.structure)) {
+        if !force
+            && (!broken.is_empty()
+                || ![Status::Verified, Status::Missing].contains(&report.structure))
+        {
             return Err(Error::new(
                 Code::ConfigInvalid,
                 format!("`{}` has changed since it was sealed", path.display()),
@@ -252,7 +322,10 @@ impl Lockfile {
 
         let (content, mut sealed) = (lockfile.0, Vec::new());
         let mut entries = content.get("packages").fields().to_vec();
-        for (slug, entry) in entries.iter_mut().filter(|(_, entry)| force || entry.find("_integrity").is_none()) {
+        for (slug, entry) in entries
+            .iter_mut()
+            .filter(|(_, entry)| force || entry.find("_integrity").is_none())
+        {
             entry.set("_integrity", integrity::entry_seal(entry));
             sealed.push(slug.clone());
         }
@@ -264,12 +337,27 @@ impl Lockfile {
         } else {
             ("entry sealed", "structure sealed")
         };
-        for (slug, reason) in sealed.iter().map(|slug| (slug.as_str(), of_entry)).chain([("-", of_all)]) {
-            let subject =
-                audit::Subject::Package { slug, tool: None, trust: None, source: "lock_integrity", run: None };
+        for (slug, reason) in sealed
+            .iter()
+            .map(|slug| (slug.as_str(), of_entry))
+            .chain([("-", of_all)])
+        {
+            let subject = audit::Subject::Package {
+                slug,
+                tool: None,
+                trust: None,
+                source: "lock_integrity",
+                run: None,
+            };
             audit::append(
                 state,
-                &audit::Record { event: "lock_seal", subject, action: true.into(), reason: reason.into(), details: () },
+                &audit::Record {
+                    event: "lock_seal",
+                    subject,
+                    action: true.into(),
+                    reason: reason.into(),
+                    details: (),
+                },
             )?;
         }
         Ok(Some(sealed))

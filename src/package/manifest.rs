@@ -27,7 +27,11 @@ const TABLES: &str = "/capabilities /permissions /permissions/network /permissio
 pub struct Manifest(pub(super) Value);
 
 fn invalid(cause: impl std::fmt::Display) -> Error {
-    Error::new(Code::PackageInvalid, format!("{FILE} is not valid: {cause}")).fix("correct it, or tell its publisher")
+    Error::new(
+        Code::PackageInvalid,
+        format!("{FILE} is not valid: {cause}"),
+    )
+    .fix("correct it, or tell its publisher")
 }
 
 impl Manifest {
@@ -38,29 +42,49 @@ impl Manifest {
         let source = text::decode(bytes).ok_or_else(|| invalid("it is not UTF-8 text"))?;
         // Otherwise `y` and `n`, which are common names of arguments, would be booleans.
         let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
-        let manifest = Self(serde_saphyr::from_str_with_options(&source, options).map_err(invalid)?);
+        let manifest =
+            Self(serde_saphyr::from_str_with_options(&source, options).map_err(invalid)?);
         manifest.check().map_err(invalid).map(|()| manifest)
     }
 
     fn check(&self) -> Result<(), String> {
-        let not_a_table = |at: &&str| self.0.pointer(at).is_some_and(|value| !value.is_object() && !value.is_null());
-        if let Some(at) = TABLES.split_whitespace().find(not_a_table).or((!self.0.is_object()).then_some("/it")) {
-            return Err(format!("{} must be a table of keys and values", at[1..].replace('/', ".")));
+        let not_a_table = |at: &&str| {
+            self.0
+                .pointer(at)
+                .is_some_and(|value| !value.is_object() && !value.is_null())
+        };
+        if let Some(at) = TABLES
+            .split_whitespace()
+            .find(not_a_table)
+            .or((!self.0.is_object()).then_some("/it"))
+        {
+            return Err(format!(
+                "{} must be a table of keys and values",
+                at[1..].replace('/', ".")
+            ));
         }
         let format = self.0["manifest_version"].to_string();
         if !["0.1", "0.2", "0.3"].contains(&format.trim_matches('"')) {
             return Err("manifest_version must be \"0.1\", \"0.2\" or \"0.3\"".into());
         }
-        if let Some(key) = ["package_id", "version"].into_iter().find(|key| !self.0[key].is_string()) {
+        if let Some(key) = ["package_id", "version"]
+            .into_iter()
+            .find(|key| !self.0[key].is_string())
+        {
             return Err(format!("it needs a {key}, as text in quotes"));
         }
-        if !self.0["capabilities"]["tools"].is_null() && !self.0["capabilities"]["tools"].is_array() {
+        if !self.0["capabilities"]["tools"].is_null() && !self.0["capabilities"]["tools"].is_array()
+        {
             return Err("capabilities.tools must be a list".into());
         }
         check_slug(self.slug())?;
         let terms = Terms::of(&self.entry(""))?;
         terms.check()?;
-        terms.is_server().then(|| self.server()).transpose().map(drop)
+        terms
+            .is_server()
+            .then(|| self.server())
+            .transpose()
+            .map(drop)
     }
 
     pub fn slug(&self) -> &str {
@@ -80,27 +104,42 @@ impl Manifest {
     }
 
     fn declared_tools(&self) -> impl Iterator<Item = &Value> {
-        self.0["capabilities"]["tools"].as_array().into_iter().flatten()
+        self.0["capabilities"]["tools"]
+            .as_array()
+            .into_iter()
+            .flatten()
     }
 
     /// Its tools as MCP describes tools.
     pub fn described_tools(&self) -> Vec<Value> {
         let describe = |tool: &Value| {
             let schema = Some(&tool["input_schema"]).filter(|schema| schema["type"] == "object");
-            let description = tool["description"].as_str().or(self.0["summary"].as_str()).unwrap_or_default();
+            let description = tool["description"]
+                .as_str()
+                .or(self.0["summary"].as_str())
+                .unwrap_or_default();
             json!({"name": tool["name"], "description": description, "inputSchema": schema.unwrap_or(&json!({"type": "object"}))})
         };
-        self.declared_tools().filter(|tool| tool["name"].is_string()).map(describe).collect()
+        self.declared_tools()
+            .filter(|tool| tool["name"].is_string())
+            .map(describe)
+            .collect()
     }
 
     /// The fields that both kinds of signature share.
     fn common(&self, artifact_hash: &str) -> Value {
         let or = |key: &str, usual: &str| {
-            Some(&self.0[key]).filter(|value| !value.is_null()).cloned().unwrap_or(usual.into())
+            Some(&self.0[key])
+                .filter(|value| !value.is_null())
+                .cloned()
+                .unwrap_or(usual.into())
         };
-        let started = self.declared_tools().filter(|tool| tool["entrypoint"].as_str().is_some_and(|it| !it.is_empty()));
-        let tools: Vec<_> =
-            started.map(|tool| json!({"name": tool["name"], "entrypoint": tool["entrypoint"]})).collect();
+        let started = self
+            .declared_tools()
+            .filter(|tool| tool["entrypoint"].as_str().is_some_and(|it| !it.is_empty()));
+        let tools: Vec<_> = started
+            .map(|tool| json!({"name": tool["name"], "entrypoint": tool["entrypoint"]}))
+            .collect();
         json!({
             "version": self.0["version"],
             "package_type": or("package_type", "toolpack"),
@@ -118,7 +157,10 @@ impl Manifest {
         let (mut entry, server) = (self.common(artifact_hash), &self.0["mcp_server"]);
         entry["permissions"] = flatten(&self.0["permissions"]);
         (entry["prompts"], entry["resources"]) = (json!([]), json!([]));
-        entry["capability_ids"] = self.declared_tools().filter_map(|tool| tool["capability_id"].as_str()).collect();
+        entry["capability_ids"] = self
+            .declared_tools()
+            .filter_map(|tool| tool["capability_id"].as_str())
+            .collect();
         let mut domains = server["allowed_domains"].clone();
         if let Ok(mut listed) = serde_json::from_value(domains.clone())
             && canonical_domains(&mut listed).is_ok()
@@ -141,28 +183,53 @@ impl Manifest {
     /// What the SDK's `publish` signs.
     pub(super) fn published_view(&self, artifact_hash: &str) -> Json {
         let mut view = self.common(artifact_hash);
-        let or_empty = |value: &Value| if value.is_null() { json!([]) } else { value.clone() };
+        let or_empty = |value: &Value| {
+            if value.is_null() {
+                json!([])
+            } else {
+                value.clone()
+            }
+        };
         view["slug"] = self.slug().into();
-        (view["prompts"], view["resources"]) =
-            (or_empty(&self.0["capabilities"]["prompts"]), or_empty(&self.0["resources"]));
+        (view["prompts"], view["resources"]) = (
+            or_empty(&self.0["capabilities"]["prompts"]),
+            or_empty(&self.0["resources"]),
+        );
         view["mcp_command"] = self.0["mcp_server"]["command"].clone();
         for key in ["permissions", "remote_endpoint", "assets"] {
             view[key] = self.0[key].clone();
         }
-        view.as_object_mut().into_iter().for_each(|view| view.retain(|_, value| !value.is_null()));
+        view.as_object_mut()
+            .into_iter()
+            .for_each(|view| view.retain(|_, value| !value.is_null()));
         (&view).into()
     }
 }
 
 pub(super) fn flatten(nested: &Value) -> Value {
-    let or = |value: &Value, usual: Value| if value.is_null() { usual } else { value.clone() };
-    let levels = PERMISSIONS.map(|(section, key, flat, usual)| (flat, or(&nested[section][key], usual.into())));
-    levels.into_iter().chain([("allowed_domains", or(&nested["network"]["allowed_domains"], json!([])))]).collect()
+    let or = |value: &Value, usual: Value| {
+        if value.is_null() {
+            usual
+        } else {
+            value.clone()
+        }
+    };
+    let levels = PERMISSIONS
+        .map(|(section, key, flat, usual)| (flat, or(&nested[section][key], usual.into())));
+    levels
+        .into_iter()
+        .chain([(
+            "allowed_domains",
+            or(&nested["network"]["allowed_domains"], json!([])),
+        )])
+        .collect()
 }
 
 pub(super) fn nest(flat: &Value) -> Value {
-    let mut nested: Value =
-        PERMISSIONS.map(|(section, key, name, _)| (section, json!({key: flat[name]}))).into_iter().collect();
+    let mut nested: Value = PERMISSIONS
+        .map(|(section, key, name, _)| (section, json!({key: flat[name]})))
+        .into_iter()
+        .collect();
     if !flat["allowed_domains"].is_null() {
         nested["network"]["allowed_domains"] = flat["allowed_domains"].clone();
     }
@@ -173,7 +240,8 @@ pub(super) fn nest(flat: &Value) -> Value {
 mod tests {
     use super::*;
 
-    const CLEAN: &str = "manifest_version: '0.2'\npackage_id: otter\nversion: 1.0.0\nentrypoint: toy.tool\n";
+    const CLEAN: &str =
+        "manifest_version: '0.2'\npackage_id: otter\nversion: 1.0.0\nentrypoint: toy.tool\n";
 
     #[test]
     fn a_manifest_as_windows_saves_it_gives_the_same_entry() {
@@ -187,15 +255,35 @@ mod tests {
     fn a_bad_manifest_is_refused_with_its_cause() {
         for (addition, cause) in [
             ("version: 2.0.0", "duplicate"),
-            ("permissions: {network: none}", "permissions.network must be a table"),
-            ("permissions: {network: {allowed_domains: ['*.a.test']}}", "no wildcard"),
-            ("package_type: agent\nagent: {limits: {max_tool_calls: 501}}", "from 0 to 500"),
-            ("package_type: agent\nagent: {llm_access: {enabled: 'yes'}}", "agent.llm_access.enabled"),
-            ("runtime: mcp\nmcp_server: {command: [npx, x]}", "mcp_server.install"),
-            ("runtime: mcp\nmcp_server: {install: {manager: npm, package: x, version: ^1.0.0}}", "exact"),
+            (
+                "permissions: {network: none}",
+                "permissions.network must be a table",
+            ),
+            (
+                "permissions: {network: {allowed_domains: ['*.a.test']}}",
+                "no wildcard",
+            ),
+            (
+                "package_type: agent\nagent: {limits: {max_tool_calls: 501}}",
+                "from 0 to 500",
+            ),
+            (
+                "package_type: agent\nagent: {llm_access: {enabled: 'yes'}}",
+                "agent.llm_access.enabled",
+            ),
+            (
+                "runtime: mcp\nmcp_server: {command: [npx, x]}",
+                "mcp_server.install",
+            ),
+            (
+                "runtime: mcp\nmcp_server: {install: {manager: npm, package: x, version: ^1.0.0}}",
+                "exact",
+            ),
             ("runtime: remote", "only python and mcp"),
         ] {
-            let error = Manifest::parse(format!("{CLEAN}{addition}").as_bytes()).err().unwrap();
+            let error = Manifest::parse(format!("{CLEAN}{addition}").as_bytes())
+                .err()
+                .unwrap();
             assert!(error.message.contains(cause), "{addition}: {error}");
         }
     }

@@ -25,6 +25,11 @@ pub use store::{Installed, PINS};
 
 /// Splits `SLUG[:TOOL]`.
 pub fn parse_target(text: &str) -> Result<(&str, Option<&str>), String> {
-    let (slug, tool) = text.trim().split_once(':').map_or((text.trim(), None), |(slug, tool)| (slug, Some(tool)));
-    terms::check_slug(slug).and(tool.map_or(Ok(()), terms::check_tool_name)).map(|()| (slug, tool))
+    let (slug, tool) = text
+        .trim()
+        .split_once(':')
+        .map_or((text.trim(), None), |(slug, tool)| (slug, Some(tool)));
+    terms::check_slug(slug)
+        .and(tool.map_or(Ok(()), terms::check_tool_name))
+        .map(|()| (slug, tool))
 }

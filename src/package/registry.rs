@@ -38,20 +38,39 @@ impl Registry {
     pub fn configured(state: &State) -> Result<Self> {
         let config = config::load(state)?;
         let setting = |name: &str, key: &str, usual: &str| {
-            variable(name).unwrap_or_else(|| config["registry"][key].as_str().unwrap_or(usual).trim().into())
+            variable(name).unwrap_or_else(|| {
+                config["registry"][key]
+                    .as_str()
+                    .unwrap_or(usual)
+                    .trim()
+                    .into()
+            })
         };
         let invalid = |cause: &str, name: &str, key: &str| {
-            Error::new(Code::ConfigInvalid, format!("the registry's {cause}"))
-                .fix(format!("correct {name}, or run `agentnode config set registry.{key} VALUE`"))
+            Error::new(Code::ConfigInvalid, format!("the registry's {cause}")).fix(format!(
+                "correct {name}, or run `agentnode config set registry.{key} VALUE`"
+            ))
         };
-        let base = Url::parse(&setting("AGENTNODE_API_URL", "url", USUAL_URL)).ok().filter(Url::has_host);
-        let mut base = base.ok_or_else(|| invalid("address is not a URL", "AGENTNODE_API_URL", "url"))?;
-        let path = format!("{}/v1", base.path().trim_end_matches('/').trim_end_matches("/v1"));
+        let base = Url::parse(&setting("AGENTNODE_API_URL", "url", USUAL_URL))
+            .ok()
+            .filter(Url::has_host);
+        let mut base =
+            base.ok_or_else(|| invalid("address is not a URL", "AGENTNODE_API_URL", "url"))?;
+        let path = format!(
+            "{}/v1",
+            base.path().trim_end_matches('/').trim_end_matches("/v1")
+        );
         base.set_path(&path);
         let key = PublicKey::parse(&setting("AGENTNODE_REGISTRY_KEY", "public_key", USUAL_KEY));
         Ok(Self {
             base,
-            key: key.map_err(|_| invalid("key is not 32 bytes in base64", "AGENTNODE_REGISTRY_KEY", "public_key"))?,
+            key: key.map_err(|_| {
+                invalid(
+                    "key is not 32 bytes in base64",
+                    "AGENTNODE_REGISTRY_KEY",
+                    "public_key",
+                )
+            })?,
         })
     }
 
@@ -62,9 +81,15 @@ impl Registry {
     /// `None` if the registry has no such thing.
     async fn get(&self, path: &[&str], version: Option<&str>) -> Result<Option<Json>> {
         let (mut url, mut headers, mut body) = (self.base.clone(), HeaderMap::new(), Vec::new());
-        url.path_segments_mut().into_iter().for_each(|mut segments| _ = segments.extend(path));
-        version.into_iter().for_each(|version| _ = url.query_pairs_mut().append_pair("version", version));
-        if let Some(key) = variable("AGENTNODE_API_KEY").and_then(|key| HeaderValue::from_str(&key).ok()) {
+        url.path_segments_mut()
+            .into_iter()
+            .for_each(|mut segments| _ = segments.extend(path));
+        version
+            .into_iter()
+            .for_each(|version| _ = url.query_pairs_mut().append_pair("version", version));
+        if let Some(key) =
+            variable("AGENTNODE_API_KEY").and_then(|key| HeaderValue::from_str(&key).ok())
+        {
             headers.insert("x-api-key", key);
         }
         let (status, headers) = download::get(&url, headers, MAX_REPLY, &mut body).await?;
@@ -72,44 +97,73 @@ impl Registry {
         if status == StatusCode::NOT_FOUND {
             return Ok(None);
         }
-        let said = reply.iter().filter_map(|reply| reply.get("error").get("message").as_str());
-        download::check_found(&url, status).map_err(|error| error.details(said.map(|said| format!("{said:.300}"))))?;
-        let header = headers.get(SIGNATURE).and_then(|header| header.to_str().ok()?.strip_prefix("ed25519:"));
+        let said = reply
+            .iter()
+            .filter_map(|reply| reply.get("error").get("message").as_str());
+        download::check_found(&url, status)
+            .map_err(|error| error.details(said.map(|said| format!("{said:.300}"))))?;
+        let header = headers
+            .get(SIGNATURE)
+            .and_then(|header| header.to_str().ok()?.strip_prefix("ed25519:"));
         if !header
             .and_then(|header| header.rsplit_once(':'))
             .is_some_and(|(_, signature)| self.key.verifies(&body, signature))
         {
             return Err(Error::new(
                 Code::PackageInvalid,
-                format!("a reply of {} is not signed by the registry's key", self.name()),
+                format!(
+                    "a reply of {} is not signed by the registry's key",
+                    self.name()
+                ),
             )
-            .fix("for a registry of your own, run `agentnode config set registry.public_key KEY`"));
+            .fix(
+                "for a registry of your own, run `agentnode config set registry.public_key KEY`",
+            ));
         }
-        reply.map(Some).map_err(|cause| self.misspoke(&format!("its reply is not JSON: {cause}")))
+        reply
+            .map(Some)
+            .map_err(|cause| self.misspoke(&format!("its reply is not JSON: {cause}")))
     }
 
     fn misspoke(&self, cause: &str) -> Error {
-        Error::new(Code::PackageInvalid, format!("{} can't be used: {cause}", self.name()))
-            .fix("tell the registry's keeper")
+        Error::new(
+            Code::PackageInvalid,
+            format!("{} can't be used: {cause}", self.name()),
+        )
+        .fix("tell the registry's keeper")
     }
 
     pub(super) async fn install_info(&self, slug: &str, version: Option<&str>) -> Result<Json> {
-        let info = self.get(&["packages", slug, "install-info"], version).await?.ok_or_else(|| {
-            let version = version.map(|version| format!(" {version}")).unwrap_or_default();
-            Error::new(Code::NotInstalled, format!("{} has no package `{slug}`{version}", self.name()))
+        let info = self
+            .get(&["packages", slug, "install-info"], version)
+            .await?
+            .ok_or_else(|| {
+                let version = version
+                    .map(|version| format!(" {version}"))
+                    .unwrap_or_default();
+                Error::new(
+                    Code::NotInstalled,
+                    format!("{} has no package `{slug}`{version}", self.name()),
+                )
                 .fix(format!("check the name; for a directory, write `./{slug}`"))
-        })?;
+            })?;
         // A signed reply about one package could be played back for another.
-        if info.get("slug").as_str() != Some(slug) || version.is_some_and(|it| info.get("version").as_str() != Some(it))
+        if info.get("slug").as_str() != Some(slug)
+            || version.is_some_and(|it| info.get("version").as_str() != Some(it))
         {
-            return Err(self.misspoke("it answered with another package or version than was asked for"));
+            return Err(
+                self.misspoke("it answered with another package or version than was asked for")
+            );
         }
         Ok(info)
     }
 
     /// The publisher's level, and whether their key is revoked.
     pub async fn standing(&self, slug: &str) -> Result<(Trust, bool)> {
-        let page = self.get(&["packages", slug], None).await?.unwrap_or(Json::Null);
+        let page = self
+            .get(&["packages", slug], None)
+            .await?
+            .unwrap_or(Json::Null);
         if page.get("slug").as_str().is_some_and(|named| named != slug) {
             return Err(self.misspoke("it answered with another package than was asked for"));
         }
@@ -120,14 +174,25 @@ impl Registry {
             .get("publisher_trust_level")
             .as_str());
         let is_revoked = publisher.get("key_status").as_str() == Some("revoked");
-        Ok((level.filter(|_| !is_revoked).and_then(|level| Trust::parse(level).ok()).unwrap_or_default(), is_revoked))
+        Ok((
+            level
+                .filter(|_| !is_revoked)
+                .and_then(|level| Trust::parse(level).ok())
+                .unwrap_or_default(),
+            is_revoked,
+        ))
     }
 
     pub async fn key_status(&self, publisher: &str, key: &PublicKey) -> KeyStatus {
-        let (status, error) = match self.get(&["publishers", publisher, "keys", &key.id()], None).await {
+        let (status, error) = match self
+            .get(&["publishers", publisher, "keys", &key.id()], None)
+            .await
+        {
             Err(error) => ("error", Some(error.message)),
             Ok(None) => ("unknown", None),
-            Ok(Some(reply)) if reply.get("public_key").as_str() != Some(key.as_str()) => ("mismatch", None),
+            Ok(Some(reply)) if reply.get("public_key").as_str() != Some(key.as_str()) => {
+                ("mismatch", None)
+            }
             Ok(Some(reply)) => (
                 ["active", "revoked"]
                     .into_iter()
@@ -136,7 +201,11 @@ impl Registry {
                 None,
             ),
         };
-        KeyStatus { status, key_id: key.id(), error }
+        KeyStatus {
+            status,
+            key_id: key.id(),
+            error,
+        }
     }
 }
 
@@ -144,7 +213,13 @@ impl Registry {
 pub(super) fn as_manifest(info: &Json) -> Manifest {
     let mut manifest = Value::Object(info.to_value().as_object().cloned().unwrap_or_default());
     let listed = manifest["capabilities"].as_array().into_iter().flatten();
-    let tools: Vec<_> = listed.filter(|it| it["capability_type"].as_str().is_none_or(|kind| kind == "tool")).collect();
+    let tools: Vec<_> = listed
+        .filter(|it| {
+            it["capability_type"]
+                .as_str()
+                .is_none_or(|kind| kind == "tool")
+        })
+        .collect();
     manifest["capabilities"] = json!({ "tools": tools });
     manifest["package_id"] = manifest["slug"].clone();
     manifest["permissions"] = manifest::nest(&manifest["permissions"]);

@@ -18,19 +18,34 @@ impl Server {
         )?;
         let made_of = |text: &str, marks: &str| {
             text.starts_with(|it: char| it.is_ascii_alphanumeric())
-                && text.chars().all(|it| it.is_ascii_alphanumeric() || marks.contains(it))
+                && text
+                    .chars()
+                    .all(|it| it.is_ascii_alphanumeric() || marks.contains(it))
         };
         let (is_name, is_exact) = match server.manager.as_str() {
             "pypi" => {
-                let parts: Vec<_> = server.package.split(['-', '_', '.']).filter(|part| !part.is_empty()).collect();
+                let parts: Vec<_> = server
+                    .package
+                    .split(['-', '_', '.'])
+                    .filter(|part| !part.is_empty())
+                    .collect();
                 server.package = parts.join("-").to_ascii_lowercase();
                 let is_number = server.version.starts_with(|it: char| it.is_ascii_digit());
-                (made_of(&server.package, "-"), is_number && made_of(&server.version, ".!+"))
+                (
+                    made_of(&server.package, "-"),
+                    is_number && made_of(&server.version, ".!+"),
+                )
             }
             "npm" => {
-                let scoped = server.package.strip_prefix('@').and_then(|name| name.split_once('/'));
+                let scoped = server
+                    .package
+                    .strip_prefix('@')
+                    .and_then(|name| name.split_once('/'));
                 let (scope, name) = scoped.unwrap_or(("none", &server.package));
-                (made_of(scope, "._-") && made_of(name, "._-"), super::terms::check_version(&server.version).is_ok())
+                (
+                    made_of(scope, "._-") && made_of(name, "._-"),
+                    super::terms::check_version(&server.version).is_ok(),
+                )
             }
             _ => return Err("mcp_server.install.manager must be npm or pypi".into()),
         };
@@ -42,7 +57,9 @@ impl Server {
 
     pub(super) fn is_named_in(&self, command: &[String]) -> bool {
         command.iter().any(|word| {
-            ["==", "@"].iter().any(|mark| word.eq_ignore_ascii_case(&format!("{}{mark}{}", self.package, self.version)))
+            ["==", "@"].iter().any(|mark| {
+                word.eq_ignore_ascii_case(&format!("{}{mark}{}", self.package, self.version))
+            })
         })
     }
 
@@ -50,7 +67,12 @@ impl Server {
     pub fn command_line(&self, programs: &[String], command: &[String]) -> Option<Vec<String>> {
         let short = self.package.rsplit('/').next().unwrap_or_default();
         let named = programs.iter().find(|program| command.contains(program));
-        let like = || programs.iter().find(|it| *it == short).or(programs.iter().find(|it| it.contains(short)));
+        let like = || {
+            programs
+                .iter()
+                .find(|it| *it == short)
+                .or(programs.iter().find(|it| it.contains(short)))
+        };
         let program = named.or_else(like).or(programs.first())?;
         let names_it = |word: &&String| {
             let word = word.to_ascii_lowercase().replace('_', "-");
@@ -58,7 +80,10 @@ impl Server {
             word == program.replace('_', "-")
                 || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(['@', '=']))
         };
-        let arguments = command.iter().skip_while(|word| !names_it(word)).skip_while(names_it);
+        let arguments = command
+            .iter()
+            .skip_while(|word| !names_it(word))
+            .skip_while(names_it);
         Some([program].into_iter().chain(arguments).cloned().collect())
     }
 }
@@ -70,8 +95,10 @@ mod tests {
     #[test]
     fn a_server_keeps_its_own_arguments_and_loses_its_launchers() {
         let words = |line: &str| line.split(' ').map(String::from).collect::<Vec<_>>();
-        let server =
-            Server::of(&serde_json::json!({"manager": "pypi", "package": "Toy_MCP", "version": "1.0"})).unwrap();
+        let server = Server::of(
+            &serde_json::json!({"manager": "pypi", "package": "Toy_MCP", "version": "1.0"}),
+        )
+        .unwrap();
         for (command, expected) in [
             ("uvx toy-mcp==1.0 --zone UTC", "toy-mcp --zone UTC"),
             ("uvx --from toy-mcp@1.0 other -v", "other -v"),

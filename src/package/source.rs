@@ -28,7 +28,10 @@ const MAX_SIGNATURE: u64 = 64 << 10;
 pub enum Source {
     Path(PathBuf),
     Url(Url),
-    Registry { slug: String, version: Option<String> },
+    Registry {
+        slug: String,
+        version: Option<String>,
+    },
 }
 
 /// A package that is whole, and whose signature, if it has one, is valid.
@@ -52,27 +55,38 @@ pub struct Candidate {
 impl Source {
     pub fn parse(typed: &str, version: Option<String>) -> Result<Self> {
         let source = if typed.contains("://") {
-            Self::Url(
-                Url::parse(typed.trim())
-                    .map_err(|cause| Error::usage(format!("that is not a URL: {cause}"), "correct it"))?,
-            )
+            Self::Url(Url::parse(typed.trim()).map_err(|cause| {
+                Error::usage(format!("that is not a URL: {cause}"), "correct it")
+            })?)
         } else if check_slug(typed.trim()).is_ok() {
             // Even if a directory has this name: a cloned repository must not stand in for the registry.
-            return Ok(Self::Registry { slug: typed.trim().into(), version });
+            return Ok(Self::Registry {
+                slug: typed.trim().into(),
+                version,
+            });
         } else {
             Self::Path(typed.into())
         };
         version.map_or(Ok(source), |_| {
-            Err(Error::usage("only the registry has versions to choose from", "leave `--version` out"))
+            Err(Error::usage(
+                "only the registry has versions to choose from",
+                "leave `--version` out",
+            ))
         })
     }
 
     /// Where an entry of the lockfile in `dir` came from.
     pub fn of_entry(slug: &str, entry: &Json, dir: &Path) -> Result<Self> {
-        match (entry.get("source").as_str(), entry.get("source_location").as_str()) {
+        match (
+            entry.get("source").as_str(),
+            entry.get("source_location").as_str(),
+        ) {
             (Some("path"), Some(path)) => Ok(Self::Path(dir.join(path))),
             (Some("url"), Some(url)) => Self::parse(url, None),
-            _ => Ok(Self::Registry { slug: slug.into(), version: entry.get("version").as_str().map(String::from) }),
+            _ => Ok(Self::Registry {
+                slug: slug.into(),
+                version: entry.get("version").as_str().map(String::from),
+            }),
         }
     }
 
@@ -90,22 +104,38 @@ impl Source {
     pub async fn fetch(&self, state: &State) -> Result<Candidate> {
         let scratch = state.dir("scratch")?;
         let (artifact, signature) = match self {
-            Self::Registry { slug, version } => return from_registry(state, slug, version.as_deref(), &scratch).await,
-            Self::Path(dir) if dir.is_dir() => {
-                (Artifact::read(artifact::pack(dir, &scratch)?.0, &dir.to_string_lossy(), &scratch)?, None)
+            Self::Registry { slug, version } => {
+                return from_registry(state, slug, version.as_deref(), &scratch).await;
             }
+            Self::Path(dir) if dir.is_dir() => (
+                Artifact::read(
+                    artifact::pack(dir, &scratch)?.0,
+                    &dir.to_string_lossy(),
+                    &scratch,
+                )?,
+                None,
+            ),
             Self::Path(path) => {
                 let archive = File::open(path)
                     .context(Code::PackageInvalid, || format!("cannot read `{}`", path.display()))
                     .map_err(|error| {
                         error.fix("name a directory, a .tar.gz file, an HTTPS URL or a package of the registry")
                     })?;
-                let signature = files::read_text_within(&path.with_added_extension(SIGNATURE_ENDING), MAX_SIGNATURE)?;
-                (Artifact::read(archive, &path.to_string_lossy(), &scratch)?, signature)
+                let signature = files::read_text_within(
+                    &path.with_added_extension(SIGNATURE_ENDING),
+                    MAX_SIGNATURE,
+                )?;
+                (
+                    Artifact::read(archive, &path.to_string_lossy(), &scratch)?,
+                    signature,
+                )
             }
             Self::Url(url) => {
                 let pinned = url.fragment().map(hash_in).transpose()?;
-                (downloaded(url, pinned, &scratch).await?, signature_beside(url).await?)
+                (
+                    downloaded(url, pinned, &scratch).await?,
+                    signature_beside(url).await?,
+                )
             }
         };
         let manifest = artifact.manifest()?;
@@ -114,7 +144,10 @@ impl Source {
             // What can't be read is an invalid signature, not a missing one.
             signature::attach(
                 &mut entry,
-                Json::parse(&signature).ok().filter(|it| *it != Json::Null).unwrap_or(Json::object([])),
+                Json::parse(&signature)
+                    .ok()
+                    .filter(|it| *it != Json::Null)
+                    .unwrap_or(Json::object([])),
                 &[&manifest],
             );
         }
@@ -134,30 +167,53 @@ impl Candidate {
     fn new(manifest: &Manifest, mut entry: Json, artifact: Option<Artifact>) -> Result<Self> {
         let slug = manifest.slug().to_owned();
         let refuse = |cause: String| {
-            Error::new(Code::PackageInvalid, format!("{slug} can't be installed: {cause}")).fix("tell its publisher")
+            Error::new(
+                Code::PackageInvalid,
+                format!("{slug} can't be installed: {cause}"),
+            )
+            .fix("tell its publisher")
         };
         let verdict = signature::check(&slug, &entry);
         if verdict.error.is_some() {
-            return Err(refuse("its signature is invalid, so it is not what its publisher signed".into()));
+            return Err(refuse(
+                "its signature is invalid, so it is not what its publisher signed".into(),
+            ));
         }
-        let terms = Terms::of(&entry).and_then(|terms| terms.check().map(|()| terms)).map_err(refuse)?;
-        let server = terms.is_server().then(|| manifest.server()).transpose().map_err(refuse)?;
+        let terms = Terms::of(&entry)
+            .and_then(|terms| terms.check().map(|()| terms))
+            .map_err(refuse)?;
+        let server = terms
+            .is_server()
+            .then(|| manifest.server())
+            .transpose()
+            .map_err(refuse)?;
         let fingerprint = match (&artifact, &server) {
             (Some(artifact), _) => artifact.hash.clone(),
             (None, Some(server)) => {
-                let published = super::integrity::pick(&entry, &[super::integrity::PUBLISHED_FIELDS]).canonical();
+                let published =
+                    super::integrity::pick(&entry, &[super::integrity::PUBLISHED_FIELDS])
+                        .canonical();
                 format!(
                     "sha256:{}",
-                    hex::encode(Sha256::digest(serde_json::json!([slug, published, server]).to_string()))
+                    hex::encode(Sha256::digest(
+                        serde_json::json!([slug, published, server]).to_string()
+                    ))
                 )
             }
             (None, None) => return Err(refuse("it has no archive with a SHA-256".into())),
         };
-        server.iter().for_each(|server| entry.set(SERVER, Json::of(server)));
+        server
+            .iter()
+            .for_each(|server| entry.set(SERVER, Json::of(server)));
         // Without an archive, only the signed command can say which program the publisher meant.
-        let covers_code =
-            artifact.is_some() || server.as_ref().is_some_and(|server| server.is_named_in(&terms.mcp_command));
-        let (tools, vouching_key) = (manifest.described_tools(), verdict.signer.clone().filter(|_| covers_code));
+        let covers_code = artifact.is_some()
+            || server
+                .as_ref()
+                .is_some_and(|server| server.is_named_in(&terms.mcp_command));
+        let (tools, vouching_key) = (
+            manifest.described_tools(),
+            verdict.signer.clone().filter(|_| covers_code),
+        );
         Ok(Self {
             slug,
             entry,
@@ -174,21 +230,35 @@ impl Candidate {
     }
 }
 
-async fn from_registry(state: &State, slug: &str, version: Option<&str>, scratch: &Path) -> Result<Candidate> {
+async fn from_registry(
+    state: &State,
+    slug: &str,
+    version: Option<&str>,
+    scratch: &Path,
+) -> Result<Candidate> {
     let registry = Registry::configured(state)?;
     let info = registry.install_info(slug, version).await?;
     let (level, is_revoked) = registry.standing(slug).await?;
     if is_revoked {
-        return Err(Error::new(Code::PackageDenied, format!("the registry has revoked the key of {slug}'s publisher"))
-            .fix("wait for a version that is signed with a new key"));
+        return Err(Error::new(
+            Code::PackageDenied,
+            format!("the registry has revoked the key of {slug}'s publisher"),
+        )
+        .fix("wait for a version that is signed with a new key"));
     }
     let stored = info.get("artifact");
-    let artifact = match (stored.get("url").as_str().map(Url::parse), stored.get("hash_sha256").as_str()) {
+    let artifact = match (
+        stored.get("url").as_str().map(Url::parse),
+        stored.get("hash_sha256").as_str(),
+    ) {
         (Some(Ok(url)), Some(hash)) => Some(downloaded(&url, Some(hash), scratch).await?),
         _ => None,
     };
     let described = registry::as_manifest(&info);
-    let packed = artifact.as_ref().and_then(|artifact| artifact.manifest().ok()).filter(|packed| packed.slug() == slug);
+    let packed = artifact
+        .as_ref()
+        .and_then(|artifact| artifact.manifest().ok())
+        .filter(|packed| packed.slug() == slug);
     let mut entry = described.entry(artifact.as_ref().map_or("", |artifact| &artifact.hash));
     // As the registry spells them, since that is what a signature covers.
     for field in ["permissions", "agent"] {
@@ -196,23 +266,48 @@ async fn from_registry(state: &State, slug: &str, version: Option<&str>, scratch
     }
     entry.set("publisher_slug", info.get("publisher").get("slug").clone());
     if let Some(record) = signature::record_in(info.get("_signatures")) {
-        signature::attach(&mut entry, record.clone(), &packed.iter().chain([&described]).collect::<Vec<_>>());
+        signature::attach(
+            &mut entry,
+            record.clone(),
+            &packed.iter().chain([&described]).collect::<Vec<_>>(),
+        );
     }
     let mut candidate = Candidate::new(&described, entry, artifact)?;
     // The registry leaves out the tools' descriptions and schemas.
-    packed.into_iter().for_each(|packed| candidate.tools = packed.described_tools());
+    packed
+        .into_iter()
+        .for_each(|packed| candidate.tools = packed.described_tools());
     let (slug, registry, checked_at) = (slug.into(), Some(registry.name()), jiff::Timestamp::now());
-    Ok(Candidate { registry_says: Some(TrustedPackage { slug, level, registry, checked_at }), ..candidate })
+    Ok(Candidate {
+        registry_says: Some(TrustedPackage {
+            slug,
+            level,
+            registry,
+            checked_at,
+        }),
+        ..candidate
+    })
 }
 
 async fn downloaded(url: &Url, sha256: Option<&str>, scratch: &Path) -> Result<Artifact> {
-    let mut archive = tempfile::tempfile_in(scratch).context(Code::StateFailed, || "cannot make a temporary file")?;
-    let (status, _) = download::get(url, HeaderMap::new(), artifact::MAX_SIZE, &mut archive).await?;
+    let mut archive = tempfile::tempfile_in(scratch)
+        .context(Code::StateFailed, || "cannot make a temporary file")?;
+    let (status, _) =
+        download::get(url, HeaderMap::new(), artifact::MAX_SIZE, &mut archive).await?;
     download::check_found(url, status)?;
     let artifact = Artifact::read(archive, &download::shown(url), scratch)?;
-    match sha256.map(|hash| format!("sha256:{}", hash.trim_start_matches("sha256:").to_ascii_lowercase())) {
+    match sha256.map(|hash| {
+        format!(
+            "sha256:{}",
+            hash.trim_start_matches("sha256:").to_ascii_lowercase()
+        )
+    }) {
         Some(expected) if expected != artifact.hash => {
-            let cause = format!("{} has the hash {}, and not {expected}", download::shown(url), artifact.hash);
+            let cause = format!(
+                "{} has the hash {}, and not {expected}",
+                download::shown(url),
+                artifact.hash
+            );
             Err(Error::new(Code::PackageInvalid, cause).fix("don't install it; tell its publisher"))
         }
         _ => Ok(artifact),
@@ -221,27 +316,38 @@ async fn downloaded(url: &Url, sha256: Option<&str>, scratch: &Path) -> Result<A
 
 /// A pin that was misspelt must not pass for none.
 fn hash_in(fragment: &str) -> Result<&str> {
-    let named =
-        fragment.split_once(['=', ':']).filter(|(name, _)| name.replace('-', "").eq_ignore_ascii_case("sha256"));
-    named
-        .map(|(_, hash)| hash)
-        .ok_or_else(|| Error::usage("what follows `#` in the URL is not a hash", "write `#sha256=HASH`"))
+    let named = fragment
+        .split_once(['=', ':'])
+        .filter(|(name, _)| name.replace('-', "").eq_ignore_ascii_case("sha256"));
+    named.map(|(_, hash)| hash).ok_or_else(|| {
+        Error::usage(
+            "what follows `#` in the URL is not a hash",
+            "write `#sha256=HASH`",
+        )
+    })
 }
 
 async fn signature_beside(archive: &Url) -> Result<Option<String>> {
     let (mut url, mut body) = (archive.clone(), Vec::new());
     url.set_path(&format!("{}.{SIGNATURE_ENDING}", archive.path()));
-    match download::get(&url, HeaderMap::new(), 64 * MAX_SIGNATURE, &mut body).await?.0 {
+    match download::get(&url, HeaderMap::new(), 64 * MAX_SIGNATURE, &mut body)
+        .await?
+        .0
+    {
         // Object stores answer 403 for what doesn't exist.
         StatusCode::NOT_FOUND | StatusCode::FORBIDDEN => Ok(None),
-        status => download::check_found(&url, status).map(|()| Some(crate::text::decode(&body).unwrap_or_default())),
+        status => download::check_found(&url, status)
+            .map(|()| Some(crate::text::decode(&body).unwrap_or_default())),
     }
 }
 
 /// So that a lockfile works in every clone of its repository.
 fn relative(path: &Path, dir: &Path) -> PathBuf {
     let path = path.canonicalize().unwrap_or(path.into());
-    let shared = dir.ancestors().enumerate().find_map(|(up, above)| Some((up, path.strip_prefix(above).ok()?)));
+    let shared = dir
+        .ancestors()
+        .enumerate()
+        .find_map(|(up, above)| Some((up, path.strip_prefix(above).ok()?)));
     match shared {
         Some((0, rest)) => Path::new(".").join(rest),
         Some((up, rest)) => Path::new(&"../".repeat(up)).join(rest),

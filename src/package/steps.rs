@@ -42,10 +42,17 @@ fn condition(text: &str) -> Option<(&str, Test)> {
         "is null" => Test::IsNull(true),
         "is not null" => Test::IsNull(false),
         comparison => {
-            let (operator, word) = comparison.split_once(' ').filter(|(it, _)| ["==", "!="].contains(it))?;
+            let (operator, word) = comparison
+                .split_once(' ')
+                .filter(|(it, _)| ["==", "!="].contains(it))?;
             let word = word.trim();
-            let quoted = word.strip_prefix('\'').and_then(|word| word.strip_suffix('\''));
-            Test::Equals(serde_json::from_str(word).unwrap_or(quoted.unwrap_or(word).into()), operator == "==")
+            let quoted = word
+                .strip_prefix('\'')
+                .and_then(|word| word.strip_suffix('\''));
+            Test::Equals(
+                serde_json::from_str(word).unwrap_or(quoted.unwrap_or(word).into()),
+                operator == "==",
+            )
         }
     };
     Some((reference, test))
@@ -53,37 +60,60 @@ fn condition(text: &str) -> Option<(&str, Test)> {
 
 impl Step {
     pub(super) fn check(&self) -> Result<(), String> {
-        let unreadable =
-            |when| format!("the condition `{when}` must be `$REF == VALUE`, `!=`, `is null` or `is not null`");
-        let tested = self.when.as_deref().map(|when| condition(when).ok_or_else(|| unreadable(when))).transpose()?;
-        let mapped = self.input_mapping.values().filter_map(Value::as_str).filter(|text| text.starts_with('$'));
+        let unreadable = |when| {
+            format!(
+                "the condition `{when}` must be `$REF == VALUE`, `!=`, `is null` or `is not null`"
+            )
+        };
+        let tested = self
+            .when
+            .as_deref()
+            .map(|when| condition(when).ok_or_else(|| unreadable(when)))
+            .transpose()?;
+        let mapped = self
+            .input_mapping
+            .values()
+            .filter_map(Value::as_str)
+            .filter(|text| text.starts_with('$'));
         let mut references = mapped.chain(tested.map(|(reference, _)| reference));
         match references.find(|it| !it.starts_with("$input.") && !it.starts_with("$steps.")) {
-            Some(reference) => Err(format!("`{reference}` must be `$input.KEY` or `$steps.NAME`")),
+            Some(reference) => Err(format!(
+                "`{reference}` must be `$input.KEY` or `$steps.NAME`"
+            )),
             None => super::parse_target(&self.tool).map(drop),
         }
     }
 
     pub fn is_due(&self, scope: &Scope<'_>) -> bool {
-        let Some((reference, test)) = self.when.as_deref().and_then(condition) else { return self.when.is_none() };
+        let Some((reference, test)) = self.when.as_deref().and_then(condition) else {
+            return self.when.is_none();
+        };
         let found = scope.find(reference).map(Json::to_value);
         match test {
             Test::IsNull(wanted) => found.is_none_or(|found| found.is_null()) == wanted,
             Test::Equals(value, wanted) => found.is_some_and(|found| {
-                (found == value || (found.is_number() && found.as_f64() == value.as_f64())) == wanted
+                (found == value || (found.is_number() && found.as_f64() == value.as_f64()))
+                    == wanted
             }),
         }
     }
 
     pub fn arguments(&self, scope: &Scope<'_>) -> Result<Json, String> {
-        let resolve = |(name, value): (&String, &Value)| match value.as_str().filter(|text| text.starts_with('$')) {
+        let resolve = |(name, value): (&String, &Value)| match value
+            .as_str()
+            .filter(|text| text.starts_with('$'))
+        {
             Some(reference) => scope
                 .find(reference)
                 .map(|found| (name.clone(), found.clone()))
                 .ok_or(format!("{reference} has no value")),
             None => Ok((name.clone(), value.into())),
         };
-        self.input_mapping.iter().map(resolve).collect::<Result<_, _>>().map(Json::Object)
+        self.input_mapping
+            .iter()
+            .map(resolve)
+            .collect::<Result<_, _>>()
+            .map(Json::Object)
     }
 }
 
@@ -94,7 +124,10 @@ mod tests {
     #[test]
     fn conditions_compare_and_an_absent_value_is_null_and_unequal_to_nothing() {
         let input = Json::parse(r#"{"n": 2, "s": "a b", "z": null}"#).unwrap();
-        let scope = Scope { input: &input, results: Json::object([]) };
+        let scope = Scope {
+            input: &input,
+            results: Json::object([]),
+        };
         for (when, is_due) in [
             ("$input.n == 2.0", true),
             ("$input.s == 'a b'", true),
@@ -103,8 +136,17 @@ mod tests {
             ("$steps.x is null", true),
             ("$steps.x != 1", false),
         ] {
-            let step = Step { name: None, tool: "otter".into(), input_mapping: Map::new(), when: Some(when.into()) };
-            assert_eq!((step.check(), step.is_due(&scope)), (Ok(()), is_due), "{when}");
+            let step = Step {
+                name: None,
+                tool: "otter".into(),
+                input_mapping: Map::new(),
+                when: Some(when.into()),
+            };
+            assert_eq!(
+                (step.check(), step.is_due(&scope)),
+                (Ok(()), is_due),
+                "{when}"
+            );
         }
     }
 }

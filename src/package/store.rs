@@ -47,21 +47,32 @@ struct Stored {
 }
 
 fn path(state: &State, slug: &str, entry: &Json) -> PathBuf {
-    let archive = Some(entry.get("artifact_hash")).filter(|hash| hash.as_str().is_some_and(|hash| !hash.is_empty()));
-    let key = Sha256::digest(archive.unwrap_or(entry.get("version")).canonical() + &entry.get(PINS).canonical());
-    state.root().join(DIR).join(slug).join(format!("{}.json", hex::encode(&key[..16])))
+    let archive = Some(entry.get("artifact_hash"))
+        .filter(|hash| hash.as_str().is_some_and(|hash| !hash.is_empty()));
+    let key = Sha256::digest(
+        archive.unwrap_or(entry.get("version")).canonical() + &entry.get(PINS).canonical(),
+    );
+    state
+        .root()
+        .join(DIR)
+        .join(slug)
+        .join(format!("{}.json", hex::encode(&key[..16])))
 }
 
 fn read(path: &Path) -> Result<Option<Installed>> {
-    let stored =
-        files::read_text_within(path, MAX_SIZE)?.map(|text| files::parse_versioned::<Stored>(&text, path, VERSION));
+    let stored = files::read_text_within(path, MAX_SIZE)?
+        .map(|text| files::parse_versioned::<Stored>(&text, path, VERSION));
     Ok(stored.transpose()?.map(|stored| stored.package))
 }
 
 impl Installed {
     /// The build for a lockfile's entry.
     pub fn find(state: &State, slug: &str, entry: &Json) -> Result<Option<Self>> {
-        if check_slug(slug).is_ok() { read(&path(state, slug, entry)) } else { Ok(None) }
+        if check_slug(slug).is_ok() {
+            read(&path(state, slug, entry))
+        } else {
+            Ok(None)
+        }
     }
 
     pub fn entry(&self) -> Json {
@@ -70,34 +81,60 @@ impl Installed {
 
     pub fn terms(&self) -> Result<Terms> {
         Terms::of(&self.entry()).map_err(|cause| {
-            Error::new(Code::PackageInvalid, format!("the record of {} is damaged: {cause}", self.slug))
-                .fix("run `agentnode install --refresh`")
+            Error::new(
+                Code::PackageInvalid,
+                format!("the record of {} is damaged: {cause}", self.slug),
+            )
+            .fix("run `agentnode install --refresh`")
         })
     }
 
     fn write(self, state: &State) -> Result<()> {
         state.dir(Path::new(DIR).join(&self.slug))?;
-        files::write_json(&path(state, &self.slug, &self.entry()), &Stored { version: VERSION, package: self })
+        files::write_json(
+            &path(state, &self.slug, &self.entry()),
+            &Stored {
+                version: VERSION,
+                package: self,
+            },
+        )
     }
 
     /// Stores it, for `lockfile` among others. Returns the tree of the build that it replaced.
     pub fn keep_for(mut self, state: &State, lockfile: &Path) -> Result<Option<Tree>> {
         let _lock = state.lock(DIR)?;
         let earlier = read(&path(state, &self.slug, &self.entry())).ok().flatten();
-        self.lockfiles.extend(earlier.iter().flat_map(|it| it.lockfiles.clone()).chain([lockfile.into()]));
-        self.write(state).map(|()| earlier.map(|earlier| earlier.tree))
+        self.lockfiles.extend(
+            earlier
+                .iter()
+                .flat_map(|it| it.lockfiles.clone())
+                .chain([lockfile.into()]),
+        );
+        self.write(state)
+            .map(|()| earlier.map(|earlier| earlier.tree))
     }
 
     /// Forgets the build for `entry`, unless another lockfile still lists it. Returns its tree.
-    pub fn release(state: &State, slug: &str, entry: &Json, lockfile: &Path) -> Result<Option<Tree>> {
+    pub fn release(
+        state: &State,
+        slug: &str,
+        entry: &Json,
+        lockfile: &Path,
+    ) -> Result<Option<Tree>> {
         let _lock = state.lock(DIR)?;
-        let Some(mut package) = Self::find(state, slug, entry)? else { return Ok(None) };
-        package.lockfiles.retain(|other| other != lockfile && other.exists());
+        let Some(mut package) = Self::find(state, slug, entry)? else {
+            return Ok(None);
+        };
+        package
+            .lockfiles
+            .retain(|other| other != lockfile && other.exists());
         if !package.lockfiles.is_empty() {
             return package.write(state).map(|()| None);
         }
         let file = path(state, slug, entry);
-        std::fs::remove_file(&file).context(Code::StateFailed, || format!("cannot remove `{}`", file.display()))?;
+        std::fs::remove_file(&file).context(Code::StateFailed, || {
+            format!("cannot remove `{}`", file.display())
+        })?;
         let _ = std::fs::remove_dir(file.with_file_name(""));
         Ok(Some(package.tree))
     }
@@ -108,8 +145,18 @@ impl Installed {
 
     /// A record that can't be read may use it too.
     pub fn any_uses(state: &State, tree: &Tree) -> bool {
-        let list = |dir: PathBuf| std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
+        let list = |dir: PathBuf| {
+            std::fs::read_dir(dir)
+                .into_iter()
+                .flatten()
+                .flatten()
+                .map(|entry| entry.path())
+        };
         let mut records = list(state.root().join(DIR)).flat_map(list);
-        records.any(|path| read(&path).map_or(true, |package| package.is_some_and(|it| it.tree.sha256 == tree.sha256)))
+        records.any(|path| {
+            read(&path).map_or(true, |package| {
+                package.is_some_and(|it| it.tree.sha256 == tree.sha256)
+            })
+        })
     }
 }

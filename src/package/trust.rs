@@ -48,12 +48,18 @@ impl TrustStore {
     pub fn load(state: &State) -> Result<Self> {
         let path = state.root().join(FILE);
         let text = files::read_text_within(&path, MAX_SIZE)?;
-        Ok(text.map(|text| files::parse_versioned(&text, &path, VERSION)).transpose()?.unwrap_or_default())
+        Ok(text
+            .map(|text| files::parse_versioned(&text, &path, VERSION))
+            .transpose()?
+            .unwrap_or_default())
     }
 
     pub fn update<T>(state: &State, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let _lock = state.lock("trust")?;
-        let mut store = Self { version: VERSION, ..Self::load(state)? };
+        let mut store = Self {
+            version: VERSION,
+            ..Self::load(state)?
+        };
         let changed = change(&mut store)?;
         files::write_json(&state.root().join(FILE), &store).map(|()| changed)
     }
@@ -61,14 +67,27 @@ impl TrustStore {
     /// The user's word on the package comes first, then theirs on its signer, then a registry's.
     pub fn level_of(&self, fingerprint: &str, signer: Option<&PublicKey>) -> Trust {
         let package = self.packages.get(fingerprint);
-        let own = package.filter(|package| package.registry.is_none()).map(|package| package.level);
-        let of_key = self.keys.values().find(|key| Some(&key.public_key) == signer).map(|key| key.level);
-        own.or(of_key).or(package.map(|package| package.level)).unwrap_or_default()
+        let own = package
+            .filter(|package| package.registry.is_none())
+            .map(|package| package.level);
+        let of_key = self
+            .keys
+            .values()
+            .find(|key| Some(&key.public_key) == signer)
+            .map(|key| key.level);
+        own.or(of_key)
+            .or(package.map(|package| package.level))
+            .unwrap_or_default()
     }
 
     /// A registry's word doesn't replace the user's.
     pub fn vouch(&mut self, fingerprint: &str, word: TrustedPackage) {
-        if word.registry.is_none() || self.packages.get(fingerprint).is_none_or(|known| known.registry.is_some()) {
+        if word.registry.is_none()
+            || self
+                .packages
+                .get(fingerprint)
+                .is_none_or(|known| known.registry.is_some())
+        {
             self.packages.insert(fingerprint.into(), word);
         }
     }
@@ -77,9 +96,11 @@ impl TrustStore {
     pub fn forget(&mut self, what: &str) -> bool {
         let before = self.keys.len() + self.packages.len() + self.signers.len();
         let is_it = |key: &PublicKey| key.id() == what || key.as_str() == what;
-        self.keys.retain(|_, key| !is_it(&key.public_key) && key.name.as_deref() != Some(what));
+        self.keys
+            .retain(|_, key| !is_it(&key.public_key) && key.name.as_deref() != Some(what));
         self.signers.retain(|_, key| !is_it(key));
-        self.packages.retain(|fingerprint, package| fingerprint != what && package.slug != what);
+        self.packages
+            .retain(|fingerprint, package| fingerprint != what && package.slug != what);
         before > self.keys.len() + self.packages.len() + self.signers.len()
     }
 }

@@ -91,9 +91,18 @@ pub struct SettingsFile {
 impl SettingsFile {
     /// `None` for a key that is never shared.
     pub fn part_of(&self, key: &str) -> Option<Part> {
-        let lists = [(&self.never, None), (&self.hooks, Some(Part::Hooks)), (&self.mcp, Some(Part::Mcp))];
-        let listed = lists.into_iter().find(|(keys, _)| keys.iter().any(|listed| listed.eq_ignore_ascii_case(key)));
-        listed.map_or((!self.only_listed).then_some(Part::Settings), |(_, part)| part)
+        let lists = [
+            (&self.never, None),
+            (&self.hooks, Some(Part::Hooks)),
+            (&self.mcp, Some(Part::Mcp)),
+        ];
+        let listed = lists
+            .into_iter()
+            .find(|(keys, _)| keys.iter().any(|listed| listed.eq_ignore_ascii_case(key)));
+        listed.map_or(
+            (!self.only_listed).then_some(Part::Settings),
+            |(_, part)| part,
+        )
     }
 }
 
@@ -107,27 +116,40 @@ pub struct Shim {
 
 impl Agent {
     pub fn names() -> impl Iterator<Item = &'static str> {
-        BUILT_IN.iter().filter_map(|(file, _)| file.strip_suffix(".toml"))
+        BUILT_IN
+            .iter()
+            .filter_map(|(file, _)| file.strip_suffix(".toml"))
     }
 
     pub fn built_in(name: &str) -> Option<Self> {
-        let (_, source) = BUILT_IN.iter().find(|(file, _)| file.strip_suffix(".toml") == Some(name))?;
+        let (_, source) = BUILT_IN
+            .iter()
+            .find(|(file, _)| file.strip_suffix(".toml") == Some(name))?;
         Self::parse(name, source, name).ok()
     }
 
     /// One of the user's own has only its name, until its file is read.
     pub(super) fn by_name(typed: &str) -> Self {
-        Self::built_in(&typed.trim().to_ascii_lowercase())
-            .unwrap_or(Self { name: typed.trim().into(), ..Self::default() })
+        Self::built_in(&typed.trim().to_ascii_lowercase()).unwrap_or(Self {
+            name: typed.trim().into(),
+            ..Self::default()
+        })
     }
 
     pub fn parse(name: &str, source: &str, origin: &str) -> Result<Self> {
         let agent: Self = super::file::parse_toml(source, origin)?;
         if agent.command.is_empty() {
-            return Err(Error::new(Code::PolicyInvalid, format!("{origin} has an empty `command`"))
-                .fix("list the program and its arguments"));
+            return Err(Error::new(
+                Code::PolicyInvalid,
+                format!("{origin} has an empty `command`"),
+            )
+            .fix("list the program and its arguments"));
         }
-        Ok(Self { name: name.into(), provider: agent.provider.trim().to_ascii_lowercase(), ..agent })
+        Ok(Self {
+            name: name.into(),
+            provider: agent.provider.trim().to_ascii_lowercase(),
+            ..agent
+        })
     }
 
     /// As its own SDK would start it: with no conversation continued unasked.
@@ -141,7 +163,11 @@ impl Agent {
     }
 
     pub fn connect_to(&mut self, mcp_url: &str) {
-        self.command.extend(self.with_connectors.iter().map(|word| word.replace("{mcp_url}", mcp_url)));
+        self.command.extend(
+            self.with_connectors
+                .iter()
+                .map(|word| word.replace("{mcp_url}", mcp_url)),
+        );
     }
 
     pub fn program(&self) -> &str {
@@ -151,7 +177,9 @@ impl Agent {
     /// Fills in the templates of its command, variables and files.
     pub fn set_up_for(mut self, provider: &Provider, rules: &ModelLayer) -> Self {
         let listed = names_in(rules);
-        let alias = listed.iter().find_map(|name| Some((name, self.model_for(name, provider, rules)?)));
+        let alias = listed
+            .iter()
+            .find_map(|name| Some((name, self.model_for(name, provider, rules)?)));
         let (start_on, model) = match alias {
             Some((alias, model)) => (alias.clone(), model),
             None => {
@@ -166,10 +194,17 @@ impl Agent {
         ];
         // Its helpers and subagents go by aliases too, and must land on a model that is allowed and priced.
         for alias in self.model_aliases.keys() {
-            let meant = self.model_for(alias, provider, rules).unwrap_or(model.clone());
+            let meant = self
+                .model_for(alias, provider, rules)
+                .unwrap_or(model.clone());
             values.push((format!("{{model:{alias}}}"), meant));
         }
-        for template in self.command.iter_mut().chain(self.env.values_mut()).chain(self.files.values_mut()) {
+        for template in self
+            .command
+            .iter_mut()
+            .chain(self.env.values_mut())
+            .chain(self.files.values_mut())
+        {
             for (name, value) in &values {
                 *template = template.replace(name, value);
             }
@@ -182,7 +217,9 @@ impl Agent {
         let mut meant = ModelLayer::default();
         meant.models = Some(self.model_aliases.get(alias)?.clone());
         let mut known = Prices::models_of(&provider.name).rev();
-        known.find(|model| meant.allows_model(model) && rules.allows_model(model)).cloned()
+        known
+            .find(|model| meant.allows_model(model) && rules.allows_model(model))
+            .cloned()
     }
 
     /// Adds to a list of models those that its aliases mean.
@@ -211,18 +248,33 @@ impl Agent {
             fixed.extend(&self.with_prompt);
         }
         if continues {
-            let with_prompt = self.to_continue_with_prompt.as_ref().filter(|_| prompt.is_some());
+            let with_prompt = self
+                .to_continue_with_prompt
+                .as_ref()
+                .filter(|_| prompt.is_some());
             fixed.extend(with_prompt.unwrap_or(&self.to_continue));
         }
-        let mut words: Vec<_> = fixed.into_iter().map(OsString::from).chain(arguments).collect();
-        let Some(prompt) = prompt else { return Ok(CommandLine { words, stdin: None }) };
+        let mut words: Vec<_> = fixed
+            .into_iter()
+            .map(OsString::from)
+            .chain(arguments)
+            .collect();
+        let Some(prompt) = prompt else {
+            return Ok(CommandLine { words, stdin: None });
+        };
         if prompt.len() > LONGEST_ARGUMENT {
             let Some(to_read_stdin) = &self.prompt_on_stdin else {
                 let cause = format!("the prompt is too long to be an argument of {}", self.name);
-                return Err(Error::usage(cause, "shorten it to 120 KiB, or give the agent's file `prompt_on_stdin`"));
+                return Err(Error::usage(
+                    cause,
+                    "shorten it to 120 KiB, or give the agent's file `prompt_on_stdin`",
+                ));
             };
             words.extend(to_read_stdin.iter().map(OsString::from));
-            return Ok(CommandLine { words, stdin: Some(prompt.into_vec()) });
+            return Ok(CommandLine {
+                words,
+                stdin: Some(prompt.into_vec()),
+            });
         }
         // After `--` or `=`, a prompt that starts with a dash is still a prompt.
         match &self.prompt_option {
@@ -234,7 +286,12 @@ impl Agent {
 }
 
 fn names_in(rules: &ModelLayer) -> Vec<String> {
-    rules.models.iter().flatten().map(|glob| name_of(glob).to_ascii_lowercase()).collect()
+    rules
+        .models
+        .iter()
+        .flatten()
+        .map(|glob| name_of(glob).to_ascii_lowercase())
+        .collect()
 }
 
 #[cfg(test)]
@@ -245,16 +302,35 @@ mod tests {
     fn every_built_in_agent_loads_and_names_a_priced_model() {
         assert!(Agent::names().count() >= 2);
         for name in Agent::names() {
-            let (agent, providers) = (Agent::built_in(name).unwrap(), crate::policy::Providers::default());
+            let (agent, providers) = (
+                Agent::built_in(name).unwrap(),
+                crate::policy::Providers::default(),
+            );
             assert!(
-                crate::policy::Prices::default().of(providers.named(&agent.provider).unwrap(), &agent.model).is_some()
+                crate::policy::Prices::default()
+                    .of(providers.named(&agent.provider).unwrap(), &agent.model)
+                    .is_some()
             );
         }
     }
 
     #[test]
     fn a_prompt_cannot_become_an_option() {
-        let line = Agent::built_in("codex").unwrap().command_line(Some("--help".into()), vec!["--json".into()], false);
-        assert_eq!(line.unwrap().words, ["codex", "exec", "--skip-git-repo-check", "--json", "--", "--help"]);
+        let line = Agent::built_in("codex").unwrap().command_line(
+            Some("--help".into()),
+            vec!["--json".into()],
+            false,
+        );
+        assert_eq!(
+            line.unwrap().words,
+            [
+                "codex",
+                "exec",
+                "--skip-git-repo-check",
+                "--json",
+                "--",
+                "--help"
+            ]
+        );
     }
 }

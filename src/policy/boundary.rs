@@ -45,7 +45,11 @@ impl EngineLimit {
     }
 
     pub fn listed(limits: &BTreeSet<Self>) -> String {
-        limits.iter().map(|limit| limit.name()).collect::<Vec<_>>().join(",")
+        limits
+            .iter()
+            .map(|limit| limit.name())
+            .collect::<Vec<_>>()
+            .join(",")
     }
 }
 
@@ -57,10 +61,13 @@ impl fmt::Display for EngineLimit {
 
 impl FromText for EngineLimit {
     fn from_text(typed: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|limit| limit.name().eq_ignore_ascii_case(typed.trim())).ok_or_else(|| {
-            let fix = text::suggest(typed.trim(), Self::ALL.map(Self::name));
-            Error::usage(format!("`{typed}` is not a limit that can be waived"), fix)
-        })
+        Self::ALL
+            .into_iter()
+            .find(|limit| limit.name().eq_ignore_ascii_case(typed.trim()))
+            .ok_or_else(|| {
+                let fix = text::suggest(typed.trim(), Self::ALL.map(Self::name));
+                Error::usage(format!("`{typed}` is not a limit that can be waived"), fix)
+            })
     }
 }
 
@@ -85,18 +92,37 @@ pub enum EngineChoice {
 impl EngineChoice {
     pub fn parse(typed: &str) -> Result<Self> {
         let lower = typed.trim().to_ascii_lowercase();
-        Ok(match lower.split_once(':').map_or((lower.as_str(), None), |(kind, rest)| (kind, Some(rest))) {
-            ("auto", None) => Self::Auto,
-            ("docker", None) => Self::Docker,
-            ("podman", None) => Self::Podman,
-            ("kubernetes" | "k8s", namespace) => Self::Kubernetes { namespace: namespace.map(String::from) },
-            _ if lower.contains("://") => {
-                return Err(Error::usage(format!("`{typed}` is an address, not an engine"), "put it in DOCKER_HOST"));
-            }
-            _ => {
-                let fix = text::suggest(&lower, ["auto", "docker", "podman", "kubernetes", "kubernetes:NAMESPACE"]);
-                return Err(Error::usage(format!("there is no engine `{typed}`"), fix));
-            }
-        })
+        Ok(
+            match lower
+                .split_once(':')
+                .map_or((lower.as_str(), None), |(kind, rest)| (kind, Some(rest)))
+            {
+                ("auto", None) => Self::Auto,
+                ("docker", None) => Self::Docker,
+                ("podman", None) => Self::Podman,
+                ("kubernetes" | "k8s", namespace) => Self::Kubernetes {
+                    namespace: namespace.map(String::from),
+                },
+                _ if lower.contains("://") => {
+                    return Err(Error::usage(
+                        format!("`{typed}` is an address, not an engine"),
+                        "put it in DOCKER_HOST",
+                    ));
+                }
+                _ => {
+                    let fix = text::suggest(
+                        &lower,
+                        [
+                            "auto",
+                            "docker",
+                            "podman",
+                            "kubernetes",
+                            "kubernetes:NAMESPACE",
+                        ],
+                    );
+                    return Err(Error::usage(format!("there is no engine `{typed}`"), fix));
+                }
+            },
+        )
     }
 }

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::value::{FromText, Text};
 use crate::error::{Error, Result};
 
-const USUAL_RISKY_WORDS: &str = "credential delete deploy drop password payment production publish push secret token";
+const USUAL_RISKY_WORDS: &str =
+    "credential delete deploy drop password payment production publish push secret token";
 
 /// From the least to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -22,10 +23,20 @@ pub enum Level {
 
 impl FromText for Level {
     fn from_text(text: &str) -> Result<Self> {
-        let levels = [("read", Self::Read), ("ask", Self::Ask), ("write", Self::Write), ("admin", Self::Admin)];
-        let found = levels.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim()));
+        let levels = [
+            ("read", Self::Read),
+            ("ask", Self::Ask),
+            ("write", Self::Write),
+            ("admin", Self::Admin),
+        ];
+        let found = levels
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(text.trim()));
         found.map(|(_, level)| *level).ok_or_else(|| {
-            Error::usage(format!("`{text}` is not a connector's level"), "write read, ask, write or admin")
+            Error::usage(
+                format!("`{text}` is not a connector's level"),
+                "write read, ask, write or admin",
+            )
         })
     }
 }
@@ -66,7 +77,9 @@ impl Level {
             let (slug, level) = option.split_once('=').unwrap_or((option, "read"));
             Ok((slug.trim().into(), Text::parse(level)?))
         };
-        (!options.is_empty()).then(|| options.iter().map(parse).collect()).transpose()
+        (!options.is_empty())
+            .then(|| options.iter().map(parse).collect())
+            .transpose()
     }
 }
 
@@ -84,7 +97,10 @@ pub struct HandOffs {
 
 impl HandOffs {
     pub fn needs_approval(&self, task: &str) -> bool {
-        let (usual, task) = (|| USUAL_RISKY_WORDS.split(' ').map(String::from).collect(), task.to_lowercase());
+        let (usual, task) = (
+            || USUAL_RISKY_WORDS.split(' ').map(String::from).collect(),
+            task.to_lowercase(),
+        );
         self.ask
             || self
                 .risky_words
@@ -102,16 +118,39 @@ mod tests {
 
     #[test]
     fn each_level_rules_as_documented() {
-        let at_each_level =
-            |call| [Level::Read, Level::Ask, Level::Write, Level::Admin].map(|level| level.rule_on(call));
-        let outward = Situation { has_network: true, saw_private: true, ..Situation::default() };
+        let at_each_level = |call| {
+            [Level::Read, Level::Ask, Level::Write, Level::Admin].map(|level| level.rule_on(call))
+        };
+        let outward = Situation {
+            has_network: true,
+            saw_private: true,
+            ..Situation::default()
+        };
         assert_eq!(at_each_level(outward), [Deny, Ask, Ask, Allow]);
-        assert_eq!(at_each_level(Situation { only_reads: true, ..outward }), [Allow, Ask, Allow, Allow]);
-        let exposed = Situation { saw_untrusted: true, ..outward };
         assert_eq!(
-            at_each_level(Situation { only_reads: true, ..exposed }),
+            at_each_level(Situation {
+                only_reads: true,
+                ..outward
+            }),
+            [Allow, Ask, Allow, Allow]
+        );
+        let exposed = Situation {
+            saw_untrusted: true,
+            ..outward
+        };
+        assert_eq!(
+            at_each_level(Situation {
+                only_reads: true,
+                ..exposed
+            }),
             [AskAfresh, AskAfresh, AskAfresh, AskAfresh]
         );
-        assert_eq!(at_each_level(Situation { has_network: false, ..exposed }), [Deny, Ask, Allow, Allow]);
+        assert_eq!(
+            at_each_level(Situation {
+                has_network: false,
+                ..exposed
+            }),
+            [Deny, Ask, Allow, Allow]
+        );
     }
 }

@@ -33,12 +33,18 @@ pub struct PathPattern(pub String);
 
 impl FromText for PathPattern {
     fn from_text(text: &str) -> Result<Self> {
-        let pattern = text.trim().strip_prefix("./").map_or(text.trim().into(), |rest| format!("/{rest}"));
+        let pattern = text
+            .trim()
+            .strip_prefix("./")
+            .map_or(text.trim().into(), |rest| format!("/{rest}"));
         // One that could match nothing would leave in what it was meant to keep out.
-        let is_plain =
-            !pattern.is_empty() && !pattern.starts_with(['#', '~']) && !pattern.split('/').any(|part| part == "..");
-        let is_windows =
-            pattern.split('\\').skip(1).any(|rest| rest.starts_with(|it: char| it.is_alphanumeric() || it == '.'));
+        let is_plain = !pattern.is_empty()
+            && !pattern.starts_with(['#', '~'])
+            && !pattern.split('/').any(|part| part == "..");
+        let is_windows = pattern
+            .split('\\')
+            .skip(1)
+            .any(|rest| rest.starts_with(|it: char| it.is_alphanumeric() || it == '.'));
         if pattern.replace("\\,", "").contains(',') && !pattern.contains('{') {
             return Err(Error::usage(
                 format!("`{text}` looks like a list of patterns"),
@@ -62,9 +68,14 @@ pub(super) fn in_container(text: &str) -> Result<String> {
         _ if text.starts_with('/') => text.into(),
         _ => format!("{WORKSPACE}/{text}"),
     };
-    let path: String =
-        whole.split('/').filter(|part| !["", "."].contains(part)).map(|part| format!("/{part}")).collect();
-    if WRITABLE.iter().any(|dir| std::path::Path::new(&path).starts_with(dir))
+    let path: String = whole
+        .split('/')
+        .filter(|part| !["", "."].contains(part))
+        .map(|part| format!("/{part}"))
+        .collect();
+    if WRITABLE
+        .iter()
+        .any(|dir| std::path::Path::new(&path).starts_with(dir))
         && !path.split('/').any(|part| part == "..")
     {
         return Ok(path);
@@ -76,10 +87,14 @@ pub(super) fn in_container(text: &str) -> Result<String> {
 }
 
 fn halves<'a>(halves: Option<(&'a str, &'a str)>, example: &str) -> Result<(&'a str, &'a str)> {
-    let halves =
-        halves.map(|(from, to)| (from.trim(), to.trim())).filter(|(from, to)| !from.is_empty() && !to.is_empty());
+    let halves = halves
+        .map(|(from, to)| (from.trim(), to.trim()))
+        .filter(|(from, to)| !from.is_empty() && !to.is_empty());
     halves.ok_or_else(|| {
-        Error::usage("a file to copy needs a source and a destination", format!("write SRC:DEST, as in `{example}`"))
+        Error::usage(
+            "a file to copy needs a source and a destination",
+            format!("write SRC:DEST, as in `{example}`"),
+        )
     })
 }
 
@@ -92,8 +107,14 @@ pub struct FileIn {
 impl FromText for FileIn {
     fn from_text(text: &str) -> Result<Self> {
         let (from, to) = halves(text.rsplit_once(':'), "data.csv:/tmp/data.csv")?;
-        let name = std::path::Path::new(from).file_name().filter(|_| to.ends_with('/')).unwrap_or_default();
-        Ok(Self { on_host: from.into(), inside: in_container(&format!("{to}{}", name.to_string_lossy()))? })
+        let name = std::path::Path::new(from)
+            .file_name()
+            .filter(|_| to.ends_with('/'))
+            .unwrap_or_default();
+        Ok(Self {
+            on_host: from.into(),
+            inside: in_container(&format!("{to}{}", name.to_string_lossy()))?,
+        })
     }
 }
 
@@ -112,7 +133,10 @@ pub struct FileOut {
 impl FromText for FileOut {
     fn from_text(text: &str) -> Result<Self> {
         let (from, to) = halves(text.split_once(':'), "/tmp/report.html:report.html")?;
-        Ok(Self { inside: in_container(from)?, on_host: to.into() })
+        Ok(Self {
+            inside: in_container(from)?,
+            on_host: to.into(),
+        })
     }
 }
 
@@ -142,7 +166,10 @@ impl FromText for FromHost {
     fn from_text(text: &str) -> Result<Self> {
         match text.trim().to_ascii_lowercase().as_str() {
             side @ ("own" | "host") => Ok(Self(side == "host")),
-            _ => Err(Error::usage(format!("`{text}` is neither `own` nor `host`"), "`host` copies yours in")),
+            _ => Err(Error::usage(
+                format!("`{text}` is neither `own` nor `host`"),
+                "`host` copies yours in",
+            )),
         }
     }
 }
@@ -161,7 +188,13 @@ pub struct Share {
 
 impl Share {
     fn switches(&mut self) -> [(Part, &mut Option<Text<FromHost>>); 5] {
-        let Self { instructions, settings, hooks, mcp, transcripts } = self;
+        let Self {
+            instructions,
+            settings,
+            hooks,
+            mcp,
+            transcripts,
+        } = self;
         [
             (Part::Instructions, instructions),
             (Part::Settings, settings),
@@ -173,10 +206,9 @@ impl Share {
 
     pub fn of(parts: &[Part]) -> Self {
         let mut share = Self::default();
-        share
-            .switches()
-            .into_iter()
-            .for_each(|(part, switch)| *switch = parts.contains(&part).then_some(Text(FromHost(true))));
+        share.switches().into_iter().for_each(|(part, switch)| {
+            *switch = parts.contains(&part).then_some(Text(FromHost(true)))
+        });
         share
     }
 
@@ -191,8 +223,14 @@ impl Share {
 
     /// The parts that are set to `host`; or, with `false`, to `own`.
     pub(super) fn parts(&self, from_host: bool) -> BTreeSet<Part> {
-        let is_so = |switch: &Option<Text<FromHost>>| switch.as_ref().is_some_and(|it| it.0.0 == from_host);
-        self.clone().switches().into_iter().filter(|(_, switch)| is_so(switch)).map(|(part, _)| part).collect()
+        let is_so =
+            |switch: &Option<Text<FromHost>>| switch.as_ref().is_some_and(|it| it.0.0 == from_host);
+        self.clone()
+            .switches()
+            .into_iter()
+            .filter(|(_, switch)| is_so(switch))
+            .map(|(part, _)| part)
+            .collect()
     }
 }
 

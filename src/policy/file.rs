@@ -11,17 +11,25 @@ const VERSION: i64 = 1;
 const BUILT_IN: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/named_policies.rs"));
 
 pub fn built_in_names() -> impl Iterator<Item = &'static str> {
-    BUILT_IN.iter().filter_map(|(file, _)| file.strip_suffix(".toml"))
+    BUILT_IN
+        .iter()
+        .filter_map(|(file, _)| file.strip_suffix(".toml"))
 }
 
 pub fn built_in(name: &str) -> Option<&'static str> {
-    BUILT_IN.iter().find(|(file, _)| file.strip_suffix(".toml") == Some(name)).map(|(_, source)| *source)
+    BUILT_IN
+        .iter()
+        .find(|(file, _)| file.strip_suffix(".toml") == Some(name))
+        .map(|(_, source)| *source)
 }
 
 pub fn schema() -> Value {
-    let generator =
-        schemars::generate::SchemaSettings::draft2020_12().with(|settings| settings.inline_subschemas = true);
-    generator.into_generator().into_root_schema_for::<Layer>().to_value()
+    let generator = schemars::generate::SchemaSettings::draft2020_12()
+        .with(|settings| settings.inline_subschemas = true);
+    generator
+        .into_generator()
+        .into_root_schema_for::<Layer>()
+        .to_value()
 }
 
 /// `origin` names the file in errors.
@@ -33,7 +41,10 @@ pub fn parse(source: &str, origin: &str) -> Result<Layer> {
 
 pub(super) fn parse_toml<T: serde::de::DeserializeOwned>(source: &str, origin: &str) -> Result<T> {
     // A later format may have keys that we don't know, and its version is the better explanation.
-    let version = source.parse::<toml::Table>().ok().and_then(|table| table.get("version")?.as_integer());
+    let version = source
+        .parse::<toml::Table>()
+        .ok()
+        .and_then(|table| table.get("version")?.as_integer());
     if let Some(version) = version.filter(|version| *version != VERSION) {
         return Err(Error::new(
             Code::PolicyInvalid,
@@ -42,11 +53,22 @@ pub(super) fn parse_toml<T: serde::de::DeserializeOwned>(source: &str, origin: &
         .fix(format!("upgrade agentnode, or write `version = {VERSION}`")));
     }
     toml::from_str(source).map_err(|error| {
-        let before = source.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
-        let (line, column) =
-            (before.matches('\n').count() + 1, before.chars().rev().take_while(|it| *it != '\n').count() + 1);
-        let (cause, fix) = explain(error.message(), source.lines().nth(line - 1).unwrap_or_default());
-        Error::new(Code::PolicyInvalid, format!("{origin}, line {line}, column {column}: {cause}")).fix(fix)
+        let before = source
+            .get(..error.span().map_or(0, |span| span.start))
+            .unwrap_or_default();
+        let (line, column) = (
+            before.matches('\n').count() + 1,
+            before.chars().rev().take_while(|it| *it != '\n').count() + 1,
+        );
+        let (cause, fix) = explain(
+            error.message(),
+            source.lines().nth(line - 1).unwrap_or_default(),
+        );
+        Error::new(
+            Code::PolicyInvalid,
+            format!("{origin}, line {line}, column {column}: {cause}"),
+        )
+        .fix(fix)
     })
 }
 
@@ -54,8 +76,9 @@ fn explain(message: &str, line: &str) -> (String, String) {
     if let Some((cause, fix)) = message.rsplit_once(FIX_MARK) {
         return (cause.into(), fix.into());
     }
-    if let Some((key, expected)) =
-        message.strip_prefix("unknown field `").and_then(|rest| rest.split_once("`, expected"))
+    if let Some((key, expected)) = message
+        .strip_prefix("unknown field `")
+        .and_then(|rest| rest.split_once("`, expected"))
     {
         let fix = match table_of(&schema(), &key.to_lowercase(), "") {
             Some(table) if !expected.contains(&format!("`{}`", key.to_lowercase())) => {
@@ -68,15 +91,23 @@ fn explain(message: &str, line: &str) -> (String, String) {
     if let Some(key) = message.strip_prefix("missing field ") {
         return (format!("the key {key} is missing"), "add it".into());
     }
-    if let Some((_, expected)) = message.strip_prefix("invalid ").and_then(|rest| rest.rsplit_once(", expected ")) {
+    if let Some((_, expected)) = message
+        .strip_prefix("invalid ")
+        .and_then(|rest| rest.rsplit_once(", expected "))
+    {
         let expected = match expected {
-            "a sequence" if line.trim_start().starts_with('[') => "a list of tables, each headed with double brackets",
+            "a sequence" if line.trim_start().starts_with('[') => {
+                "a list of tables, each headed with double brackets"
+            }
             "a sequence" => "a list, as in [\"a\", \"b\"]",
             "a map" => "a table",
             "u32" => "a whole number, without quotes",
             other => other,
         };
-        return ("this value has the wrong type".into(), format!("write {expected}"));
+        return (
+            "this value has the wrong type".into(),
+            format!("write {expected}"),
+        );
     }
     let fix = if line.contains(['“', '”', '‘', '’']) {
         "replace the curly quotes with straight ones"
@@ -94,7 +125,11 @@ fn explain(message: &str, line: &str) -> (String, String) {
 fn table_of(schema: &Value, key: &str, path: &str) -> Option<String> {
     let properties = schema["properties"].as_object()?;
     if properties.contains_key(key) {
-        return Some(if path.is_empty() { "at the top, before any table".into() } else { format!("under [{path}]") });
+        return Some(if path.is_empty() {
+            "at the top, before any table".into()
+        } else {
+            format!("under [{path}]")
+        });
     }
     properties.iter().find_map(|(name, inner)| {
         let path = format!("{path}.{name}");

@@ -25,7 +25,9 @@ impl Pin {
             None if text.starts_with("sha256:") => (None, text),
             None => {
                 let cause = format!("`{text}` is a tag, which can be moved to another image");
-                let fix = format!("pin it with `agentnode sandbox pull {text} --as NAME`, then use `--image NAME`");
+                let fix = format!(
+                    "pin it with `agentnode sandbox pull {text} --as NAME`, then use `--image NAME`"
+                );
                 split_tag(text)?;
                 return Err(Error::new(Code::ImageNotPinned, cause).fix(fix));
             }
@@ -35,13 +37,19 @@ impl Pin {
             return Err(Error::new(Code::ImageNotPinned, format!("`{text}` has no whole SHA-256 digest"))
                 .fix("give `sha256:` and all 64 hex digits; `docker images --digests --no-trunc` shows them"));
         }
-        Ok(Self { repository, digest: digest.to_ascii_lowercase() })
+        Ok(Self {
+            repository,
+            digest: digest.to_ascii_lowercase(),
+        })
     }
 
     /// `None` for an image ID, which no registry can serve.
     pub fn pull_target(&self) -> Option<PullTarget> {
         let repository = self.repository.clone()?;
-        Some(PullTarget { repository, version: self.digest.clone() })
+        Some(PullTarget {
+            repository,
+            version: self.digest.clone(),
+        })
     }
 
     pub fn digest(&self) -> &str {
@@ -80,12 +88,17 @@ impl From<Pin> for String {
 fn split_tag(text: &str) -> Result<(String, Option<String>)> {
     if let Err(cause) = text.parse::<Reference>() {
         let message = format!("`{text}` is not an image reference: {cause}");
-        return Err(Error::usage(message, "write it in lower case, as `registry/repository:tag`"));
+        return Err(Error::usage(
+            message,
+            "write it in lower case, as `registry/repository:tag`",
+        ));
     }
-    Ok(match text.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')) {
-        Some((repository, tag)) => (repository.to_owned(), Some(tag.to_owned())),
-        None => (text.to_owned(), None),
-    })
+    Ok(
+        match text.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')) {
+            Some((repository, tag)) => (repository.to_owned(), Some(tag.to_owned())),
+            None => (text.to_owned(), None),
+        },
+    )
 }
 
 /// A repository with a tag or a digest.
@@ -100,16 +113,24 @@ impl PullTarget {
         let text = text.trim();
         if text.contains('@') || text.starts_with("sha256:") {
             return Pin::parse(text)?.pull_target().ok_or_else(|| {
-                Error::usage("an image ID can't be pulled", format!("use it as it is: `--image {text}`"))
+                Error::usage(
+                    "an image ID can't be pulled",
+                    format!("use it as it is: `--image {text}`"),
+                )
             });
         }
         let (repository, tag) = split_tag(text)?;
-        Ok(Self { repository, version: tag.unwrap_or("latest".into()) })
+        Ok(Self {
+            repository,
+            version: tag.unwrap_or("latest".into()),
+        })
     }
 
     pub fn registry(&self) -> String {
         let reference = self.repository.parse::<Reference>();
-        reference.map(|reference| reference.registry().to_owned()).unwrap_or_default()
+        reference
+            .map(|reference| reference.registry().to_owned())
+            .unwrap_or_default()
     }
 }
 
@@ -152,8 +173,14 @@ mod tests {
     fn a_digest_or_an_id_is_a_pin_and_a_tag_beside_it_is_dropped() {
         for (typed, pin) in [
             (format!("sha256:{HEX}"), format!("sha256:{HEX}")),
-            (format!(" a/b@sha256:{} ", HEX.to_uppercase()), format!("a/b@sha256:{HEX}")),
-            (format!("host:5000/b:v1@sha256:{HEX}"), format!("host:5000/b@sha256:{HEX}")),
+            (
+                format!(" a/b@sha256:{} ", HEX.to_uppercase()),
+                format!("a/b@sha256:{HEX}"),
+            ),
+            (
+                format!("host:5000/b:v1@sha256:{HEX}"),
+                format!("host:5000/b@sha256:{HEX}"),
+            ),
         ] {
             assert_eq!(Pin::parse(&typed).unwrap().to_string(), pin);
         }
@@ -161,7 +188,14 @@ mod tests {
 
     #[test]
     fn what_could_move_is_refused() {
-        for typed in ["python:3.13", "a/b", "sha256:6c7756", "a@md5:00", "a@", &format!("../x@sha256:{HEX}")] {
+        for typed in [
+            "python:3.13",
+            "a/b",
+            "sha256:6c7756",
+            "a@md5:00",
+            "a@",
+            &format!("../x@sha256:{HEX}"),
+        ] {
             assert!(ImageChoice::parse(typed).is_err(), "{typed}");
         }
     }

@@ -10,7 +10,10 @@ use super::copying::{Copying, FileIn, FileOut, PathPattern, Setup, Share};
 use super::limits::Limits;
 use super::network::{Denied, Grant, Host, Network, Pattern, PinnedAddress, Rule};
 use super::value::{Cpus, Disk, Memory, Pids, ProviderName, Text, Timeout, Variable, VariableName};
-use super::{Agent, Boundary, Breakers, EngineLimit, HandOffs, ImageChoice, Level, ModelLayer, Name, Policy, Secret};
+use super::{
+    Agent, Boundary, Breakers, EngineLimit, HandOffs, ImageChoice, Level, ModelLayer, Name, Policy,
+    Secret,
+};
 
 /// An agentnode policy. A key that is absent is inherited.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -111,9 +114,18 @@ impl Layer {
     /// Puts `above` on this layer. Grants and denials add up, and `[]` takes the inherited grants
     /// away. Limits are replaced, and so are the rules of each host that `above` has rules for.
     pub fn stack(mut self, above: Self) -> Self {
-        let of_agent = above.agent.as_ref().map(|agent| vec![Text(ProviderName(agent.0.provider.clone()))]);
+        let of_agent = above
+            .agent
+            .as_ref()
+            .map(|agent| vec![Text(ProviderName(agent.0.provider.clone()))]);
         self.model.providers = add(self.model.providers, of_agent);
-        self.network.rule.retain(|rule| above.network.rule.iter().all(|newer| newer.host != rule.host));
+        self.network.rule.retain(|rule| {
+            above
+                .network
+                .rule
+                .iter()
+                .all(|newer| newer.host != rule.host)
+        });
         let (limits, network) = (above.limits, above.network);
         Self {
             version: above.version,
@@ -173,7 +185,11 @@ impl Layer {
     pub(super) fn fold_packages(&mut self) {
         if let Some(slugs) = self.packages.allow.take() {
             let connectors = self.connectors.get_or_insert_default();
-            slugs.iter().for_each(|slug| _ = connectors.entry(slug.trim().into()).or_insert(Text(Level::Write)));
+            slugs.iter().for_each(|slug| {
+                _ = connectors
+                    .entry(slug.trim().into())
+                    .or_insert(Text(Level::Write))
+            });
         }
     }
 
@@ -201,7 +217,13 @@ impl Layer {
     pub fn boundary(&self) -> Boundary {
         Boundary {
             runtime: self.runtime.clone().map(|name| name.0),
-            waive: self.limits.waive.iter().flatten().map(|limit| limit.0).collect(),
+            waive: self
+                .limits
+                .waive
+                .iter()
+                .flatten()
+                .map(|limit| limit.0)
+                .collect(),
         }
     }
 
@@ -213,25 +235,57 @@ impl Layer {
         Policy {
             agent: self.agent.as_ref().map(|agent| agent.0.name.clone()),
             image: self.chosen_image(),
-            providers: self.model.providers.iter().flatten().map(|provider| provider.0.0.clone()).collect(),
-            env: self.env.iter().flatten().map(|variable| variable.0.name.clone()).collect(),
+            providers: self
+                .model
+                .providers
+                .iter()
+                .flatten()
+                .map(|provider| provider.0.0.clone())
+                .collect(),
+            env: self
+                .env
+                .iter()
+                .flatten()
+                .map(|variable| variable.0.name.clone())
+                .collect(),
             workspace: copies.then(|| self.workspace.dir.clone().unwrap_or(".".into())),
             read_only: self.workspace.read_only.unwrap_or(false),
             copying: Copying {
                 include: last_of_each(self.workspace.include.as_deref().unwrap_or_default()),
                 exclude: last_of_each(&self.workspace.exclude),
-                files: self.workspace.files.iter().flatten().map(|file| file.0.clone()).collect(),
-                outputs: self.workspace.outputs.iter().flatten().map(|file| file.0.clone()).collect(),
+                files: self
+                    .workspace
+                    .files
+                    .iter()
+                    .flatten()
+                    .map(|file| file.0.clone())
+                    .collect(),
+                outputs: self
+                    .workspace
+                    .outputs
+                    .iter()
+                    .flatten()
+                    .map(|file| file.0.clone())
+                    .collect(),
                 share: self.share.parts(true),
             },
             setup: self
                 .setup
                 .clone()
                 .filter(|setup| !setup.run.trim().is_empty())
-                .map(|it| Setup { run: it.run.replace("\r\n", "\n"), ..it }),
+                .map(|it| Setup {
+                    run: it.run.replace("\r\n", "\n"),
+                    ..it
+                }),
             limits: Limits {
-                timeout_ms: limits.timeout.as_ref().map_or(usual.timeout_ms, |it| it.0.0),
-                memory_bytes: limits.memory.as_ref().map_or(usual.memory_bytes, |it| it.0.0),
+                timeout_ms: limits
+                    .timeout
+                    .as_ref()
+                    .map_or(usual.timeout_ms, |it| it.0.0),
+                memory_bytes: limits
+                    .memory
+                    .as_ref()
+                    .map_or(usual.memory_bytes, |it| it.0.0),
                 cpus: limits.cpus.as_ref().map_or(usual.cpus, |it| it.0.0),
                 pids: limits.pids.as_ref().map_or(usual.pids, |it| it.0.0),
                 disk_bytes: limits.disk.as_ref().map_or(usual.disk_bytes, |it| it.0.0),
@@ -240,8 +294,15 @@ impl Layer {
             model: self.model.clone(),
             breakers: self.breakers,
             network: self.network.settle(preset_hosts),
-            secrets: secrets.map(|(name, secret)| (name.0.0.clone(), secret.clone())).collect(),
-            connectors: self.connectors.iter().flatten().map(|(slug, level)| (slug.clone(), level.0)).collect(),
+            secrets: secrets
+                .map(|(name, secret)| (name.0.0.clone(), secret.clone()))
+                .collect(),
+            connectors: self
+                .connectors
+                .iter()
+                .flatten()
+                .map(|(slug, level)| (slug.clone(), level.0))
+                .collect(),
             hand_offs: self.hand_offs.clone().filter(|it| !it.agents.is_empty()),
             packages: Default::default(),
         }
@@ -255,16 +316,32 @@ impl NetworkLayer {
             Grant::Hosts(patterns) => patterns.clone(),
         };
         let mut network = Network::default();
-        network.allow = self.allow.iter().flatten().flat_map(|grant| expand(&grant.0)).collect();
-        network.ask = self.ask.iter().flatten().flat_map(|grant| expand(&grant.0)).collect();
+        network.allow = self
+            .allow
+            .iter()
+            .flatten()
+            .flat_map(|grant| expand(&grant.0))
+            .collect();
+        network.ask = self
+            .ask
+            .iter()
+            .flatten()
+            .flat_map(|grant| expand(&grant.0))
+            .collect();
         let denied = self.deny.iter().flat_map(|Text(Denied(denied))| {
             let every_port = matches!(denied, Grant::Preset(_));
-            expand(denied)
-                .into_iter()
-                .map(move |pattern| Pattern { port: pattern.port.filter(|_| !every_port), ..pattern })
+            expand(denied).into_iter().map(move |pattern| Pattern {
+                port: pattern.port.filter(|_| !every_port),
+                ..pattern
+            })
         });
         network.deny = denied.collect();
-        network.resolve = self.resolve.iter().flatten().map(|(host, address)| (host.0.clone(), address.0)).collect();
+        network.resolve = self
+            .resolve
+            .iter()
+            .flatten()
+            .map(|(host, address)| (host.0.clone(), address.0))
+            .collect();
         network.rules = self.rule.clone();
         network
     }
@@ -272,7 +349,10 @@ impl NetworkLayer {
 
 /// Of the patterns that match, the last decides.
 fn last_of_each(patterns: &[Text<PathPattern>]) -> Vec<String> {
-    let last = patterns.iter().enumerate().filter(|(place, pattern)| !patterns[place + 1..].contains(pattern));
+    let last = patterns
+        .iter()
+        .enumerate()
+        .filter(|(place, pattern)| !patterns[place + 1..].contains(pattern));
     last.map(|(_, pattern)| pattern.0.0.clone()).collect()
 }
 

@@ -20,7 +20,13 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { timeout_ms: Some(30 * 60_000), memory_bytes: 2 * GIB, cpus: 2.0, pids: 512, disk_bytes: 10 * GIB }
+        Self {
+            timeout_ms: Some(30 * 60_000),
+            memory_bytes: 2 * GIB,
+            cpus: 2.0,
+            pids: 512,
+            disk_bytes: 10 * GIB,
+        }
     }
 }
 
@@ -28,10 +34,18 @@ impl Limits {
     /// Each limit's key in a policy, and its value as a person would write it.
     pub fn as_written(&self) -> [(&'static str, String); 5] {
         let in_units = |amount: u64, units: &[(u64, &str)]| {
-            let (size, unit) = units.iter().find(|(size, _)| amount.is_multiple_of(*size)).unwrap_or(&(1, ""));
+            let (size, unit) = units
+                .iter()
+                .find(|(size, _)| amount.is_multiple_of(*size))
+                .unwrap_or(&(1, ""));
             format!("{}{unit}", amount / size)
         };
-        let time = |milliseconds| in_units(milliseconds, &[(3_600_000, "h"), (60_000, "m"), (1000, "s"), (1, "ms")]);
+        let time = |milliseconds| {
+            in_units(
+                milliseconds,
+                &[(3_600_000, "h"), (60_000, "m"), (1000, "s"), (1, "ms")],
+            )
+        };
         let size = |bytes| in_units(bytes, &[(GIB, "g"), (MIB, "m")]);
         [
             ("timeout", self.timeout_ms.map_or("none".into(), time)),
@@ -63,13 +77,22 @@ pub fn parse_timeout(text: &str) -> Result<Option<u64>> {
             "d" | "day" | "days" => Some(DAY),
             _ => None,
         };
-        total = total.zip(number).zip(scale).map(|((sum, number), scale)| sum + number * scale as f64);
+        total = total
+            .zip(number)
+            .zip(scale)
+            .map(|((sum, number), scale)| sum + number * scale as f64);
         rest = tail;
     }
-    let milliseconds = total.map(|total| total as u64).filter(|total| (1..=30 * DAY).contains(total));
-    milliseconds
-        .map(Some)
-        .ok_or_else(|| invalid("time limit", &text, "`90s`, `30m` or `1h30m`, up to `30d`, or `none`"))
+    let milliseconds = total
+        .map(|total| total as u64)
+        .filter(|total| (1..=30 * DAY).contains(total));
+    milliseconds.map(Some).ok_or_else(|| {
+        invalid(
+            "time limit",
+            &text,
+            "`90s`, `30m` or `1h30m`, up to `30d`, or `none`",
+        )
+    })
 }
 
 pub fn parse_memory(text: &str) -> Result<u64> {
@@ -85,14 +108,28 @@ pub fn parse_disk(text: &str) -> Result<u64> {
 }
 
 pub fn parse_cpus(text: &str) -> Result<f64> {
-    let cpus = text.trim().parse().ok().filter(|cpus| (0.01..=1024.0).contains(cpus));
+    let cpus = text
+        .trim()
+        .parse()
+        .ok()
+        .filter(|cpus| (0.01..=1024.0).contains(cpus));
     cpus.ok_or_else(|| invalid("CPU limit", text, "a number from `0.01` to `1024`"))
 }
 
 pub fn parse_pids(text: &str) -> Result<u32> {
     // The engine's own start-up and the guest's threads count too.
-    let pids = text.trim().parse().ok().filter(|pids| (16..=1_000_000).contains(pids));
-    pids.ok_or_else(|| invalid("process limit", text, "a whole number from `16` to `1000000`"))
+    let pids = text
+        .trim()
+        .parse()
+        .ok()
+        .filter(|pids| (16..=1_000_000).contains(pids));
+    pids.ok_or_else(|| {
+        invalid(
+            "process limit",
+            text,
+            "a whole number from `16` to `1000000`",
+        )
+    })
 }
 
 /// Units are powers of 1,024, as they are for Docker.
@@ -107,12 +144,14 @@ fn parse_size(text: &str) -> Option<u64> {
         "t" | "tb" | "ti" | "tib" => 4,
         _ => return None,
     };
-    rest.is_empty().then_some((number? * 1024f64.powi(power)) as u64)
+    rest.is_empty()
+        .then_some((number? * 1024f64.powi(power)) as u64)
 }
 
 /// A leading number, its unit, and the rest.
 fn split_quantity(text: &str) -> (Option<f64>, &str, &str) {
-    let end_of = |text: &str, part: fn(char) -> bool| text.find(|it| !part(it)).unwrap_or(text.len());
+    let end_of =
+        |text: &str, part: fn(char) -> bool| text.find(|it| !part(it)).unwrap_or(text.len());
     let (number, rest) = text.split_at(end_of(text, |it| it.is_ascii_digit() || it == '.'));
     let rest = rest.trim_start();
     let (unit, rest) = rest.split_at(end_of(rest, |it| it.is_ascii_alphabetic()));
@@ -120,7 +159,10 @@ fn split_quantity(text: &str) -> (Option<f64>, &str, &str) {
 }
 
 fn invalid(what: &str, text: &str, examples: &str) -> Error {
-    Error::usage(format!("`{text}` is not a valid {what}"), format!("write {examples}"))
+    Error::usage(
+        format!("`{text}` is not a valid {what}"),
+        format!("write {examples}"),
+    )
 }
 
 #[cfg(test)]
@@ -129,9 +171,13 @@ mod tests {
 
     #[test]
     fn times_as_people_write_them() {
-        for (text, milliseconds) in
-            [("90", 90_000), ("1.5m", 90_000), (" 1H 30M ", 5_400_000), ("5 min", 300_000), ("250ms", 250)]
-        {
+        for (text, milliseconds) in [
+            ("90", 90_000),
+            ("1.5m", 90_000),
+            (" 1H 30M ", 5_400_000),
+            ("5 min", 300_000),
+            ("250ms", 250),
+        ] {
             assert_eq!(parse_timeout(text).unwrap(), Some(milliseconds), "{text}");
         }
         assert_eq!(parse_timeout("None").unwrap(), None);
@@ -145,7 +191,16 @@ mod tests {
         for text in ["2g", "2G", "2 GiB", "2GB", "2048m", "2147483648"] {
             assert_eq!(parse_memory(text).unwrap(), 2 * GIB, "{text}");
         }
-        for text in ["", "0", "512", "2x", "2g2", "-1g", "1,5g", "99999999999999999999t"] {
+        for text in [
+            "",
+            "0",
+            "512",
+            "2x",
+            "2g2",
+            "-1g",
+            "1,5g",
+            "99999999999999999999t",
+        ] {
             assert!(parse_memory(text).is_err(), "{text}");
         }
     }
@@ -153,7 +208,10 @@ mod tests {
     #[test]
     fn numbers_that_would_lift_a_limit_are_refused() {
         for text in ["0", "-1", "inf", "NaN"] {
-            assert!(parse_cpus(text).is_err() && parse_pids(text).is_err(), "{text}");
+            assert!(
+                parse_cpus(text).is_err() && parse_pids(text).is_err(),
+                "{text}"
+            );
         }
     }
 }

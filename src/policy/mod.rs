@@ -88,12 +88,17 @@ impl Policy {
 
 fn without_nulls<S: serde::Serializer>(table: &impl Serialize, out: S) -> Result<S::Ok, S::Error> {
     let mut table = serde_json::json!(table);
-    table.as_object_mut().into_iter().for_each(|table| table.retain(|_, value| !value.is_null()));
+    table
+        .as_object_mut()
+        .into_iter()
+        .for_each(|table| table.retain(|_, value| !value.is_null()));
     table.serialize(out)
 }
 
 fn lossy_path<S: serde::Serializer>(path: &Option<PathBuf>, out: S) -> Result<S::Ok, S::Error> {
-    path.as_ref().map(|path| path.to_string_lossy()).serialize(out)
+    path.as_ref()
+        .map(|path| path.to_string_lossy())
+        .serialize(out)
 }
 
 /// Serialises each type as its `Display` text.

@@ -44,7 +44,11 @@ pub struct ModelLayer {
 type Globs = Option<Vec<Text<NameGlob>>>;
 
 fn passes(globs: &Globs, names: &[&str]) -> bool {
-    globs.as_ref().is_none_or(|globs| globs.iter().any(|glob| names.iter().any(|name| glob.0.matches(name))))
+    globs.as_ref().is_none_or(|globs| {
+        globs
+            .iter()
+            .any(|glob| names.iter().any(|name| glob.0.matches(name)))
+    })
 }
 
 impl ModelLayer {
@@ -72,7 +76,9 @@ impl ModelLayer {
         }
         // A cap of the ceiling's only warns if the ceiling says so; and then caps of the turn's still hold.
         if most.has_cap() {
-            self.warn_only = Some(most.warn_only == Some(true) && (self.warn_only == Some(true) || !self.has_cap()));
+            self.warn_only = Some(
+                most.warn_only == Some(true) && (self.warn_only == Some(true) || !self.has_cap()),
+            );
         }
         if most.warn_only != Some(true) || self.warn_only == Some(true) {
             lower(&mut self.budget_usd, &most.budget_usd);
@@ -92,7 +98,11 @@ impl ModelLayer {
     }
 
     fn all_pass(&self, list: fn(&Self) -> &Globs, names: &[&str]) -> bool {
-        passes(list(self), names) && self.ceiling.as_ref().is_none_or(|ceiling| passes(list(ceiling), names))
+        passes(list(self), names)
+            && self
+                .ceiling
+                .as_ref()
+                .is_none_or(|ceiling| passes(list(ceiling), names))
     }
 
     pub fn allows_model(&self, model: &str) -> bool {
@@ -103,12 +113,19 @@ impl ModelLayer {
     pub fn allows_tool(&self, namespace: Option<&str>, name: &str) -> bool {
         self.all_pass(
             |it| &it.tools,
-            &[name, &namespace.map_or(name.into(), |namespace| format!("{namespace}.{name}"))],
+            &[
+                name,
+                &namespace.map_or(name.into(), |namespace| format!("{namespace}.{name}")),
+            ],
         )
     }
 
     pub fn lists_tools(&self) -> bool {
-        self.tools.is_some() || self.ceiling.as_ref().is_some_and(|ceiling| ceiling.tools.is_some())
+        self.tools.is_some()
+            || self
+                .ceiling
+                .as_ref()
+                .is_some_and(|ceiling| ceiling.tools.is_some())
     }
 
     pub fn allows_hosted(&self, kind: &str) -> bool {
@@ -125,16 +142,35 @@ impl ModelLayer {
 
     /// For the turn, the day and the month.
     pub fn caps(&self) -> [Option<super::Money>; 3] {
-        [&self.budget_usd, &self.daily_budget_usd, &self.monthly_budget_usd].map(|cap| cap.as_ref().map(|cap| cap.0.0))
+        [
+            &self.budget_usd,
+            &self.daily_budget_usd,
+            &self.monthly_budget_usd,
+        ]
+        .map(|cap| cap.as_ref().map(|cap| cap.0.0))
     }
 
     /// The model for an agent: its usual one if that is allowed, else one that the list names, else
     /// the latest known one that it matches.
     pub fn choose_model(&self, usual: &str, provider: &str) -> String {
-        let lists = self.models.iter().chain(self.ceiling.iter().flat_map(|ceiling| &ceiling.models));
-        let named = lists.flatten().map(|glob| glob.0.0.as_str()).filter(|name| !name.contains('*'));
-        let known = super::Prices::models_of(provider).rev().map(|model| model.as_str());
-        [usual].into_iter().chain(named).chain(known).find(|model| self.allows_model(model)).unwrap_or(usual).into()
+        let lists = self
+            .models
+            .iter()
+            .chain(self.ceiling.iter().flat_map(|ceiling| &ceiling.models));
+        let named = lists
+            .flatten()
+            .map(|glob| glob.0.0.as_str())
+            .filter(|name| !name.contains('*'));
+        let known = super::Prices::models_of(provider)
+            .rev()
+            .map(|model| model.as_str());
+        [usual]
+            .into_iter()
+            .chain(named)
+            .chain(known)
+            .find(|model| self.allows_model(model))
+            .unwrap_or(usual)
+            .into()
     }
 }
 
@@ -145,16 +181,28 @@ pub struct NameGlob(String);
 impl NameGlob {
     fn matches(&self, name: &str) -> bool {
         let mut parts = self.0.split('*');
-        let Some(mut rest) = name.strip_prefix(parts.next().unwrap_or_default()) else { return false };
-        let Some(last) = parts.next_back() else { return rest.is_empty() };
-        parts.all(|part| rest.split_once(part).map(|(_, after)| rest = after).is_some()) && rest.ends_with(last)
+        let Some(mut rest) = name.strip_prefix(parts.next().unwrap_or_default()) else {
+            return false;
+        };
+        let Some(last) = parts.next_back() else {
+            return rest.is_empty();
+        };
+        parts.all(|part| {
+            rest.split_once(part)
+                .map(|(_, after)| rest = after)
+                .is_some()
+        }) && rest.ends_with(last)
     }
 }
 
 impl FromText for NameGlob {
     fn from_text(text: &str) -> Result<Self> {
         let name = text.trim();
-        if name.is_empty() || !name.chars().all(|it| it.is_ascii_alphanumeric() || "*._:/@+-".contains(it)) {
+        if name.is_empty()
+            || !name
+                .chars()
+                .all(|it| it.is_ascii_alphanumeric() || "*._:/@+-".contains(it))
+        {
             return Err(Error::usage(
                 format!("`{text}` is not the name of a model or a tool"),
                 "list names one by one; `*` is the only wildcard",
@@ -171,9 +219,17 @@ impl FromText for Dollars {
     const NUMERIC: bool = true;
 
     fn from_text(text: &str) -> Result<Self> {
-        let usd = text.trim().trim_start_matches('$').parse().ok().filter(|usd| (0.0..=1e9).contains(usd));
+        let usd = text
+            .trim()
+            .trim_start_matches('$')
+            .parse()
+            .ok()
+            .filter(|usd| (0.0..=1e9).contains(usd));
         usd.map(|usd| Self(super::money(usd))).ok_or_else(|| {
-            Error::usage(format!("`{text}` is not an amount"), "write US dollars with a point, such as `2.50`")
+            Error::usage(
+                format!("`{text}` is not an amount"),
+                "write US dollars with a point, such as `2.50`",
+            )
         })
     }
 }
@@ -232,7 +288,14 @@ impl Breakers {
     }
 
     pub(super) fn under(self, most: Self) -> Self {
-        self.combine(most, |own, most| [own, most].into_iter().flatten().filter(|limit| *limit > 0).min().or(own))
+        self.combine(most, |own, most| {
+            [own, most]
+                .into_iter()
+                .flatten()
+                .filter(|limit| *limit > 0)
+                .min()
+                .or(own)
+        })
     }
 }
 
@@ -250,19 +313,27 @@ mod tests {
             ("a*a", "a", false),
             ("a.b", "axb", false),
         ] {
-            assert_eq!(NameGlob(glob.into()).matches(name), matches, "{glob} {name}");
+            assert_eq!(
+                NameGlob(glob.into()).matches(name),
+                matches,
+                "{glob} {name}"
+            );
         }
     }
 
     #[test]
     fn the_ceiling_bounds_lists_and_caps_and_cannot_be_made_to_only_warn() {
         let parse = |source| toml::from_str::<ModelLayer>(source).unwrap();
-        let mut own =
-            parse("models = ['*']\nhosted_tools = ['*']\nurl_inputs = true\nbudget_usd = 9\nwarn_only = true");
+        let mut own = parse(
+            "models = ['*']\nhosted_tools = ['*']\nurl_inputs = true\nbudget_usd = 9\nwarn_only = true",
+        );
         own.hold_under(&parse(
             "models = ['claude-haiku-*']\ntools = []\nhosted_tools = []\nurl_inputs = false\nbudget_usd = 1",
         ));
-        assert_eq!(own.choose_model("claude-opus-5-5", "anthropic"), "claude-haiku-5-5");
+        assert_eq!(
+            own.choose_model("claude-opus-5-5", "anthropic"),
+            "claude-haiku-5-5"
+        );
         assert!(
             own.lists_tools()
                 && !own.allows_tool(None, "Read")

@@ -17,13 +17,20 @@ impl Name {
     pub fn parse(text: &str) -> Result<Self> {
         let valid = text.len() <= MAX_LENGTH
             && text.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && text.chars().all(|next| next.is_ascii_alphanumeric() || "._-".contains(next));
+            && text
+                .chars()
+                .all(|next| next.is_ascii_alphanumeric() || "._-".contains(next));
         if valid {
             return Ok(Self(text.to_owned()));
         }
-        let rule = format!("use up to {MAX_LENGTH} letters, digits, `.`, `_` and `-`, starting with a letter or digit");
-        let cause =
-            if text.is_empty() { "a name can't be empty".into() } else { format!("`{text}` is not a valid name") };
+        let rule = format!(
+            "use up to {MAX_LENGTH} letters, digits, `.`, `_` and `-`, starting with a letter or digit"
+        );
+        let cause = if text.is_empty() {
+            "a name can't be empty".into()
+        } else {
+            format!("`{text}` is not a valid name")
+        };
         Err(Error::usage(cause, rule))
     }
 
@@ -60,7 +67,17 @@ mod tests {
 
     #[test]
     fn a_name_cannot_be_a_path_or_an_option() {
-        for bad in ["", ".", "..", "../x", "a/b", "-f", "a b", "é", &"x".repeat(65)] {
+        for bad in [
+            "",
+            ".",
+            "..",
+            "../x",
+            "a/b",
+            "-f",
+            "a b",
+            "é",
+            &"x".repeat(65),
+        ] {
             assert!(Name::parse(bad).is_err(), "{bad}");
         }
         assert!(Name::parse("Build_7.1-a").is_ok());

@@ -32,20 +32,30 @@ pub struct Usage {
 
 impl Usage {
     pub fn all_input(&self) -> u64 {
-        self.input_tokens.saturating_add(self.cache_read_tokens).saturating_add(self.cache_write_tokens)
+        self.input_tokens
+            .saturating_add(self.cache_read_tokens)
+            .saturating_add(self.cache_write_tokens)
     }
 
     /// What counts against a rate. An agent reads its whole history from the cache in every round.
     pub fn fresh(&self) -> u64 {
-        self.input_tokens.saturating_add(self.cache_write_tokens).saturating_add(self.output_tokens)
+        self.input_tokens
+            .saturating_add(self.cache_write_tokens)
+            .saturating_add(self.output_tokens)
     }
 
     pub fn add(&mut self, other: &Self) {
         self.input_tokens = self.input_tokens.saturating_add(other.input_tokens);
-        self.cache_read_tokens = self.cache_read_tokens.saturating_add(other.cache_read_tokens);
-        self.cache_write_tokens = self.cache_write_tokens.saturating_add(other.cache_write_tokens);
+        self.cache_read_tokens = self
+            .cache_read_tokens
+            .saturating_add(other.cache_read_tokens);
+        self.cache_write_tokens = self
+            .cache_write_tokens
+            .saturating_add(other.cache_write_tokens);
         self.output_tokens = self.output_tokens.saturating_add(other.output_tokens);
-        self.long_cache_write_tokens = self.long_cache_write_tokens.saturating_add(other.long_cache_write_tokens);
+        self.long_cache_write_tokens = self
+            .long_cache_write_tokens
+            .saturating_add(other.long_cache_write_tokens);
     }
 }
 
@@ -89,8 +99,18 @@ pub struct Price {
 
 impl Price {
     pub fn is_valid(&self) -> bool {
-        let rates = [Some(self.input), Some(self.output), self.cache_read, self.cache_write, self.cache_write_long];
-        rates.into_iter().flatten().chain(self.tiers.values().copied()).all(|rate| (0.0..=1e9).contains(&rate))
+        let rates = [
+            Some(self.input),
+            Some(self.output),
+            self.cache_read,
+            self.cache_write,
+            self.cache_write_long,
+        ];
+        rates
+            .into_iter()
+            .flatten()
+            .chain(self.tiers.values().copied())
+            .all(|rate| (0.0..=1e9).contains(&rate))
             && self.long.as_deref().is_none_or(Self::is_valid)
     }
 
@@ -100,14 +120,24 @@ impl Price {
 
     /// To reserve by: a discount is not counted on.
     pub fn at_least_for(&self, service: &Service) -> Self {
-        let usual_tier = Service { tier: String::new(), ..service.clone() };
+        let usual_tier = Service {
+            tier: String::new(),
+            ..service.clone()
+        };
         self.times(self.factor(service).max(self.factor(&usual_tier)))
     }
 
     fn factor(&self, service: &Service) -> f64 {
-        let usual = TIER_FACTORS.iter().find(|(tier, _)| *tier == service.tier).map_or(1.0, |(_, factor)| *factor);
+        let usual = TIER_FACTORS
+            .iter()
+            .find(|(tier, _)| *tier == service.tier)
+            .map_or(1.0, |(_, factor)| *factor);
         let tier = self.tiers.get(&service.tier).copied().unwrap_or(usual);
-        if service.is_regional { tier * REGIONAL_FACTOR } else { tier }
+        if service.is_regional {
+            tier * REGIONAL_FACTOR
+        } else {
+            tier
+        }
     }
 
     fn times(&self, factor: f64) -> Self {
@@ -123,34 +153,56 @@ impl Price {
     }
 
     fn at(&self, input_tokens: u64) -> &Self {
-        self.long.as_deref().filter(|long| input_tokens > long.above).unwrap_or(self)
+        self.long
+            .as_deref()
+            .filter(|long| input_tokens > long.above)
+            .unwrap_or(self)
     }
 
     pub fn cost(&self, usage: &Usage) -> Money {
         let price = self.at(usage.all_input());
-        let (write, long_writes) =
-            (price.cache_write.unwrap_or(price.input), usage.long_cache_write_tokens.min(usage.cache_write_tokens));
+        let (write, long_writes) = (
+            price.cache_write.unwrap_or(price.input),
+            usage.long_cache_write_tokens.min(usage.cache_write_tokens),
+        );
         let parts = [
             (usage.input_tokens, price.input),
-            (usage.cache_read_tokens, price.cache_read.unwrap_or(price.input)),
+            (
+                usage.cache_read_tokens,
+                price.cache_read.unwrap_or(price.input),
+            ),
             (usage.cache_write_tokens - long_writes, write),
             (long_writes, price.cache_write_long.unwrap_or(write)),
             (usage.output_tokens, price.output),
         ];
-        money(parts.iter().map(|(tokens, rate)| *tokens as f64 * rate).sum::<f64>() / 1e6)
+        money(
+            parts
+                .iter()
+                .map(|(tokens, rate)| *tokens as f64 * rate)
+                .sum::<f64>()
+                / 1e6,
+        )
     }
 
     /// The most that so much input can cost, and then each token of output.
     pub fn worst_case(&self, input_tokens: u64, long_cache: bool) -> (Money, Money) {
         let price = self.at(input_tokens);
-        let rates = [price.cache_read, price.cache_write, price.cache_write_long.filter(|_| long_cache)];
+        let rates = [
+            price.cache_read,
+            price.cache_write,
+            price.cache_write_long.filter(|_| long_cache),
+        ];
         let dearest = rates.into_iter().flatten().fold(price.input, f64::max);
-        ((input_tokens as f64 * dearest * 1e3).ceil() as Money, (price.output * 1e3).ceil() as Money)
+        (
+            (input_tokens as f64 * dearest * 1e3).ceil() as Money,
+            (price.output * 1e3).ceil() as Money,
+        )
     }
 }
 
-static BUILT_IN: LazyLock<BTreeMap<String, BTreeMap<String, Price>>> =
-    LazyLock::new(|| toml::from_str(include_str!("../../policies/prices.toml")).expect("built in, and tested"));
+static BUILT_IN: LazyLock<BTreeMap<String, BTreeMap<String, Price>>> = LazyLock::new(|| {
+    toml::from_str(include_str!("../../policies/prices.toml")).expect("built in, and tested")
+});
 
 /// The user's overrides, by model, in front of the table.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -158,8 +210,16 @@ pub struct Prices(pub BTreeMap<String, Price>);
 
 impl Prices {
     pub fn of(&self, provider: &Provider, model: &str) -> Option<Price> {
-        let listed = || BUILT_IN.get(&provider.name)?.get(model.trim_start_matches("models/"));
-        self.0.get(model).or_else(listed).cloned().or_else(|| provider.local.then(Price::default))
+        let listed = || {
+            BUILT_IN
+                .get(&provider.name)?
+                .get(model.trim_start_matches("models/"))
+        };
+        self.0
+            .get(model)
+            .or_else(listed)
+            .cloned()
+            .or_else(|| provider.local.then(Price::default))
     }
 
     /// Sorted, so that later versions of a model come later.
@@ -177,16 +237,37 @@ mod tests {
     #[test]
     fn the_models_of_each_agent_and_provider_have_a_price() {
         let providers = crate::policy::Providers::default();
-        let is_priced = |provider, model| Prices::default().of(providers.named(provider).unwrap(), model).is_some();
+        let is_priced = |provider, model| {
+            Prices::default()
+                .of(providers.named(provider).unwrap(), model)
+                .is_some()
+        };
         for provider in providers.iter() {
-            assert!(is_priced(&provider.name, &provider.default_model), "{}", provider.default_model);
+            assert!(
+                is_priced(&provider.name, &provider.default_model),
+                "{}",
+                provider.default_model
+            );
         }
-        let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/policies/agents")).unwrap();
-        let agents: Vec<toml::Table> =
-            files.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap().parse().unwrap()).collect();
+        let files =
+            std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/policies/agents")).unwrap();
+        let agents: Vec<toml::Table> = files
+            .map(|file| {
+                std::fs::read_to_string(file.unwrap().path())
+                    .unwrap()
+                    .parse()
+                    .unwrap()
+            })
+            .collect();
         assert!(agents.len() >= 3);
         for agent in &agents {
-            assert!(is_priced(agent["provider"].as_str().unwrap(), agent["model"].as_str().unwrap()), "{agent}");
+            assert!(
+                is_priced(
+                    agent["provider"].as_str().unwrap(),
+                    agent["model"].as_str().unwrap()
+                ),
+                "{agent}"
+            );
         }
         // What the pinned Claude Code and Codex choose when they are left to it.
         for model in ["claude-opus-5-6", "claude-sonnet-5-6", "claude-haiku-5-5"] {

@@ -62,11 +62,16 @@ pub struct Providers(Vec<Provider>);
 impl Default for Providers {
     fn default() -> Self {
         let table: BTreeMap<String, Provider> =
-            toml::from_str(include_str!("../../policies/providers.toml")).expect("built in, and tested");
+            toml::from_str(include_str!("../../policies/providers.toml"))
+                .expect("built in, and tested");
         Self(
             table
                 .into_iter()
-                .map(|(name, provider)| Provider { name, key_optional: provider.local, ..provider })
+                .map(|(name, provider)| Provider {
+                    name,
+                    key_optional: provider.local,
+                    ..provider
+                })
                 .collect(),
         )
     }
@@ -80,13 +85,25 @@ impl Providers {
             if settings.base_url.is_some() && all.iter().all(|provider| provider.name != name) {
                 all.push(Provider::compatible(&name, port));
             }
-            let Some(provider) = all.iter_mut().find(|provider| provider.name == name) else { continue };
-            settings.base_url.iter().for_each(|url| provider.base_url = url.trim().into());
-            settings.api_key_env.iter().for_each(|variable| provider.key_env = variable.trim().into());
+            let Some(provider) = all.iter_mut().find(|provider| provider.name == name) else {
+                continue;
+            };
+            settings
+                .base_url
+                .iter()
+                .for_each(|url| provider.base_url = url.trim().into());
+            settings
+                .api_key_env
+                .iter()
+                .for_each(|variable| provider.key_env = variable.trim().into());
             let model = settings.default_model.as_ref().or(settings.model.as_ref());
-            model.iter().for_each(|model| provider.default_model = model.trim().into());
+            model
+                .iter()
+                .for_each(|model| provider.default_model = model.trim().into());
             provider.extra_fields = settings.extra_fields.clone().unwrap_or_default();
-            provider.key_optional = settings.requires_key.map_or(provider.key_optional, |required| !required);
+            provider.key_optional = settings
+                .requires_key
+                .map_or(provider.key_optional, |required| !required);
         }
         Self(all)
     }
@@ -96,18 +113,22 @@ impl Providers {
     }
 
     pub fn named(&self, name: &str) -> Result<&Provider> {
-        self.iter().find(|provider| provider.name.eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
-            Error::usage(
-                format!("there is no provider `{name}`"),
-                text::suggest(name, self.iter().map(|provider| provider.name.as_str())),
-            )
-        })
+        self.iter()
+            .find(|provider| provider.name.eq_ignore_ascii_case(name.trim()))
+            .ok_or_else(|| {
+                Error::usage(
+                    format!("there is no provider `{name}`"),
+                    text::suggest(name, self.iter().map(|provider| provider.name.as_str())),
+                )
+            })
     }
 }
 
 impl Provider {
     fn compatible(name: &str, port: u16) -> Self {
-        let prefix = name.to_ascii_uppercase().replace(|it: char| !it.is_ascii_alphanumeric(), "_");
+        let prefix = name
+            .to_ascii_uppercase()
+            .replace(|it: char| !it.is_ascii_alphanumeric(), "_");
         Self {
             name: name.into(),
             dialect: Dialect::OpenAi,
@@ -126,7 +147,10 @@ impl Provider {
     }
 
     pub fn extra_fields(&self) -> impl Iterator<Item = &str> {
-        self.extra_fields.split(',').map(str::trim).filter(|field| !field.is_empty())
+        self.extra_fields
+            .split(',')
+            .map(str::trim)
+            .filter(|field| !field.is_empty())
     }
 
     /// Where the guest serves this provider.
@@ -140,14 +164,21 @@ impl Provider {
 
     /// The variables that send this provider's SDKs to the broker of `served_by`.
     pub fn placeholders(&self, served_by: &Self) -> Vec<(String, String)> {
-        let urls =
-            self.also_url_env.iter().chain([&self.base_url_env]).map(|name| (name.clone(), served_by.brokered_url()));
-        urls.chain([(self.key_env.clone(), PLACEHOLDER_KEY.to_owned())]).collect()
+        let urls = self
+            .also_url_env
+            .iter()
+            .chain([&self.base_url_env])
+            .map(|name| (name.clone(), served_by.brokered_url()));
+        urls.chain([(self.key_env.clone(), PLACEHOLDER_KEY.to_owned())])
+            .collect()
     }
 
     /// In the order in which they are tried.
     pub fn secret_variables(&self) -> impl Iterator<Item = &str> {
-        [&self.key_env].into_iter().chain(&self.token_env).map(String::as_str)
+        [&self.key_env]
+            .into_iter()
+            .chain(&self.token_env)
+            .map(String::as_str)
     }
 }
 
@@ -162,7 +193,14 @@ mod tests {
         )
         .unwrap();
         let providers = Providers::with(&own);
-        assert_eq!(providers.iter().map(|it| it.port).collect::<std::collections::BTreeSet<_>>().len(), 9);
+        assert_eq!(
+            providers
+                .iter()
+                .map(|it| it.port)
+                .collect::<std::collections::BTreeSet<_>>()
+                .len(),
+            9
+        );
         assert_eq!(providers.named("mine").unwrap().key_env, "MINE_API_KEY");
     }
 }

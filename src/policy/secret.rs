@@ -11,7 +11,10 @@ use super::value::{FromText, Text, VariableName};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, expecting = "a table with `hosts`, and `from` if need be; never the secret itself")]
+#[serde(
+    deny_unknown_fields,
+    expecting = "a table with `hosts`, and `from` if need be; never the secret itself"
+)]
 pub struct Secret {
     /// `env:NAME` or `store:NAME`. Without it: the host's variable of this name, else the key store.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -25,17 +28,30 @@ impl Secret {
     pub fn parse_options(options: &[String]) -> Result<Option<BTreeMap<Text<VariableName>, Self>>> {
         let mut secrets = BTreeMap::new();
         for option in options {
-            let (name, hosts) = option
-                .split_once('=')
-                .ok_or_else(|| Error::usage("a secret needs its hosts", "write `--secret NAME=HOST[,HOST]`"))?;
-            let secret = secrets.entry(Text::parse(name)?).or_insert(Self { from: None, hosts: Vec::new() });
-            secret.hosts.extend(hosts.split(',').map(Text::parse).collect::<Result<Vec<_>>>()?);
+            let (name, hosts) = option.split_once('=').ok_or_else(|| {
+                Error::usage(
+                    "a secret needs its hosts",
+                    "write `--secret NAME=HOST[,HOST]`",
+                )
+            })?;
+            let secret = secrets.entry(Text::parse(name)?).or_insert(Self {
+                from: None,
+                hosts: Vec::new(),
+            });
+            secret.hosts.extend(
+                hosts
+                    .split(',')
+                    .map(Text::parse)
+                    .collect::<Result<Vec<_>>>()?,
+            );
         }
         Ok(Some(secrets).filter(|secrets| !secrets.is_empty()))
     }
 
     pub fn is_for(&self, host: &Host, port: u16) -> bool {
-        self.hosts.iter().any(|pattern| pattern.0.0.grants(host, port))
+        self.hosts
+            .iter()
+            .any(|pattern| pattern.0.0.grants(host, port))
     }
 
     pub fn patterns(&self) -> impl Iterator<Item = &Pattern> {
@@ -43,7 +59,10 @@ impl Secret {
     }
 
     pub(super) fn covers(&self, other: &Self) -> bool {
-        self.from == other.from && other.patterns().all(|theirs| self.patterns().any(|ours| ours.covers(theirs)))
+        self.from == other.from
+            && other
+                .patterns()
+                .all(|theirs| self.patterns().any(|ours| ours.covers(theirs)))
     }
 }
 
@@ -69,10 +88,16 @@ pub enum Source {
 
 impl FromText for Source {
     fn from_text(text: &str) -> Result<Self> {
-        let source = text.split_once(':').and_then(|(kind, name)| match kind.trim().to_ascii_lowercase().as_str() {
-            "env" => VariableName::from_text(name).ok().map(|name| Self::Env(name.0)),
-            "store" => super::Name::parse(name.trim()).ok().map(|name| Self::Store(name.as_str().to_ascii_lowercase())),
-            _ => None,
+        let source = text.split_once(':').and_then(|(kind, name)| {
+            match kind.trim().to_ascii_lowercase().as_str() {
+                "env" => VariableName::from_text(name)
+                    .ok()
+                    .map(|name| Self::Env(name.0)),
+                "store" => super::Name::parse(name.trim())
+                    .ok()
+                    .map(|name| Self::Store(name.as_str().to_ascii_lowercase())),
+                _ => None,
+            }
         });
         source.ok_or_else(|| {
             Error::usage(

@@ -4,7 +4,9 @@ use super::network::{Host, Request};
 use super::*;
 
 fn stacked(sources: &[&str]) -> Layer {
-    sources.iter().fold(Layer::default(), |below, source| below.stack(parse(source, "test").unwrap()))
+    sources.iter().fold(Layer::default(), |below, source| {
+        below.stack(parse(source, "test").unwrap())
+    })
 }
 
 /// The policy of these files, each extending the one before.
@@ -14,8 +16,18 @@ pub fn policy(sources: &[&str]) -> Policy {
 
 #[test]
 fn every_built_in_policy_loads() {
-    assert_eq!(built_in_names().collect::<Vec<_>>(), ["ci", "coding", "review", "sealed"]);
-    built_in_names().for_each(|name| assert!(parse(built_in(name).unwrap(), name).unwrap().description.is_some()));
+    assert_eq!(
+        built_in_names().collect::<Vec<_>>(),
+        ["ci", "coding", "review", "sealed"]
+    );
+    built_in_names().for_each(|name| {
+        assert!(
+            parse(built_in(name).unwrap(), name)
+                .unwrap()
+                .description
+                .is_some()
+        )
+    });
 }
 
 #[test]
@@ -27,8 +39,15 @@ fn grants_add_up_limits_are_replaced_and_an_empty_list_grants_nothing() {
         model.providers = ["OpenAI"]
         network = {allow = ["b.test"], deny = [], rule = [{host = "B.test.", methods = ["PUT"]}]}"#;
     insta::assert_snapshot!(to_toml(&policy(&[base, child])));
-    let emptied = policy(&[base, "network.allow = []\nmodel.providers = []\nworkspace.enabled = false"]);
-    assert!(emptied.network.allow.is_empty() && emptied.providers.is_empty() && emptied.workspace.is_none());
+    let emptied = policy(&[
+        base,
+        "network.allow = []\nmodel.providers = []\nworkspace.enabled = false",
+    ]);
+    assert!(
+        emptied.network.allow.is_empty()
+            && emptied.providers.is_empty()
+            && emptied.workspace.is_none()
+    );
     assert_eq!(policy(&[&to_toml(&emptied)]).sha256(), emptied.sha256());
 }
 
@@ -58,7 +77,10 @@ fn an_error_gives_the_line_and_the_fix_and_no_value() {
     ] {
         let error = parse(source, "p.toml").unwrap_err();
         assert!(!format!("{error:?}").contains("hidden"), "{error:?}");
-        transcript += &format!("{source:?}\n  {error}\n  fix: {}\n", error.fix.as_ref().unwrap());
+        transcript += &format!(
+            "{source:?}\n  {error}\n  fix: {}\n",
+            error.fix.as_ref().unwrap()
+        );
     }
     insta::assert_snapshot!(transcript);
 }
@@ -73,8 +95,14 @@ fn grants_beyond_the_ceiling_refuse_the_turn() {
         secrets.T = {hosts = ["*.a.test"]}"#,
         "ceiling",
     );
-    let holds = |source| policy(&[source]).hold_under(ceiling.as_ref().unwrap(), &|_| Vec::new()).is_ok();
-    assert!(holds("env = ['A=1']\nagent = 'claude'\nworkspace.dir = '/work/x'\nsecrets.T.hosts = ['x.a.test:443']"));
+    let holds = |source| {
+        policy(&[source])
+            .hold_under(ceiling.as_ref().unwrap(), &|_| Vec::new())
+            .is_ok()
+    };
+    assert!(holds(
+        "env = ['A=1']\nagent = 'claude'\nworkspace.dir = '/work/x'\nsecrets.T.hosts = ['x.a.test:443']"
+    ));
     for beyond in [
         "env = ['B']",
         "workspace.dir = '/workshop'",
@@ -89,29 +117,50 @@ fn grants_beyond_the_ceiling_refuse_the_turn() {
 
 fn any_source() -> impl Strategy<Value = String> {
     let hosts = || {
-        prop::collection::vec(r"'((\*\.|x\.)?(a|b)\.test(:80)?|@public|localhost:80)'", 0..3)
-            .prop_map(|hosts| hosts.join(","))
+        prop::collection::vec(
+            r"'((\*\.|x\.)?(a|b)\.test(:80)?|@public|localhost:80)'",
+            0..3,
+        )
+        .prop_map(|hosts| hosts.join(","))
     };
     let lines = [
-        hosts().prop_map(|hosts| format!("network.allow = [{hosts}]")).boxed(),
-        hosts().prop_map(|hosts| format!("network.deny = [{hosts}]")).boxed(),
+        hosts()
+            .prop_map(|hosts| format!("network.allow = [{hosts}]"))
+            .boxed(),
+        hosts()
+            .prop_map(|hosts| format!("network.deny = [{hosts}]"))
+            .boxed(),
         r"network\.rule = \[\{host = '(\*\.)?a\.test', methods = \['(GET|PUT)'\]\}\]".boxed(),
         r"limits\.memory = '[1-4]g'".boxed(),
         r"limits\.timeout = '([1-4]h|none)'".boxed(),
         r"model\.providers = \[('openai'|'anthropic')?\]".boxed(),
     ];
-    lines.map(prop::option::of).prop_map(|lines| lines.into_iter().flatten().collect::<Vec<_>>().join("\n"))
+    lines
+        .map(prop::option::of)
+        .prop_map(|lines| lines.into_iter().flatten().collect::<Vec<_>>().join("\n"))
 }
 
 /// Every request of a small world that the policy lets through.
 fn reachable(policy: &Policy) -> BTreeSet<(&'static str, u16, &'static str)> {
-    let names = ["a.test", "x.a.test", "y.a.test", "b.test", "x.b.test", "c.test", "localhost"];
-    let world = names.into_iter().flat_map(|name| [(name, 80, "GET"), (name, 443, "GET"), (name, 443, "PUT")]);
+    let names = [
+        "a.test",
+        "x.a.test",
+        "y.a.test",
+        "b.test",
+        "x.b.test",
+        "c.test",
+        "localhost",
+    ];
+    let world = names
+        .into_iter()
+        .flat_map(|name| [(name, 80, "GET"), (name, 443, "GET"), (name, 443, "PUT")]);
     let network = &policy.network;
     world
         .filter(|(name, port, method)| {
             let permit = network.connect(&Host::parse(name).unwrap(), *port);
-            permit.and_then(|permit| network.request(&permit, &Request::new(method, "/", ""))).is_ok()
+            permit
+                .and_then(|permit| network.request(&permit, &Request::new(method, "/", "")))
+                .is_ok()
         })
         .collect()
 }

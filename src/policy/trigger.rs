@@ -30,13 +30,24 @@ impl Trigger {
         trigger.policy.fold_packages();
         let (policy, workspace) = (&trigger.policy, &trigger.policy.workspace);
         let fault = if trigger.cron.is_some() == trigger.after_turn {
-            Some(("needs one time to run", "give either `cron` or `after_turn = true`"))
+            Some((
+                "needs one time to run",
+                "give either `cron` or `after_turn = true`",
+            ))
         } else if policy.agent.is_none() || trigger.prompt.trim().is_empty() {
             Some(("needs an agent and a prompt", "give both"))
         } else if policy.extends.is_some() {
-            Some(("extends a policy, which could change while it is armed", "write its grants out"))
-        } else if workspace.enabled != Some(false) && workspace.dir.as_ref().is_none_or(|dir| dir.is_relative()) {
-            Some(("would work wherever it is started", "give the workspace's whole path, or turn it off"))
+            Some((
+                "extends a policy, which could change while it is armed",
+                "write its grants out",
+            ))
+        } else if workspace.enabled != Some(false)
+            && workspace.dir.as_ref().is_none_or(|dir| dir.is_relative())
+        {
+            Some((
+                "would work wherever it is started",
+                "give the workspace's whole path, or turn it off",
+            ))
         } else {
             None
         };
@@ -45,8 +56,10 @@ impl Trigger {
         }
         // Not stacked whole, since an agent of the user's own has yet to be read.
         let (usual, policy) = (Self::usual_limits()?, &mut trigger.policy);
-        (policy.model, policy.breakers) =
-            (usual.model.stack(policy.model.clone()), usual.breakers.stack(policy.breakers));
+        (policy.model, policy.breakers) = (
+            usual.model.stack(policy.model.clone()),
+            usual.breakers.stack(policy.breakers),
+        );
         Ok(trigger)
     }
 
@@ -67,20 +80,31 @@ impl FromText for Schedule {
         let words: Vec<_> = text.split_whitespace().collect();
         let is_by_minute = words.len() == 5 || (words.len() == 1 && words[0].starts_with('@'));
         let text = words.join(" ");
-        let schedule = croner::Cron::from_str(&text).ok().map(|cron| Self { text: text.clone(), cron });
-        schedule.filter(|it| is_by_minute && it.next_after(Timestamp::UNIX_EPOCH).is_some()).ok_or_else(|| {
-            Error::usage(
-                format!("`{text}` is not a schedule that ever comes"),
-                "write minute, hour, day, month and weekday in UTC, as in `30 3 * * MON-FRI`",
-            )
-        })
+        let schedule = croner::Cron::from_str(&text).ok().map(|cron| Self {
+            text: text.clone(),
+            cron,
+        });
+        schedule
+            .filter(|it| is_by_minute && it.next_after(Timestamp::UNIX_EPOCH).is_some())
+            .ok_or_else(|| {
+                Error::usage(
+                    format!("`{text}` is not a schedule that ever comes"),
+                    "write minute, hour, day, month and weekday in UTC, as in `30 3 * * MON-FRI`",
+                )
+            })
     }
 }
 
 impl Schedule {
     pub fn next_after(&self, time: Timestamp) -> Option<Timestamp> {
         let time = chrono::DateTime::from_timestamp(time.as_second(), 0)?;
-        Timestamp::from_second(self.cron.find_next_occurrence(&time, false).ok()?.timestamp()).ok()
+        Timestamp::from_second(
+            self.cron
+                .find_next_occurrence(&time, false)
+                .ok()?
+                .timestamp(),
+        )
+        .ok()
     }
 }
 
@@ -91,14 +115,31 @@ mod tests {
     #[test]
     fn schedules_are_crons_own_and_each_time_comes_once() {
         let next = |text, after: &str| {
-            Schedule::from_text(text).unwrap().next_after(after.parse().unwrap()).unwrap().to_string()
+            Schedule::from_text(text)
+                .unwrap()
+                .next_after(after.parse().unwrap())
+                .unwrap()
+                .to_string()
         };
-        assert_eq!(next(" 30  3 * * mon-fri", "2026-12-25T03:30:00Z"), "2026-12-28T03:30:00Z");
-        assert_eq!(next("0 0 * * 0", "2026-12-25T00:00:00Z"), "2026-12-27T00:00:00Z");
-        assert_eq!(next("@hourly", "2026-12-25T00:59:59.9Z"), "2026-12-25T01:00:00Z");
+        assert_eq!(
+            next(" 30  3 * * mon-fri", "2026-12-25T03:30:00Z"),
+            "2026-12-28T03:30:00Z"
+        );
+        assert_eq!(
+            next("0 0 * * 0", "2026-12-25T00:00:00Z"),
+            "2026-12-27T00:00:00Z"
+        );
+        assert_eq!(
+            next("@hourly", "2026-12-25T00:59:59.9Z"),
+            "2026-12-25T01:00:00Z"
+        );
         for bad in ["", "* * * *", "* * * * * *", "61 * * * *", "0 0 30 2 *"] {
             assert!(Schedule::from_text(bad).is_err(), "{bad}");
         }
-        assert!(Trigger::parse(SUMMARY_EXAMPLE, "the example").unwrap().after_turn);
+        assert!(
+            Trigger::parse(SUMMARY_EXAMPLE, "the example")
+                .unwrap()
+                .after_turn
+        );
     }
 }

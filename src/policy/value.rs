@@ -32,7 +32,10 @@ impl<T: FromText> Text<T> {
 pub(super) const FIX_MARK: char = '\u{1f}';
 
 pub(super) fn with_fix(error: &Error) -> String {
-    format!("{error}{FIX_MARK}{}", error.fix.as_deref().unwrap_or_default())
+    format!(
+        "{error}{FIX_MARK}{}",
+        error.fix.as_deref().unwrap_or_default()
+    )
 }
 
 impl<'de, T: FromText> Deserialize<'de> for Text<T> {
@@ -42,7 +45,10 @@ impl<'de, T: FromText> Deserialize<'de> for Text<T> {
         impl<T: FromText> Visitor<T> {
             fn number<E: serde::de::Error>(self, number: impl ToString) -> Result<Text<T>, E> {
                 if !T::NUMERIC {
-                    return Err(E::invalid_type(serde::de::Unexpected::Other("number"), &self));
+                    return Err(E::invalid_type(
+                        serde::de::Unexpected::Other("number"),
+                        &self,
+                    ));
                 }
                 serde::de::Visitor::visit_str(self, &number.to_string())
             }
@@ -141,9 +147,16 @@ pub struct VariableName(pub String);
 impl FromText for VariableName {
     fn from_text(text: &str) -> Result<Self> {
         let name = text.trim();
-        if name.is_empty() || !name.chars().all(|it| it.is_ascii_alphanumeric() || "_.".contains(it)) {
+        if name.is_empty()
+            || !name
+                .chars()
+                .all(|it| it.is_ascii_alphanumeric() || "_.".contains(it))
+        {
             // Not quoted: it may be a value that lost its name.
-            return Err(Error::usage("that is not a variable's name", "use letters, digits and `_`"));
+            return Err(Error::usage(
+                "that is not a variable's name",
+                "use letters, digits and `_`",
+            ));
         }
         Ok(Self(name.into()))
     }
@@ -159,11 +172,19 @@ pub struct Variable {
 impl Variable {
     pub fn parse(text: &OsStr) -> Result<Self> {
         let mut parts = text.as_bytes().splitn(2, |byte| *byte == b'=');
-        let name = VariableName::from_text(&String::from_utf8_lossy(parts.next().unwrap_or_default()));
-        let name = name.ok().filter(|_| !text.as_bytes().contains(&0));
         let name =
-            name.ok_or_else(|| Error::usage("a variable to pass has no valid name", "write `NAME` or `NAME=VALUE`"))?;
-        Ok(Self { name: name.0, value: parts.next().map(|value| OsStr::from_bytes(value).into()) })
+            VariableName::from_text(&String::from_utf8_lossy(parts.next().unwrap_or_default()));
+        let name = name.ok().filter(|_| !text.as_bytes().contains(&0));
+        let name = name.ok_or_else(|| {
+            Error::usage(
+                "a variable to pass has no valid name",
+                "write `NAME` or `NAME=VALUE`",
+            )
+        })?;
+        Ok(Self {
+            name: name.0,
+            value: parts.next().map(|value| OsStr::from_bytes(value).into()),
+        })
     }
 }
 

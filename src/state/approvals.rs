@@ -67,31 +67,55 @@ struct Store {
 
 /// It is in the turn's scratch directory, and so goes when the turn does, however that ends.
 fn place(state: &State, turn: &Name) -> PathBuf {
-    state.root().join("scratch").join(turn.as_str()).join(QUESTIONS)
+    state
+        .root()
+        .join("scratch")
+        .join(turn.as_str())
+        .join(QUESTIONS)
 }
 
 impl Question {
     pub fn put(state: &State, turn: &Name, matter: Matter, detail: Option<String>) -> Result<Self> {
         let (id, asked_at) = (Name::random(), Timestamp::now());
-        let question = Self { version: VERSION, id, turn: turn.clone(), asked_at, detail, matter };
-        files::write_json(&state.dir(place(state, turn))?.join(question.id.as_str()), &question).map(|()| question)
+        let question = Self {
+            version: VERSION,
+            id,
+            turn: turn.clone(),
+            asked_at,
+            detail,
+            matter,
+        };
+        files::write_json(
+            &state.dir(place(state, turn))?.join(question.id.as_str()),
+            &question,
+        )
+        .map(|()| question)
     }
 
     /// Oldest first.
     pub fn waiting(state: &State) -> Vec<Self> {
-        let turns = files::names_in(&state.root().join("scratch")).into_iter().filter(|it| Lease::is_held(state, it));
+        let turns = files::names_in(&state.root().join("scratch"))
+            .into_iter()
+            .filter(|it| Lease::is_held(state, it));
         let paths = turns.flat_map(|turn| {
             let dir = place(state, &turn);
-            files::names_in(&dir).into_iter().map(move |name| dir.join(name.as_str()))
+            files::names_in(&dir)
+                .into_iter()
+                .map(move |name| dir.join(name.as_str()))
         });
-        let mut all: Vec<Self> = paths.filter_map(|path| files::read_json(&path, VERSION).ok()?).collect();
+        let mut all: Vec<Self> = paths
+            .filter_map(|path| files::read_json(&path, VERSION).ok()?)
+            .collect();
         all.retain(|question| question.answer(state).is_none());
         all.sort_by_key(|question| question.asked_at);
         all
     }
 
     pub fn find(state: &State, id: &str) -> Result<Self> {
-        Self::waiting(state).into_iter().find(|it| it.id.as_str() == id.trim()).ok_or_else(|| not_waiting(id))
+        Self::waiting(state)
+            .into_iter()
+            .find(|it| it.id.as_str() == id.trim())
+            .ok_or_else(|| not_waiting(id))
     }
 
     fn answer_path(&self, state: &State) -> PathBuf {
@@ -104,19 +128,27 @@ impl Question {
 
     /// The first answer stands.
     pub fn settle(&self, state: &State, answer: Answer) -> Result<()> {
-        let created = files::create_atomically(&self.answer_path(state), &files::pretty_json(&answer));
+        let created =
+            files::create_atomically(&self.answer_path(state), &files::pretty_json(&answer));
         created.map_err(|_| not_waiting(self.id.as_str()))
     }
 }
 
 pub fn not_waiting(id: &str) -> Error {
-    Error::new(Code::NothingPending, format!("no question `{id}` is waiting"))
-        .fix("`agentnode approvals list` shows those that are")
+    Error::new(
+        Code::NothingPending,
+        format!("no question `{id}` is waiting"),
+    )
+    .fix("`agentnode approvals list` shows those that are")
 }
 
 pub fn remembered(state: &State) -> Result<Vec<Remembered>> {
     let store: Option<Store> = files::read_json(&state.root().join(REMEMBERED), VERSION)?;
-    Ok(store.into_iter().flat_map(|store| store.allowed).filter(|it| it.until > Timestamp::now()).collect())
+    Ok(store
+        .into_iter()
+        .flat_map(|store| store.allowed)
+        .filter(|it| it.until > Timestamp::now())
+        .collect())
 }
 
 fn update<T>(state: &State, change: impl FnOnce(&mut Vec<Remembered>) -> T) -> Result<T> {
@@ -124,18 +156,38 @@ fn update<T>(state: &State, change: impl FnOnce(&mut Vec<Remembered>) -> T) -> R
     let mut allowed = remembered(state)?;
     let changed = change(&mut allowed);
     allowed.drain(..allowed.len().saturating_sub(MOST_REMEMBERED));
-    files::write_json(&state.root().join(REMEMBERED), &Store { version: VERSION, allowed }).map(|()| changed)
+    files::write_json(
+        &state.root().join(REMEMBERED),
+        &Store {
+            version: VERSION,
+            allowed,
+        },
+    )
+    .map(|()| changed)
 }
 
 pub fn remember(state: &State, Question { id, matter, .. }: Question) -> Result<()> {
-    update(state, |allowed| allowed.push(Remembered { id, until: Timestamp::now() + REMEMBERED_FOR, matter }))
+    update(state, |allowed| {
+        allowed.push(Remembered {
+            id,
+            until: Timestamp::now() + REMEMBERED_FOR,
+            matter,
+        })
+    })
 }
 
 pub fn revoke(state: &State, id: &str) -> Result<Remembered> {
-    let revoked = update(state, |allowed| allowed.extract_if(.., |it| it.id.as_str() == id.trim()).next())?;
+    let revoked = update(state, |allowed| {
+        allowed
+            .extract_if(.., |it| it.id.as_str() == id.trim())
+            .next()
+    })?;
     let revoked = revoked.ok_or_else(|| {
-        Error::new(Code::NothingPending, format!("no answer `{id}` is remembered"))
-            .fix("`agentnode approvals list` shows those that are")
+        Error::new(
+            Code::NothingPending,
+            format!("no answer `{id}` is remembered"),
+        )
+        .fix("`agentnode approvals list` shows those that are")
     })?;
     let record = audit::Record {
         event: "approval_revoked",

@@ -62,33 +62,74 @@ impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         let Self(asker, question) = self;
         let _ = question.settle(&asker.state, Answer::Deny);
-        let allowed = question.answer(&asker.state).is_some_and(|answer| answer != Answer::Deny);
-        asker.events.emit(|| Event::Answer { id: question.id.to_string(), allowed });
+        let allowed = question
+            .answer(&asker.state)
+            .is_some_and(|answer| answer != Answer::Deny);
+        asker.events.emit(|| Event::Answer {
+            id: question.id.to_string(),
+            allowed,
+        });
         let books = &mut *asker.books();
-        books.waited += books.waiting_since.take().map(|since| since.elapsed()).unwrap_or_default();
+        books.waited += books
+            .waiting_since
+            .take()
+            .map(|since| since.elapsed())
+            .unwrap_or_default();
     }
 }
 
 impl Asker {
-    pub fn new(state: &State, turn: &Name, policy: &Policy, events: &Events, shared: Asking) -> Self {
-        let directory =
-            policy.workspace.clone().or_else(|| std::env::current_dir().ok()).map(|dir| dir.to_string_lossy().into());
-        let asking = Matter { subject: String::new(), agent: policy.agent.clone(), directory };
-        let (state, turn, events, before) = (state.clone(), turn.clone(), events.clone(), Default::default());
-        let asker = Self { state, turn, asking, events, shared, before };
+    pub fn new(
+        state: &State,
+        turn: &Name,
+        policy: &Policy,
+        events: &Events,
+        shared: Asking,
+    ) -> Self {
+        let directory = policy
+            .workspace
+            .clone()
+            .or_else(|| std::env::current_dir().ok())
+            .map(|dir| dir.to_string_lossy().into());
+        let asking = Matter {
+            subject: String::new(),
+            agent: policy.agent.clone(),
+            directory,
+        };
+        let (state, turn, events, before) = (
+            state.clone(),
+            turn.clone(),
+            events.clone(),
+            Default::default(),
+        );
+        let asker = Self {
+            state,
+            turn,
+            asking,
+            events,
+            shared,
+            before,
+        };
         let before = (asker.waited(), asker.record().len());
         Self { before, ..asker }
     }
 
     fn books(&self) -> MutexGuard<'_, Books> {
-        self.shared.books.lock().unwrap_or_else(PoisonError::into_inner)
+        self.shared
+            .books
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     /// For how long the turn's clock has been stopped.
     pub fn waited(&self) -> Duration {
         let books = self.books();
-        (books.waited + books.waiting_since.map(|since| since.elapsed()).unwrap_or_default())
-            .saturating_sub(self.before.0)
+        (books.waited
+            + books
+                .waiting_since
+                .map(|since| since.elapsed())
+                .unwrap_or_default())
+        .saturating_sub(self.before.0)
     }
 
     pub fn record(&self) -> Vec<Decided> {
@@ -101,7 +142,13 @@ impl Asker {
 
     /// If `afresh`, no earlier yes counts, and this one counts once. A yes that can't be recorded is a no.
     pub async fn allows_this(&self, subject: &str, detail: Option<String>, afresh: bool) -> bool {
-        let standing = || self.books().standing.get(subject).copied().filter(|allowed| !(afresh && *allowed));
+        let standing = || {
+            self.books()
+                .standing
+                .get(subject)
+                .copied()
+                .filter(|allowed| !(afresh && *allowed))
+        };
         if let Some(allowed) = standing() {
             return allowed;
         }
@@ -117,22 +164,40 @@ impl Asker {
     }
 
     async fn decide(&self, subject: &str, detail: Option<String>, afresh: bool) -> Result<bool> {
-        let matter = Matter { subject: subject.into(), ..self.asking.clone() };
-        let (answer, by) =
-            if !afresh && self.state.on_own_thread(approvals::remembered).await?.iter().any(|it| it.matter == matter) {
-                (Answer::ThirtyDays, "remembered")
-            } else if switched_on("CI") || switched_on("AGENTNODE_NON_INTERACTIVE") {
-                (Answer::Deny, "non_interactive")
-            } else if self.books().questions >= MOST_QUESTIONS {
-                (Answer::Deny, "too_many")
-            } else {
-                self.ask(matter, detail, afresh).await?
-            };
-        let (decided, allowed) = (Decided { subject: subject.into(), answer, by }, answer != Answer::Deny);
+        let matter = Matter {
+            subject: subject.into(),
+            ..self.asking.clone()
+        };
+        let (answer, by) = if !afresh
+            && self
+                .state
+                .on_own_thread(approvals::remembered)
+                .await?
+                .iter()
+                .any(|it| it.matter == matter)
+        {
+            (Answer::ThirtyDays, "remembered")
+        } else if switched_on("CI") || switched_on("AGENTNODE_NON_INTERACTIVE") {
+            (Answer::Deny, "non_interactive")
+        } else if self.books().questions >= MOST_QUESTIONS {
+            (Answer::Deny, "too_many")
+        } else {
+            self.ask(matter, detail, afresh).await?
+        };
+        let (decided, allowed) = (
+            Decided {
+                subject: subject.into(),
+                answer,
+                by,
+            },
+            answer != Answer::Deny,
+        );
         if allowed || self.books().decided.len() < MOST_RECORDED {
             self.log(decided.clone()).await?;
             let mut books = self.books();
-            books.standing.extend((answer != Answer::Once).then(|| (decided.subject.clone(), allowed)));
+            books
+                .standing
+                .extend((answer != Answer::Once).then(|| (decided.subject.clone(), allowed)));
             books.decided.push(decided);
         }
         Ok(allowed)
@@ -153,8 +218,16 @@ impl Asker {
         self.state.on_own_thread(append).await
     }
 
-    async fn ask(&self, matter: Matter, detail: Option<String>, afresh: bool) -> Result<(Answer, &'static str)> {
-        let (question, asked_at) = (Question::put(&self.state, &self.turn, matter, detail)?, Instant::now());
+    async fn ask(
+        &self,
+        matter: Matter,
+        detail: Option<String>,
+        afresh: bool,
+    ) -> Result<(Answer, &'static str)> {
+        let (question, asked_at) = (
+            Question::put(&self.state, &self.turn, matter, detail)?,
+            Instant::now(),
+        );
         {
             let mut books = self.books();
             (books.questions, books.waiting_since) = (books.questions + 1, Some(asked_at));
@@ -167,10 +240,16 @@ impl Asker {
         });
         while asked_at.elapsed() < ANSWER_WITHIN {
             if let Some(answer) = question.answer(&self.state) {
-                let answer = if afresh && answer != Answer::Deny { Answer::Once } else { answer };
+                let answer = if afresh && answer != Answer::Deny {
+                    Answer::Once
+                } else {
+                    answer
+                };
                 if answer == Answer::ThirtyDays {
                     let question = question.clone();
-                    self.state.on_own_thread(|state| approvals::remember(state, question)).await?;
+                    self.state
+                        .on_own_thread(|state| approvals::remember(state, question))
+                        .await?;
                 }
                 return Ok((answer, "user"));
             }
@@ -196,7 +275,10 @@ mod tests {
         );
         // `decide` would refuse at once under CI.
         let (answer, by) = asker.ask(asker.asking.clone(), None, false).await.unwrap();
-        assert_eq!((answer, by, asker.waited().as_secs()), (Answer::Deny, "no_answer", 600));
+        assert_eq!(
+            (answer, by, asker.waited().as_secs()),
+            (Answer::Deny, "no_answer", 600)
+        );
         asker.books().questions = MOST_QUESTIONS;
         assert!(!asker.allows("a.test:443").await);
         assert_eq!(asker.waited().as_secs(), 600);

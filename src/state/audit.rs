@@ -60,14 +60,22 @@ struct Line<'a, D> {
 /// Lets a turn be refused before it runs, if it could not be recorded afterwards.
 pub fn check_writable(state: &State) -> Result<()> {
     let path = state.root().join(FILE);
-    open(&path).map(drop).context(Code::StateFailed, || format!("cannot write the audit log `{}`", path.display()))
+    open(&path).map(drop).context(Code::StateFailed, || {
+        format!("cannot write the audit log `{}`", path.display())
+    })
 }
 
 pub fn append<D: Serialize>(state: &State, record: &Record<'_, D>) -> Result<()> {
     let _lock = state.lock("audit")?;
     let (slug, tool_name, trust, source, request_id) = match record.subject {
         Subject::Turn(turn) => ("", None, None, "agentnode", Some(turn.as_str())),
-        Subject::Package { slug, tool, trust, source, run } => (slug, tool, trust, source, run),
+        Subject::Package {
+            slug,
+            tool,
+            trust,
+            source,
+            run,
+        } => (slug, tool, trust, source, run),
     };
     let line = Line {
         ts: super::now(),
@@ -84,8 +92,14 @@ pub fn append<D: Serialize>(state: &State, record: &Record<'_, D>) -> Result<()>
         details: &record.details,
     };
     let path = state.root().join(FILE);
-    write_line(&path, &line, &super::config::load(state).unwrap_or_default()["audit"])
-        .context(Code::StateFailed, || format!("cannot write the audit log `{}`", path.display()))
+    write_line(
+        &path,
+        &line,
+        &super::config::load(state).unwrap_or_default()["audit"],
+    )
+    .context(Code::StateFailed, || {
+        format!("cannot write the audit log `{}`", path.display())
+    })
 }
 
 /// The last lines of the current file that match, oldest first. A line that was torn is skipped.
@@ -113,21 +127,38 @@ pub fn has_turn(state: &State, turn: &Name) -> bool {
     };
     // A link to a device would never end.
     path.is_file()
-        && File::open(path).is_ok_and(|log| BufReader::new(log).split(b'\n').map_while(Result::ok).any(is_its_line))
+        && File::open(path).is_ok_and(|log| {
+            BufReader::new(log)
+                .split(b'\n')
+                .map_while(Result::ok)
+                .any(is_its_line)
+        })
 }
 
 fn open(path: &Path) -> io::Result<File> {
-    files::private_options().read(true).append(true).create(true).open(path)
+    files::private_options()
+        .read(true)
+        .append(true)
+        .create(true)
+        .open(path)
 }
 
 pub fn verify(state: &State, anchor: Option<&str>) -> Result<Verified> {
     let (_lock, path) = (state.lock("audit")?, state.root().join(FILE));
-    audit_chain::verify(&path, old_files(&super::config::load(state).unwrap_or_default()["audit"]), anchor)
-        .context(Code::StateFailed, || format!("cannot read the audit log `{}`", path.display()))
+    audit_chain::verify(
+        &path,
+        old_files(&super::config::load(state).unwrap_or_default()["audit"]),
+        anchor,
+    )
+    .context(Code::StateFailed, || {
+        format!("cannot read the audit log `{}`", path.display())
+    })
 }
 
 fn old_files(settings: &Value) -> u32 {
-    settings["max_files"].as_u64().map_or(OLD_FILES_KEPT, |count| count.clamp(1, 1000) as u32)
+    settings["max_files"]
+        .as_u64()
+        .map_or(OLD_FILES_KEPT, |count| count.clamp(1, 1000) as u32)
 }
 
 fn write_line(path: &Path, line: &impl Serialize, settings: &Value) -> io::Result<()> {
@@ -159,10 +190,24 @@ fn write_line(path: &Path, line: &impl Serialize, settings: &Value) -> io::Resul
     if let Some(offset) = metadata.len().checked_sub(1) {
         file.read_exact_at(&mut last, offset)?;
     }
-    let link = Link { prev: head.sha256, starts_file: metadata.len() == 0, after_lost_head: head.was_lost };
+    let link = Link {
+        prev: head.sha256,
+        starts_file: metadata.len() == 0,
+        after_lost_head: head.was_lost,
+    };
     let line = serde_json::to_vec(&Chained { line, link })?;
-    let bytes = [if last == [b'\n'] { b"".as_slice() } else { b"\n" }, &line, b"\n"].concat();
-    file.write_all(&bytes).inspect_err(|_| _ = file.set_len(metadata.len()))?;
+    let bytes = [
+        if last == [b'\n'] {
+            b"".as_slice()
+        } else {
+            b"\n"
+        },
+        &line,
+        b"\n",
+    ]
+    .concat();
+    file.write_all(&bytes)
+        .inspect_err(|_| _ = file.set_len(metadata.len()))?;
     Head::save(path, &line, metadata.len() + bytes.len() as u64)
 }
 
@@ -176,9 +221,21 @@ fn rotate(path: &Path, kept: u32) -> io::Result<()> {
 
 /// The SDK's summary of where a decision was made, such as `linux/user/no_ci/no_secrets`.
 fn environment() -> String {
-    let user = if rustix::process::geteuid().is_root() { "root" } else { "user" };
+    let user = if rustix::process::geteuid().is_root() {
+        "root"
+    } else {
+        "user"
+    };
     let ci = if switched_on("CI") { "ci" } else { "no_ci" };
-    format!("{}/{user}/{ci}/{}", std::env::consts::OS, if super::has_secrets() { "secrets" } else { "no_secrets" })
+    format!(
+        "{}/{user}/{ci}/{}",
+        std::env::consts::OS,
+        if super::has_secrets() {
+            "secrets"
+        } else {
+            "no_secrets"
+        }
+    )
 }
 
 #[cfg(test)]
@@ -203,20 +260,31 @@ mod tests {
         fs::write(scratch.path().join(FILE), "{\"torn").unwrap();
         std::thread::scope(|scope| (0..16).for_each(|_| drop(scope.spawn(|| record_one(&state)))));
         let log = fs::read_to_string(scratch.path().join(FILE)).unwrap();
-        let whole = log.lines().filter(|line| serde_json::from_str::<serde_json::Value>(line).is_ok());
+        let whole = log
+            .lines()
+            .filter(|line| serde_json::from_str::<serde_json::Value>(line).is_ok());
         assert_eq!(whole.count(), 16);
     }
 
     #[test]
     fn the_chain_holds_across_writers_rotation_a_crash_and_the_sdks_lines_and_shows_any_change() {
         let scratch = tempfile::tempdir().unwrap();
-        let (state, path) = (State::open(scratch.path()).unwrap(), |name: &str| scratch.path().join(name));
-        fs::write(path("config.json"), r#"{"audit": {"max_size_mb": 0.04, "max_files": 2}}"#).unwrap();
+        let (state, path) = (State::open(scratch.path()).unwrap(), |name: &str| {
+            scratch.path().join(name)
+        });
+        fs::write(
+            path("config.json"),
+            r#"{"audit": {"max_size_mb": 0.04, "max_files": 2}}"#,
+        )
+        .unwrap();
         std::thread::scope(|scope| (0..22).for_each(|_| drop(scope.spawn(|| record_one(&state)))));
         let behind = fs::read(path("audit.head")).unwrap();
         record_one(&state);
         fs::write(path("audit.head"), behind).unwrap();
-        open(&path(FILE)).unwrap().write_all(b"{\"event\": \"of the SDK\"}\n").unwrap();
+        open(&path(FILE))
+            .unwrap()
+            .write_all(b"{\"event\": \"of the SDK\"}\n")
+            .unwrap();
         record_one(&state);
         let found = verify(&state, None).unwrap();
         assert_eq!((found.lines, found.unchained, found.fault), (14, 1, None));
@@ -229,13 +297,17 @@ mod tests {
             let whole = fs::read_to_string(path(name)).unwrap();
             let lines: Vec<_> = whole.split_inclusive('\n').map(String::from).collect();
             for place in (0..lines.len()).filter(|place| lines[*place].contains("prev")) {
-                let (mut edited, mut removed, mut moved) = (lines.clone(), lines.clone(), lines.clone());
+                let (mut edited, mut removed, mut moved) =
+                    (lines.clone(), lines.clone(), lines.clone());
                 edited[place] = edited[place].replace("allow", "deny");
                 removed.remove(place);
                 moved.swap(place, usize::from(place == 0));
                 for changed in [edited, removed, moved] {
                     fs::write(path(name), changed.concat()).unwrap();
-                    assert!(verify(&state, None).unwrap().fault.is_some(), "{name} {place}");
+                    assert!(
+                        verify(&state, None).unwrap().fault.is_some(),
+                        "{name} {place}"
+                    );
                 }
             }
             fs::write(path(name), whole).unwrap();
@@ -244,9 +316,17 @@ mod tests {
 
     #[test]
     fn a_head_that_is_torn_or_gone_is_reported_even_after_later_lines() {
-        for damage in [Some(&b"{\"version\": 1, \"sha"[..]), Some(b""), Some(&[b'x'; 300]), None] {
+        for damage in [
+            Some(&b"{\"version\": 1, \"sha"[..]),
+            Some(b""),
+            Some(&[b'x'; 300]),
+            None,
+        ] {
             let scratch = tempfile::tempdir().unwrap();
-            let (state, head) = (State::open(scratch.path()).unwrap(), scratch.path().join("audit.head"));
+            let (state, head) = (
+                State::open(scratch.path()).unwrap(),
+                scratch.path().join("audit.head"),
+            );
             let fault = |anchor| verify(&state, anchor).unwrap().fault.unwrap_or_default();
             assert_eq!(fault(None), "");
             record_one(&state);
@@ -255,10 +335,16 @@ mod tests {
                 Some(bytes) => fs::write(&head, bytes).unwrap(),
                 None => fs::remove_file(&head).unwrap(),
             }
-            assert!(fault(None).contains("audit.head is missing or damaged"), "{damage:?}");
+            assert!(
+                fault(None).contains("audit.head is missing or damaged"),
+                "{damage:?}"
+            );
 
             record_one(&state);
-            assert!(fault(None).contains("line 2: audit.head was lost") && !fault(Some(&before)).is_empty());
+            assert!(
+                fault(None).contains("line 2: audit.head was lost")
+                    && !fault(Some(&before)).is_empty()
+            );
             let accepted = verify(&state, None).unwrap().head;
             record_one(&state);
             assert_eq!(fault(Some(&accepted)), "");
@@ -268,11 +354,20 @@ mod tests {
     #[test]
     fn a_full_log_is_rotated() {
         let scratch = tempfile::tempdir().unwrap();
-        let (state, path) = (State::open(scratch.path()).unwrap(), scratch.path().join(FILE));
-        File::create(&path).unwrap().set_len(ROTATE_ABOVE + 1).unwrap();
+        let (state, path) = (
+            State::open(scratch.path()).unwrap(),
+            scratch.path().join(FILE),
+        );
+        File::create(&path)
+            .unwrap()
+            .set_len(ROTATE_ABOVE + 1)
+            .unwrap();
         fs::write(scratch.path().join("audit.jsonl.1"), "older").unwrap();
         record_one(&state);
         assert_eq!(fs::read_to_string(&path).unwrap().lines().count(), 1);
-        assert_eq!(fs::read_to_string(scratch.path().join("audit.jsonl.2")).unwrap(), "older");
+        assert_eq!(
+            fs::read_to_string(scratch.path().join("audit.jsonl.2")).unwrap(),
+            "older"
+        );
     }
 }

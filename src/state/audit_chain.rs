@@ -49,7 +49,10 @@ fn hash(line: &[u8]) -> String {
     hex::encode(Sha256::digest(line))
 }
 
-fn lines_from(log: &Path, offset: u64) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>> + use<>> {
+fn lines_from(
+    log: &Path,
+    offset: u64,
+) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>> + use<>> {
     let mut lines = None;
     match File::open(log) {
         Ok(mut file) => {
@@ -71,12 +74,15 @@ impl Head {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             stored => serde_json::from_slice::<Self>(&stored?).ok(),
         };
-        let Some(mut head) = stored else { return Self::rebuild(log) };
+        let Some(mut head) = stored else {
+            return Self::rebuild(log);
+        };
         let length = log.metadata().map_or(0, |metadata| metadata.len());
         if length != head.length {
             for line in lines_from(log, if length > head.length { head.length } else { 0 })? {
                 let line = line?;
-                if serde_json::from_slice::<Link>(&line).is_ok_and(|link| link.prev == head.sha256) {
+                if serde_json::from_slice::<Link>(&line).is_ok_and(|link| link.prev == head.sha256)
+                {
                     head.sha256 = hash(&line);
                 }
             }
@@ -96,23 +102,39 @@ impl Head {
             }
         }
         // Something that is neither missing nor whole was damaged, even beside an empty log.
-        let is_torn = log.with_file_name(HEAD).metadata().is_ok_and(|metadata| metadata.len() > 0);
+        let is_torn = log
+            .with_file_name(HEAD)
+            .metadata()
+            .is_ok_and(|metadata| metadata.len() > 0);
         head.was_lost = is_torn || !head.sha256.is_empty();
         Ok(head)
     }
 
     /// Makes the file before the first line, so that a missing one is never taken for a crash at that line.
     pub fn begin(log: &Path) -> io::Result<()> {
-        Self { version: 1, ..Self::default() }.write(log)
+        Self {
+            version: 1,
+            ..Self::default()
+        }
+        .write(log)
     }
 
     pub fn save(log: &Path, line: &[u8], length: u64) -> io::Result<()> {
-        Self { version: 1, sha256: hash(line), length, was_lost: false }.write(log)
+        Self {
+            version: 1,
+            sha256: hash(line),
+            length,
+            was_lost: false,
+        }
+        .write(log)
     }
 
     fn write(&self, log: &Path) -> io::Result<()> {
         let head = serde_json::to_string(self)?;
-        let file = files::private_options().write(true).create(true).open(log.with_file_name(HEAD))?;
+        let file = files::private_options()
+            .write(true)
+            .create(true)
+            .open(log.with_file_name(HEAD))?;
         file.write_all_at(format!("{head:HEAD_WIDTH$}\n").as_bytes(), 0)?;
         file.set_len(HEAD_WIDTH as u64 + 1)
     }
@@ -120,7 +142,9 @@ impl Head {
 
 /// Under the log's lock. With `anchor`, one of the lines must have that hash.
 pub fn verify(log: &Path, old_files: u32, anchor: Option<&str>) -> io::Result<Verified> {
-    let old = (1..=old_files).rev().map(|number| log.with_added_extension(number.to_string()));
+    let old = (1..=old_files)
+        .rev()
+        .map(|number| log.with_added_extension(number.to_string()));
     let (mut found, mut is_anchored) = (Verified::default(), anchor.is_none());
     let mut gap = None;
     for path in old.chain([log.to_owned()]) {
@@ -131,13 +155,18 @@ pub fn verify(log: &Path, old_files: u32, anchor: Option<&str>) -> io::Result<Ve
                 continue;
             };
             // The SDK rotates the log too, and then its line is the first.
-            let is_oldest_kept = found.lines == 0 && path != log && (link.starts_file || number > 1);
+            let is_oldest_kept =
+                found.lines == 0 && path != log && (link.starts_file || number > 1);
             let name = path.file_name().unwrap_or_default().display();
             if link.after_lost_head {
-                gap = Some(format!("{name}, line {number}: {HEAD} was lost, so lines before it may have been removed"));
+                gap = Some(format!(
+                    "{name}, line {number}: {HEAD} was lost, so lines before it may have been removed"
+                ));
             }
             if link.prev != found.head && !is_oldest_kept {
-                found.fault = Some(format!("{name}, line {number}: the line before it was edited, removed or moved"));
+                found.fault = Some(format!(
+                    "{name}, line {number}: the line before it was edited, removed or moved"
+                ));
                 return Ok(found);
             }
             (found.lines, found.head) = (found.lines + 1, hash(&line));
@@ -150,13 +179,20 @@ pub fn verify(log: &Path, old_files: u32, anchor: Option<&str>) -> io::Result<Ve
     }
     let head = Head::load(log)?;
     found.fault = if head.was_lost {
-        Some(format!("{HEAD} is missing or damaged, so lines may have been removed from the log's end"))
+        Some(format!(
+            "{HEAD} is missing or damaged, so lines may have been removed from the log's end"
+        ))
     } else if head.sha256 != found.head {
         Some("its last line was edited or removed".into())
     } else if !is_anchored {
         Some("no line has that hash".into())
     } else {
-        gap.map(|gap| format!("{gap}; `--head {}` accepts the log as it is now", found.head))
+        gap.map(|gap| {
+            format!(
+                "{gap}; `--head {}` accepts the log as it is now",
+                found.head
+            )
+        })
     };
     Ok(found)
 }

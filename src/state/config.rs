@@ -19,12 +19,24 @@ const BOOLEAN: &[&str] = &["true", "false"];
 const CHOICES: [(&str, &str, &[&str]); 19] = [
     ("auto_upgrade_policy", "safe", &["safe", "off"]),
     ("install_confirmation", "auto", &["auto", "prompt"]),
-    ("trust.minimum_trust_level", "verified", &["verified", "trusted", "curated"]),
+    (
+        "trust.minimum_trust_level",
+        "verified",
+        &["verified", "trusted", "curated"],
+    ),
     ("permissions.network", "prompt", VERDICTS),
     ("permissions.filesystem", "prompt", VERDICTS),
-    ("permissions.code_execution", "sandboxed", &["sandboxed", "prompt", "deny"]),
+    (
+        "permissions.code_execution",
+        "sandboxed",
+        &["sandboxed", "prompt", "deny"],
+    ),
     ("credentials.require_before_auto_install", "true", BOOLEAN),
-    ("risk_policies.external_write_capable", "log", &["allow", "log", "prompt", "deny"]),
+    (
+        "risk_policies.external_write_capable",
+        "log",
+        &["allow", "log", "prompt", "deny"],
+    ),
     ("guard.delete", "prompt", VERDICTS),
     ("guard.write_external", "prompt", VERDICTS),
     ("guard.execute", "prompt", VERDICTS),
@@ -35,10 +47,20 @@ const CHOICES: [(&str, &str, &[&str]); 19] = [
     ("guard.compute", "allow", VERDICTS),
     ("guard.unknown", "prompt", VERDICTS),
     ("agent_sandbox.enabled", "true", BOOLEAN),
-    ("sandbox.host_trust_policy", "curated_only", &["default", "curated_only", "none"]),
+    (
+        "sandbox.host_trust_policy",
+        "curated_only",
+        &["default", "curated_only", "none"],
+    ),
 ];
 const DEFAULT_PROVIDER: &str = "llm.default_provider";
-const PROVIDER_FIELDS: [&str; 5] = ["base_url", "api_key_env", "requires_key", "default_model", "extra_fields"];
+const PROVIDER_FIELDS: [&str; 5] = [
+    "base_url",
+    "api_key_env",
+    "requires_key",
+    "default_model",
+    "extra_fields",
+];
 const PRICE_FIELDS: [&str; 5] = ["input", "output", "cache_read", "cache_write", "max_output"];
 
 /// The part of the file that the broker reads.
@@ -75,8 +97,13 @@ fn invalid(state: &State, cause: impl std::fmt::Display) -> Error {
 /// With the defaults filled in.
 pub fn load(state: &State) -> Result<Value> {
     let text = files::read_text(&path(state))?.unwrap_or("{}".into());
-    let config = Json::parse(&text).map_err(|cause| invalid(state, cause))?.to_value();
-    if config.get("version").is_some_and(|version| ![json!(null), json!("1"), json!(1)].contains(version)) {
+    let config = Json::parse(&text)
+        .map_err(|cause| invalid(state, cause))?
+        .to_value();
+    if config
+        .get("version")
+        .is_some_and(|version| ![json!(null), json!("1"), json!(1)].contains(version))
+    {
         return Err(files::too_new(&path(state)));
     }
     with_defaults(config).map_err(|cause| invalid(state, cause))
@@ -85,7 +112,8 @@ pub fn load(state: &State) -> Result<Value> {
 pub fn with_defaults(mut config: Value) -> Result<Value, String> {
     let defaults = CHOICES.iter().map(|(key, default, _)| (*key, *default));
     for (key, default) in defaults.chain([("version", "1"), (DEFAULT_PROVIDER, "openai")]) {
-        let slot = slot(&mut config, &split(key)).ok_or_else(|| format!("{key} is not inside an object"))?;
+        let slot = slot(&mut config, &split(key))
+            .ok_or_else(|| format!("{key} is not inside an object"))?;
         if slot.is_null() || slot.is_string() {
             *slot = word(&slot.as_str().unwrap_or(default).trim().to_lowercase());
         }
@@ -96,19 +124,30 @@ pub fn with_defaults(mut config: Value) -> Result<Value, String> {
 /// A value that isn't understood refuses every package, rather than fall to a default.
 pub fn gate(state: &State) -> Result<Settings> {
     let config = load(state)?;
-    if let Some((typed, meant)) = CHOICES.iter().find_map(|(key, ..)| misspelling(&config, key)) {
-        return Err(invalid(state, format!("there is no setting `{typed}`")).fix(format!("did you mean `{meant}`?")));
+    if let Some((typed, meant)) = CHOICES
+        .iter()
+        .find_map(|(key, ..)| misspelling(&config, key))
+    {
+        return Err(invalid(state, format!("there is no setting `{typed}`"))
+            .fix(format!("did you mean `{meant}`?")));
     }
     for (key, _, words) in CHOICES {
-        let value = split(key).into_iter().fold(&config, |value, part| &value[part]);
+        let value = split(key)
+            .into_iter()
+            .fold(&config, |value, part| &value[part]);
         // The SDK obeys this level in the file, and won't set it.
         let is_lowest = key == "trust.minimum_trust_level" && value == "unverified";
         if !is_lowest && words.iter().all(|known| word(known) != *value) {
-            return Err(invalid(state, format!("{key} must be one of: {}", words.join(", "))));
+            return Err(invalid(
+                state,
+                format!("{key} must be one of: {}", words.join(", ")),
+            ));
         }
     }
-    let mut settings: Settings = serde_path_to_error::deserialize(config).map_err(|cause| invalid(state, cause))?;
-    (settings.strict, settings.has_secrets) = (switched_on("AGENTNODE_GUARD_STRICT"), super::has_secrets());
+    let mut settings: Settings =
+        serde_path_to_error::deserialize(config).map_err(|cause| invalid(state, cause))?;
+    (settings.strict, settings.has_secrets) =
+        (switched_on("AGENTNODE_GUARD_STRICT"), super::has_secrets());
     if variable("AGENTNODE_AGENT_SANDBOX").is_some() {
         settings.agent_sandbox.enabled = switched_on("AGENTNODE_AGENT_SANDBOX");
     }
@@ -119,11 +158,20 @@ pub fn gate(state: &State) -> Result<Settings> {
 fn misspelling(config: &Value, known: &str) -> Option<(String, String)> {
     let parts = split(known);
     (0..parts.len()).find_map(|depth| {
-        let table = parts[..depth].iter().fold(config, |value, part| &value[part]).as_object()?;
+        let table = parts[..depth]
+            .iter()
+            .fold(config, |value, part| &value[part])
+            .as_object()?;
         let is_near = |key: &&String| {
-            *key != parts[depth] && strsim::damerau_levenshtein(&key.trim().to_lowercase(), parts[depth]) <= 1
+            *key != parts[depth]
+                && strsim::damerau_levenshtein(&key.trim().to_lowercase(), parts[depth]) <= 1
         };
-        Some(([&parts[..depth], &[table.keys().find(is_near)?.as_str()]].concat().join("."), parts[..=depth].join(".")))
+        Some((
+            [&parts[..depth], &[table.keys().find(is_near)?.as_str()]]
+                .concat()
+                .join("."),
+            parts[..=depth].join("."),
+        ))
     })
 }
 
@@ -132,7 +180,8 @@ pub fn llm(state: &State) -> Result<Llm> {
 }
 
 pub fn engine(state: &State) -> Result<Option<String>> {
-    Option::deserialize(&load(state)?["engine"]).map_err(|cause| invalid(state, format!("engine: {cause}")))
+    Option::deserialize(&load(state)?["engine"])
+        .map_err(|cause| invalid(state, format!("engine: {cause}")))
 }
 
 pub fn kubernetes(state: &State) -> Result<Kubernetes> {
@@ -141,37 +190,57 @@ pub fn kubernetes(state: &State) -> Result<Kubernetes> {
 
 fn parse_kubernetes(config: &Value) -> Result<Kubernetes, String> {
     let settings = serde_path_to_error::deserialize::<_, Option<_>>(&config["kubernetes"]);
-    settings.map(Option::unwrap_or_default).map_err(|cause| format!("kubernetes.{cause}"))
+    settings
+        .map(Option::unwrap_or_default)
+        .map_err(|cause| format!("kubernetes.{cause}"))
 }
 
 fn parse_llm(config: &Value) -> Result<Llm, String> {
-    let providers = Option::<BTreeMap<String, ProviderSettings>>::deserialize(&config["llm"]["providers"]);
-    let providers = providers.map_err(|_| "llm.providers has a value of the wrong type")?.unwrap_or_default();
+    let providers =
+        Option::<BTreeMap<String, ProviderSettings>>::deserialize(&config["llm"]["providers"]);
+    let providers = providers
+        .map_err(|_| "llm.providers has a value of the wrong type")?
+        .unwrap_or_default();
     let prices = Option::<Prices>::deserialize(&config["llm"]["prices"])
         .map_err(|cause| format!("llm.prices: {cause}"))?
         .unwrap_or_default();
-    let default_provider = config["llm"]["default_provider"].as_str().unwrap_or_default().into();
+    let default_provider = config["llm"]["default_provider"]
+        .as_str()
+        .unwrap_or_default()
+        .into();
     match prices.0.iter().find(|(_, price)| !price.is_valid()) {
         Some((model, _)) => Err(format!("a price of {model} is negative")),
-        None => Ok(Llm { providers: Providers::with(&providers), prices, default_provider }),
+        None => Ok(Llm {
+            providers: Providers::with(&providers),
+            prices,
+            default_provider,
+        }),
     }
 }
 
 /// A model's name may have dots, so the parts of its key are found from both ends.
 pub fn split(key: &str) -> Vec<&str> {
-    let Some(rest) = key.strip_prefix("llm.prices.") else { return key.split('.').collect() };
-    match rest.rsplit_once('.').filter(|(_, field)| PRICE_FIELDS.contains(field)) {
+    let Some(rest) = key.strip_prefix("llm.prices.") else {
+        return key.split('.').collect();
+    };
+    match rest
+        .rsplit_once('.')
+        .filter(|(_, field)| PRICE_FIELDS.contains(field))
+    {
         Some((model, field)) => vec!["llm", "prices", model, field],
         None => vec!["llm", "prices", rest],
     }
 }
 
 fn slot<'a>(config: &'a mut Value, parts: &[&str]) -> Option<&'a mut Value> {
-    parts.iter().try_fold(config, |value, part| (value.is_null() || value.is_object()).then(|| &mut value[*part]))
+    parts.iter().try_fold(config, |value, part| {
+        (value.is_null() || value.is_object()).then(|| &mut value[*part])
+    })
 }
 
 fn word(text: &str) -> Value {
-    text.parse::<bool>().map_or_else(|_| text.into(), Value::Bool)
+    text.parse::<bool>()
+        .map_or_else(|_| text.into(), Value::Bool)
 }
 
 pub fn set(state: &State, key: &str, typed: &str) -> Result<()> {
@@ -179,28 +248,45 @@ pub fn set(state: &State, key: &str, typed: &str) -> Result<()> {
     let refuse = |cause: String, fix: String| Error::new(Code::ConfigInvalid, cause).fix(fix);
     let one_of = |words: &[&str]| match typed.to_lowercase() {
         lower if words.contains(&lower.as_str()) => Ok(word(&lower)),
-        _ => Err(refuse(format!("{key} can't be `{typed}`"), format!("use one of: {}", words.join(", ")))),
+        _ => Err(refuse(
+            format!("{key} can't be `{typed}`"),
+            format!("use one of: {}", words.join(", ")),
+        )),
     };
-    let price_fix =
-        || r#"give USD per million tokens, as in: config set llm.prices.MODEL '{"input": 3, "output": 15}'"#.to_owned();
-    let value = match (CHOICES.iter().find(|(known, ..)| *known == key), parts.as_slice()) {
+    let price_fix = || {
+        r#"give USD per million tokens, as in: config set llm.prices.MODEL '{"input": 3, "output": 15}'"#.to_owned()
+    };
+    let value = match (
+        CHOICES.iter().find(|(known, ..)| *known == key),
+        parts.as_slice(),
+    ) {
         (Some((_, _, words)), _) => one_of(words)?,
-        _ if key == DEFAULT_PROVIDER => {
-            one_of(&llm(state)?.providers.iter().map(|provider| provider.name.as_str()).collect::<Vec<_>>())?
-        }
+        _ if key == DEFAULT_PROVIDER => one_of(
+            &llm(state)?
+                .providers
+                .iter()
+                .map(|provider| provider.name.as_str())
+                .collect::<Vec<_>>(),
+        )?,
         (_, ["llm", "providers", _, "requires_key"]) => one_of(BOOLEAN)?,
         (_, ["llm", "providers", _, field]) if PROVIDER_FIELDS.contains(field) => typed.into(),
         (_, ["registry", "url" | "public_key"]) => typed.into(),
         (_, ["engine"]) => EngineChoice::parse(typed).map(|_| typed.into())?,
         (_, ["kubernetes", "context" | "namespace" | "storage_class"]) => typed.into(),
-        (_, ["kubernetes", "node_selector" | "tolerations" | "reserve_disk" | "wait_seconds"]) => {
-            serde_json::from_str(typed).map_err(|cause| {
-                refuse(format!("`{typed}` is not JSON: {cause}"), "write it as in a pod's spec".into())
-            })?
-        }
-        (_, ["llm", "prices", ..]) => {
-            serde_json::from_str(typed).map_err(|_| refuse(format!("`{typed}` is not a price"), price_fix()))?
-        }
+        (
+            _,
+            [
+                "kubernetes",
+                "node_selector" | "tolerations" | "reserve_disk" | "wait_seconds",
+            ],
+        ) => serde_json::from_str(typed).map_err(|cause| {
+            refuse(
+                format!("`{typed}` is not JSON: {cause}"),
+                "write it as in a pod's spec".into(),
+            )
+        })?,
+        (_, ["llm", "prices", ..]) => serde_json::from_str(typed)
+            .map_err(|_| refuse(format!("`{typed}` is not a price"), price_fix()))?,
         _ => {
             let known = CHOICES.iter().map(|(key, ..)| *key).chain([
                 DEFAULT_PROVIDER,
@@ -217,11 +303,19 @@ pub fn set(state: &State, key: &str, typed: &str) -> Result<()> {
                 "kubernetes.reserve_disk",
                 "kubernetes.wait_seconds",
             ]);
-            return Err(refuse(format!("`{key}` is not a key that can be set"), text::suggest(key, known)));
+            return Err(refuse(
+                format!("`{key}` is not a key that can be set"),
+                text::suggest(key, known),
+            ));
         }
     };
-    put(state, &parts, value)
-        .map_err(|error| if key.starts_with("llm.prices") { error.fix(price_fix()) } else { error })
+    put(state, &parts, value).map_err(|error| {
+        if key.starts_with("llm.prices") {
+            error.fix(price_fix())
+        } else {
+            error
+        }
+    })
 }
 
 /// A null removes the key.
@@ -229,13 +323,23 @@ pub fn put(state: &State, parts: &[&str], value: Value) -> Result<()> {
     let _lock = state.lock("config")?;
     let mut config = load(state)?;
     let (last, above) = parts.split_last().unwrap_or((&"", &[]));
-    let misplaced = || invalid(state, format!("{} is not inside an object", parts.join(".")));
+    let misplaced = || {
+        invalid(
+            state,
+            format!("{} is not inside an object", parts.join(".")),
+        )
+    };
     let is_removal = value.is_null();
     *slot(&mut config, parts).ok_or_else(misplaced)? = value;
-    if let Some(table) = slot(&mut config, above).and_then(Value::as_object_mut).filter(|_| is_removal) {
+    if let Some(table) = slot(&mut config, above)
+        .and_then(Value::as_object_mut)
+        .filter(|_| is_removal)
+    {
         table.shift_remove(*last);
     }
-    parse_llm(&config).and(parse_kubernetes(&config)).map_err(|cause| Error::new(Code::ConfigInvalid, cause))?;
+    parse_llm(&config)
+        .and(parse_kubernetes(&config))
+        .map_err(|cause| Error::new(Code::ConfigInvalid, cause))?;
     config["updated_at"] = super::now().into();
     if config["created_at"].is_null() {
         config["created_at"] = config["updated_at"].clone();

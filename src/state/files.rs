@@ -27,7 +27,10 @@ pub fn private_options() -> OpenOptions {
 }
 
 fn staged(path: &Path, content: &[u8]) -> io::Result<NamedTempFile> {
-    let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let dir = path
+        .parent()
+        .filter(|dir| !dir.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
     let mut file = NamedTempFile::new_in(dir)?;
     file.write_all(content)?;
     file.as_file().sync_data()?;
@@ -35,30 +38,45 @@ fn staged(path: &Path, content: &[u8]) -> io::Result<NamedTempFile> {
 }
 
 pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
-    staged(path, content)?.persist(path).map(drop).map_err(|failure| failure.error)
+    staged(path, content)?
+        .persist(path)
+        .map(drop)
+        .map_err(|failure| failure.error)
 }
 
 /// Whole or not at all if this process is killed, but perhaps empty after a loss of power. It waits for no disk.
 pub fn write_unsynced(path: &Path, content: &[u8]) -> io::Result<()> {
     let mut file = NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
     file.write_all(content)?;
-    file.persist(path).map(drop).map_err(|failure| failure.error)
+    file.persist(path)
+        .map(drop)
+        .map_err(|failure| failure.error)
 }
 
 /// Fails if the file exists.
 pub fn create_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
-    staged(path, content)?.persist_noclobber(path).map(drop).map_err(|failure| failure.error)
+    staged(path, content)?
+        .persist_noclobber(path)
+        .map(drop)
+        .map_err(|failure| failure.error)
 }
 
 /// A file that the user named: whole or not at all, and with the usual permissions.
-pub fn write_for_user(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+pub fn write_for_user(
+    path: &Path,
+    write: impl FnOnce(&mut File) -> io::Result<()>,
+) -> io::Result<()> {
     // Replacing `/dev/stdout`, a pipe or a link would not be writing to it.
-    if path.symlink_metadata().is_ok_and(|metadata| !metadata.is_file()) {
+    if path
+        .symlink_metadata()
+        .is_ok_and(|metadata| !metadata.is_file())
+    {
         return write(&mut File::create(path)?);
     }
     let usual = std::os::unix::fs::PermissionsExt::from_mode(0o666);
-    let mut file =
-        tempfile::Builder::new().permissions(usual).tempfile_in(Path::new(".").join(path).with_file_name(""))?;
+    let mut file = tempfile::Builder::new()
+        .permissions(usual)
+        .tempfile_in(Path::new(".").join(path).with_file_name(""))?;
     write(file.as_file_mut())?;
     file.persist(path).map(drop).map_err(io::Error::from)
 }
@@ -71,8 +89,9 @@ pub fn pretty_json(value: &impl Serialize) -> Vec<u8> {
 }
 
 pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    write_atomically(path, &pretty_json(value))
-        .context(Code::StateFailed, || format!("cannot write `{}`", path.display()))
+    write_atomically(path, &pretty_json(value)).context(Code::StateFailed, || {
+        format!("cannot write `{}`", path.display())
+    })
 }
 
 /// Reads a file that a person may have edited. `None` if it doesn't exist.
@@ -81,31 +100,49 @@ pub fn read_text(path: &Path) -> Result<Option<String>> {
 }
 
 pub fn read_text_within(path: &Path, limit: u64) -> Result<Option<String>> {
-    let invalid =
-        |cause: &str, fix: &str| Error::new(Code::ConfigInvalid, format!("`{}` {cause}", path.display())).fix(fix);
+    let invalid = |cause: &str, fix: &str| {
+        Error::new(Code::ConfigInvalid, format!("`{}` {cause}", path.display())).fix(fix)
+    };
     let mut bytes = Vec::new();
     match File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(invalid(&format!("can't be read: {error}"), "check that it is a file, and its permissions")),
-        Ok(size) if size as u64 > limit => {
-            Err(invalid(&format!("is larger than {}", text::size(limit)), "check that it is the right file"))
-        }
-        Ok(_) => text::decode(&bytes).map(Some).ok_or_else(|| invalid("is not UTF-8 text", "save it as UTF-8")),
+        Err(error) => Err(invalid(
+            &format!("can't be read: {error}"),
+            "check that it is a file, and its permissions",
+        )),
+        Ok(size) if size as u64 > limit => Err(invalid(
+            &format!("is larger than {}", text::size(limit)),
+            "check that it is the right file",
+        )),
+        Ok(_) => text::decode(&bytes)
+            .map(Some)
+            .ok_or_else(|| invalid("is not UTF-8 text", "save it as UTF-8")),
     }
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path, version: u32) -> Result<Option<T>> {
-    read_text(path)?.map(|json| parse_versioned(&json, path, version)).transpose()
+    read_text(path)?
+        .map(|json| parse_versioned(&json, path, version))
+        .transpose()
 }
 
 pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
-    Error::new(Code::ConfigInvalid, format!("`{}` is not valid: {cause}", path.display()))
-        .fix("correct it, or move it away")
+    Error::new(
+        Code::ConfigInvalid,
+        format!("`{}` is not valid: {cause}", path.display()),
+    )
+    .fix("correct it, or move it away")
 }
 
 pub fn too_new(path: &Path) -> Error {
-    Error::new(Code::ConfigInvalid, format!("`{}` is in a later format than this agentnode reads", path.display()))
-        .fix("upgrade agentnode")
+    Error::new(
+        Code::ConfigInvalid,
+        format!(
+            "`{}` is in a later format than this agentnode reads",
+            path.display()
+        ),
+    )
+    .fix("upgrade agentnode")
 }
 
 /// Parses a JSON object, unless its `version` is later than ours.
@@ -115,7 +152,11 @@ pub fn parse_versioned<T: DeserializeOwned>(json: &str, path: &Path, version: u3
         version: u32,
     }
     let damaged = |cause| damaged(path, cause);
-    if serde_json::from_str::<Versioned>(json).map_err(damaged)?.version > version {
+    if serde_json::from_str::<Versioned>(json)
+        .map_err(damaged)?
+        .version
+        > version
+    {
         return Err(too_new(path));
     }
     serde_json::from_str(json).map_err(damaged)
@@ -124,7 +165,9 @@ pub fn parse_versioned<T: DeserializeOwned>(json: &str, path: &Path, version: u3
 /// The entries of a directory whose names are valid, and none if it doesn't exist.
 pub fn names_in(dir: &Path) -> Vec<crate::policy::Name> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    entries.filter_map(|entry| crate::policy::Name::parse(entry.file_name().to_str()?).ok()).collect()
+    entries
+        .filter_map(|entry| crate::policy::Name::parse(entry.file_name().to_str()?).ok())
+        .collect()
 }
 
 /// Copies `from` to `to`, and returns the number of bytes and their SHA-256.

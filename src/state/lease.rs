@@ -33,12 +33,18 @@ impl Lease {
             file.as_file().lock()?;
             file.write_all(note)?;
             match file.persist_noclobber(&path) {
-                Ok(file) => Ok(Some(Self { turn: turn.clone(), path: path.clone(), file })),
+                Ok(file) => Ok(Some(Self {
+                    turn: turn.clone(),
+                    path: path.clone(),
+                    file,
+                })),
                 Err(failure) if failure.error.kind() == io::ErrorKind::AlreadyExists => Ok(None),
                 Err(failure) => Err(failure.error),
             }
         };
-        take().context(Code::StateFailed, || format!("cannot write `{}`", path.display()))
+        take().context(Code::StateFailed, || {
+            format!("cannot write `{}`", path.display())
+        })
     }
 
     /// Takes over the leases whose runners died.
@@ -51,14 +57,20 @@ impl Lease {
             // Its runner may have released it between the open and the lock.
             (file.metadata().ok()?.nlink() > 0).then_some(Self { turn, path, file })
         };
-        files::names_in(&dir).into_iter().filter_map(take_over).collect()
+        files::names_in(&dir)
+            .into_iter()
+            .filter_map(take_over)
+            .collect()
     }
 
     /// The notes of the turns whose runners are alive.
     pub fn live_notes(state: &State) -> Vec<Vec<u8>> {
         let dir = state.root().join(DIR);
-        let live = files::names_in(&dir).into_iter().filter(|turn| Self::is_held(state, turn));
-        live.filter_map(|turn| fs::read(dir.join(turn.as_str())).ok()).collect()
+        let live = files::names_in(&dir)
+            .into_iter()
+            .filter(|turn| Self::is_held(state, turn));
+        live.filter_map(|turn| fs::read(dir.join(turn.as_str())).ok())
+            .collect()
     }
 
     /// Without those that are parked.
@@ -69,14 +81,21 @@ impl Lease {
     /// Live, abandoned or parked.
     pub fn exists(state: &State, turn: &Name) -> bool {
         // It may be moved, either way, between two looks.
-        [DIR, PARKED, DIR].iter().any(|dir| state.root().join(dir).join(turn.as_str()).exists())
+        [DIR, PARKED, DIR]
+            .iter()
+            .any(|dir| state.root().join(dir).join(turn.as_str()).exists())
     }
 
     /// Puts it where nobody holds it and no sweep takes it.
     pub fn park(mut self, state: &State, note: &[u8]) -> Result<()> {
         let parked = state.dir(PARKED)?.join(self.turn.as_str());
-        let moved = self.file.write_all(note).and_then(|()| fs::rename(&self.path, &parked));
-        moved.context(Code::StateFailed, || format!("cannot write `{}`", parked.display()))
+        let moved = self
+            .file
+            .write_all(note)
+            .and_then(|()| fs::rename(&self.path, &parked));
+        moved.context(Code::StateFailed, || {
+            format!("cannot write `{}`", parked.display())
+        })
     }
 
     /// Each with its note.
@@ -95,7 +114,11 @@ impl Lease {
         let file = File::open(&parked).ok()?;
         file.try_lock().ok()?;
         fs::rename(parked, &path).ok()?;
-        Some(Self { turn: name.clone(), path, file })
+        Some(Self {
+            turn: name.clone(),
+            path,
+            file,
+        })
     }
 
     /// For another process, which then holds the lease too.
@@ -104,12 +127,17 @@ impl Lease {
     }
 
     pub fn inherited(state: &State, turn: Name, file: File) -> Self {
-        Self { path: state.root().join(DIR).join(turn.as_str()), turn, file }
+        Self {
+            path: state.root().join(DIR).join(turn.as_str()),
+            turn,
+            file,
+        }
     }
 
     /// Whether the turn's runner, or someone clearing up after it, is alive.
     pub fn is_held(state: &State, turn: &Name) -> bool {
-        File::open(state.root().join(DIR).join(turn.as_str())).is_ok_and(|file| file.try_lock_shared().is_err())
+        File::open(state.root().join(DIR).join(turn.as_str()))
+            .is_ok_and(|file| file.try_lock_shared().is_err())
     }
 
     pub fn note(&self) -> Vec<u8> {
@@ -120,8 +148,15 @@ impl Lease {
 
     /// Once it has been acted on. This needs no room on the disk, and is no `touch`.
     pub fn clear_note(&self) {
-        let touched = self.file.metadata().and_then(|metadata| metadata.modified());
-        let _ = File::options().write(true).truncate(true).open(&self.path).and_then(|it| it.set_modified(touched?));
+        let touched = self
+            .file
+            .metadata()
+            .and_then(|metadata| metadata.modified());
+        let _ = File::options()
+            .write(true)
+            .truncate(true)
+            .open(&self.path)
+            .and_then(|it| it.set_modified(touched?));
     }
 
     /// Marks that a request which makes something is about to go to the engine.
@@ -130,8 +165,14 @@ impl Lease {
     }
 
     pub fn since_touched(&self) -> Duration {
-        let touched = self.file.metadata().and_then(|metadata| metadata.modified());
-        touched.ok().and_then(|touched| touched.elapsed().ok()).unwrap_or_default()
+        let touched = self
+            .file
+            .metadata()
+            .and_then(|metadata| metadata.modified());
+        touched
+            .ok()
+            .and_then(|touched| touched.elapsed().ok())
+            .unwrap_or_default()
     }
 
     /// Says that nothing is left to clean up. Merely dropping a lease abandons it.

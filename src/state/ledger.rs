@@ -68,7 +68,9 @@ pub struct Lock {
 
 /// Waits for as long as another run holds it.
 pub fn lock(state: &State) -> Result<Lock> {
-    Ok(Lock { _file: state.lock(DIR)? })
+    Ok(Lock {
+        _file: state.lock(DIR)?,
+    })
 }
 
 pub fn today() -> String {
@@ -76,7 +78,10 @@ pub fn today() -> String {
 }
 
 fn path(state: &State, day: &str) -> PathBuf {
-    state.root().join(DIR).join(format!("{}.json", day.get(..7).unwrap_or(day)))
+    state
+        .root()
+        .join(DIR)
+        .join(format!("{}.json", day.get(..7).unwrap_or(day)))
 }
 
 impl Month {
@@ -84,16 +89,42 @@ impl Month {
     pub fn read(state: &State, day: &str) -> Result<Self> {
         let path = path(state, day);
         let damaged = |cause: &dyn std::fmt::Display| {
-            Error::new(Code::LedgerInvalid, format!("the spend ledger can't be read: {cause}"))
-                .fix(format!("restore `{}`, or move it away to count this month from zero", path.display()))
+            Error::new(
+                Code::LedgerInvalid,
+                format!("the spend ledger can't be read: {cause}"),
+            )
+            .fix(format!(
+                "restore `{}`, or move it away to count this month from zero",
+                path.display()
+            ))
         };
         let text = files::read_text_within(&path, MAX_FILE).map_err(|error| damaged(&error))?;
-        let Some(text) = text else { return Ok(Self { version: VERSION, spent: Vec::new(), reserved: Vec::new() }) };
-        let mut month: Self = files::parse_versioned(&text, &path, VERSION).map_err(|error| damaged(&error))?;
-        let dead: Vec<_> =
-            month.reserved.extract_if(.., |reservation| !Lease::is_held(state, &reservation.turn)).collect();
-        for Reservation { account, nano_usd, .. } in dead {
-            month.charge(&account, &Spent { calls: 1, nano_usd, unmetered_calls: 1, ..Spent::default() });
+        let Some(text) = text else {
+            return Ok(Self {
+                version: VERSION,
+                spent: Vec::new(),
+                reserved: Vec::new(),
+            });
+        };
+        let mut month: Self =
+            files::parse_versioned(&text, &path, VERSION).map_err(|error| damaged(&error))?;
+        let dead: Vec<_> = month
+            .reserved
+            .extract_if(.., |reservation| !Lease::is_held(state, &reservation.turn))
+            .collect();
+        for Reservation {
+            account, nano_usd, ..
+        } in dead
+        {
+            month.charge(
+                &account,
+                &Spent {
+                    calls: 1,
+                    nano_usd,
+                    unmetered_calls: 1,
+                    ..Spent::default()
+                },
+            );
         }
         Ok(month)
     }
@@ -113,9 +144,19 @@ impl Month {
 
     /// What is spent, and what is reserved, on the days that start with `prefix`.
     pub fn totals(&self, prefix: &str) -> (Money, Money) {
-        let spent =
-            self.spent.iter().filter(|(account, _)| account.day.starts_with(prefix)).map(|(_, spent)| spent.nano_usd);
-        let reserved = self.reserved.iter().filter(|it| it.account.day.starts_with(prefix)).map(|it| it.nano_usd);
-        (spent.fold(0, Money::saturating_add), reserved.fold(0, Money::saturating_add))
+        let spent = self
+            .spent
+            .iter()
+            .filter(|(account, _)| account.day.starts_with(prefix))
+            .map(|(_, spent)| spent.nano_usd);
+        let reserved = self
+            .reserved
+            .iter()
+            .filter(|it| it.account.day.starts_with(prefix))
+            .map(|it| it.nano_usd);
+        (
+            spent.fold(0, Money::saturating_add),
+            reserved.fold(0, Money::saturating_add),
+        )
     }
 }

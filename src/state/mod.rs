@@ -46,25 +46,42 @@ pub struct State {
 
 /// A variable of the host. Empty means unset.
 pub fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+    std::env::var(name)
+        .ok()
+        .map(|value| value.trim().to_owned())
+        .filter(|value| !value.is_empty())
 }
 
 /// A variable that is set to anything but a spelling of "no".
 pub fn switched_on(name: &str) -> bool {
-    variable(name).is_some_and(|value| !["0", "false", "no", "off"].contains(&value.to_lowercase().as_str()))
+    variable(name)
+        .is_some_and(|value| !["0", "false", "no", "off"].contains(&value.to_lowercase().as_str()))
 }
 
 /// Whether the host's variables look as if they hold secrets, as the Python SDK judges that.
 pub fn has_secrets() -> bool {
-    const PREFIXES: [&str; 8] =
-        ["AWS_", "OPENAI_", "STRIPE_", "GCP_", "AZURE_", "ANTHROPIC_", "DATABASE_URL", "SECRET"];
-    std::env::vars_os()
-        .any(|(name, _)| PREFIXES.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())))
+    const PREFIXES: [&str; 8] = [
+        "AWS_",
+        "OPENAI_",
+        "STRIPE_",
+        "GCP_",
+        "AZURE_",
+        "ANTHROPIC_",
+        "DATABASE_URL",
+        "SECRET",
+    ];
+    std::env::vars_os().any(|(name, _)| {
+        PREFIXES
+            .iter()
+            .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+    })
 }
 
 /// The time, as the Python SDK writes it.
 pub fn now() -> String {
-    jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S.%6f+00:00").to_string()
+    jiff::Timestamp::now()
+        .strftime("%Y-%m-%dT%H:%M:%S.%6f+00:00")
+        .to_string()
 }
 
 impl State {
@@ -91,9 +108,18 @@ impl State {
 
     pub fn open(dir: &Path) -> Result<Self> {
         let waived = variable("AGENTNODE_WAIVE").unwrap_or_default();
-        let waive = waived.split(',').filter(|name| !name.trim().is_empty()).map(EngineLimit::from_text);
-        let in_variable = |error: Error| Error { message: format!("in AGENTNODE_WAIVE, {error}"), ..error };
-        let boundary = Boundary { runtime: None, waive: waive.collect::<Result<_>>().map_err(in_variable)? };
+        let waive = waived
+            .split(',')
+            .filter(|name| !name.trim().is_empty())
+            .map(EngineLimit::from_text);
+        let in_variable = |error: Error| Error {
+            message: format!("in AGENTNODE_WAIVE, {error}"),
+            ..error
+        };
+        let boundary = Boundary {
+            runtime: None,
+            waive: waive.collect::<Result<_>>().map_err(in_variable)?,
+        };
         let open = || {
             files::create_private_dir(dir)?;
             let root = dir.canonicalize()?;
@@ -107,7 +133,9 @@ impl State {
             })
         };
         open()
-            .context(Code::StateFailed, || format!("cannot use the state directory `{}`", dir.display()))
+            .context(Code::StateFailed, || {
+                format!("cannot use the state directory `{}`", dir.display())
+            })
             .map_err(|error| error.fix("set AGENTNODE_CONFIG to a directory that you can write to"))
     }
 
@@ -115,7 +143,10 @@ impl State {
     pub fn within(&self, boundary: &Boundary) -> Self {
         let mut boundary = boundary.clone();
         boundary.inherit(&self.boundary);
-        Self { boundary, ..self.clone() }
+        Self {
+            boundary,
+            ..self.clone()
+        }
     }
 
     pub fn root(&self) -> &Path {
@@ -130,7 +161,9 @@ impl State {
     /// A directory inside the state directory, made if need be.
     pub fn dir(&self, relative: impl AsRef<Path>) -> Result<PathBuf> {
         let dir = self.root.join(relative);
-        files::create_private_dir(&dir).context(Code::StateFailed, || format!("cannot create `{}`", dir.display()))?;
+        files::create_private_dir(&dir).context(Code::StateFailed, || {
+            format!("cannot create `{}`", dir.display())
+        })?;
         Ok(dir)
     }
 
@@ -156,10 +189,19 @@ impl State {
         self.with_lock_file(name, |file| Ok(file.try_lock().ok().map(|()| file)))
     }
 
-    fn with_lock_file<T>(&self, name: &str, take: impl FnOnce(fs::File) -> std::io::Result<T>) -> Result<T> {
+    fn with_lock_file<T>(
+        &self,
+        name: &str,
+        take: impl FnOnce(fs::File) -> std::io::Result<T>,
+    ) -> Result<T> {
         let path = self.dir("locks")?.join(name);
-        let file = files::private_options().write(true).create(true).open(&path);
-        file.and_then(take).context(Code::StateFailed, || format!("cannot lock `{}`", path.display()))
+        let file = files::private_options()
+            .write(true)
+            .create(true)
+            .open(&path);
+        file.and_then(take).context(Code::StateFailed, || {
+            format!("cannot lock `{}`", path.display())
+        })
     }
 }
 

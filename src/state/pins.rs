@@ -35,7 +35,13 @@ pub fn set(state: &State, name: Name, pinned: Pinned) -> Result<Option<Pinned>> 
     let _lock = state.lock("images")?;
     let mut pins = load(state)?;
     let replaced = pins.insert(name, pinned);
-    files::write_json(&state.root().join(FILE), &Stored { version: VERSION, pins })?;
+    files::write_json(
+        &state.root().join(FILE),
+        &Stored {
+            version: VERSION,
+            pins,
+        },
+    )?;
     Ok(replaced)
 }
 
@@ -56,7 +62,14 @@ mod tests {
         let state = &State::open(scratch.path()).unwrap();
         std::thread::scope(|scope| {
             for digit in 0..8 {
-                scope.spawn(move || set(state, Name::parse(&format!("p{digit}")).unwrap(), pinned(digit)).unwrap());
+                scope.spawn(move || {
+                    set(
+                        state,
+                        Name::parse(&format!("p{digit}")).unwrap(),
+                        pinned(digit),
+                    )
+                    .unwrap()
+                });
             }
         });
         assert_eq!(load(state).unwrap().len(), 8);
@@ -65,11 +78,17 @@ mod tests {
     #[test]
     fn a_damaged_or_later_file_is_reported_and_never_overwritten() {
         let scratch = tempfile::tempdir().unwrap();
-        let (state, path) = (State::open(scratch.path()).unwrap(), scratch.path().join(FILE));
+        let (state, path) = (
+            State::open(scratch.path()).unwrap(),
+            scratch.path().join(FILE),
+        );
         for (content, cause) in [
             ("{", "not valid"),
             (r#"{"version": 2, "pins": 7}"#, "a later format"),
-            (r#"{"version": 1, "pins": {"a": {"image": "python:3"}}}"#, "is a tag"),
+            (
+                r#"{"version": 1, "pins": {"a": {"image": "python:3"}}}"#,
+                "is a tag",
+            ),
         ] {
             std::fs::write(&path, content).unwrap();
             let error = set(&state, Name::parse("b").unwrap(), pinned(1)).unwrap_err();

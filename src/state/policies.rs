@@ -24,13 +24,26 @@ pub fn ceiling_path(state: &State) -> PathBuf {
 pub fn ceiling(state: &State) -> Result<Option<Layer>> {
     let path = ceiling_path(state);
     // A link to nowhere is a ceiling that can't be read, not the lack of one.
-    if path.symlink_metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound) {
+    if path
+        .symlink_metadata()
+        .is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
+    {
         return Ok(None);
     }
-    let ceiling = chain(state, path.clone())?.into_iter().rfold(Layer::default(), Layer::stack);
+    let ceiling = chain(state, path.clone())?
+        .into_iter()
+        .rfold(Layer::default(), Layer::stack);
     // It would move with the current directory, and so bound nothing.
-    if ceiling.workspace.dir.as_ref().is_some_and(|dir| dir.is_relative()) {
-        let cause = format!("the ceiling {} has a relative workspace `dir`", path.display());
+    if ceiling
+        .workspace
+        .dir
+        .as_ref()
+        .is_some_and(|dir| dir.is_relative())
+    {
+        let cause = format!(
+            "the ceiling {} has a relative workspace `dir`",
+            path.display()
+        );
         return Err(Error::new(Code::PolicyInvalid, cause).fix("write the whole path, from `/`"));
     }
     Ok(Some(ceiling))
@@ -39,15 +52,20 @@ pub fn ceiling(state: &State) -> Result<Option<Layer>> {
 /// The user's own policies.
 pub fn profile_names(state: &State) -> Vec<String> {
     let files = files::names_in(&state.root().join(PROFILES));
-    let mut names: Vec<_> =
-        files.iter().filter_map(|file| file.as_str().strip_suffix(".toml")).map(String::from).collect();
+    let mut names: Vec<_> = files
+        .iter()
+        .filter_map(|file| file.as_str().strip_suffix(".toml"))
+        .map(String::from)
+        .collect();
     names.sort();
     names
 }
 
 /// Never replaces one.
 pub fn save(state: &State, name: &str, source: &str) -> Result<PathBuf> {
-    let path = state.dir(PROFILES)?.join(format!("{}.toml", Name::parse(name)?));
+    let path = state
+        .dir(PROFILES)?
+        .join(format!("{}.toml", Name::parse(name)?));
     if path.exists()
         || policy::built_in(&name.to_ascii_lowercase()).is_some()
         || name.to_ascii_lowercase().ends_with(".toml")
@@ -57,34 +75,62 @@ pub fn save(state: &State, name: &str, source: &str) -> Result<PathBuf> {
             "choose another name",
         ));
     }
-    files::create_atomically(&path, source.as_bytes())
-        .context(Code::StateFailed, || format!("cannot write `{}`", path.display()))?;
+    files::create_atomically(&path, source.as_bytes()).context(Code::StateFailed, || {
+        format!("cannot write `{}`", path.display())
+    })?;
     Ok(path)
 }
 
 /// The named policy first, then each that it extends.
 fn chain(state: &State, first: PathBuf) -> Result<Vec<Layer>> {
-    let (mut layers, mut origins, mut seen) = (Vec::new(), Vec::new(), std::collections::HashSet::new());
+    let (mut layers, mut origins, mut seen) =
+        (Vec::new(), Vec::new(), std::collections::HashSet::new());
     let mut next = Some((first, PathBuf::new()));
     while let Some((reference, dir)) = next {
-        let (source, path) = read(state, &reference, &dir).map_err(|error| match origins.last() {
-            Some(child) => Error { message: format!("{child} extends another policy, but {error}"), ..error },
-            None => error,
-        })?;
+        let (source, path) =
+            read(state, &reference, &dir).map_err(|error| match origins.last() {
+                Some(child) => Error {
+                    message: format!("{child} extends another policy, but {error}"),
+                    ..error
+                },
+                None => error,
+            })?;
         let origin = path.as_deref().unwrap_or(&reference).display().to_string();
-        let identity = path.as_ref().and_then(|path| path.canonicalize().ok()).unwrap_or(reference);
+        let identity = path
+            .as_ref()
+            .and_then(|path| path.canonicalize().ok())
+            .unwrap_or(reference);
         if !seen.insert(identity) || origins.len() > MAX_EXTENDS {
-            let cause = format!("{} extends itself, or more than {MAX_EXTENDS} policies in a row", origins[0]);
-            return Err(Error::new(Code::PolicyInvalid, cause)
-                .fix(format!("remove an `extends`, such as the one that leads to {origin}")));
+            let cause = format!(
+                "{} extends itself, or more than {MAX_EXTENDS} policies in a row",
+                origins[0]
+            );
+            return Err(Error::new(Code::PolicyInvalid, cause).fix(format!(
+                "remove an `extends`, such as the one that leads to {origin}"
+            )));
         }
         let mut layer = policy::parse(&source, &origin)?;
         super::agents::resolve(state, &mut layer).map_err(|error| {
-            let line = source.lines().position(|line| line.trim_start().starts_with("agent")).unwrap_or(0) + 1;
-            Error { code: Code::PolicyInvalid, message: format!("{origin}, line {line}: {error}"), ..error }
+            let line = source
+                .lines()
+                .position(|line| line.trim_start().starts_with("agent"))
+                .unwrap_or(0)
+                + 1;
+            Error {
+                code: Code::PolicyInvalid,
+                message: format!("{origin}, line {line}: {error}"),
+                ..error
+            }
         })?;
-        let dir = path.as_deref().and_then(Path::parent).map(PathBuf::from).unwrap_or_default();
-        next = layer.extends.as_ref().map(|parent| (parent.trim().into(), dir));
+        let dir = path
+            .as_deref()
+            .and_then(Path::parent)
+            .map(PathBuf::from)
+            .unwrap_or_default();
+        next = layer
+            .extends
+            .as_ref()
+            .map(|parent| (parent.trim().into(), dir));
         layers.push(layer);
         origins.push(origin);
     }
@@ -97,24 +143,41 @@ fn read(state: &State, reference: &Path, dir: &Path) -> Result<(String, Option<P
     let missing = |cause: String, fix: String| Error::new(Code::PolicyInvalid, cause).fix(fix);
     if typed.contains('/') || typed.to_ascii_lowercase().ends_with(".toml") {
         let path = dir.join(reference);
-        let source = files::read_text(&path)?
-            .ok_or_else(|| missing(format!("there is no file `{}`", path.display()), "check the path".into()))?;
+        let source = files::read_text(&path)?.ok_or_else(|| {
+            missing(
+                format!("there is no file `{}`", path.display()),
+                "check the path".into(),
+            )
+        })?;
         return Ok((source, Some(path)));
     }
-    let name = Name::parse(&typed).map_err(|error| Error { code: Code::PolicyInvalid, ..error })?;
+    let name = Name::parse(&typed).map_err(|error| Error {
+        code: Code::PolicyInvalid,
+        ..error
+    })?;
     let path = state.root().join(PROFILES).join(format!("{name}.toml"));
-    match (policy::built_in(&typed.to_ascii_lowercase()), files::read_text(&path)?) {
+    match (
+        policy::built_in(&typed.to_ascii_lowercase()),
+        files::read_text(&path)?,
+    ) {
         (Some(source), None) => Ok((source.into(), None)),
         (None, Some(source)) => Ok((source, Some(path))),
-        (Some(_), Some(_)) => {
-            Err(missing(format!("`{}` has the name of a built-in policy", path.display()), "rename it".into()))
-        }
+        (Some(_), Some(_)) => Err(missing(
+            format!("`{}` has the name of a built-in policy", path.display()),
+            "rename it".into(),
+        )),
         (None, None) => {
             let profiles = profile_names(state);
-            let known = profiles.iter().map(String::as_str).chain(policy::built_in_names().map(|name| name as &str));
+            let known = profiles
+                .iter()
+                .map(String::as_str)
+                .chain(policy::built_in_names().map(|name| name as &str));
             Err(missing(
                 format!("there is no policy `{typed}`"),
-                format!("{} (a file's name has a `/` or ends in `.toml`)", text::suggest(&typed, known)),
+                format!(
+                    "{} (a file's name has a `/` or ends in `.toml`)",
+                    text::suggest(&typed, known)
+                ),
             ))
         }
     }

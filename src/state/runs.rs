@@ -25,7 +25,10 @@ fn path(state: &State, id: &str) -> PathBuf {
 
 impl RunLog {
     pub fn start(id: &Name, slug: &str) -> Self {
-        let mut log = Self { id: id.clone(), events: Vec::new() };
+        let mut log = Self {
+            id: id.clone(),
+            events: Vec::new(),
+        };
         log.add("run_start", json!({"slug": slug, "version": 1}));
         log
     }
@@ -40,15 +43,22 @@ impl RunLog {
     pub fn save(&self, state: &State) -> Result<()> {
         state.dir(DIR)?;
         let limits = &super::config::load(state)?["run_log"];
-        let most = limits["max_count"].as_u64().map_or(MAX_RUNS, |count| count as usize);
-        let kept =
-            limits["max_age_days"].as_u64().map_or(KEPT, |days| Duration::from_secs(days.saturating_mul(86_400)));
+        let most = limits["max_count"]
+            .as_u64()
+            .map_or(MAX_RUNS, |count| count as usize);
+        let kept = limits["max_age_days"].as_u64().map_or(KEPT, |days| {
+            Duration::from_secs(days.saturating_mul(86_400))
+        });
         for (index, (written, id)) in all(state).into_iter().enumerate() {
             if index + 1 >= most || written.elapsed().is_ok_and(|age| age > kept) {
                 let _ = std::fs::remove_file(path(state, &id));
             }
         }
-        let lines: String = self.events.iter().map(|event| format!("{event}\n")).collect();
+        let lines: String = self
+            .events
+            .iter()
+            .map(|event| format!("{event}\n"))
+            .collect();
         files::write_atomically(&path(state, self.id.as_str()), lines.as_bytes())
             .context(Code::StateFailed, || "cannot write the run's log")
     }
@@ -57,14 +67,26 @@ impl RunLog {
 /// When each was written, and its id. Newest first.
 pub fn all(state: &State) -> Vec<(SystemTime, String)> {
     let names = files::names_in(&state.root().join(DIR));
-    let ids = names.iter().filter_map(|name| name.as_str().strip_suffix(".jsonl"));
-    let mut runs: Vec<_> =
-        ids.filter_map(|id| Some((path(state, id).metadata().ok()?.modified().ok()?, id.to_owned()))).collect();
+    let ids = names
+        .iter()
+        .filter_map(|name| name.as_str().strip_suffix(".jsonl"));
+    let mut runs: Vec<_> = ids
+        .filter_map(|id| {
+            Some((
+                path(state, id).metadata().ok()?.modified().ok()?,
+                id.to_owned(),
+            ))
+        })
+        .collect();
     runs.sort_by(|one, other| other.cmp(one));
     runs
 }
 
 pub fn read(state: &State, id: &Name) -> Result<Option<Vec<Value>>> {
     let text = files::read_text_within(&path(state, id.as_str()), 16 << 20)?;
-    Ok(text.map(|text| text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()))
+    Ok(text.map(|text| {
+        text.lines()
+            .filter_map(|line| serde_json::from_str(line).ok())
+            .collect()
+    }))
 }

@@ -3,9 +3,23 @@
 use std::path::Path;
 
 /// Names that usually hold a secret. A file that git tracks is sent whatever its name.
-const SECRET_NAMES: [&str; 6] = [".netrc", ".pypirc", ".npmrc", ".pgpass", ".git-credentials", "credentials.json"];
+const SECRET_NAMES: [&str; 6] = [
+    ".netrc",
+    ".pypirc",
+    ".npmrc",
+    ".pgpass",
+    ".git-credentials",
+    "credentials.json",
+];
 /// Alone, or with more after `.`, `-` or `_`.
-const SECRET_STEMS: [&str; 6] = [".env", ".envrc", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"];
+const SECRET_STEMS: [&str; 6] = [
+    ".env",
+    ".envrc",
+    "id_rsa",
+    "id_dsa",
+    "id_ecdsa",
+    "id_ed25519",
+];
 const SECRET_ENDINGS: [&str; 6] = [".pem", ".key", ".p12", ".pfx", ".env", ".tfvars"];
 const HARMLESS_ENDINGS: [&str; 5] = [".pub", ".example", ".sample", ".template", ".dist"];
 
@@ -14,7 +28,11 @@ pub fn is_likely_secret(file: &Path) -> bool {
 }
 
 fn looks_secret(file: &Path) -> bool {
-    let name = file.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+    let name = file
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .to_ascii_lowercase();
     let ends_in = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
     SECRET_NAMES.contains(&name.as_str())
         || ends_in(&SECRET_ENDINGS)
@@ -28,7 +46,9 @@ fn looks_secret(file: &Path) -> bool {
 /// Most PEM files are certificates, and programs break without them.
 fn is_public_pem(file: &Path) -> bool {
     let is_small_pem = file.extension().is_some_and(|ending| ending == "pem")
-        && file.symlink_metadata().is_ok_and(|it| it.is_file() && it.len() < 4 << 20);
+        && file
+            .symlink_metadata()
+            .is_ok_and(|it| it.is_file() && it.len() < 4 << 20);
     is_small_pem
         && std::fs::read_to_string(file)
             .is_ok_and(|text| text.contains("BEGIN CERTIFICATE") && !text.contains("PRIVATE KEY"))

@@ -65,8 +65,13 @@ pub fn is_damaged(state: &State, name: &Name) -> bool {
 /// It is held until the file is dropped.
 pub fn lock(state: &State, name: &Name) -> Result<File> {
     state.try_lock(&format!("session-{name}"))?.ok_or_else(|| {
-        Error::new(Code::SessionBusy, format!("the session `{name}` is busy with another turn"))
-            .fix(format!("wait for it (`agentnode ps` shows it), or end it with `agentnode collect {name}`"))
+        Error::new(
+            Code::SessionBusy,
+            format!("the session `{name}` is busy with another turn"),
+        )
+        .fix(format!(
+            "wait for it (`agentnode ps` shows it), or end it with `agentnode collect {name}`"
+        ))
     })
 }
 
@@ -128,5 +133,7 @@ pub fn delete(state: &State, name: &Name) -> Result<()> {
     let dir = dir(state, name);
     // The record goes first, so that half a session is never found.
     let _ = std::fs::remove_file(dir.join(FILE));
-    std::fs::remove_dir_all(&dir).context(Code::StateFailed, || format!("cannot remove `{}`", dir.display()))
+    std::fs::remove_dir_all(&dir).context(Code::StateFailed, || {
+        format!("cannot remove `{}`", dir.display())
+    })
 }

@@ -29,13 +29,20 @@ pub struct Copy {
 
 impl Copy {
     pub fn in_volume(volume: String) -> Self {
-        Self { version: VERSION, volume, stamp: None }
+        Self {
+            version: VERSION,
+            volume,
+            stamp: None,
+        }
     }
 }
 
 impl Tree {
     fn dir(&self, state: &State) -> PathBuf {
-        state.root().join(DIR).join(self.sha256.replace(|it: char| !it.is_ascii_hexdigit(), "_"))
+        state
+            .root()
+            .join(DIR)
+            .join(self.sha256.replace(|it: char| !it.is_ascii_hexdigit(), "_"))
     }
 
     fn bundle(&self, state: &State) -> PathBuf {
@@ -47,12 +54,16 @@ impl Tree {
         let path = self.bundle(state);
         let open = || {
             let mut file = File::open(&path).ok()?;
-            (files::sha256_of(&mut file).ok()? == self.sha256 && file.rewind().is_ok()).then_some(file)
+            (files::sha256_of(&mut file).ok()? == self.sha256 && file.rewind().is_ok())
+                .then_some(file)
         };
         open().ok_or_else(|| {
             Error::new(
                 Code::PackageInvalid,
-                format!("the built package `{}` is missing or has changed", path.display()),
+                format!(
+                    "the built package `{}` is missing or has changed",
+                    path.display()
+                ),
             )
             .fix("run `agentnode install`")
         })
@@ -68,13 +79,20 @@ impl Tree {
 
     pub fn store(&self, state: &State, bundle: tempfile::NamedTempFile) -> Result<()> {
         state.dir(self.dir(state))?;
-        let stored = bundle.as_file().sync_data().and_then(|()| Ok(bundle.persist(self.bundle(state))?));
-        stored.map(drop::<File>).context(Code::StateFailed, || "cannot store the built package")
+        let stored = bundle
+            .as_file()
+            .sync_data()
+            .and_then(|()| Ok(bundle.persist(self.bundle(state))?));
+        stored
+            .map(drop::<File>)
+            .context(Code::StateFailed, || "cannot store the built package")
     }
 
     /// `place` tells engines and guests apart. A note that can't be read is made again.
     pub fn copy_at(&self, state: &State, place: &str) -> Option<Copy> {
-        files::read_json(&self.dir(state).join(format!("{place}.json")), VERSION).ok().flatten()
+        files::read_json(&self.dir(state).join(format!("{place}.json")), VERSION)
+            .ok()
+            .flatten()
     }
 
     pub fn note_copy(&self, state: &State, place: &str, copy: &Copy) -> Result<()> {
@@ -85,7 +103,10 @@ impl Tree {
     pub fn all(state: &State) -> Vec<(Self, std::time::SystemTime)> {
         let trees = files::names_in(&state.root().join(DIR))
             .into_iter()
-            .map(|name| Self { sha256: name.to_string(), files: 0 });
+            .map(|name| Self {
+                sha256: name.to_string(),
+                files: 0,
+            });
         trees
             .filter_map(|tree| Some((tree.dir(state).metadata().ok()?.modified().ok()?, tree)))
             .map(|(time, tree)| (tree, time))

@@ -52,35 +52,64 @@ impl Stored {
     pub fn all(state: &State) -> Vec<Self> {
         let mut names = files::names_in(&state.root().join(DIR));
         names.sort();
-        names.into_iter().map(|name| Self { state: state.clone(), name }).filter(|it| it.path().exists()).collect()
+        names
+            .into_iter()
+            .map(|name| Self {
+                state: state.clone(),
+                name,
+            })
+            .filter(|it| it.path().exists())
+            .collect()
     }
 
     pub fn find(state: &State, name: &str) -> Result<Self> {
-        Self::all(state).into_iter().find(|it| it.name.as_str() == name.trim()).ok_or_else(|| {
-            Error::new(Code::NothingPending, format!("there is no trigger `{name}`"))
+        Self::all(state)
+            .into_iter()
+            .find(|it| it.name.as_str() == name.trim())
+            .ok_or_else(|| {
+                Error::new(
+                    Code::NothingPending,
+                    format!("there is no trigger `{name}`"),
+                )
                 .fix("`agentnode trigger list` shows them")
-        })
+            })
     }
 
     pub fn add(state: &State, name: &str, source: &str) -> Result<Self> {
-        let stored = Self { state: state.clone(), name: Name::parse(name.trim())? };
+        let stored = Self {
+            state: state.clone(),
+            name: Name::parse(name.trim())?,
+        };
         Trigger::parse(source, "the trigger")?;
         state.dir(stored.dir())?;
         files::create_atomically(&stored.path(), source.as_bytes())
             .context(Code::Usage, || format!("cannot add the trigger `{name}`"))
-            .map_err(|error| error.fix(format!("if it exists, edit {}", stored.path().display())))?;
-        stored.disarm().and_then(|()| stored.record("added")).map(|()| stored)
+            .map_err(|error| {
+                error.fix(format!("if it exists, edit {}", stored.path().display()))
+            })?;
+        stored
+            .disarm()
+            .and_then(|()| stored.record("added"))
+            .map(|()| stored)
     }
 
     /// Replaces the trigger, and the settings, with those that a CronJob carries.
     pub fn take_from(state: &State, name: &str, dir: &Path) -> Result<Self> {
-        let stored = Self { state: state.clone(), name: Name::parse(name.trim())? };
-        for (file, place) in [(FILE, state.dir(stored.dir())?), ("config.json", state.root().into())] {
+        let stored = Self {
+            state: state.clone(),
+            name: Name::parse(name.trim())?,
+        };
+        for (file, place) in [
+            (FILE, state.dir(stored.dir())?),
+            ("config.json", state.root().into()),
+        ] {
             let step = || format!("cannot take {file} from `{}`", dir.display());
             let content = files::read_text(&dir.join(file))?;
-            let content =
-                content.ok_or_else(|| Error::new(Code::ConfigInvalid, format!("{}: it isn't there", step())))?;
-            files::write_atomically(&place.join(file), content.as_bytes()).context(Code::StateFailed, step)?;
+            let content = content.ok_or_else(|| {
+                Error::new(Code::ConfigInvalid, format!("{}: it isn't there", step()))
+            })?;
+            files::write_atomically(&place.join(file), content.as_bytes())
+                .context(Code::StateFailed, step)?;
         }
         Ok(stored)
     }
@@ -97,11 +126,15 @@ impl Stored {
     pub fn load(&self) -> Result<(Trigger, String)> {
         let source = files::read_text(&self.path())?.unwrap_or_default();
         let sha256 = files::sha256_of(&mut source.as_bytes()).unwrap_or_default();
-        Ok((Trigger::parse(&source, &self.path().display().to_string())?, sha256))
+        Ok((
+            Trigger::parse(&source, &self.path().display().to_string())?,
+            sha256,
+        ))
     }
 
     fn armed(&self, sha256: &str) -> Result<Option<Armed>> {
-        Ok(files::read_json::<Armed>(&self.dir().join(ARMED), VERSION)?.filter(|armed| armed.sha256 == sha256))
+        Ok(files::read_json::<Armed>(&self.dir().join(ARMED), VERSION)?
+            .filter(|armed| armed.sha256 == sha256))
     }
 
     pub fn is_armed(&self) -> Result<bool> {
@@ -112,7 +145,13 @@ impl Stored {
         let (subject, details) = (audit::Subject::Turn(&self.name), ());
         audit::append(
             &self.state,
-            &audit::Record { event: "trigger", subject, action: true.into(), reason: what.into(), details },
+            &audit::Record {
+                event: "trigger",
+                subject,
+                action: true.into(),
+                reason: what.into(),
+                details,
+            },
         )
     }
 
@@ -121,11 +160,18 @@ impl Stored {
         let _lock = self.state.lock("triggers")?;
         if self.armed(&sha256)?.is_none() {
             self.clear()?;
-            trigger.after_turn.then(|| self.state.dir(self.dir().join(QUEUE))).transpose()?;
+            trigger
+                .after_turn
+                .then(|| self.state.dir(self.dir().join(QUEUE)))
+                .transpose()?;
             self.record("armed")?;
             files::write_json(
                 &self.dir().join(ARMED),
-                &Armed { version: VERSION, sha256, done_until: Timestamp::now() },
+                &Armed {
+                    version: VERSION,
+                    sha256,
+                    done_until: Timestamp::now(),
+                },
             )?;
         }
         Ok(())
@@ -140,7 +186,9 @@ impl Stored {
         let _ = fs::remove_dir_all(self.dir().join(QUEUE));
         let path = self.dir().join(ARMED);
         if path.exists() {
-            fs::remove_file(&path).context(Code::StateFailed, || format!("cannot remove `{}`", path.display()))?;
+            fs::remove_file(&path).context(Code::StateFailed, || {
+                format!("cannot remove `{}`", path.display())
+            })?;
             self.record("disarmed")?;
         }
         Ok(())
@@ -148,8 +196,9 @@ impl Stored {
 
     pub fn remove(self) -> Result<()> {
         self.disarm()?;
-        fs::remove_dir_all(self.dir())
-            .context(Code::StateFailed, || format!("cannot remove `{}`", self.dir().display()))?;
+        fs::remove_dir_all(self.dir()).context(Code::StateFailed, || {
+            format!("cannot remove `{}`", self.dir().display())
+        })?;
         self.record("removed")
     }
 
@@ -165,18 +214,33 @@ impl Stored {
             return Ok(None);
         }
         let (trigger, sha256) = self.load().inspect_err(|_| _ = self.clear())?;
-        let Some(armed) = self.armed(&sha256)? else { return self.clear().map(|()| None) };
+        let Some(armed) = self.armed(&sha256)? else {
+            return self.clear().map(|()| None);
+        };
         if let Some(schedule) = &trigger.cron {
-            if schedule.0.next_after(armed.done_until).is_none_or(|due| due > now) {
+            if schedule
+                .0
+                .next_after(armed.done_until)
+                .is_none_or(|due| due > now)
+            {
                 return Ok(None);
             }
-            files::write_json(&self.dir().join(ARMED), &Armed { done_until: now, ..armed })?;
+            files::write_json(
+                &self.dir().join(ARMED),
+                &Armed {
+                    done_until: now,
+                    ..armed
+                },
+            )?;
             return Ok(Some((trigger, Cause::Schedule)));
         }
         let path = |turn: &Name| self.dir().join(QUEUE).join(turn.as_str());
         let queued = files::names_in(&self.dir().join(QUEUE)).into_iter();
-        let oldest = queued.min_by_key(|turn| path(turn).metadata().and_then(|it| it.modified()).ok());
-        Ok(oldest.filter(|turn| fs::remove_file(path(turn)).is_ok()).map(|turn| (trigger, Cause::After(turn))))
+        let oldest =
+            queued.min_by_key(|turn| path(turn).metadata().and_then(|it| it.modified()).ok());
+        Ok(oldest
+            .filter(|turn| fs::remove_file(path(turn)).is_ok())
+            .map(|turn| (trigger, Cause::After(turn))))
     }
 }
 
@@ -192,11 +256,19 @@ mod tests {
         let source = "cron = '@hourly'\nprompt = 'go'\n[policy]\nagent = 'claude'\nworkspace.enabled = false\n";
         let stored = Stored::add(&State::open(scratch.path()).unwrap(), "hourly", source).unwrap();
         let start = Timestamp::now();
-        let fires = |hours| stored.take_due(start + SignedDuration::from_hours(hours)).unwrap().is_some();
+        let fires = |hours| {
+            stored
+                .take_due(start + SignedDuration::from_hours(hours))
+                .unwrap()
+                .is_some()
+        };
         assert!(!fires(1));
         let (trigger, sha256) = stored.load().unwrap();
         stored.arm(&trigger, sha256).unwrap();
-        assert_eq!([0, 2, 2, 1, 2, 50, 50, 51].map(fires), [false, true, false, false, false, true, false, true]);
+        assert_eq!(
+            [0, 2, 2, 1, 2, 50, 50, 51].map(fires),
+            [false, true, false, false, false, true, false, true]
+        );
         fs::write(stored.path(), source.replace("go", "stop")).unwrap();
         assert!(!fires(60));
         fs::write(stored.path(), source).unwrap();

@@ -43,7 +43,13 @@ pub(super) fn delay_ms(state: &State, shape: &Shape) -> u32 {
     let turns = Lease::count(state);
     // Volumes that a container still has can't be removed.
     let can_wait = turns > BURST && shape.session.is_none() && shape.tree.is_none();
-    if can_wait { (turns as u32).saturating_mul(DELAY_PER_TURN_MS).min(LONGEST_DELAY_MS) } else { 0 }
+    if can_wait {
+        (turns as u32)
+            .saturating_mul(DELAY_PER_TURN_MS)
+            .min(LONGEST_DELAY_MS)
+    } else {
+        0
+    }
 }
 
 impl Afterwards {
@@ -61,9 +67,21 @@ impl Job {
     /// The lease goes along as the process's stdin, still locked.
     pub(super) fn hand_over(&self, state: &State, lease: &Lease) -> std::io::Result<()> {
         let mut helper = Command::new(std::env::current_exe()?);
-        helper.args([COMMAND, &serde_json::to_string(self)?]).env("AGENTNODE_CONFIG", state.root()).process_group(0);
-        helper.envs(state.engine.as_ref().map(|engine| (ENGINE_VARIABLE, engine)));
-        let mut helper = helper.stdin(lease.shared()?).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        helper
+            .args([COMMAND, &serde_json::to_string(self)?])
+            .env("AGENTNODE_CONFIG", state.root())
+            .process_group(0);
+        helper.envs(
+            state
+                .engine
+                .as_ref()
+                .map(|engine| (ENGINE_VARIABLE, engine)),
+        );
+        let mut helper = helper
+            .stdin(lease.shared()?)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
         // A runner that serves many calls must not collect dead children.
         std::thread::spawn(move || helper.wait());
         Ok(())
@@ -71,10 +89,24 @@ impl Job {
 
     pub async fn carry_out(self, state: &State) -> Result<()> {
         tokio::time::sleep(RUNNER_EXITS_WITHIN + Duration::from_millis(self.delay_ms.into())).await;
-        let file = std::io::stdin().as_fd().try_clone_to_owned().context(Code::StateFailed, || "there is no lease")?;
-        let (lease, engine) = (Lease::inherited(state, self.lease, file.into()), Engine::connect(state).await?);
-        let removed = async { engine.remove_container(&self.container).await.map(|()| sweep::release(state, lease)) };
-        let (removed, kept) = tokio::join!(removed, spares::keep_ready(state, &engine, &self.shape, self.spares));
+        let file = std::io::stdin()
+            .as_fd()
+            .try_clone_to_owned()
+            .context(Code::StateFailed, || "there is no lease")?;
+        let (lease, engine) = (
+            Lease::inherited(state, self.lease, file.into()),
+            Engine::connect(state).await?,
+        );
+        let removed = async {
+            engine
+                .remove_container(&self.container)
+                .await
+                .map(|()| sweep::release(state, lease))
+        };
+        let (removed, kept) = tokio::join!(
+            removed,
+            spares::keep_ready(state, &engine, &self.shape, self.spares)
+        );
         sweep::stray_containers(state, &engine).await;
         removed.and(kept)
     }

@@ -22,8 +22,19 @@ struct Note {
 }
 
 pub fn apply(state: &State, review: &Review<'_>) -> Result<Applied> {
-    let (applying, directory) = (review.pending.turn.clone(), review.pending.directory().as_os_str().as_bytes().into());
-    let lease = Lease::take(state, &Name::random(), &files::pretty_json(&Note { version: 1, applying, directory }))?;
+    let (applying, directory) = (
+        review.pending.turn.clone(),
+        review.pending.directory().as_os_str().as_bytes().into(),
+    );
+    let lease = Lease::take(
+        state,
+        &Name::random(),
+        &files::pretty_json(&Note {
+            version: 1,
+            applying,
+            directory,
+        }),
+    )?;
     let applied = review.apply();
     // If it failed and could not be undone, the abandoned lease has the next command try again.
     if let Some(lease) = lease
@@ -36,7 +47,11 @@ pub fn apply(state: &State, review: &Review<'_>) -> Result<Applied> {
 
 /// `None` if the note is not an apply's.
 pub(super) fn undo(state: &State, note: &[u8]) -> Option<Result<()>> {
-    let Note { applying, directory, .. } = serde_json::from_slice(note).ok()?;
+    let Note {
+        applying,
+        directory,
+        ..
+    } = serde_json::from_slice(note).ok()?;
     let undone = workspace::undo_killed(state, &applying, Path::new(OsStr::from_bytes(&directory)));
     if let Err(error) = &undone {
         warn(format!("{error}; each command tries again"));

@@ -15,8 +15,12 @@ use crate::wire::link::Stream;
 const IDLE: Duration = Duration::from_secs(120);
 const TOTAL: Duration = Duration::from_secs(3600);
 
-pub async fn run<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.context(Code::WorkspaceFailed, || "an internal task failed")?
+pub async fn run<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .context(Code::WorkspaceFailed, || "an internal task failed")?
 }
 
 pub struct BlockingStream {
@@ -27,7 +31,11 @@ pub struct BlockingStream {
 
 impl BlockingStream {
     pub fn new(stream: Stream) -> Self {
-        Self { stream, runtime: Handle::current(), time_left: TOTAL }
+        Self {
+            stream,
+            runtime: Handle::current(),
+            time_left: TOTAL,
+        }
     }
 }
 

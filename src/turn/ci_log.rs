@@ -2,9 +2,20 @@
 
 use crate::state::variable;
 
-const RUNNERS: [&str; 4] = ["GITHUB_ACTIONS", "GITLAB_CI", "TF_BUILD", "TEAMCITY_VERSION"];
+const RUNNERS: [&str; 4] = [
+    "GITHUB_ACTIONS",
+    "GITLAB_CI",
+    "TF_BUILD",
+    "TEAMCITY_VERSION",
+];
 /// These count anywhere in a line. `::` counts at its start.
-const MARKS: [&[u8]; 5] = [b"##[", b"##vso[", b"##teamcity[", b"section_start:", b"section_end:"];
+const MARKS: [&[u8]; 5] = [
+    b"##[",
+    b"##vso[",
+    b"##teamcity[",
+    b"section_start:",
+    b"section_end:",
+];
 const LONGEST_MARK: usize = 14;
 
 /// It holds no byte back, so output is never delayed.
@@ -17,7 +28,10 @@ pub struct Defuser {
 
 impl Defuser {
     pub fn if_needed() -> Option<Self> {
-        RUNNERS.iter().any(|name| variable(name).is_some()).then(Self::default)
+        RUNNERS
+            .iter()
+            .any(|name| variable(name).is_some())
+            .then(Self::default)
     }
 
     pub fn filter(&mut self, bytes: &[u8]) -> Vec<u8> {
@@ -26,11 +40,15 @@ impl Defuser {
             if byte == b'\n' || byte == b'\r' {
                 *self = Self::default();
             } else if byte.is_ascii_graphic() || (byte == b' ' && self.printed_in_line > 0) {
-                self.recent.drain(..self.recent.len().saturating_sub(LONGEST_MARK));
+                self.recent
+                    .drain(..self.recent.len().saturating_sub(LONGEST_MARK));
                 self.recent.push(byte.to_ascii_lowercase());
                 self.printed_in_line += 1;
                 let starts_command = self.printed_in_line == 2 && self.recent == b"::";
-                out.extend((starts_command || MARKS.iter().any(|mark| self.recent.ends_with(mark))).then_some(b'_'));
+                out.extend(
+                    (starts_command || MARKS.iter().any(|mark| self.recent.ends_with(mark)))
+                        .then_some(b'_'),
+                );
             }
             out.push(byte);
         }
@@ -56,7 +74,11 @@ mod tests {
         let safe = " \t:_:error::a\r:_:set-output\n\u{200b}:\0_:x\nsee ##_[group] ##VSO_[x]\nstd::io ## [link]\n";
         for size in 1..hostile.len() {
             let mut defuser = Defuser::default();
-            let out: Vec<_> = hostile.as_bytes().chunks(size).flat_map(|chunk| defuser.filter(chunk)).collect();
+            let out: Vec<_> = hostile
+                .as_bytes()
+                .chunks(size)
+                .flat_map(|chunk| defuser.filter(chunk))
+                .collect();
             assert_eq!(String::from_utf8(out).unwrap(), safe);
         }
     }

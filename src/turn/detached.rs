@@ -46,49 +46,83 @@ impl Detached {
         terminal: Option<(u16, u16)>,
     ) -> Result<(Self, File)> {
         let dir = state.dir(DIR)?.join(id.as_str());
-        let detached = Self { version: VERSION, id, session, started_at: Timestamp::now(), terminal, dir };
+        let detached = Self {
+            version: VERSION,
+            id,
+            session,
+            started_at: Timestamp::now(),
+            terminal,
+            dir,
+        };
         let create = || {
-            std::os::unix::fs::DirBuilderExt::mode(&mut fs::DirBuilder::new(), 0o700).create(&detached.dir)?;
-            ["stdout", "stderr"].into_iter().try_for_each(|name| detached.log(name).map(drop))?;
+            std::os::unix::fs::DirBuilderExt::mode(&mut fs::DirBuilder::new(), 0o700)
+                .create(&detached.dir)?;
+            ["stdout", "stderr"]
+                .into_iter()
+                .try_for_each(|name| detached.log(name).map(drop))?;
             let messages = detached.log("messages")?;
             messages.lock()?;
-            files::write_atomically(&detached.dir.join("turn.json"), &files::pretty_json(&detached)).map(|()| messages)
+            files::write_atomically(
+                &detached.dir.join("turn.json"),
+                &files::pretty_json(&detached),
+            )
+            .map(|()| messages)
         };
-        let messages = create().context(Code::StateFailed, || format!("cannot make `{}`", detached.dir.display()))?;
+        let messages = create().context(Code::StateFailed, || {
+            format!("cannot make `{}`", detached.dir.display())
+        })?;
         Ok((detached, messages))
     }
 
     fn log(&self, name: &str) -> io::Result<File> {
-        files::private_options().read(true).append(true).create(true).open(self.dir.join(name))
+        files::private_options()
+            .read(true)
+            .append(true)
+            .create(true)
+            .open(self.dir.join(name))
     }
 
     fn load(state: &State, id: &Name) -> Option<Self> {
         let dir = state.root().join(DIR).join(id.as_str());
-        Some(Self { dir: dir.clone(), ..files::read_json(&dir.join("turn.json"), VERSION).ok()?? })
+        Some(Self {
+            dir: dir.clone(),
+            ..files::read_json(&dir.join("turn.json"), VERSION).ok()??
+        })
     }
 
     /// Oldest first.
     pub fn all(state: &State) -> Vec<Self> {
-        let mut all: Vec<_> =
-            files::names_in(&state.root().join(DIR)).iter().filter_map(|id| Self::load(state, id)).collect();
+        let mut all: Vec<_> = files::names_in(&state.root().join(DIR))
+            .iter()
+            .filter_map(|id| Self::load(state, id))
+            .collect();
         all.sort_by_key(|turn| turn.started_at);
         all
     }
 
     /// By its id, or the latest of a session.
     pub fn find(state: &State, name: &Name) -> Option<Self> {
-        Self::load(state, name)
-            .or_else(|| Self::all(state).into_iter().rfind(|turn| turn.session.as_ref() == Some(name)))
+        Self::load(state, name).or_else(|| {
+            Self::all(state)
+                .into_iter()
+                .rfind(|turn| turn.session.as_ref() == Some(name))
+        })
     }
 
     /// The runner's side.
     pub fn streams(&self) -> Result<Io> {
         let open = || {
-            let [stdout, stderr] =
-                ["stdout", "stderr"].map(|name| self.log(name).map(|log| Output::log(log, self.terminal.is_some())));
-            let stdin = self.terminal.map(|_| remote::make_fifo(&self.dir.join("input"))).transpose()?;
+            let [stdout, stderr] = ["stdout", "stderr"].map(|name| {
+                self.log(name)
+                    .map(|log| Output::log(log, self.terminal.is_some()))
+            });
+            let stdin = self
+                .terminal
+                .map(|_| remote::make_fifo(&self.dir.join("input")))
+                .transpose()?;
             let started = self.dir.join("started");
-            let on_start = Some(Box::new(move || _ = File::create(started)) as Box<dyn FnOnce() + Send>);
+            let on_start =
+                Some(Box::new(move || _ = File::create(started)) as Box<dyn FnOnce() + Send>);
             Ok::<_, io::Error>(Io {
                 stdin,
                 terminal: self.terminal,
@@ -97,7 +131,9 @@ impl Detached {
                 ..Io::detached(stdout?, stderr?)
             })
         };
-        open().context(Code::StateFailed, || format!("cannot write in `{}`", self.dir.display()))
+        open().context(Code::StateFailed, || {
+            format!("cannot write in `{}`", self.dir.display())
+        })
     }
 
     pub fn note_status(&self, status: u8) {
@@ -114,7 +150,10 @@ impl Detached {
 
     /// `None` while it runs, and if its runner was killed.
     pub fn status(&self) -> Option<u8> {
-        fs::read_to_string(self.dir.join("status")).ok()?.parse().ok()
+        fs::read_to_string(self.dir.join("status"))
+            .ok()?
+            .parse()
+            .ok()
     }
 
     /// They were escaped when they were written.
@@ -130,15 +169,26 @@ impl Detached {
     /// Prints its output, and with `follows` goes on until it ends.
     pub async fn show(&self, follows: bool) -> Result<()> {
         let mut tails = Tails::of(self, u64::MAX)?;
-        if follows { tails.follow(self).await } else { tails.catch_up().map(drop) }
+        if follows {
+            tails.follow(self).await
+        } else {
+            tails.catch_up().map(drop)
+        }
     }
 
     /// Joins this terminal to the turn's. Returns when it ends, or when the user detaches.
-    pub async fn attach(&self, state: &State, mut controls: tokio::sync::mpsc::Receiver<Control>) -> Result<()> {
+    pub async fn attach(
+        &self,
+        state: &State,
+        mut controls: tokio::sync::mpsc::Receiver<Control>,
+    ) -> Result<()> {
         let step = || "cannot reach the turn's terminal";
         let input = remote::open_fifo(&self.dir.join("input")).context(Code::StateFailed, step)?;
-        let keyboard =
-            File::from(std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned().context(Code::OutputFailed, step)?);
+        let keyboard = File::from(
+            std::os::fd::AsFd::as_fd(&io::stdin())
+                .try_clone_to_owned()
+                .context(Code::OutputFailed, step)?,
+        );
         let _raw = RawMode::enter(&keyboard);
         let mut tails = Tails::of(self, REPLAYED)?;
         tails.catch_up()?;
@@ -166,7 +216,10 @@ fn pass_keys(mut keyboard: File, mut input: File) -> io::Result<()> {
     rustix::fs::fcntl_setfl(&input, rustix::fs::OFlags::empty())?;
     let mut keys = [0; 4096];
     while let count @ 1.. = keyboard.read(&mut keys)? {
-        let detach = DETACH_KEYS.iter().filter_map(|key| memchr::memmem::find(&keys[..count], key)).min();
+        let detach = DETACH_KEYS
+            .iter()
+            .filter_map(|key| memchr::memmem::find(&keys[..count], key))
+            .min();
         // If the turn has ended, its last output is still to be shown.
         let _ = input.write_all(&keys[..detach.unwrap_or(count)]);
         if detach.is_some() {
@@ -189,9 +242,17 @@ struct Tail {
 impl Tails {
     fn of(turn: &Detached, last_bytes: u64) -> Result<Self> {
         let tail = |name, is_terminal: bool, out| {
-            let log = File::open(turn.dir.join(name)).context(Code::StateFailed, || "cannot read the turn's output")?;
-            let offset = log.metadata().map_or(0, |log| log.len().saturating_sub(last_bytes));
-            Ok::<_, Error>(Tail { log, offset, out, screen: is_terminal.then(ScreenFilter::default) })
+            let log = File::open(turn.dir.join(name))
+                .context(Code::StateFailed, || "cannot read the turn's output")?;
+            let offset = log
+                .metadata()
+                .map_or(0, |log| log.len().saturating_sub(last_bytes));
+            Ok::<_, Error>(Tail {
+                log,
+                offset,
+                out,
+                screen: is_terminal.then(ScreenFilter::default),
+            })
         };
         Ok(Self([
             tail("stdout", io::stdout().is_terminal(), Box::new(io::stdout()))?,
@@ -203,7 +264,9 @@ impl Tails {
     fn catch_up(&mut self) -> Result<bool> {
         match self.0.iter_mut().try_for_each(Tail::catch_up) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-            copied => copied.map(|()| true).context(Code::OutputFailed, || "cannot show the turn's output"),
+            copied => copied
+                .map(|()| true)
+                .context(Code::OutputFailed, || "cannot show the turn's output"),
         }
     }
 
@@ -238,7 +301,14 @@ impl Tail {
 
 impl Drop for Tail {
     fn drop(&mut self) {
-        let restoring = self.screen.take().map(ScreenFilter::restore).unwrap_or_default();
-        let _ = self.out.write_all(&restoring).and_then(|()| self.out.flush());
+        let restoring = self
+            .screen
+            .take()
+            .map(ScreenFilter::restore)
+            .unwrap_or_default();
+        let _ = self
+            .out
+            .write_all(&restoring)
+            .and_then(|()| self.out.flush());
     }
 }

@@ -6,7 +6,9 @@ use serde::Serialize;
 
 use super::images;
 use crate::broker::Upstream;
-use crate::engine::{self, Docker, Endpoint, Engine, GET_NATIVE_IMAGE, GUEST_PATH, Seal, has_guest_for};
+use crate::engine::{
+    self, Docker, Endpoint, Engine, GET_NATIVE_IMAGE, GUEST_PATH, Seal, has_guest_for,
+};
 use crate::error::{Code, Error, Result};
 use crate::policy::{EngineChoice, EngineLimit, ImageChoice, Policy, Provider};
 use crate::state::{State, config, credentials};
@@ -25,10 +27,25 @@ pub struct Check {
 pub(super) struct Checks(pub Vec<Check>);
 
 impl Checks {
-    pub fn add<T>(&mut self, check: &'static str, result: Result<T>, detail: impl FnOnce(&T) -> String) -> Option<T> {
+    pub fn add<T>(
+        &mut self,
+        check: &'static str,
+        result: Result<T>,
+        detail: impl FnOnce(&T) -> String,
+    ) -> Option<T> {
         self.0.push(match &result {
-            Ok(value) => Check { check, ok: Some(true), detail: detail(value), fix: None },
-            Err(error) => Check { check, ok: Some(false), detail: error.message.clone(), fix: error.fix.clone() },
+            Ok(value) => Check {
+                check,
+                ok: Some(true),
+                detail: detail(value),
+                fix: None,
+            },
+            Err(error) => Check {
+                check,
+                ok: Some(false),
+                detail: error.message.clone(),
+                fix: error.fix.clone(),
+            },
         });
         result.ok()
     }
@@ -41,44 +58,72 @@ impl Checks {
         };
         let info = self.add("daemon", engine.info().await, |_| "it answers".into())?;
         let found = images::find(state, &engine, image).await;
-        let foreign = found.as_ref().ok().and_then(|(_, image)| info.foreign(image));
+        let foreign = found
+            .as_ref()
+            .ok()
+            .and_then(|(_, image)| info.foreign(image));
         let passed = [
             self.add("engine", info.check_linux(), |()| {
-                let cpus = info.cpus.map(|cpus| format!(", {cpus} CPUs")).unwrap_or_default();
+                let cpus = info
+                    .cpus
+                    .map(|cpus| format!(", {cpus} CPUs"))
+                    .unwrap_or_default();
                 format!("Linux containers on {}{cpus}", info.architecture)
             }),
             self.add("version", info.check_version(), |()| info.name()),
-            self.add("limits", info.check_limits(&state.boundary), |waived| match waived.is_empty() {
-                true => "memory, swap, CPUs and processes can be limited".into(),
-                false => format!("waived: {}", EngineLimit::listed(waived)),
-            })
+            self.add(
+                "limits",
+                info.check_limits(&state.boundary),
+                |waived| match waived.is_empty() {
+                    true => "memory, swap, CPUs and processes can be limited".into(),
+                    false => format!("waived: {}", EngineLimit::listed(waived)),
+                },
+            )
             .map(drop),
-            self.add("seccomp", info.check_seccomp(), |()| "the engine's filter applies".into()),
-            self.add("image", found, |(pin, _)| pin.to_string()).map(drop),
+            self.add("seccomp", info.check_seccomp(), |()| {
+                "the engine's filter applies".into()
+            }),
+            self.add("image", found, |(pin, _)| pin.to_string())
+                .map(drop),
             self.add("guest", has_guest_for(state, &info.architecture), |()| {
                 format!("static, for {}", info.architecture)
             }),
         ];
         if let Some(detail) = foreign {
-            self.0.push(Check { check: "platform", ok: None, detail, fix: Some(GET_NATIVE_IMAGE.into()) });
+            self.0.push(Check {
+                check: "platform",
+                ok: None,
+                detail,
+                fix: Some(GET_NATIVE_IMAGE.into()),
+            });
         }
         passed.into_iter().collect()
     }
 
     fn add_failure<T>(&mut self, check: &'static str, result: Result<T>) -> Option<T> {
-        result.map_err(|error| self.add(check, Err::<(), _>(error), |()| String::new())).ok()
+        result
+            .map_err(|error| self.add(check, Err::<(), _>(error), |()| String::new()))
+            .ok()
     }
 
     async fn socket(&mut self, state: &State, choice: &EngineChoice) -> Option<Engine> {
-        let endpoint = Endpoint::find(state, choice).await.and_then(|found| found.check_present().map(|()| found));
-        let endpoint = self.add("runtime", endpoint, |endpoint| format!("an engine at {}", endpoint.url()))?;
-        self.add("permission", endpoint.check_permission(), |()| "this user may use it".into())?;
-        self.add_failure("daemon", Docker::connect(state, endpoint)).map(Engine::Docker)
+        let endpoint = Endpoint::find(state, choice)
+            .await
+            .and_then(|found| found.check_present().map(|()| found));
+        let endpoint = self.add("runtime", endpoint, |endpoint| {
+            format!("an engine at {}", endpoint.url())
+        })?;
+        self.add("permission", endpoint.check_permission(), |()| {
+            "this user may use it".into()
+        })?;
+        self.add_failure("daemon", Docker::connect(state, endpoint))
+            .map(Engine::Docker)
     }
 
     async fn cluster(&mut self, state: &State) -> Option<Engine> {
-        let engine =
-            self.add("runtime", Engine::connect(state).await, |it| format!("Kubernetes at {}", it.address()))?;
+        let engine = self.add("runtime", Engine::connect(state).await, |it| {
+            format!("Kubernetes at {}", it.address())
+        })?;
         if let Engine::Kubernetes(cluster) = &engine {
             self.add("permission", cluster.check_rights().await, |()| {
                 "this user has each right that turns need".into()
@@ -89,15 +134,29 @@ impl Checks {
 
     fn keys(&mut self, state: &State) {
         let usable = config::llm(state).and_then(|llm| {
-            let has_key = |provider: &&Provider| !matches!(credentials::key_for(state, provider), Ok(None));
+            let has_key =
+                |provider: &&Provider| !matches!(credentials::key_for(state, provider), Ok(None));
             let described = |provider: &Provider| {
-                Ok(format!("{} from {}", provider.name, Upstream::load(state, provider)?.key_source))
+                Ok(format!(
+                    "{} from {}",
+                    provider.name,
+                    Upstream::load(state, provider)?.key_source
+                ))
             };
-            llm.providers.iter().filter(has_key).map(described).collect::<Result<Vec<_>>>()
+            llm.providers
+                .iter()
+                .filter(has_key)
+                .map(described)
+                .collect::<Result<Vec<_>>>()
         });
         if usable.as_ref().is_ok_and(Vec::is_empty) {
             let fix = Some("to run an agent, run `agentnode auth set anthropic` or `agentnode auth set openai`".into());
-            return self.0.push(Check { check: "key", ok: None, detail: "no provider has a key".into(), fix });
+            return self.0.push(Check {
+                check: "key",
+                ok: None,
+                detail: "no provider has a key".into(),
+                fix,
+            });
         }
         self.add("key", usable, |keys| keys.join(", "));
     }
@@ -107,8 +166,17 @@ pub async fn examine(state: &State, image: ImageChoice) -> Vec<Check> {
     let mut checks = Checks::default();
     let can_run = checks.engine_and_image(state, &image).await.is_some();
     checks.keys(state);
-    let detail = format!("{} ready, of {} at most", super::spares::ready(state).len(), super::spares::MOST);
-    checks.0.extend(can_run.then_some(Check { check: "spares", ok: Some(true), detail, fix: None }));
+    let detail = format!(
+        "{} ready, of {} at most",
+        super::spares::ready(state).len(),
+        super::spares::MOST
+    );
+    checks.0.extend(can_run.then_some(Check {
+        check: "spares",
+        ok: Some(true),
+        detail,
+        fix: None,
+    }));
     if can_run {
         let proved = |seal: &Option<Seal>| {
             let how = match seal {
@@ -116,7 +184,9 @@ pub async fn examine(state: &State, image: ImageChoice) -> Vec<Check> {
                 Some(Seal::InterfacesDown) => " (its interfaces are down)",
                 Some(Seal::NetworkPolicy) => " (a NetworkPolicy, proved against a canary)",
             };
-            format!("seen from inside a turn: uid 1000, no capabilities, read-only root, no network{how}")
+            format!(
+                "seen from inside a turn: uid 1000, no capabilities, read-only root, no network{how}"
+            )
         };
         checks.add("isolation", prove_isolation(state, image).await, proved);
     }
@@ -124,10 +194,19 @@ pub async fn examine(state: &State, image: ImageChoice) -> Vec<Check> {
 }
 
 async fn prove_isolation(state: &State, image: ImageChoice) -> Result<Option<Seal>> {
-    let policy = Policy { image: Some(image), ..Policy::default() };
-    let (memory, processes) = (policy.limits.memory_bytes.to_string(), policy.limits.pids.to_string());
+    let policy = Policy {
+        image: Some(image),
+        ..Policy::default()
+    };
+    let (memory, processes) = (
+        policy.limits.memory_bytes.to_string(),
+        policy.limits.pids.to_string(),
+    );
     let (receipt, report) = images::output_of(state, policy, &[GUEST_PATH, "probe"]).await?;
-    let found: HashMap<_, _> = report.lines().filter_map(|line| line.split_once('=')).collect();
+    let found: HashMap<_, _> = report
+        .lines()
+        .filter_map(|line| line.split_once('='))
+        .collect();
     let expected = [
         ("uid", "1000"),
         ("faults", ""),
@@ -140,19 +219,37 @@ async fn prove_isolation(state: &State, image: ImageChoice) -> Result<Option<Sea
         ("processes", &processes),
     ];
     // A pod's processes are counted by the guest, and another runtime shows no control group of the kernel's.
-    let has_own_runtime = receipt.grants.as_ref().is_some_and(|policy| policy.boundary.runtime.is_some());
+    let has_own_runtime = receipt
+        .grants
+        .as_ref()
+        .is_some_and(|policy| policy.boundary.runtime.is_some());
     let applies = |name: &str| match name {
         "interfaces" => receipt.sealed_by != Some(Seal::NetworkPolicy),
         "memory" => !has_own_runtime && !receipt.waived.contains(&EngineLimit::Memory),
-        "processes" => !has_own_runtime && !receipt.waived.contains(&EngineLimit::Pids) && receipt.sealed_by.is_none(),
+        "processes" => {
+            !has_own_runtime
+                && !receipt.waived.contains(&EngineLimit::Pids)
+                && receipt.sealed_by.is_none()
+        }
         _ => true,
     };
-    let wrong = expected.iter().filter(|(name, value)| applies(name) && found.get(name) != Some(value));
-    let wrong: Vec<_> =
-        wrong.map(|(name, value)| format!("{name} is `{}`, not `{value}`", found.get(name).unwrap_or(&"?"))).collect();
+    let wrong = expected
+        .iter()
+        .filter(|(name, value)| applies(name) && found.get(name) != Some(value));
+    let wrong: Vec<_> = wrong
+        .map(|(name, value)| {
+            format!(
+                "{name} is `{}`, not `{value}`",
+                found.get(name).unwrap_or(&"?")
+            )
+        })
+        .collect();
     if wrong.is_empty() {
         return Ok(receipt.sealed_by);
     }
-    Err(Error::new(Code::HardeningDropped, format!("inside a turn, {}", wrong.join("; ")))
-        .fix("don't run untrusted code on this engine; check its default runtime and settings"))
+    Err(Error::new(
+        Code::HardeningDropped,
+        format!("inside a turn, {}", wrong.join("; ")),
+    )
+    .fix("don't run untrusted code on this engine; check its default runtime and settings"))
 }

@@ -17,7 +17,8 @@ pub const GUEST_ANSWERS_WITHIN: Duration = Duration::from_secs(30);
 const GRACE: Duration = Duration::from_secs(10);
 
 pub fn guest_failed(cause: impl std::fmt::Display) -> Error {
-    Error::new(Code::GuestFailed, format!("the container failed: {cause}")).fix("run `agentnode sandbox doctor`")
+    Error::new(Code::GuestFailed, format!("the container failed: {cause}"))
+        .fix("run `agentnode sandbox doctor`")
 }
 
 pub struct Ending {
@@ -64,7 +65,9 @@ impl Ending {
                 if matches!(signal, Signal::Terminate | Signal::Hangup) {
                     self.grace_over.get_or_insert(Instant::now() + GRACE);
                 }
-                link.send(&HostMessage::Signal { number: signal as u8 });
+                link.send(&HostMessage::Signal {
+                    number: signal as u8,
+                });
             }
         }
     }
@@ -79,23 +82,40 @@ impl Ending {
 
     /// While the runner was stopped the guest held the command still, so that time is given back.
     pub fn allow_for_pause(&mut self) {
-        let frozen = self.pauses.look().saturating_sub(Duration::from_secs(FROZEN_AFTER_SECONDS));
-        for deadline in [&mut self.time_up, &mut self.grace_over, &mut self.killed_at].into_iter().flatten() {
+        let frozen = self
+            .pauses
+            .look()
+            .saturating_sub(Duration::from_secs(FROZEN_AFTER_SECONDS));
+        for deadline in [&mut self.time_up, &mut self.grace_over, &mut self.killed_at]
+            .into_iter()
+            .flatten()
+        {
             *deadline += frozen;
         }
     }
 
     /// The clock was stopped for `waited`, and may still be.
     pub async fn next_deadline(&self, waited: Duration) {
-        let to_kill = [self.time_up.map(|time_up| time_up + waited), self.grace_over].into_iter().flatten().min();
-        let deadline = self.killed_at.map(|killed| killed + GUEST_ANSWERS_WITHIN).or(to_kill);
+        let to_kill = [
+            self.time_up.map(|time_up| time_up + waited),
+            self.grace_over,
+        ]
+        .into_iter()
+        .flatten()
+        .min();
+        let deadline = self
+            .killed_at
+            .map(|killed| killed + GUEST_ANSWERS_WITHIN)
+            .or(to_kill);
         let next_look = self.pauses.next_look();
-        tokio::time::sleep_until(deadline.map_or(next_look, |deadline| deadline.min(next_look))).await;
+        tokio::time::sleep_until(deadline.map_or(next_look, |deadline| deadline.min(next_look)))
+            .await;
     }
 
     pub fn on_deadline(&mut self, link: &Link, waited: Duration) -> Result<()> {
         self.allow_for_pause();
-        let is_past = |deadline: Option<Instant>| deadline.is_some_and(|deadline| deadline <= Instant::now());
+        let is_past =
+            |deadline: Option<Instant>| deadline.is_some_and(|deadline| deadline <= Instant::now());
         if is_past(self.killed_at.map(|killed| killed + GUEST_ANSWERS_WITHIN)) {
             return Err(guest_failed("it did not end the command when told to"));
         }

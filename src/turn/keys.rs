@@ -37,32 +37,50 @@ impl Key {
 fn refusal(what: &str, provider: &str, place: &str) -> Error {
     Error::usage(
         format!("{what} would put a provider's key ({place}) into the container"),
-        format!("use `--provider {provider}`: the command gets a placeholder, and the key stays here"),
+        format!(
+            "use `--provider {provider}`: the command gets a placeholder, and the key stays here"
+        ),
     )
 }
 
 impl<'a> Keys<'a> {
-    pub fn new(state: &'a State, providers: &'a Providers, given: &'a BTreeMap<String, String>) -> Self {
-        Self { state, providers, given }
+    pub fn new(
+        state: &'a State,
+        providers: &'a Providers,
+        given: &'a BTreeMap<String, String>,
+    ) -> Self {
+        Self {
+            state,
+            providers,
+            given,
+        }
     }
 
     /// The value of `--env NAME`: the one given, or else the host's.
     pub fn passed_variable(&self, name: &str, given: Option<OsString>) -> Result<OsString> {
         let option = format!("`--env {name}`");
         for provider in self.providers.iter() {
-            if let Some(variable) = provider.secret_variables().find(|variable| variable.eq_ignore_ascii_case(name)) {
+            if let Some(variable) = provider
+                .secret_variables()
+                .find(|variable| variable.eq_ignore_ascii_case(name))
+            {
                 return Err(refusal(&option, &provider.name, variable));
             }
         }
         let Some(value) = given.or_else(|| std::env::var_os(name)) else {
             let cause = format!("{option} names a variable that is not set");
-            return Err(Error::usage(cause, format!("set it, or write `--env {name}=VALUE`")));
+            return Err(Error::usage(
+                cause,
+                format!("set it, or write `--env {name}=VALUE`"),
+            ));
         };
         if value.len() < SHORTEST_RECOGNISED_KEY {
             return Ok(value);
         }
-        let unchecked =
-            |error: Error| Error { message: format!("{option} can't be checked for keys: {error}"), ..error };
+        let unchecked = |error: Error| Error {
+            message: format!("{option} can't be checked for keys: {error}"),
+            ..error
+        };
         let mut keys = self.in_memory();
         keys.extend(self.in_dotenv().map_err(unchecked)?);
         keys.extend(self.in_store(Storage::File).map_err(unchecked)?);
@@ -83,7 +101,11 @@ impl<'a> Keys<'a> {
         keys.extend(self.in_store(Storage::File).unwrap_or_default());
         for word in words {
             if let Some(key) = keys.iter().find(|key| key.is_in(word)) {
-                return Err(refusal("the command or the prompt", &key.provider, &key.place));
+                return Err(refusal(
+                    "the command or the prompt",
+                    &key.provider,
+                    &key.place,
+                ));
             }
         }
         Ok(())
@@ -92,12 +114,20 @@ impl<'a> Keys<'a> {
     fn in_memory(&self) -> Vec<Key> {
         let mut keys = Vec::new();
         for (provider, value) in self.given {
-            keys.push(Key { provider: provider.clone(), place: "given to the turn".into(), value: value.clone() });
+            keys.push(Key {
+                provider: provider.clone(),
+                place: "given to the turn".into(),
+                value: value.clone(),
+            });
         }
         for provider in self.providers.iter() {
             for name in provider.secret_variables() {
                 if let Some(value) = crate::state::variable(name) {
-                    keys.push(Key { provider: provider.name.clone(), place: name.into(), value });
+                    keys.push(Key {
+                        provider: provider.name.clone(),
+                        place: name.into(),
+                        value,
+                    });
                 }
             }
         }
@@ -107,8 +137,16 @@ impl<'a> Keys<'a> {
     fn in_dotenv(&self) -> Result<Vec<Key>> {
         let mut keys = Vec::new();
         for (name, value) in credentials::dotenv(self.state)? {
-            if let Some(provider) = self.providers.iter().find(|it| it.secret_variables().any(|known| known == name)) {
-                keys.push(Key { provider: provider.name.clone(), place: credentials::DOTENV.into(), value });
+            if let Some(provider) = self
+                .providers
+                .iter()
+                .find(|it| it.secret_variables().any(|known| known == name))
+            {
+                keys.push(Key {
+                    provider: provider.name.clone(),
+                    place: credentials::DOTENV.into(),
+                    value,
+                });
             }
         }
         Ok(keys)
@@ -121,7 +159,11 @@ impl<'a> Keys<'a> {
                 && self.providers.iter().any(|provider| provider.name == name)
                 && let Some(value) = credentials::get(self.state, &name)?
             {
-                keys.push(Key { provider: name, place: credentials::STORE.into(), value });
+                keys.push(Key {
+                    provider: name,
+                    place: credentials::STORE.into(),
+                    value,
+                });
             }
         }
         Ok(keys)

@@ -92,13 +92,19 @@ impl Recording {
     /// For a caller that uses the id before the turn does.
     pub fn check(&self, state: &State) -> Result<()> {
         let id = self.id.as_deref().map(Name::parse).transpose()?;
-        id.filter(|id| state.receipt_path(id).exists()).map_or(Ok(()), |id| Err(name_taken(&id)))?;
-        self.receipt_copy.as_deref().map_or(Ok(()), receipt::check_copy_path)
+        id.filter(|id| state.receipt_path(id).exists())
+            .map_or(Ok(()), |id| Err(name_taken(&id)))?;
+        self.receipt_copy
+            .as_deref()
+            .map_or(Ok(()), receipt::check_copy_path)
     }
 }
 
 fn name_taken(id: &Name) -> Error {
-    Error::usage(format!("there is already a turn named `{id}`"), "choose another `--id`, or leave it out")
+    Error::usage(
+        format!("there is already a turn named `{id}`"),
+        "choose another `--id`, or leave it out",
+    )
 }
 
 pub struct Report {
@@ -122,7 +128,12 @@ pub struct Report {
 impl Report {
     pub fn exit_status(&self) -> u8 {
         let outcome = &self.receipt.outcome;
-        let is_ours = |error: &Error| !matches!(error.code, Code::CommandNotFound | Code::CommandNotExecutable);
+        let is_ours = |error: &Error| {
+            !matches!(
+                error.code,
+                Code::CommandNotFound | Code::CommandNotExecutable
+            )
+        };
         match (self.interrupted_by, outcome.exit_code) {
             (Some(signal), _) => 128 + signal as u8,
             _ if outcome.kind == Kind::Limit => LIMIT_REACHED,
@@ -150,7 +161,10 @@ pub async fn run(state: &State, recording: Recording, request: Result<Request>, 
         Event::End {
             exit_status: report.exit_status(),
             outcome: name_of(outcome.kind),
-            code: error.map(|error| error.code).or(outcome.code).map(Code::name),
+            code: error
+                .map(|error| error.code)
+                .or(outcome.code)
+                .map(Code::name),
             message: error.map(|error| error.message.clone()),
             retryable: error.is_some_and(|error| !error.code.is_refusal()),
         }
@@ -158,11 +172,22 @@ pub async fn run(state: &State, recording: Recording, request: Result<Request>, 
     report
 }
 
-async fn run_and_record(state: &State, recording: Recording, request: Result<Request>, io: Io) -> Report {
+async fn run_and_record(
+    state: &State,
+    recording: Recording,
+    request: Result<Request>,
+    io: Io,
+) -> Report {
     let started = Instant::now();
-    let state = &request.as_ref().map_or_else(|_| state.clone(), |request| request.grants.applied_to(state));
+    let state = &request.as_ref().map_or_else(
+        |_| state.clone(),
+        |request| request.grants.applied_to(state),
+    );
     sweep::abandoned_turns(state).await;
-    let receipt = Receipt::begin(request.as_ref().ok().map(|request| &request.grants), recording.parent);
+    let receipt = Receipt::begin(
+        request.as_ref().ok().map(|request| &request.grants),
+        recording.parent,
+    );
     let mut report = Report {
         receipt,
         errors: Vec::new(),
@@ -171,36 +196,61 @@ async fn run_and_record(state: &State, recording: Recording, request: Result<Req
         outputs: Vec::new(),
         notices: Vec::new(),
         gathered: Gathered::default(),
-        chatter: request.iter().flat_map(|it| &it.grants.agent).flat_map(|agent| agent.chatter.clone()).collect(),
+        chatter: request
+            .iter()
+            .flat_map(|it| &it.grants.agent)
+            .flat_map(|agent| agent.chatter.clone())
+            .collect(),
         interrupted_by: None,
         asked_to_stop: false,
         lost_changes: false,
     };
-    let named = recording.id.map(|id| Name::parse(&id).and_then(|id| claim(state, &mut report.receipt, id)));
+    let named = recording
+        .id
+        .map(|id| Name::parse(&id).and_then(|id| claim(state, &mut report.receipt, id)));
     let (lease, refusal) = match named {
         Some(Ok(lease)) => (Ok(lease), None),
-        other => (claim(state, &mut report.receipt, Name::random()), other.and_then(Result::err)),
+        other => (
+            claim(state, &mut report.receipt, Name::random()),
+            other.and_then(Result::err),
+        ),
     };
-    let Some(lease) = report.note(lease) else { return report };
-    let copy_checked = recording.receipt_copy.as_deref().map(receipt::check_copy_path).transpose();
+    let Some(lease) = report.note(lease) else {
+        return report;
+    };
+    let copy_checked = recording
+        .receipt_copy
+        .as_deref()
+        .map(receipt::check_copy_path)
+        .transpose();
     let copy = copy_checked.as_ref().ok().and(recording.receipt_copy);
     let events = recording.events.of_turn(lease.turn.as_str());
     let request = refusal.map_or(Ok(()), Err).and(copy_checked).and(request);
     let plan = match request {
-        Ok(request) => plan_off_thread(state, &lease.turn, request, events, &mut report.notices).await,
+        Ok(request) => {
+            plan_off_thread(state, &lease.turn, request, events, &mut report.notices).await
+        }
         Err(refusal) => Err(refusal),
     };
 
     let (mut draining, mut cleaned_up, mut left) = (None, true, None);
     if let Some(plan) = report.note(plan) {
-        let mut turn = Turn { state, lease: &lease, plan: &plan, report: &mut report, cleaned_up: true, left: None };
+        let mut turn = Turn {
+            state,
+            lease: &lease,
+            plan: &plan,
+            report: &mut report,
+            cleaned_up: true,
+            left: None,
+        };
         draining = Box::pin(turn.carry_out(io)).await;
         (cleaned_up, left) = (turn.cleaned_up, turn.left);
     }
     report.receipt.duration_ms = Some(started.elapsed().as_millis() as u64);
     let (filed, copied) = {
         let (state, receipt) = (state.clone(), report.receipt.clone());
-        let recorded = blocking::run(move || Ok(receipt::record(&state, &receipt, copy.as_deref()))).await;
+        let recorded =
+            blocking::run(move || Ok(receipt::record(&state, &receipt, copy.as_deref()))).await;
         recorded.unwrap_or_else(|error| (Err(error), Ok(())))
     };
     // As on a full disk. The lease is then left, and a later command files what it knows of the turn.
@@ -248,7 +298,11 @@ async fn plan_off_thread(
 
 fn claim(state: &State, receipt: &mut Receipt, id: Name) -> Result<Lease> {
     receipt.id = id;
-    let lease = Lease::take(state, &receipt.id, &files::pretty_json(&receipt.if_runner_dies()))?;
+    let lease = Lease::take(
+        state,
+        &receipt.id,
+        &files::pretty_json(&receipt.if_runner_dies()),
+    )?;
     match lease {
         Some(lease) if !state.receipt_path(&receipt.id).exists() => Ok(lease),
         taken => {
@@ -287,8 +341,10 @@ pub struct RunningGrants {
 
 /// Oldest first.
 pub fn running(state: &State) -> Vec<Running> {
-    let mut turns: Vec<Running> =
-        Lease::live_notes(state).iter().filter_map(|note| serde_json::from_slice(note).ok()).collect();
+    let mut turns: Vec<Running> = Lease::live_notes(state)
+        .iter()
+        .filter_map(|note| serde_json::from_slice(note).ok())
+        .collect();
     turns.retain(|turn| !state.receipt_path(&turn.id).exists());
     turns.sort_by_key(|turn| turn.started_at);
     turns

@@ -97,7 +97,10 @@ pub struct Changes {
     pub patch_sha256: Option<String>,
 }
 
-fn object_or_empty<S: serde::Serializer>(policy: &Option<Policy>, out: S) -> Result<S::Ok, S::Error> {
+fn object_or_empty<S: serde::Serializer>(
+    policy: &Option<Policy>,
+    out: S,
+) -> Result<S::Ok, S::Error> {
     match policy {
         Some(policy) => policy.serialize(out),
         None => json!({}).serialize(out),
@@ -110,7 +113,11 @@ impl Outcome {
         if self.code.is_none() {
             self.code = Some(code);
             if self.exit_code.is_none() {
-                self.kind = if code.is_refusal() { Kind::Refused } else { Kind::Failed };
+                self.kind = if code.is_refusal() {
+                    Kind::Refused
+                } else {
+                    Kind::Failed
+                };
             }
         }
     }
@@ -124,7 +131,9 @@ impl Receipt {
             parent_id,
             session: grants.and_then(|grants| Some(grants.session.as_ref()?.record().name.clone())),
             files_sent: None,
-            started_at: jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S.%3fZ").to_string(),
+            started_at: jiff::Timestamp::now()
+                .strftime("%Y-%m-%dT%H:%M:%S.%3fZ")
+                .to_string(),
             duration_ms: None,
             engine: None,
             waived: BTreeSet::new(),
@@ -133,14 +142,21 @@ impl Receipt {
             image_id: None,
             policy_sha256: None,
             grants: None,
-            outcome: Outcome { kind: Kind::Failed, exit_code: None, limit: None, code: None },
+            outcome: Outcome {
+                kind: Kind::Failed,
+                exit_code: None,
+                limit: None,
+                code: None,
+            },
             resources: Resources::default(),
             model: broker::Record::of(&Default::default(), true),
             egress: Record::default(),
             approvals: Vec::new(),
             changes: Changes::default(),
         };
-        grants.into_iter().for_each(|grants| receipt.grant(&grants.policy));
+        grants
+            .into_iter()
+            .for_each(|grants| receipt.grant(&grants.policy));
         receipt
     }
 
@@ -159,8 +175,17 @@ impl Receipt {
     }
 
     pub(super) fn end(&mut self, ended: &Ended) {
-        let kind = if ended.limit.is_some() { Kind::Limit } else { Kind::Exited };
-        self.outcome = Outcome { kind, exit_code: Some(ended.status), limit: ended.limit, code: None };
+        let kind = if ended.limit.is_some() {
+            Kind::Limit
+        } else {
+            Kind::Exited
+        };
+        self.outcome = Outcome {
+            kind,
+            exit_code: Some(ended.status),
+            limit: ended.limit,
+            code: None,
+        };
         self.resources = ended.resources.clone();
         if let Some(signal) = ended.stopped_by {
             self.outcome.code = Some(Code::Interrupted);
@@ -173,11 +198,18 @@ impl Receipt {
 
     /// How the command ended, in words.
     pub fn ending(&self) -> String {
-        let limits = self.grants.as_ref().map(|policy| policy.limits).unwrap_or_default();
+        let limits = self
+            .grants
+            .as_ref()
+            .map(|policy| policy.limits)
+            .unwrap_or_default();
         let stopped_by = self.model.stopped_by.as_deref().unwrap_or_default();
         match self.outcome.limit {
             None if self.outcome.code == Some(Code::Interrupted) => {
-                format!("was interrupted, and exited {}", self.outcome.exit_code.unwrap_or_default())
+                format!(
+                    "was interrupted, and exited {}",
+                    self.outcome.exit_code.unwrap_or_default()
+                )
             }
             None => format!("exited {}", self.outcome.exit_code.unwrap_or_default()),
             Some(Limit::Time) => {
@@ -186,17 +218,26 @@ impl Receipt {
                     limits.timeout_ms.unwrap_or_default() as f64 / 1000.0
                 )
             }
-            Some(Limit::Memory) => format!("reached its memory limit (`--memory`, {})", size(limits.memory_bytes)),
+            Some(Limit::Memory) => format!(
+                "reached its memory limit (`--memory`, {})",
+                size(limits.memory_bytes)
+            ),
             Some(Limit::Budget) => format!("reached its budget limit ({stopped_by})"),
             Some(Limit::Breaker) => format!("was ended by a breaker ({stopped_by})"),
             Some(Limit::Pids) => format!("reached its process limit (`--pids`, {})", limits.pids),
-            Some(Limit::Disk) => format!("reached its disk limit (`--disk`, {})", size(limits.disk_bytes)),
+            Some(Limit::Disk) => format!(
+                "reached its disk limit (`--disk`, {})",
+                size(limits.disk_bytes)
+            ),
         }
     }
 
     /// The receipt that the next command files for this turn, should its runner be killed.
     pub(super) fn if_runner_dies(&self) -> Self {
-        let mut receipt = Self { model: broker::Record::default(), ..self.clone() };
+        let mut receipt = Self {
+            model: broker::Record::default(),
+            ..self.clone()
+        };
         receipt.outcome.note(Code::RunnerDied);
         receipt
     }
@@ -214,19 +255,28 @@ pub(super) fn check_copy_path(path: &Path) -> Result<()> {
 }
 
 /// Returns how filing it went, and how writing the copy did.
-pub(super) fn record(state: &State, receipt: &Receipt, copy: Option<&Path>) -> (Result<()>, Result<()>) {
+pub(super) fn record(
+    state: &State,
+    receipt: &Receipt,
+    copy: Option<&Path>,
+) -> (Result<()>, Result<()>) {
     let text = as_stored(state, &json!(receipt));
     let filed = file_text(state, &receipt.id, &json!(receipt), &text);
     let copied = copy.map_or(Ok(()), |path| {
         let written = files::write_for_user(path, |file| std::io::Write::write_all(file, &text));
-        written.context(Code::OutputFailed, || format!("cannot write the receipt to `{}`", path.display()))
+        written.context(Code::OutputFailed, || {
+            format!("cannot write the receipt to `{}`", path.display())
+        })
     });
     (filed, copied)
 }
 
 /// No turn runs without the machine's key, and the receipt of that refusal has no signature.
 fn as_stored(state: &State, receipt: &Value) -> Vec<u8> {
-    seal::machine_key(state).map_or_else(|_| files::pretty_json(receipt), |key| seal::signed(&key, receipt).into())
+    seal::machine_key(state).map_or_else(
+        |_| files::pretty_json(receipt),
+        |key| seal::signed(&key, receipt).into(),
+    )
 }
 
 /// Writes what a dead runner did not: the receipt, from its lease's `note`, or only the audit line.
@@ -235,28 +285,45 @@ pub(super) fn complete(state: &State, turn: &Name, note: &Value) -> Result<()> {
     if !path.exists() {
         let mut receipt = note.clone();
         if let Ok(Some(pending)) = Pending::of_turn(state, turn) {
-            receipt["changes"] = json!(Changes { counts: pending.counts(), ..Changes::default() });
+            receipt["changes"] = json!(Changes {
+                counts: pending.counts(),
+                ..Changes::default()
+            });
         }
         return file_text(state, turn, &receipt, &as_stored(state, &receipt));
     }
     if audit::has_turn(state, turn) {
         return Ok(());
     }
-    let stored = std::fs::read(&path).ok().and_then(|text| serde_json::from_slice(&text).ok());
+    let stored = std::fs::read(&path)
+        .ok()
+        .and_then(|text| serde_json::from_slice(&text).ok());
     log(state, turn, stored.as_ref().unwrap_or(note))
 }
 
 fn file_text(state: &State, turn: &Name, receipt: &Value, text: &[u8]) -> Result<()> {
     state.dir("receipts")?;
     let path = state.receipt_path(turn);
-    files::write_atomically(&path, text).context(Code::StateFailed, || format!("cannot write `{}`", path.display()))?;
+    files::write_atomically(&path, text).context(Code::StateFailed, || {
+        format!("cannot write `{}`", path.display())
+    })?;
     log(state, turn, receipt)
 }
 
 fn log(state: &State, turn: &Name, receipt: &Value) -> Result<()> {
     let outcome = &receipt["outcome"];
-    let words = ["kind", "limit", "code"].into_iter().filter_map(|field| outcome[field].as_str());
-    let fields = ["image", "policy_sha256", "outcome", "duration_ms", "model", "egress", "changes"];
+    let words = ["kind", "limit", "code"]
+        .into_iter()
+        .filter_map(|field| outcome[field].as_str());
+    let fields = [
+        "image",
+        "policy_sha256",
+        "outcome",
+        "duration_ms",
+        "model",
+        "egress",
+        "changes",
+    ];
     audit::append(
         state,
         &audit::Record {
@@ -273,8 +340,15 @@ fn log(state: &State, turn: &Name, receipt: &Value) -> Result<()> {
 }
 
 /// Records a later `apply` or `discard`. The receipt stays as it was when the turn ended.
-pub fn record_review(state: &State, event: &'static str, pending: &Pending, result: &Result<()>) -> Result<()> {
-    let reason = result.as_ref().map_or_else(|error| error.code.name(), |()| "done".into());
+pub fn record_review(
+    state: &State,
+    event: &'static str,
+    pending: &Pending,
+    result: &Result<()>,
+) -> Result<()> {
+    let reason = result
+        .as_ref()
+        .map_or_else(|error| error.code.name(), |()| "done".into());
     let details = json!({"changes": pending.counts()});
     audit::append(
         state,

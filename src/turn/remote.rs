@@ -36,15 +36,24 @@ pub(super) fn make_fifo(path: &Path) -> io::Result<File> {
 
 /// Fails if nobody reads it.
 pub(super) fn open_fifo(path: &Path) -> io::Result<File> {
-    File::options().write(true).custom_flags(libc::O_NONBLOCK).open(path)
+    File::options()
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)
 }
 
 /// Adds what other commands send to `own`.
-pub(super) fn listen(state: &State, turn: &Name, mut own: mpsc::Receiver<Control>) -> Result<mpsc::Receiver<Control>> {
+pub(super) fn listen(
+    state: &State,
+    turn: &Name,
+    mut own: mpsc::Receiver<Control>,
+) -> Result<mpsc::Receiver<Control>> {
     sweep::scratch_dir(state, turn)?;
     let fifo = make_fifo(&path(state, turn)).and_then(pipe::Receiver::from_file);
-    let (mut fifo, (sender, all)) =
-        (fifo.context(Code::StateFailed, || "cannot make the turn's FIFO")?, mpsc::channel(16));
+    let (mut fifo, (sender, all)) = (
+        fifo.context(Code::StateFailed, || "cannot make the turn's FIFO")?,
+        mpsc::channel(16),
+    );
     tokio::spawn(async move {
         // Each is written whole, so a read gives a whole one.
         let mut order = [0; 5];
@@ -65,7 +74,11 @@ pub(super) fn listen(state: &State, turn: &Name, mut own: mpsc::Receiver<Control
 
 /// Anything but a resize asks the turn to end.
 pub fn send(state: &State, turn: &Name, control: Control) -> io::Result<()> {
-    let (kind, (rows, columns)) =
-        if let Control::Resize(size) = control { (RESIZE, size) } else { (TERMINATE, (0, 0)) };
-    open_fifo(&path(state, turn))?.write_all(&[&[kind][..], &rows.to_be_bytes(), &columns.to_be_bytes()].concat())
+    let (kind, (rows, columns)) = if let Control::Resize(size) = control {
+        (RESIZE, size)
+    } else {
+        (TERMINATE, (0, 0))
+    };
+    open_fifo(&path(state, turn))?
+        .write_all(&[&[kind][..], &rows.to_be_bytes(), &columns.to_be_bytes()].concat())
 }

@@ -57,8 +57,14 @@ pub struct Extras {
 }
 
 pub fn prompt_too_long() -> Error {
-    let cause = format!("the prompt is longer than {}", text::size(MAX_PROMPT as u64));
-    Error::usage(cause, "put the long part in a file of the workspace, and name that")
+    let cause = format!(
+        "the prompt is longer than {}",
+        text::size(MAX_PROMPT as u64)
+    );
+    Error::usage(
+        cause,
+        "put the long part in a file of the workspace, and name that",
+    )
 }
 
 impl Request {
@@ -76,11 +82,17 @@ impl Request {
         };
         if self.grants.policy.workspace.is_none() {
             let cause = format!("`{option}` has no workspace to take changes from");
-            return Err(Error::usage(cause, "add `--workspace DIR`, or `dir` under the policy's [workspace]"));
+            return Err(Error::usage(
+                cause,
+                "add `--workspace DIR`, or `dir` under the policy's [workspace]",
+            ));
         }
         if self.grants.policy.read_only {
             let fix = format!("leave `{option}` out, or choose another policy");
-            return Err(Error::usage("the policy makes the workspace read-only", fix));
+            return Err(Error::usage(
+                "the policy makes the workspace read-only",
+                fix,
+            ));
         }
         Ok(())
     }
@@ -88,13 +100,19 @@ impl Request {
 
 fn check_prompt(prompt: &[u8]) -> Result<()> {
     if prompt.trim_ascii().is_empty() {
-        return Err(Error::usage("the prompt is empty", "say what the agent should do"));
+        return Err(Error::usage(
+            "the prompt is empty",
+            "say what the agent should do",
+        ));
     }
     if prompt.len() > MAX_PROMPT {
         return Err(prompt_too_long());
     }
     if prompt.contains(&0) {
-        return Err(Error::usage("the prompt has a NUL byte, so it is not text", "save it as UTF-8"));
+        return Err(Error::usage(
+            "the prompt has a NUL byte, so it is not text",
+            "save it as UTF-8",
+        ));
     }
     Ok(())
 }

@@ -69,7 +69,9 @@ pub(super) fn settle(state: &State, lease: &Name) {
 pub fn stranded(state: &State) -> Vec<Note> {
     let leases = files::names_in(&state.root().join("scratch"));
     let unheld = leases.iter().filter(|lease| !Lease::is_held(state, lease));
-    unheld.filter_map(|lease| Note::load(state, lease).ok().flatten()).collect()
+    unheld
+        .filter_map(|lease| Note::load(state, lease).ok().flatten())
+        .collect()
 }
 
 /// Drops a stranded turn's changes. Returns whether there was one. A note that can't be read goes by its lease.
@@ -84,17 +86,31 @@ pub fn give_up(state: &State, turn: &Name) -> bool {
 }
 
 impl Note {
-    pub(super) fn new(state: &State, turn: &Name, shape: &Shape, engine: &Engine, policy: &Policy) -> Self {
+    pub(super) fn new(
+        state: &State,
+        turn: &Name,
+        shape: &Shape,
+        engine: &Engine,
+        policy: &Policy,
+    ) -> Self {
         Self {
             version: VERSION,
             turn: turn.clone(),
             lease: turn.clone(),
             session: None,
             started_at: Timestamp::now(),
-            shape: Shape { tree: None, ..shape.clone() },
+            shape: Shape {
+                tree: None,
+                ..shape.clone()
+            },
             engine: state.engine.clone(),
             engine_address: engine.address(),
-            directory: policy.workspace.iter().flat_map(|dir| dir.as_os_str().as_bytes()).copied().collect(),
+            directory: policy
+                .workspace
+                .iter()
+                .flat_map(|dir| dir.as_os_str().as_bytes())
+                .copied()
+                .collect(),
             include: policy.copying.include.clone(),
             exclude: policy.copying.exclude.clone(),
             spool_bytes: 0,
@@ -113,8 +129,11 @@ impl Note {
             let spool = dir.join(sent::SPOOL);
             let moved = std::fs::rename(self::dir(state, &self.turn).join(sent::SPOOL), &spool);
             let moved = moved.and_then(|()| spool.metadata());
-            self.spool_bytes =
-                moved.context(Code::StateFailed, || format!("cannot write `{}`", spool.display()))?.len();
+            self.spool_bytes = moved
+                .context(Code::StateFailed, || {
+                    format!("cannot write `{}`", spool.display())
+                })?
+                .len();
             sent::save(&dir, snapshot, Outlasts::TheRunner)?;
         }
         self.save(state)
@@ -122,8 +141,9 @@ impl Note {
 
     fn save(&self, state: &State) -> Result<()> {
         let path = dir(state, &self.lease).join(FILE);
-        files::write_unsynced(&path, &files::pretty_json(self))
-            .context(Code::StateFailed, || format!("cannot write `{}`", path.display()))
+        files::write_unsynced(&path, &files::pretty_json(self)).context(Code::StateFailed, || {
+            format!("cannot write `{}`", path.display())
+        })
     }
 
     fn load(state: &State, lease: &Name) -> Result<Option<Self>> {
@@ -150,18 +170,29 @@ pub(super) async fn attempt(state: &State, lease: &Lease) -> Option<Note> {
         Ok(note) => note?,
         Err(error) => {
             let fix = format!("`agentnode discard {}` drops them", lease.turn);
-            warn(format!("the changes of a turn that was cut short can't be gathered: {error}; {fix}"));
+            warn(format!(
+                "the changes of a turn that was cut short can't be gathered: {error}; {fix}"
+            ));
             return None;
         }
     };
     let turn = &note.turn;
-    let has_sound_session = note.session.as_ref().is_some_and(|name| !sessions::is_damaged(state, name));
+    let has_sound_session = note
+        .session
+        .as_ref()
+        .is_some_and(|name| !sessions::is_damaged(state, name));
     match gather(&note.on_its_engine(state), lease, &note).await {
         Ok(counts) if counts == Counts::default() => {}
-        Ok(counts) => warn(format!("turn {turn} was cut short; recovered: {counts}; see `agentnode diff {turn}`")),
+        Ok(counts) => warn(format!(
+            "turn {turn} was cut short; recovered: {counts}; see `agentnode diff {turn}`"
+        )),
         // Its files are safe in the session, whose next turn gathers them.
-        Err(error) if has_sound_session => tracing::debug!(%error, "a session's changes were not gathered"),
-        Err(error) if error.code == Code::NothingPending => warn(format!("turn {turn} was cut short, and {error}")),
+        Err(error) if has_sound_session => {
+            tracing::debug!(%error, "a session's changes were not gathered")
+        }
+        Err(error) if error.code == Code::NothingPending => {
+            warn(format!("turn {turn} was cut short, and {error}"))
+        }
         Err(error) => {
             warn(format!(
                 "turn {turn} was cut short, and its changes are still on its engine: {error}; \
@@ -180,7 +211,10 @@ async fn gather(state: &State, lease: &Lease, note: &Note) -> Result<Counts> {
         return Ok(Counts::default());
     }
     if note.attempts >= MOST_ATTEMPTS {
-        return Err(Error::new(Code::WorkspaceFailed, format!("{MOST_ATTEMPTS} attempts to gather them failed")));
+        return Err(Error::new(
+            Code::WorkspaceFailed,
+            format!("{MOST_ATTEMPTS} attempts to gather them failed"),
+        ));
     }
     let session = match &note.session {
         Some(name) => match Session::unfinished(state, name)? {
@@ -190,22 +224,41 @@ async fn gather(state: &State, lease: &Lease, note: &Note) -> Result<Counts> {
         None => None,
     };
     let silent = |_| Error::new(Code::EngineUnavailable, "the engine did not answer");
-    let (engine, ground) = clock::timeout(ENGINE_ANSWERS_WITHIN, find_engine(state, note)).await.map_err(silent)??;
+    let (engine, ground) = clock::timeout(ENGINE_ANSWERS_WITHIN, find_engine(state, note))
+        .await
+        .map_err(silent)??;
     // A full disk must not keep the attempt from being made.
-    let _ = Note { attempts: note.attempts + 1, ..note.clone() }.save(state);
+    let _ = Note {
+        attempts: note.attempts + 1,
+        ..note.clone()
+    }
+    .save(state);
 
     let policy = policy_of(note);
     let snapshot = {
-        let (state, note, session, policy) = (state.clone(), note.clone(), session.clone(), policy.clone());
+        let (state, note, session, policy) =
+            (state.clone(), note.clone(), session.clone(), policy.clone());
         blocking::run(move || snapshot_of(&state, &note, session.as_deref(), &policy)).await?
     };
-    let reopened =
-        clock::timeout(REOPENS_WITHIN, ground.reopen(&engine, lease, &note.shape)).await.map_err(silent)??;
+    let reopened = clock::timeout(REOPENS_WITHIN, ground.reopen(&engine, lease, &note.shape))
+        .await
+        .map_err(silent)??;
     let Some(mut guest) = reopened else {
-        return Err(Error::new(Code::NothingPending, "its changes are lost, as the engine no longer has its files"));
+        return Err(Error::new(
+            Code::NothingPending,
+            "its changes are lost, as the engine no longer has its files",
+        ));
     };
-    let destination = steps::destination(state, &note.turn, &lease.turn, note.session.clone(), &policy)?;
-    let gathered = guest.gather(snapshot, selection_of(state, &policy)?, destination).await;
+    let destination = steps::destination(
+        state,
+        &note.turn,
+        &lease.turn,
+        note.session.clone(),
+        &policy,
+    )?;
+    let gathered = guest
+        .gather(snapshot, selection_of(state, &policy)?, destination)
+        .await;
     guest.close().await;
     let (gathered, snapshot) = gathered?;
     if let Some(session) = session {
@@ -218,7 +271,11 @@ async fn gather(state: &State, lease: &Lease, note: &Note) -> Result<Counts> {
 async fn find_engine(state: &State, note: &Note) -> Result<(Engine, Ground)> {
     let engine = Engine::connect(state).await?;
     if engine.address() != note.engine_address {
-        let cause = format!("that is at {}, and this one is at {}", note.engine_address, engine.address());
+        let cause = format!(
+            "that is at {}, and this one is at {}",
+            note.engine_address,
+            engine.address()
+        );
         return Err(Error::new(Code::EngineUnavailable, cause));
     }
     let image = ImageChoice::Pinned(note.shape.image.clone());
@@ -228,27 +285,45 @@ async fn find_engine(state: &State, note: &Note) -> Result<(Engine, Ground)> {
 
 /// As much of the turn's policy as gathering needs.
 fn policy_of(note: &Note) -> Policy {
-    let mut policy =
-        Policy { workspace: Some(note.directory().into()), limits: note.shape.limits, ..Policy::default() };
+    let mut policy = Policy {
+        workspace: Some(note.directory().into()),
+        limits: note.shape.limits,
+        ..Policy::default()
+    };
     policy.copying.include = note.include.clone();
     policy.copying.exclude = note.exclude.clone();
     policy
 }
 
 fn selection_of(state: &State, policy: &Policy) -> Result<Selection> {
-    Selection::of(policy, state)?.ok_or_else(|| Error::new(Code::StateFailed, "its note names no workspace"))
+    Selection::of(policy, state)?
+        .ok_or_else(|| Error::new(Code::StateFailed, "its note names no workspace"))
 }
 
-fn snapshot_of(state: &State, note: &Note, session: Option<&Session>, policy: &Policy) -> Result<Snapshot> {
+fn snapshot_of(
+    state: &State,
+    note: &Note,
+    session: Option<&Session>,
+    policy: &Policy,
+) -> Result<Snapshot> {
     let dir = dir(state, &note.lease);
     let mut earlier = match session {
         Some(session) => session.earlier()?,
         None => sent::load(&dir)?,
     };
     // As after a loss of power. Every file would then differ from what was sent.
-    if !earlier.spool.metadata().is_ok_and(|spool| spool.len() >= note.spool_bytes) {
+    if !earlier
+        .spool
+        .metadata()
+        .is_ok_and(|spool| spool.len() >= note.spool_bytes)
+    {
         return Err(files::damaged(&dir.join(sent::SPOOL), "it was cut short"));
     }
     earlier.is_unfinished = true;
-    Snapshot::take(&selection_of(state, policy)?, &dir, policy.limits.disk_bytes, Some(earlier))
+    Snapshot::take(
+        &selection_of(state, policy)?,
+        &dir,
+        policy.limits.disk_bytes,
+        Some(earlier),
+    )
 }

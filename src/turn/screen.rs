@@ -13,8 +13,9 @@ const ENQ: u8 = 0x05;
 const MAX_SEQUENCE: usize = 4096;
 
 /// Titles, colours, links and prompt marks.
-const HARMLESS_OSC: [&[u8]; 13] =
-    [b"0", b"1", b"2", b"4", b"8", b"10", b"11", b"12", b"104", b"110", b"111", b"112", b"133"];
+const HARMLESS_OSC: [&[u8]; 13] = [
+    b"0", b"1", b"2", b"4", b"8", b"10", b"11", b"12", b"104", b"110", b"111", b"112", b"133",
+];
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum State {
@@ -53,7 +54,8 @@ impl ScreenFilter {
                 self.state = State::Character(left - 1);
                 if left == 1 {
                     // The C1 controls open the same sequences as ESC does.
-                    let harmless = str::from_utf8(&self.held).is_ok_and(|text| !text.starts_with(char::is_control));
+                    let harmless = str::from_utf8(&self.held)
+                        .is_ok_and(|text| !text.starts_with(char::is_control));
                     self.end(harmless);
                 }
             }
@@ -75,13 +77,20 @@ impl ScreenFilter {
             // Within a sequence too, a terminal obeys these and carries on.
             (_, 0x00..=0x1f | 0x7f) | (State::Text, 0x20..=0x7e) => self.out.push(byte),
             (State::Text, 0xc2..=0xf4) => {
-                (self.state, self.held) = (State::Character(byte.leading_ones() as u8 - 1), vec![byte])
+                (self.state, self.held) =
+                    (State::Character(byte.leading_ones() as u8 - 1), vec![byte])
             }
             (State::Text, _) => self.out.extend("\u{fffd}".as_bytes()),
             (_, 0x80..) => self.end(false),
-            (State::Escape, b'[' | b']' | b'P' | b'X' | b'^' | b'_' | b'k') if self.held.len() == 1 => {
+            (State::Escape, b'[' | b']' | b'P' | b'X' | b'^' | b'_' | b'k')
+                if self.held.len() == 1 =>
+            {
                 self.held.push(byte);
-                self.state = if byte == b'[' { State::Csi } else { State::String };
+                self.state = if byte == b'[' {
+                    State::Csi
+                } else {
+                    State::String
+                };
             }
             (State::Escape, 0x20..=0x2f) | (State::Csi, 0x20..=0x3f) => self.hold(byte),
             (State::Escape, _) => {
@@ -112,8 +121,12 @@ impl ScreenFilter {
     }
 
     fn end_string(&mut self) {
-        let command = self.held[2..].split(|byte| *byte == b';').next().unwrap_or_default();
-        let printable = str::from_utf8(&self.held[1..]).is_ok_and(|text| !text.contains(char::is_control));
+        let command = self.held[2..]
+            .split(|byte| *byte == b';')
+            .next()
+            .unwrap_or_default();
+        let printable =
+            str::from_utf8(&self.held[1..]).is_ok_and(|text| !text.contains(char::is_control));
         let harmless = self.held[1] == b']' && HARMLESS_OSC.contains(&command) && printable;
         self.held.extend(b"\x1b\\");
         self.end(harmless);
@@ -122,7 +135,11 @@ impl ScreenFilter {
     /// Remembers what may have to be undone, and returns whether the sequence is harmless.
     fn note_csi(&mut self, last: u8) -> bool {
         let parameters = String::from_utf8_lossy(&self.held[2..]);
-        let first = parameters.trim_start_matches('?').split(';').next().and_then(|number| number.parse::<u16>().ok());
+        let first = parameters
+            .trim_start_matches('?')
+            .split(';')
+            .next()
+            .and_then(|number| number.parse::<u16>().ok());
         if self.held.len() < MAX_SEQUENCE {
             self.modes.note(&parameters, last);
         }
@@ -143,7 +160,13 @@ mod tests {
 
     fn shown(bytes: &[u8]) -> String {
         let mut screen = ScreenFilter::default();
-        String::from_utf8(bytes.chunks(1).flat_map(|byte| screen.filter(byte)).collect()).unwrap()
+        String::from_utf8(
+            bytes
+                .chunks(1)
+                .flat_map(|byte| screen.filter(byte))
+                .collect(),
+        )
+        .unwrap()
     }
 
     #[test]
@@ -167,7 +190,11 @@ mod tests {
             "\u{9d}",
             "\x18",
         ] {
-            assert_eq!(shown(format!("a{sequence}b").as_bytes()), "ab", "{sequence:?}");
+            assert_eq!(
+                shown(format!("a{sequence}b").as_bytes()),
+                "ab",
+                "{sequence:?}"
+            );
         }
         assert_eq!(shown(b"\x1b\n]52;c;aGk=\x07"), "\n");
     }

@@ -45,7 +45,10 @@ impl Modes {
     pub fn note(&mut self, parameters: &str, last: u8) {
         match (parameters.as_bytes().first(), last) {
             (Some(b'?'), b'h' | b'l') => {
-                for mode in parameters[1..].split(';').filter_map(|number| number.parse().ok()) {
+                for mode in parameters[1..]
+                    .split(';')
+                    .filter_map(|number| number.parse().ok())
+                {
                     self.note_mode(mode, last == b'h');
                 }
             }
@@ -61,7 +64,14 @@ impl Modes {
     }
 
     fn note_mode(&mut self, mode: u16, is_on: bool) {
-        let is_tracked = [&INPUT_MODES[..], &OTHER_SCREENS, &USUALLY_ON, &[HELD_UPDATES]].concat().contains(&mode);
+        let is_tracked = [
+            &INPUT_MODES[..],
+            &OTHER_SCREENS,
+            &USUALLY_ON,
+            &[HELD_UPDATES],
+        ]
+        .concat()
+        .contains(&mode);
         if is_on == USUALLY_ON.contains(&mode) {
             self.changed.remove(&mode);
         } else if is_tracked {
@@ -71,7 +81,11 @@ impl Modes {
 
     /// Undoes what the command left switched on, so that what follows can be read and typed.
     pub fn restore(&self) -> String {
-        let mut reset: String = self.changed.iter().map(|mode| switch(*mode, USUALLY_ON.contains(mode))).collect();
+        let mut reset: String = self
+            .changed
+            .iter()
+            .map(|mode| switch(*mode, USUALLY_ON.contains(mode)))
+            .collect();
         if self.keyboard_changed {
             reset += "\x1b[<99u\x1b[>4m";
         }
@@ -92,12 +106,23 @@ impl Modes {
         } else {
             ("", FRESH_LINE, "", "")
         };
-        let typed = INPUT_MODES.into_iter().filter(|mode| self.changed.contains(mode));
+        let typed = INPUT_MODES
+            .into_iter()
+            .filter(|mode| self.changed.contains(mode));
         let off: String = typed.clone().map(|mode| switch(mode, false)).collect();
         let mut again: String = typed.map(|mode| switch(mode, true)).collect();
-        again.extend(USUALLY_ON.into_iter().filter(|mode| self.changed.contains(mode)).map(|mode| switch(mode, false)));
+        again.extend(
+            USUALLY_ON
+                .into_iter()
+                .filter(|mode| self.changed.contains(mode))
+                .map(|mode| switch(mode, false)),
+        );
         // Setting them moves the cursor, so it comes before the cursor is put back.
-        let margins = if self.margins.is_empty() { String::new() } else { format!("\x1b[{}r", self.margins) };
+        let margins = if self.margins.is_empty() {
+            String::new()
+        } else {
+            format!("\x1b[{}r", self.margins)
+        };
         Interlude {
             before: format!("{INTERRUPT}{leave}{off}{PLAIN}{place}"),
             after: format!("{COMMANDS_KEYS}{back}{margins}{cursor}{again}"),

@@ -17,10 +17,13 @@ const LAST_MEMBER: &str = ",\n  \"signature\": \"";
 pub fn machine_key(state: &State) -> Result<SigningKey> {
     let path = state.root().join(KEY_FILE);
     // Another turn may make it at the same moment.
-    let made = (!path.exists()).then(|| SigningKey::create(&path).ok()).flatten();
+    let made = (!path.exists())
+        .then(|| SigningKey::create(&path).ok())
+        .flatten();
     let key = made.map_or_else(|| SigningKey::load(&path), Ok);
     key.map_err(|error| {
-        Error::new(Code::ConfigInvalid, error.message).fix("restore it, or move it away to get a new one")
+        Error::new(Code::ConfigInvalid, error.message)
+            .fix("restore it, or move it away to get a new one")
     })
 }
 
@@ -29,22 +32,36 @@ pub(super) fn signed(key: &SigningKey, receipt: &Value) -> String {
     receipt["signed_by"] = key.public().as_str().into();
     let json = String::from_utf8_lossy(&files::pretty_json(&receipt)).into_owned();
     let body = json.strip_suffix("\n}\n").unwrap_or(&json);
-    format!("{body}{LAST_MEMBER}{}\"\n}}\n", STANDARD.encode(key.sign(format!("{PURPOSE}{body}").as_bytes())))
+    format!(
+        "{body}{LAST_MEMBER}{}\"\n}}\n",
+        STANDARD.encode(key.sign(format!("{PURPOSE}{body}").as_bytes()))
+    )
 }
 
 /// Returns what was signed, and nothing that was not.
 pub fn verify(text: &str, key: &PublicKey) -> Result<Value> {
     let invalid = |cause: &str| Error::new(Code::ReceiptInvalid, format!("the receipt {cause}"));
     let changed = || {
-        invalid("was changed after it was signed").fix("use the file as it was written; even reformatting breaks it")
+        invalid("was changed after it was signed")
+            .fix("use the file as it was written; even reformatting breaks it")
     };
     let text = text.replace("\r\n", "\n");
     let Some((body, rest)) = text.rsplit_once(LAST_MEMBER) else {
-        return Err(if text.contains("\"signed_by\"") { changed() } else { invalid("has no signature") });
+        return Err(if text.contains("\"signed_by\"") {
+            changed()
+        } else {
+            invalid("has no signature")
+        });
     };
     let receipt: Value = serde_json::from_str(&format!("{body}}}")).map_err(|_| changed())?;
-    let signer = receipt["signed_by"].as_str().and_then(|key| PublicKey::parse(key).ok()).ok_or_else(changed)?;
-    let signature = rest.trim_end_matches('\n').strip_suffix("\"\n}").ok_or_else(changed)?;
+    let signer = receipt["signed_by"]
+        .as_str()
+        .and_then(|key| PublicKey::parse(key).ok())
+        .ok_or_else(changed)?;
+    let signature = rest
+        .trim_end_matches('\n')
+        .strip_suffix("\"\n}")
+        .ok_or_else(changed)?;
     if !signer.verifies(format!("{PURPOSE}{body}").as_bytes(), signature) {
         return Err(changed());
     }
@@ -63,12 +80,21 @@ mod tests {
     fn any_flipped_bit_fails_and_windows_line_endings_do_not() {
         let scratch = tempfile::tempdir().unwrap();
         let key = machine_key(&State::open(scratch.path()).unwrap()).unwrap();
-        let text = signed(&key, &serde_json::json!({"version": 1, "model": {"cost_usd": 0.1}}));
-        assert_eq!(verify(&text.replace('\n', "\r\n"), &key.public()).unwrap()["model"]["cost_usd"], 0.1);
+        let text = signed(
+            &key,
+            &serde_json::json!({"version": 1, "model": {"cost_usd": 0.1}}),
+        );
+        assert_eq!(
+            verify(&text.replace('\n', "\r\n"), &key.public()).unwrap()["model"]["cost_usd"],
+            0.1
+        );
         for (place, bit) in (0..text.len()).flat_map(|place| (0..7).map(move |bit| (place, bit))) {
             let mut bytes = text.clone().into_bytes();
             bytes[place] ^= 1 << bit;
-            assert!(verify(str::from_utf8(&bytes).unwrap(), &key.public()).is_err(), "{place} {bit}");
+            assert!(
+                verify(str::from_utf8(&bytes).unwrap(), &key.public()).is_err(),
+                "{place} {bit}"
+            );
         }
     }
 }

@@ -30,15 +30,27 @@ pub enum Outlasts {
 
 /// For a container that has been given nothing yet.
 pub fn empty(dir: &Path) -> Result<Earlier> {
-    let spool = files::private_options().read(true).write(true).create(true).open(dir.join(SPOOL));
-    let spool = spool.context(Code::StateFailed, || format!("cannot write in `{}`", dir.display()))?;
-    Ok(Earlier { spool, contents: Contents::default(), pending: None, is_unfinished: false })
+    let spool = files::private_options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .open(dir.join(SPOOL));
+    let spool = spool.context(Code::StateFailed, || {
+        format!("cannot write in `{}`", dir.display())
+    })?;
+    Ok(Earlier {
+        spool,
+        contents: Contents::default(),
+        pending: None,
+        is_unfinished: false,
+    })
 }
 
 pub fn load(dir: &Path) -> Result<Earlier> {
     let mut earlier = empty(dir)?;
     let path = dir.join(CONTENTS);
-    let json = files::read_text_within(&path, MAX_CONTENTS)?.ok_or_else(|| files::damaged(&path, "it is missing"))?;
+    let json = files::read_text_within(&path, MAX_CONTENTS)?
+        .ok_or_else(|| files::damaged(&path, "it is missing"))?;
     earlier.contents = files::parse_versioned::<Stored<Contents>>(&json, &path, VERSION)?.contents;
     Ok(earlier)
 }
@@ -46,13 +58,23 @@ pub fn load(dir: &Path) -> Result<Earlier> {
 pub fn save(dir: &Path, snapshot: &Snapshot, outlasts: Outlasts) -> Result<()> {
     let save = || {
         let mut file = BufWriter::new(tempfile::NamedTempFile::new_in(dir)?);
-        serde_json::to_writer(&mut file, &Stored { version: VERSION, contents: &snapshot.contents })?;
+        serde_json::to_writer(
+            &mut file,
+            &Stored {
+                version: VERSION,
+                contents: &snapshot.contents,
+            },
+        )?;
         let file = file.into_inner()?;
         if outlasts == Outlasts::TheMachine {
             snapshot.sync()?;
             file.as_file().sync_data()?;
         }
-        file.persist(dir.join(CONTENTS)).map(drop).map_err(io::Error::from)
+        file.persist(dir.join(CONTENTS))
+            .map(drop)
+            .map_err(io::Error::from)
     };
-    save().context(Code::StateFailed, || format!("cannot write in `{}`", dir.display()))
+    save().context(Code::StateFailed, || {
+        format!("cannot write in `{}`", dir.display())
+    })
 }

@@ -64,30 +64,59 @@ pub async fn settle(
     let name = Name::parse(name.trim())?;
     let lock = sessions::lock(state, &name)?;
     agents::resolve(state, &mut options)?;
-    let asked = named.map(|name| policies::load(state, name)).transpose()?.unwrap_or_default().stack(options);
+    let asked = named
+        .map(|name| policies::load(state, name))
+        .transpose()?
+        .unwrap_or_default()
+        .stack(options);
     let (mut grants, record) = match Record::load(state, &name)? {
         Some(record) => {
-            let mut grants = continued(&record.on_its_engine(state), &record, asked, attended).await?;
-            let here = std::env::current_dir().and_then(|dir| dir.canonicalize()).unwrap_or_default();
-            let elsewhere = record.directory.as_ref().filter(|dir| !here.starts_with(dir));
-            grants.notices.extend(elsewhere.map(|dir| format!("the session `{name}` works in {dir}")));
+            let mut grants =
+                continued(&record.on_its_engine(state), &record, asked, attended).await?;
+            let here = std::env::current_dir()
+                .and_then(|dir| dir.canonicalize())
+                .unwrap_or_default();
+            let elsewhere = record
+                .directory
+                .as_ref()
+                .filter(|dir| !here.starts_with(dir));
+            grants
+                .notices
+                .extend(elsewhere.map(|dir| format!("the session `{name}` works in {dir}")));
             (grants, record)
         }
         None => {
             let mut grants = grants::settle(state, None, asked.clone(), attended).await?;
             let others = Record::all(state).unwrap_or_default();
-            let near = others.iter().find(|other| strsim::damerau_levenshtein(other.name.as_str(), name.as_str()) == 1);
-            let hint = near.map(|other| format!(" (there is also `{}`)", other.name)).unwrap_or_default();
-            grants.notices.push(format!("`{name}` is a new session{hint}"));
+            let near = others
+                .iter()
+                .find(|other| strsim::damerau_levenshtein(other.name.as_str(), name.as_str()) == 1);
+            let hint = near
+                .map(|other| format!(" (there is also `{}`)", other.name))
+                .unwrap_or_default();
+            grants
+                .notices
+                .push(format!("`{name}` is a new session{hint}"));
             let mut record = Record::new(name, policy::to_lasting_toml(&grants.policy, &asked));
-            record.env_values =
-                grants.env_values.iter().map(|(name, value)| (name.clone(), value.to_string_lossy().into())).collect();
+            record.env_values = grants
+                .env_values
+                .iter()
+                .map(|(name, value)| (name.clone(), value.to_string_lossy().into()))
+                .collect();
             (record.agent, record.engine) = (grants.policy.agent.clone(), state.engine.clone());
-            record.directory = grants.policy.workspace.as_ref().map(|dir| dir.to_string_lossy().into());
+            record.directory = grants
+                .policy
+                .workspace
+                .as_ref()
+                .map(|dir| dir.to_string_lossy().into());
             (grants, record)
         }
     };
-    grants.session = Some(Arc::new(Session { state: state.clone(), record: Mutex::new(record), _lock: lock }));
+    grants.session = Some(Arc::new(Session {
+        state: state.clone(),
+        record: Mutex::new(record),
+        _lock: lock,
+    }));
     Ok(grants)
 }
 
@@ -108,7 +137,10 @@ async fn continued(state: &State, record: &Record, asked: Layer, attended: bool)
         .fix("leave those options out, or start another session"));
     }
     for (name, value) in &record.env_values {
-        grants.env_values.entry(name.clone()).or_insert(OsString::from(value));
+        grants
+            .env_values
+            .entry(name.clone())
+            .or_insert(OsString::from(value));
     }
     Ok(grants)
 }
@@ -137,7 +169,11 @@ impl Session {
     pub(super) fn unfinished(state: &State, name: &Name) -> Result<Option<Self>> {
         let lock = sessions::lock(state, name)?;
         let record = Record::load(state, name)?.filter(|record| record.is_unfinished);
-        Ok(record.map(|record| Self { state: state.clone(), record: Mutex::new(record), _lock: lock }))
+        Ok(record.map(|record| Self {
+            state: state.clone(),
+            record: Mutex::new(record),
+            _lock: lock,
+        }))
     }
 
     pub fn record(&self) -> MutexGuard<'_, Record> {
@@ -153,18 +189,29 @@ impl Session {
         }
         check_not_elsewhere(engine, &record).await?;
         let name = &record.name;
-        Err(Error::new(Code::SessionInvalid, format!("this engine doesn't have the volumes of the session `{name}`"))
-            .fix(format!("end it with `agentnode collect {name}`")))
+        Err(Error::new(
+            Code::SessionInvalid,
+            format!("this engine doesn't have the volumes of the session `{name}`"),
+        )
+        .fix(format!("end it with `agentnode collect {name}`")))
     }
 
     pub(super) fn earlier(&self) -> Result<Earlier> {
-        let Record { name, turns, is_unfinished, directory, .. } = self.record().clone();
+        let Record {
+            name,
+            turns,
+            is_unfinished,
+            directory,
+            ..
+        } = self.record().clone();
         let dir = self.state.dir(sessions::dir(&self.state, &name))?;
         if turns == 0 || directory.is_none() {
             return sent::empty(&dir);
         }
         let mut earlier = sent::load(&dir).map_err(|error| {
-            error.fix(format!("end the session with `agentnode collect {name}`, which keeps its pending changes"))
+            error.fix(format!(
+                "end the session with `agentnode collect {name}`, which keeps its pending changes"
+            ))
         })?;
         if let Some(pending) = pending_of(&self.state, &name)?.pop() {
             earlier.pending = Some(pending.paths()?);
@@ -243,7 +290,10 @@ impl Session {
     fn keep_only(&self, turn: &Name, snapshot: &Snapshot) -> Result<()> {
         self.save_contents(snapshot)?;
         let name = self.record().name.clone();
-        for earlier in pending_of(&self.state, &name)?.iter().filter(|pending| pending.turn != *turn) {
+        for earlier in pending_of(&self.state, &name)?
+            .iter()
+            .filter(|pending| pending.turn != *turn)
+        {
             // If it stays, it is only listed twice.
             let _ = workspace::discard(earlier);
         }
@@ -255,8 +305,11 @@ impl Session {
 pub fn discard_damaged(state: &State, name: &Name, crashed: Option<&Name>) -> Result<()> {
     let _lock = sessions::lock(state, name)?;
     if let Some(turn) = crashed {
-        let cause = format!("the last turn of `{name}` crashed, and its changes are only in the session");
-        let fix = format!("mend its `session.json` to get them, or drop them first with `agentnode discard {turn}`");
+        let cause =
+            format!("the last turn of `{name}` crashed, and its changes are only in the session");
+        let fix = format!(
+            "mend its `session.json` to get them, or drop them first with `agentnode discard {turn}`"
+        );
         return Err(Error::new(Code::SessionInvalid, cause).fix(fix));
     }
     sessions::delete(state, name)
@@ -264,7 +317,9 @@ pub fn discard_damaged(state: &State, name: &Name, crashed: Option<&Name>) -> Re
 
 /// Ends a session's turn, if one is running, and then the session. Returns its changes, which stay pending.
 pub async fn end(state: &State, name: &Name) -> Result<Option<Pending>> {
-    let running = super::running(state).into_iter().filter(|turn| turn.session.as_ref() == Some(name));
+    let running = super::running(state)
+        .into_iter()
+        .filter(|turn| turn.session.as_ref() == Some(name));
     running.for_each(|turn| _ = remote::send(state, &turn.id, Control::Signal(Signal::Terminate)));
     let started = std::time::Instant::now();
     let lock = loop {
@@ -275,26 +330,42 @@ pub async fn end(state: &State, name: &Name) -> Result<Option<Pending>> {
             lock => break lock?,
         }
     };
-    let Some(record) = Record::load(state, name)? else { return Ok(None) };
+    let Some(record) = Record::load(state, name)? else {
+        return Ok(None);
+    };
     let engine = Engine::connect(&record.on_its_engine(state)).await?;
     check_not_elsewhere(&engine, &record).await?;
-    let session = Arc::new(Session { state: state.clone(), record: Mutex::new(record.clone()), _lock: lock });
+    let session = Arc::new(Session {
+        state: state.clone(),
+        record: Mutex::new(record.clone()),
+        _lock: lock,
+    });
     gather_leftovers(state, &session).await?;
     remove(state, &engine, &record).await?;
     Ok(pending_of(state, name)?.pop())
 }
 
 pub(super) async fn remove(state: &State, engine: &Engine, record: &Record) -> Result<()> {
-    let _no_new_spare =
-        super::spares::remove(state, engine, |shape| shape.session.as_ref() == Some(&record.id)).await?;
-    engine.remove_session(&record.id).await.and_then(|()| sessions::delete(state, &record.name))
+    let _no_new_spare = super::spares::remove(state, engine, |shape| {
+        shape.session.as_ref() == Some(&record.id)
+    })
+    .await?;
+    engine
+        .remove_session(&record.id)
+        .await
+        .and_then(|()| sessions::delete(state, &record.name))
 }
 
 /// A turn that runs nothing of the agent's, for the changes of one whose runner died.
 pub async fn gather_leftovers(state: &State, session: &Arc<Session>) -> Result<()> {
     let record = session.record().clone();
     let state = &record.on_its_engine(state);
-    if !record.is_unfinished || !Engine::connect(state).await?.has_session(&record.id).await? {
+    if !record.is_unfinished
+        || !Engine::connect(state)
+            .await?
+            .has_session(&record.id)
+            .await?
+    {
         return Ok(());
     }
     let mut settled = policy::parse(&record.policy, &format!("the session `{}`", record.name))?;
@@ -309,7 +380,19 @@ pub async fn gather_leftovers(state: &State, session: &Arc<Session>) -> Result<(
     };
     (layer.workspace.files, layer.workspace.enabled) = (None, Some(record.directory.is_some()));
     let grants = grants::settle_layer(state, layer, false, record.agent.clone()).await?;
-    let grants = Grants { session: Some(Arc::clone(session)), ..grants };
-    let request = Request { grants, words: vec![GUEST_PATH.into(), "nothing".into()], ..Request::default() };
-    super::run(state, Recording::default(), Ok(request), Io::none()).await.errors.into_iter().next().map_or(Ok(()), Err)
+    let grants = Grants {
+        session: Some(Arc::clone(session)),
+        ..grants
+    };
+    let request = Request {
+        grants,
+        words: vec![GUEST_PATH.into(), "nothing".into()],
+        ..Request::default()
+    };
+    super::run(state, Recording::default(), Ok(request), Io::none())
+        .await
+        .errors
+        .into_iter()
+        .next()
+        .map_or(Ok(()), Err)
 }

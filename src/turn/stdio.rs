@@ -44,7 +44,10 @@ impl Floor {
 }
 
 pub fn take_the_floor() -> Floor {
-    Floor { screen: hold(&SCREEN), _keys: hold(&KEYS) }
+    Floor {
+        screen: hold(&SCREEN),
+        _keys: hold(&KEYS),
+    }
 }
 
 pub struct Io {
@@ -77,8 +80,16 @@ pub struct Output {
 
 impl Output {
     pub fn to(destination: impl AsFd) -> Self {
-        let file = destination.as_fd().try_clone_to_owned().ok().map(File::from);
-        Self { is_terminal: file.as_ref().is_some_and(File::is_terminal), file, is_log: false }
+        let file = destination
+            .as_fd()
+            .try_clone_to_owned()
+            .ok()
+            .map(File::from);
+        Self {
+            is_terminal: file.as_ref().is_some_and(File::is_terminal),
+            file,
+            is_log: false,
+        }
     }
 
     pub fn discards(&self) -> bool {
@@ -87,11 +98,18 @@ impl Output {
 
     /// A file, open to read and to append, that is cut to its last part whenever it is full.
     pub(super) fn log(file: File, is_terminal: bool) -> Self {
-        Self { file: Some(file), is_terminal, is_log: true }
+        Self {
+            file: Some(file),
+            is_terminal,
+            is_log: true,
+        }
     }
 
     pub(super) fn again(&self) -> Self {
-        Self { file: self.file.as_ref().and_then(|file| file.try_clone().ok()), ..*self }
+        Self {
+            file: self.file.as_ref().and_then(|file| file.try_clone().ok()),
+            ..*self
+        }
     }
 
     pub(super) fn note(&self, words: &str) {
@@ -125,7 +143,9 @@ impl Io {
 
 /// Rows and columns.
 pub fn terminal_size(terminal: impl AsFd) -> (u16, u16) {
-    let size = termios::tcgetwinsize(terminal).ok().filter(|size| size.ws_row > 0 && size.ws_col > 0);
+    let size = termios::tcgetwinsize(terminal)
+        .ok()
+        .filter(|size| size.ws_row > 0 && size.ws_col > 0);
     size.map_or((24, 80), |size| (size.ws_row, size.ws_col))
 }
 
@@ -144,7 +164,10 @@ impl Pumps {
             std::thread::spawn(move || done.send(pump_out(stream, &output)));
             outcome
         });
-        Self { outputs: outputs.into(), _raw_mode: raw_mode }
+        Self {
+            outputs: outputs.into(),
+            _raw_mode: raw_mode,
+        }
     }
 
     /// Waits until the output is written. It may be cancelled, and called again.
@@ -156,7 +179,10 @@ impl Pumps {
             if let Ok(Err(error)) = outcome
                 && error.kind() != ErrorKind::BrokenPipe
             {
-                return Err(Error::new(Code::OutputFailed, format!("cannot write the command's output: {error}")));
+                return Err(Error::new(
+                    Code::OutputFailed,
+                    format!("cannot write the command's output: {error}"),
+                ));
             }
         }
         Ok(())
@@ -164,11 +190,18 @@ impl Pumps {
 }
 
 fn pump_in(input: Option<File>, mut stream: Stream) {
-    let (mut buffer, is_terminal) = (vec![0; MAX_DATA], input.as_ref().is_some_and(File::is_terminal));
+    let (mut buffer, is_terminal) = (
+        vec![0; MAX_DATA],
+        input.as_ref().is_some_and(File::is_terminal),
+    );
     let read = |mut file: &File, buffer: &mut [u8]| {
         let _floor = is_terminal.then(|| hold(&KEYS));
         // Waiting here would keep the floor.
-        if is_terminal && rustix::event::poll(&mut [PollFd::new(file, PollFlags::IN)], Some(&Default::default()))? == 0
+        if is_terminal
+            && rustix::event::poll(
+                &mut [PollFd::new(file, PollFlags::IN)],
+                Some(&Default::default()),
+            )? == 0
         {
             return Err(ErrorKind::WouldBlock.into());
         }
@@ -184,11 +217,16 @@ fn pump_in(input: Option<File>, mut stream: Stream) {
 fn pump_out(mut stream: Stream, output: &Output) -> io::Result<()> {
     let mut buffer = vec![0; MAX_DATA];
     let mut screen = output.is_terminal.then(ScreenFilter::default);
-    let is_saved = output.file.as_ref().is_none_or(|file| file.metadata().is_ok_and(|it| it.is_file()));
+    let is_saved = output
+        .file
+        .as_ref()
+        .is_none_or(|file| file.metadata().is_ok_and(|it| it.is_file()));
     let mut defuser = Defuser::if_needed().filter(|_| !is_saved);
     // A broken wire is reported by the turn itself.
     while let Ok(count @ 1..) = block_on(stream.read(&mut buffer)) {
-        let shown = screen.as_mut().map(|screen| screen.filter(&buffer[..count]));
+        let shown = screen
+            .as_mut()
+            .map(|screen| screen.filter(&buffer[..count]));
         let shown = shown.as_deref().unwrap_or(&buffer[..count]);
         let defused = defuser.as_mut().map(|defuser| defuser.filter(shown));
         // A pipe may lead to the terminal too, but its reader may never read.
@@ -225,10 +263,16 @@ fn write_all(output: &Output, mut data: &[u8]) -> io::Result<()> {
 }
 
 /// Node and others hand their children descriptors that don't block.
-fn patiently(file: &File, ready: PollFlags, mut step: impl FnMut(&File) -> io::Result<usize>) -> io::Result<usize> {
+fn patiently(
+    file: &File,
+    ready: PollFlags,
+    mut step: impl FnMut(&File) -> io::Result<usize>,
+) -> io::Result<usize> {
     loop {
         match step(file) {
-            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+            {
                 let _ = rustix::event::poll(&mut [PollFd::new(file, ready)], None);
             }
             result => return result,
@@ -244,7 +288,10 @@ pub(super) struct RawMode {
 
 impl RawMode {
     pub(super) fn enter(terminal: &File) -> Option<Self> {
-        let (terminal, saved) = (terminal.try_clone().ok()?, termios::tcgetattr(terminal).ok()?);
+        let (terminal, saved) = (
+            terminal.try_clone().ok()?,
+            termios::tcgetattr(terminal).ok()?,
+        );
         let mut raw = saved.clone();
         raw.make_raw();
         termios::tcsetattr(&terminal, OptionalActions::Now, &raw).ok()?;

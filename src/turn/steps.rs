@@ -15,7 +15,9 @@ use super::plan::Plan;
 use super::sessions::TurnEnd;
 use super::setup::{self, Provided};
 use super::supervise::Guest;
-use super::{Control, Io, Report, blocking, images, next_stop, remote, rescue, sent, stdio, sweep, transfers};
+use super::{
+    Control, Io, Report, blocking, images, next_stop, remote, rescue, sent, stdio, sweep, transfers,
+};
 use crate::engine::Engine;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Name, Policy};
@@ -51,7 +53,9 @@ impl Left {
             self.guest.linger(self.job.delay_ms).await;
         }
         // If it can't be started, the engine still removes the container, and the next sweep the lease.
-        let _ = self.job.hand_over(state, self.as_spare.as_ref().unwrap_or(&own));
+        let _ = self
+            .job
+            .hand_over(state, self.as_spare.as_ref().unwrap_or(&own));
         self.guest.close().await;
         if self.as_spare.is_some() {
             sweep::release(state, own);
@@ -60,9 +64,14 @@ impl Left {
 }
 
 async fn snapshot(state: &State, lease: &Lease, plan: &Plan) -> Result<Option<Snapshot>> {
-    let Some(selection) = Selection::of(&plan.policy, state)? else { return Ok(None) };
-    let (session, scratch, limit) =
-        (plan.session.clone(), sweep::scratch_dir(state, &lease.turn)?, plan.policy.limits.disk_bytes);
+    let Some(selection) = Selection::of(&plan.policy, state)? else {
+        return Ok(None);
+    };
+    let (session, scratch, limit) = (
+        plan.session.clone(),
+        sweep::scratch_dir(state, &lease.turn)?,
+        plan.policy.limits.disk_bytes,
+    );
     let take = move || {
         let earlier = match session {
             Some(session) => session.earlier()?,
@@ -70,7 +79,10 @@ async fn snapshot(state: &State, lease: &Lease, plan: &Plan) -> Result<Option<Sn
         };
         Snapshot::take(&selection, &scratch, limit, Some(earlier))
     };
-    blocking::run(take).await.inspect(|_| tracing::debug!("snapshot taken")).map(Some)
+    blocking::run(take)
+        .await
+        .inspect(|_| tracing::debug!("snapshot taken"))
+        .map(Some)
 }
 
 /// Where a turn's changes are stored. Temporary files go with `lease`.
@@ -106,33 +118,55 @@ fn write_patch(state: &State, turn: &Name, path: &Path) -> Result<Option<String>
     let (scratch, mut hash) = (sweep::scratch_dir(state, turn)?, None);
     let write = |file: &mut File| {
         let mut patch = tempfile::tempfile_in(scratch)?;
-        let written = review
-            .map(|review| review.write_diff(None, Style::Exact { with_binary: true }, &mut BufWriter::new(&patch)));
+        let written = review.map(|review| {
+            review.write_diff(
+                None,
+                Style::Exact { with_binary: true },
+                &mut BufWriter::new(&patch),
+            )
+        });
         written.transpose().map_err(io::Error::other)?;
         patch.rewind()?;
         files::copy_hashing(&mut patch, file).map(|(_, sha256)| hash = Some(sha256))
     };
-    files::write_for_user(path, write).context(Code::OutputFailed, || format!("cannot write `{}`", path.display()))?;
+    files::write_for_user(path, write).context(Code::OutputFailed, || {
+        format!("cannot write `{}`", path.display())
+    })?;
     Ok(hash)
 }
 
 impl Turn<'_> {
     /// Returns the pumps that may still be writing the command's output.
-    pub async fn carry_out(&mut self, mut io: Io) -> Option<(stdio::Pumps, mpsc::Receiver<Control>)> {
+    pub async fn carry_out(
+        &mut self,
+        mut io: Io,
+    ) -> Option<(stdio::Pumps, mpsc::Receiver<Control>)> {
         let engine = self.report.note(Engine::connect(self.state).await)?;
         let mut controls = io.take_controls();
         if let Some(prompt) = &self.plan.stdin {
-            io.stdin = Some(self.report.note(as_file(self.state, &self.lease.turn, prompt))?);
+            io.stdin = Some(
+                self.report
+                    .note(as_file(self.state, &self.lease.turn, prompt))?,
+            );
             io.terminal = None;
         }
         if io.is_remote || self.plan.session.is_some() {
-            controls = self.report.note(remote::listen(self.state, &self.lease.turn, controls))?;
+            controls = self
+                .report
+                .note(remote::listen(self.state, &self.lease.turn, controls))?;
         }
-        let setup =
-            self.plan.policy.setup.as_ref().map(|setup| {
-                setup::provide(self.state, (&self.lease.turn, self.plan), setup, &io.stderr, &mut controls)
-            });
-        let provided = self.report.note(OptionFuture::from(setup).await.transpose())?;
+        let setup = self.plan.policy.setup.as_ref().map(|setup| {
+            setup::provide(
+                self.state,
+                (&self.lease.turn, self.plan),
+                setup,
+                &io.stderr,
+                &mut controls,
+            )
+        });
+        let provided = self
+            .report
+            .note(OptionFuture::from(setup).await.transpose())?;
         let prepared = tokio::select! {
             prepared = self.prepare(&engine, provided) => prepared,
             signal = next_stop(&mut controls) => {
@@ -140,13 +174,27 @@ impl Turn<'_> {
                 Err(Error::new(Code::Interrupted, "interrupted before the command started"))
             }
         };
-        let Some((Started { id, mut guest, as_spare, .. }, shape, snapshot)) = self.report.note(prepared) else {
+        let Some((
+            Started {
+                id,
+                mut guest,
+                as_spare,
+                ..
+            },
+            shape,
+            snapshot,
+        )) = self.report.note(prepared)
+        else {
             if self.report.interrupted_by.is_some() && !self.cleaned_up {
                 sweep::let_requests_land(self.lease).await;
             }
             self.cleaned_up = self.cleaned_up || engine.clean_up(&self.lease.turn).await.is_ok();
-            if let Some(unused) =
-                self.plan.session.as_ref().map(|session| session.record().clone()).filter(|it| it.turns == 0)
+            if let Some(unused) = self
+                .plan
+                .session
+                .as_ref()
+                .map(|session| session.record().clone())
+                .filter(|it| it.turns == 0)
             {
                 let _ = engine.remove_session(&unused.id).await;
             }
@@ -154,10 +202,18 @@ impl Turn<'_> {
         };
 
         // A cluster answers at once, and removes the pod afterwards by itself.
-        let afterwards = self.plan.extras.afterwards.filter(|_| engine.docker().is_some());
-        let strays = afterwards.is_none().then(|| sweep::stray_containers(self.state, &engine));
-        let (mut pumps, _) =
-            tokio::join!(self.run_command(&mut guest, snapshot, io, &mut controls), OptionFuture::from(strays));
+        let afterwards = self
+            .plan
+            .extras
+            .afterwards
+            .filter(|_| engine.docker().is_some());
+        let strays = afterwards
+            .is_none()
+            .then(|| sweep::stray_containers(self.state, &engine));
+        let (mut pumps, _) = tokio::join!(
+            self.run_command(&mut guest, snapshot, io, &mut controls),
+            OptionFuture::from(strays)
+        );
         let lease = as_spare.as_ref().unwrap_or(self.lease).turn.clone();
         if !self.report.lost_changes {
             rescue::settle(self.state, &lease);
@@ -168,7 +224,17 @@ impl Turn<'_> {
         let is_over = self.report.receipt.outcome.exit_code.is_some() && !self.report.lost_changes;
         if is_over && let Some(Afterwards(spares)) = afterwards {
             let delay_ms = afterwards::delay_ms(self.state, &shape);
-            self.left = Some(Left { job: Job { container: id, shape, spares, lease, delay_ms }, guest, as_spare });
+            self.left = Some(Left {
+                job: Job {
+                    container: id,
+                    shape,
+                    spares,
+                    lease,
+                    delay_ms,
+                },
+                guest,
+                as_spare,
+            });
         } else {
             guest.close().await;
             self.explain_loss(&engine, &id).await;
@@ -180,7 +246,9 @@ impl Turn<'_> {
             self.report.note(written);
         }
         if self.plan.handling.apply && self.report.asked_to_stop {
-            self.report.notices.push("nothing was applied, since the turn was interrupted".into());
+            self.report
+                .notices
+                .push("nothing was applied, since the turn was interrupted".into());
         } else if self.plan.handling.apply && self.report.exit_status() == 0 {
             let applied = self.apply().await;
             self.report.note(applied);
@@ -189,7 +257,11 @@ impl Turn<'_> {
     }
 
     async fn explain_loss(&mut self, engine: &Engine, container: &str) {
-        if let Some(lost) = self.report.errors.iter_mut().find(|error| error.code == Code::GuestFailed)
+        if let Some(lost) = self
+            .report
+            .errors
+            .iter_mut()
+            .find(|error| error.code == Code::GuestFailed)
             && let Some(cause) = engine.cause_of_loss(container).await
         {
             *lost = Error::new(lost.code, format!("the container failed: {cause}"))
@@ -198,7 +270,12 @@ impl Turn<'_> {
     }
 
     /// Its wire is closed, which ends it. A failure here must not make the turn's work count as failed.
-    async fn remove_container(&mut self, engine: &Engine, container: &str, as_spare: Option<Lease>) {
+    async fn remove_container(
+        &mut self,
+        engine: &Engine,
+        container: &str,
+        as_spare: Option<Lease>,
+    ) {
         // The lease is left too, so that the next command gathers the changes.
         if rescue::is_owed(self.state, &as_spare.as_ref().unwrap_or(self.lease).turn) {
             self.cleaned_up = false;
@@ -207,7 +284,9 @@ impl Turn<'_> {
         let removed = engine.remove_container(container).await;
         self.cleaned_up = removed.is_ok();
         if let Err(error) = removed {
-            self.report.notices.push(format!("{error}; the next command tries again"));
+            self.report
+                .notices
+                .push(format!("{error}; the next command tries again"));
         } else if let Some(spare) = as_spare {
             sweep::release(self.state, spare);
         }
@@ -220,8 +299,10 @@ impl Turn<'_> {
         provided: Option<Provided>,
     ) -> Result<(Started, Shape, Option<Snapshot>)> {
         let (plan, mut facts) = (self.plan, Facts::default());
-        let (image, session) =
-            (images::pin_of(self.state, Some(&plan.image)), plan.session.as_ref().map(|it| it.record().id.clone()));
+        let (image, session) = (
+            images::pin_of(self.state, Some(&plan.image)),
+            plan.session.as_ref().map(|it| it.record().id.clone()),
+        );
         let shape = Shape {
             image: image?,
             limits: plan.policy.limits,
@@ -235,7 +316,13 @@ impl Turn<'_> {
                 return Ok(started);
             }
             let ground = Ground::check(state, engine, &plan.image, &shape, &mut facts).await?;
-            OptionFuture::from(plan.session.as_ref().map(|session| session.check_volumes(engine))).await.transpose()?;
+            OptionFuture::from(
+                plan.session
+                    .as_ref()
+                    .map(|session| session.check_volumes(engine)),
+            )
+            .await
+            .transpose()?;
             sweep::note_engine(state, lease, engine)?;
             *cleaned_up = false;
             ground.start(engine, lease, &shape, &mut facts).await
@@ -245,16 +332,23 @@ impl Turn<'_> {
         let (mut started, snapshot) = (started?, snapshot?);
         tracing::debug!(spare = started.as_spare.is_some(), "the container is ready");
         let was_refilled = started.was_refilled;
-        self.report.notices.extend(
-            was_refilled.then(|| "the package's volume was gone or had changed, so it was filled again".into()),
-        );
+        self.report.notices.extend(was_refilled.then(|| {
+            "the package's volume was gone or had changed, so it was filled again".into()
+        }));
         if let Some(snapshot) = &snapshot {
-            self.report.secrets_kept_out = snapshot.secrets_kept_out.iter().map(ToString::to_string).collect();
+            self.report.secrets_kept_out = snapshot
+                .secrets_kept_out
+                .iter()
+                .map(ToString::to_string)
+                .collect();
             self.report.held_back = snapshot.held_back.iter().map(ToString::to_string).collect();
             self.report.receipt.files_sent = Some(snapshot.files_sent());
         }
         let (key, built) = provided.map(|it| (it.key, it.deliveries)).unzip();
-        let snapshot = started.guest.copy_in(snapshot, built.unwrap_or_default(), plan).await?;
+        let snapshot = started
+            .guest
+            .copy_in(snapshot, built.unwrap_or_default(), plan)
+            .await?;
 
         let mut note = rescue::Note::new(state, &lease.turn, &shape, engine, &plan.policy);
         note.lease = started.as_spare.as_ref().unwrap_or(lease).turn.clone();
@@ -292,7 +386,10 @@ impl Turn<'_> {
     ) -> Option<stdio::Pumps> {
         let (plan, over) = (self.plan, tokio_util::sync::CancellationToken::new());
         let running = async { (guest.run(plan, io, controls).await, over.cancel()).0 };
-        let calls = plan.connectors.as_ref().map(|it| it.work(self.state, &self.lease.turn, plan, &over));
+        let calls = plan
+            .connectors
+            .as_ref()
+            .map(|it| it.work(self.state, &self.lease.turn, plan, &over));
         let ((pumps, ended), notices) = tokio::join!(running, OptionFuture::from(calls));
         self.report.notices.extend(notices.into_iter().flatten());
         self.report.receipt.model = self.plan.governor.close().await;
@@ -308,7 +405,8 @@ impl Turn<'_> {
             self.report.receipt.end(&ended);
             self.report.asked_to_stop = ended.stopped_by.is_some();
             self.report.note(ended.not_started.map_or(Ok(()), Err));
-            let gathering = OptionFuture::from(snapshot.map(|snapshot| self.gather(guest, snapshot))).await;
+            let gathering =
+                OptionFuture::from(snapshot.map(|snapshot| self.gather(guest, snapshot))).await;
             gathered = self.report.note(gathering.transpose()).flatten();
             let collected = self.collect(guest, ended.status).await;
             self.report.note(collected);
@@ -321,7 +419,12 @@ impl Turn<'_> {
                 lost_changes: self.report.lost_changes,
                 conversation: self.plan.conversation,
                 own_status,
-                called_a_model: self.report.receipt.model.calls.is_some_and(|calls| calls > 0),
+                called_a_model: self
+                    .report
+                    .receipt
+                    .model
+                    .calls
+                    .is_some_and(|calls| calls > 0),
             };
             let saved = blocking::run(move || session.end_turn(&end)).await;
             let notice = self.report.note(saved).flatten();
@@ -332,8 +435,16 @@ impl Turn<'_> {
 
     async fn gather(&mut self, guest: &mut Guest, snapshot: Snapshot) -> Result<Snapshot> {
         let (policy, turn) = (&self.plan.policy, &self.lease.turn);
-        let Some(selection) = Selection::of(policy, self.state)? else { return Ok(snapshot) };
-        let destination = destination(self.state, turn, turn, self.report.receipt.session.clone(), policy)?;
+        let Some(selection) = Selection::of(policy, self.state)? else {
+            return Ok(snapshot);
+        };
+        let destination = destination(
+            self.state,
+            turn,
+            turn,
+            self.report.receipt.session.clone(),
+            policy,
+        )?;
         let (gathered, snapshot) = guest.gather(snapshot, selection, destination).await?;
         tracing::debug!("changes gathered");
         (self.report.receipt.changes.counts, self.report.gathered) = (gathered.counts, gathered);
@@ -346,18 +457,34 @@ impl Turn<'_> {
         if status == 0 && !self.plan.extras.collections.is_empty() {
             let extras = Arc::clone(&self.plan.extras);
             let collect = move |files: &mut blocking::BlockingStream| {
-                extras.collections.iter().try_for_each(|it| it.collect(&mut *files))
+                extras
+                    .collections
+                    .iter()
+                    .try_for_each(|it| it.collect(&mut *files))
             };
             guest.with_files(STEP, collect).await?;
         }
         for output in &self.plan.policy.copying.outputs {
             let scratch = sweep::scratch_dir(self.state, &self.lease.turn)?;
-            let collection = transfers::collection_for(output, &scratch, self.plan.policy.limits.disk_bytes)?;
             let collection =
-                guest.with_files(STEP, move |files| collection.collect(files).map(|()| collection)).await?;
-            let guarded = self.plan.policy.workspace.as_deref().filter(|_| !self.plan.handling.applies_sensitive);
+                transfers::collection_for(output, &scratch, self.plan.policy.limits.disk_bytes)?;
+            let collection = guest
+                .with_files(STEP, move |files| {
+                    collection.collect(files).map(|()| collection)
+                })
+                .await?;
+            let guarded = self
+                .plan
+                .policy
+                .workspace
+                .as_deref()
+                .filter(|_| !self.plan.handling.applies_sensitive);
             let (output, guarded) = (output.clone(), guarded.map(Path::to_owned));
-            match blocking::run(move || transfers::write_out(&output, &collection, guarded.as_deref())).await {
+            match blocking::run(move || {
+                transfers::write_out(&output, &collection, guarded.as_deref())
+            })
+            .await
+            {
                 Ok(path) => self.report.outputs.push(path),
                 Err(error) if status != 0 => self.report.notices.push(error.message),
                 failed => drop(self.report.note(failed)),
@@ -367,25 +494,37 @@ impl Turn<'_> {
     }
 
     async fn write_patch(&mut self) -> Result<()> {
-        let has_result = self.report.receipt.outcome.exit_code.is_some() && !self.report.lost_changes;
-        let Some(path) = self.plan.handling.patch.clone().filter(|_| has_result) else { return Ok(()) };
+        let has_result =
+            self.report.receipt.outcome.exit_code.is_some() && !self.report.lost_changes;
+        let Some(path) = self.plan.handling.patch.clone().filter(|_| has_result) else {
+            return Ok(());
+        };
         let (state, turn) = (self.state.clone(), self.lease.turn.clone());
         if self.report.gathered.over_limit.count > 0 {
-            return Err(Error::new(Code::OutputFailed, "no patch was written, since some changes were left out")
-                .fix(format!("`agentnode diff --binary {turn}` prints the rest")));
+            return Err(Error::new(
+                Code::OutputFailed,
+                "no patch was written, since some changes were left out",
+            )
+            .fix(format!("`agentnode diff --binary {turn}` prints the rest")));
         }
         // A long diff must not hold up the heartbeats of a batch's other turns.
-        self.report.receipt.changes.patch_sha256 = blocking::run(move || write_patch(&state, &turn, &path)).await?;
+        self.report.receipt.changes.patch_sha256 =
+            blocking::run(move || write_patch(&state, &turn, &path)).await?;
         Ok(())
     }
 
     async fn apply(&mut self) -> Result<()> {
         let turn = self.lease.turn.clone();
         if self.report.gathered.over_limit.count > 0 {
-            return Err(Error::new(Code::ApplyFailed, "nothing was applied, since some changes were left out")
-                .fix(format!("review the rest with `agentnode diff {turn}`")));
+            return Err(Error::new(
+                Code::ApplyFailed,
+                "nothing was applied, since some changes were left out",
+            )
+            .fix(format!("review the rest with `agentnode diff {turn}`")));
         }
-        let Some(pending) = Pending::of_turn(self.state, &turn)? else { return Ok(()) };
+        let Some(pending) = Pending::of_turn(self.state, &turn)? else {
+            return Ok(());
+        };
         let (state, applies_sensitive) = (self.state.clone(), self.plan.handling.applies_sensitive);
         let applying = blocking::run(move || {
             let review = Review::of(&pending)?;
@@ -395,7 +534,11 @@ impl Turn<'_> {
             super::applying::apply(&state, &review)
         });
         let merged = applying.await?.merged;
-        self.report.notices.extend(merged.iter().map(|path| format!("merged with your own edit: {path}")));
+        self.report.notices.extend(
+            merged
+                .iter()
+                .map(|path| format!("merged with your own edit: {path}")),
+        );
         self.report.receipt.changes.applied = true;
         Ok(())
     }

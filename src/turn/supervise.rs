@@ -62,7 +62,12 @@ impl Guest {
         confinement: Confinement,
         has_tree: bool,
     ) -> Result<(Self, Seen)> {
-        let FixedStreams { stdin, stdout, stderr, files } = streams;
+        let FixedStreams {
+            stdin,
+            stdout,
+            stderr,
+            files,
+        } = streams;
         let mut guest = Self {
             link,
             stdio: Some([stdin, stdout, stderr]),
@@ -71,17 +76,24 @@ impl Guest {
         };
         let may_have_interface = confinement.seal == Some(Seal::NetworkPolicy);
         match guest.ask(&HostMessage::Hello { has_tree }).await? {
-            GuestMessage::Ready { faults, .. } if !faults.is_empty() => {
-                Err(Error::new(Code::HardeningDropped, format!("the container {}", faults.join(", and ")))
-                    .fix("run `agentnode sandbox doctor`"))
-            }
-            GuestMessage::Ready { interfaces, tree, limits, .. } if interfaces.is_empty() || may_have_interface => {
-                Ok((guest, Seen { tree, limits }))
-            }
+            GuestMessage::Ready { faults, .. } if !faults.is_empty() => Err(Error::new(
+                Code::HardeningDropped,
+                format!("the container {}", faults.join(", and ")),
+            )
+            .fix("run `agentnode sandbox doctor`")),
+            GuestMessage::Ready {
+                interfaces,
+                tree,
+                limits,
+                ..
+            } if interfaces.is_empty() || may_have_interface => Ok((guest, Seen { tree, limits })),
             GuestMessage::Ready { interfaces, .. } => {
-                let cause =
-                    format!("the container has a network ({}), although none was asked for", interfaces.join(", "));
-                Err(Error::new(Code::HardeningDropped, cause).fix("use an engine that honours `--network none`"))
+                let cause = format!(
+                    "the container has a network ({}), although none was asked for",
+                    interfaces.join(", ")
+                );
+                Err(Error::new(Code::HardeningDropped, cause)
+                    .fix("use an engine that honours `--network none`"))
             }
             _ => Err(guest_failed("it spoke out of turn")),
         }
@@ -95,10 +107,17 @@ impl Guest {
     ) -> Result<Option<Snapshot>> {
         let (home_files, extras) = (plan.home_files.clone(), Arc::clone(&plan.extras));
         let send = move |guest: &mut _| {
-            workspace::send(snapshot.as_mut(), built.iter().chain(&extras.deliveries), &home_files, guest)
-                .map(|()| snapshot)
+            workspace::send(
+                snapshot.as_mut(),
+                built.iter().chain(&extras.deliveries),
+                &home_files,
+                guest,
+            )
+            .map(|()| snapshot)
         };
-        self.with_files("cannot copy the files in", send).await.inspect(|_| tracing::debug!("files copied in"))
+        self.with_files("cannot copy the files in", send)
+            .await
+            .inspect(|_| tracing::debug!("files copied in"))
     }
 
     /// Stores the changes. Returns the snapshot too, which a session keeps.
@@ -117,7 +136,9 @@ impl Guest {
 
     /// Only a pod's guest acts on this. Elsewhere the workspace outlives the container.
     pub fn hold_files_for_rescue(&self) {
-        self.link.send(&HostMessage::HoldFiles { seconds: POD_HOLDS_FILES_SECONDS });
+        self.link.send(&HostMessage::HoldFiles {
+            seconds: POD_HOLDS_FILES_SECONDS,
+        });
     }
 
     /// After an error the stream is out of step, and is not used again.
@@ -127,8 +148,12 @@ impl Guest {
         work: impl FnOnce(&mut BlockingStream) -> std::io::Result<T> + Send + 'static,
     ) -> Result<T> {
         let mut guest = BlockingStream::new(self.files.take().ok_or_else(|| guest_failed(step))?);
-        let working =
-            blocking::run(move || Ok((work(&mut guest).context(Code::WorkspaceFailed, || step)?, guest.stream)));
+        let working = blocking::run(move || {
+            Ok((
+                work(&mut guest).context(Code::WorkspaceFailed, || step)?,
+                guest.stream,
+            ))
+        });
         let (done, stream) = self.ignoring_events(working).await?;
         self.files = Some(stream);
         Ok(done)
@@ -155,7 +180,11 @@ impl Guest {
     ) -> (Option<Pumps>, Result<Ended>) {
         let start = HostMessage::Start {
             argv: plan.argv.iter().cloned().map(OsString::into_vec).collect(),
-            env: plan.env.iter().map(|(name, value)| (name.clone().into_bytes(), value.clone().into_vec())).collect(),
+            env: plan
+                .env
+                .iter()
+                .map(|(name, value)| (name.clone().into_bytes(), value.clone().into_vec()))
+                .collect(),
             inherited: plan.inherited.clone(),
             path_prefix: plan.extras.path_prefix.clone().into(),
             listen: plan
@@ -176,20 +205,29 @@ impl Guest {
                 io.on_start.take().into_iter().for_each(|tell| tell());
                 let pumps = match io.handover.take() {
                     Some(handover) => {
-                        let _ = handover.send(Handover { streams, brokers: plan.brokers.clone() });
+                        let _ = handover.send(Handover {
+                            streams,
+                            brokers: plan.brokers.clone(),
+                        });
                         Pumps::default()
                     }
                     None => Pumps::start(io, streams),
                 };
                 (Some(pumps), self.watch(plan, controls).await)
             }
-            (Ok(GuestMessage::NotStarted { found, reason }), _) => (None, Ok(not_started(plan, found, &reason))),
+            (Ok(GuestMessage::NotStarted { found, reason }), _) => {
+                (None, Ok(not_started(plan, found, &reason)))
+            }
             (Ok(_), _) => (None, Err(guest_failed("it spoke out of turn"))),
             (Err(error), _) => (None, Err(error)),
         }
     }
 
-    async fn watch(&mut self, plan: &Plan, controls: &mut mpsc::Receiver<Control>) -> Result<Ended> {
+    async fn watch(
+        &mut self,
+        plan: &Plan,
+        controls: &mut mpsc::Receiver<Control>,
+    ) -> Result<Ended> {
         let limits = &plan.policy.limits;
         let mut ending = Ending::new(limits.timeout_ms.map(Duration::from_millis));
         let (mut connections, asker) = (JoinSet::new(), &plan.egress.asker);
@@ -225,19 +263,30 @@ impl Guest {
         };
         tracing::debug!(status, "command ended");
         // What a program wrote just before it exited is still on its way out.
-        let _ = self.ignoring_events(timeout(LAST_WRITES_WITHIN, connections.join_all())).await;
-        let output =
-            futures::future::join_all([STDOUT, STDERR].map(|stream| self.link.buffer_rest(stream, LAST_OUTPUT)));
+        let _ = self
+            .ignoring_events(timeout(LAST_WRITES_WITHIN, connections.join_all()))
+            .await;
+        let output = futures::future::join_all(
+            [STDOUT, STDERR].map(|stream| self.link.buffer_rest(stream, LAST_OUTPUT)),
+        );
         self.ignoring_events(clock::timeout(GUEST_ANSWERS_WITHIN, output))
             .await
             .map_err(|_| guest_failed("its output never ended"))?;
         // The agent may have given up at the broker's refusal, before it could be killed.
-        let stopped =
-            plan.governor.stop().map(|stop| if matches!(stop, Stop::Cap(_)) { Limit::Budget } else { Limit::Breaker });
+        let stopped = plan.governor.stop().map(|stop| {
+            if matches!(stop, Stop::Cap(_)) {
+                Limit::Budget
+            } else {
+                Limit::Breaker
+            }
+        });
         let out_of_memory = status == KILLED && resources.oom_kills > 0 && !ending.has_killed();
         Ok(Ended {
             status,
-            limit: ending.limit.or(stopped).or(out_of_memory.then_some(Limit::Memory)),
+            limit: ending
+                .limit
+                .or(stopped)
+                .or(out_of_memory.then_some(Limit::Memory)),
             resources,
             stopped_by: ending.stopped_by,
             not_started: None,
@@ -266,15 +315,22 @@ impl Guest {
 }
 
 fn not_started(plan: &Plan, found: bool, reason: &str) -> Ended {
-    let program = plan.argv.first().map(|program| program.to_string_lossy()).unwrap_or_default();
+    let program = plan
+        .argv
+        .first()
+        .map(|program| program.to_string_lossy())
+        .unwrap_or_default();
     let (status, error) = if found {
         let cause = format!("`{program}` can't be executed: {reason}");
         (
             126,
-            Error::new(Code::CommandNotExecutable, cause).fix("check that it is a program, and executable by uid 1000"),
+            Error::new(Code::CommandNotExecutable, cause)
+                .fix("check that it is a program, and executable by uid 1000"),
         )
     } else {
-        let cause = format!("`{program}` was not found in the image, or the interpreter that it needs was not");
+        let cause = format!(
+            "`{program}` was not found in the image, or the interpreter that it needs was not"
+        );
         let fix = if program.contains(' ') {
             "run a command line with a shell: `-- sh -c '...'`"
         } else {
@@ -282,5 +338,11 @@ fn not_started(plan: &Plan, found: bool, reason: &str) -> Ended {
         };
         (127, Error::new(Code::CommandNotFound, cause).fix(fix))
     };
-    Ended { status, limit: None, resources: Resources::default(), stopped_by: None, not_started: Some(error) }
+    Ended {
+        status,
+        limit: None,
+        resources: Resources::default(),
+        stopped_by: None,
+        not_started: Some(error),
+    }
 }

@@ -37,11 +37,15 @@ pub(super) async fn let_requests_land(lease: &Lease) {
 /// Tells a later sweep which engine to look on.
 pub(super) fn note_engine(state: &State, lease: &Lease, engine: &Engine) -> Result<()> {
     let path = scratch_dir(state, &lease.turn)?.join(ENGINE_NOTE);
-    std::fs::write(&path, engine.address()).context(Code::StateFailed, || format!("cannot write `{}`", path.display()))
+    std::fs::write(&path, engine.address()).context(Code::StateFailed, || {
+        format!("cannot write `{}`", path.display())
+    })
 }
 
 fn noted_engine(state: &State, turn: &Name) -> Option<String> {
-    std::fs::read_to_string(state.root().join(format!("scratch/{turn}/{ENGINE_NOTE}"))).ok().filter(|it| !it.is_empty())
+    std::fs::read_to_string(state.root().join(format!("scratch/{turn}/{ENGINE_NOTE}")))
+        .ok()
+        .filter(|it| !it.is_empty())
 }
 
 /// Dead runners' turns that no command has been able to clear up, each with its engine.
@@ -62,14 +66,18 @@ pub async fn abandoned_turns(state: &State) {
         return;
     }
     // First, so that the receipts can count the changes.
-    let rescues = futures::stream::iter(&leases).map(|lease| Box::pin(rescue::attempt(state, lease)));
+    let rescues =
+        futures::stream::iter(&leases).map(|lease| Box::pin(rescue::attempt(state, lease)));
     let rescued: Vec<_> = rescues.buffered(RESCUES_AT_ONCE).collect().await;
-    let sweeps = leases.into_iter().zip(rescued).map(|(lease, rescued)| async move {
-        let state = rescued.map_or_else(|| state.clone(), |note| note.on_its_engine(state));
-        if let Err(error) = clear_up(&state, lease).await {
-            tracing::debug!(%error, "a dead runner's turn was not cleared up");
-        }
-    });
+    let sweeps = leases
+        .into_iter()
+        .zip(rescued)
+        .map(|(lease, rescued)| async move {
+            let state = rescued.map_or_else(|| state.clone(), |note| note.on_its_engine(state));
+            if let Err(error) = clear_up(&state, lease).await {
+                tracing::debug!(%error, "a dead runner's turn was not cleared up");
+            }
+        });
     futures::future::join_all(sweeps).await;
 }
 
@@ -92,9 +100,15 @@ async fn clear_up(state: &State, lease: Lease) -> Result<()> {
             return recorded;
         }
         let_requests_land(&lease).await;
-        engine.clean_up(&lease.turn).await.and(recorded).map(|()| release(state, lease))
+        engine
+            .clean_up(&lease.turn)
+            .await
+            .and(recorded)
+            .map(|()| release(state, lease))
     };
-    tokio::time::timeout(GIVE_UP_AFTER, removing).await.context(Code::EngineFailed, || "the engine is slow")?
+    tokio::time::timeout(GIVE_UP_AFTER, removing)
+        .await
+        .context(Code::EngineFailed, || "the engine is slow")?
 }
 
 enum Acted {
@@ -109,7 +123,9 @@ fn act_on_note(state: &State, turn: &Name, note: &[u8]) -> Acted {
         return Acted::UndidApply(undone);
     }
     match serde_json::from_slice::<serde_json::Value>(note) {
-        Ok(note) if note["outcome"].is_object() => Acted::FiledReceipt(receipt::complete(state, turn, &note)),
+        Ok(note) if note["outcome"].is_object() => {
+            Acted::FiledReceipt(receipt::complete(state, turn, &note))
+        }
         _ => Acted::Nothing,
     }
 }
@@ -119,15 +135,26 @@ pub(super) async fn stray_containers(state: &State, engine: &Engine) {
     // Each turn of a batch would list all the others.
     static LAST: Mutex<Option<(String, Instant)>> = Mutex::new(None);
     {
-        let (mut last, place) =
-            (LAST.lock().unwrap_or_else(PoisonError::into_inner), format!("{} {}", state.owner(), engine.address()));
-        if last.as_ref().is_some_and(|(known, at)| *known == place && at.elapsed() < STRAYS_SOUGHT_EVERY) {
+        let (mut last, place) = (
+            LAST.lock().unwrap_or_else(PoisonError::into_inner),
+            format!("{} {}", state.owner(), engine.address()),
+        );
+        if last
+            .as_ref()
+            .is_some_and(|(known, at)| *known == place && at.elapsed() < STRAYS_SOUGHT_EVERY)
+        {
             return;
         }
         *last = Some((place, Instant::now()));
     }
     let sweep = async {
-        for turn in engine.turns_present().await.into_iter().flatten().filter(|turn| !Lease::exists(state, turn)) {
+        for turn in engine
+            .turns_present()
+            .await
+            .into_iter()
+            .flatten()
+            .filter(|turn| !Lease::exists(state, turn))
+        {
             let _ = engine.clean_up(&turn).await;
         }
     };

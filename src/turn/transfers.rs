@@ -16,44 +16,78 @@ const MAX_OUTPUT: u64 = 2 << 30;
 /// Makes the host's paths whole, so that they mean the same from any directory.
 pub(super) fn settle(copying: &mut Copying, state: &State) -> Result<()> {
     let whole = |path: &str| {
-        let in_home = path.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+        let in_home = path
+            .strip_prefix("~/")
+            .and_then(|rest| Some(std::env::home_dir()?.join(rest)));
         std::path::absolute(in_home.unwrap_or(path.into())).unwrap_or(path.into())
     };
     let refuse = |path: &str, why: &str| {
-        Error::new(Code::WorkspaceInvalid, format!("`{path}` can't be copied: {why}")).fix("check the path")
+        Error::new(
+            Code::WorkspaceInvalid,
+            format!("`{path}` can't be copied: {why}"),
+        )
+        .fix("check the path")
     };
     let source = |file: &FileIn| {
-        let real = whole(&file.on_host).canonicalize().map_err(|cause| refuse(&file.on_host, &cause.to_string()))?;
+        let real = whole(&file.on_host)
+            .canonicalize()
+            .map_err(|cause| refuse(&file.on_host, &cause.to_string()))?;
         if real.starts_with(state.root()) || state.root().starts_with(&real) {
             return Err(refuse(&file.on_host, "agentnode's own state is there"));
         }
-        Ok(FileIn { on_host: real.to_string_lossy().into(), ..file.clone() })
+        Ok(FileIn {
+            on_host: real.to_string_lossy().into(),
+            ..file.clone()
+        })
     };
     copying.files = copying.files.iter().map(source).collect::<Result<_>>()?;
     copying.outputs = copying
         .outputs
         .iter()
-        .map(|it| FileOut { on_host: whole(&it.on_host).to_string_lossy().into(), ..it.clone() })
+        .map(|it| FileOut {
+            on_host: whole(&it.on_host).to_string_lossy().into(),
+            ..it.clone()
+        })
         .collect();
     Ok(())
 }
 
 pub(super) fn pack(files: &[FileIn], scratch: &Path, limit: u64) -> Result<Delivery> {
-    let mut packer = Packer::new(scratch, limit).context(Code::StateFailed, || "cannot make a temporary file")?;
+    let mut packer = Packer::new(scratch, limit)
+        .context(Code::StateFailed, || "cannot make a temporary file")?;
     for FileIn { on_host, inside } in files {
-        let added = packer.add_path(Path::new(on_host), Path::new(inside.trim_start_matches('/')), false, |_| true);
-        added.context(Code::WorkspaceInvalid, || format!("cannot copy `{on_host}`"))?;
+        let added = packer.add_path(
+            Path::new(on_host),
+            Path::new(inside.trim_start_matches('/')),
+            false,
+            |_| true,
+        );
+        added.context(Code::WorkspaceInvalid, || {
+            format!("cannot copy `{on_host}`")
+        })?;
     }
-    packer.likely_secrets.retain(|path| files.iter().all(|file| Path::new(&file.on_host) != path));
+    packer
+        .likely_secrets
+        .retain(|path| files.iter().all(|file| Path::new(&file.on_host) != path));
     if let [first, others @ ..] = &packer.likely_secrets[..] {
-        let more = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        let more = if others.is_empty() {
+            String::new()
+        } else {
+            format!(" and {} more", others.len())
+        };
         crate::warnings::warn(format!(
             "left out as likely secrets: `{}`{more}; to copy one in, give it a `--file` of its own",
             first.display()
         ));
     }
-    let bundle = packer.finish().context(Code::StateFailed, || "cannot write a temporary file")?;
-    Ok(Delivery { bundle, dir: "/".into(), is_built: false })
+    let bundle = packer
+        .finish()
+        .context(Code::StateFailed, || "cannot write a temporary file")?;
+    Ok(Delivery {
+        bundle,
+        dir: "/".into(),
+        is_built: false,
+    })
 }
 
 /// For a shim: its caller names host files in the agent's options, so each gets a copy, and the option its path.
@@ -62,17 +96,26 @@ pub fn files_named_in(agent: &Agent, arguments: &mut [OsString]) -> Vec<FileIn> 
     let takes_file = |word: &str| agent.shim.file_options.iter().any(|option| option == word);
     for argument in arguments {
         let word = argument.to_string_lossy().into_owned();
-        let joined = word.split_once('=').filter(|(option, _)| takes_file(option));
-        let (before, value) =
-            joined.map_or((String::new(), word.as_str()), |(option, value)| (format!("{option}="), value));
+        let joined = word
+            .split_once('=')
+            .filter(|(option, _)| takes_file(option));
+        let (before, value) = joined.map_or((String::new(), word.as_str()), |(option, value)| {
+            (format!("{option}="), value)
+        });
         if (is_value || joined.is_some()) && Path::new(value).exists() {
             let inside = format!(
                 "/tmp/shim/{}/{}",
                 files.len(),
-                Path::new(value).file_name().unwrap_or_default().to_string_lossy()
+                Path::new(value)
+                    .file_name()
+                    .unwrap_or_default()
+                    .to_string_lossy()
             );
             *argument = format!("{before}{inside}").into();
-            files.push(FileIn { on_host: value.into(), inside });
+            files.push(FileIn {
+                on_host: value.into(),
+                inside,
+            });
         }
         is_value = takes_file(&word);
     }
@@ -81,25 +124,49 @@ pub fn files_named_in(agent: &Agent, arguments: &mut [OsString]) -> Vec<FileIn> 
 
 pub(super) fn collection_for(output: &FileOut, scratch: &Path, limit: u64) -> Result<Collection> {
     let (dir, name) = output.inside.rsplit_once('/').unwrap_or_default();
-    let into = tempfile::tempfile_in(scratch).context(Code::StateFailed, || "cannot make a temporary file")?;
+    let into = tempfile::tempfile_in(scratch)
+        .context(Code::StateFailed, || "cannot make a temporary file")?;
     let mut collection = Collection::new(format!("{dir}/"), into, limit.min(MAX_OUTPUT));
     collection.only = vec![name.into()];
     Ok(collection)
 }
 
 /// Returns where it was written. No sensitive file is written in `guarded`.
-pub(super) fn write_out(output: &FileOut, collection: &Collection, guarded: Option<&Path>) -> Result<PathBuf> {
+pub(super) fn write_out(
+    output: &FileOut,
+    collection: &Collection,
+    guarded: Option<&Path>,
+) -> Result<PathBuf> {
     let destination = Path::new(&output.on_host);
-    let name = Path::new(&output.inside).file_name().filter(|_| output.on_host.ends_with('/') || destination.is_dir());
+    let name = Path::new(&output.inside)
+        .file_name()
+        .filter(|_| output.on_host.ends_with('/') || destination.is_dir());
     let destination = name.map_or(destination.into(), |name| destination.join(name));
-    let sensitive = guarded.map_or(Ok(Vec::new()), |root| sensitive_in_output(&collection.into, &destination, root));
+    let sensitive = guarded.map_or(Ok(Vec::new()), |root| {
+        sensitive_in_output(&collection.into, &destination, root)
+    });
     const FIX: &str = "write it outside the workspace, or add `--apply-sensitive`";
-    let step = || format!("{} was not copied out, as it can't be checked for sensitive files", output.inside);
-    if let Some(path) = sensitive.context(Code::OutputFailed, step).map_err(|error| error.fix(FIX))?.first() {
-        let cause = format!("{} was not copied out: your machine would run or obey `{path}` by itself", output.inside);
+    let step = || {
+        format!(
+            "{} was not copied out, as it can't be checked for sensitive files",
+            output.inside
+        )
+    };
+    if let Some(path) = sensitive
+        .context(Code::OutputFailed, step)
+        .map_err(|error| error.fix(FIX))?
+        .first()
+    {
+        let cause = format!(
+            "{} was not copied out: your machine would run or obey `{path}` by itself",
+            output.inside
+        );
         return Err(Error::new(Code::ApplySensitive, cause).fix(FIX));
     }
     let written = write_output(&collection.into, &destination);
-    let written = written.and_then(|path| path.ok_or_else(|| io::Error::other("the turn left no file there")));
-    written.context(Code::OutputFailed, || format!("cannot copy {} out", output.inside))
+    let written = written
+        .and_then(|path| path.ok_or_else(|| io::Error::other("the turn left no file there")));
+    written.context(Code::OutputFailed, || {
+        format!("cannot copy {} out", output.inside)
+    })
 }

@@ -34,7 +34,14 @@ pub struct Collection {
 
 impl Collection {
     pub fn new(from: String, into: File, max_bytes: u64) -> Self {
-        Self { from, only: Vec::new(), except: Vec::new(), keeps_times: false, into, max_bytes }
+        Self {
+            from,
+            only: Vec::new(),
+            except: Vec::new(),
+            keeps_times: false,
+            into,
+            max_bytes,
+        }
     }
 
     pub fn collect(&self, guest: impl Read + Write) -> io::Result<()> {
@@ -53,7 +60,12 @@ pub struct Member {
 
 impl Member {
     pub fn undated(name: &[u8], kind: FileKind, size: u64) -> Self {
-        Self { name: name.into(), kind, size, modified: FIXED_TIME }
+        Self {
+            name: name.into(),
+            kind,
+            size,
+            modified: FIXED_TIME,
+        }
     }
 }
 
@@ -66,8 +78,15 @@ impl Writer {
     }
 
     pub fn add_bytes(&mut self, name: &str, is_executable: bool, content: &[u8]) -> io::Result<()> {
-        let kind = if is_executable { FileKind::Executable } else { FileKind::File };
-        self.add(&Member::undated(name.as_bytes(), kind, content.len() as u64), content)
+        let kind = if is_executable {
+            FileKind::Executable
+        } else {
+            FileKind::File
+        };
+        self.add(
+            &Member::undated(name.as_bytes(), kind, content.len() as u64),
+            content,
+        )
     }
 
     pub fn add(&mut self, member: &Member, content: impl Read) -> io::Result<()> {
@@ -82,12 +101,17 @@ impl Writer {
             let mut target = Vec::new();
             content.read_to_end(&mut target)?;
             header.set_entry_type(EntryType::Symlink);
-            self.0.append_link(&mut header, name, OsStr::from_bytes(&target))?;
+            self.0
+                .append_link(&mut header, name, OsStr::from_bytes(&target))?;
         } else {
             header.set_entry_type(EntryType::Regular);
             self.0.append_data(&mut header, name, &mut content)?;
         }
-        if content.limit() == 0 { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+        if content.limit() == 0 {
+            Ok(())
+        } else {
+            Err(io::ErrorKind::UnexpectedEof.into())
+        }
     }
 
     pub fn finish(self) -> io::Result<File> {
@@ -95,17 +119,33 @@ impl Writer {
     }
 }
 
-pub fn each(mut bundle: &File, mut visit: impl FnMut(&Member, &mut dyn Read) -> io::Result<()>) -> io::Result<()> {
+pub fn each(
+    mut bundle: &File,
+    mut visit: impl FnMut(&Member, &mut dyn Read) -> io::Result<()>,
+) -> io::Result<()> {
     bundle.rewind()?;
     for entry in tar::Archive::new(BufReader::with_capacity(BUFFER, bundle)).entries()? {
         let mut entry = entry?;
-        let kind = if entry.header().mode()? & 0o100 == 0 { FileKind::File } else { FileKind::Executable };
-        let member =
-            Member { name: entry.path_bytes().into(), kind, size: entry.size(), modified: entry.header().mtime()? };
+        let kind = if entry.header().mode()? & 0o100 == 0 {
+            FileKind::File
+        } else {
+            FileKind::Executable
+        };
+        let member = Member {
+            name: entry.path_bytes().into(),
+            kind,
+            size: entry.size(),
+            modified: entry.header().mtime()?,
+        };
         match entry.link_name_bytes().map(|target| target.into_owned()) {
-            Some(target) => {
-                visit(&Member { kind: FileKind::Link, size: target.len() as u64, ..member }, &mut target.as_slice())?
-            }
+            Some(target) => visit(
+                &Member {
+                    kind: FileKind::Link,
+                    size: target.len() as u64,
+                    ..member
+                },
+                &mut target.as_slice(),
+            )?,
             None => visit(&member, &mut entry)?,
         }
     }
@@ -116,31 +156,65 @@ pub fn each(mut bundle: &File, mut visit: impl FnMut(&Member, &mut dyn Read) -> 
 fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<()> {
     let mut guest = BufReader::with_capacity(BUFFER, guest);
     let (only, except) = (collection.only.clone(), collection.except.clone());
-    FileRequest::Export { path: collection.from.clone().into_bytes(), only, except }.write_to(guest.get_mut())?;
+    FileRequest::Export {
+        path: collection.from.clone().into_bytes(),
+        only,
+        except,
+    }
+    .write_to(guest.get_mut())?;
     let (mut out, mut bytes) = (Writer::new(collection.into.try_clone()?), 0u64);
     // Hashes, so that long names can't fill the memory.
-    let (hasher, mut files, mut dirs) = (std::hash::RandomState::new(), HashSet::new(), HashSet::new());
+    let (hasher, mut files, mut dirs) = (
+        std::hash::RandomState::new(),
+        HashSet::new(),
+        HashSet::new(),
+    );
     let hash = |path: &Path| std::hash::BuildHasher::hash_one(&hasher, path);
     // The rest is still read then, so that the stream can serve the next request.
     let mut full_disk = None;
     loop {
         let member = match FileReply::read_from(&mut guest, MAX_REPLY)? {
-            FileReply::Entry { path, kind, size, stamp } if collection.keeps_times => {
-                Member { name: path, kind, size, modified: stamp }
-            }
-            FileReply::Entry { path, kind, size, .. } => Member::undated(&path, kind, size),
+            FileReply::Entry {
+                path,
+                kind,
+                size,
+                stamp,
+            } if collection.keeps_times => Member {
+                name: path,
+                kind,
+                size,
+                modified: stamp,
+            },
+            FileReply::Entry {
+                path, kind, size, ..
+            } => Member::undated(&path, kind, size),
             FileReply::Done => return full_disk.map_or_else(|| out.finish().map(drop), Err),
             FileReply::Failed { reason } => return Err(io::Error::other(reason)),
             _ => return Err(malformed("a reply out of turn")),
         };
-        let Member { ref name, kind, size, .. } = member;
-        let is_plain =
-            !name.contains(&0) && name.split(|it| *it == b'/').all(|part| !matches!(part, b"" | b"." | b".."));
+        let Member {
+            ref name,
+            kind,
+            size,
+            ..
+        } = member;
+        let is_plain = !name.contains(&0)
+            && name
+                .split(|it| *it == b'/')
+                .all(|part| !matches!(part, b"" | b"." | b".."));
         let name = Path::new(OsStr::from_bytes(name));
-        let is_asked_for =
-            collection.only.is_empty() || collection.only.iter().any(|it| name.starts_with(OsStr::from_bytes(it)));
-        let is_new = !dirs.contains(&hash(name)) && name.ancestors().all(|path| !files.contains(&hash(path)));
-        if !is_plain || !is_asked_for || !is_new || (kind == FileKind::Link && !(1..=MAX_LINK_TARGET).contains(&size)) {
+        let is_asked_for = collection.only.is_empty()
+            || collection
+                .only
+                .iter()
+                .any(|it| name.starts_with(OsStr::from_bytes(it)));
+        let is_new = !dirs.contains(&hash(name))
+            && name.ancestors().all(|path| !files.contains(&hash(path)));
+        if !is_plain
+            || !is_asked_for
+            || !is_new
+            || (kind == FileKind::Link && !(1..=MAX_LINK_TARGET).contains(&size))
+        {
             return Err(malformed("a file that can't be in a tree"));
         }
         files.insert(hash(name));
@@ -155,7 +229,12 @@ fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<()> 
         let mut content = (&mut guest).take(size);
         if full_disk.is_none() {
             match out.add(&member, &mut content) {
-                Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+                    ) =>
+                {
                     full_disk = Some(error)
                 }
                 added => added?,
@@ -167,11 +246,18 @@ fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<()> 
 
 /// Whether the link at `name` leads to a place inside its tree, going up before it goes down.
 pub fn link_stays_inside(name: &[u8], target: &[u8]) -> bool {
-    let parts: Vec<_> =
-        Path::new(OsStr::from_bytes(target)).components().filter(|it| *it != Component::CurDir).collect();
-    let up = parts.iter().take_while(|part| **part == Component::ParentDir).count();
+    let parts: Vec<_> = Path::new(OsStr::from_bytes(target))
+        .components()
+        .filter(|it| *it != Component::CurDir)
+        .collect();
+    let up = parts
+        .iter()
+        .take_while(|part| **part == Component::ParentDir)
+        .count();
     up <= name.iter().filter(|byte| **byte == b'/').count()
-        && parts[up..].iter().all(|it| matches!(it, Component::Normal(_)))
+        && parts[up..]
+            .iter()
+            .all(|it| matches!(it, Component::Normal(_)))
 }
 
 #[cfg(test)]
@@ -181,26 +267,40 @@ mod tests {
     fn collected(names: &[(&str, FileKind)]) -> io::Result<()> {
         let (ours, mut theirs) = std::os::unix::net::UnixStream::pair()?;
         for (name, kind) in names {
-            FileReply::Entry { path: name.as_bytes().into(), kind: *kind, size: 1, stamp: 0 }.write_to(&mut theirs)?;
+            FileReply::Entry {
+                path: name.as_bytes().into(),
+                kind: *kind,
+                size: 1,
+                stamp: 0,
+            }
+            .write_to(&mut theirs)?;
             theirs.write_all(b"x")?;
         }
         FileReply::Done.write_to(&mut theirs)?;
-        collect(&Collection::new("/x".into(), tempfile::tempfile()?, 2), ours)
+        collect(
+            &Collection::new("/x".into(), tempfile::tempfile()?, 2),
+            ours,
+        )
     }
 
     #[test]
     fn a_guest_cannot_hand_over_a_tree_that_writes_outside_itself() {
         use FileKind::{File, Link};
         assert!(collected(&[("a/b", File), ("a/c", Link)]).is_ok());
-        for bad in
-            [&[("../a", File)][..], &[("/a", File)], &[("a", Link), ("a/b", File)], &[("a/b", File), ("a", Link)]]
-        {
+        for bad in [
+            &[("../a", File)][..],
+            &[("/a", File)],
+            &[("a", Link), ("a/b", File)],
+            &[("a/b", File), ("a", Link)],
+        ] {
             assert!(collected(bad).is_err(), "{bad:?}");
         }
         assert!(collected(&[("a", File), ("b", File), ("c", File)]).is_err());
         assert!(link_stays_inside(b"bin/x", b"../lib/x"));
         assert!(
-            ![&b"../../x"[..], b"/etc/passwd", b"up/../../x"].iter().any(|target| link_stays_inside(b"bin/x", target))
+            ![&b"../../x"[..], b"/etc/passwd", b"up/../../x"]
+                .iter()
+                .any(|target| link_stays_inside(b"bin/x", target))
         );
     }
 }

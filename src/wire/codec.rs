@@ -26,7 +26,10 @@ pub trait Codec: Sized {
 }
 
 pub fn malformed(what: &str) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, format!("malformed wire data: {what}"))
+    io::Error::new(
+        io::ErrorKind::InvalidData,
+        format!("malformed wire data: {what}"),
+    )
 }
 
 macro_rules! integer_codec {

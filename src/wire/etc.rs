@@ -5,11 +5,17 @@ use super::message::HOME;
 pub const USER_ID: u32 = 1000;
 pub const HOSTNAME: &str = "agentnode";
 /// Each table of accounts, and what stands in for one that the image lacks.
-pub const ACCOUNT_TABLES: [(&str, &str); 2] = [("passwd", "root:x:0:0:root:/root:/bin/sh"), ("group", "root:x:0:")];
+pub const ACCOUNT_TABLES: [(&str, &str); 2] = [
+    ("passwd", "root:x:0:0:root:/root:/bin/sh"),
+    ("group", "root:x:0:"),
+];
 pub const MAX_TABLE: usize = 4 << 20;
 
 /// Each file's path under `/etc`, and its content. One that the image has stays as it is.
-pub const SETTINGS: [(&str, &str); 2] = [("profile.d/00-agentnode.sh", KEEP_PATH), ("xdg/pip/pip.conf", PIP_INTO_HOME)];
+pub const SETTINGS: [(&str, &str); 2] = [
+    ("profile.d/00-agentnode.sh", KEEP_PATH),
+    ("xdg/pip/pip.conf", PIP_INTO_HOME),
+];
 
 /// `/etc/profile` replaces `PATH`, and some agents run each command in a login shell.
 const KEEP_PATH: &str = r#"# Puts the PATH that this shell was started with before the one that /etc/profile set.
@@ -35,13 +41,22 @@ pub fn hosts() -> String {
 /// Replaces the image's entries that have our name or our id. Some agents need the user's shell to be bash.
 pub fn with_our_user(table: &str, existing: &str, has_bash: bool) -> String {
     let entry = match table {
-        "passwd" => format!("agent:x:{USER_ID}:{USER_ID}:agent:{HOME}:/bin/{}", if has_bash { "bash" } else { "sh" }),
+        "passwd" => format!(
+            "agent:x:{USER_ID}:{USER_ID}:agent:{HOME}:/bin/{}",
+            if has_bash { "bash" } else { "sh" }
+        ),
         _ => format!("agent:x:{USER_ID}:"),
     };
     let field = |line: &'_ str, index| line.split(':').nth(index).map(String::from);
-    let others =
-        existing.lines().filter(|line| [0, 2].iter().all(|index| field(line, *index) != field(&entry, *index)));
-    others.chain([entry.as_str()]).map(|line| format!("{line}\n")).collect()
+    let others = existing.lines().filter(|line| {
+        [0, 2]
+            .iter()
+            .all(|index| field(line, *index) != field(&entry, *index))
+    });
+    others
+        .chain([entry.as_str()])
+        .map(|line| format!("{line}\n"))
+        .collect()
 }
 
 #[cfg(test)]
@@ -49,6 +64,9 @@ mod tests {
     #[test]
     fn the_images_own_user_1000_gives_way() {
         let table = "root:x:0:\nnode:x:1000:\nagent:x:7:\nother:x:1001:";
-        assert_eq!(super::with_our_user("group", table, true), "root:x:0:\nother:x:1001:\nagent:x:1000:\n");
+        assert_eq!(
+            super::with_our_user("group", table, true),
+            "root:x:0:\nother:x:1001:\nagent:x:1000:\n"
+        );
     }
 }

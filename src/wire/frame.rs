@@ -61,7 +61,11 @@ pub struct Decoder {
 
 impl Decoder {
     pub fn new(max_payload: usize) -> Self {
-        Self { buffer: Vec::new(), consumed: 0, max_payload }
+        Self {
+            buffer: Vec::new(),
+            consumed: 0,
+            max_payload,
+        }
     }
 
     pub fn push(&mut self, chunk: &[u8]) {

@@ -53,8 +53,14 @@ impl Link {
         incoming: impl futures::Stream<Item = io::Result<Bytes>> + Send + Unpin + 'static,
         outgoing: impl AsyncWrite + Send + Unpin + 'static,
     ) -> (Self, FixedStreams) {
-        let state = State { pool: WINDOW_POOL, ..State::default() };
-        let shared = Arc::new(Shared { state: Mutex::new(state), outbox_filled: Notify::new() });
+        let state = State {
+            pool: WINDOW_POOL,
+            ..State::default()
+        };
+        let shared = Arc::new(Shared {
+            state: Mutex::new(state),
+            outbox_filled: Notify::new(),
+        });
         let streams = FixedStreams {
             stdin: Stream::register(&shared, frame::STDIN),
             stdout: Stream::register(&shared, frame::STDOUT),
@@ -70,22 +76,37 @@ impl Link {
             };
             pumped.lock().shut(cause.to_string());
         });
-        (Self { shared, events, pump: AbortOnDropHandle::new(pump) }, streams)
+        (
+            Self {
+                shared,
+                events,
+                pump: AbortOnDropHandle::new(pump),
+            },
+            streams,
+        )
     }
 
     pub fn send(&self, message: &HostMessage) {
-        self.shared.queue(&mut self.shared.lock(), Frame::Message(&message.to_bytes()));
+        self.shared
+            .queue(&mut self.shared.lock(), Frame::Message(&message.to_bytes()));
     }
 
     pub async fn next(&mut self) -> io::Result<Event> {
-        self.events.recv().await.ok_or_else(|| self.shared.lock().broken())
+        self.events
+            .recv()
+            .await
+            .ok_or_else(|| self.shared.lock().broken())
     }
 
     /// Takes in the rest of a stream, up to `bytes` more, even if nothing is reading it.
     pub fn buffer_rest(&self, id: StreamId, bytes: u32) -> impl Future<Output = ()> + use<> {
         let shared = Arc::clone(&self.shared);
         let mut state = self.shared.lock();
-        if let Some(credit) = state.streams.get_mut(&id).map(|stream| stream.window.widen(bytes)) {
+        if let Some(credit) = state
+            .streams
+            .get_mut(&id)
+            .map(|stream| stream.window.widen(bytes))
+        {
             shared.queue(&mut state, Frame::Credit(id, credit));
         }
         std::future::poll_fn(move |context| {
@@ -150,7 +171,10 @@ impl State {
     }
 
     fn broken(&self) -> io::Error {
-        let cause = self.shut_because.as_deref().unwrap_or("the other end closed the stream");
+        let cause = self
+            .shut_because
+            .as_deref()
+            .unwrap_or("the other end closed the stream");
         io::Error::new(io::ErrorKind::BrokenPipe, cause)
     }
 }
@@ -189,8 +213,12 @@ async fn receive(
 ) -> io::Result<std::convert::Infallible> {
     let mut decoder = Decoder::new(MAX_DATA);
     let mut last_opened = frame::FIRST_CONNECTION - 1;
-    let lost = |_| io::Error::other("nothing has come from it for a minute, so the link to it is lost");
-    while let Some(chunk) = crate::clock::timeout(GUEST_SILENCE, incoming.next()).await.map_err(lost)? {
+    let lost =
+        |_| io::Error::other("nothing has come from it for a minute, so the link to it is lost");
+    while let Some(chunk) = crate::clock::timeout(GUEST_SILENCE, incoming.next())
+        .await
+        .map_err(lost)?
+    {
         decoder.push(&chunk?);
         while let Some(frame) = decoder.next_frame()? {
             let event = match frame {
@@ -218,7 +246,10 @@ async fn receive(
                     continue;
                 }
             };
-            events.send(event).await.map_err(|_| io::Error::other("the turn is over"))?;
+            events
+                .send(event)
+                .await
+                .map_err(|_| io::Error::other("the turn is over"))?;
         }
         if shared.lock().outbox.len() > OUTBOX_FLOODED {
             return Err(io::Error::other("the guest stopped reading"));
@@ -250,10 +281,16 @@ fn deliver(stream: &mut StreamState, frame: Frame<'_>) -> io::Result<()> {
     Ok(())
 }
 
-async fn transmit(shared: &Shared, mut outgoing: impl AsyncWrite + Unpin) -> io::Result<std::convert::Infallible> {
+async fn transmit(
+    shared: &Shared,
+    mut outgoing: impl AsyncWrite + Unpin,
+) -> io::Result<std::convert::Infallible> {
     let mut batch = Vec::new();
     loop {
-        if tokio::time::timeout(HEARTBEAT, shared.outbox_filled.notified()).await.is_err() {
+        if tokio::time::timeout(HEARTBEAT, shared.outbox_filled.notified())
+            .await
+            .is_err()
+        {
             Frame::Message(&HostMessage::Heartbeat.to_bytes()).encode(&mut shared.lock().outbox);
         }
         {
@@ -283,14 +320,24 @@ pub struct Stream {
 
 impl Stream {
     fn register(shared: &Arc<Shared>, id: StreamId) -> Self {
-        let stream = StreamState { credit: INITIAL_WINDOW, ..StreamState::default() };
+        let stream = StreamState {
+            credit: INITIAL_WINDOW,
+            ..StreamState::default()
+        };
         shared.lock().streams.insert(id, stream);
-        Self { id, shared: Arc::clone(shared) }
+        Self {
+            id,
+            shared: Arc::clone(shared),
+        }
     }
 }
 
 impl AsyncRead for Stream {
-    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         let state = &mut *self.shared.lock();
         let Some(stream) = state.streams.get_mut(&self.id) else {
             return Poll::Ready(Err(state.broken()));
@@ -318,9 +365,17 @@ impl AsyncRead for Stream {
 }
 
 impl AsyncWrite for Stream {
-    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
         let state = &mut *self.shared.lock();
-        let Some(stream) = state.streams.get_mut(&self.id).filter(|stream| !stream.peer_gone) else {
+        let Some(stream) = state
+            .streams
+            .get_mut(&self.id)
+            .filter(|stream| !stream.peer_gone)
+        else {
             return Poll::Ready(Err(state.broken()));
         };
         let outbox_full = state.outbox.len() >= OUTBOX_FULL;
@@ -333,7 +388,8 @@ impl AsyncWrite for Stream {
         }
         let count = data.len().min(MAX_DATA).min(stream.credit as usize);
         stream.credit -= count as u32;
-        self.shared.queue(state, Frame::Data(self.id, &data[..count]));
+        self.shared
+            .queue(state, Frame::Data(self.id, &data[..count]));
         Poll::Ready(Ok(count))
     }
 
@@ -342,7 +398,8 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.shared.queue(&mut self.shared.lock(), Frame::End(self.id));
+        self.shared
+            .queue(&mut self.shared.lock(), Frame::End(self.id));
         Poll::Ready(Ok(()))
     }
 }

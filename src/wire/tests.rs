@@ -70,7 +70,9 @@ proptest! {
 #[test]
 fn windows_never_borrow_more_than_the_pool_and_give_it_back() {
     let mut pool = 1 << 20;
-    let mut windows: Vec<_> = (0..50).map(|_| (Window::default(), INITIAL_WINDOW)).collect();
+    let mut windows: Vec<_> = (0..50)
+        .map(|_| (Window::default(), INITIAL_WINDOW))
+        .collect();
     for _ in 0..20 {
         for (window, credit) in &mut windows {
             window.receive(*credit as usize).unwrap();
@@ -79,7 +81,9 @@ fn windows_never_borrow_more_than_the_pool_and_give_it_back() {
     }
     let total: u32 = windows.iter().map(|(_, credit)| credit).sum();
     assert_eq!(total + pool, (1 << 20) + 50 * INITIAL_WINDOW);
-    windows.iter().for_each(|(window, _)| window.release(&mut pool));
+    windows
+        .iter()
+        .for_each(|(window, _)| window.release(&mut pool));
     assert_eq!(pool, 1 << 20);
 }
 
@@ -106,7 +110,11 @@ async fn a_guest_that_breaks_a_rule_ends_the_link() {
 async fn an_unread_stream_holds_up_no_other() {
     let (_link, mut streams, mut peer) = link_to_peer();
     let full = vec![0; INITIAL_WINDOW as usize];
-    let frames = [Frame::Data(STDOUT, &full), Frame::Data(STDERR, b"hi"), Frame::End(STDERR)];
+    let frames = [
+        Frame::Data(STDOUT, &full),
+        Frame::Data(STDERR, b"hi"),
+        Frame::End(STDERR),
+    ];
     peer.write_all(&encoded(&frames)).await.unwrap();
     let mut text = String::new();
     streams.stderr.read_to_string(&mut text).await.unwrap();
@@ -116,9 +124,15 @@ async fn an_unread_stream_holds_up_no_other() {
 #[tokio::test]
 async fn a_close_without_an_end_reads_as_an_error_after_the_data() {
     let (mut link, _streams, mut peer) = link_to_peer();
-    let frames = [Frame::Open(16, ADDRESS), Frame::Data(16, b"part"), Frame::Close(16)];
+    let frames = [
+        Frame::Open(16, ADDRESS),
+        Frame::Data(16, b"part"),
+        Frame::Close(16),
+    ];
     peer.write_all(&encoded(&frames)).await.unwrap();
-    let Ok(Event::Connection(ADDRESS, mut stream)) = link.next().await else { panic!() };
+    let Ok(Event::Connection(ADDRESS, mut stream)) = link.next().await else {
+        panic!()
+    };
     let mut received = Vec::new();
     assert!(stream.read_to_end(&mut received).await.is_err());
     assert_eq!(received, b"part");
@@ -127,11 +141,16 @@ async fn a_close_without_an_end_reads_as_an_error_after_the_data() {
 #[tokio::test(start_paused = true)]
 async fn boundless_credit_from_a_guest_that_never_reads_buffers_little() {
     let (_link, mut streams, mut peer) = link_to_peer();
-    peer.write_all(&encoded(&[Frame::Credit(STDIN, u32::MAX)])).await.unwrap();
+    peer.write_all(&encoded(&[Frame::Credit(STDIN, u32::MAX)]))
+        .await
+        .unwrap();
     let mut written = 0;
     let wait = Duration::from_secs(5);
     while let Ok(count) = tokio::time::timeout(wait, streams.stdin.write(&[0; 4096])).await {
         written += count.unwrap();
     }
-    assert!((INITIAL_WINDOW as usize + 1..1 << 20).contains(&written), "{written}");
+    assert!(
+        (INITIAL_WINDOW as usize + 1..1 << 20).contains(&written),
+        "{written}"
+    );
 }

@@ -22,13 +22,20 @@ pub struct Window {
 
 impl Default for Window {
     fn default() -> Self {
-        Self { size: INITIAL_WINDOW, open: INITIAL_WINDOW, consumed: 0, borrowed: 0 }
+        Self {
+            size: INITIAL_WINDOW,
+            open: INITIAL_WINDOW,
+            consumed: 0,
+            borrowed: 0,
+        }
     }
 }
 
 impl Window {
     pub fn receive(&mut self, bytes: usize) -> io::Result<()> {
-        let left = u32::try_from(bytes).ok().and_then(|bytes| self.open.checked_sub(bytes));
+        let left = u32::try_from(bytes)
+            .ok()
+            .and_then(|bytes| self.open.checked_sub(bytes));
         self.open = left.ok_or_else(|| malformed("more data than the stream has credit for"))?;
         Ok(())
     }
@@ -41,7 +48,11 @@ impl Window {
         }
         let room = MAX_WINDOW.saturating_sub(self.size);
         // Half of what is left at most, so that late streams find some too.
-        let growth = if reader_kept_up { self.size.min(room).min(*pool / 2) } else { 0 };
+        let growth = if reader_kept_up {
+            self.size.min(room).min(*pool / 2)
+        } else {
+            0
+        };
         *pool -= growth;
         self.borrowed += growth;
         let consumed = std::mem::take(&mut self.consumed);

@@ -51,8 +51,12 @@ struct SpanReader<'a> {
 impl Read for SpanReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.rest.size.min(buffer.len() as u64);
-        self.file.read_exact_at(&mut buffer[..count as usize], self.rest.offset)?;
-        self.rest = Span { offset: self.rest.offset + count, size: self.rest.size - count };
+        self.file
+            .read_exact_at(&mut buffer[..count as usize], self.rest.offset)?;
+        self.rest = Span {
+            offset: self.rest.offset + count,
+            size: self.rest.size - count,
+        };
         Ok(count as usize)
     }
 }
@@ -102,7 +106,10 @@ impl Change {
     pub fn check(&self, content: &File) -> io::Result<()> {
         for side in self.before.iter().chain(&self.after) {
             if sha256_of(&mut side.content.reader(content))? != side.sha256 {
-                return Err(io::Error::other(format!("{}: its stored content is damaged", self.path)));
+                return Err(io::Error::other(format!(
+                    "{}: its stored content is damaged",
+                    self.path
+                )));
             }
         }
         Ok(())
@@ -118,18 +125,37 @@ pub struct Counts {
 
 impl Counts {
     pub(super) fn of(changes: &[Change]) -> Self {
-        let count =
-            |sides| changes.iter().filter(|it| (it.before.is_some(), it.after.is_some()) == sides).count() as u64;
-        Self { added: count((false, true)), modified: count((true, true)), deleted: count((true, false)) }
+        let count = |sides| {
+            changes
+                .iter()
+                .filter(|it| (it.before.is_some(), it.after.is_some()) == sides)
+                .count() as u64
+        };
+        Self {
+            added: count((false, true)),
+            modified: count((true, true)),
+            deleted: count((true, false)),
+        }
     }
 }
 
 impl std::fmt::Display for Counts {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let parts = [(self.added, "added"), (self.modified, "modified"), (self.deleted, "deleted")];
-        let parts: Vec<_> =
-            parts.iter().filter(|(count, _)| *count > 0).map(|(count, verb)| format!("{count} {verb}")).collect();
-        formatter.write_str(&if parts.is_empty() { "no changes".into() } else { parts.join(", ") })
+        let parts = [
+            (self.added, "added"),
+            (self.modified, "modified"),
+            (self.deleted, "deleted"),
+        ];
+        let parts: Vec<_> = parts
+            .iter()
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, verb)| format!("{count} {verb}"))
+            .collect();
+        formatter.write_str(&if parts.is_empty() {
+            "no changes".into()
+        } else {
+            parts.join(", ")
+        })
     }
 }
 
@@ -158,10 +184,20 @@ pub(super) struct Header {
     pub counts: Counts,
 }
 
-pub(super) fn write_index(dir: &Path, directory: &Path, about: About, changes: &[Change]) -> io::Result<()> {
+pub(super) fn write_index(
+    dir: &Path,
+    directory: &Path,
+    about: About,
+    changes: &[Change],
+) -> io::Result<()> {
     let directory = directory.as_os_str().as_encoded_bytes().to_vec().into();
-    let header =
-        Header { version: VERSION, directory, created_at: jiff::Timestamp::now(), about, counts: Counts::of(changes) };
+    let header = Header {
+        version: VERSION,
+        directory,
+        created_at: jiff::Timestamp::now(),
+        about,
+        counts: Counts::of(changes),
+    };
     let mut index = BufWriter::new(tempfile::NamedTempFile::new_in(dir)?);
     serde_json::to_writer(&mut index, &header)?;
     let mut sorted: Vec<_> = changes.iter().collect();
@@ -173,11 +209,17 @@ pub(super) fn write_index(dir: &Path, directory: &Path, about: About, changes: &
     index.write_all(b"\n")?;
     let index = index.into_inner()?;
     index.as_file().sync_data()?;
-    index.persist(dir.join(INDEX)).map(drop).map_err(io::Error::from)
+    index
+        .persist(dir.join(INDEX))
+        .map(drop)
+        .map_err(io::Error::from)
 }
 
 pub fn is_disk_full(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge)
+    matches!(
+        error.kind(),
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge
+    )
 }
 
 /// Changes being collected. They become pending all at once, or not at all.
@@ -227,9 +269,18 @@ impl Write for Filler<'_> {
 impl Collector {
     pub fn new(scratch: &Path) -> io::Result<Self> {
         let dir = tempfile::tempdir_in(scratch)?;
-        let content =
-            files::private_options().read(true).write(true).create_new(true).open(dir.path().join(CONTENT))?;
-        Ok(Self { dir, content, length: 0, room: u64::MAX, changes: Vec::new() })
+        let content = files::private_options()
+            .read(true)
+            .write(true)
+            .create_new(true)
+            .open(dir.path().join(CONTENT))?;
+        Ok(Self {
+            dir,
+            content,
+            length: 0,
+            room: u64::MAX,
+            changes: Vec::new(),
+        })
     }
 
     /// Stores no more than leaves `reserve` bytes of the disk free, or half of what is free if that is less.
@@ -239,7 +290,11 @@ impl Collector {
             && disk.f_blocks > 0
         {
             // Root may also use the blocks that are kept back from others.
-            let blocks = if rustix::process::geteuid().is_root() { disk.f_bfree } else { disk.f_bavail };
+            let blocks = if rustix::process::geteuid().is_root() {
+                disk.f_bfree
+            } else {
+                disk.f_bavail
+            };
             let free = blocks.saturating_mul(disk.f_frsize);
             self.room = free - reserve.min(free / 2);
         }
@@ -251,7 +306,12 @@ impl Collector {
 
     pub fn offer(&mut self, kind: FileKind, mut content: impl Read) -> io::Result<Offered> {
         let offset = self.length;
-        let mut filler = Filler { file: &self.content, offset, room: self.room, is_full: false };
+        let mut filler = Filler {
+            file: &self.content,
+            offset,
+            room: self.room,
+            is_full: false,
+        };
         let (size, sha256) = copy_hashing(&mut content, &mut filler)?;
         let is_stored = !filler.is_full;
         if is_stored {
@@ -259,12 +319,23 @@ impl Collector {
         } else {
             self.content.set_len(offset)?;
         }
-        Ok(Offered { side: Side { kind, sha256, content: Span { offset, size } }, is_stored })
+        Ok(Offered {
+            side: Side {
+                kind,
+                sha256,
+                content: Span { offset, size },
+            },
+            is_stored,
+        })
     }
 
     pub fn store(&mut self, kind: FileKind, content: impl Read) -> io::Result<Side> {
         let offered = self.offer(kind, content)?;
-        if offered.is_stored { Ok(offered.side) } else { Err(ErrorKind::StorageFull.into()) }
+        if offered.is_stored {
+            Ok(offered.side)
+        } else {
+            Err(ErrorKind::StorageFull.into())
+        }
     }
 
     /// Takes back this side, and all that was stored after it.
@@ -274,14 +345,20 @@ impl Collector {
     }
 
     pub fn push(&mut self, change: Change) {
-        self.room = self.room.saturating_sub(INDEX_LINE + change.path.as_bytes().len() as u64);
+        self.room = self
+            .room
+            .saturating_sub(INDEX_LINE + change.path.as_bytes().len() as u64);
         self.changes.push(change);
     }
 
     /// Frees their room, and returns them.
     pub fn drop_later_half(&mut self) -> io::Result<Vec<Change>> {
         let dropped = self.changes.split_off(self.changes.len() / 2);
-        for side in dropped.iter().take(1).flat_map(|first| first.before.iter().chain(&first.after)) {
+        for side in dropped
+            .iter()
+            .take(1)
+            .flat_map(|first| first.before.iter().chain(&first.after))
+        {
             self.unstore(side)?;
         }
         Ok(dropped)
@@ -292,7 +369,10 @@ impl Collector {
     }
 
     pub fn file_for_objects(&self) -> io::Result<File> {
-        files::private_options().write(true).create_new(true).open(self.dir.path().join(OBJECTS))
+        files::private_options()
+            .write(true)
+            .create_new(true)
+            .open(self.dir.path().join(OBJECTS))
     }
 
     pub fn drop_objects(&self) -> io::Result<()> {
@@ -303,7 +383,10 @@ impl Collector {
     }
 
     pub fn paths(&self) -> BTreeSet<RelPath> {
-        self.changes.iter().map(|change| change.path.clone()).collect()
+        self.changes
+            .iter()
+            .map(|change| change.path.clone())
+            .collect()
     }
 
     /// Makes them pending at `place`, unless there is nothing. After a failure it may be tried again.

@@ -26,33 +26,66 @@ pub(super) struct References {
     pub abandoned: Vec<String>,
 }
 
-pub(super) fn references(origin: &Origin, guest: &mut (impl Read + Write), scratch: &Path) -> io::Result<References> {
-    let mut collection = Collection::new(format!("{WORKSPACE}/.git"), tempfile::tempfile_in(scratch)?, MAX_REFERENCES);
-    collection.only = ["HEAD", "packed-refs", "refs/heads", "refs/stash", "logs/HEAD"].map(Into::into).into();
+pub(super) fn references(
+    origin: &Origin,
+    guest: &mut (impl Read + Write),
+    scratch: &Path,
+) -> io::Result<References> {
+    let mut collection = Collection::new(
+        format!("{WORKSPACE}/.git"),
+        tempfile::tempfile_in(scratch)?,
+        MAX_REFERENCES,
+    );
+    collection.only = [
+        "HEAD",
+        "packed-refs",
+        "refs/heads",
+        "refs/stash",
+        "logs/HEAD",
+    ]
+    .map(Into::into)
+    .into();
     collection.collect(guest)?;
     let mut files = HashMap::new();
     bundle::each(&collection.into, |member, content| {
         let mut bytes = Vec::new();
         content.read_to_end(&mut bytes)?;
-        files.insert(member.name.clone(), String::from_utf8_lossy(&bytes).into_owned());
+        files.insert(
+            member.name.clone(),
+            String::from_utf8_lossy(&bytes).into_owned(),
+        );
         Ok(())
     })?;
     let read = |name: &str| files.get(name.as_bytes()).map(|text| text.trim());
     let packed = |name| {
-        read("packed-refs")?.lines().find_map(|line| line.split_once(' ').filter(|it| it.1 == name)).map(|it| it.0)
+        read("packed-refs")?
+            .lines()
+            .find_map(|line| line.split_once(' ').filter(|it| it.1 == name))
+            .map(|it| it.0)
     };
-    let head = read("HEAD")
-        .and_then(|head| head.strip_prefix("ref: ").map_or(Some(head), |name| read(name).or_else(|| packed(name))));
+    let head = read("HEAD").and_then(|head| {
+        head.strip_prefix("ref: ")
+            .map_or(Some(head), |name| read(name).or_else(|| packed(name)))
+    });
     let is_new = |id: &str| is_id(id) && Some(id) != origin.start.as_deref();
-    let in_pack = read("packed-refs").unwrap_or_default().lines().filter_map(|line| line.split_once(' '));
-    let loose = files.iter().filter_map(|(name, id)| Some((id.trim(), str::from_utf8(name).ok()?)));
+    let in_pack = read("packed-refs")
+        .unwrap_or_default()
+        .lines()
+        .filter_map(|line| line.split_once(' '));
+    let loose = files
+        .iter()
+        .filter_map(|(name, id)| Some((id.trim(), str::from_utf8(name).ok()?)));
     let all: BTreeMap<_, _> = in_pack.chain(loose).map(|(id, name)| (name, id)).collect();
     let stash = all.get("refs/stash").map(|id| id.to_string());
     let mut abandoned = left_detached(read("logs/HEAD").unwrap_or_default());
     abandoned.retain(|id| is_new(id) && !all.values().any(|tip| tip == id));
-    let others = all.into_iter().filter(|(_, id)| is_new(id) && Some(*id) != head);
-    let others = others
-        .filter_map(|(name, _)| name.strip_prefix("refs/heads/").or((name == "refs/stash").then_some("the stash")));
+    let others = all
+        .into_iter()
+        .filter(|(_, id)| is_new(id) && Some(*id) != head);
+    let others = others.filter_map(|(name, _)| {
+        name.strip_prefix("refs/heads/")
+            .or((name == "refs/stash").then_some("the stash"))
+    });
     Ok(References {
         new_head: head.filter(|head| is_new(head)).map(String::from),
         others: others.map(String::from).collect(),
@@ -67,7 +100,9 @@ fn left_detached(reflog: &str) -> BTreeSet<&str> {
     let mut left = BTreeSet::new();
     for (ids, what) in reflog.lines().filter_map(|line| line.split_once('\t')) {
         let mut ids = ids.split(' ');
-        let (Some(old), Some(new)) = (ids.next(), ids.next()) else { continue };
+        let (Some(old), Some(new)) = (ids.next(), ids.next()) else {
+            continue;
+        };
         if what.starts_with("commit") {
             made.insert(new);
         } else if made.contains(old) && what.starts_with(&format!("checkout: moving from {old} ")) {
@@ -86,7 +121,11 @@ pub(super) fn collect_objects(
     max_bytes: u64,
 ) -> io::Result<()> {
     let mut collection = Collection::new(format!("{WORKSPACE}/.git/objects"), into, max_bytes);
-    collection.except = origin.pack.iter().map(|pack| format!("pack/pack-{pack}").into()).collect();
+    collection.except = origin
+        .pack
+        .iter()
+        .map(|pack| format!("pack/pack-{pack}").into())
+        .collect();
     collection.collect(guest)?;
     collection.into.sync_data()
 }

@@ -35,7 +35,11 @@ pub enum Style {
 impl Review<'_> {
     /// All the chosen changes, or the one at this place.
     pub fn write_diff(&self, only: Option<usize>, style: Style, out: &mut dyn Write) -> Result<()> {
-        let mut printer = Printer { style, out, content: &self.content };
+        let mut printer = Printer {
+            style,
+            out,
+            content: &self.content,
+        };
         let changes = only.map_or(&self.chosen[..], |place| &self.chosen[place..=place]);
         self.check(changes)?;
         let written = changes.iter().try_for_each(|change| {
@@ -43,14 +47,19 @@ impl Review<'_> {
                 && self.doubt().is_none()
                 && self.sensitive.has(change, &self.content)
             {
-                printer.line(YELLOW, "", b"sensitive: your machine would run or obey this file by itself")?;
+                printer.line(
+                    YELLOW,
+                    "",
+                    b"sensitive: your machine would run or obey this file by itself",
+                )?;
             }
             printer.change(change)
         });
         match written.and_then(|()| printer.out.flush()) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-                Err(Error::new(Code::OutputFailed, format!("cannot write the changes: {error}")))
-            }
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::new(
+                Code::OutputFailed,
+                format!("cannot write the changes: {error}"),
+            )),
             _ => Ok(()),
         }
     }
@@ -61,9 +70,8 @@ pub(super) fn text_of(side: Option<&Side>, content: &File) -> io::Result<Option<
     match side {
         None => Ok(Some(Vec::new())),
         Some(side) if side.content.size > MAX_TEXT => Ok(None),
-        Some(side) => {
-            Ok(Some(side.content.read(content)?).filter(|bytes| !bytes[..bytes.len().min(8000)].contains(&0)))
-        }
+        Some(side) => Ok(Some(side.content.read(content)?)
+            .filter(|bytes| !bytes[..bytes.len().min(8000)].contains(&0))),
     }
 }
 
@@ -74,13 +82,20 @@ pub(super) fn lines(text: &[u8]) -> Vec<&[u8]> {
 
 /// Added and removed. `None` for a binary file.
 pub(super) fn count_lines(change: &Change, content: &File) -> io::Result<Option<(usize, usize)>> {
-    let Some((old, new)) = text_of(change.before.as_ref(), content)?.zip(text_of(change.after.as_ref(), content)?)
+    let Some((old, new)) =
+        text_of(change.before.as_ref(), content)?.zip(text_of(change.after.as_ref(), content)?)
     else {
         return Ok(None);
     };
     let (old, new) = (lines(&old), lines(&new));
-    let diff = TextDiff::configure().timeout(TIME_PER_FILE).diff_slices(&old, &new);
-    let count = |tag| diff.iter_all_changes().filter(|change| change.tag() == tag).count();
+    let diff = TextDiff::configure()
+        .timeout(TIME_PER_FILE)
+        .diff_slices(&old, &new);
+    let count = |tag| {
+        diff.iter_all_changes()
+            .filter(|change| change.tag() == tag)
+            .count()
+    };
     Ok(Some((count(ChangeTag::Insert), count(ChangeTag::Delete))))
 }
 
@@ -94,7 +109,9 @@ impl Printer<'_> {
     fn change(&mut self, change: &Change) -> io::Result<()> {
         match (&change.before, &change.after) {
             // Git's format has no change from a file to a link.
-            (Some(before), Some(after)) if (before.kind == FileKind::Link) != (after.kind == FileKind::Link) => {
+            (Some(before), Some(after))
+                if (before.kind == FileKind::Link) != (after.kind == FileKind::Link) =>
+            {
                 self.file(&change.path, Some(before), None)?;
                 self.file(&change.path, None, Some(after))
             }
@@ -102,8 +119,17 @@ impl Printer<'_> {
         }
     }
 
-    fn file(&mut self, path: &RelPath, before: Option<&Side>, after: Option<&Side>) -> io::Result<()> {
-        self.heading(&format!("diff --git {} {}", path.quoted("a/"), path.quoted("b/")))?;
+    fn file(
+        &mut self,
+        path: &RelPath,
+        before: Option<&Side>,
+        after: Option<&Side>,
+    ) -> io::Result<()> {
+        self.heading(&format!(
+            "diff --git {} {}",
+            path.quoted("a/"),
+            path.quoted("b/")
+        ))?;
         match (before.map(Side::mode), after.map(Side::mode)) {
             (None, Some(new)) => self.heading(&format!("new file mode {new}"))?,
             (Some(old), None) => self.heading(&format!("deleted file mode {old}"))?,
@@ -116,9 +142,13 @@ impl Printer<'_> {
         if before.map(|side| &side.sha256) == after.map(|side| &side.sha256) {
             return Ok(());
         }
-        let name = |side: Option<&Side>, prefix| side.map_or("/dev/null".into(), |_| path.quoted(prefix));
+        let name =
+            |side: Option<&Side>, prefix| side.map_or("/dev/null".into(), |_| path.quoted(prefix));
         let (old_name, new_name) = (name(before, "a/"), name(after, "b/"));
-        let (Some(old), Some(new)) = (text_of(before, self.content)?, text_of(after, self.content)?) else {
+        let (Some(old), Some(new)) = (
+            text_of(before, self.content)?,
+            text_of(after, self.content)?,
+        ) else {
             if matches!(self.style, Style::Exact { with_binary: true }) {
                 return super::binary_patch::write([before, after], self.content, self.out);
             }
@@ -136,7 +166,9 @@ impl Printer<'_> {
 
     fn hunks(&mut self, old: &[u8], new: &[u8]) -> io::Result<()> {
         let (old, new) = (lines(old), lines(new));
-        let diff = TextDiff::configure().timeout(TIME_PER_FILE).diff_slices(&old, &new);
+        let diff = TextDiff::configure()
+            .timeout(TIME_PER_FILE)
+            .diff_slices(&old, &new);
         for hunk in diff.unified_diff().iter_hunks() {
             self.line(CYAN, "", hunk.header().to_string().as_bytes())?;
             for change in hunk.iter_changes() {

@@ -44,17 +44,35 @@ fn contents(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
 pub const CHANGE_SETS: Target = Target {
     check: |said| {
         let dir = tempfile::tempdir().unwrap();
-        let (state, top) = (State::open(&dir.path().join("s")).unwrap(), dir.path().canonicalize().unwrap().join("t"));
+        let (state, top) = (
+            State::open(&dir.path().join("s")).unwrap(),
+            dir.path().canonicalize().unwrap().join("t"),
+        );
         let (root, turn) = (top.join("w"), Name::random());
-        for (file, content) in [("w/a", "old\n"), ("w/d/b", "old\n"), ("w/.gitignore", "i\n"), ("o/kept", "")] {
+        for (file, content) in [
+            ("w/a", "old\n"),
+            ("w/d/b", "old\n"),
+            ("w/.gitignore", "i\n"),
+            ("o/kept", ""),
+        ] {
             std::fs::create_dir_all(top.join(file).with_file_name(""))
                 .and_then(|()| std::fs::write(top.join(file), content))
                 .unwrap();
         }
         std::os::unix::fs::symlink("../o", root.join("l")).unwrap();
-        let selection =
-            Selection::of(&Policy { workspace: Some(root.clone()), ..Policy::default() }, &state).unwrap().unwrap();
-        let (before, mut snapshot) = (contents(&top), Snapshot::take(&selection, state.root(), 1 << 20, None).unwrap());
+        let selection = Selection::of(
+            &Policy {
+                workspace: Some(root.clone()),
+                ..Policy::default()
+            },
+            &state,
+        )
+        .unwrap()
+        .unwrap();
+        let (before, mut snapshot) = (
+            contents(&top),
+            Snapshot::take(&selection, state.root(), 1 << 20, None).unwrap(),
+        );
         let destination = Destination {
             place: Pending::place_for(&state, &turn),
             scratch: state.root().into(),
@@ -62,14 +80,24 @@ pub const CHANGE_SETS: Target = Target {
             max_bytes: 1 << 20,
         };
         let gathered = gather(&mut snapshot, &selection, Reciting(said), destination);
-        let Some(pending) = Pending::of_turn(&state, &turn).unwrap() else { return };
+        let Some(pending) = Pending::of_turn(&state, &turn).unwrap() else {
+            return;
+        };
         let review = Review::of(&pending).unwrap();
-        review.write_diff(None, Style::Exact { with_binary: true }, &mut io::sink()).unwrap();
+        review
+            .write_diff(None, Style::Exact { with_binary: true }, &mut io::sink())
+            .unwrap();
         let (applied, after) = (review.apply(), contents(&top));
         assert!(gathered.is_ok() && (applied.is_ok() || after == before));
-        let is_guarded =
-            |path: &&PathBuf| !path.starts_with(&root) || path.iter().any(|name| name.eq_ignore_ascii_case(".git"));
-        assert!(after.keys().filter(is_guarded).eq(before.keys().filter(is_guarded)));
+        let is_guarded = |path: &&PathBuf| {
+            !path.starts_with(&root) || path.iter().any(|name| name.eq_ignore_ascii_case(".git"))
+        };
+        assert!(
+            after
+                .keys()
+                .filter(is_guarded)
+                .eq(before.keys().filter(is_guarded))
+        );
     },
     seeds: || {
         // A guest is asked for the smallest first.
@@ -81,15 +109,34 @@ pub const CHANGE_SETS: Target = Target {
                 stamp: 1,
             });
             let fetched = files.iter().flat_map(|(.., content)| {
-                [FileReply::Content { size: content.len() as u64 }.to_bytes(), (*content).into()]
+                [
+                    FileReply::Content {
+                        size: content.len() as u64,
+                    }
+                    .to_bytes(),
+                    (*content).into(),
+                ]
             });
-            listed.chain([FileReply::Done]).map(|reply| reply.to_bytes()).chain(fetched).flatten().collect()
+            listed
+                .chain([FileReply::Done])
+                .map(|reply| reply.to_bytes())
+                .chain(fetched)
+                .flatten()
+                .collect()
         };
         use FileKind::{Executable, File, Link};
         vec![
-            said(&[("d", Executable, "xy"), ("l/kept", File, "xyz"), ("a", File, "x")]),
+            said(&[
+                ("d", Executable, "xy"),
+                ("l/kept", File, "xyz"),
+                ("a", File, "x"),
+            ]),
             said(&[("n", Link, "../o"), ("n/x", File, "beneath")]),
-            said(&[("a/gi.t/x", File, "\0"), ("d/b", Link, ".."), ("l", Link, "../o")]),
+            said(&[
+                ("a/gi.t/x", File, "\0"),
+                ("d/b", Link, ".."),
+                ("l", Link, "../o"),
+            ]),
         ]
     },
 };

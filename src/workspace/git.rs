@@ -25,7 +25,8 @@ const REPOSITORY_VARIABLES: [&str; 7] = [
 ];
 
 /// The settings that name a file which git obeys, and those that name a command which it runs unasked.
-const PATH_KEYS: &str = r"core\.(hookspath|fsmonitor|attributesfile)|include\.path|includeif\..*\.path";
+const PATH_KEYS: &str =
+    r"core\.(hookspath|fsmonitor|attributesfile)|include\.path|includeif\..*\.path";
 const COMMAND_KEYS: &str = concat!(
     r"filter\..*\.(clean|smudge|process)|diff\.external|diff\..*\.(command|textconv)|merge\..*\.driver|",
     r"hook\..*\.command|credential\.(.*\.)?helper|core\.(sshcommand|editor|pager|askpass)",
@@ -58,14 +59,21 @@ pub struct Listed {
 
 pub(super) fn git(dir: &Path) -> Command {
     let mut git = unguarded_git(dir);
-    git.args(["-c", "core.fsmonitor=false", "-c", "core.hooksPath=/dev/null"]);
+    git.args([
+        "-c",
+        "core.fsmonitor=false",
+        "-c",
+        "core.hooksPath=/dev/null",
+    ]);
     git
 }
 
 /// Only for reading settings, which runs nothing.
 fn unguarded_git(dir: &Path) -> Command {
     let mut git = Command::new("git");
-    git.current_dir(dir).stdin(Stdio::null()).args(["-c", "safe.bareRepository=explicit"]);
+    git.current_dir(dir)
+        .stdin(Stdio::null())
+        .args(["-c", "safe.bareRepository=explicit"]);
     git.envs([
         ("GIT_OPTIONAL_LOCKS", "0"),
         ("GIT_NO_LAZY_FETCH", "1"),
@@ -79,15 +87,26 @@ fn unguarded_git(dir: &Path) -> Command {
 }
 
 fn run(git: &mut Command) -> io::Result<Output> {
-    git.output().map_err(|error| io::Error::new(error.kind(), format!("cannot run git: {error}")))
+    git.output()
+        .map_err(|error| io::Error::new(error.kind(), format!("cannot run git: {error}")))
 }
 
 fn stdout_of(output: Output) -> io::Result<Vec<u8>> {
     if output.status.success() {
         return Ok(output.stdout);
     }
-    let words = String::from_utf8_lossy(&output.stderr).split_whitespace().collect::<Vec<_>>().join(" ");
-    Err(io::Error::other(format!("git: {}", if words.is_empty() { output.status.to_string() } else { words })))
+    let words = String::from_utf8_lossy(&output.stderr)
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ");
+    Err(io::Error::other(format!(
+        "git: {}",
+        if words.is_empty() {
+            output.status.to_string()
+        } else {
+            words
+        }
+    )))
 }
 
 pub(super) fn output(git: &mut Command) -> io::Result<Vec<u8>> {
@@ -97,7 +116,11 @@ pub(super) fn output(git: &mut Command) -> io::Result<Vec<u8>> {
 /// For a question to which git says "no" by exiting 1, which is `None`. Any other failure is an error.
 pub(super) fn answer(git: &mut Command) -> io::Result<Option<Vec<u8>>> {
     let output = run(git)?;
-    if output.status.code() == Some(1) { Ok(None) } else { stdout_of(output).map(Some) }
+    if output.status.code() == Some(1) {
+        Ok(None)
+    } else {
+        stdout_of(output).map(Some)
+    }
 }
 
 /// The input goes through a file in `scratch`, so that neither side waits for the other.
@@ -122,7 +145,9 @@ impl Repository {
         match dir.join(".git/HEAD").symlink_metadata() {
             Ok(_) => true,
             // One that can't be entered is for git to refuse.
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => dir.join(".git").exists(),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                dir.join(".git").exists()
+            }
             Err(_) => dir.join(".git").is_file(),
         }
     }
@@ -134,8 +159,14 @@ impl Repository {
             return Ok(None);
         }
         let top = path(git(dir).args(["rev-parse", "--show-toplevel"]))?.canonicalize()?;
-        let git_dir = dir.join(path(git(dir).args(["rev-parse", "--git-common-dir"]))?).canonicalize()?;
-        Ok(Some(Self { dir: dir.to_owned(), top, git_dir }))
+        let git_dir = dir
+            .join(path(git(dir).args(["rev-parse", "--git-common-dir"]))?)
+            .canonicalize()?;
+        Ok(Some(Self {
+            dir: dir.to_owned(),
+            top,
+            git_dir,
+        }))
     }
 
     /// The way from the top to the directory.
@@ -145,16 +176,25 @@ impl Repository {
 
     /// Whether an enclosing repository ignores the directory itself, and so would list nothing in it.
     pub fn ignores_directory(&self) -> io::Result<bool> {
-        Ok(self.dir != self.top && answer(git(&self.dir).args(["check-ignore", "--quiet", "."]))?.is_some())
+        Ok(self.dir != self.top
+            && answer(git(&self.dir).args(["check-ignore", "--quiet", "."]))?.is_some())
     }
 
     /// Tracked files, and untracked ones that aren't ignored.
     pub fn files(&self) -> io::Result<Vec<Listed>> {
-        let listing =
-            output(git(&self.dir).args(["ls-files", "-z", "-v", "--cached", "--others", "--exclude-standard"]))?;
+        let listing = output(git(&self.dir).args([
+            "ls-files",
+            "-z",
+            "-v",
+            "--cached",
+            "--others",
+            "--exclude-standard",
+        ]))?;
         let mut files = Vec::new();
         for row in listing.split(|byte| *byte == 0) {
-            let [tag, b' ', path @ ..] = row else { continue };
+            let [tag, b' ', path @ ..] = row else {
+                continue;
+            };
             files.push(Listed {
                 path: path.into(),
                 is_tracked: *tag != b'?',
@@ -166,9 +206,17 @@ impl Repository {
     }
 
     /// The file that the setting `key` names, or else the one that git looks for among the user's settings.
-    pub fn users_file(&self, settings: &Settings, key: &str, usual_name: &str) -> io::Result<Option<PathBuf>> {
+    pub fn users_file(
+        &self,
+        settings: &Settings,
+        key: &str,
+        usual_name: &str,
+    ) -> io::Result<Option<PathBuf>> {
         if settings.get(key).is_some() {
-            return Ok(Some(self.top.join(path(git(&self.dir).args(["config", "--path", key]))?)));
+            return Ok(Some(
+                self.top
+                    .join(path(git(&self.dir).args(["config", "--path", key]))?),
+            ));
         }
         let config_home = crate::state::variable("XDG_CONFIG_HOME").map(PathBuf::from);
         let config_home = config_home.or_else(|| Some(std::env::home_dir()?.join(".config")));
@@ -194,21 +242,37 @@ impl Repository {
         let mut obeyed = vec![self.git_dir.join("hooks")];
         let keys = format!("^({PATH_KEYS}|{COMMAND_KEYS})$");
         let mut config = unguarded_git(&self.top);
-        let listing = answer(config.args(["config", "-z", "--show-origin", "--path", "--get-regexp", &keys]))?;
+        let listing = answer(config.args([
+            "config",
+            "-z",
+            "--show-origin",
+            "--path",
+            "--get-regexp",
+            &keys,
+        ]))?;
         let listing = listing.unwrap_or_default();
         let fields: Vec<_> = listing.split(|byte| *byte == 0).collect();
         let from_top = |path: &[u8]| self.top.join(OsStr::from_bytes(path));
         for [origin, setting] in fields.as_chunks().0 {
-            let Some(end) = memchr::memchr(b'\n', setting) else { continue };
+            let Some(end) = memchr::memchr(b'\n', setting) else {
+                continue;
+            };
             let (key, value) = (&setting[..end], &setting[end + 1..]);
             if key.starts_with(b"include") {
                 let including = from_top(origin.strip_prefix(b"file:").unwrap_or_default());
                 obeyed.push(including.with_file_name("").join(OsStr::from_bytes(value)));
-            } else if [&b"core.hookspath"[..], b"core.fsmonitor", b"core.attributesfile"].contains(&key) {
+            } else if [
+                &b"core.hookspath"[..],
+                b"core.fsmonitor",
+                b"core.attributesfile",
+            ]
+            .contains(&key)
+            {
                 obeyed.push(from_top(value));
             } else {
                 // A command line, which git runs from the top. Any of its words may be a script.
-                let words = value.split(|byte| byte.is_ascii_whitespace() || b"'\"!=;|&<>()".contains(byte));
+                let words = value
+                    .split(|byte| byte.is_ascii_whitespace() || b"'\"!=;|&<>()".contains(byte));
                 obeyed.extend(words.map(from_top).filter(|path| path.is_file()));
             }
         }

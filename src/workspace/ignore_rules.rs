@@ -11,7 +11,14 @@ use super::path::RelPath;
 const MAX_FILE: u64 = 1 << 20;
 
 pub fn check_size(file: &Path, size: u64) -> io::Result<()> {
-    if size <= MAX_FILE { Ok(()) } else { Err(io::Error::other(format!("`{}` is larger than 1 MiB", file.display()))) }
+    if size <= MAX_FILE {
+        Ok(())
+    } else {
+        Err(io::Error::other(format!(
+            "`{}` is larger than 1 MiB",
+            file.display()
+        )))
+    }
 }
 
 /// What is no file has no rules, as for git. One that can't be read is an error: it may be keeping secrets out.
@@ -19,7 +26,8 @@ pub fn read_file(file: &Path) -> io::Result<Vec<u8>> {
     match file.metadata() {
         Ok(found) if found.is_file() => {
             check_size(file, found.len())?;
-            std::fs::read(file).map_err(|cause| io::Error::other(format!("{}: {cause}", file.display())))
+            std::fs::read(file)
+                .map_err(|cause| io::Error::other(format!("{}: {cause}", file.display())))
         }
         _ => Ok(Vec::new()),
     }
@@ -37,7 +45,12 @@ pub struct IgnoreRules {
 
 impl IgnoreRules {
     pub fn new(workspace: &Path) -> Self {
-        Self { workspace: workspace.to_owned(), rules: HashMap::new(), boundaries: HashSet::new(), last_dir: None }
+        Self {
+            workspace: workspace.to_owned(),
+            rules: HashMap::new(),
+            boundaries: HashSet::new(),
+            last_dir: None,
+        }
     }
 
     pub fn add(&mut self, dir: &Path, content: &[u8]) {
@@ -45,13 +58,25 @@ impl IgnoreRules {
             return;
         }
         let mut builder = GitignoreBuilder::new("");
-        for line in String::from_utf8_lossy(content).trim_start_matches('\u{feff}').lines() {
+        for line in String::from_utf8_lossy(content)
+            .trim_start_matches('\u{feff}')
+            .lines()
+        {
             // Git skips a pattern that it can't read, too.
             // For git, braces are plain characters.
-            let _ = builder
-                .add_line(None, &line.replace("\\{", "{").replace("\\}", "}").replace('{', "\\{").replace('}', "\\}"));
+            let _ = builder.add_line(
+                None,
+                &line
+                    .replace("\\{", "{")
+                    .replace("\\}", "}")
+                    .replace('{', "\\{")
+                    .replace('}', "\\}"),
+            );
         }
-        self.rules.entry(dir.to_owned()).or_default().extend(builder.build());
+        self.rules
+            .entry(dir.to_owned())
+            .or_default()
+            .extend(builder.build());
     }
 
     pub fn add_repository(&mut self, top: &Path, excludes: &[u8]) {
@@ -63,7 +88,9 @@ impl IgnoreRules {
     fn add_unsent(&mut self, dir: &RelPath) {
         let dir = self.workspace.join(dir.as_path());
         let file = dir.join(".gitignore");
-        if !self.rules.contains_key(&dir) && file.symlink_metadata().is_ok_and(|file| file.is_file()) {
+        if !self.rules.contains_key(&dir)
+            && file.symlink_metadata().is_ok_and(|file| file.is_file())
+        {
             // Without these rules more files come back, and `diff` shows them.
             self.add(&dir, &read_file(&file).unwrap_or_default());
         }
@@ -74,7 +101,9 @@ impl IgnoreRules {
             Some((dir, verdict)) if *dir == parent => *verdict,
             _ => {
                 file.ancestors().for_each(|dir| self.add_unsent(&dir));
-                let verdict = file.ancestors().any(|dir| self.matches(dir.as_path(), true));
+                let verdict = file
+                    .ancestors()
+                    .any(|dir| self.matches(dir.as_path(), true));
                 self.last_dir = Some((parent, verdict));
                 verdict
             }
@@ -85,13 +114,24 @@ impl IgnoreRules {
     /// By its own name, whatever its directory is.
     pub fn matches(&self, path: &Path, is_dir: bool) -> bool {
         let path = self.workspace.join(path);
-        let within =
-            path.ancestors().skip(1).position(|dir| self.boundaries.contains(dir)).map_or(usize::MAX, |top| top + 1);
+        let within = path
+            .ancestors()
+            .skip(1)
+            .position(|dir| self.boundaries.contains(dir))
+            .map_or(usize::MAX, |top| top + 1);
         let verdicts = path.ancestors().skip(1).take(within).flat_map(|dir| {
             let relative = path.strip_prefix(dir).unwrap_or(&path);
-            self.rules.get(dir).into_iter().flatten().rev().map(move |rules| rules.matched(relative, is_dir))
+            self.rules
+                .get(dir)
+                .into_iter()
+                .flatten()
+                .rev()
+                .map(move |rules| rules.matched(relative, is_dir))
         });
-        verdicts.into_iter().find(|verdict| !verdict.is_none()).is_some_and(|verdict| verdict.is_ignore())
+        verdicts
+            .into_iter()
+            .find(|verdict| !verdict.is_none())
+            .is_some_and(|verdict| verdict.is_ignore())
     }
 }
 
@@ -113,7 +153,11 @@ mod tests {
             ("out/x", true),
             ("sub/out/x", false),
         ] {
-            assert_eq!(rules.ignores(&RelPath::new(path).unwrap()), ignored, "{path}");
+            assert_eq!(
+                rules.ignores(&RelPath::new(path).unwrap()),
+                ignored,
+                "{path}"
+            );
         }
     }
 }

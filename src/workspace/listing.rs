@@ -29,29 +29,61 @@ pub struct Selection {
 }
 
 /// `None` if there are none.
-pub(super) fn patterns(globs: &[String], root: &Path, in_any_case: bool) -> io::Result<Option<Gitignore>> {
+pub(super) fn patterns(
+    globs: &[String],
+    root: &Path,
+    in_any_case: bool,
+) -> io::Result<Option<Gitignore>> {
     let mut builder = GitignoreBuilder::new("");
-    builder.case_insensitive(in_any_case).map_err(io::Error::other)?;
-    let from_top = |glob: &String| Some(format!("/{}", Path::new(glob).strip_prefix(root).ok()?.to_str()?));
+    builder
+        .case_insensitive(in_any_case)
+        .map_err(io::Error::other)?;
+    let from_top = |glob: &String| {
+        Some(format!(
+            "/{}",
+            Path::new(glob).strip_prefix(root).ok()?.to_str()?
+        ))
+    };
     // A whole path of the host's is meant as that, though as a pattern it would match nothing.
-    for glob in globs.iter().flat_map(|glob| [Some(glob.clone()), from_top(glob)]).flatten() {
+    for glob in globs
+        .iter()
+        .flat_map(|glob| [Some(glob.clone()), from_top(glob)])
+        .flatten()
+    {
         builder.add_line(None, &glob).map_err(io::Error::other)?;
     }
-    (!globs.is_empty()).then(|| builder.build().map_err(io::Error::other)).transpose()
+    (!globs.is_empty())
+        .then(|| builder.build().map_err(io::Error::other))
+        .transpose()
 }
 
 fn matches(patterns: &Option<Gitignore>, path: &Path) -> bool {
-    patterns.as_ref().is_some_and(|patterns| patterns.matched_path_or_any_parents(path, false).is_ignore())
+    patterns.as_ref().is_some_and(|patterns| {
+        patterns
+            .matched_path_or_any_parents(path, false)
+            .is_ignore()
+    })
 }
 
 impl Selection {
     /// `None` if the policy has no workspace.
     pub fn of(policy: &Policy, state: &State) -> Result<Option<Self>> {
-        let Some(root) = policy.workspace.clone() else { return Ok(None) };
-        let parse =
-            |globs, in_any_case| patterns(globs, &root, in_any_case).context(Code::Usage, || "a pattern is not valid");
-        let (include, exclude) = (parse(&policy.copying.include, false)?, parse(&policy.copying.exclude, true)?);
-        Ok(Some(Self { root, state: state.root().into(), include, exclude }))
+        let Some(root) = policy.workspace.clone() else {
+            return Ok(None);
+        };
+        let parse = |globs, in_any_case| {
+            patterns(globs, &root, in_any_case).context(Code::Usage, || "a pattern is not valid")
+        };
+        let (include, exclude) = (
+            parse(&policy.copying.include, false)?,
+            parse(&policy.copying.exclude, true)?,
+        );
+        Ok(Some(Self {
+            root,
+            state: state.root().into(),
+            include,
+            exclude,
+        }))
     }
 
     pub(super) fn excludes(&self, path: &RelPath) -> bool {
@@ -81,10 +113,18 @@ pub struct Listing {
 /// Returns the directory's real path, if it may be a workspace.
 pub fn check_directory(dir: &Path, state: &Path) -> Result<PathBuf> {
     let refuse = |why: &str, fix: &str| {
-        Error::new(Code::WorkspaceInvalid, format!("`{}` can't be the workspace: {why}", dir.display())).fix(fix)
+        Error::new(
+            Code::WorkspaceInvalid,
+            format!("`{}` can't be the workspace: {why}", dir.display()),
+        )
+        .fix(fix)
     };
-    let real =
-        dir.canonicalize().map_err(|cause| refuse(&cause.to_string(), "give `--workspace` a directory that exists"))?;
+    let real = dir.canonicalize().map_err(|cause| {
+        refuse(
+            &cause.to_string(),
+            "give `--workspace` a directory that exists",
+        )
+    })?;
     let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
     let why = if !real.is_dir() {
         "it is not a directory"
@@ -97,7 +137,10 @@ pub fn check_directory(dir: &Path, state: &Path) -> Result<PathBuf> {
     } else {
         return Ok(real);
     };
-    Err(refuse(why, "run from a project's directory, name one with `--workspace DIR`, or use `--no-workspace`"))
+    Err(refuse(
+        why,
+        "run from a project's directory, name one with `--workspace DIR`, or use `--no-workspace`",
+    ))
 }
 
 impl Listing {
@@ -107,7 +150,11 @@ impl Listing {
             files: BTreeSet::new(),
             secrets_kept_out: Vec::new(),
             rules: IgnoreRules::new(root),
-            protected: state.strip_prefix(root).map(PathBuf::from).into_iter().collect(),
+            protected: state
+                .strip_prefix(root)
+                .map(PathBuf::from)
+                .into_iter()
+                .collect(),
             repository: None,
             settings: Settings::default(),
             excludes: Vec::new(),
@@ -119,9 +166,17 @@ impl Listing {
             Some(repository) if !repository.ignores_directory()? => {
                 listing.settings = Settings::of(root)?;
                 listing.excludes = repository.excludes(&listing.settings)?;
-                listing.rules.add_repository(&repository.top, &listing.excludes);
-                for above in root.ancestors().skip(1).take_while(|dir| dir.starts_with(&repository.top)) {
-                    listing.rules.add(above, &ignore_rules::read_file(&above.join(".gitignore"))?);
+                listing
+                    .rules
+                    .add_repository(&repository.top, &listing.excludes);
+                for above in root
+                    .ancestors()
+                    .skip(1)
+                    .take_while(|dir| dir.starts_with(&repository.top))
+                {
+                    listing
+                        .rules
+                        .add(above, &ignore_rules::read_file(&above.join(".gitignore"))?);
                 }
                 listing.add_repository(root, Path::new(""), &repository)?;
                 listing.repository = Some(repository);
@@ -133,7 +188,9 @@ impl Listing {
         }
         listing.files.retain(|path| !selection.excludes(path));
         listing.name_ignored_secrets(root);
-        listing.secrets_kept_out.retain(|path| !selection.excludes(path) && !selection.includes(path));
+        listing
+            .secrets_kept_out
+            .retain(|path| !selection.excludes(path) && !selection.includes(path));
         Ok(listing)
     }
 
@@ -154,7 +211,8 @@ impl Listing {
             for entry in root.join(dir).read_dir().into_iter().flatten().flatten() {
                 if entry.file_type().is_ok_and(|kind| !kind.is_dir())
                     && is_likely_secret(&entry.path())
-                    && let Some(path) = RelPath::new(dir.join(entry.file_name()).as_os_str().as_bytes())
+                    && let Some(path) =
+                        RelPath::new(dir.join(entry.file_name()).as_os_str().as_bytes())
                     && !self.files.contains(&path)
                 {
                     self.secrets_kept_out.push(path);
@@ -168,25 +226,45 @@ impl Listing {
     fn add_included(&mut self, selection: &Selection) -> io::Result<()> {
         let mut walk = ignore::WalkBuilder::new(&selection.root);
         // A directory that can't be read has nothing that could be sent.
-        for entry in walk.standard_filters(false).filter_entry(|entry| entry.file_name() != ".git").build().flatten() {
-            let path = entry.path().strip_prefix(&selection.root).map_err(io::Error::other)?;
-            if entry.file_type().is_some_and(|kind| !kind.is_dir()) && matches(&selection.include, path) {
+        for entry in walk
+            .standard_filters(false)
+            .filter_entry(|entry| entry.file_name() != ".git")
+            .build()
+            .flatten()
+        {
+            let path = entry
+                .path()
+                .strip_prefix(&selection.root)
+                .map_err(io::Error::other)?;
+            if entry.file_type().is_some_and(|kind| !kind.is_dir())
+                && matches(&selection.include, path)
+            {
                 self.add_file(&selection.root, path, true)?;
             }
         }
         Ok(())
     }
 
-    fn add_repository(&mut self, root: &Path, prefix: &Path, repository: &Repository) -> io::Result<()> {
-        self.protected.extend(repository.git_dir.strip_prefix(root).map(PathBuf::from));
+    fn add_repository(
+        &mut self,
+        root: &Path,
+        prefix: &Path,
+        repository: &Repository,
+    ) -> io::Result<()> {
+        self.protected
+            .extend(repository.git_dir.strip_prefix(root).map(PathBuf::from));
         for listed in repository.files()? {
-            let path = prefix.join(std::ffi::OsStr::from_bytes(listed.path.strip_suffix(b"/").unwrap_or(&listed.path)));
+            let path = prefix.join(std::ffi::OsStr::from_bytes(
+                listed.path.strip_suffix(b"/").unwrap_or(&listed.path),
+            ));
             if repository.dir == root {
                 self.note_for_clean_copy(&listed);
             }
             let absolute = root.join(&path);
             // A submodule, or a repository within this one, is listed as a single entry.
-            if Repository::starts_at(&absolute) && absolute.canonicalize().is_ok_and(|real| real == absolute) {
+            if Repository::starts_at(&absolute)
+                && absolute.canonicalize().is_ok_and(|real| real == absolute)
+            {
                 self.add_nested_repository(root, &path)?;
             } else {
                 self.add_file(root, &path, listed.is_tracked)?;
@@ -197,7 +275,8 @@ impl Listing {
 
     fn note_for_clean_copy(&mut self, listed: &Listed) {
         if listed.path.ends_with(b".gitattributes") {
-            self.attributes_files.push(std::ffi::OsStr::from_bytes(&listed.path).into());
+            self.attributes_files
+                .push(std::ffi::OsStr::from_bytes(&listed.path).into());
         }
         if listed.skips_worktree {
             self.skip_worktree.insert(listed.path.clone());
@@ -209,8 +288,11 @@ impl Listing {
 
     fn add_nested_repository(&mut self, root: &Path, path: &Path) -> io::Result<()> {
         let top = root.join(path);
-        let Some(inner) = Repository::around(&top)?.filter(|inner| inner.top == top) else { return Ok(()) };
-        self.rules.add_repository(&top, &inner.excludes(&Settings::of(&top)?)?);
+        let Some(inner) = Repository::around(&top)?.filter(|inner| inner.top == top) else {
+            return Ok(());
+        };
+        self.rules
+            .add_repository(&top, &inner.excludes(&Settings::of(&top)?)?);
         self.add_repository(root, path, &inner)
     }
 
@@ -218,15 +300,24 @@ impl Listing {
         let (mut rules, mut dirs) = (IgnoreRules::new(root), vec![PathBuf::new()]);
         while let Some(dir) = dirs.pop() {
             let absolute = root.join(&dir);
-            rules.add(&absolute, &ignore_rules::read_file(&absolute.join(".gitignore"))?);
-            let named = |cause: io::Error| io::Error::other(format!("{}: {cause}", absolute.display()));
+            rules.add(
+                &absolute,
+                &ignore_rules::read_file(&absolute.join(".gitignore"))?,
+            );
+            let named =
+                |cause: io::Error| io::Error::other(format!("{}: {cause}", absolute.display()));
             for entry in absolute.read_dir().map_err(named)? {
                 let entry = entry.map_err(named)?;
-                let (path, is_dir) = (dir.join(entry.file_name()), entry.file_type().map_err(named)?.is_dir());
+                let (path, is_dir) = (
+                    dir.join(entry.file_name()),
+                    entry.file_type().map_err(named)?.is_dir(),
+                );
                 match () {
                     () if entry.file_name() == ".git" || rules.matches(&path, is_dir) => {}
                     () if !is_dir => self.add_file(root, &path, false)?,
-                    () if Repository::starts_at(&entry.path()) => self.add_nested_repository(root, &path)?,
+                    () if Repository::starts_at(&entry.path()) => {
+                        self.add_nested_repository(root, &path)?
+                    }
                     () => dirs.push(path),
                 }
             }
@@ -235,9 +326,12 @@ impl Listing {
     }
 
     fn add_file(&mut self, root: &Path, path: &Path, tracked: bool) -> io::Result<()> {
-        let path = RelPath::new(path.as_os_str().as_bytes()).filter(|path| !is_protected(&self.protected, path));
+        let path = RelPath::new(path.as_os_str().as_bytes())
+            .filter(|path| !is_protected(&self.protected, path));
         match path {
-            Some(path) if !tracked && is_likely_secret(&root.join(path.as_path())) => self.secrets_kept_out.push(path),
+            Some(path) if !tracked && is_likely_secret(&root.join(path.as_path())) => {
+                self.secrets_kept_out.push(path)
+            }
             path => self.files.extend(path),
         }
         if self.files.len() > MAX_FILES {
@@ -251,6 +345,10 @@ impl Listing {
 pub fn is_protected(protected: &[PathBuf], path: &RelPath) -> bool {
     protected.iter().any(|dir| {
         let mut parts = path.as_path().iter();
-        dir.iter().all(|name| parts.next().is_some_and(|part| part.eq_ignore_ascii_case(name)))
+        dir.iter().all(|name| {
+            parts
+                .next()
+                .is_some_and(|part| part.eq_ignore_ascii_case(name))
+        })
     })
 }

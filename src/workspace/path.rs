@@ -25,10 +25,15 @@ impl RelPath {
             let staging = name
                 .get(..STAGING_PREFIX.len())
                 .is_some_and(|start| start.eq_ignore_ascii_case(STAGING_PREFIX.as_bytes()));
-            !matches!(name, b"" | b"." | b"..") && name.len() <= MAX_NAME && !staging && !could_be_dot_git(name)
+            !matches!(name, b"" | b"." | b"..")
+                && name.len() <= MAX_NAME
+                && !staging
+                && !could_be_dot_git(name)
         };
-        (bytes.len() <= MAX_PATH && !bytes.contains(&0) && bytes.split(|byte| *byte == b'/').all(plain))
-            .then_some(Self(bytes))
+        (bytes.len() <= MAX_PATH
+            && !bytes.contains(&0)
+            && bytes.split(|byte| *byte == b'/').all(plain))
+        .then_some(Self(bytes))
     }
 
     pub fn as_bytes(&self) -> &[u8] {
@@ -44,7 +49,10 @@ impl RelPath {
     }
 
     pub fn parent(&self) -> Option<Self> {
-        self.0.iter().rposition(|byte| *byte == b'/').map(|slash| Self(self.0[..slash].to_vec()))
+        self.0
+            .iter()
+            .rposition(|byte| *byte == b'/')
+            .map(|slash| Self(self.0[..slash].to_vec()))
     }
 
     /// The directories above it, nearest first.
@@ -63,7 +71,11 @@ impl RelPath {
                 _ => format!("\\{byte:03o}"),
             })
             .collect();
-        if escaped.len() == self.0.len() { format!("{prefix}{escaped}") } else { format!("\"{prefix}{escaped}\"") }
+        if escaped.len() == self.0.len() {
+            format!("{prefix}{escaped}")
+        } else {
+            format!("\"{prefix}{escaped}\"")
+        }
     }
 }
 
@@ -73,7 +85,10 @@ fn could_be_dot_git(name: &[u8]) -> bool {
     if !name.iter().any(|byte| byte.eq_ignore_ascii_case(&b'g')) {
         return false;
     }
-    let folded: String = String::from_utf8_lossy(name).chars().filter(|it| !ignorable(it)).collect();
+    let folded: String = String::from_utf8_lossy(name)
+        .chars()
+        .filter(|it| !ignorable(it))
+        .collect();
     folded.to_ascii_lowercase().split('\\').any(|part| {
         let stem = part.split(':').next().unwrap_or_default();
         matches!(stem.trim_end_matches(['.', ' ']), ".git" | "git~1")
@@ -119,7 +134,8 @@ impl TryFrom<StoredPath> for RelPath {
     type Error = &'static str;
 
     fn try_from(stored: StoredPath) -> Result<Self, Self::Error> {
-        Self::new(stored.as_path().as_os_str().as_bytes()).ok_or("a path that leaves the workspace, or enters .git")
+        Self::new(stored.as_path().as_os_str().as_bytes())
+            .ok_or("a path that leaves the workspace, or enters .git")
     }
 }
 
@@ -159,7 +175,10 @@ mod tests {
     #[test]
     fn any_name_is_stored_exactly_and_checked_again_when_read() {
         let odd = RelPath::new(b"caf\xe9\n".to_vec()).unwrap();
-        assert_eq!(serde_json::from_str::<RelPath>(&serde_json::to_string(&odd).unwrap()).unwrap(), odd);
+        assert_eq!(
+            serde_json::from_str::<RelPath>(&serde_json::to_string(&odd).unwrap()).unwrap(),
+            odd
+        );
         assert_eq!(odd.quoted("a/"), r#""a/caf\351\012""#);
         assert!(serde_json::from_str::<RelPath>(r#""../x""#).is_err());
     }

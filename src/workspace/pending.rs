@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::changes::{About, CONTENT, Change, Counts, Header, INDEX, OBJECTS, VERSION, write_index};
+use super::changes::{
+    About, CONTENT, Change, Counts, Header, INDEX, OBJECTS, VERSION, write_index,
+};
 use super::git::Origin;
 use super::path::{RelPath, StoredPath};
 use crate::error::{Code, Context, Error, Result};
@@ -40,8 +42,12 @@ fn next_line(index: &mut impl BufRead) -> io::Result<String> {
 fn read_header(dir: &Path) -> Result<Option<Header>> {
     let path = dir.join(INDEX);
     let first = match File::open(&path).and_then(|index| next_line(&mut BufReader::new(index))) {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Ok(None),
-        read => read.context(Code::StateFailed, || format!("cannot read `{}`", path.display()))?,
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            return Ok(None);
+        }
+        read => read.context(Code::StateFailed, || {
+            format!("cannot read `{}`", path.display())
+        })?,
     };
     files::parse_versioned(&first, &path, VERSION).map(Some)
 }
@@ -51,12 +57,22 @@ fn header_from_receipt(state: &State, turn: &Name) -> Header {
     // Without a receipt, they are found by their id alone.
     let text = files::read_text_within(&state.receipt_path(turn), MAX_RECEIPT).unwrap_or_default();
     let receipt: Value = serde_json::from_str(&text.unwrap_or_default()).unwrap_or_default();
-    let session = receipt["session"].as_str().and_then(|name| Name::parse(name).ok());
+    let session = receipt["session"]
+        .as_str()
+        .and_then(|name| Name::parse(name).ok());
     Header {
         version: VERSION,
-        directory: StoredPath::Text(receipt["grants"]["workspace"].as_str().unwrap_or_default().into()),
+        directory: StoredPath::Text(
+            receipt["grants"]["workspace"]
+                .as_str()
+                .unwrap_or_default()
+                .into(),
+        ),
         created_at: serde_json::from_value(receipt["started_at"].clone()).unwrap_or_default(),
-        about: About { session, ..About::default() },
+        about: About {
+            session,
+            ..About::default()
+        },
         counts: serde_json::from_value(receipt["changes"].clone()).unwrap_or_default(),
     }
 }
@@ -70,17 +86,34 @@ impl Pending {
     pub fn of_turn(state: &State, turn: &Name) -> Result<Option<Self>> {
         let dir = Self::place_for(state, turn);
         Self::at(dir.clone(), turn).or_else(|damage| {
-            let advice = damage.fix.as_deref().filter(|fix| fix.starts_with("upgrade"));
+            let advice = damage
+                .fix
+                .as_deref()
+                .filter(|fix| fix.starts_with("upgrade"));
             let advice = advice.map(|fix| format!("{fix}, or ")).unwrap_or_default();
             let fix = format!("{advice}remove these changes with `agentnode discard {turn}`");
-            warn(format!("the changes of turn {turn} can't be read: {damage}; {fix}"));
+            warn(format!(
+                "the changes of turn {turn} can't be read: {damage}; {fix}"
+            ));
             let header = header_from_receipt(state, turn);
-            Ok(Some(Self { turn: turn.clone(), dir, header, damage: Some(damage.fix(fix)), patch: None }))
+            Ok(Some(Self {
+                turn: turn.clone(),
+                dir,
+                header,
+                damage: Some(damage.fix(fix)),
+                patch: None,
+            }))
         })
     }
 
     pub(super) fn at(dir: PathBuf, turn: &Name) -> Result<Option<Self>> {
-        Ok(read_header(&dir)?.map(|header| Self { turn: turn.clone(), dir, header, damage: None, patch: None }))
+        Ok(read_header(&dir)?.map(|header| Self {
+            turn: turn.clone(),
+            dir,
+            header,
+            damage: None,
+            patch: None,
+        }))
     }
 
     /// Oldest first.
@@ -95,7 +128,10 @@ impl Pending {
 
     /// What names these changes on a command line.
     pub fn as_typed(&self) -> String {
-        self.patch.as_ref().map_or_else(|| self.turn.to_string(), |patch| patch.display().to_string())
+        self.patch.as_ref().map_or_else(
+            || self.turn.to_string(),
+            |patch| patch.display().to_string(),
+        )
     }
 
     pub fn is_patch(&self) -> bool {
@@ -146,11 +182,21 @@ impl Pending {
 
     /// The newest one's id, and their objects.
     pub(super) fn commits(&self) -> io::Result<Option<(&str, File)>> {
-        self.header.about.head.as_deref().map(|head| Ok((head, File::open(self.dir.join(OBJECTS))?))).transpose()
+        self.header
+            .about
+            .head
+            .as_deref()
+            .map(|head| Ok((head, File::open(self.dir.join(OBJECTS))?)))
+            .transpose()
     }
 
     pub fn paths(&self) -> Result<BTreeSet<RelPath>> {
-        Ok(self.load()?.0.into_iter().map(|change| change.path).collect())
+        Ok(self
+            .load()?
+            .0
+            .into_iter()
+            .map(|change| change.path)
+            .collect())
     }
 
     pub fn created_at(&self) -> jiff::Timestamp {
@@ -163,14 +209,22 @@ impl Pending {
             return Err(damage.clone());
         }
         let step = || format!("cannot read the changes in `{}`", self.dir.display());
-        let fix = format!("if they are damaged, remove them with `agentnode discard {}`", self.turn);
-        self.try_load().context(Code::StateFailed, step).map_err(|error| error.fix(fix))
+        let fix = format!(
+            "if they are damaged, remove them with `agentnode discard {}`",
+            self.turn
+        );
+        self.try_load()
+            .context(Code::StateFailed, step)
+            .map_err(|error| error.fix(fix))
     }
 
     fn try_load(&self) -> io::Result<(Vec<Change>, File)> {
         let mut index = BufReader::new(File::open(self.dir.join(INDEX))?);
         let header: Header = serde_json::from_str(&next_line(&mut index)?)?;
-        let content = File::options().read(true).write(true).open(self.dir.join(CONTENT))?;
+        let content = File::options()
+            .read(true)
+            .write(true)
+            .open(self.dir.join(CONTENT))?;
         let length = content.metadata()?.len();
         let mut changes = Vec::new();
         loop {
@@ -179,7 +233,11 @@ impl Pending {
                 break;
             }
             let change: Change = serde_json::from_str(&line)?;
-            let mut spans = change.before.iter().chain(&change.after).map(|side| side.content);
+            let mut spans = change
+                .before
+                .iter()
+                .chain(&change.after)
+                .map(|side| side.content);
             if spans.any(|span| span.offset.saturating_add(span.size) > length) {
                 return Err(io::Error::other("their content is cut short"));
             }
@@ -196,11 +254,18 @@ impl Pending {
         // Changes that have lost their content must still be discarded.
         let file = File::open(self.dir.join(CONTENT)).or_else(|_| File::open(&self.dir));
         let locked = file.and_then(|file| file.lock().map(|()| file));
-        if self.dir.join(INDEX).symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+        if self
+            .dir
+            .join(INDEX)
+            .symlink_metadata()
+            .is_err_and(|error| error.kind() == ErrorKind::NotFound)
+        {
             let cause = format!("turn {} was applied or discarded meanwhile", self.turn);
             return Err(Error::new(Code::NothingPending, cause));
         }
-        locked.context(Code::StateFailed, || format!("cannot lock `{}`", self.dir.display()))
+        locked.context(Code::StateFailed, || {
+            format!("cannot lock `{}`", self.dir.display())
+        })
     }
 
     /// Leaves the others pending. The agent's commits go when the last change does.
@@ -211,13 +276,22 @@ impl Pending {
         if rest.is_empty() {
             return self.remove();
         }
-        write_index(&self.dir, self.directory(), self.header.about.clone(), &rest)
-            .context(Code::StateFailed, || format!("cannot write in `{}`", self.dir.display()))
+        write_index(
+            &self.dir,
+            self.directory(),
+            self.header.about.clone(),
+            &rest,
+        )
+        .context(Code::StateFailed, || {
+            format!("cannot write in `{}`", self.dir.display())
+        })
     }
 
     pub(super) fn remove(&self) -> Result<()> {
         // Without its index it is not pending, however far the rest gets. If this fails, the next line says why.
         let _ = fs::remove_file(self.dir.join(INDEX));
-        fs::remove_dir_all(&self.dir).context(Code::StateFailed, || format!("cannot remove `{}`", self.dir.display()))
+        fs::remove_dir_all(&self.dir).context(Code::StateFailed, || {
+            format!("cannot remove `{}`", self.dir.display())
+        })
     }
 }

@@ -45,8 +45,17 @@ pub struct Summary {
 impl<'a> Review<'a> {
     pub fn of(pending: &'a Pending) -> Result<Self> {
         let (chosen, content) = pending.load()?;
-        let sensitive = Sensitive::in_directory(pending.directory(), chosen.iter().map(|change| &change.path));
-        Ok(Self { pending, chosen, content, sensitive, named: None })
+        let sensitive = Sensitive::in_directory(
+            pending.directory(),
+            chosen.iter().map(|change| &change.path),
+        );
+        Ok(Self {
+            pending,
+            chosen,
+            content,
+            sensitive,
+            named: None,
+        })
     }
 
     pub fn count(&self) -> usize {
@@ -56,13 +65,24 @@ impl<'a> Review<'a> {
     /// Keeps the changes at or beneath these absolute paths. Each must have one.
     pub fn narrow_to(&mut self, paths: &[PathBuf]) -> Result<()> {
         let root = self.pending.directory();
-        let is_under = |change: &Change, path: &Path| root.join(change.path.as_path()).starts_with(path);
+        let is_under =
+            |change: &Change, path: &Path| root.join(change.path.as_path()).starts_with(path);
         let paths: Vec<_> = paths.iter().map(|path| without_dots(path)).collect();
-        if let Some(path) = paths.iter().find(|path| !self.chosen.iter().any(|change| is_under(change, path))) {
-            return Err(Error::new(Code::NothingPending, format!("no change is pending at `{}`", path.display()))
-                .fix(format!("`agentnode diff --stat {}` lists them", self.pending.as_typed())));
+        if let Some(path) = paths
+            .iter()
+            .find(|path| !self.chosen.iter().any(|change| is_under(change, path)))
+        {
+            return Err(Error::new(
+                Code::NothingPending,
+                format!("no change is pending at `{}`", path.display()),
+            )
+            .fix(format!(
+                "`agentnode diff --stat {}` lists them",
+                self.pending.as_typed()
+            )));
         }
-        self.chosen.retain(|change| paths.is_empty() || paths.iter().any(|path| is_under(change, path)));
+        self.chosen
+            .retain(|change| paths.is_empty() || paths.iter().any(|path| is_under(change, path)));
         self.named = Some(paths);
         Ok(())
     }
@@ -71,8 +91,14 @@ impl<'a> Review<'a> {
     pub(super) fn check<'b>(&self, changes: impl IntoIterator<Item = &'b Change>) -> Result<()> {
         let turn = &self.pending.turn;
         for change in changes {
-            let checked = change.check(&self.content).context(Code::StateFailed, || format!("cannot read turn {turn}"));
-            checked.map_err(|error| error.fix(format!("drop that change with `agentnode discard {turn} -- PATH`")))?;
+            let checked = change
+                .check(&self.content)
+                .context(Code::StateFailed, || format!("cannot read turn {turn}"));
+            checked.map_err(|error| {
+                error.fix(format!(
+                    "drop that change with `agentnode discard {turn} -- PATH`"
+                ))
+            })?;
         }
         Ok(())
     }
@@ -80,7 +106,8 @@ impl<'a> Review<'a> {
     /// Keeps the changes whose places in the list are wanted.
     pub fn keep(&mut self, is_wanted: impl Fn(usize) -> bool) {
         let mut places = 0..;
-        self.chosen.retain(|_| places.next().is_some_and(&is_wanted));
+        self.chosen
+            .retain(|_| places.next().is_some_and(&is_wanted));
     }
 
     pub fn sensitive_paths(&self) -> Vec<&RelPath> {
@@ -98,30 +125,52 @@ impl<'a> Review<'a> {
 
     pub fn skip_sensitive(&mut self) -> Result<()> {
         self.refuse_in_doubt()?;
-        self.chosen.retain(|change| !self.sensitive.has(change, &self.content));
+        self.chosen
+            .retain(|change| !self.sensitive.has(change, &self.content));
         Ok(())
     }
 
     pub(super) fn refuse_in_doubt(&self) -> Result<()> {
-        let Some(doubt) = self.doubt() else { return Ok(()) };
-        let cause = format!("nothing was applied: cannot tell which files your machine would run or obey: {doubt}");
+        let Some(doubt) = self.doubt() else {
+            return Ok(());
+        };
+        let cause = format!(
+            "nothing was applied: cannot tell which files your machine would run or obey: {doubt}"
+        );
         Err(Error::new(Code::ApplySensitive, cause)
             .fix("mend that; or read all the changes, and add `--apply-sensitive`"))
     }
 
     pub fn refuse_sensitive(&self) -> Result<()> {
         self.refuse_in_doubt()?;
-        let rest = format!("agentnode apply {} --skip-sensitive", self.pending.as_typed());
-        refuse_sensitive(&self.sensitive_paths(), &format!("add `--apply-sensitive`; or apply the rest with `{rest}`"))
+        let rest = format!(
+            "agentnode apply {} --skip-sensitive",
+            self.pending.as_typed()
+        );
+        refuse_sensitive(
+            &self.sensitive_paths(),
+            &format!("add `--apply-sensitive`; or apply the rest with `{rest}`"),
+        )
     }
 
     pub fn summary(&self, place: usize) -> Result<Summary> {
-        let change @ Change { path, before, after } = &self.chosen[place];
+        let change @ Change {
+            path,
+            before,
+            after,
+        } = &self.chosen[place];
         self.check([change])?;
-        let lines = count_lines(change, &self.content).context(Code::StateFailed, || "cannot read the changes")?;
+        let lines = count_lines(change, &self.content)
+            .context(Code::StateFailed, || "cannot read the changes")?;
         Ok(Summary {
             path: path.to_string(),
-            status: before.as_ref().map_or("added", |_| if after.is_some() { "modified" } else { "deleted" }),
+            status: before.as_ref().map_or("added", |_| {
+                if after.is_some() {
+                    "modified"
+                } else {
+                    "deleted"
+                }
+            }),
             sensitive: self.sensitive.has(change, &self.content),
             lines_added: lines.map(|lines| lines.0),
             lines_removed: lines.map(|lines| lines.1),
@@ -134,13 +183,25 @@ impl<'a> Review<'a> {
 }
 
 pub(super) fn listed(paths: &[&RelPath]) -> impl Iterator<Item = String> {
-    let more = paths.len().checked_sub(NAMES_SHOWN).filter(|more| *more > 0).map(|more| format!("and {more} more"));
-    paths.iter().take(NAMES_SHOWN).map(ToString::to_string).chain(more)
+    let more = paths
+        .len()
+        .checked_sub(NAMES_SHOWN)
+        .filter(|more| *more > 0)
+        .map(|more| format!("and {more} more"));
+    paths
+        .iter()
+        .take(NAMES_SHOWN)
+        .map(ToString::to_string)
+        .chain(more)
 }
 
 /// The first few, on one line.
 pub(super) fn some_names(names: &[impl ToString]) -> String {
-    let shown: Vec<_> = names.iter().take(NAMES_ON_A_LINE).map(ToString::to_string).collect();
+    let shown: Vec<_> = names
+        .iter()
+        .take(NAMES_ON_A_LINE)
+        .map(ToString::to_string)
+        .collect();
     match names.len() - shown.len() {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
@@ -155,13 +216,19 @@ pub(super) fn refuse_sensitive(paths: &[&RelPath], then: &str) -> Result<()> {
         "nothing was applied: your machine would run or obey {} by itself",
         text::count(paths.len(), "changed file")
     );
-    Err(Error::new(Code::ApplySensitive, cause).details(listed(paths)).fix(format!("read them, and {then}")))
+    Err(Error::new(Code::ApplySensitive, cause)
+        .details(listed(paths))
+        .fix(format!("read them, and {then}")))
 }
 
 fn without_dots(path: &Path) -> PathBuf {
     let mut plain = PathBuf::new();
     for part in path.components() {
-        if part == Component::ParentDir { _ = plain.pop() } else { plain.push(part) }
+        if part == Component::ParentDir {
+            _ = plain.pop()
+        } else {
+            plain.push(part)
+        }
     }
     plain
 }

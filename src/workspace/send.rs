@@ -31,31 +31,60 @@ pub fn send<'a>(
 ) -> io::Result<()> {
     // A stamp is shorter than the request for its file.
     let (mut out, mut reply_limit) = (BufWriter::with_capacity(BUFFER, &mut *guest), 8192);
-    if let Some(Snapshot { spool, unsent: (removals, start), contents, .. }) = snapshot.as_deref() {
-        removals.iter().try_for_each(|path| FileRequest::Remove { path: path.clone() }.write_to(&mut out))?;
-        let unsent = Span { offset: *start, size: contents.length - start };
+    if let Some(Snapshot {
+        spool,
+        unsent: (removals, start),
+        contents,
+        ..
+    }) = snapshot.as_deref()
+    {
+        removals
+            .iter()
+            .try_for_each(|path| FileRequest::Remove { path: path.clone() }.write_to(&mut out))?;
+        let unsent = Span {
+            offset: *start,
+            size: contents.length - start,
+        };
         reply_limit += io::copy(&mut unsent.reader(spool), &mut out)?;
     }
     for delivery in deliveries {
-        reply_limit += 8 * deliver(delivery, snapshot.as_mut().map(|snapshot| &mut snapshot.contents), &mut out)?;
+        reply_limit += 8 * deliver(
+            delivery,
+            snapshot.as_mut().map(|snapshot| &mut snapshot.contents),
+            &mut out,
+        )?;
     }
     let now = u64::try_from(jiff::Timestamp::now().as_nanosecond()).unwrap_or(0);
     for (path, content) in home_files {
         let path = format!("{HOME}/{path}").into_bytes();
-        FileRequest::Put { path, kind: FileKind::File, size: content.len() as u64, modified: now }
-            .write_to(&mut out)?;
+        FileRequest::Put {
+            path,
+            kind: FileKind::File,
+            size: content.len() as u64,
+            modified: now,
+        }
+        .write_to(&mut out)?;
         out.write_all(content)?;
     }
     FileRequest::Sync.write_to(&mut out)?;
     out.into_inner()?;
 
-    match (FileReply::read_from(&mut BufReader::new(guest), reply_limit)?, snapshot) {
+    match (
+        FileReply::read_from(&mut BufReader::new(guest), reply_limit)?,
+        snapshot,
+    ) {
         (FileReply::Failed { reason }, _) => Err(io::Error::other(reason)),
         (FileReply::Stamps { .. }, None) => Ok(()),
         (FileReply::Stamps { stamps }, Some(snapshot)) if stamps.len() >= snapshot.fresh.len() => {
             let (mut stamps, contents) = (stamps.into_iter(), &mut snapshot.contents);
-            snapshot.fresh.iter().zip(&mut stamps).for_each(|(place, stamp)| contents.files[*place].stamp = stamp);
-            contents.delivered.extend(stamps.filter(|_| !contents.set_aside.is_empty()));
+            snapshot
+                .fresh
+                .iter()
+                .zip(&mut stamps)
+                .for_each(|(place, stamp)| contents.files[*place].stamp = stamp);
+            contents
+                .delivered
+                .extend(stamps.filter(|_| !contents.set_aside.is_empty()));
             Ok(())
         }
         _ => Err(malformed("a reply out of turn")),
@@ -63,25 +92,50 @@ pub fn send<'a>(
 }
 
 /// Returns the number of files.
-fn deliver(delivery: &Delivery, mut contents: Option<&mut Contents>, guest: &mut impl Write) -> io::Result<u64> {
-    let files = contents.iter().filter(|_| delivery.is_built).flat_map(|contents| &contents.files);
+fn deliver(
+    delivery: &Delivery,
+    mut contents: Option<&mut Contents>,
+    guest: &mut impl Write,
+) -> io::Result<u64> {
+    let files = contents
+        .iter()
+        .filter(|_| delivery.is_built)
+        .flat_map(|contents| &contents.files);
     let users_dirs: HashSet<_> = files.flat_map(|sent| sent.path.ancestors()).collect();
     let mut count = 0;
     bundle::each(&delivery.bundle, |member, content| {
-        let path = [delivery.dir.trim_end_matches('/').as_bytes(), b"/", &member.name].concat();
-        let inside = path.strip_prefix(WORKSPACE.as_bytes()).and_then(|rest| RelPath::new(rest.strip_prefix(b"/")?));
+        let path = [
+            delivery.dir.trim_end_matches('/').as_bytes(),
+            b"/",
+            &member.name,
+        ]
+        .concat();
+        let inside = path
+            .strip_prefix(WORKSPACE.as_bytes())
+            .and_then(|rest| RelPath::new(rest.strip_prefix(b"/")?));
         if let Some((contents, inside)) = contents.as_mut().zip(inside) {
             let is_users = |path: &RelPath| contents.position_of(path).is_some();
             if delivery.is_built
-                && (is_users(&inside) || users_dirs.contains(&inside) || inside.ancestors().any(|dir| is_users(&dir)))
+                && (is_users(&inside)
+                    || users_dirs.contains(&inside)
+                    || inside.ancestors().any(|dir| is_users(&dir)))
             {
                 return Ok(());
             }
-            let made = inside.ancestors().take_while(|dir| delivery.is_built && !users_dirs.contains(dir)).last();
+            let made = inside
+                .ancestors()
+                .take_while(|dir| delivery.is_built && !users_dirs.contains(dir))
+                .last();
             contents.set_aside.insert(made.unwrap_or(inside));
         }
         let modified = member.modified.saturating_mul(1_000_000_000);
-        FileRequest::Put { path, kind: member.kind, size: member.size, modified }.write_to(guest)?;
+        FileRequest::Put {
+            path,
+            kind: member.kind,
+            size: member.size,
+            modified,
+        }
+        .write_to(guest)?;
         count += 1;
         io::copy(content, guest).map(drop)
     })?;

@@ -35,26 +35,41 @@ pub struct Sensitive {
 impl Sensitive {
     /// `changed` has the paths that will be asked about. The repositories that hold them have settings too.
     pub fn in_directory<'a>(root: &Path, changed: impl IntoIterator<Item = &'a RelPath>) -> Self {
-        let mut sensitive =
-            Self { names: Gitignore::empty(), prefix: PathBuf::new(), reached: Vec::new(), doubt: None };
+        let mut sensitive = Self {
+            names: Gitignore::empty(),
+            prefix: PathBuf::new(),
+            reached: Vec::new(),
+            doubt: None,
+        };
         if let Err(error) = sensitive.look(root, changed.into_iter()) {
             sensitive.doubt = Some(error.to_string());
         }
         sensitive
     }
 
-    fn look<'a>(&mut self, root: &Path, changed: impl Iterator<Item = &'a RelPath>) -> io::Result<()> {
+    fn look<'a>(
+        &mut self,
+        root: &Path,
+        changed: impl Iterator<Item = &'a RelPath>,
+    ) -> io::Result<()> {
         self.names = sensitive_names().map_err(io::Error::other)?;
         let mut obeyed = Vec::new();
         let mut names = Vec::new();
-        let Some(entries) = unless_missing(root, root.read_dir())? else { return Ok(()) };
+        let Some(entries) = unless_missing(root, root.read_dir())? else {
+            return Ok(());
+        };
         for entry in entries {
             names.push(PathBuf::from(entry?.file_name()));
         }
         if let Some(repository) = Repository::around(root)? {
             self.prefix = repository.prefix().into();
             obeyed.extend(repository.obeyed_paths()?);
-            names.extend(repository.files()?.iter().map(|file| PathBuf::from(OsStr::from_bytes(&file.path))));
+            names.extend(
+                repository
+                    .files()?
+                    .iter()
+                    .map(|file| PathBuf::from(OsStr::from_bytes(&file.path))),
+            );
         }
         let directories: HashSet<_> = changed.flat_map(RelPath::ancestors).collect();
         for dir in directories.iter().map(|dir| root.join(dir.as_path())) {
@@ -74,13 +89,20 @@ impl Sensitive {
         }
         for path in obeyed.iter().chain(&links) {
             let places = places_reached_from(path);
-            self.reached.extend(places.iter().filter_map(|place| place.strip_prefix(root).ok()).map(PathBuf::from));
+            self.reached.extend(
+                places
+                    .iter()
+                    .filter_map(|place| place.strip_prefix(root).ok())
+                    .map(PathBuf::from),
+            );
         }
         Ok(())
     }
 
     fn is_named(&self, path: &Path) -> bool {
-        self.names.matched_path_or_any_parents(self.prefix.join(path), false).is_ignore()
+        self.names
+            .matched_path_or_any_parents(self.prefix.join(path), false)
+            .is_ignore()
     }
 
     pub fn has_path(&self, path: &RelPath) -> bool {
@@ -93,17 +115,29 @@ impl Sensitive {
 
     /// A link counts if it leads out of the workspace or into `.git`, or stands where sensitive files would be.
     pub fn has_link(&self, path: &RelPath, target: &[u8]) -> bool {
-        let into_git = Path::new(OsStr::from_bytes(target)).iter().any(|part| part.eq_ignore_ascii_case(".git"));
-        let shadows = ["workflows", "config"].iter().any(|inner| self.is_named(&path.as_path().join(inner)));
-        let is_above_reached = self.reached.iter().any(|reached| reached.starts_with(path.as_path()));
+        let into_git = Path::new(OsStr::from_bytes(target))
+            .iter()
+            .any(|part| part.eq_ignore_ascii_case(".git"));
+        let shadows = ["workflows", "config"]
+            .iter()
+            .any(|inner| self.is_named(&path.as_path().join(inner)));
+        let is_above_reached = self
+            .reached
+            .iter()
+            .any(|reached| reached.starts_with(path.as_path()));
         !link_stays_inside(path.as_bytes(), target) || into_git || shadows || is_above_reached
     }
 
     pub(super) fn has(&self, change: &Change, content: &File) -> bool {
-        let link = change.after.as_ref().filter(|after| after.kind == FileKind::Link);
+        let link = change
+            .after
+            .as_ref()
+            .filter(|after| after.kind == FileKind::Link);
         self.has_path(&change.path)
             || link.is_some_and(|link| {
-                link.content.read(content).map_or(true, |target| self.has_link(&change.path, &target))
+                link.content
+                    .read(content)
+                    .map_or(true, |target| self.has_link(&change.path, &target))
             })
     }
 }
@@ -121,8 +155,12 @@ fn sensitive_names() -> Result<Gitignore, ignore::Error> {
 fn unless_missing<T>(path: &Path, looked: io::Result<T>) -> io::Result<Option<T>> {
     match looked {
         Ok(found) => Ok(Some(found)),
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
-        Err(error) if error.raw_os_error() == Some(rustix::io::Errno::LOOP.raw_os_error()) => Ok(None),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Ok(None)
+        }
+        Err(error) if error.raw_os_error() == Some(rustix::io::Errno::LOOP.raw_os_error()) => {
+            Ok(None)
+        }
         Err(error) => Err(io::Error::other(format!("{}: {error}", path.display()))),
     }
 }
@@ -155,8 +193,18 @@ fn places_reached_from(path: &Path) -> Vec<PathBuf> {
     while let Some(path) = next.take().filter(|_| places.len() < MAX_LINKS_IN_A_ROW) {
         // What doesn't exist yet could be made by the turn.
         let mut ways = path.ancestors().skip(usize::from(path.is_symlink()));
-        places.extend(ways.find_map(|known| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?))));
-        next = path.read_link().ok().map(|target| path.with_file_name("").join(target));
+        places.extend(ways.find_map(|known| {
+            Some(
+                known
+                    .canonicalize()
+                    .ok()?
+                    .join(path.strip_prefix(known).ok()?),
+            )
+        }));
+        next = path
+            .read_link()
+            .ok()
+            .map(|target| path.with_file_name("").join(target));
     }
     places
 }
@@ -166,18 +214,33 @@ fn imported_by(files: &[PathBuf]) -> io::Result<BTreeSet<PathBuf>> {
     let mut unread = files.to_vec();
     let mut imported = BTreeSet::new();
     while let Some(file) = unread.pop() {
-        if !file.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("md")) {
+        if !file
+            .extension()
+            .is_some_and(|ending| ending.eq_ignore_ascii_case("md"))
+        {
             continue;
         }
-        let Some(found) = unless_missing(&file, file.metadata())?.filter(|found| found.is_file()) else { continue };
+        let Some(found) = unless_missing(&file, file.metadata())?.filter(|found| found.is_file())
+        else {
+            continue;
+        };
         if found.len() > MAX_INSTRUCTIONS {
-            return Err(io::Error::other(format!("`{}` is larger than 16 MiB", file.display())));
+            return Err(io::Error::other(format!(
+                "`{}` is larger than 16 MiB",
+                file.display()
+            )));
         }
         let text = unless_missing(&file, std::fs::read(&file))?.unwrap_or_default();
-        for word in String::from_utf8_lossy(&text).split(|it: char| it.is_whitespace() || it == '\u{feff}') {
-            let Some(name) = word.strip_prefix('@') else { continue };
+        for word in
+            String::from_utf8_lossy(&text).split(|it: char| it.is_whitespace() || it == '\u{feff}')
+        {
+            let Some(name) = word.strip_prefix('@') else {
+                continue;
+            };
             // Most such words name no file.
-            if let Ok(real) = file.with_file_name(name.trim_end_matches(['.', ',', ';', ':', ')'])).canonicalize()
+            if let Ok(real) = file
+                .with_file_name(name.trim_end_matches(['.', ',', ';', ':', ')']))
+                .canonicalize()
                 && real.is_file()
                 && imported.insert(real.clone())
             {
@@ -197,15 +260,28 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let sensitive = Sensitive::in_directory(dir.path(), []);
         let has = |path: &str| sensitive.has_path(&RelPath::new(path).unwrap());
-        for path in
-            [".envrc", "a/.VSCode/tasks.json", ".github/workflows/ci.yml", "sub/claude.md", ".cargo/config.toml"]
-        {
+        for path in [
+            ".envrc",
+            "a/.VSCode/tasks.json",
+            ".github/workflows/ci.yml",
+            "sub/claude.md",
+            ".cargo/config.toml",
+        ] {
             assert!(has(path), "{path}");
         }
-        for path in ["src/main.rs", ".github/CODEOWNERS", ".env.example", ".gitignore", "head/a.c", "bin/head"] {
+        for path in [
+            "src/main.rs",
+            ".github/CODEOWNERS",
+            ".env.example",
+            ".gitignore",
+            "head/a.c",
+            "bin/head",
+        ] {
             assert!(!has(path), "{path}");
         }
-        let has_link = |path: &str, target: &str| sensitive.has_link(&RelPath::new(path).unwrap(), target.as_bytes());
+        let has_link = |path: &str, target: &str| {
+            sensitive.has_link(&RelPath::new(path).unwrap(), target.as_bytes())
+        };
         assert!(
             has_link("a", "../b")
                 && has_link(".github", "x")

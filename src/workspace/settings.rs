@@ -32,11 +32,14 @@ impl Settings {
     }
 
     pub fn is(&self, key: &str, word: &str) -> bool {
-        self.get(key).is_some_and(|value| value.eq_ignore_ascii_case(word))
+        self.get(key)
+            .is_some_and(|value| value.eq_ignore_ascii_case(word))
     }
 
     pub fn is_off(&self, key: &str) -> bool {
-        ["false", "no", "off", "0", ""].iter().any(|word| self.is(key, word))
+        ["false", "no", "off", "0", ""]
+            .iter()
+            .any(|word| self.is(key, word))
     }
 
     pub fn autocrlf(&self) -> &'static str {
@@ -51,7 +54,10 @@ impl Settings {
     }
 
     fn filters(&self) -> BTreeSet<&str> {
-        self.values.keys().filter_map(|key| Some(key.strip_prefix("filter.")?.rsplit_once('.')?.0)).collect()
+        self.values
+            .keys()
+            .filter_map(|key| Some(key.strip_prefix("filter.")?.rsplit_once('.')?.0))
+            .collect()
     }
 
     pub fn has_filters(&self) -> bool {
@@ -59,7 +65,9 @@ impl Settings {
     }
 
     fn filter_command(&self, name: &str, step: &str) -> Option<&str> {
-        self.get(&format!("filter.{name}.{step}")).map(str::trim).filter(|command| !["", "cat"].contains(command))
+        self.get(&format!("filter.{name}.{step}"))
+            .map(str::trim)
+            .filter(|command| !["", "cat"].contains(command))
     }
 
     /// Whether the user's git would run a program on a file whose `filter` attribute is this.
@@ -68,12 +76,16 @@ impl Settings {
     }
 
     pub fn cleans(&self, name: &str) -> bool {
-        self.filter_command(name, "clean").or(self.filter_command(name, "process")).is_some()
+        self.filter_command(name, "clean")
+            .or(self.filter_command(name, "process"))
+            .is_some()
     }
 
     /// Whether what this filter stores is unfit to be checked out as it is.
     pub fn smudges(&self, name: &str) -> bool {
-        self.filter_command(name, "smudge").or(self.filter_command(name, "process")).is_some()
+        self.filter_command(name, "smudge")
+            .or(self.filter_command(name, "process"))
+            .is_some()
     }
 
     /// For a command that reads the files' contents, and so would run their filters.
@@ -82,7 +94,9 @@ impl Settings {
         for name in self.filters() {
             // `-c` could not name it.
             if name.contains(['=', char::REPLACEMENT_CHARACTER]) {
-                return Err(io::Error::other(format!("git's filter `{name}` can't be switched off; rename it")));
+                return Err(io::Error::other(format!(
+                    "git's filter `{name}` can't be switched off; rename it"
+                )));
             }
             for setting in ["clean=", "smudge=", "process=", "required=false"] {
                 command.args(["-c", &format!("filter.{name}.{setting}")]);
@@ -104,14 +118,23 @@ pub fn attributes<'a>(
     paths: impl Iterator<Item = &'a [u8]>,
     scratch: &Path,
 ) -> io::Result<Vec<Attribute>> {
-    let input: Vec<u8> = paths.flat_map(|path| [path, b"\0"]).flatten().copied().collect();
+    let input: Vec<u8> = paths
+        .flat_map(|path| [path, b"\0"])
+        .flatten()
+        .copied()
+        .collect();
     let answer = output_given(check_attr.args(["-z", "--stdin"]), &input, scratch)?;
     let mut fields = answer.split(|byte| *byte == 0);
     let mut found = Vec::new();
-    while let (Some(path), Some(name), Some(value)) = (fields.next(), fields.next(), fields.next()) {
+    while let (Some(path), Some(name), Some(value)) = (fields.next(), fields.next(), fields.next())
+    {
         if value != b"unspecified" && value != b"unset" {
             let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-            found.push(Attribute { path: path.into(), name: text(name), value: text(value) });
+            found.push(Attribute {
+                path: path.into(),
+                name: text(name),
+                value: text(value),
+            });
         }
     }
     Ok(found)

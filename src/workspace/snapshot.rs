@@ -100,7 +100,12 @@ struct Spool {
 
 impl Snapshot {
     /// `scratch` is a private directory for temporary files.
-    pub fn take(selection: &Selection, scratch: &Path, disk_limit: u64, earlier: Option<Earlier>) -> Result<Self> {
+    pub fn take(
+        selection: &Selection,
+        scratch: &Path,
+        disk_limit: u64,
+        earlier: Option<Earlier>,
+    ) -> Result<Self> {
         let take = || {
             // It has no name, so a crash leaves nothing.
             let new = || {
@@ -111,18 +116,54 @@ impl Snapshot {
                     is_unfinished: false,
                 })
             };
-            Self::try_take(selection, scratch, disk_limit, earlier.map_or_else(new, Ok)?)
+            Self::try_take(
+                selection,
+                scratch,
+                disk_limit,
+                earlier.map_or_else(new, Ok)?,
+            )
         };
         take()
-            .context(Code::WorkspaceInvalid, || format!("cannot copy `{}`", selection.root.display()))
-            .map_err(|error| error.fix("mend that, `--exclude` what the turn doesn't need, or use `--no-workspace`"))
+            .context(Code::WorkspaceInvalid, || {
+                format!("cannot copy `{}`", selection.root.display())
+            })
+            .map_err(|error| {
+                error.fix(
+                    "mend that, `--exclude` what the turn doesn't need, or use `--no-workspace`",
+                )
+            })
     }
 
-    fn try_take(selection: &Selection, scratch: &Path, limit: u64, earlier: Earlier) -> io::Result<Self> {
+    fn try_take(
+        selection: &Selection,
+        scratch: &Path,
+        limit: u64,
+        earlier: Earlier,
+    ) -> io::Result<Self> {
         let listing = Listing::of(selection)?;
-        let checkout = listing.repository.as_ref().map(|it| Checkout::of(it, &listing, scratch)).transpose()?;
-        let Listing { files: paths, secrets_kept_out, rules, protected, repository, excludes, .. } = listing;
-        let (Earlier { mut spool, contents, pending, is_unfinished }, root) = (earlier, selection.root.clone());
+        let checkout = listing
+            .repository
+            .as_ref()
+            .map(|it| Checkout::of(it, &listing, scratch))
+            .transpose()?;
+        let Listing {
+            files: paths,
+            secrets_kept_out,
+            rules,
+            protected,
+            repository,
+            excludes,
+            ..
+        } = listing;
+        let (
+            Earlier {
+                mut spool,
+                contents,
+                pending,
+                is_unfinished,
+            },
+            root,
+        ) = (earlier, selection.root.clone());
         let start = contents.length;
         spool.set_len(start)?;
         spool.seek(SeekFrom::End(0))?;
@@ -132,12 +173,33 @@ impl Snapshot {
             limit: start.saturating_add(limit),
         };
         let (held_back, unsent, fresh) = (Vec::new(), (Vec::new(), start), Vec::new());
-        let mut snapshot = Self { root, secrets_kept_out, held_back, contents, spool, unsent, fresh, rules, protected };
+        let mut snapshot = Self {
+            root,
+            secrets_kept_out,
+            held_back,
+            contents,
+            spool,
+            unsent,
+            fresh,
+            rules,
+            protected,
+        };
         if !is_unfinished {
-            snapshot.add_files(&mut out, paths, pending.clone().unwrap_or_default(), checkout.as_ref())?;
+            snapshot.add_files(
+                &mut out,
+                paths,
+                pending.clone().unwrap_or_default(),
+                checkout.as_ref(),
+            )?;
         }
 
-        let Self { contents, unsent: (removals, _), rules, spool, .. } = &mut snapshot;
+        let Self {
+            contents,
+            unsent: (removals, _),
+            rules,
+            spool,
+            ..
+        } = &mut snapshot;
         // Pending commits lie on the history that the session has.
         let keeps_git = pending.is_some() || is_unfinished || contents.has_other_branches;
         if !keeps_git
@@ -148,18 +210,30 @@ impl Snapshot {
             }
         {
             let clean = tempfile::tempdir_in(scratch)?;
-            CleanCopy { dir: clean.path(), repository, checkout, selection }.write(&excludes, contents)?;
+            CleanCopy {
+                dir: clean.path(),
+                repository,
+                checkout,
+                selection,
+            }
+            .write(&excludes, contents)?;
             contents.has_own_commits = false;
             removals.extend((start > 0).then(|| b".git".to_vec()));
             out.add_git(clean.path())?;
         }
         out.out.flush()?;
         contents.length = out.length;
-        for sent in contents.files.iter().filter(|sent| sent.path.name() == ".gitignore" && sent.kind != FileKind::Link)
+        for sent in contents
+            .files
+            .iter()
+            .filter(|sent| sent.path.name() == ".gitignore" && sent.kind != FileKind::Link)
         {
             let file = selection.root.join(sent.path.as_path());
             super::ignore_rules::check_size(&file, sent.content.size)?;
-            rules.add(file.parent().unwrap_or(&selection.root), &sent.content.read(spool)?);
+            rules.add(
+                file.parent().unwrap_or(&selection.root),
+                &sent.content.read(spool)?,
+            );
         }
         Ok(snapshot)
     }
@@ -173,7 +247,12 @@ impl Snapshot {
         checkout: Option<&Checkout>,
     ) -> io::Result<()> {
         let tree = Tree::open(&self.root)?;
-        let mut known: HashMap<_, _> = self.contents.files.drain(..).map(|sent| (sent.path.clone(), sent)).collect();
+        let mut known: HashMap<_, _> = self
+            .contents
+            .files
+            .drain(..)
+            .map(|sent| (sent.path.clone(), sent))
+            .collect();
         let above_pending: HashSet<_> = pending.iter().flat_map(RelPath::ancestors).collect();
         let is_held = |path: &RelPath| {
             !pending.is_empty()
@@ -193,8 +272,11 @@ impl Snapshot {
                     open = (path.parent(), tree.parent_of(&path)?);
                 }
                 // Git also lists files that were deleted, or whose directory is now a link.
-                let dir =
-                    if let Parent::Open(dir) = &open.1 { Some(dir).filter(|_| paths.contains(&path)) } else { None };
+                let dir = if let Parent::Open(dir) = &open.1 {
+                    Some(dir).filter(|_| paths.contains(&path))
+                } else {
+                    None
+                };
                 if let Some((sent, dir)) = earlier.as_mut().zip(dir).filter(|_| !is_settled)
                     && sent.is_still(dir, &self.spool)?
                 {
@@ -216,20 +298,33 @@ impl Snapshot {
                         }
                         let content = out.put(path.as_bytes().into(), *file, modified)?;
                         let modified_seconds = modified / NANOS_PER_SECOND;
-                        return Ok(Some(Sent { path: path.clone(), kind, content, stamp: 0, seen, modified_seconds }));
+                        return Ok(Some(Sent {
+                            path: path.clone(),
+                            kind,
+                            content,
+                            stamp: 0,
+                            seen,
+                            modified_seconds,
+                        }));
                     }
                     // A submodule that was never checked out.
                     Entry::Directory if earlier.is_none() => {
-                        out.request(&FileRequest::MakeDirectory { path: path.as_bytes().into() })?
+                        out.request(&FileRequest::MakeDirectory {
+                            path: path.as_bytes().into(),
+                        })?
                     }
                     _ => settled.extend(earlier.map(|sent| sent.path)),
                 }
                 Ok::<_, io::Error>(None)
             };
-            let sent = add(earlier).map_err(|error| io::Error::other(format!("{path}: {error}")))?;
+            let sent =
+                add(earlier).map_err(|error| io::Error::other(format!("{path}: {error}")))?;
             self.contents.files.extend(sent);
         }
-        self.unsent.0 = settled.iter().map(|path| path.as_bytes().to_vec()).collect();
+        self.unsent.0 = settled
+            .iter()
+            .map(|path| path.as_bytes().to_vec())
+            .collect();
         self.contents.diverged = pending;
         Ok(())
     }
@@ -246,7 +341,10 @@ impl Snapshot {
 
 impl Contents {
     pub(super) fn stored_forms_of(&self, path: &RelPath) -> Option<&StoredForms> {
-        let place = self.stored_forms.binary_search_by(|forms| forms.path.cmp(path)).ok()?;
+        let place = self
+            .stored_forms
+            .binary_search_by(|forms| forms.path.cmp(path))
+            .ok()?;
         Some(&self.stored_forms[place])
     }
 
@@ -257,10 +355,16 @@ impl Contents {
 
 impl Sent {
     fn is_still(&mut self, dir: &Dir, spool: &File) -> io::Result<bool> {
-        if self.seen != 0 && dir.symlink_metadata(self.path.name()).is_ok_and(|metadata| seen(&metadata) == self.seen) {
+        if self.seen != 0
+            && dir
+                .symlink_metadata(self.path.name())
+                .is_ok_and(|metadata| seen(&metadata) == self.seen)
+        {
             return Ok(true);
         }
-        let Entry::File(mut file) = entry_in(dir, self.path.name())? else { return Ok(false) };
+        let Entry::File(mut file) = entry_in(dir, self.path.name())? else {
+            return Ok(false);
+        };
         let is_same = (file.kind, file.metadata.len()) == (self.kind, self.content.size)
             && sha256_of(&mut file.content)? == sha256_of(&mut self.content.reader(spool))?;
         if is_same {
@@ -273,7 +377,9 @@ impl Sent {
 /// In nanoseconds.
 fn modified_at(metadata: &Metadata) -> u64 {
     let seconds = u64::try_from(metadata.mtime()).unwrap_or(0);
-    seconds.saturating_mul(NANOS_PER_SECOND).saturating_add(metadata.mtime_nsec() as u64)
+    seconds
+        .saturating_mul(NANOS_PER_SECOND)
+        .saturating_add(metadata.mtime_nsec() as u64)
 }
 
 /// Git reads a file that is as new as its index, whatever the index says of it. This time is before that.
@@ -283,12 +389,25 @@ fn trusted_by_git() -> u64 {
 
 fn seen(metadata: &Metadata) -> u64 {
     let changed = i128::from(metadata.ctime()) * 1_000_000_000 + i128::from(metadata.ctime_nsec());
-    let tick = if metadata.ctime_nsec() == 0 { 2_000_000_000 } else { SETTLES_WITHIN_NANOS };
+    let tick = if metadata.ctime_nsec() == 0 {
+        2_000_000_000
+    } else {
+        SETTLES_WITHIN_NANOS
+    };
     if jiff::Timestamp::now().as_nanosecond() - changed < tick {
         return 0;
     }
-    let parts = [changed as u64, metadata.mtime() as u64, metadata.ino(), metadata.len()];
-    parts.iter().fold(0, |mixed, part| (mixed ^ part).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29))
+    let parts = [
+        changed as u64,
+        metadata.mtime() as u64,
+        metadata.ino(),
+        metadata.len(),
+    ];
+    parts.iter().fold(0, |mixed, part| {
+        (mixed ^ part)
+            .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+            .rotate_left(29)
+    })
 }
 
 impl Spool {
@@ -300,11 +419,21 @@ impl Spool {
 
     fn add_git(&mut self, clean: &Path) -> io::Result<()> {
         let tree = Tree::open(clean)?;
-        for entry in ignore::WalkBuilder::new(clean).standard_filters(false).build() {
+        for entry in ignore::WalkBuilder::new(clean)
+            .standard_filters(false)
+            .build()
+        {
             let entry = entry.map_err(io::Error::other)?;
-            let name = entry.path().strip_prefix(clean).map_err(io::Error::other)?.as_os_str();
+            let name = entry
+                .path()
+                .strip_prefix(clean)
+                .map_err(io::Error::other)?
+                .as_os_str();
             let path = [b".git/", name.as_bytes()].concat();
-            match entry_in(&tree.root, if name.is_empty() { ".".as_ref() } else { name })? {
+            match entry_in(
+                &tree.root,
+                if name.is_empty() { ".".as_ref() } else { name },
+            )? {
                 Entry::File(file) => {
                     let modified = modified_at(&file.metadata);
                     self.put(path, *file, modified)?;
@@ -319,13 +448,23 @@ impl Spool {
         let size = file.metadata.len();
         if self.length.saturating_add(size) > self.limit {
             let limit = text::size(self.limit);
-            return Err(io::Error::other(format!("the workspace is larger than the turn's `--disk` of {limit}")));
+            return Err(io::Error::other(format!(
+                "the workspace is larger than the turn's `--disk` of {limit}"
+            )));
         }
-        self.request(&FileRequest::Put { path, kind: file.kind, size, modified })?;
+        self.request(&FileRequest::Put {
+            path,
+            kind: file.kind,
+            size,
+            modified,
+        })?;
         if io::copy(&mut file.content.take(size), &mut self.out)? != size {
             return Err(io::Error::other("it changed while it was being copied"));
         }
         self.length += size;
-        Ok(Span { offset: self.length - size, size })
+        Ok(Span {
+            offset: self.length - size,
+            size,
+        })
     }
 }

@@ -40,10 +40,17 @@ impl Packer {
     }
 
     fn add(&mut self, member: &Member, content: impl io::Read) -> io::Result<()> {
-        let too_much =
-            || io::Error::other(format!("that is more than 200,000 files, or more than {}", text::size(self.limit)));
-        self.bytes_left =
-            self.bytes_left.checked_sub(member.size).filter(|_| self.files < MAX_FILES).ok_or_else(too_much)?;
+        let too_much = || {
+            io::Error::other(format!(
+                "that is more than 200,000 files, or more than {}",
+                text::size(self.limit)
+            ))
+        };
+        self.bytes_left = self
+            .bytes_left
+            .checked_sub(member.size)
+            .filter(|_| self.files < MAX_FILES)
+            .ok_or_else(too_much)?;
         self.files += 1;
         self.out.add(member, content)
     }
@@ -59,11 +66,23 @@ impl Packer {
     ) -> io::Result<()> {
         let source = &source.canonicalize()?;
         let mut walk = ignore::WalkBuilder::new(source);
-        walk.standard_filters(false).follow_links(follows_links).filter_entry(|entry| entry.file_name() != ".git");
+        walk.standard_filters(false)
+            .follow_links(follows_links)
+            .filter_entry(|entry| entry.file_name() != ".git");
         for entry in walk.build() {
             let entry = match entry {
-                Err(error) if error.io_error().is_some_and(|error| error.kind() == io::ErrorKind::NotFound) => continue,
-                Err(ignore::Error::WithDepth { err, .. }) if matches!(*err, ignore::Error::Loop { .. }) => continue,
+                Err(error)
+                    if error
+                        .io_error()
+                        .is_some_and(|error| error.kind() == io::ErrorKind::NotFound) =>
+                {
+                    continue;
+                }
+                Err(ignore::Error::WithDepth { err, .. })
+                    if matches!(*err, ignore::Error::Loop { .. }) =>
+                {
+                    continue;
+                }
                 Err(error) if is_link_loop(&error) => continue,
                 entry => entry.map_err(io::Error::other)?,
             };
@@ -75,12 +94,30 @@ impl Packer {
                 self.likely_secrets.push(path.into());
                 continue;
             }
-            let name: PathBuf = name.iter().chain(path.strip_prefix(source).unwrap_or(path)).collect();
-            let kind = if metadata.mode() & 0o100 == 0 { FileKind::File } else { FileKind::Executable };
+            let name: PathBuf = name
+                .iter()
+                .chain(path.strip_prefix(source).unwrap_or(path))
+                .collect();
+            let kind = if metadata.mode() & 0o100 == 0 {
+                FileKind::File
+            } else {
+                FileKind::Executable
+            };
             let modified = metadata.mtime().try_into().unwrap_or(0);
-            let member = Member { name: name.as_os_str().as_bytes().into(), kind, size: metadata.len(), modified };
+            let member = Member {
+                name: name.as_os_str().as_bytes().into(),
+                kind,
+                size: metadata.len(),
+                modified,
+            };
             if metadata.is_symlink() {
-                self.add(&Member { kind: FileKind::Link, ..member }, fs::read_link(path)?.as_os_str().as_bytes())?;
+                self.add(
+                    &Member {
+                        kind: FileKind::Link,
+                        ..member
+                    },
+                    fs::read_link(path)?.as_os_str().as_bytes(),
+                )?;
             } else if metadata.is_file() {
                 self.add(&member, File::open(path)?)?;
             } else if entry.depth() == 0 {
@@ -92,11 +129,20 @@ impl Packer {
 
     /// Adds the workspace's files that match, with no times, so that the bundle's hash is theirs alone.
     pub fn add_matching(&mut self, selection: &Selection, globs: &[String]) -> io::Result<()> {
-        let (tree, wanted) = (Tree::open(&selection.root)?, patterns(globs, &selection.root, false)?);
-        let matches =
-            |path: &&RelPath| wanted.iter().any(|it| it.matched_path_or_any_parents(path.as_path(), false).is_ignore());
+        let (tree, wanted) = (
+            Tree::open(&selection.root)?,
+            patterns(globs, &selection.root, false)?,
+        );
+        let matches = |path: &&RelPath| {
+            wanted.iter().any(|it| {
+                it.matched_path_or_any_parents(path.as_path(), false)
+                    .is_ignore()
+            })
+        };
         for path in Listing::of(selection)?.files.iter().filter(matches) {
-            let Parent::Open(dir) = tree.parent_of(path)? else { continue };
+            let Parent::Open(dir) = tree.parent_of(path)? else {
+                continue;
+            };
             if let Entry::File(file) = entry_in(&dir, path.name())? {
                 let member = Member::undated(path.as_bytes(), file.kind, file.metadata.len());
                 self.add(&member, file.content)?;
@@ -111,21 +157,37 @@ impl Packer {
 }
 
 fn is_link_loop(error: &ignore::Error) -> bool {
-    let ignore::Error::WithPath { path, .. } = error else { return false };
-    path.metadata().is_err_and(|error| error.raw_os_error() == Some(rustix::io::Errno::LOOP.raw_os_error()))
+    let ignore::Error::WithPath { path, .. } = error else {
+        return false;
+    };
+    path.metadata()
+        .is_err_and(|error| error.raw_os_error() == Some(rustix::io::Errno::LOOP.raw_os_error()))
 }
 
 /// The files of an output that would land in the workspace, where the host would run or obey them.
-pub fn sensitive_in_output(collected: &File, destination: &Path, root: &Path) -> io::Result<Vec<String>> {
-    let real = destination
-        .ancestors()
-        .skip(1)
-        .find_map(|known| Some(known.canonicalize().ok()?.join(destination.strip_prefix(known).ok()?)));
-    let Some(inside) = real.as_ref().and_then(|real| real.strip_prefix(root).ok()) else { return Ok(Vec::new()) };
+pub fn sensitive_in_output(
+    collected: &File,
+    destination: &Path,
+    root: &Path,
+) -> io::Result<Vec<String>> {
+    let real = destination.ancestors().skip(1).find_map(|known| {
+        Some(
+            known
+                .canonicalize()
+                .ok()?
+                .join(destination.strip_prefix(known).ok()?),
+        )
+    });
+    let Some(inside) = real.as_ref().and_then(|real| real.strip_prefix(root).ok()) else {
+        return Ok(Vec::new());
+    };
     let mut paths = Vec::new();
     let mut found = Vec::new();
     bundle::each(collected, |member, _| {
-        let path: PathBuf = inside.iter().chain(Path::new(OsStr::from_bytes(&member.name)).iter().skip(1)).collect();
+        let path: PathBuf = inside
+            .iter()
+            .chain(Path::new(OsStr::from_bytes(&member.name)).iter().skip(1))
+            .collect();
         match RelPath::new(path.as_os_str().as_bytes()) {
             Some(path) => paths.push(path),
             None => found.push(path.to_string_lossy().into_owned()),
@@ -136,7 +198,12 @@ pub fn sensitive_in_output(collected: &File, destination: &Path, root: &Path) ->
     if let Some(doubt) = sensitive.doubt {
         return Err(io::Error::other(doubt));
     }
-    found.extend(paths.iter().filter(|path| sensitive.has_path(path)).map(ToString::to_string));
+    found.extend(
+        paths
+            .iter()
+            .filter(|path| sensitive.has_path(path))
+            .map(ToString::to_string),
+    );
     Ok(found)
 }
 
@@ -146,7 +213,9 @@ pub fn sensitive_in_output(collected: &File, destination: &Path, root: &Path) ->
 pub fn write_output(collected: &File, destination: &Path) -> io::Result<Option<PathBuf>> {
     let mut written: Option<(PathBuf, bool)> = None;
     bundle::each(collected, |member, content| {
-        let Some(name) = RelPath::new(member.name.as_slice()).filter(|_| member.kind != FileKind::Link) else {
+        let Some(name) =
+            RelPath::new(member.name.as_slice()).filter(|_| member.kind != FileKind::Link)
+        else {
             return Ok(());
         };
         let inner: PathBuf = name.as_path().iter().skip(1).collect();
@@ -154,12 +223,17 @@ pub fn write_output(collected: &File, destination: &Path) -> io::Result<Option<P
         let path = match &written {
             Some((top, true)) if is_directory => top.join(inner),
             Some(_) => return Err(io::Error::other("it is both a file and a directory")),
-            None if is_directory => written.insert((new_directory(destination)?, true)).0.join(inner),
+            None if is_directory => written
+                .insert((new_directory(destination)?, true))
+                .0
+                .join(inner),
             None => written.insert((destination.to_owned(), false)).0.clone(),
         };
         let dir = Path::new(".").join(&path).with_file_name("");
         fs::create_dir_all(&dir)?;
-        let mut file = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(dir)?;
+        let mut file = tempfile::Builder::new()
+            .permissions(fs::Permissions::from_mode(0o666))
+            .tempfile_in(dir)?;
         io::copy(content, &mut file)?;
         file.persist(path).map(drop).map_err(io::Error::from)
     })?;
@@ -167,8 +241,14 @@ pub fn write_output(collected: &File, destination: &Path) -> io::Result<Option<P
 }
 
 fn new_directory(wanted: &Path) -> io::Result<PathBuf> {
-    let numbered = (1..1000).map(|number| wanted.with_added_extension(OsStr::new(&number.to_string())));
-    let is_free =
-        |path: &PathBuf| path.symlink_metadata().is_err() || path.read_dir().is_ok_and(|mut it| it.next().is_none());
-    [wanted.to_owned()].into_iter().chain(numbered).find(is_free).ok_or(io::ErrorKind::AlreadyExists.into())
+    let numbered =
+        (1..1000).map(|number| wanted.with_added_extension(OsStr::new(&number.to_string())));
+    let is_free = |path: &PathBuf| {
+        path.symlink_metadata().is_err() || path.read_dir().is_ok_and(|mut it| it.next().is_none())
+    };
+    [wanted.to_owned()]
+        .into_iter()
+        .chain(numbered)
+        .find(is_free)
+        .ok_or(io::ErrorKind::AlreadyExists.into())
 }

@@ -39,13 +39,19 @@ pub struct Opened {
 
 impl Entry {
     fn file(kind: FileKind, metadata: Metadata, content: impl Read + 'static) -> Self {
-        Self::File(Box::new(Opened { kind, metadata, content: Box::new(content) }))
+        Self::File(Box::new(Opened {
+            kind,
+            metadata,
+            content: Box::new(content),
+        }))
     }
 }
 
 impl Tree {
     pub fn open(dir: &Path) -> io::Result<Self> {
-        Ok(Self { root: Dir::open_ambient_dir(dir, cap_std::ambient_authority())? })
+        Ok(Self {
+            root: Dir::open_ambient_dir(dir, cap_std::ambient_authority())?,
+        })
     }
 
     pub fn parent_of(&self, path: &RelPath) -> io::Result<Parent> {
@@ -67,8 +73,14 @@ impl Tree {
             }
             dir = match dir.open_dir_nofollow(step.name()) {
                 Ok(next) => next,
-                Err(error) if error.kind() == ErrorKind::NotFound && !create => return Ok(Parent::Missing),
-                Err(_) if dir.symlink_metadata(step.name()).is_ok_and(|it| !it.is_dir()) => {
+                Err(error) if error.kind() == ErrorKind::NotFound && !create => {
+                    return Ok(Parent::Missing);
+                }
+                Err(_)
+                    if dir
+                        .symlink_metadata(step.name())
+                        .is_ok_and(|it| !it.is_dir()) =>
+                {
                     return Ok(Parent::Blocked(step));
                 }
                 Err(error) => return Err(error),
@@ -85,21 +97,51 @@ pub fn entry_in(dir: &Dir, name: &OsStr) -> io::Result<Entry> {
     };
     if metadata.is_symlink() {
         let target = dir.read_link_contents(name)?.into_os_string().into_vec();
-        return Ok(Entry::file(FileKind::Link, metadata, io::Cursor::new(target)));
+        return Ok(Entry::file(
+            FileKind::Link,
+            metadata,
+            io::Cursor::new(target),
+        ));
     }
     if !metadata.is_file() {
-        return Ok(if metadata.is_dir() { Entry::Directory } else { Entry::Special });
+        return Ok(if metadata.is_dir() {
+            Entry::Directory
+        } else {
+            Entry::Special
+        });
     }
     // It may have become a link or a FIFO since.
-    let file = dir.open_with(name, OpenOptions::new().read(true).follow(FollowSymlinks::No).nonblock(true))?;
+    let file = dir.open_with(
+        name,
+        OpenOptions::new()
+            .read(true)
+            .follow(FollowSymlinks::No)
+            .nonblock(true),
+    )?;
     let metadata = file.metadata()?;
-    let kind = if metadata.mode() & 0o100 == 0 { FileKind::File } else { FileKind::Executable };
-    Ok(if metadata.is_file() { Entry::file(kind, metadata, file) } else { Entry::Special })
+    let kind = if metadata.mode() & 0o100 == 0 {
+        FileKind::File
+    } else {
+        FileKind::Executable
+    };
+    Ok(if metadata.is_file() {
+        Entry::file(kind, metadata, file)
+    } else {
+        Entry::Special
+    })
 }
 
 /// What root writes into someone's directory should be theirs. Anyone else can at most keep the group.
 pub fn inherit_owner(dir: &Dir, name: &OsStr, model: &Metadata) {
     use rustix::fs::{AtFlags, Gid, Uid};
-    let owner = rustix::process::geteuid().is_root().then(|| Uid::from_raw(model.uid()));
-    let _ = rustix::fs::chownat(dir, name, owner, Some(Gid::from_raw(model.gid())), AtFlags::SYMLINK_NOFOLLOW);
+    let owner = rustix::process::geteuid()
+        .is_root()
+        .then(|| Uid::from_raw(model.uid()));
+    let _ = rustix::fs::chownat(
+        dir,
+        name,
+        owner,
+        Some(Gid::from_raw(model.gid())),
+        AtFlags::SYMLINK_NOFOLLOW,
+    );
 }

@@ -21,8 +21,9 @@ impl Review<'_> {
         let turn = &self.pending.turn;
         if self.named.is_none() && self.pending.has_new_stash() {
             let cause = "nothing was applied: the turn left a stash, which may hold your own uncommitted work";
-            return Err(Error::new(Code::ApplyConflict, cause)
-                .fix(format!("read `agentnode diff {turn}`, and then run `agentnode apply {turn}`")));
+            return Err(Error::new(Code::ApplyConflict, cause).fix(format!(
+                "read `agentnode diff {turn}`, and then run `agentnode apply {turn}`"
+            )));
         }
         if !self.pending.has_stash() {
             return Ok(());
@@ -33,8 +34,9 @@ impl Review<'_> {
             return Ok(());
         }
         let files = text::count(lost.len(), "file");
-        let cause =
-            format!("nothing was applied: the turn left a stash, and your uncommitted work in {files} would be lost");
+        let cause = format!(
+            "nothing was applied: the turn left a stash, and your uncommitted work in {files} would be lost"
+        );
         Err(Error::new(Code::ApplyConflict, cause).details(listed(&lost)).fix(format!(
             "keep your work with `agentnode discard {turn} -- PATH...`, and apply the rest; or give it up by naming each file: `agentnode apply {turn} -- PATH...`"
         )))
@@ -51,15 +53,22 @@ impl Review<'_> {
         let mut committed = HashMap::new();
         for row in listing.split(|byte| *byte == 0) {
             if let Some(tab) = memchr::memchr(b'\t', row)
-                && let Some((_, id)) = str::from_utf8(&row[..tab]).ok().and_then(|it| it.split_once(" blob "))
+                && let Some((_, id)) = str::from_utf8(&row[..tab])
+                    .ok()
+                    .and_then(|it| it.split_once(" blob "))
             {
                 committed.insert(&row[tab + 1..], id);
             }
         }
         let mut lost = Vec::new();
         for change in due {
-            let is_named = self.named.as_ref().is_some_and(|named| named.contains(&root.join(change.path.as_path())));
-            if !is_named && self.takes_back(change, committed.get(change.path.as_bytes()).copied())? {
+            let is_named = self
+                .named
+                .as_ref()
+                .is_some_and(|named| named.contains(&root.join(change.path.as_path())));
+            if !is_named
+                && self.takes_back(change, committed.get(change.path.as_bytes()).copied())?
+            {
                 lost.push(&change.path);
             }
         }
@@ -69,36 +78,58 @@ impl Review<'_> {
     /// Whether the file differs from the committed one with this id, and the change undoes some of that.
     fn takes_back(&self, change: &Change, id: Option<&str>) -> io::Result<bool> {
         change.check(&self.content)?;
-        let Some(before) = &change.before else { return Ok(id.is_some()) };
+        let Some(before) = &change.before else {
+            return Ok(id.is_some());
+        };
         let mut committed = Vec::new();
         if let Some(id) = id {
-            if possible_ids(id, before.content, &self.content)?.iter().any(|possible| possible == id) {
+            if possible_ids(id, before.content, &self.content)?
+                .iter()
+                .any(|possible| possible == id)
+            {
                 return Ok(false);
             }
             let root = self.pending.directory();
-            let size: u64 = line(git(root).args(["cat-file", "-s", id]))?.parse().map_err(io::Error::other)?;
+            let size: u64 = line(git(root).args(["cat-file", "-s", id]))?
+                .parse()
+                .map_err(io::Error::other)?;
             if size > MAX_TEXT {
                 return Ok(true);
             }
             committed = output(git(root).args(["cat-file", "blob", id]))?;
         }
-        let Some(after) = &change.after else { return Ok(true) };
-        match (text_of(Some(before), &self.content)?, text_of(Some(after), &self.content)?) {
+        let Some(after) = &change.after else {
+            return Ok(true);
+        };
+        match (
+            text_of(Some(before), &self.content)?,
+            text_of(Some(after), &self.content)?,
+        ) {
             (Some(users), Some(turns)) => Ok(undoes_edit(&committed, &users, &turns)),
             _ => Ok(before.sha256 != after.sha256),
         }
     }
 
     /// The copy lacked the files outside a sparse checkout, so `diff` shows one in their place as new.
-    pub(super) fn refuse_outside_checkout<'a>(&self, changes: impl Iterator<Item = &'a Change>) -> Result<()> {
-        let added: Vec<_> = changes.filter(|change| change.before.is_none()).map(|change| &change.path).collect();
+    pub(super) fn refuse_outside_checkout<'a>(
+        &self,
+        changes: impl Iterator<Item = &'a Change>,
+    ) -> Result<()> {
+        let added: Vec<_> = changes
+            .filter(|change| change.before.is_none())
+            .map(|change| &change.path)
+            .collect();
         let step = || "cannot tell which files are outside your sparse checkout";
-        let paths = self.outside_checkout(added).context(Code::ApplyFailed, step)?;
+        let paths = self
+            .outside_checkout(added)
+            .context(Code::ApplyFailed, step)?;
         if paths.is_empty() {
             return Ok(());
         }
         let files = text::count(paths.len(), "new file");
-        let cause = format!("nothing was applied: {files} would replace what git tracks outside your sparse checkout");
+        let cause = format!(
+            "nothing was applied: {files} would replace what git tracks outside your sparse checkout"
+        );
         Err(Error::new(Code::ApplyConflict, cause).details(listed(&paths)).fix(format!(
             "leave them out with `agentnode discard {} -- PATH...`; or widen the checkout with `git sparse-checkout add DIR`, and run the turn again",
             self.pending.turn
@@ -112,7 +143,9 @@ impl Review<'_> {
         }
         let mut files = HashSet::new();
         let mut directories = HashSet::new();
-        for row in output(git(root).args(["ls-files", "-z", "-t", "--cached"]))?.split(|byte| *byte == 0) {
+        for row in
+            output(git(root).args(["ls-files", "-z", "-t", "--cached"]))?.split(|byte| *byte == 0)
+        {
             if let Some(path) = row.strip_prefix(b"S ").and_then(RelPath::new)
                 && root.join(path.as_path()).symlink_metadata().is_err()
             {
@@ -121,7 +154,9 @@ impl Review<'_> {
             }
         }
         added.retain(|path| {
-            files.contains(*path) || directories.contains(*path) || path.ancestors().any(|dir| files.contains(&dir))
+            files.contains(*path)
+                || directories.contains(*path)
+                || path.ancestors().any(|dir| files.contains(&dir))
         });
         Ok(added)
     }
@@ -138,6 +173,8 @@ fn undoes_edit(committed: &[u8], users: &[u8], turns: &[u8]) -> bool {
     let is_undone = |[committed, users, turns]: [usize; 3]| {
         (users > committed && turns < users) || (users < committed && turns > users)
     };
-    let is_reordering = counts.values().all(|[committed, users, _]| committed == users);
+    let is_reordering = counts
+        .values()
+        .all(|[committed, users, _]| committed == users);
     (is_reordering && committed != users) || counts.into_values().any(is_undone)
 }

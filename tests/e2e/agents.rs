@@ -12,27 +12,55 @@ const FIX: &str = "sed -i 's/a - b/a + b/' calc.py && python3 -B -c 'import calc
 
 fn edits_a_repository(agent: &str, route: &str) {
     let provider = Provider::running(FIX);
-    let node = Node::new().with_provider(&provider.url).with_repository(&[("calc.py", BROKEN)]);
+    let node = Node::new()
+        .with_provider(&provider.url)
+        .with_repository(&[("calc.py", BROKEN)]);
     let said = Ran::of(&mut node.command(["run", "--agent", agent, "fix the failing test"])).ok();
     assert!(said.contains("MOCK_DONE"), "{said}");
-    assert_eq!(node.host("git status --porcelain --ignored; git log --oneline | wc -l"), "1\n");
+    assert_eq!(
+        node.host("git status --porcelain --ignored; git log --oneline | wc -l"),
+        "1\n"
+    );
 
     let requests = provider.requests();
     assert!(
-        requests.iter().all(|request| request["status"] == 200 && request["path"].as_str().unwrap().starts_with(route))
+        requests.iter().all(|request| request["status"] == 200
+            && request["path"].as_str().unwrap().starts_with(route))
     );
-    assert!(requests[0]["body"].to_string().contains("fix the failing test"));
-    assert!(!requests[0]["body"]["tools"].to_string().to_lowercase().replace('_', "").contains("\"websearch"));
+    assert!(
+        requests[0]["body"]
+            .to_string()
+            .contains("fix the failing test")
+    );
+    assert!(
+        !requests[0]["body"]["tools"]
+            .to_string()
+            .to_lowercase()
+            .replace('_', "")
+            .contains("\"websearch")
+    );
     let receipt = node.last_receipt();
     assert!(
-        receipt["model"]["calls"] == requests.len() && receipt["model"]["output_tokens"] == 20 * requests.len(),
+        receipt["model"]["calls"] == requests.len()
+            && receipt["model"]["output_tokens"] == 20 * requests.len(),
         "{receipt}"
     );
-    assert!(!node.host("cat $AGENTNODE_CONFIG/audit.jsonl $AGENTNODE_CONFIG/receipts/*").contains("failing test"));
+    assert!(
+        !node
+            .host("cat $AGENTNODE_CONFIG/audit.jsonl $AGENTNODE_CONFIG/receipts/*")
+            .contains("failing test")
+    );
 
-    assert!(node.agentnode("diff").ok().contains("-    return a - b\n+    return a + b\n"));
+    assert!(
+        node.agentnode("diff")
+            .ok()
+            .contains("-    return a - b\n+    return a + b\n")
+    );
     node.agentnode("apply").ok();
-    assert_eq!(node.host("git status --porcelain"), " M calc.py\n?? committed\n");
+    assert_eq!(
+        node.host("git status --porcelain"),
+        " M calc.py\n?? committed\n"
+    );
     node.assert_nothing_left();
 }
 
@@ -49,13 +77,18 @@ fn codex_edits_a_repository_and_the_files_wait_for_apply() {
 #[test]
 fn an_agent_with_no_prompt_is_interactive_on_a_terminal() {
     let provider = Provider::running("touch made");
-    let node = Node::new().with_provider(&provider.url).with_repository(&[]);
+    let node = Node::new()
+        .with_provider(&provider.url)
+        .with_repository(&[]);
     let mut terminal = Terminal::run(node.command(["run", "--agent", "claude"]));
     terminal.expect("shift+tab");
     terminal.press("\x1a");
     terminal.expect("suspended");
     crate::harness::eventually("it resumes", std::time::Duration::from_secs(30), || {
-        terminal.screen().split_once("suspended").is_some_and(|(_, after)| after.contains("shift+tab"))
+        terminal
+            .screen()
+            .split_once("suspended")
+            .is_some_and(|(_, after)| after.contains("shift+tab"))
     });
     terminal.press("zebra");
     terminal.expect("zebra");
@@ -68,7 +101,10 @@ fn an_agent_with_no_prompt_is_interactive_on_a_terminal() {
 #[test]
 fn the_key_reaches_the_provider_and_nowhere_else() {
     let provider = Provider::running("true");
-    let node = Node::new().with_provider(&provider.url).with_env("RUST_LOG", "trace").with_repository(&[("a", "a")]);
+    let node = Node::new()
+        .with_provider(&provider.url)
+        .with_env("RUST_LOG", "trace")
+        .with_repository(&[("a", "a")]);
     node.write(".env", &format!("ANTHROPIC_API_KEY={}", key()));
     let [first, second] = KEY_PARTS;
     let script = format!(
@@ -80,17 +116,35 @@ fn the_key_reaches_the_provider_and_nowhere_else() {
         search agentnode-bro kered-0 | grep -c environ | sed 's/^[1-9].*/the placeholder is found/'
         search {first} {second}; echo searched"#
     );
-    let turn = node.start("-vv --provider anthropic --provider openai --workspace .", &script);
+    let turn = node.start(
+        "-vv --provider anthropic --provider openai --workspace .",
+        &script,
+    );
     let outside = [node.inspect().to_string(), command_lines().join("\n")].concat();
     let ran = finish(turn);
-    assert_eq!(ran.stdout, "the placeholder is found\nsearched\n", "{ran:#?}");
+    assert_eq!(
+        ran.stdout, "the placeholder is found\nsearched\n",
+        "{ran:#?}"
+    );
 
     let stored = node.host("find $AGENTNODE_CONFIG -type f -exec cat {} +");
-    for (place, expected) in [(outside, "agentnode.role"), (ran.stderr, "model call"), (stored, "\"calls\":3")] {
-        assert!(place.contains(expected) && !place.contains(&key()), "{place}");
+    for (place, expected) in [
+        (outside, "agentnode.role"),
+        (ran.stderr, "model call"),
+        (stored, "\"calls\":3"),
+    ] {
+        assert!(
+            place.contains(expected) && !place.contains(&key()),
+            "{place}"
+        );
     }
     let requests = provider.requests();
-    assert!(requests.len() == 3 && requests.iter().all(|request| request["headers"].to_string().contains(&key())));
+    assert!(
+        requests.len() == 3
+            && requests
+                .iter()
+                .all(|request| request["headers"].to_string().contains(&key()))
+    );
 }
 
 #[test]
@@ -103,7 +157,10 @@ fn only_granted_providers_and_listed_routes_answer() {
         status -d {} $ANTHROPIC_BASE_URL/v1/messages/batches
         status $ANTHROPIC_BASE_URL/v1/models/../organizations/api_keys
         status -d {} http://127.0.0.1:29102/v1/responses; echo ${OPENAI_API_KEY:-unset}"#;
-    assert_eq!(node.sh("--provider anthropic", script).ok(), "200 404 404 404 000 unset\n");
+    assert_eq!(
+        node.sh("--provider anthropic", script).ok(),
+        "200 404 404 404 000 unset\n"
+    );
     assert_eq!(provider.requests().len(), 1);
 }
 
@@ -116,13 +173,23 @@ fn a_stream_arrives_as_it_is_sent_with_no_key_and_a_cut_is_an_error() {
         let (mut connection, _) = listener.accept().unwrap();
         assert!(connection.read(&mut [0; 4096]).unwrap() > 0);
         let event = format!("data: one\ndata: {}\n\n", key());
-        write!(connection, "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n{:x}\r\n{event}\r\n", event.len())
-            .unwrap();
+        write!(
+            connection,
+            "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n{:x}\r\n{event}\r\n",
+            event.len()
+        )
+        .unwrap();
         wait.recv().unwrap()
     });
-    let turn = node.start("--provider anthropic", "curl -sN -d {} $ANTHROPIC_BASE_URL/v1/messages");
+    let turn = node.start(
+        "--provider anthropic",
+        "curl -sN -d {} $ANTHROPIC_BASE_URL/v1/messages",
+    );
     client_saw_it.send(()).unwrap();
     let ran = finish(turn);
     assert_eq!(ran.stdout, format!("data: {}\n\n", "*".repeat(key().len())));
-    assert!([18, 56].contains(&ran.status), "curl must report a partial transfer or a reset: {ran:#?}");
+    assert!(
+        [18, 56].contains(&ran.status),
+        "curl must report a partial transfer or a reset: {ran:#?}"
+    );
 }

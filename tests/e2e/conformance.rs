@@ -97,19 +97,32 @@ mod current_podman {
 
 pub fn input_and_signals_reach_the_command(kind: Kind) {
     let node = Node::on(kind);
-    node.host("head -c 20M /dev/urandom > ../sent; $AGENTNODE run -- cat < ../sent | cmp - ../sent");
-    let turn = node.start("--workspace .", "trap 'touch told; exit 9' TERM; echo up; sleep 60 & wait");
+    node.host(
+        "head -c 20M /dev/urandom > ../sent; $AGENTNODE run -- cat < ../sent | cmp - ../sent",
+    );
+    let turn = node.start(
+        "--workspace .",
+        "trap 'touch told; exit 9' TERM; echo up; sleep 60 & wait",
+    );
     signal(&turn, rustix::process::Signal::TERM);
     finish(turn).fails(9, "1 added");
 }
 
 pub fn the_broker_and_allowed_hosts_are_reached_and_nothing_else(kind: Kind) {
-    let (provider, servers) = (Provider::running("true"), [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap()));
-    let [allowed, other] = servers.each_ref().map(|server| server.local_addr().unwrap().port());
+    let (provider, servers) = (
+        Provider::running("true"),
+        [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap()),
+    );
+    let [allowed, other] = servers
+        .each_ref()
+        .map(|server| server.local_addr().unwrap().port());
     let [server, unlisted] = servers;
     std::thread::spawn(move || {
         for mut client in server.incoming().flatten() {
-            let _ = (client.read(&mut [0; 4096]), client.write_all(b"HTTP/1.0 200 OK\r\n\r\nserved\n"));
+            let _ = (
+                client.read(&mut [0; 4096]),
+                client.write_all(b"HTTP/1.0 200 OK\r\n\r\nserved\n"),
+            );
         }
     });
     let node = Node::on(kind).with_provider(&provider.url);
@@ -119,28 +132,42 @@ pub fn the_broker_and_allowed_hosts_are_reached_and_nothing_else(kind: Kind) {
         curl -s localhost:{allowed}; curl -s localhost:{other}; echo other $?
         getent hosts a.test > /dev/null; echo listed $?; getent hosts b.test; echo unlisted $?; env >&2"#
     );
-    let ran = node.sh(&format!("--provider anthropic --allow localhost:{allowed},a.test"), &script);
+    let ran = node.sh(
+        &format!("--provider anthropic --allow localhost:{allowed},a.test"),
+        &script,
+    );
     assert!(ran.stderr.contains("ANTHROPIC_API_KEY=") && !ran.stderr.contains(&key()));
     assert_eq!(ran.ok(), "200\nserved\nother 7\nlisted 0\nunlisted 2\n");
     unlisted.set_nonblocking(true).unwrap();
     assert!(unlisted.accept().is_err());
     let receipt = node.last_receipt();
-    assert!(receipt["model"]["calls"] == 1 && receipt["egress"]["denied"][0]["host"] == "b.test", "{receipt}");
+    assert!(
+        receipt["model"]["calls"] == 1 && receipt["egress"]["denied"][0]["host"] == "b.test",
+        "{receipt}"
+    );
 }
 
 pub fn a_session_keeps_its_files_and_changes_wait_for_apply(kind: Kind) {
-    let node = Node::on(kind).with_repository(&[("edited", "old\n"), ("deleted", ""), ("untouched", "")]);
+    let node =
+        Node::on(kind).with_repository(&[("edited", "old\n"), ("deleted", ""), ("untouched", "")]);
     let first = "git status --short && echo new > edited && rm deleted && echo note > ~/kept && touch /tmp/lost";
     assert_eq!(node.sh("--session s --workspace .", first).ok(), "");
     let node = node.with_env("AGENTNODE_ENGINE", "");
     assert_eq!(
-        node.sh("--session s", "cat edited ~/kept; ls /tmp; stat -c %a untouched; touch added").ok(),
+        node.sh(
+            "--session s",
+            "cat edited ~/kept; ls /tmp; stat -c %a untouched; touch added"
+        )
+        .ok(),
         "new\nnote\n644\n"
     );
     assert_eq!(node.host("git status --short"), "");
     node.agentnode("collect s").ok();
     node.agentnode("apply").ok();
-    assert_eq!(node.host("git status --short"), " D deleted\n M edited\n?? added\n");
+    assert_eq!(
+        node.host("git status --short"),
+        " D deleted\n M edited\n?? added\n"
+    );
     assert_eq!(node.volumes("session"), [""; 0]);
     node.assert_nothing_left();
 }
@@ -152,33 +179,75 @@ pub fn a_package_runs_from_its_read_only_tree(kind: Kind) {
         "",
         "import os\ndef run(): return [os.access(it, os.W_OK) for it in (__file__, '/pack', '/tmp')]",
     );
-    assert_eq!(node.result("otter", "{}"), serde_json::json!([false, false, true]));
+    assert_eq!(
+        node.result("otter", "{}"),
+        serde_json::json!([false, false, true])
+    );
 }
 
 pub fn the_doctor_proves_the_isolation(kind: Kind) {
     let node = Node::on(kind);
-    assert!(node.agentnode("sandbox doctor").ok().contains("ok    isolation"));
-    let product = ["docker ", "podman ", "podman ", "kubernetes ", "kubernetes ", "docker ", "podman "][kind as usize];
-    assert!(node.last_receipt()["engine"].as_str().unwrap().starts_with(product));
+    assert!(
+        node.agentnode("sandbox doctor")
+            .ok()
+            .contains("ok    isolation")
+    );
+    let product = [
+        "docker ",
+        "podman ",
+        "podman ",
+        "kubernetes ",
+        "kubernetes ",
+        "docker ",
+        "podman ",
+    ][kind as usize];
+    assert!(
+        node.last_receipt()["engine"]
+            .as_str()
+            .unwrap()
+            .starts_with(product)
+    );
 }
 
 /// A user gets control groups only from systemd, and this Podman has none.
 pub fn a_limit_that_cannot_be_enforced_is_refused_unless_it_is_waived(kind: Kind) {
     let node = Node::on(kind).with_env("AGENTNODE_WAIVE", "");
     assert_eq!(
-        node.sh("", "echo ran").fails(125, "can't limit memory, swap, cpus, pids").fails(125, "cgroup v2").stdout,
+        node.sh("", "echo ran")
+            .fails(125, "can't limit memory, swap, cpus, pids")
+            .fails(125, "cgroup v2")
+            .stdout,
         ""
     );
-    node.sh("--waive memory,swap,pids", "true").fails(125, "can't limit cpus");
-    assert!(node.agentnode("sandbox doctor").stdout.contains("FAIL  limits"));
-    node.write("p.toml", "[limits]\nwaive = ['Memory', 'swap', 'cpus', 'pids']\n[setup]\nrun = 'touch built'");
-    assert_eq!(node.sh("--policy p.toml --workspace .", "ls built").ok(), "built\n");
-    assert_eq!(node.last_receipt()["waived"], serde_json::json!(["memory", "swap", "cpus", "pids"]));
+    node.sh("--waive memory,swap,pids", "true")
+        .fails(125, "can't limit cpus");
+    assert!(
+        node.agentnode("sandbox doctor")
+            .stdout
+            .contains("FAIL  limits")
+    );
+    node.write(
+        "p.toml",
+        "[limits]\nwaive = ['Memory', 'swap', 'cpus', 'pids']\n[setup]\nrun = 'touch built'",
+    );
+    assert_eq!(
+        node.sh("--policy p.toml --workspace .", "ls built").ok(),
+        "built\n"
+    );
+    assert_eq!(
+        node.last_receipt()["waived"],
+        serde_json::json!(["memory", "swap", "cpus", "pids"])
+    );
 
     // An engine that has the limit keeps it, and a ceiling that sets one doesn't let it go.
     let able = Node::new();
-    able.sh("--waive memory --memory 64m", "python3 -c 'b\"x\" * (400 << 20)'").fails(124, "memory limit");
+    able.sh(
+        "--waive memory --memory 64m",
+        "python3 -c 'b\"x\" * (400 << 20)'",
+    )
+    .fails(124, "memory limit");
     assert!(able.last_receipt()["waived"].is_null());
     node.write("../state/policy.toml", "limits.memory = '1g'");
-    Ran::of(&mut node.turn("--policy p.toml", "true")).fails(125, "doesn't allow waiving the memory limit");
+    Ran::of(&mut node.turn("--policy p.toml", "true"))
+        .fails(125, "doesn't allow waiving the memory limit");
 }

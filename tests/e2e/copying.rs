@@ -5,18 +5,28 @@ use crate::harness::{AGENTNODE, Node, Ran};
 
 #[test]
 fn an_excluded_file_is_not_even_in_the_history_and_an_included_one_comes_in() {
-    let node = Node::new().with_repository(&[("a", ""), ("private/key.txt", "canary"), (".gitignore", "built/\n")]);
+    let node = Node::new().with_repository(&[
+        ("a", ""),
+        ("private/key.txt", "canary"),
+        (".gitignore", "built/\n"),
+    ]);
     node.write(".env", "wanted");
     node.write("built/x", "");
-    let look =
-        "ls -A | tr '\\n' ' '; git cat-file --batch-all-objects --batch | grep -ac canary; git status --porcelain";
-    assert_eq!(node.sh("--workspace .", look).ok(), ".git .gitignore a private 1\n");
-    let options = "--workspace . --exclude ./private --include .env --include built/ --include private";
-    let ran = node
-        .sh(&format!("{options} --apply"), &format!("{look}; mkdir private; echo x > private/key.txt; touch built/y"));
+    let look = "ls -A | tr '\\n' ' '; git cat-file --batch-all-objects --batch | grep -ac canary; git status --porcelain";
+    assert_eq!(
+        node.sh("--workspace .", look).ok(),
+        ".git .gitignore a private 1\n"
+    );
+    let options =
+        "--workspace . --exclude ./private --include .env --include built/ --include private";
+    let ran = node.sh(
+        &format!("{options} --apply"),
+        &format!("{look}; mkdir private; echo x > private/key.txt; touch built/y"),
+    );
     assert_eq!(ran.ok(), ".env .git .gitignore a built 0\n?? .env\n");
     assert_eq!(node.host("cat private/key.txt; ls built"), "canaryx\ny\n");
-    node.sh(r"--workspace . --exclude private\key.txt", "true").fails(125, "is not a pattern");
+    node.sh(r"--workspace . --exclude private\key.txt", "true")
+        .fails(125, "is not a pattern");
 }
 
 #[test]
@@ -27,17 +37,24 @@ fn named_files_go_in_and_outputs_come_out_and_neither_is_a_change() {
     let options = "--workspace . --file ../data/in.txt:given/ --file ../data:~/all --output /tmp/one:../one.txt --output report:../report";
     let script = "cat given/in.txt > /tmp/one; ls -A ~/all; mkdir -p report/sub; echo r > report/sub/r; chmod +x report/sub/r; ln -s /etc report/l; exit 3";
     for _ in 0..2 {
-        assert_eq!(node.sh(options, script).fails(3, "no changes").stdout, "in.txt\n");
+        assert_eq!(
+            node.sh(options, script).fails(3, "no changes").stdout,
+            "in.txt\n"
+        );
     }
     assert_eq!(
         node.host("cat ../one.txt; cd ../report; find . ! -type d ! -perm -u+x -o -type l | sort"),
         "data./report/sub/r\n./sub/r\n"
     );
-    node.sh("--output /tmp/none:none", "true").fails(125, "left no file there");
-    node.sh("--file ../data:/etc/x", "true").fails(125, "not a place that a turn can write");
-    node.sh("--file ../state:/tmp/x", "true").fails(125, "own state");
+    node.sh("--output /tmp/none:none", "true")
+        .fails(125, "left no file there");
+    node.sh("--file ../data:/etc/x", "true")
+        .fails(125, "not a place that a turn can write");
+    node.sh("--file ../state:/tmp/x", "true")
+        .fails(125, "own state");
     node.write("../state/policy.toml", "workspace.files = []");
-    node.sh("--file ../data:/tmp/x", "true").fails(125, "your ceiling doesn't allow copying");
+    node.sh("--file ../data:/tmp/x", "true")
+        .fails(125, "your ceiling doesn't allow copying");
 }
 
 #[test]
@@ -50,11 +67,25 @@ fn git_works_in_a_submodule_and_above_one_and_neither_repository_is_changed() {
     let all_of_git = "find .git -type f ! -name index -exec md5sum {} + | sort";
     let before = node.host(all_of_git);
     assert_eq!(
-        node.sh("--workspace sub --apply", "git status --porcelain; git log --format=%s; echo 2 > f").ok(),
+        node.sh(
+            "--workspace sub --apply",
+            "git status --porcelain; git log --format=%s; echo 2 > f"
+        )
+        .ok(),
         "inner\n"
     );
-    assert_eq!(node.sh("--workspace . --apply", "git status --porcelain; cat sub/f; echo 3 > sub/f").ok(), "2\n");
-    assert_eq!((node.read("sub/f").unwrap(), node.host(all_of_git)), ("3\n".into(), before));
+    assert_eq!(
+        node.sh(
+            "--workspace . --apply",
+            "git status --porcelain; cat sub/f; echo 3 > sub/f"
+        )
+        .ok(),
+        "2\n"
+    );
+    assert_eq!(
+        (node.read("sub/f").unwrap(), node.host(all_of_git)),
+        ("3\n".into(), before)
+    );
 }
 
 #[test]
@@ -69,8 +100,15 @@ fn whoever_the_caller_is_the_agent_can_write_and_the_caller_can_delete_the_resul
             r#"cd ..; cp {AGENTNODE} .; owner=$(stat -c %u .); trap 'chown -R $owner .' EXIT; chown -R {uid} .
             setpriv --reuid {uid} --regid {uid} --groups $(stat -Lc %g /var/run/docker.sock) env HOME=$PWD/home AGENTNODE_CONFIG=state sh -ec "$0""#
         );
-        let mut root = node.program(if rustix::process::geteuid().is_root() { "env" } else { "sudo" });
-        assert_eq!(Ran::of(root.args(["bash", "-ec", &script, as_caller])).ok(), format!("x\n{uid}\n{uid}\n{uid}\n"));
+        let mut root = node.program(if rustix::process::geteuid().is_root() {
+            "env"
+        } else {
+            "sudo"
+        });
+        assert_eq!(
+            Ran::of(root.args(["bash", "-ec", &script, as_caller])).ok(),
+            format!("x\n{uid}\n{uid}\n{uid}\n")
+        );
     }
 }
 
@@ -92,22 +130,40 @@ fn setup_has_its_own_network_and_is_cached_and_the_turn_then_needs_none() {
         allow = ["@pip"]
         path = ["vendor/local/bin"]"#;
     node.write("../p.toml", policy);
-    let script = format!("dep; touch vendor/more; curl -s {} || echo offline", index.url);
+    let script = format!(
+        "dep; touch vendor/more; curl -s {} || echo offline",
+        index.url
+    );
     let turn = |options: &str| node.sh(&format!("--policy ../p.toml {options}"), &script);
-    for (options, runs_setup) in [("", true), ("", false), ("--session s", false), ("--session s", false)] {
+    for (options, runs_setup) in [
+        ("", true),
+        ("", false),
+        ("--session s", false),
+        ("--session s", false),
+    ] {
         let ran = turn(options);
         assert!(
-            ran.stderr.contains("saw requirements.txt .") == runs_setup && ran.stderr.contains("no changes"),
+            ran.stderr.contains("saw requirements.txt .") == runs_setup
+                && ran.stderr.contains("no changes"),
             "{ran:#?}"
         );
         assert_eq!(ran.ok(), "1\noffline\n");
         node.write("code.py", options);
     }
     node.write("requirements.txt", "dep==2");
-    assert_eq!([turn("").ok(), turn("--session s").ok()], ["2\noffline\n"; 2]);
+    assert_eq!(
+        [turn("").ok(), turn("--session s").ok()],
+        ["2\noffline\n"; 2]
+    );
     assert!(!node.host("cat ../state/receipts/*").contains("pip install"));
     node.write("requirements.txt", "absent");
     turn("").fails(125, "the setup step exited 1");
-    assert_eq!(node.agentnode("gc --all").ok().matches("removed setup").count(), 2);
+    assert_eq!(
+        node.agentnode("gc --all")
+            .ok()
+            .matches("removed setup")
+            .count(),
+        2
+    );
     node.assert_nothing_left();
 }

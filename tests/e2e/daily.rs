@@ -8,7 +8,9 @@ use crate::harness::pty::Terminal;
 use crate::harness::{Node, Ran, eventually};
 
 fn with_agent(provider: &Provider) -> Node {
-    Node::new().with_provider(&provider.url).with_repository(&[("a", "")])
+    Node::new()
+        .with_provider(&provider.url)
+        .with_repository(&[("a", "")])
 }
 
 fn last_request(provider: &Provider) -> String {
@@ -20,15 +22,24 @@ fn claude_code_and_codex_each_continue_a_conversation() {
     for agent in ["claude", "codex"] {
         let provider = Provider::running("echo turn >> count");
         let node = with_agent(&provider);
-        node.agentnode(&format!("run --agent {agent} --session talk remember-the-zebra")).ok();
+        node.agentnode(&format!(
+            "run --agent {agent} --session talk remember-the-zebra"
+        ))
+        .ok();
         node.agentnode("run --session talk and-the-giraffe").ok();
         assert!(
-            ["remember-the-zebra", "and-the-giraffe"].iter().all(|prompt| last_request(&provider).contains(prompt)),
+            ["remember-the-zebra", "and-the-giraffe"]
+                .iter()
+                .all(|prompt| last_request(&provider).contains(prompt)),
             "{agent}"
         );
-        node.agentnode(&format!("run --agent {agent} --session apart hello")).ok();
+        node.agentnode(&format!("run --agent {agent} --session apart hello"))
+            .ok();
         assert!(!last_request(&provider).contains("zebra"));
-        assert_eq!(node.host("$AGENTNODE apply talk; cat count"), "turn\nturn\n");
+        assert_eq!(
+            node.host("$AGENTNODE apply talk; cat count"),
+            "turn\nturn\n"
+        );
     }
 }
 
@@ -37,14 +48,18 @@ struct Tmux<'a>(&'a Node);
 
 impl Tmux<'_> {
     fn run(&self, words: &str) -> String {
-        self.0.host(&format!("LANG=C.UTF-8 tmux -S ../tmux.sock -f /dev/null {words}"))
+        self.0.host(&format!(
+            "LANG=C.UTF-8 tmux -S ../tmux.sock -f /dev/null {words}"
+        ))
     }
 
     #[track_caller]
     fn expect(&self, text: &str, times: usize) {
         let seen = || self.run("capture-pane -p -S -200");
         let appears = std::panic::AssertUnwindSafe(|| {
-            eventually(text, Duration::from_secs(60), || seen().matches(text).count() >= times)
+            eventually(text, Duration::from_secs(60), || {
+                seen().matches(text).count() >= times
+            })
         });
         assert!(std::panic::catch_unwind(appears).is_ok(), "{}", seen());
     }
@@ -62,7 +77,11 @@ impl Tmux<'_> {
 impl Drop for Tmux<'_> {
     fn drop(&mut self) {
         self.0.agentnode("collect work");
-        let _ = self.0.program("tmux").args(["-S", "../tmux.sock", "kill-server"]).output();
+        let _ = self
+            .0
+            .program("tmux")
+            .args(["-S", "../tmux.sock", "kill-server"])
+            .output();
     }
 }
 
@@ -70,7 +89,8 @@ impl Drop for Tmux<'_> {
 fn interactive_claude_code_works_under_tmux_across_detach_and_attach() {
     let provider = Provider::running("echo turn >> count");
     let node = with_agent(&provider);
-    node.agentnode("run --agent claude --session work remember-the-okapi").ok();
+    node.agentnode("run --agent claude --session work remember-the-okapi")
+        .ok();
     let tmux = Tmux(&node);
     tmux.run("new-session -d -x 120 -y 50 'bash --norc'");
     tmux.run("send-keys '$AGENTNODE run --session work --detach && $AGENTNODE attach' Enter");
@@ -90,8 +110,14 @@ fn interactive_claude_code_works_under_tmux_across_detach_and_attach() {
     client.press("\x02d");
     assert_eq!(client.status(), 0);
     tmux.say("giraffe");
-    eventually("the third answer", Duration::from_secs(60), || provider.requests().len() >= 6);
-    assert!(["okapi", "zebra", "giraffe"].iter().all(|word| last_request(&provider).contains(word)));
+    eventually("the third answer", Duration::from_secs(60), || {
+        provider.requests().len() >= 6
+    });
+    assert!(
+        ["okapi", "zebra", "giraffe"]
+            .iter()
+            .all(|word| last_request(&provider).contains(word))
+    );
     node.agentnode("collect work").ok();
     tmux.expect("1 added", 1);
     assert_eq!(node.host("$AGENTNODE apply; wc -l < count"), "3\n");
@@ -122,12 +148,20 @@ fn the_python_agent_sdk_holds_a_conversation_through_the_shim_with_no_key_inside
     let provider = Provider::running(&search);
     let node = with_agent(&provider);
     node.write("../prompt.txt", "Speak like an okapi.");
-    node.agentnode("shim claude -- --budgt 1").fails(2, "--budgt");
+    node.agentnode("shim claude -- --budgt 1")
+        .fails(2, "--budgt");
     let shim = node.agentnode("shim claude -- --budget 5 --apply").ok();
     let python = downloaded("clients/bin/python");
-    let ran = Ran::of(node.program(python.to_str().unwrap()).args(["-c", SDK_CLIENT, shim.trim()]));
+    let ran = Ran::of(
+        node.program(python.to_str().unwrap())
+            .args(["-c", SDK_CLIENT, shim.trim()]),
+    );
     assert_eq!(ran.ok(), "asked Bash\nTrue MOCK_DONE\n".repeat(2));
-    assert!(["okapi", "zebra", "giraffe"].iter().all(|word| last_request(&provider).contains(word)));
+    assert!(
+        ["okapi", "zebra", "giraffe"]
+            .iter()
+            .all(|word| last_request(&provider).contains(word))
+    );
     assert_eq!(node.read("found").unwrap(), "0\nagentnode-brokered-0\n");
     node.assert_nothing_left();
 }
@@ -138,7 +172,11 @@ fn each_part_of_the_users_set_up_stays_out_until_it_is_shared() {
         "cd; grep -rhoE 'own-[a-z]+' .claude.json .claude/settings.json .claude/{skills,hooks,projects/*/t.jsonl} | sort -u > /workspace/seen",
     );
     let node = with_agent(&provider);
-    let project = node.path("project").to_str().unwrap().replace(|it: char| !it.is_ascii_alphanumeric(), "-");
+    let project = node
+        .path("project")
+        .to_str()
+        .unwrap()
+        .replace(|it: char| !it.is_ascii_alphanumeric(), "-");
     let settings = r#"{"language": "own-settings", "env": {"A": "own-token"}, "apiKeyHelper": "own-token",
         "hooks": {"SessionStart": [{"hooks": [{"type": "command", "command": "touch /workspace/hooked"}]}]}}"#;
     for (path, content) in [
@@ -151,7 +189,10 @@ fn each_part_of_the_users_set_up_stays_out_until_it_is_shared() {
             ".claude.json",
             r#"{"oauthAccount": "own-token", "mcpServers": {"own-mcp": {"command": "true", "env": {"K": "own-token"}}}}"#,
         ),
-        (&format!(".claude/projects/{project}/t.jsonl"), "own-transcripts"),
+        (
+            &format!(".claude/projects/{project}/t.jsonl"),
+            "own-transcripts",
+        ),
         (".claude/projects/-other/t.jsonl", "own-other"),
     ] {
         node.write(&format!("../home/{path}"), content);
@@ -160,15 +201,30 @@ fn each_part_of_the_users_set_up_stays_out_until_it_is_shared() {
     let home = node.host("find ~ -type f -exec md5sum {} +");
     for (options, seen, hooked) in [
         ("", "", false),
-        ("--share settings,transcripts", "own-settings\nown-transcripts\n", false),
-        ("--share instructions,hooks,mcp", "own-hooks\nown-mcp\nown-skills\n", true),
+        (
+            "--share settings,transcripts",
+            "own-settings\nown-transcripts\n",
+            false,
+        ),
+        (
+            "--share instructions,hooks,mcp",
+            "own-hooks\nown-mcp\nown-skills\n",
+            true,
+        ),
     ] {
-        node.agentnode(&format!("run --agent claude --apply {options} go")).ok();
-        assert_eq!((node.read("seen").unwrap(), node.read("hooked").is_some()), (seen.into(), hooked));
+        node.agentnode(&format!("run --agent claude --apply {options} go"))
+            .ok();
+        assert_eq!(
+            (node.read("seen").unwrap(), node.read("hooked").is_some()),
+            (seen.into(), hooked)
+        );
         assert_eq!(last_request(&provider).contains("okapi"), hooked);
     }
     assert_eq!(node.host("find ~ -type f -exec md5sum {} +"), home);
-    node.write("../home/.claude/settings.json", &settings[..settings.len() - 1]);
+    node.write(
+        "../home/.claude/settings.json",
+        &settings[..settings.len() - 1],
+    );
     assert!(
         node.agentnode("run --agent claude --apply --share settings go")
             .stderr
@@ -205,7 +261,10 @@ fn the_chooser_goes_back_with_its_answers_and_runs_or_saves_what_it_showed() {
             seen = terminal.screen().len();
             terminal.press(keys);
         }
-        assert_eq!((terminal.status(), terminal.is_raw()), (if steps.len() == 1 { 130 } else { 0 }, false));
+        assert_eq!(
+            (terminal.status(), terminal.is_raw()),
+            (if steps.len() == 1 { 130 } else { 0 }, false)
+        );
         terminal
     };
     choose(&[("Which agent", "\x03")]);
@@ -220,7 +279,9 @@ fn the_chooser_goes_back_with_its_answers_and_runs_or_saves_what_it_showed() {
         ("What now", "j\r"),
         ("name", "daily\r"),
     ]);
-    assert!(saved.screen().contains("api.github.com") && saved.screen().contains("budget_usd = 1.5"));
+    assert!(
+        saved.screen().contains("api.github.com") && saved.screen().contains("budget_usd = 1.5")
+    );
     let ran = choose(&[
         ("daily", "jjjj\r"),
         ("Which directory", "\r"),
@@ -231,7 +292,8 @@ fn the_chooser_goes_back_with_its_answers_and_runs_or_saves_what_it_showed() {
     ran.expect("a ran");
     assert_eq!(node.last_receipt()["grants"]["model"]["budget_usd"], 1.5);
     node.write("../state/agents/Mine.toml", "version = 1\ncomand = []");
-    node.agentnode("run --agent mine hello").fails(125, "Mine.toml, line 2");
+    node.agentnode("run --agent mine hello")
+        .fails(125, "Mine.toml, line 2");
 }
 
 #[test]

@@ -18,9 +18,13 @@ pub fn the_command_dies_with_its_runner_and_another_turn_does_not(kind: Kind) {
     let bystander = node.start("", "echo up; read; echo untouched");
     for (name, work) in [("idle", "sleep 600"), ("flooding", "yes")] {
         let marker = marker(&format!("{name}-{}", kind as u8));
-        let mut turn =
-            node.start(&format!("--id {name}"), &format!("trap '' TERM HUP PIPE; echo up; exec -a {marker} {work}"));
-        eventually("the command runs", Duration::from_secs(10), || kind.runs(&marker));
+        let mut turn = node.start(
+            &format!("--id {name}"),
+            &format!("trap '' TERM HUP PIPE; echo up; exec -a {marker} {work}"),
+        );
+        eventually("the command runs", Duration::from_secs(10), || {
+            kind.runs(&marker)
+        });
         turn.kill().unwrap();
         eventually("the command is dead", DEAD_WITHIN, || !kind.runs(&marker));
         turn.wait().unwrap();
@@ -38,12 +42,17 @@ fn a_kill_at_any_moment_leaves_nothing_after_the_next_command() {
     // A new node's first turn also fills the support volume, so these moments cover that too.
     for delay in [15, 40, 70, 110, 160, 220, 300, 400, 550, 750, 1000] {
         let node = Node::new().with_repository(&[("file", "x")]);
-        let mut turn =
-            node.turn("--workspace .", &format!("exec -a {marker} sleep 600")).stderr(Stdio::null()).spawn().unwrap();
+        let mut turn = node
+            .turn("--workspace .", &format!("exec -a {marker} sleep 600"))
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
         std::thread::sleep(Duration::from_millis(delay));
         turn.kill().unwrap();
         turn.wait().unwrap();
-        eventually("the command is dead", DEAD_WITHIN, || !Kind::Docker.runs(&marker));
+        eventually("the command is dead", DEAD_WITHIN, || {
+            !Kind::Docker.runs(&marker)
+        });
         assert_eq!(node.sh("", "whoami").ok(), "agent\n");
         node.assert_nothing_left();
     }
@@ -51,17 +60,29 @@ fn a_kill_at_any_moment_leaves_nothing_after_the_next_command() {
 
 /// Starts a turn that changes three files and waits, and kills its runner.
 fn kill_after_changes(node: &Node, kind: Kind, options: &str) {
-    let marker = marker(&format!("changes-{}", node.path("").file_name().unwrap().display()));
-    let script = format!("echo new > edited; rm deleted; touch added ignored; echo up; exec -a {marker} sleep 600");
+    let marker = marker(&format!(
+        "changes-{}",
+        node.path("").file_name().unwrap().display()
+    ));
+    let script = format!(
+        "echo new > edited; rm deleted; touch added ignored; echo up; exec -a {marker} sleep 600"
+    );
     let mut turn = node.start(&format!("--id cut --workspace . {options}"), &script);
-    eventually("the command runs", Duration::from_secs(10), || kind.runs(&marker));
+    eventually("the command runs", Duration::from_secs(10), || {
+        kind.runs(&marker)
+    });
     turn.kill().unwrap();
     eventually("the command is dead", DEAD_WITHIN, || !kind.runs(&marker));
     turn.wait().unwrap();
 }
 
 fn with_files(node: Node) -> Node {
-    node.with_repository(&[("edited", "old\n"), ("deleted", ""), ("untouched", "same"), (".gitignore", "ignored")])
+    node.with_repository(&[
+        ("edited", "old\n"),
+        ("deleted", ""),
+        ("untouched", "same"),
+        (".gitignore", "ignored"),
+    ])
 }
 
 pub fn a_killed_runners_changes_are_gathered_by_the_next_command(kind: Kind) {
@@ -69,12 +90,24 @@ pub fn a_killed_runners_changes_are_gathered_by_the_next_command(kind: Kind) {
     kill_after_changes(&node, kind, "");
     // The user's later edit is theirs, and no change of the turn's.
     node.write("untouched", "mine");
-    let ran = node.agentnode("diff").fails(0, "turn cut was cut short; recovered: 1 added, 1 modified, 1 deleted");
-    assert!(ran.stdout.contains("-old\n+new\n") && !ran.stdout.contains("untouched"), "{ran:#?}");
+    let ran = node.agentnode("diff").fails(
+        0,
+        "turn cut was cut short; recovered: 1 added, 1 modified, 1 deleted",
+    );
+    assert!(
+        ran.stdout.contains("-old\n+new\n") && !ran.stdout.contains("untouched"),
+        "{ran:#?}"
+    );
     let receipt = node.receipt("cut");
-    assert!(receipt["outcome"]["code"] == "runner_died" && receipt["changes"]["added"] == 1, "{receipt}");
+    assert!(
+        receipt["outcome"]["code"] == "runner_died" && receipt["changes"]["added"] == 1,
+        "{receipt}"
+    );
     node.agentnode("apply cut").ok();
-    assert_eq!(node.host("git status --short"), " D deleted\n M edited\n M untouched\n?? added\n");
+    assert_eq!(
+        node.host("git status --short"),
+        " D deleted\n M edited\n M untouched\n?? added\n"
+    );
     node.assert_nothing_left();
 }
 
@@ -84,14 +117,29 @@ fn changes_are_gathered_from_a_spare_and_from_a_session_too() {
     node.sh("", "true").ok();
     let spare = node.containers();
     kill_after_changes(&node, Kind::Docker, "");
-    eventually("the spare was taken, and is gone", Duration::from_secs(20), || node.containers().is_empty());
-    assert_eq!((spare.len(), node.agentnode("diff cut --stat").ok().lines().count()), (1, 4));
+    eventually(
+        "the spare was taken, and is gone",
+        Duration::from_secs(20),
+        || node.containers().is_empty(),
+    );
+    assert_eq!(
+        (
+            spare.len(),
+            node.agentnode("diff cut --stat").ok().lines().count()
+        ),
+        (1, 4)
+    );
     node.assert_nothing_left();
 
     let node = with_files(Node::new());
     kill_after_changes(&node, Kind::Docker, "--session work");
     node.agentnode("apply work").ok();
-    assert_eq!(node.sh("--session work", "cat edited").fails(0, "no changes").stdout, "new\n");
+    assert_eq!(
+        node.sh("--session work", "cat edited")
+            .fails(0, "no changes")
+            .stdout,
+        "new\n"
+    );
     node.assert_nothing_left();
 }
 
@@ -100,26 +148,38 @@ fn a_damaged_session_is_not_discarded_with_a_crashed_turns_changes_in_it() {
     let node = with_files(Node::new());
     kill_after_changes(&node, Kind::Docker, "--session work");
     node.host("cd ../state/sessions/work; cp session.json ../../../whole; : > session.json");
-    node.agentnode("discard work").fails(1, "drop them first with `agentnode discard cut`");
+    node.agentnode("discard work")
+        .fails(1, "drop them first with `agentnode discard cut`");
     node.host("cp ../whole ../state/sessions/work/session.json");
-    node.agentnode("diff work").fails(0, "recovered: 1 added, 1 modified, 1 deleted");
+    node.agentnode("diff work")
+        .fails(0, "recovered: 1 added, 1 modified, 1 deleted");
     node.assert_nothing_left();
 }
 
 #[test]
 fn changes_outlive_a_lost_container_an_absent_engine_and_gc() {
     let node = with_files(Node::new());
-    let turn = node.start("--id cut --workspace .", "echo new > edited; echo up; sleep 600");
+    let turn = node.start(
+        "--id cut --workspace .",
+        "echo new > edited; echo up; sleep 600",
+    );
     docker(&format!("kill {}", node.containers()[0]));
     let ran = finish(turn).fails(125, "`agentnode diff cut` tries again");
     assert!(!ran.stderr.contains("no changes"), "{ran:#?}");
 
     let mut listing = node.command(["ps", "--json"]);
-    let listed = Ran::of(listing.env("DOCKER_HOST", "unix:///absent")).fails(0, "still on its engine").json();
-    assert!(listed[0]["name"] == "cut" && listed[0]["state"] == "crashed", "{listed}");
+    let listed = Ran::of(listing.env("DOCKER_HOST", "unix:///absent"))
+        .fails(0, "still on its engine")
+        .json();
+    assert!(
+        listed[0]["name"] == "cut" && listed[0]["state"] == "crashed",
+        "{listed}"
+    );
     node.host("mv ../project ../moved; cd ..; $AGENTNODE gc --all; $AGENTNODE ps; $AGENTNODE ps; mv moved project");
-    node.agentnode("diff").fails(0, "3 attempts to gather them failed");
-    node.agentnode("collect cut").fails(0, "pending: 1 modified");
+    node.agentnode("diff")
+        .fails(0, "3 attempts to gather them failed");
+    node.agentnode("collect cut")
+        .fails(0, "pending: 1 modified");
     node.assert_nothing_left();
 }
 
@@ -127,15 +187,27 @@ fn changes_outlive_a_lost_container_an_absent_engine_and_gc() {
 fn changes_that_cannot_be_gathered_are_never_taken_for_deletions_and_can_be_dropped() {
     let node = with_files(Node::new());
     kill_after_changes(&node, Kind::Docker, "");
-    eventually("its container is gone", Duration::from_secs(20), || node.volumes("turn").len() == 1);
+    eventually("its container is gone", Duration::from_secs(20), || {
+        node.volumes("turn").len() == 1
+    });
     docker(&format!("volume rm {}", node.volumes("turn")[0]));
-    assert_eq!(node.agentnode("diff").fails(0, "the engine no longer has its files").stdout, "");
+    assert_eq!(
+        node.agentnode("diff")
+            .fails(0, "the engine no longer has its files")
+            .stdout,
+        ""
+    );
     node.assert_nothing_left();
 
     let node = with_files(Node::new());
     kill_after_changes(&node, Kind::Docker, "");
     node.host("truncate -s 1 ../state/scratch/cut/sent");
-    assert_eq!(node.agentnode("diff").fails(0, "`agentnode discard cut` drops them").stdout, "");
+    assert_eq!(
+        node.agentnode("diff")
+            .fails(0, "`agentnode discard cut` drops them")
+            .stdout,
+        ""
+    );
     node.agentnode("discard cut").ok();
     node.assert_nothing_left();
 }
@@ -157,7 +229,11 @@ fn an_audit_line_that_could_not_be_written_is_added_once_by_a_later_command() {
         "cd ../state; cp ../lease live/late; DOCKER_HOST=unix:///absent $AGENTNODE ps || true
         mv audit.jsonl aside; $AGENTNODE ps; test ! -s audit.jsonl && mv aside audit.jsonl",
     );
-    let logged: Vec<_> = node.audit().iter().map(|line| line["outcome"].clone()).collect();
+    let logged: Vec<_> = node
+        .audit()
+        .iter()
+        .map(|line| line["outcome"].clone())
+        .collect();
     assert_eq!(logged, [node.receipt("late")["outcome"].clone()]);
     assert_ne!(logged[0]["code"], "runner_died");
     node.agentnode("audit verify").ok();
@@ -176,7 +252,10 @@ fn a_support_volume_that_was_left_empty_is_filled() {
         "volume create --label agentnode.owner={} {volume}",
         owner[0]["Labels"]["agentnode.owner"].as_str().unwrap()
     ));
-    assert_eq!(node.sh("", "whoami; test -e /etc/debian_version").ok(), "agent\n");
+    assert_eq!(
+        node.sh("", "whoami; test -e /etc/debian_version").ok(),
+        "agent\n"
+    );
     node.assert_nothing_left();
 }
 
@@ -184,7 +263,10 @@ fn a_support_volume_that_was_left_empty_is_filled() {
 fn a_volume_that_outlived_its_container_and_its_lease_is_removed() {
     let node = Node::new();
     let turn = node.start("", "echo up; read");
-    let owner = node.inspect()["Config"]["Labels"]["agentnode.owner"].as_str().unwrap().to_owned();
+    let owner = node.inspect()["Config"]["Labels"]["agentnode.owner"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     docker(&format!(
         "volume create --label agentnode.owner={owner} --label agentnode.role=turn --label agentnode.turn=lost"
     ));

@@ -9,34 +9,70 @@ const STATUS: &str = r#"status() { curl -s --path-as-is -m 20 -o /dev/null -w '%
 "#;
 
 fn statuses(node: &Node, options: &str, requests: &[&str]) -> String {
-    let script: String = requests.iter().map(|request| format!("status {request}\n")).collect();
-    node.sh(options, &format!("{STATUS}{script}true")).ok().trim().into()
+    let script: String = requests
+        .iter()
+        .map(|request| format!("status {request}\n"))
+        .collect();
+    node.sh(options, &format!("{STATUS}{script}true"))
+        .ok()
+        .trim()
+        .into()
 }
 
 #[test]
 fn only_the_listed_port_answers_and_a_port_denial_beats_a_wildcard() {
     let node = Node::in_lab();
     let script = "for place in a.test/7001 a.test/7002 x.b.test/7001 x.b.test/7002 y.b.test/7002; do head -n 1 < /dev/tcp/$place || echo shut; done";
-    let ran = node.sh("--allow a.test:7001 --allow *.b.test:7001 --allow *.b.test:7002 --deny x.b.test:7002", script);
-    assert_eq!(ran.fails(0, "add `--allow a.test:7002`").stdout, "greetings\nshut\ngreetings\nshut\ngreetings\n");
+    let ran = node.sh(
+        "--allow a.test:7001 --allow *.b.test:7001 --allow *.b.test:7002 --deny x.b.test:7002",
+        script,
+    );
+    assert_eq!(
+        ran.fails(0, "add `--allow a.test:7002`").stdout,
+        "greetings\nshut\ngreetings\nshut\ngreetings\n"
+    );
     assert_eq!(node.events().matches("connection 7002").count(), 1);
     let egress = &node.last_receipt()["egress"];
-    assert_eq!(egress["allowed"][0], json!({"host": "a.test", "port": 7001, "connections": 1}));
-    assert_eq!(egress["denied"][1], json!({"host": "x.b.test", "port": 7002, "reason": "denied"}));
+    assert_eq!(
+        egress["allowed"][0],
+        json!({"host": "a.test", "port": 7001, "connections": 1})
+    );
+    assert_eq!(
+        egress["denied"][1],
+        json!({"host": "x.b.test", "port": 7002, "reason": "denied"})
+    );
 }
 
 #[test]
 fn every_spelling_of_a_name_gets_one_verdict() {
     let node = Node::in_lab();
-    let options = "--allow A.Test. --allow a.test:80 --allow *.a.test --allow *.a.test:80 --deny NO.a.test.";
-    let allowed = ["https://a.test", "https://A.TEST.", "http://A.test.", "https://x.a.test"];
+    let options =
+        "--allow A.Test. --allow a.test:80 --allow *.a.test --allow *.a.test:80 --deny NO.a.test.";
+    let allowed = [
+        "https://a.test",
+        "https://A.TEST.",
+        "http://A.test.",
+        "https://x.a.test",
+    ];
     assert_eq!(statuses(&node, options, &allowed), "200 200 200 200");
     node.events();
     assert_eq!(
-        statuses(&node, options, &["https://no.a.test.", "http://No.A.test.", "https://xa.test", "https://x..a.test"]),
+        statuses(
+            &node,
+            options,
+            &[
+                "https://no.a.test.",
+                "http://No.A.test.",
+                "https://xa.test",
+                "https://x..a.test"
+            ]
+        ),
         "000 000 000 000"
     );
-    assert_eq!(statuses(&node, "--allow *.a.test", &["https://a.test"]), "000");
+    assert_eq!(
+        statuses(&node, "--allow *.a.test", &["https://a.test"]),
+        "000"
+    );
     assert_eq!(node.events(), "");
 }
 
@@ -51,7 +87,11 @@ fn an_address_is_no_way_round_the_list() {
         "http://127.64.0.2",
     ];
     assert_eq!(
-        statuses(&node, "--allow a.test:80", &[&["http://a.test"], addresses.as_slice()].concat()),
+        statuses(
+            &node,
+            "--allow a.test:80",
+            &[&["http://a.test"], addresses.as_slice()].concat()
+        ),
         "200 000 000 000 000 000"
     );
     assert_eq!(node.events().matches("connection").count(), 1);
@@ -60,20 +100,39 @@ fn an_address_is_no_way_round_the_list() {
 #[test]
 fn a_name_that_resolves_to_loopback_is_refused_unless_declared() {
     let node = Node::in_lab();
-    assert_eq!(statuses(&node, "--allow @public", &["https://loopback.a.test", "https://a.test"]), "000 200");
+    assert_eq!(
+        statuses(
+            &node,
+            "--allow @public",
+            &["https://loopback.a.test", "https://a.test"]
+        ),
+        "000 200"
+    );
     let events = node.events();
     assert_eq!(
-        events.lines().filter(|line| line.starts_with("dns A") || line.starts_with("conn")).collect::<Vec<_>>(),
+        events
+            .lines()
+            .filter(|line| line.starts_with("dns A") || line.starts_with("conn"))
+            .collect::<Vec<_>>(),
         ["dns A loopback.a.test", "dns A a.test", "connection 443"]
     );
-    assert_eq!(node.last_receipt()["egress"]["denied"][0]["reason"], "private_address");
+    assert_eq!(
+        node.last_receipt()["egress"]["denied"][0]["reason"],
+        "private_address"
+    );
 
-    let declared = "--allow loopback.a.test --resolve loopback.a.test=127.0.0.1 --allow localhost:80";
+    let declared =
+        "--allow loopback.a.test --resolve loopback.a.test=127.0.0.1 --allow localhost:80";
     assert_eq!(
         statuses(
             &node,
             declared,
-            &["https://loopback.a.test", "http://localhost", "http://127.0.0.1", "-k https://localhost"]
+            &[
+                "https://loopback.a.test",
+                "http://localhost",
+                "http://127.0.0.1",
+                "-k https://localhost"
+            ]
         ),
         "200 200 200 000"
     );
@@ -85,12 +144,24 @@ fn no_query_leaves_for_a_name_until_it_is_allowed_and_dialled() {
     let node = Node::in_lab();
     let script = r#"for n in $(seq 70); do getent hosts $n.a.test; done | wc -l; for n in $(seq 150); do getent hosts data-$n.b.test; done
         printf '\0\0\1\0\0\1\0\0\0\0\0\0\5\0\e[2J\4test\0\0\1\0\1' > /dev/udp/127.0.0.1/53; getent hosts last.test; true"#;
-    assert_eq!(node.sh("--allow *.a.test", script).fails(0, "more attempts").stdout, "64\n");
+    assert_eq!(
+        node.sh("--allow *.a.test", script)
+            .fails(0, "more attempts")
+            .stdout,
+        "64\n"
+    );
     assert_eq!(node.events(), "");
-    assert_eq!(node.last_receipt()["egress"]["denied"].as_array().unwrap().len(), 100);
-    let ran = node
-        .sh("", script.lines().last().unwrap())
-        .fails(0, r"blocked \x00\x1b[2j.test, as it is not a valid host name");
+    assert_eq!(
+        node.last_receipt()["egress"]["denied"]
+            .as_array()
+            .unwrap()
+            .len(),
+        100
+    );
+    let ran = node.sh("", script.lines().last().unwrap()).fails(
+        0,
+        r"blocked \x00\x1b[2j.test, as it is not a valid host name",
+    );
     assert!(!ran.stderr.contains('\x1b'));
 }
 
@@ -106,7 +177,10 @@ fn another_tenant_of_the_same_address_is_out_of_reach() {
         "--request-target http://b.test/ http://a.test",
         "-H 'Host: b.test' https://x.a.test",
     ];
-    assert_eq!(statuses(&node, options, &requests), "200 000 000 403 403 403");
+    assert_eq!(
+        statuses(&node, options, &requests),
+        "200 000 000 403 403 403"
+    );
     assert!(!node.events().contains("b.test"));
 }
 
@@ -114,8 +188,11 @@ fn another_tenant_of_the_same_address_is_out_of_reach() {
 fn a_redirect_is_blocked_and_named_and_a_learned_policy_allows_just_what_was_needed() {
     let node = Node::in_lab();
     let fetch = "curl -sL 'https://a.test/redirect?https://b.test/'";
-    node.sh("--id first --allow *.example.com --allow a.test --resolve unused.example.com=127.0.0.1", fetch)
-        .fails(6, "add `--allow b.test`");
+    node.sh(
+        "--id first --allow *.example.com --allow a.test --resolve unused.example.com=127.0.0.1",
+        fetch,
+    )
+    .fails(6, "add `--allow b.test`");
     let draft = node.agentnode("policy learn first").ok();
     insta::assert_snapshot!(draft, @r#"
     # b.test was blocked. The agent chose that name: check it.
@@ -128,7 +205,10 @@ fn a_redirect_is_blocked_and_named_and_a_learned_policy_allows_just_what_was_nee
     ]
     "#);
     node.write("learned.toml", &draft);
-    assert_eq!(node.sh("--policy learned.toml", fetch).ok(), "hello from b.test\n");
+    assert_eq!(
+        node.sh("--policy learned.toml", fetch).ok(),
+        "hello from b.test\n"
+    );
 }
 
 #[test]
@@ -148,21 +228,40 @@ fn rules_hold_and_explain_agrees_with_them() {
         .iter()
         .map(|(method, url, _)| format!("-X {method} -H 'X-HTTP-Method-Override: DELETE' '{url}'"))
         .collect();
-    let enforced = statuses(&node, "--policy p.toml", &sent.iter().map(String::as_str).collect::<Vec<_>>());
+    let enforced = statuses(
+        &node,
+        "--policy p.toml",
+        &sent.iter().map(String::as_str).collect::<Vec<_>>(),
+    );
     for ((method, url, allowed), status) in requests.into_iter().zip(enforced.split(' ')) {
-        let explained = node.agentnode(&format!("policy explain {url} --method {method} --policy p.toml"));
-        assert_eq!((status, explained.status), if allowed { ("200", 0) } else { ("403", 1) }, "{url}");
+        let explained = node.agentnode(&format!(
+            "policy explain {url} --method {method} --policy p.toml"
+        ));
+        assert_eq!(
+            (status, explained.status),
+            if allowed { ("200", 0) } else { ("403", 1) },
+            "{url}"
+        );
         assert!(!explained.stdout.contains("hidden"));
     }
-    node.sh("--policy p.toml", "exec 3<>/dev/tcp/a.test/7001; echo SSH-2.0-x >&3; cat <&3")
-        .fails(0, "takes only plain HTTP");
+    node.sh(
+        "--policy p.toml",
+        "exec 3<>/dev/tcp/a.test/7001; echo SSH-2.0-x >&3; cat <&3",
+    )
+    .fails(0, "takes only plain HTTP");
     let events = node.events();
     assert!(
         events.contains("GET /@s%2fp")
-            && !["/other", "DELETE", "POST", "7001"].iter().any(|word| events.contains(word)),
+            && !["/other", "DELETE", "POST", "7001"]
+                .iter()
+                .any(|word| events.contains(word)),
         "{events}"
     );
-    assert!(!node.host("cat $AGENTNODE_CONFIG/audit.jsonl").contains("hidden"));
+    assert!(
+        !node
+            .host("cat $AGENTNODE_CONFIG/audit.jsonl")
+            .contains("hidden")
+    );
 }
 
 #[test]
@@ -185,7 +284,10 @@ fn a_company_proxy_sees_the_right_target_and_nothing_that_is_denied() {
     assert_eq!(statuses(&node, options, &urls), "200 200 200 200 000 000");
     let events = node.events();
     assert_eq!(
-        events.lines().filter(|line| line.starts_with("proxy")).collect::<Vec<_>>(),
+        events
+            .lines()
+            .filter(|line| line.starts_with("proxy"))
+            .collect::<Vec<_>>(),
         [
             "proxy CONNECT proxied.a.test:8443 with login",
             "proxy CONNECT a.test:443 with login",
@@ -209,7 +311,9 @@ web.write(b"frame\n")
 print(web.readline())'
         curl -s http://a.test/cut >/dev/null || echo cut"#;
     assert_eq!(
-        Node::in_lab().sh("--allow a.test:7001 --allow a.test:80", script).ok(),
+        Node::in_lab()
+            .sh("--allow a.test:7001 --allow a.test:80", script)
+            .ok(),
         "['greetings', 'ping', 'goodbye']\nb'frame\\n'\ncut\n"
     );
 }
@@ -223,7 +327,11 @@ fn a_provider_and_the_engine_are_out_of_reach() {
         statuses(
             &node,
             "--allow @public --allow *.a.test",
-            &["https://x.a.test", "https://llm.a.test", "-k https://api.anthropic.com"]
+            &[
+                "https://x.a.test",
+                "https://llm.a.test",
+                "-k https://api.anthropic.com"
+            ]
         ),
         "200 000 000"
     );
@@ -259,11 +367,18 @@ sys.stdin.read()'"#;
     let turn = node.start("--allow a.test:7001 --allow a.test:7003", script);
     let guest = node.inspect()["State"]["Pid"].clone();
     for (pid, most_kilobytes) in [(json!(turn.id()), 60_000), (guest, 8_000)] {
-        assert!(peak_resident(&pid) < most_kilobytes, "{} kB", peak_resident(&pid));
+        assert!(
+            peak_resident(&pid) < most_kilobytes,
+            "{} kB",
+            peak_resident(&pid)
+        );
         // Only root may list the guest's.
         let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).map_or(0, Iterator::count);
         assert!(descriptors < 80, "{descriptors} descriptors");
     }
     finish(turn).ok();
-    assert_eq!(node.last_receipt()["egress"]["allowed"][0]["connections"], 1000);
+    assert_eq!(
+        node.last_receipt()["egress"]["allowed"][0]["connections"],
+        1000
+    );
 }

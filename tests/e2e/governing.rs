@@ -22,18 +22,31 @@ fn spend(node: &Node) -> Value {
 
 /// A provider that takes its time, and bills every token of output that it is allowed.
 fn greedy_provider() -> (String, Arc<AtomicU64>) {
-    let (listener, billed) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(AtomicU64::new(0)));
-    let (url, total) = (format!("http://{}", listener.local_addr().unwrap()), Arc::clone(&billed));
+    let (listener, billed) = (
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+        Arc::new(AtomicU64::new(0)),
+    );
+    let (url, total) = (
+        format!("http://{}", listener.local_addr().unwrap()),
+        Arc::clone(&billed),
+    );
     std::thread::spawn(move || {
         for connection in listener.incoming().flatten() {
             let billed = Arc::clone(&billed);
             std::thread::spawn(move || {
                 let mut reader = BufReader::new(&connection);
-                let head: Vec<_> =
-                    (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-                let length =
-                    head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap_or(0);
-                let Ok(body) = serde_json::from_reader::<_, Value>(reader.take(length)) else { return };
+                let head: Vec<_> = (&mut reader)
+                    .lines()
+                    .map_while(Result::ok)
+                    .take_while(|line| !line.is_empty())
+                    .collect();
+                let length = head
+                    .iter()
+                    .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok())
+                    .unwrap_or(0);
+                let Ok(body) = serde_json::from_reader::<_, Value>(reader.take(length)) else {
+                    return;
+                };
                 billed.fetch_add(body["max_tokens"].as_u64().unwrap(), Ordering::SeqCst);
                 std::thread::sleep(Duration::from_millis(500));
                 let _ = write!(
@@ -53,22 +66,37 @@ fn fifty_calls_from_five_processes_stay_within_a_shared_cap_even_if_one_is_kille
     let node = Node::new().with_provider(&url);
     node.host(r#"$AGENTNODE config set llm.prices.m '{"input": 0, "output": 1000}'; echo 'model.daily_budget_usd = 3.05' > ../state/policy.toml"#);
     let script = r#"echo up; read; touch kept; for n in $(seq 10); do curl -s -o /dev/null -d '{"model": "m", "max_tokens": 100}' $ANTHROPIC_BASE_URL/v1/messages & done; wait"#;
-    let mut turns: Vec<_> = (0..5).map(|_| node.start("--provider anthropic --workspace .", script)).collect();
+    let mut turns: Vec<_> = (0..5)
+        .map(|_| node.start("--provider anthropic --workspace .", script))
+        .collect();
     let mut victim = turns.pop().unwrap();
     drop(victim.stdin.take());
-    eventually("a call is under way", Duration::from_secs(30), || billed.load(Ordering::SeqCst) > 0);
+    eventually("a call is under way", Duration::from_secs(30), || {
+        billed.load(Ordering::SeqCst) > 0
+    });
     turns.iter_mut().for_each(|turn| drop(turn.stdin.take()));
     victim.kill().unwrap();
     victim.wait().unwrap();
 
-    let limited: Vec<_> = turns.into_iter().map(finish).filter(|ran| ran.status != 0).collect();
-    assert!(!limited.is_empty());
-    limited
+    let limited: Vec<_> = turns
         .into_iter()
-        .for_each(|ran| drop(ran.fails(124, "budget limit (model.daily_budget_usd)").fails(124, "pending: 1 added")));
-    let (total, billed) = (spend(&node)["total"].clone(), billed.load(Ordering::SeqCst) as f64 / 1000.0);
+        .map(finish)
+        .filter(|ran| ran.status != 0)
+        .collect();
+    assert!(!limited.is_empty());
+    limited.into_iter().for_each(|ran| {
+        drop(
+            ran.fails(124, "budget limit (model.daily_budget_usd)")
+                .fails(124, "pending: 1 added"),
+        )
+    });
+    let (total, billed) = (
+        spend(&node)["total"].clone(),
+        billed.load(Ordering::SeqCst) as f64 / 1000.0,
+    );
     assert!(
-        (2.0..=3.05).contains(&billed) && (billed..=3.05).contains(&total["cost_usd"].as_f64().unwrap()),
+        (2.0..=3.05).contains(&billed)
+            && (billed..=3.05).contains(&total["cost_usd"].as_f64().unwrap()),
         "{billed} {total}"
     );
     assert!(total["unmetered_calls"].as_u64().unwrap() > 0);
@@ -77,13 +105,25 @@ fn fifty_calls_from_five_processes_stay_within_a_shared_cap_even_if_one_is_kille
 #[test]
 fn ordinary_turns_fit_under_a_dollar_and_a_cent_ends_one() {
     let provider = Provider::running("touch made");
-    let node = Node::new().with_provider(&provider.url).with_repository(&[]);
+    let node = Node::new()
+        .with_provider(&provider.url)
+        .with_repository(&[]);
     for name in ["claude", "codex"] {
         agent(&node, &format!("--agent {name} --budget 1")).fails(0, "pending: 1 added");
         assert_eq!(node.last_receipt()["model"]["withheld"], json!([]));
     }
-    assert!((8000..50_000).contains(&provider.requests()[0]["body"]["max_tokens"].as_u64().unwrap()));
-    assert!(agent(&node, "--agent aider --budget 1").ok().contains("MOCK_DONE"));
+    assert!(
+        (8000..50_000).contains(
+            &provider.requests()[0]["body"]["max_tokens"]
+                .as_u64()
+                .unwrap()
+        )
+    );
+    assert!(
+        agent(&node, "--agent aider --budget 1")
+            .ok()
+            .contains("MOCK_DONE")
+    );
     assert_eq!(node.last_receipt()["changes"]["added"], 1);
     let agents: Vec<_> = spend(&node)["rows"]
         .as_array()
@@ -94,13 +134,21 @@ fn ordinary_turns_fit_under_a_dollar_and_a_cent_ends_one() {
     assert_eq!(agents, [r#""claude" 2"#, r#""aider" 1"#, r#""codex" 2"#]);
 
     agent(&node, "--agent aider --budget 0.01").fails(124, "reached its budget limit");
-    assert_eq!((provider.requests().len(), node.last_receipt()["outcome"]["limit"].clone()), (5, json!("budget")));
+    assert_eq!(
+        (
+            provider.requests().len(),
+            node.last_receipt()["outcome"]["limit"].clone()
+        ),
+        (5, json!("budget"))
+    );
 }
 
 #[test]
 fn an_agent_cannot_run_a_tool_outside_the_list_even_when_the_provider_calls_it() {
     let provider = Provider::with(&["--run", "touch made", "--insist"]);
-    let node = Node::new().with_provider(&provider.url).with_repository(&[]);
+    let node = Node::new()
+        .with_provider(&provider.url)
+        .with_repository(&[]);
     agent(&node, "--agent claude --tools Read,Bash").fails(0, "pending: 1 added");
     agent(&node, "--agent claude --tools Read --model claude-haiku-*")
         .fails(0, "withheld: a call to Bash")
@@ -108,17 +156,26 @@ fn an_agent_cannot_run_a_tool_outside_the_list_even_when_the_provider_calls_it()
     let sent = provider.requests().pop().unwrap()["body"].take();
     assert!(
         sent["model"] == "claude-haiku-5-5"
-            && sent["tools"].as_array().unwrap().iter().map(|tool| &tool["name"]).eq([&json!("Read")]),
+            && sent["tools"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|tool| &tool["name"])
+                .eq([&json!("Read")]),
         "{}",
         sent["tools"]
     );
-    agent(&node, "--agent codex --tools=").fails(0, "withheld: a call to exec").fails(0, "no changes");
+    agent(&node, "--agent codex --tools=")
+        .fails(0, "withheld: a call to exec")
+        .fails(0, "no changes");
 }
 
 #[test]
 fn the_official_sdks_need_no_configuration_and_the_receipt_has_the_providers_counts() {
     let provider = Provider::running("true");
-    let node = Node::new().with_provider(&provider.url).with_gemini(&provider.url);
+    let node = Node::new()
+        .with_provider(&provider.url)
+        .with_gemini(&provider.url);
     let script = r#"PYTHONPATH=. python3 -B -c '
 import anthropic, openai
 from google import genai
@@ -137,10 +194,21 @@ for stream in (False, True):
     );
     let sdks = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("sdks");
     node.host(&format!("cp -r {}/. .", sdks.display()));
-    node.sh("--provider anthropic --provider openai --provider gemini --workspace .", script).ok();
+    node.sh(
+        "--provider anthropic --provider openai --provider gemini --workspace .",
+        script,
+    )
+    .ok();
     let model = node.last_receipt()["model"].take();
-    let counts = ["calls", "input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens", "cost_usd"]
-        .map(|key| model[key].clone());
+    let counts = [
+        "calls",
+        "input_tokens",
+        "cache_read_tokens",
+        "cache_write_tokens",
+        "output_tokens",
+        "cost_usd",
+    ]
+    .map(|key| model[key].clone());
     assert_eq!(json!(counts), json!([8, 800, 320, 20, 160, 0.0026]));
 }
 
@@ -158,7 +226,11 @@ fn hosted_tools_urls_and_other_models_do_not_reach_the_provider() {
         "200 403 403 "
     );
     assert_eq!(
-        provider.requests().iter().map(|request| request["body"].clone()).collect::<Vec<_>>(),
+        provider
+            .requests()
+            .iter()
+            .map(|request| request["body"].clone())
+            .collect::<Vec<_>>(),
         [json!({"model": "m", "store": false})]
     );
 }
@@ -166,7 +238,9 @@ fn hosted_tools_urls_and_other_models_do_not_reach_the_provider() {
 #[test]
 fn a_breaker_ends_an_unattended_loop_and_is_off_on_a_terminal() {
     let provider = Provider::with(&["--run", "ls /no/such/file", "--loop"]);
-    let node = Node::new().with_provider(&provider.url).with_repository(&[]);
+    let node = Node::new()
+        .with_provider(&provider.url)
+        .with_repository(&[]);
     for name in ["claude", "codex"] {
         agent(&node, &format!("--agent {name} --timeout 120s"))
             .fails(124, "raise `breakers.repeated_failures`")
@@ -174,18 +248,37 @@ fn a_breaker_ends_an_unattended_loop_and_is_off_on_a_terminal() {
         assert_eq!(node.last_receipt()["model"]["calls"], 10);
         assert!(!node.last_receipt().to_string().contains("/no/such/file"));
     }
-    let terminal = Terminal::run(node.command(["run", "--agent", "claude", "--policy", "ci", "--dry-run"]));
+    let terminal =
+        Terminal::run(node.command(["run", "--agent", "claude", "--policy", "ci", "--dry-run"]));
     terminal.expect("providers");
     assert!(!terminal.screen().contains("breakers"));
 }
 
 #[test]
 fn real_agents_may_run_silent_commands_and_poll_a_server() {
-    let silent = ["touch d/a", "chmod +x d/a", "cp d/a d/b", "mv d/b d/c", "touch d/e", "rm d/e", "git add d"];
+    let silent = [
+        "touch d/a",
+        "chmod +x d/a",
+        "cp d/a d/b",
+        "mv d/b d/c",
+        "touch d/e",
+        "rm d/e",
+        "git add d",
+    ];
     let polls = ["curl -sS localhost:8000"; 5];
-    let later = silent.into_iter().chain(polls).flat_map(|command| ["--then", command]);
-    let provider = Provider::with(&["--run", "mkdir d"].into_iter().chain(later).collect::<Vec<_>>());
-    let node = Node::new().with_provider(&provider.url).with_repository(&[]);
+    let later = silent
+        .into_iter()
+        .chain(polls)
+        .flat_map(|command| ["--then", command]);
+    let provider = Provider::with(
+        &["--run", "mkdir d"]
+            .into_iter()
+            .chain(later)
+            .collect::<Vec<_>>(),
+    );
+    let node = Node::new()
+        .with_provider(&provider.url)
+        .with_repository(&[]);
     for name in ["claude", "codex"] {
         agent(&node, &format!("--agent {name}")).fails(0, "pending: 2 added");
         assert_eq!(node.last_receipt()["model"]["calls"], 14);
@@ -196,7 +289,14 @@ fn real_agents_may_run_silent_commands_and_poll_a_server() {
 fn a_provider_of_the_users_own_serves_the_openai_variables() {
     let provider = Provider::running("true");
     let node = Node::new().with_env("MINE_API_KEY", key());
-    node.agentnode(&format!("config set llm.providers.mine.base_url {}/v1", provider.url)).ok();
-    node.sh("--provider mine", "curl -sf -d {} $OPENAI_BASE_URL/chat/completions")
-        .fails(0, "1 model call (cost unknown)");
+    node.agentnode(&format!(
+        "config set llm.providers.mine.base_url {}/v1",
+        provider.url
+    ))
+    .ok();
+    node.sh(
+        "--provider mine",
+        "curl -sf -d {} $OPENAI_BASE_URL/chat/completions",
+    )
+    .fails(0, "1 model call (cost unknown)");
 }

@@ -22,12 +22,27 @@ fn run(act: Act, options: &str, provider: &str) -> (Node, Ran) {
     let mut runner = node.in_memory_cap(&format!(
         "run --workspace . --provider anthropic --allow *.a.test --timeout 3s {options} -- true"
     ));
-    let mut runner = runner.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::piped()).spawn().unwrap();
-    eventually("the runner ends", Duration::from_secs(200), || runner.try_wait().unwrap().is_some());
+    let mut runner = runner
+        .stdout(std::process::Stdio::null())
+        .stderr(std::process::Stdio::piped())
+        .spawn()
+        .unwrap();
+    eventually("the runner ends", Duration::from_secs(200), || {
+        runner.try_wait().unwrap().is_some()
+    });
     let ran = finish(runner);
-    assert!(!ran.stderr.contains("panicked") && !ran.stderr.contains('\x1b'), "{ran:?}");
+    assert!(
+        !ran.stderr.contains("panicked") && !ran.stderr.contains('\x1b'),
+        "{ran:?}"
+    );
     assert_eq!(
-        (node.host(ALL_BUT_OUR_PLACES), node.audit().iter().filter(|line| line["event"] == "turn").count()),
+        (
+            node.host(ALL_BUT_OUR_PLACES),
+            node.audit()
+                .iter()
+                .filter(|line| line["event"] == "turn")
+                .count()
+        ),
         (before, 1)
     );
     assert!(node.last_receipt().to_string().len() < 100_000);
@@ -45,20 +60,51 @@ fn all_end(cases: &[(Act, &str, i32, &str)]) {
 }
 
 fn entry(path: &[u8], kind: FileKind, size: u64) -> Vec<u8> {
-    FileReply::Entry { path: path.into(), kind, size, stamp: 1 }.to_bytes()
+    FileReply::Entry {
+        path: path.into(),
+        kind,
+        size,
+        stamp: 1,
+    }
+    .to_bytes()
 }
 
 /// The files are given smallest first, as the host asks for them.
 fn hand_over(peer: &mut Peer, files: &[(&str, FileKind, &str)]) -> std::io::Result<()> {
     peer.exit()?;
-    peer.reply(&FileReply::Entry { path: "file".into(), kind: FileKind::File, size: 5, stamp: 7 }.to_bytes())?;
-    peer.reply(&FileReply::Entry { path: "link".into(), kind: FileKind::Link, size: 10, stamp: 7 }.to_bytes())?;
-    files
-        .iter()
-        .try_for_each(|(path, kind, content)| peer.reply(&entry(path.as_bytes(), *kind, content.len() as u64)))?;
+    peer.reply(
+        &FileReply::Entry {
+            path: "file".into(),
+            kind: FileKind::File,
+            size: 5,
+            stamp: 7,
+        }
+        .to_bytes(),
+    )?;
+    peer.reply(
+        &FileReply::Entry {
+            path: "link".into(),
+            kind: FileKind::Link,
+            size: 10,
+            stamp: 7,
+        }
+        .to_bytes(),
+    )?;
+    files.iter().try_for_each(|(path, kind, content)| {
+        peer.reply(&entry(path.as_bytes(), *kind, content.len() as u64))
+    })?;
     peer.reply(&FileReply::Done.to_bytes())?;
     files.iter().try_for_each(|(.., content)| {
-        peer.reply(&[FileReply::Content { size: content.len() as u64 }.to_bytes(), (*content).into()].concat())
+        peer.reply(
+            &[
+                FileReply::Content {
+                    size: content.len() as u64,
+                }
+                .to_bytes(),
+                (*content).into(),
+            ]
+            .concat(),
+        )
     })
 }
 
@@ -80,7 +126,10 @@ fn an_honest_peer_has_its_file_applied() {
         "--apply",
         "http://127.0.0.1:1",
     );
-    assert_eq!((ran.ok().as_str(), node.read("made").as_deref()), ("", Some("yes")));
+    assert_eq!(
+        (ran.ok().as_str(), node.read("made").as_deref()),
+        ("", Some("yes"))
+    );
 }
 
 #[test]
@@ -112,8 +161,14 @@ fn a_guest_that_lies_about_files_writes_nothing_elsewhere() {
         ),
         (
             |peer| {
-                hand_over(peer, &[("new", Link, "../outside"), ("new/file", File, "through the link")])
-                    .and_then(|()| peer.stall())
+                hand_over(
+                    peer,
+                    &[
+                        ("new", Link, "../outside"),
+                        ("new/file", File, "through the link"),
+                    ],
+                )
+                .and_then(|()| peer.stall())
             },
             "--apply-sensitive",
             125,
@@ -122,9 +177,16 @@ fn a_guest_that_lies_about_files_writes_nothing_elsewhere() {
         (
             |peer| {
                 peer.exit()
-                    .and(peer.reply(
-                        &[entry(b"made", File, 1), vec![3], FileReply::Content { size: u64::MAX }.to_bytes()].concat(),
-                    ))
+                    .and(
+                        peer.reply(
+                            &[
+                                entry(b"made", File, 1),
+                                vec![3],
+                                FileReply::Content { size: u64::MAX }.to_bytes(),
+                            ]
+                            .concat(),
+                        ),
+                    )
                     .and_then(|()| peer.stall())
             },
             "--apply",
@@ -153,7 +215,11 @@ fn a_guest_that_lies_about_files_writes_nothing_elsewhere() {
             "can't be in a tree",
         ),
         (
-            |peer| peer.exit().and(peer.reply(&[1, 255, 255, 255, 255])).and(peer.reply(&vec![b'a'; 1 << 20])),
+            |peer| {
+                peer.exit()
+                    .and(peer.reply(&[1, 255, 255, 255, 255]))
+                    .and(peer.reply(&vec![b'a'; 1 << 20]))
+            },
             "",
             125,
             "cannot gather",
@@ -164,32 +230,63 @@ fn a_guest_that_lies_about_files_writes_nothing_elsewhere() {
 #[test]
 fn a_guest_that_floods_stays_within_the_runners_memory() {
     fn name(number: u32, bytes: &mut Vec<u8>) {
-        let name = format!("{number}.{}.a.test", ["x", "\x1b[2J", &"y".repeat(2000)][number as usize % 3]).into();
+        let name = format!(
+            "{number}.{}.a.test",
+            ["x", "\x1b[2J", &"y".repeat(2000)][number as usize % 3]
+        )
+        .into();
         Frame::Message(&GuestMessage::LookUp { id: number, name }.to_bytes()).encode(bytes);
     }
     fn connection(address: SocketAddrV4, number: u32, bytes: &mut Vec<u8>) {
-        let request = format!("POST /v1/messages HTTP/1.1\r\ncontent-length: 30000000\r\n\r\n{:8000}", "");
-        [Frame::Open(FIRST_CONNECTION + number, address), Frame::Data(FIRST_CONNECTION + number, request.as_bytes())]
-            .iter()
-            .for_each(|frame| frame.encode(bytes));
+        let request = format!(
+            "POST /v1/messages HTTP/1.1\r\ncontent-length: 30000000\r\n\r\n{:8000}",
+            ""
+        );
+        [
+            Frame::Open(FIRST_CONNECTION + number, address),
+            Frame::Data(FIRST_CONNECTION + number, request.as_bytes()),
+        ]
+        .iter()
+        .for_each(|frame| frame.encode(bytes));
     }
     all_end(&[
         (|peer| flood(peer, name), "", 125, "the container failed"),
         (
-            |peer| flood(peer, |number, bytes| connection(BROKER.parse().unwrap(), number, bytes)),
+            |peer| {
+                flood(peer, |number, bytes| {
+                    connection(BROKER.parse().unwrap(), number, bytes)
+                })
+            },
             "",
             125,
             "the container failed",
         ),
         (
-            |peer| flood(peer, |number, bytes| connection("127.64.0.1:443".parse().unwrap(), number, bytes)),
+            |peer| {
+                flood(peer, |number, bytes| {
+                    connection("127.64.0.1:443".parse().unwrap(), number, bytes)
+                })
+            },
             "",
             125,
             "the container failed",
         ),
-        (|peer| flood(peer, |_, bytes| Frame::Data(FILES, &[0; 4096]).encode(bytes)), "", 125, "more data than"),
         (
-            |peer| peer.start().and(peer.send_bytes(&[2, 0, 0, 0, 2, 255, 255, 255, 255])).and_then(|()| peer.stall()),
+            |peer| {
+                flood(peer, |_, bytes| {
+                    Frame::Data(FILES, &[0; 4096]).encode(bytes)
+                })
+            },
+            "",
+            125,
+            "more data than",
+        ),
+        (
+            |peer| {
+                peer.start()
+                    .and(peer.send_bytes(&[2, 0, 0, 0, 2, 255, 255, 255, 255]))
+                    .and_then(|()| peer.stall())
+            },
             "",
             125,
             "oversized",
@@ -216,7 +313,12 @@ fn a_guest_that_floods_stays_within_the_runners_memory() {
 fn a_guest_that_stalls_or_stops_cannot_hold_the_runner() {
     all_end(&[
         (|peer| peer.stall(), "", 125, "did not answer"),
-        (|peer| peer.say(GuestMessage::Started).and_then(|()| peer.stall()), "", 125, "out of turn"),
+        (
+            |peer| peer.say(GuestMessage::Started).and_then(|()| peer.stall()),
+            "",
+            125,
+            "out of turn",
+        ),
         (
             |peer| {
                 peer.say(GuestMessage::Ready {
@@ -231,9 +333,21 @@ fn a_guest_that_stalls_or_stops_cannot_hold_the_runner() {
             125,
             "has a network",
         ),
-        (|peer| peer.start().and(peer.send_bytes(&[2, 0, 0, 0, 2, 0, 0, 1, 0, b'a'])), "", 125, "the container failed"),
         (
-            |peer| peer.start().and(peer.send_bytes(&[2, 0, 0, 0, 2, 0, 0, 1, 0, b'a'])).and_then(|()| peer.stall()),
+            |peer| {
+                peer.start()
+                    .and(peer.send_bytes(&[2, 0, 0, 0, 2, 0, 0, 1, 0, b'a']))
+            },
+            "",
+            125,
+            "the container failed",
+        ),
+        (
+            |peer| {
+                peer.start()
+                    .and(peer.send_bytes(&[2, 0, 0, 0, 2, 0, 0, 1, 0, b'a']))
+                    .and_then(|()| peer.stall())
+            },
             "",
             125,
             "did not end the command",
@@ -242,7 +356,11 @@ fn a_guest_that_stalls_or_stops_cannot_hold_the_runner() {
             |peer| {
                 peer.start()
                     .and(peer.send(Frame::Data(STDOUT, b"a")))
-                    .and(peer.say(GuestMessage::Exited { status: 0, peak_memory: None, oom_kills: 0 }))
+                    .and(peer.say(GuestMessage::Exited {
+                        status: 0,
+                        peak_memory: None,
+                        oom_kills: 0,
+                    }))
                     .and_then(|()| peer.stall())
             },
             "",
@@ -250,7 +368,10 @@ fn a_guest_that_stalls_or_stops_cannot_hold_the_runner() {
             "never ended",
         ),
         (
-            |peer| peer.exit().and(peer.reply(&entry(b"made", FileKind::File, 1)[..5])),
+            |peer| {
+                peer.exit()
+                    .and(peer.reply(&entry(b"made", FileKind::File, 1)[..5]))
+            },
             "--apply --patch p",
             125,
             "cannot gather",

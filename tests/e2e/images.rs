@@ -21,15 +21,22 @@ struct Registry {
 impl Registry {
     fn compose(words: &str) -> Ran {
         let mut compose = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/compose.sh"));
-        Ran::of(compose.args(["-p", &format!("agentnode-test-{}", std::process::id())]).args(words.split(' ')))
+        Ran::of(
+            compose
+                .args(["-p", &format!("agentnode-test-{}", std::process::id())])
+                .args(words.split(' ')),
+        )
     }
 
     fn start() -> Self {
         Self::compose("up -d registry").ok();
-        let registry = Self { address: Self::compose("port registry 5000").ok().trim().into() };
+        let registry = Self {
+            address: Self::compose("port registry 5000").ok().trim().into(),
+        };
         eventually("the registry answers", Duration::from_secs(30), || {
             TcpStream::connect(&registry.address).is_ok_and(|mut socket| {
-                socket.write_all(b"GET /v2/ HTTP/1.0\r\n\r\n").is_ok() && socket.read_exact(&mut [0]).is_ok()
+                socket.write_all(b"GET /v2/ HTTP/1.0\r\n\r\n").is_ok()
+                    && socket.read_exact(&mut [0]).is_ok()
             })
         });
         registry
@@ -46,28 +53,41 @@ impl Drop for Registry {
 fn a_tag_is_resolved_once_and_the_pin_outlasts_its_moving() {
     let (registry, publisher, user) = (Registry::start(), Node::bare(), Node::bare());
     let tag = format!("{}/tools:v1", registry.address);
-    let log_in =
-        format!("echo not-a-real-password | docker login -u tester --password-stdin {} 2>&1", registry.address);
+    let log_in = format!(
+        "echo not-a-real-password | docker login -u tester --password-stdin {} 2>&1",
+        registry.address
+    );
     let publish = || {
         let image = TestImage::static_only();
-        publisher.host(&format!("{log_in}; docker tag {} {tag}; docker push {tag}", image.0));
+        publisher.host(&format!(
+            "{log_in}; docker tag {} {tag}; docker push {tag}",
+            image.0
+        ));
         image.0.clone()
     };
     let first = publish();
 
-    user.agentnode(&format!("sandbox pull {tag}")).fails(1, &format!("docker login {}", registry.address));
+    user.agentnode(&format!("sandbox pull {tag}"))
+        .fails(1, &format!("docker login {}", registry.address));
     user.host(&log_in);
     let ran = user.agentnode(&format!("-vv sandbox pull {tag} --as tools"));
     let _pulled = TestImage(first.clone());
     let pin = user.pin("tools");
-    assert!(pin.starts_with(&format!("{}/tools@sha256:", registry.address)) && !ran.stderr.contains("password"));
+    assert!(
+        pin.starts_with(&format!("{}/tools@sha256:", registry.address))
+            && !ran.stderr.contains("password")
+    );
     assert_eq!(ran.ok(), format!("tools is pinned to {pin}\n"));
-    assert_eq!(user.agentnode("run --image tools -- /hello").ok(), "static\n");
+    assert_eq!(
+        user.agentnode("run --image tools -- /hello").ok(),
+        "static\n"
+    );
 
     let second = TestImage(publish());
     user.settle();
     docker(&format!("rmi --force {first}"));
-    user.agentnode("run --image tools -- /hello").fails(125, "run `agentnode sandbox pull --as tools`");
+    user.agentnode("run --image tools -- /hello")
+        .fails(125, "run `agentnode sandbox pull --as tools`");
     let mut terminal = Terminal::run(user.command(["sandbox", "pull", "--as", "tools"]));
     terminal.expect("B/");
     assert_eq!(terminal.status(), 0);
@@ -77,33 +97,63 @@ fn a_tag_is_resolved_once_and_the_pin_outlasts_its_moving() {
     user.agentnode(&format!("sandbox pull {tag}")).ok();
     user.agentnode("run -- /hello").ok();
     assert_eq!(user.last_receipt()["image_id"], second.0);
-    user.agentnode(&format!("sandbox pull {}/absent:v1", registry.address)).fails(1, "cannot pull");
+    user.agentnode(&format!("sandbox pull {}/absent:v1", registry.address))
+        .fails(1, "cannot pull");
 }
 
 #[test]
 fn an_agent_is_added_to_the_users_own_image_if_it_can_run_there() {
     let mut node = Node::new();
-    for name in ["PIP_CERT", "PIP_INDEX_URL", "SSL_CERT_FILE", "HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"] {
+    for name in [
+        "PIP_CERT",
+        "PIP_INDEX_URL",
+        "SSL_CERT_FILE",
+        "HTTPS_PROXY",
+        "https_proxy",
+        "NO_PROXY",
+        "no_proxy",
+    ] {
         node = node.with_env(name, std::env::var(name).unwrap_or_default());
     }
-    let (own, shipped) = (TestImage::on_base(&node, "RUN echo mine > /mine"), node.pin("claude"));
-    let first = node.agentnode(&format!("sandbox build claude --base {}", own.0)).fails(0, "2.1.358");
+    let (own, shipped) = (
+        TestImage::on_base(&node, "RUN echo mine > /mine"),
+        node.pin("claude"),
+    );
+    let first = node
+        .agentnode(&format!("sandbox build claude --base {}", own.0))
+        .fails(0, "2.1.358");
     let built = TestImage(node.pin("claude"));
     assert_ne!(built.0, shipped);
     assert_eq!(
-        node.sh("--image claude", "cat /mine; which claude; ! test -e /recipe").ok(),
+        node.sh(
+            "--image claude",
+            "cat /mine; which claude; ! test -e /recipe"
+        )
+        .ok(),
         "mine\n/usr/local/bin/claude\n"
     );
 
-    let again = node.agentnode(&format!("sandbox build claude --base {}", own.0)).fails(0, "2.1.358");
-    assert!(node.pin("claude") == built.0 && !again.stderr.contains("fetch.sh"), "{again:#?}");
+    let again = node
+        .agentnode(&format!("sandbox build claude --base {}", own.0))
+        .fails(0, "2.1.358");
+    assert!(
+        node.pin("claude") == built.0 && !again.stderr.contains("fetch.sh"),
+        "{again:#?}"
+    );
 
     let no_libc = TestImage::static_only();
-    let refused = node.agentnode(&format!("sandbox build claude --base {}", no_libc.0)).fails(1, "has glibc");
+    let refused = node
+        .agentnode(&format!("sandbox build claude --base {}", no_libc.0))
+        .fails(1, "has glibc");
     // Of all the images that the two builds name, only the first's and the bases are left.
     let present = docker("images --all --quiet");
-    let named = [&first.stderr, &refused.stderr].into_iter().flat_map(|said| said.split("---> ").skip(1));
-    let mut left: Vec<_> = named.filter_map(|rest| rest.get(..12)).filter(|id| present.contains(id)).collect();
+    let named = [&first.stderr, &refused.stderr]
+        .into_iter()
+        .flat_map(|said| said.split("---> ").skip(1));
+    let mut left: Vec<_> = named
+        .filter_map(|rest| rest.get(..12))
+        .filter(|id| present.contains(id))
+        .collect();
     left.sort_unstable();
     left.dedup();
     let base = node.pin("base");
@@ -111,8 +161,10 @@ fn an_agent_is_added_to_the_users_own_image_if_it_can_run_there() {
     wanted.sort_unstable();
     assert_eq!(left, wanted);
     assert_eq!(node.pin("claude"), built.0);
-    node.agentnode("sandbox build claude --base debian:12").fails(1, "is a tag");
-    node.agentnode("sandbox build nonsense").fails(2, "aider, base, claude, codex");
+    node.agentnode("sandbox build claude --base debian:12")
+        .fails(1, "is a tag");
+    node.agentnode("sandbox build nonsense")
+        .fails(2, "aider, base, claude, codex");
 }
 
 #[test]
@@ -128,9 +180,20 @@ fn an_image_for_another_processor_is_named_with_its_fix() {
     let image = TestImage(node.host(load).trim().into());
     let ran = node.agentnode(&format!("run --image {} -- /program", image.0));
     let engine = std::env::consts::ARCH;
-    assert!(ran.stderr.contains(&format!("is for s390x, and the engine is {engine}")), "{ran:#?}");
-    assert!(ran.status != 0 && ran.stderr.contains("sandbox build base"), "{ran:#?}");
-    assert!(node.agentnode(&format!("sandbox doctor --image {}", image.0)).stdout.contains("note  platform"));
+    assert!(
+        ran.stderr
+            .contains(&format!("is for s390x, and the engine is {engine}")),
+        "{ran:#?}"
+    );
+    assert!(
+        ran.status != 0 && ran.stderr.contains("sandbox build base"),
+        "{ran:#?}"
+    );
+    assert!(
+        node.agentnode(&format!("sandbox doctor --image {}", image.0))
+            .stdout
+            .contains("note  platform")
+    );
     assert_eq!(node.sh("--quiet", "true").stderr, "");
 }
 
@@ -140,16 +203,23 @@ fn examine(command: &mut Command) -> (String, Option<Value>) {
     let report: Value = serde_json::from_str(&ran.stdout).unwrap();
     let checks = report["checks"].as_array().unwrap();
     let failed = checks.iter().rfind(|check| check["ok"] == false).cloned();
-    assert_eq!((ran.status, report["ready"].as_bool()), (i32::from(failed.is_some()), Some(failed.is_none())));
-    let passed: Vec<_> =
-        checks.iter().filter(|check| check["ok"] == true).map(|check| check["check"].as_str().unwrap()).collect();
+    assert_eq!(
+        (ran.status, report["ready"].as_bool()),
+        (i32::from(failed.is_some()), Some(failed.is_none()))
+    );
+    let passed: Vec<_> = checks
+        .iter()
+        .filter(|check| check["ok"] == true)
+        .map(|check| check["check"].as_str().unwrap())
+        .collect();
     (passed.join(" "), failed)
 }
 
 #[test]
 fn the_doctor_ends_with_a_real_turn() {
     let node = Node::new().with_provider("http://127.0.0.1:9");
-    let all = "runtime permission daemon engine version limits seccomp image guest key spares isolation";
+    let all =
+        "runtime permission daemon engine version limits seccomp image guest key spares isolation";
     assert_eq!(examine(&mut node.program(AGENTNODE)), (all.into(), None));
     assert_eq!(node.last_receipt()["outcome"]["exit_code"], 0);
     assert_eq!(node.agentnode("sandbox status").ok(), "sandbox: ready\n");
@@ -161,9 +231,17 @@ fn the_doctor_gives_each_failure_its_fix() {
     let node = Node::bare();
     let expect = |command: &mut Command, check: &str, fix: &str| {
         let failed = examine(command).1.unwrap();
-        assert!(failed["check"] == check && failed["fix"].as_str().unwrap().contains(fix), "{failed}");
+        assert!(
+            failed["check"] == check && failed["fix"].as_str().unwrap().contains(fix),
+            "{failed}"
+        );
     };
-    expect(node.program(AGENTNODE).env("DOCKER_HOST", "unix:///no/such.sock"), "runtime", "start Docker");
+    expect(
+        node.program(AGENTNODE)
+            .env("DOCKER_HOST", "unix:///no/such.sock"),
+        "runtime",
+        "start Docker",
+    );
     node.host(&format!(
         r#"echo '{{"version": 1, "pins": {{"base": {{"image": "sha256:{}"}}}}}}' > ../state/images.json"#,
         "0".repeat(64)
@@ -171,7 +249,9 @@ fn the_doctor_gives_each_failure_its_fix() {
     expect(&mut node.program(AGENTNODE), "image", "sandbox build base");
     let status = node.agentnode("sandbox status");
     assert!(
-        status.status == 1 && status.stdout.starts_with("sandbox: needs setup (") && status.stdout.lines().count() == 1
+        status.status == 1
+            && status.stdout.starts_with("sandbox: needs setup (")
+            && status.stdout.lines().count() == 1
     );
 
     let socket = node.path("closed.sock");
@@ -179,7 +259,9 @@ fn the_doctor_gives_each_failure_its_fix() {
     std::fs::set_permissions(&socket, std::fs::Permissions::from_mode(0o000)).unwrap();
     node.host("cp $AGENTNODE ../copy; chmod 777 ..");
     let mut locked_out = node.program(node.path("copy").to_str().unwrap());
-    locked_out.env("DOCKER_HOST", format!("unix://{}", socket.display())).env("AGENTNODE_CONFIG", node.path("other"));
+    locked_out
+        .env("DOCKER_HOST", format!("unix://{}", socket.display()))
+        .env("AGENTNODE_CONFIG", node.path("other"));
     if rustix::process::geteuid().is_root() {
         locked_out.uid(65534);
     }

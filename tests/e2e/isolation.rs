@@ -8,7 +8,10 @@ use crate::harness::{Node, Ran, finish};
 
 #[track_caller]
 fn assert_lines(found: &str, expected: &str) {
-    assert_eq!(found.trim().lines().collect::<Vec<_>>(), expected.trim().lines().map(str::trim).collect::<Vec<_>>());
+    assert_eq!(
+        found.trim().lines().collect::<Vec<_>>(),
+        expected.trim().lines().map(str::trim).collect::<Vec<_>>()
+    );
 }
 
 pub fn the_command_has_no_privileges_and_cannot_gain_any(kind: Kind) {
@@ -55,8 +58,10 @@ pub fn only_the_scratch_directories_can_be_written(kind: Kind) {
     ",
     );
     // A cluster's runtime gives the image its volumes, and they count as the turn's disk.
-    let filled =
-        node.sh(&format!("{} --disk 5m --timeout 30s", node.awkward()), "head -c 9M /dev/zero > /data/big && sleep 60");
+    let filled = node.sh(
+        &format!("{} --disk 5m --timeout 30s", node.awkward()),
+        "head -c 9M /dev/zero > /data/big && sleep 60",
+    );
     if kind.is_cluster() {
         filled.fails(124, "disk limit")
     } else {
@@ -77,8 +82,15 @@ pub fn the_network_is_loopback_alone_and_not_the_hosts(kind: Kind) {
         getent hosts unlisted.test; echo name $?"
     );
     // What a sealed interface can't reach is tried in `kubernetes.rs`.
-    let interfaces = if kind == Kind::RestrictedKubernetes { "eth0\nlo\nroutes 3" } else { "lo\nroutes 0" };
-    assert_eq!(Node::on(kind).sh("", &script).ok(), format!("{interfaces}\nhost 7\nown 0\nname 2\n"));
+    let interfaces = if kind == Kind::RestrictedKubernetes {
+        "eth0\nlo\nroutes 3"
+    } else {
+        "lo\nroutes 0"
+    };
+    assert_eq!(
+        Node::on(kind).sh("", &script).ok(),
+        format!("{interfaces}\nhost 7\nown 0\nname 2\n")
+    );
     on_the_host.set_nonblocking(true).unwrap();
     assert!(on_the_host.accept().is_err());
 }
@@ -86,12 +98,17 @@ pub fn the_network_is_loopback_alone_and_not_the_hosts(kind: Kind) {
 #[test]
 fn nothing_of_the_host_is_mounted_or_logged() {
     let node = Node::new().with_repository(&[("given", "yes")]);
-    let script =
-        format!("echo up; read; cat given; test -e {} || test -e /var/run/docker.sock", node.path("project").display());
+    let script = format!(
+        "echo up; read; cat given; test -e {} || test -e /var/run/docker.sock",
+        node.path("project").display()
+    );
     let turn = node.start("--workspace .", &script);
     let container = node.inspect();
     let mounts = container["Mounts"].as_array().unwrap();
-    assert!(mounts.len() == 5 && mounts.iter().all(|mount| mount["Type"] == "volume"), "{mounts:?}");
+    assert!(
+        mounts.len() == 5 && mounts.iter().all(|mount| mount["Type"] == "volume"),
+        "{mounts:?}"
+    );
     assert_eq!(container["HostConfig"]["LogConfig"]["Type"], "none");
     assert_eq!(container["Config"]["Labels"]["agentnode.role"], "turn");
     assert_eq!(container["Image"], node.pin("base"));
@@ -100,9 +117,17 @@ fn nothing_of_the_host_is_mounted_or_logged() {
 }
 
 pub fn only_named_variables_come_from_the_host(kind: Kind) {
-    let node = Node::on(kind).with_env("PRIVATE", "no").with_env("NAMED", "yes").with_env("LANG", "C.UTF-8");
-    let env = node.agentnode("run --env NAMED --env GIVEN=a=b -- env").ok();
-    let mut env: Vec<_> = env.lines().filter(|line| !line.starts_with("PATH=")).collect();
+    let node = Node::on(kind)
+        .with_env("PRIVATE", "no")
+        .with_env("NAMED", "yes")
+        .with_env("LANG", "C.UTF-8");
+    let env = node
+        .agentnode("run --env NAMED --env GIVEN=a=b -- env")
+        .ok();
+    let mut env: Vec<_> = env
+        .lines()
+        .filter(|line| !line.starts_with("PATH="))
+        .collect();
     env.sort_unstable();
     assert_eq!(
         env.join(" "),
@@ -115,29 +140,56 @@ pub fn the_command_cannot_reach_or_stop_the_guest(kind: Kind) {
             for part in fd/1 mem environ; do (exec 3</proc/$pid/$part) 2>/dev/null && echo -n "open " || echo -n "closed "; done; echo
         done
         kill -KILL -1; kill -KILL 1; kill -STOP 1; kill -TERM 1; kill -SEGV 1; echo inherited $(ls /proc/self/fd)"#;
-    assert_eq!(Node::on(kind).sh("", script).ok(), "open open open \nclosed closed closed \ninherited 0 1 2 3\n");
+    assert_eq!(
+        Node::on(kind).sh("", script).ok(),
+        "open open open \nclosed closed closed \ninherited 0 1 2 3\n"
+    );
 }
 
 pub fn nothing_carries_over_to_the_next_turn(kind: Kind) {
     let node = Node::on(kind);
     let count = "find /workspace ~ /tmp /var/tmp /dev/shm -name left | wc -l";
-    assert_eq!(node.sh("", &format!("touch {{/workspace,~,/tmp,/var/tmp,/dev/shm}}/left; {count}")).ok(), "5\n");
+    assert_eq!(
+        node.sh(
+            "",
+            &format!("touch {{/workspace,~,/tmp,/var/tmp,/dev/shm}}/left; {count}")
+        )
+        .ok(),
+        "5\n"
+    );
     assert_eq!(node.sh("", count).ok(), "0\n");
 }
 
 #[test]
 fn an_image_with_no_shell_and_no_libc_runs_a_static_program() {
     let (node, image) = (Node::bare(), TestImage::static_only());
-    assert_eq!(node.agentnode(&format!("run --image {} --workspace . --apply -- /hello", image.0)).ok(), "static\n");
+    assert_eq!(
+        node.agentnode(&format!(
+            "run --image {} --workspace . --apply -- /hello",
+            image.0
+        ))
+        .ok(),
+        "static\n"
+    );
     assert_eq!(node.read("out").as_deref(), Some("made"));
-    node.agentnode(&format!("run --image {} -- sh", image.0)).fails(127, "not found");
-    assert_eq!(node.agentnode(&format!("sandbox status --image {}", image.0)).ok(), "sandbox: ready\n");
+    node.agentnode(&format!("run --image {} -- sh", image.0))
+        .fails(127, "not found");
+    assert_eq!(
+        node.agentnode(&format!("sandbox status --image {}", image.0))
+            .ok(),
+        "sandbox: ready\n"
+    );
 }
 
 #[test]
 fn an_engine_that_drops_a_setting_is_refused() {
     let node = Node::new();
-    let through = |from, to| Ran::of(node.turn("", "echo ran").env("DOCKER_HOST", node.forgetful_engine(from, to)));
+    let through = |from, to| {
+        Ran::of(
+            node.turn("", "echo ran")
+                .env("DOCKER_HOST", node.forgetful_engine(from, to)),
+        )
+    };
     assert_eq!(through("nothing like this", "").ok(), "ran\n");
     for (from, to, named) in [
         (r#""ReadonlyRootfs":true,"#, "", "the read-only root"),
@@ -146,11 +198,20 @@ fn an_engine_that_drops_a_setting_is_refused() {
         (r#""User":"1000:1000","#, "", "uid 1000"),
         (r#""NetworkMode":"none","#, "", "no network"),
         (r#""Type":"none""#, "", "no log"),
-        (r#""MemorySwap":2147483648"#, r#""MemorySwap":-1"#, "no swap"),
+        (
+            r#""MemorySwap":2147483648"#,
+            r#""MemorySwap":-1"#,
+            "no swap",
+        ),
         (r#""PidsLimit":512,"#, "", "the process limit"),
         (r#""ReadOnly":true,"#, "", "the set of writable directories"),
     ] {
-        assert_eq!(through(from, to).fails(125, &format!("the engine dropped {named}")).stdout, "");
+        assert_eq!(
+            through(from, to)
+                .fails(125, &format!("the engine dropped {named}"))
+                .stdout,
+            ""
+        );
         assert_eq!(node.last_receipt()["outcome"]["code"], "hardening_dropped");
     }
     node.assert_nothing_left();

@@ -40,7 +40,11 @@ def main():
 
 fn through_client(node: &Node, words: &str, calls: Value) -> Value {
     let python = downloaded("clients/bin/python");
-    Ran::of(node.program(python.to_str().unwrap()).args(["-c", CLIENT, words, &calls.to_string()])).json()
+    Ran::of(
+        node.program(python.to_str().unwrap())
+            .args(["-c", CLIENT, words, &calls.to_string()]),
+    )
+    .json()
 }
 
 fn server(package: &str, version: &str, more: &str) -> String {
@@ -58,19 +62,33 @@ fn the_real_time_server_answers_the_official_client() {
     let (index, mut version) = (Site::start(), String::new());
     for wheel in std::fs::read_dir(downloaded("wheels")).unwrap().flatten() {
         let name = wheel.file_name().into_string().unwrap();
-        name.strip_prefix("mcp_server_time-").iter().for_each(|rest| version = rest.split('-').next().unwrap().into());
+        name.strip_prefix("mcp_server_time-")
+            .iter()
+            .for_each(|rest| version = rest.split('-').next().unwrap().into());
         index.add_wheel((name, std::fs::read(wheel.path()).unwrap()));
     }
     let node = index.as_index_of(Node::new());
     node.install(
         "time",
-        &server("mcp-server-time", &version, "command: [uvx, mcp-server-time, --local-timezone, UTC]"),
+        &server(
+            "mcp-server-time",
+            &version,
+            "command: [uvx, mcp-server-time, --local-timezone, UTC]",
+        ),
         "",
     );
-    let arguments = json!({"source_timezone": "UTC", "time": "12:00", "target_timezone": "Asia/Tokyo"});
-    let seen = through_client(&node, "mcp serve time", json!([["convert_time", arguments], ["convert_time", {}]]));
+    let arguments =
+        json!({"source_timezone": "UTC", "time": "12:00", "target_timezone": "Asia/Tokyo"});
+    let seen = through_client(
+        &node,
+        "mcp serve time",
+        json!([["convert_time", arguments], ["convert_time", {}]]),
+    );
     assert_eq!(seen[0], json!(["get_current_time", "convert_time"]));
-    assert!(text(&seen[1]).contains("+9.0h") && seen[2]["isError"] == true, "{seen}");
+    assert!(
+        text(&seen[1]).contains("+9.0h") && seen[2]["isError"] == true,
+        "{seen}"
+    );
     node.assert_nothing_left();
 }
 
@@ -79,26 +97,48 @@ fn a_server_is_pinned_sealed_and_behind_the_gate_for_every_client() {
     let index = Site::start();
     let node = index.as_index_of(Node::new());
     index.add_wheel(node.wheel("toyserver", "1.0", TOY_SERVER));
-    node.write_package("loose", "runtime: mcp\nmcp_server: {command: [uvx, toyserver]}", "");
-    node.agentnode("install ./loose --trust verified").fails(1, "must be pinned");
+    node.write_package(
+        "loose",
+        "runtime: mcp\nmcp_server: {command: [uvx, toyserver]}",
+        "",
+    );
+    node.agentnode("install ./loose --trust verified")
+        .fails(1, "must be pinned");
     node.install(
         "vole",
-        &server("toyserver", "1.0", "command: [uvx, toyserver==1.0, -x], allowed_domains: [a.test]"),
+        &server(
+            "toyserver",
+            "1.0",
+            "command: [uvx, toyserver==1.0, -x], allowed_domains: [a.test]",
+        ),
         "",
     );
     node.install("adder", "", "def run(a, b): return {'sum': a + b}");
     assert_eq!(text(&node.result("vole", "{}")), "1 ['-x']");
     node.call("vole:get_error", "{}").fails(1, "1 ['-x']");
-    let address_of = |host| text(&node.result("vole:get_host", &json!({ "host": host }).to_string())).to_owned();
-    assert_eq!([address_of("a.test"), address_of("b.test")], ["127.", "unknown"]);
-    assert_eq!(node.agentnode("mcp doctor vole --json").json()["ready"], true);
+    let address_of =
+        |host| text(&node.result("vole:get_host", &json!({ "host": host }).to_string())).to_owned();
+    assert_eq!(
+        [address_of("a.test"), address_of("b.test")],
+        ["127.", "unknown"]
+    );
+    assert_eq!(
+        node.agentnode("mcp doctor vole --json").json()["ready"],
+        true
+    );
     assert_eq!(node.agentnode("mcp doctor adder").status, 1);
 
     let calls = json!([["vole__count", {}], ["vole__count", {"a": ["/etc/passwd"]}], ["vole__count", {}], ["adder", {"a": 1, "b": 2}]]);
     let seen = through_client(&node, "serve", calls);
-    assert_eq!(seen[0], json!(["vole__count", "vole__get_error", "vole__get_host", "adder"]));
+    assert_eq!(
+        seen[0],
+        json!(["vole__count", "vole__get_error", "vole__get_host", "adder"])
+    );
     assert_eq!([text(&seen[1]), text(&seen[3])], ["1 ['-x']", "2 ['-x']"]);
-    assert!(seen[2]["isError"] == true && text(&seen[2]).contains("absolute path"), "{seen}");
+    assert!(
+        seen[2]["isError"] == true && text(&seen[2]).contains("absolute path"),
+        "{seen}"
+    );
     assert_eq!(seen[4]["structuredContent"], json!({"sum": 3}));
     node.agentnode("config set permissions.network deny").ok();
     node.call("vole", "{}").fails(1, "vole is denied");

@@ -4,13 +4,21 @@ use crate::harness::Node;
 
 fn as_saved(clean: &str) -> [(&'static str, Vec<u8>); 6] {
     let windows = clean.replace('\n', "\r\n");
-    let utf16 = |bytes: fn(u16) -> [u8; 2]| format!("\u{feff}{windows}").encode_utf16().flat_map(bytes).collect();
+    let utf16 = |bytes: fn(u16) -> [u8; 2]| {
+        format!("\u{feff}{windows}")
+            .encode_utf16()
+            .flat_map(bytes)
+            .collect()
+    };
     [
         ("a byte-order mark", format!("\u{feff}{clean}").into()),
         ("CRLF", windows.clone().into()),
         ("UTF-16", utf16(u16::to_le_bytes)),
         ("big-endian UTF-16", utf16(u16::to_be_bytes)),
-        ("stray spaces and lines", format!("\n{}\n\n", clean.replace('\n', " \t\n")).into()),
+        (
+            "stray spaces and lines",
+            format!("\n{}\n\n", clean.replace('\n', " \t\n")).into(),
+        ),
         ("no last newline", clean.trim_end().into()),
     ]
 }
@@ -23,12 +31,19 @@ fn reads_alike(node: &Node, (path, clean): (&str, &str), script: &str, expected:
     assert!(usual.contains(expected), "{usual}");
     for (way, bytes) in as_saved(clean) {
         std::fs::write(node.path("project").join(path), bytes).unwrap();
-        assert_eq!(node.host(&format!("({script}) || echo failed")), usual, "{path} with {way}");
+        assert_eq!(
+            node.host(&format!("({script}) || echo failed")),
+            usual,
+            "{path} with {way}"
+        );
     }
     let in_a_code_page: Vec<_> = clean.chars().map(|letter| letter as u8).collect();
     std::fs::write(node.path("project").join(path), in_a_code_page).unwrap();
     assert!(
-        clean.is_ascii() || node.host(&format!("({script}) 2>&1 || true")).contains("UTF-8"),
+        clean.is_ascii()
+            || node
+                .host(&format!("({script}) 2>&1 || true"))
+                .contains("UTF-8"),
         "{path} in a code page"
     );
     std::fs::remove_file(node.path("project").join(path)).unwrap();
@@ -38,7 +53,12 @@ fn reads_alike(node: &Node, (path, clean): (&str, &str), script: &str, expected:
 fn policies_settings_keys_and_lockfiles() {
     let node = Node::new();
     let policy = "# café\n[limits]\nmemory = '1 GB'\n[network]\nallow = ['Example.COM']\n[setup]\nrun = 'make'\n";
-    reads_alike(&node, ("p.toml", policy), "$AGENTNODE policy show p.toml", "example.com");
+    reads_alike(
+        &node,
+        ("p.toml", policy),
+        "$AGENTNODE policy show p.toml",
+        "example.com",
+    );
     reads_alike(
         &node,
         ("../state/policy.toml", "# café\nlimits.pids = 99\n"),
@@ -46,16 +66,27 @@ fn policies_settings_keys_and_lockfiles() {
         "99",
     );
     let settings = "{\n\"note\": \"café\",\n\"permissions\": {\"network\": \" Deny \"}\n}\n";
-    reads_alike(&node, ("../state/config.json", settings), "$AGENTNODE config get permissions.network", "deny");
     reads_alike(
         &node,
-        ("../state/.env", "# café\nANTHROPIC_API_KEY=sk-fake-0123456789\n"),
+        ("../state/config.json", settings),
+        "$AGENTNODE config get permissions.network",
+        "deny",
+    );
+    reads_alike(
+        &node,
+        (
+            "../state/.env",
+            "# café\nANTHROPIC_API_KEY=sk-fake-0123456789\n",
+        ),
         "$AGENTNODE auth status --json",
         ".env",
     );
     reads_alike(
         &node,
-        ("agentnode.lock", include_str!("../fixtures/agentnode/non-ascii-raw-utf8.lock")),
+        (
+            "agentnode.lock",
+            include_str!("../fixtures/agentnode/non-ascii-raw-utf8.lock"),
+        ),
         "$AGENTNODE lock verify --json",
         "\"ok\": true",
     );
@@ -65,7 +96,12 @@ fn policies_settings_keys_and_lockfiles() {
 fn manifests_inputs_and_batches() {
     let node = Node::new();
     node.install("otter", "", "def run(**given): return given");
-    reads_alike(&node, ("in.json", "{\n\"word\": \"café\"\n}\n"), "$AGENTNODE run otter --file in.json --raw", "caf");
+    reads_alike(
+        &node,
+        ("in.json", "{\n\"word\": \"café\"\n}\n"),
+        "$AGENTNODE run otter --file in.json --raw",
+        "caf",
+    );
     let own = node.read("otter/agentnode.yaml").unwrap() + "# café\n";
     reads_alike(
         &node,
@@ -75,7 +111,8 @@ fn manifests_inputs_and_batches() {
     );
     node.write("otter/agentnode.yaml", &(own + "Permissions: {}\n"));
     for command in ["pack otter", "install ./otter --trust verified --yes"] {
-        node.agentnode(command).fails(0, "did you mean `permissions`?");
+        node.agentnode(command)
+            .fails(0, "did you mean `permissions`?");
     }
     let lines = "{\"id\": \"a\", \"command\": [\"echo\", \"café\"]}\n";
     reads_alike(
@@ -91,16 +128,26 @@ fn a_slip_in_the_settings_is_named_and_never_read_as_a_default() {
     let node = Node::new();
     node.write_package("otter", "", "def run(): pass");
     for (settings, cause) in [
-        (r#"{"permisions": {"network": "deny"}}"#, "did you mean `permissions`?"),
-        (r#"{"permissions": {"netwrok": "deny"}}"#, "did you mean `permissions.network`?"),
-        (r#"{"permissions": {"network": "deny",}}"#, "a comma too many"),
+        (
+            r#"{"permisions": {"network": "deny"}}"#,
+            "did you mean `permissions`?",
+        ),
+        (
+            r#"{"permissions": {"netwrok": "deny"}}"#,
+            "did you mean `permissions.network`?",
+        ),
+        (
+            r#"{"permissions": {"network": "deny",}}"#,
+            "a comma too many",
+        ),
         ("// mine\n{}", "no comments"),
         ("```json\n{}\n```", "Markdown"),
         ("{“a”: 1}", "curly quotes"),
         (" \n", "empty"),
     ] {
         node.write("../state/config.json", settings);
-        node.agentnode("install ./otter --trust verified --yes").fails(1, cause);
+        node.agentnode("install ./otter --trust verified --yes")
+            .fails(1, cause);
         assert!(node.agentnode("config list").stderr.contains(cause));
     }
 }

@@ -15,8 +15,13 @@ const SOON: Duration = Duration::from_secs(90);
 /// The state of each process of the turn but the guest, as `ps` writes it.
 fn states(node: &Node) -> Vec<String> {
     let listed = docker(&format!("top {} -o pid,state,args", node.containers()[0]));
-    let others = listed.lines().skip(1).filter(|line| !line.contains("agentnode/guest"));
-    others.map(|line| line.split_whitespace().nth(1).unwrap().to_owned()).collect()
+    let others = listed
+        .lines()
+        .skip(1)
+        .filter(|line| !line.contains("agentnode/guest"));
+    others
+        .map(|line| line.split_whitespace().nth(1).unwrap().to_owned())
+        .collect()
 }
 
 #[test]
@@ -25,7 +30,9 @@ fn the_command_is_held_still_through_a_pause_and_the_time_is_given_back() {
     let script = "touch before; sleep 600 & sleep 600 & kill -STOP $!; echo up; read; touch after; ps -o s= -p $!";
     let turn = node.start("--workspace . --timeout 40s", script);
     signal(&turn, Signal::STOP);
-    eventually("every process is stopped", SOON, || states(&node) == ["T"; 3]);
+    eventually("every process is stopped", SOON, || {
+        states(&node) == ["T"; 3]
+    });
     // Longer than the time limit, and than the host waits for a silent guest.
     std::thread::sleep(Duration::from_secs(57));
     signal(&turn, Signal::CONT);
@@ -50,7 +57,10 @@ while True:
     time.sleep(0.02)
 "#;
     node.write("../wake.py", wakes_itself);
-    let turn = node.start("--disk 20m --file ../wake.py:/tmp/wake.py", "exec python3 /tmp/wake.py");
+    let turn = node.start(
+        "--disk 20m --file ../wake.py:/tmp/wake.py",
+        "exec python3 /tmp/wake.py",
+    );
     signal(&turn, Signal::STOP);
     eventually("it is killed", SOON, || states(&node).is_empty());
     signal(&turn, Signal::CONT);
@@ -60,17 +70,40 @@ while True:
 fn the_readmes_example_finishes_through_errors_and_a_pause(agent: &str) {
     let fix = "sleep 3; sed -i 's/a - b/a + b/' calc.py";
     let provider = Provider::with(&["--run", fix, "--faults", "529@start,ok,500@middle"]);
-    let node = Node::new().with_provider(&provider.url).with_repository(&[("calc.py", "return a - b\n")]);
-    let mut command = node.command(["run", "--agent", agent, "--budget", "2", "fix the failing test"]);
-    let turn = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    eventually("the agent has asked twice", SOON, || provider.requests().len() >= 2);
+    let node = Node::new()
+        .with_provider(&provider.url)
+        .with_repository(&[("calc.py", "return a - b\n")]);
+    let mut command = node.command([
+        "run",
+        "--agent",
+        agent,
+        "--budget",
+        "2",
+        "fix the failing test",
+    ]);
+    let turn = command
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    eventually("the agent has asked twice", SOON, || {
+        provider.requests().len() >= 2
+    });
     signal(&turn, Signal::STOP);
     std::thread::sleep(Duration::from_secs(30));
     signal(&turn, Signal::CONT);
 
-    assert!(finish(turn).fails(0, "pending: 1 modified").stdout.contains("MOCK_DONE"));
+    assert!(
+        finish(turn)
+            .fails(0, "pending: 1 modified")
+            .stdout
+            .contains("MOCK_DONE")
+    );
     let model = &node.last_receipt()["model"];
-    assert!(provider.requests().len() >= 4 && model["cost_usd"].as_f64().unwrap() < 1.0, "{model}");
+    assert!(
+        provider.requests().len() >= 4 && model["cost_usd"].as_f64().unwrap() < 1.0,
+        "{model}"
+    );
     node.agentnode("apply").ok();
     assert_eq!(node.read("calc.py").unwrap(), "return a + b\n");
 }
@@ -92,12 +125,18 @@ fn a_turn_that_waits_to_be_recorded_holds_up_no_other() {
     let lock = File::open(node.path("state/locks/audit")).unwrap();
     lock.lock().unwrap();
     let waits = r#"{"id": "waits", "command": ["true"]}"#;
-    let works = r#"{"id": "works", "command": ["sh", "-c", "sleep 4; getent hosts a.test | wc -l"]}"#;
+    let works =
+        r#"{"id": "works", "command": ["sh", "-c", "sleep 4; getent hosts a.test | wc -l"]}"#;
     node.write("../tasks.jsonl", &format!("{waits}\n{works}\n"));
     let mut batch = node.command("batch ../tasks.jsonl --out ../results --allow a.test".split(' '));
-    let batch = batch.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let batch = batch
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     eventually("the host answers the other turn", SOON, || {
-        node.read("../results/works.stdout").is_some_and(|it| it == "1\n")
+        node.read("../results/works.stdout")
+            .is_some_and(|it| it == "1\n")
     });
     drop(lock);
     finish(batch).ok();

@@ -9,36 +9,74 @@ fn policies_extend_each_other_and_options_come_last() {
         "../state/policies/team.toml",
         "\u{feff}version = 1\r\ndescription = 'ours'\r\nextends = 'review'\r\nnetwork.allow = [' A.test ']\r\n",
     );
-    node.write("policies/base.toml", "extends = 'team'\nlimits = {memory = '1g', timeout = 90}");
-    node.write("policies/job.toml", "extends = 'base.toml'\nenv = ['MODE=hidden']\nsecrets.T.hosts = ['a.test']");
-    let printed = node.agentnode("run --policy policies/job.toml --allow b.test:80 --memory 3g --dry-run -- true").ok();
+    node.write(
+        "policies/base.toml",
+        "extends = 'team'\nlimits = {memory = '1g', timeout = 90}",
+    );
+    node.write(
+        "policies/job.toml",
+        "extends = 'base.toml'\nenv = ['MODE=hidden']\nsecrets.T.hosts = ['a.test']",
+    );
+    let printed = node
+        .agentnode("run --policy policies/job.toml --allow b.test:80 --memory 3g --dry-run -- true")
+        .ok();
     insta::assert_snapshot!(printed.replace(node.path("project").to_str().unwrap(), "PROJECT"));
     assert!(node.audit().is_empty() && node.containers().is_empty());
 
-    assert!(node.agentnode("policy list").ok().ends_with("team         yours     ours\n"));
-    assert_eq!(node.agentnode("policy check team policies/job.toml sealed ci coding").ok().lines().count(), 5);
-    node.agentnode("policy show teem").fails(1, "did you mean `team`?");
+    assert!(
+        node.agentnode("policy list")
+            .ok()
+            .ends_with("team         yours     ours\n")
+    );
+    assert_eq!(
+        node.agentnode("policy check team policies/job.toml sealed ci coding")
+            .ok()
+            .lines()
+            .count(),
+        5
+    );
+    node.agentnode("policy show teem")
+        .fails(1, "did you mean `team`?");
     node.write("policies/base.toml", "extends = './job.toml'");
-    node.agentnode("policy check policies/job.toml").fails(1, "extends itself");
-    let schema: serde_json::Value = serde_json::from_str(&node.agentnode("policy schema").ok()).unwrap();
-    assert_eq!(schema["properties"]["network"]["additionalProperties"], false);
+    node.agentnode("policy check policies/job.toml")
+        .fails(1, "extends itself");
+    let schema: serde_json::Value =
+        serde_json::from_str(&node.agentnode("policy schema").ok()).unwrap();
+    assert_eq!(
+        schema["properties"]["network"]["additionalProperties"],
+        false
+    );
 }
 
 #[test]
 fn a_policy_in_the_workspace_is_not_read_unless_named() {
     let node = Node::in_lab();
-    for name in ["policy.toml", "agentnode.toml", ".agentnode/policy.toml", "sealed", "sealed.toml"] {
+    for name in [
+        "policy.toml",
+        "agentnode.toml",
+        ".agentnode/policy.toml",
+        "sealed",
+        "sealed.toml",
+    ] {
         node.write(name, "network.allow = ['a.test']");
     }
-    assert_eq!(node.sh("--workspace . --policy sealed", "curl -s https://a.test").status, 6);
-    node.sh("--workspace . --policy ./sealed", "curl -s https://a.test").ok();
+    assert_eq!(
+        node.sh("--workspace . --policy sealed", "curl -s https://a.test")
+            .status,
+        6
+    );
+    node.sh("--workspace . --policy ./sealed", "curl -s https://a.test")
+        .ok();
 }
 
 #[test]
 fn nothing_exceeds_the_ceiling() {
     let node = Node::in_lab();
     node.write("../state/policy.toml", "limits.pids = 100\nmodel.providers = []\nnetwork = {allow = ['*.a.test'], rule = [{host = 'x.a.test', methods = ['GET']}]}");
-    node.write("p.toml", "network = {allow = ['@public'], rule = [{host = 'x.a.test'}]}");
+    node.write(
+        "p.toml",
+        "network = {allow = ['@public'], rule = [{host = 'x.a.test'}]}",
+    );
     let script = "cat /sys/fs/cgroup/{pids/,}pids.max 2>/dev/null; curl -s https://x.a.test; curl -s -d x https://x.a.test; curl -s https://b.test";
     let ran = node
         .sh("--policy p.toml --pids 900", script)
@@ -48,18 +86,26 @@ fn nothing_exceeds_the_ceiling() {
         ran.stdout,
         "100\nhello from x.a.test\nagentnode: blocked a request to x.a.test: no rule for the host matches the request\n"
     );
-    node.sh("--provider openai", "true").fails(125, "your ceiling doesn't allow the provider `openai`");
+    node.sh("--provider openai", "true")
+        .fails(125, "your ceiling doesn't allow the provider `openai`");
     node.write("../state/policy.toml", "\nlimit.pids = 100");
-    node.sh("", "true").fails(125, "policy.toml, line 2, column 1: unknown key `limit`");
+    node.sh("", "true")
+        .fails(125, "policy.toml, line 2, column 1: unknown key `limit`");
     assert_eq!(node.last_receipt()["outcome"]["code"], "policy_invalid");
 }
 
 #[test]
 fn no_change_comes_back_from_a_review() {
     let node = Node::new().with_repository(&[("file", "read")]);
-    assert_eq!(node.sh("--policy review", "cat file; echo changed > file").fails(0, "read-only").stdout, "read");
+    assert_eq!(
+        node.sh("--policy review", "cat file; echo changed > file")
+            .fails(0, "read-only")
+            .stdout,
+        "read"
+    );
     node.agentnode("apply").fails(1, "no changes are pending");
-    node.sh("--policy review --apply", "true").fails(125, "read-only");
+    node.sh("--policy review --apply", "true")
+        .fails(125, "read-only");
 }
 
 #[test]
@@ -73,29 +119,54 @@ fn a_preset_follows_the_users_own_mirror_without_its_login() {
             &format!("<!DOCTYPE html>{link}<a href='http://localhost:7001/x'></a>"),
         );
     }
-    node.write("../home/.config/pip/pip.conf", "[global]\nindex-url = https://me:hidden@mirror.a.test/files/simple");
+    node.write(
+        "../home/.config/pip/pip.conf",
+        "[global]\nindex-url = https://me:hidden@mirror.a.test/files/simple",
+    );
     node.write("pip.py", "print('--index-url <url> https://b.test')");
-    let install = "python3 -m pip install -q --target /tmp/t toy && ls /tmp/t/toy.py; ! env | grep hidden";
-    let ran = node.sh("--allow @pip", install).fails(0, "@pip is downloads.b.test, mirror.a.test\n");
+    let install =
+        "python3 -m pip install -q --target /tmp/t toy && ls /tmp/t/toy.py; ! env | grep hidden";
+    let ran = node
+        .sh("--allow @pip", install)
+        .fails(0, "@pip is downloads.b.test, mirror.a.test\n");
     assert_eq!(ran.stdout, "/tmp/t/toy.py\n");
-    assert!(!node.host("cat $AGENTNODE_CONFIG/*.json*").contains("hidden"));
+    assert!(
+        !node
+            .host("cat $AGENTNODE_CONFIG/*.json*")
+            .contains("hidden")
+    );
 
     node.events();
     assert_eq!(node.sh("--quiet --allow @pip", "true").stderr, "");
     assert_eq!(node.events(), "");
-    node.write("../home/.config/pip/pip.conf", "[global]\nindex-url = https://other.a.test/files/simple");
-    node.agentnode("policy explain mirror.a.test --allow @pip").fails(1, "other.a.test");
+    node.write(
+        "../home/.config/pip/pip.conf",
+        "[global]\nindex-url = https://other.a.test/files/simple",
+    );
+    node.agentnode("policy explain mirror.a.test --allow @pip")
+        .fails(1, "other.a.test");
 }
 
 #[test]
 fn the_images_package_manager_is_asked_when_the_host_has_none() {
     let node = Node::in_lab();
-    let image = crate::harness::engine::TestImage::on_base(&node, "ENV PIP_INDEX_URL=https://mirror.a.test/simple");
+    let image = crate::harness::engine::TestImage::on_base(
+        &node,
+        "ENV PIP_INDEX_URL=https://mirror.a.test/simple",
+    );
     node.host("mkdir ../bin; ln -s $(which env nsenter) ../bin");
-    let mut explain =
-        node.command(format!("policy explain mirror.a.test --allow @pip --allow @go --image {}", image.0).split(' '));
+    let mut explain = node.command(
+        format!(
+            "policy explain mirror.a.test --allow @pip --allow @go --image {}",
+            image.0
+        )
+        .split(' '),
+    );
     let ran = Ran::of(explain.env("PATH", node.path("bin"))).fails(0, "@go is no host");
-    assert!(ran.stdout.starts_with("allowed: mirror.a.test:443"), "{ran:#?}");
+    assert!(
+        ran.stdout.starts_with("allowed: mirror.a.test:443"),
+        "{ran:#?}"
+    );
 }
 
 #[test]
@@ -105,28 +176,54 @@ fn cargo_and_apt_name_their_indexes() {
         "../home/.cargo/config.toml",
         "source.crates-io.replace-with = 'ours'\nsource.ours.registry = 'sparse+https://a.test/files/crates/'",
     );
-    node.write("../lab/www/files/crates/config.json", r#"{"dl": "https://b.test/redirect?https://store.b.test/"}"#);
-    node.write("../sources.list", "deb http://me:hidden@apt.a.test/debian stable main\n");
+    node.write(
+        "../lab/www/files/crates/config.json",
+        r#"{"dl": "https://b.test/redirect?https://store.b.test/"}"#,
+    );
+    node.write(
+        "../sources.list",
+        "deb http://me:hidden@apt.a.test/debian stable main\n",
+    );
     node.write(
         "../apt.conf",
-        &format!("Dir::Etc::SourceList {:?};\nDir::Etc::SourceParts \"/none\";", node.path("sources.list")),
+        &format!(
+            "Dir::Etc::SourceList {:?};\nDir::Etc::SourceParts \"/none\";",
+            node.path("sources.list")
+        ),
     );
-    let mut show = node.turn("--allow @cargo,@apt", "grep sparse+https://a.test/files/crates/ ~/.cargo/config.toml");
+    let mut show = node.turn(
+        "--allow @cargo,@apt",
+        "grep sparse+https://a.test/files/crates/ ~/.cargo/config.toml",
+    );
     let path = format!(
         "{}:{}",
-        std::path::Path::new(env!("CARGO")).parent().unwrap().display(),
+        std::path::Path::new(env!("CARGO"))
+            .parent()
+            .unwrap()
+            .display(),
         std::env::var("PATH").unwrap()
     );
-    Ran::of(show.env("APT_CONFIG", node.path("apt.conf")).env("PATH", path))
-        .fails(0, "@apt is apt.a.test:80\n")
-        .fails(0, "@cargo is a.test, b.test, store.b.test\n");
+    Ran::of(
+        show.env("APT_CONFIG", node.path("apt.conf"))
+            .env("PATH", path),
+    )
+    .fails(0, "@apt is apt.a.test:80\n")
+    .fails(0, "@cargo is a.test, b.test, store.b.test\n");
 }
 
 #[test]
 fn allowed_packages_are_connectors_that_a_ceiling_bounds() {
     let node = Node::new();
-    node.write("p.toml", "connectors.git = 'read'\npackages.allow = ['otter', 'git']");
-    assert!(node.agentnode("policy show p.toml").ok().contains("[connectors]\ngit = \"read\"\notter = \"write\""));
+    node.write(
+        "p.toml",
+        "connectors.git = 'read'\npackages.allow = ['otter', 'git']",
+    );
+    assert!(
+        node.agentnode("policy show p.toml")
+            .ok()
+            .contains("[connectors]\ngit = \"read\"\notter = \"write\"")
+    );
     node.write("../state/policy.toml", "packages.allow = ['git']");
-    node.sh("--policy p.toml", "true").fails(125, "the connector otter");
+    node.sh("--policy p.toml", "true")
+        .fails(125, "the connector otter");
 }

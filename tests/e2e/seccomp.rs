@@ -10,10 +10,21 @@ use crate::harness::Node;
 use crate::wire::message::WRITABLE;
 
 /// Plays an engine as far as the request for a container, which it hands over and refuses.
-fn answer(socket: UnixStream, security: &Value, requests: &mpsc::Sender<Value>) -> std::io::Result<()> {
+fn answer(
+    socket: UnixStream,
+    security: &Value,
+    requests: &mpsc::Sender<Value>,
+) -> std::io::Result<()> {
     let mut socket = BufReader::new(socket);
-    let head: Vec<_> = (&mut socket).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap_or(0);
+    let head: Vec<_> = (&mut socket)
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect();
+    let length = head
+        .iter()
+        .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok())
+        .unwrap_or(0);
     let mut body = vec![0; length];
     socket.read_exact(&mut body)?;
     let asks = |words: &str| head.first().is_some_and(|line| line.contains(words));
@@ -51,7 +62,10 @@ fn the_built_in_filter_is_asked_for_unless_the_engine_is_old_or_has_its_own() {
         (json!(["name=seccomp,profile=unconfined"]), Some(&builtin)),
         (json!(["name=seccomp,profile=builtin"]), Some(&builtin)),
         (json!(["name=seccomp,profile=default"]), Some(&default)),
-        (json!(["name=seccomp,profile=/etc/docker/strict.json"]), Some(&default)),
+        (
+            json!(["name=seccomp,profile=/etc/docker/strict.json"]),
+            Some(&default),
+        ),
         (json!(["name=apparmor"]), None),
     ] {
         let node = Node::new();
@@ -65,8 +79,21 @@ fn the_built_in_filter_is_asked_for_unless_the_engine_is_old_or_has_its_own() {
             }
         });
         let node = node.with_env("DOCKER_HOST", format!("unix://{}", socket.display()));
-        node.sh("", "true").fails(125, if asked.is_some() { "failed to create" } else { "built with seccomp" });
+        node.sh("", "true").fails(
+            125,
+            if asked.is_some() {
+                "failed to create"
+            } else {
+                "built with seccomp"
+            },
+        );
         let request = requests.try_recv().ok();
-        assert_eq!(request.as_ref().map(|request| &request["HostConfig"]["SecurityOpt"]), asked, "{security}");
+        assert_eq!(
+            request
+                .as_ref()
+                .map(|request| &request["HostConfig"]["SecurityOpt"]),
+            asked,
+            "{security}"
+        );
     }
 }

@@ -20,12 +20,21 @@ fn a_secret_goes_only_into_authentication_headers_over_https_to_its_hosts() {
     let script = r#"send() { curl -fsS -o /dev/null -H "Authorization: Bearer $TOKEN" "$@"; }
         send https://a.test/yes -H "X-Api-Key: $TOKEN"; curl -fsS -o /dev/null -u "me:$TOKEN" https://a.test:8443/basic
         send http://a.test/plain; send https://b.test/other; curl -fsS -o /dev/null -A $TOKEN -d $TOKEN https://a.test/$TOKEN?$TOKEN"#;
-    node.sh("--allow a.test,a.test:8443,a.test:80,b.test --secret TOKEN=a.test", script).ok();
+    node.sh(
+        "--allow a.test,a.test:8443,a.test:80,b.test --secret TOKEN=a.test",
+        script,
+    )
+    .ok();
     let events = node.events();
     let counts: Vec<_> = events
         .lines()
         .filter(|line| line.starts_with("http"))
-        .map(|line| (line.matches(&token()).count(), line.matches("placeholder").count()))
+        .map(|line| {
+            (
+                line.matches(&token()).count(),
+                line.matches("placeholder").count(),
+            )
+        })
         .collect();
     assert_eq!(counts, [(2, 0), (0, 0), (0, 1), (0, 1), (0, 4)], "{events}");
     assert!(events.contains(&basic("me")));
@@ -36,7 +45,14 @@ fn an_echo_of_a_secret_is_masked() {
     let node = Node::in_lab().with_env("TOKEN", token());
     let script = r#"for path in echo echo-gzip; do curl -si --compressed -H "Authorization: Bearer $TOKEN" https://a.test/$path; curl -si --compressed -u me:$TOKEN https://a.test/$path; done"#;
     let replies = node.sh("--allow a.test --secret TOKEN=a.test", script).ok();
-    assert_eq!((replies.matches("Bearer ****").count(), replies.matches("Basic ****").count()), (3, 3), "{replies}");
+    assert_eq!(
+        (
+            replies.matches("Bearer ****").count(),
+            replies.matches("Basic ****").count()
+        ),
+        (3, 3),
+        "{replies}"
+    );
     assert!(!replies.contains(TOKEN_PARTS[1]) && !replies.contains(&basic("me")));
 }
 
@@ -47,29 +63,48 @@ fn a_secret_is_not_sent_to_a_server_that_cannot_prove_its_name() {
         "--allow impostor.test --secret TOKEN=impostor.test",
         r#"curl -s -H "Authorization: $TOKEN" https://impostor.test"#,
     );
-    assert!(ran.fails(0, "could not reach impostor.test:443").stdout.contains("certificate"));
+    assert!(
+        ran.fails(0, "could not reach impostor.test:443")
+            .stdout
+            .contains("certificate")
+    );
     assert!(!node.events().contains("http"));
 }
 
 #[test]
 fn a_secret_comes_from_its_source_or_is_an_error_that_names_it() {
     let node = Node::in_lab();
-    node.write("p.toml", "network.allow = ['a.test']\n[secrets.TOKEN]\nfrom = 'env:ELSEWHERE'\nhosts = ['a.test']");
-    node.sh("--policy p.toml", "true").fails(125, "ELSEWHERE is not set");
-    node.sh("--secret TOKEN=a.test", "true").fails(125, "the key store has no `token`");
-    let stored =
-        serde_json::json!({"version": 1, "providers": {"token": {"storage": "file", "access_token": token()}}});
+    node.write(
+        "p.toml",
+        "network.allow = ['a.test']\n[secrets.TOKEN]\nfrom = 'env:ELSEWHERE'\nhosts = ['a.test']",
+    );
+    node.sh("--policy p.toml", "true")
+        .fails(125, "ELSEWHERE is not set");
+    node.sh("--secret TOKEN=a.test", "true")
+        .fails(125, "the key store has no `token`");
+    let stored = serde_json::json!({"version": 1, "providers": {"token": {"storage": "file", "access_token": token()}}});
     node.write("../state/credentials.json", &stored.to_string());
-    node.sh("--allow a.test --secret TOKEN=a.test", r#"curl -s -H "Authorization: $TOKEN" https://a.test"#).ok();
+    node.sh(
+        "--allow a.test --secret TOKEN=a.test",
+        r#"curl -s -H "Authorization: $TOKEN" https://a.test"#,
+    )
+    .ok();
     assert!(node.events().contains(&token()));
 
-    node.sh("--secret TOKEN=a.test", "! curl -s https://a.test").fails(0, "no host of the secret TOKEN is allowed");
+    node.sh("--secret TOKEN=a.test", "! curl -s https://a.test")
+        .fails(0, "no host of the secret TOKEN is allowed");
     for mistake in [
         format!("--secret TOKEN={}", token()),
         format!("--secret {}", token()),
         format!("--secret TOKEN=a.test --env COPY={}", token()),
     ] {
-        assert!(!node.sh(&mistake, "true").fails(125, "secret").stderr.contains(TOKEN_PARTS[1]));
+        assert!(
+            !node
+                .sh(&mistake, "true")
+                .fails(125, "secret")
+                .stderr
+                .contains(TOKEN_PARTS[1])
+        );
     }
 }
 
@@ -93,12 +128,21 @@ fn a_push_reaches_only_its_branches_and_the_token_never_enters() {
         search agentnode-place holder | grep -q .git/config && echo the placeholder is found; search {first} {second}; search 'PRIVATE K' EY | grep ^/home; true"#
     );
     let turn = node.start("-vv --policy p.toml", &script);
-    let outside =
-        [node.inspect().to_string(), command_lines().into_iter().filter(|line| line.contains("p.toml")).collect()]
-            .concat();
-    let ran = finish(turn).fails(0, "main (agentnode: the policy doesn't allow a push to this ref)");
+    let outside = [
+        node.inspect().to_string(),
+        command_lines()
+            .into_iter()
+            .filter(|line| line.contains("p.toml"))
+            .collect(),
+    ]
+    .concat();
+    let ran = finish(turn).fails(
+        0,
+        "main (agentnode: the policy doesn't allow a push to this ref)",
+    );
     assert_eq!(
-        ran.stdout, "refused ok refused refused refused refused refused refused\nthe placeholder is found\n",
+        ran.stdout,
+        "refused ok refused refused refused refused refused refused\nthe placeholder is found\n",
         "{}",
         ran.stderr
     );
@@ -107,7 +151,13 @@ fn a_push_reaches_only_its_branches_and_the_token_never_enters() {
     );
     assert_eq!(refs, "agent/fix work\nmain first\nmain first\n");
     assert!(
-        ![outside, ran.stderr, node.host("find $AGENTNODE_CONFIG -type f -exec cat {} +")].concat().contains(&token())
+        ![
+            outside,
+            ran.stderr,
+            node.host("find $AGENTNODE_CONFIG -type f -exec cat {} +")
+        ]
+        .concat()
+        .contains(&token())
     );
 }
 
@@ -115,7 +165,18 @@ fn a_push_reaches_only_its_branches_and_the_token_never_enters() {
 fn a_login_is_masked_in_later_replies_and_unusual_framing_is_kept() {
     let script = "for user in a ab abc; do curl -s -o /dev/null -u $user:$TOKEN https://a.test; done
         curl -s -o /dev/null -X GET -H 'Transfer-Encoding: chunked' -d chunked-body https://a.test; curl -s -0 https://a.test/events";
-    let log = Node::in_lab().with_env("TOKEN", token()).sh("--allow a.test --secret TOKEN=a.test", script).ok();
-    assert!(log.contains("chunked-body") && log.matches("Basic ").count() == 3, "{log}");
-    assert!(["a", "ab", "abc"].iter().all(|user| !log.contains(&basic(user)[8..24])), "{log}");
+    let log = Node::in_lab()
+        .with_env("TOKEN", token())
+        .sh("--allow a.test --secret TOKEN=a.test", script)
+        .ok();
+    assert!(
+        log.contains("chunked-body") && log.matches("Basic ").count() == 3,
+        "{log}"
+    );
+    assert!(
+        ["a", "ab", "abc"]
+            .iter()
+            .all(|user| !log.contains(&basic(user)[8..24])),
+        "{log}"
+    );
 }

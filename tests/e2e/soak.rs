@@ -25,8 +25,7 @@ const HAS_RUN: &str = "the-command-runs";
 const FILES: usize = 150;
 /// A call costs one cent, and may cost five.
 const PRICE: &str = r#"{"input":0,"output":1000}"#;
-const CALL: &str =
-    r#"curl -s -m 3 $ANTHROPIC_BASE_URL/v1/messages -d '{"model": "soak", "max_tokens": 50, "messages": []}'"#;
+const CALL: &str = r#"curl -s -m 3 $ANTHROPIC_BASE_URL/v1/messages -d '{"model": "soak", "max_tokens": 50, "messages": []}'"#;
 
 #[derive(Default)]
 struct Counts(Mutex<BTreeMap<String, usize>>);
@@ -51,13 +50,21 @@ fn dice(what: impl Hash, sides: usize) -> usize {
 /// It bills every request that it reads, also one that it then fails.
 fn answer(client: TcpStream, number: usize, counts: &Counts) -> std::io::Result<()> {
     let mut client = BufReader::new(client);
-    let head: Vec<_> = (&mut client).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let Some(length) = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()) else {
+    let head: Vec<_> = (&mut client)
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect();
+    let Some(length) = head
+        .iter()
+        .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok())
+    else {
         return Ok(());
     };
     client.read_exact(&mut vec![0; length])?;
     counts.add("provider: cents billed");
-    let body = r#"{"type": "message", "content": [], "usage": {"input_tokens": 1, "output_tokens": 10}}"#;
+    let body =
+        r#"{"type": "message", "content": [], "usage": {"input_tokens": 1, "output_tokens": 10}}"#;
     let reply = format!(
         "HTTP/1.1 200 OK\r\ncontent-type: application/json\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
         body.len()
@@ -69,25 +76,42 @@ fn answer(client: TcpStream, number: usize, counts: &Counts) -> std::io::Result<
         }
         1 => {
             counts.add("fault: the provider cut its reply");
-            client.get_mut().write_all(&reply.as_bytes()[..reply.len() - 20])
+            client
+                .get_mut()
+                .write_all(&reply.as_bytes()[..reply.len() - 20])
         }
         _ => client.get_mut().write_all(reply.as_bytes()),
     }
 }
 
 /// Returns the turn's result, unless it was killed.
-fn run_turn(node: &Node, options: &str, script: &str, number: usize, usual: Duration, counts: &Counts) -> Option<Ran> {
+fn run_turn(
+    node: &Node,
+    options: &str,
+    script: &str,
+    number: usize,
+    usual: Duration,
+    counts: &Counts,
+) -> Option<Ran> {
     let mut turn = node.turn(options, script);
-    turn.env("AGENTNODE_WARM", dice(("warm", number), 2).to_string()).stdout(Stdio::null()).stderr(Stdio::piped());
+    turn.env("AGENTNODE_WARM", dice(("warm", number), 2).to_string())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped());
     let (mut runner, started) = (turn.spawn().unwrap(), Instant::now());
-    let kill_at = (dice(("kill", number), 8) == 0).then(|| usual * dice(("when", number), 1000) as u32 / 1000);
+    let kill_at = (dice(("kill", number), 8) == 0)
+        .then(|| usual * dice(("when", number), 1000) as u32 / 1000);
     // Left to chance, a kill would hardly ever come in the middle of an apply.
-    let staging = options.strip_prefix("--apply --workspace ").filter(|_| dice(("mid", number), 4) == 0);
+    let staging = options
+        .strip_prefix("--apply --workspace ")
+        .filter(|_| dice(("mid", number), 4) == 0);
     let journal = staging
         .and_then(|rest| rest.split(' ').next())
         .map(|dir| node.path(&format!("project/{dir}/.agentnode-apply-t{number}/old-0")));
     while runner.try_wait().unwrap().is_none() {
-        assert!(started.elapsed() < Duration::from_secs(400), "turn {number} hangs");
+        assert!(
+            started.elapsed() < Duration::from_secs(400),
+            "turn {number} hangs"
+        );
         let is_applying = journal.as_ref().is_some_and(|file| file.exists());
         if is_applying || kill_at.is_some_and(|time| started.elapsed() > time) {
             counts.add(if is_applying {
@@ -101,7 +125,11 @@ fn run_turn(node: &Node, options: &str, script: &str, number: usize, usual: Dura
             }
             return None;
         }
-        thread::sleep(Duration::from_millis(if journal.is_some() { 2 } else { 20 }));
+        thread::sleep(Duration::from_millis(if journal.is_some() {
+            2
+        } else {
+            20
+        }));
     }
     let ran = finish(runner);
     if ran.stderr.contains("No space left") && !ran.stderr.contains(HAS_RUN) {
@@ -110,7 +138,8 @@ fn run_turn(node: &Node, options: &str, script: &str, number: usize, usual: Dura
     // Turns that are refused at once would otherwise all be used up by one fault.
     thread::sleep(Duration::from_secs(if ran.status == 125 { 3 } else { 0 }));
     assert!(
-        [0, 1, 7, 18, 28, 52, 56, 124, 125].contains(&ran.status) && !ran.stderr.contains("panicked"),
+        [0, 1, 7, 18, 28, 52, 56, 124, 125].contains(&ran.status)
+            && !ran.stderr.contains("panicked"),
         "turn {number}: {ran:?}"
     );
     Some(ran)
@@ -129,33 +158,70 @@ fn versions_in(dir: &Path) -> Vec<String> {
 }
 
 /// Returns the turns that were told that their changes are pending.
-fn work(node: &Node, worker: usize, next: &AtomicUsize, turns: usize, port: u16, counts: &Counts) -> Vec<usize> {
-    let (tree, mut pending, mut usual) = (format!("tree{worker}"), Vec::new(), Duration::from_secs(5));
+fn work(
+    node: &Node,
+    worker: usize,
+    next: &AtomicUsize,
+    turns: usize,
+    port: u16,
+    counts: &Counts,
+) -> Vec<usize> {
+    let (tree, mut pending, mut usual) =
+        (format!("tree{worker}"), Vec::new(), Duration::from_secs(5));
     (0..FILES).for_each(|file| node.write(&format!("{tree}/{file}"), "first\n"));
-    while let Some(number) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|number| *number < turns) {
+    while let Some(number) =
+        Some(next.fetch_add(1, Ordering::Relaxed)).filter(|number| *number < turns)
+    {
         let (kind, options, script) = match dice(("kind", number), 7) {
             0 => ("a command", String::new(), "seq 100000".into()),
-            1 => ("pending changes", "--workspace small".into(), format!("echo {number} > made")),
+            1 => (
+                "pending changes",
+                "--workspace small".into(),
+                format!("echo {number} > made"),
+            ),
             2 => (
                 "an apply",
                 format!("--apply --workspace {tree}"),
                 format!("for file in *; do echo {number} > $file; done"),
             ),
-            3 => ("a session", format!("--session s{worker} --workspace small"), format!("touch turn-{number}")),
+            3 => (
+                "a session",
+                format!("--session s{worker} --workspace small"),
+                format!("touch turn-{number}"),
+            ),
             4 => (
                 "a time limit",
                 format!("--timeout 300ms --allow localhost:{port}"),
                 format!("curl localhost:{port}; sleep 60"),
             ),
-            _ => ("model calls", "--provider anthropic".into(), format!("{CALL}; {CALL}")),
+            _ => (
+                "model calls",
+                "--provider anthropic".into(),
+                format!("{CALL}; {CALL}"),
+            ),
         };
         let (started, script) = (Instant::now(), format!("echo {HAS_RUN} >&2; {script}"));
-        let ran = run_turn(node, &format!("{options} --id t{number}"), &script, number, usual, counts);
+        let ran = run_turn(
+            node,
+            &format!("{options} --id t{number}"),
+            &script,
+            number,
+            usual,
+            counts,
+        );
         counts.add(format!("turn: {kind}"));
-        counts.add(format!("exit: {}", ran.as_ref().map_or("killed".into(), |ran| ran.status.to_string())));
-        usual = ran.as_ref().map_or(usual, |_| started.elapsed().min(Duration::from_secs(15)));
+        counts.add(format!(
+            "exit: {}",
+            ran.as_ref()
+                .map_or("killed".into(), |ran| ran.status.to_string())
+        ));
+        usual = ran
+            .as_ref()
+            .map_or(usual, |_| started.elapsed().min(Duration::from_secs(15)));
         let is_done = ran.as_ref().is_some_and(|ran| ran.status == 0);
-        pending.extend((is_done && ["pending changes", "a session"].contains(&kind)).then_some(number));
+        pending.extend(
+            (is_done && ["pending changes", "a session"].contains(&kind)).then_some(number),
+        );
         if kind == "an apply" {
             let dir = node.path(&format!("project/{tree}"));
             eventually("the tree is whole", Duration::from_secs(120), || {
@@ -167,9 +233,17 @@ fn work(node: &Node, worker: usize, next: &AtomicUsize, turns: usize, port: u16,
     pending
 }
 
-fn cause_faults(node: &Node, engine: &OwnEngine, next: &AtomicUsize, turns: usize, counts: &Counts) {
+fn cause_faults(
+    node: &Node,
+    engine: &OwnEngine,
+    next: &AtomicUsize,
+    turns: usize,
+    counts: &Counts,
+) {
     for step in 1..12 {
-        eventually("more turns", Duration::from_secs(1800), || next.load(Ordering::Relaxed) >= turns * step / 12);
+        eventually("more turns", Duration::from_secs(1800), || {
+            next.load(Ordering::Relaxed) >= turns * step / 12
+        });
         if step % 4 == 2 {
             engine.restart();
             counts.add("fault: the engine was killed and restarted");
@@ -192,8 +266,13 @@ fn left_on_engine(node: &Node, counts: &Counts) -> String {
     for name in node.docker("volume ls --quiet").lines() {
         let described = node.docker(&format!("volume inspect {name}"));
         let volume = &serde_json::from_str::<Value>(&described).unwrap()[0];
-        let has_files = fs::read_dir(volume["Mountpoint"].as_str().unwrap()).is_ok_and(|mut it| it.next().is_some());
-        if has_files || volume["Labels"].as_object().is_some_and(|labels| !labels.is_empty()) {
+        let has_files = fs::read_dir(volume["Mountpoint"].as_str().unwrap())
+            .is_ok_and(|mut it| it.next().is_some());
+        if has_files
+            || volume["Labels"]
+                .as_object()
+                .is_some_and(|labels| !labels.is_empty())
+        {
             left += &described;
         } else {
             counts.add("left by the engine's crash: an empty volume without labels");
@@ -206,11 +285,21 @@ fn left_on_engine(node: &Node, counts: &Counts) -> String {
 fn assert_whole(dir: &Path) -> usize {
     let check = |entry: fs::DirEntry| {
         let (path, name) = (entry.path(), entry.file_name().into_string().unwrap());
-        let parses = |text: &str| assert!(serde_json::from_str::<Value>(text).is_ok(), "{} is torn", path.display());
+        let parses = |text: &str| {
+            assert!(
+                serde_json::from_str::<Value>(text).is_ok(),
+                "{} is torn",
+                path.display()
+            )
+        };
         match name.as_str() {
             _ if path.is_dir() => return assert_whole(&path),
-            name if name.contains(".jsonl") => fs::read_to_string(&path).unwrap().lines().for_each(parses),
-            name if name.ends_with(".json") || name == "audit.head" => parses(&fs::read_to_string(&path).unwrap()),
+            name if name.contains(".jsonl") => {
+                fs::read_to_string(&path).unwrap().lines().for_each(parses)
+            }
+            name if name.ends_with(".json") || name == "audit.head" => {
+                parses(&fs::read_to_string(&path).unwrap())
+            }
             _ => return 0,
         }
         1
@@ -221,11 +310,24 @@ fn assert_whole(dir: &Path) -> usize {
 #[test]
 #[ignore = "`make soak` runs it"]
 fn nothing_is_leaked_lost_torn_or_overspent() {
-    let turns: usize = std::env::var("SOAK_TURNS").expect("run `make soak`").parse().unwrap();
-    let (engine, counts, started) = (OwnEngine::start("docker"), Arc::new(Counts::default()), Instant::now());
+    let turns: usize = std::env::var("SOAK_TURNS")
+        .expect("run `make soak`")
+        .parse()
+        .unwrap();
+    let (engine, counts, started) = (
+        OwnEngine::start("docker"),
+        Arc::new(Counts::default()),
+        Instant::now(),
+    );
     let [provider, server] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-    let node = Node::new().at(&engine.url()).with_provider(&format!("http://{}", provider.local_addr().unwrap()));
-    let (port, billing, cap_in_cents) = (server.local_addr().unwrap().port(), Arc::clone(&counts), turns * 6 / 10);
+    let node = Node::new()
+        .at(&engine.url())
+        .with_provider(&format!("http://{}", provider.local_addr().unwrap()));
+    let (port, billing, cap_in_cents) = (
+        server.local_addr().unwrap().port(),
+        Arc::clone(&counts),
+        turns * 6 / 10,
+    );
     thread::spawn(move || {
         for (number, client) in provider.incoming().flatten().enumerate() {
             let counts = Arc::clone(&billing);
@@ -244,27 +346,50 @@ fn nothing_is_leaked_lost_torn_or_overspent() {
     let pending: Vec<_> = thread::scope(|scope| {
         let (node, next, counts) = (&node, &next, &counts);
         scope.spawn(|| cause_faults(node, &engine, next, turns, counts));
-        let workers: Vec<_> =
-            (0..AT_ONCE).map(|worker| scope.spawn(move || work(node, worker, next, turns, port, counts))).collect();
-        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+        let workers: Vec<_> = (0..AT_ONCE)
+            .map(|worker| scope.spawn(move || work(node, worker, next, turns, port, counts)))
+            .collect();
+        workers
+            .into_iter()
+            .flat_map(|worker| worker.join().unwrap())
+            .collect()
     });
     node.settle();
     (0..AT_ONCE).for_each(|worker| _ = node.agentnode(&format!("collect s{worker}")));
-    let made = node.host("cd small; for turn in $(ls $AGENTNODE_CONFIG/pending); do $AGENTNODE diff $turn; done");
+    let made = node.host(
+        "cd small; for turn in $(ls $AGENTNODE_CONFIG/pending); do $AGENTNODE diff $turn; done",
+    );
     let lost: Vec<_> = pending
         .iter()
-        .filter(|it| !made.contains(&format!("+{it}\n")) && !made.contains(&format!("b/turn-{it}\n")))
+        .filter(|it| {
+            !made.contains(&format!("+{it}\n")) && !made.contains(&format!("b/turn-{it}\n"))
+        })
         .collect();
     node.agentnode("gc --all").ok();
-    let (left, audit) = (left_on_engine(&node, &counts), node.agentnode("audit verify"));
-    let unfiled: Vec<_> = (0..turns).filter(|it| !node.path(&format!("state/receipts/t{it}.json")).exists()).collect();
+    let (left, audit) = (
+        left_on_engine(&node, &counts),
+        node.agentnode("audit verify"),
+    );
+    let unfiled: Vec<_> = (0..turns)
+        .filter(|it| !node.path(&format!("state/receipts/t{it}.json")).exists())
+        .collect();
     for number in &unfiled {
         let met = |fault| counts.of(&format!("{fault}{number}")) > 0;
         assert!(met(KILLED) || met(NO_SPACE), "turn {number} has no receipt");
-        counts.add(if met(KILLED) { "no receipt: it was killed first" } else { "no receipt: the disk was full" });
+        counts.add(if met(KILLED) {
+            "no receipt: it was killed first"
+        } else {
+            "no receipt: the disk was full"
+        });
     }
     let receipts = turns - unfiled.len();
-    let totals = counts.0.lock().unwrap().clone().into_iter().filter(|(what, _)| !what.starts_with('#'));
+    let totals = counts
+        .0
+        .lock()
+        .unwrap()
+        .clone()
+        .into_iter()
+        .filter(|(what, _)| !what.starts_with('#'));
     totals.for_each(|(what, count)| println!("{count:6}  {what}"));
     println!(
         "{receipts} receipts; {} sets of pending changes; a cap of {cap_in_cents} cents; {:.0?}",
@@ -279,14 +404,22 @@ fn nothing_is_leaked_lost_torn_or_overspent() {
     );
 
     assert_eq!((left.as_str(), lost, audit.status), ("", Vec::new(), 0));
-    let mut lines_of: BTreeMap<_, usize> =
-        node.host("ls ../state/receipts").lines().map(|name| (name.replace(".json", ""), 0)).collect();
+    let mut lines_of: BTreeMap<_, usize> = node
+        .host("ls ../state/receipts")
+        .lines()
+        .map(|name| (name.replace(".json", ""), 0))
+        .collect();
     for line in node.audit().iter().filter(|line| line["event"] == "turn") {
-        *lines_of.get_mut(line["request_id"].as_str().unwrap()).expect("a logged turn has no receipt") += 1;
+        *lines_of
+            .get_mut(line["request_id"].as_str().unwrap())
+            .expect("a logged turn has no receipt") += 1;
     }
     println!("{} receipts, with those of `collect`", lines_of.len());
     lines_of.retain(|_, lines| *lines != 1);
     assert_eq!(lines_of, BTreeMap::new());
-    assert!((1..=cap_in_cents).contains(&counts.of("provider: cents billed")) && counts.of("exit: 0") > turns / 4);
+    assert!(
+        (1..=cap_in_cents).contains(&counts.of("provider: cents billed"))
+            && counts.of("exit: 0") > turns / 4
+    );
     node.assert_nothing_left();
 }

@@ -14,7 +14,13 @@ fn warm() -> Node {
 
 fn spares(node: &Node) -> usize {
     node.settle();
-    node.agentnode("ps --json").json().as_array().unwrap().iter().filter(|row| row["kind"] == "spare").count()
+    node.agentnode("ps --json")
+        .json()
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|row| row["kind"] == "spare")
+        .count()
 }
 
 #[track_caller]
@@ -31,11 +37,19 @@ fn turns_that_race_for_a_spare_never_share_a_container() {
         assert_eq!(spares(&node), 1);
         let script = format!("{WHICH}; mkdir /tmp/only-mine");
         let turns: Vec<_> = std::thread::scope(|scope| {
-            let racers: Vec<_> = (0..6).map(|_| scope.spawn(|| node.sh("-v", &script))).collect();
-            racers.into_iter().map(|racer| racer.join().unwrap()).collect()
+            let racers: Vec<_> = (0..6)
+                .map(|_| scope.spawn(|| node.sh("-v", &script)))
+                .collect();
+            racers
+                .into_iter()
+                .map(|racer| racer.join().unwrap())
+                .collect()
         });
         assert!(turns.iter().any(used_spare));
-        assert_eq!(turns.into_iter().map(Ran::ok).collect::<HashSet<_>>().len(), 6);
+        assert_eq!(
+            turns.into_iter().map(Ran::ok).collect::<HashSet<_>>().len(),
+            6
+        );
     }
     assert_eq!(spares(&node), 1);
     assert!(node.agentnode("gc").ok().contains("removed spare"));
@@ -45,7 +59,9 @@ fn turns_that_race_for_a_spare_never_share_a_container() {
 #[test]
 fn the_containers_of_a_burst_are_removed_soon_after_it() {
     let node = warm();
-    let turns: Vec<_> = (0..10).map(|_| node.start("", "echo; read; true")).collect();
+    let turns: Vec<_> = (0..10)
+        .map(|_| node.start("", "echo; read; true"))
+        .collect();
     turns.into_iter().for_each(|turn| drop(finish(turn).ok()));
     assert_eq!((spares(&node), node.containers().len()), (1, 1));
     node.agentnode("gc").ok();
@@ -56,11 +72,16 @@ fn the_containers_of_a_burst_are_removed_soon_after_it() {
 fn nothing_of_one_turn_is_visible_in_the_next_and_a_spare_is_as_sealed_as_any() {
     let node = warm().with_repository(&[("mine", "")]);
     let look = "ls -A /workspace /tmp /var/tmp /dev/shm ~ | grep -c mine; echo ${WORD:-unset}; pgrep -c sleep; getent hosts a.test | wc -l";
-    let leave =
-        format!("for dir in /tmp /var/tmp /dev/shm ~; do touch $dir/mine; done; setsid sleep 60 & sleep 0.2; {look}");
+    let leave = format!(
+        "for dir in /tmp /var/tmp /dev/shm ~; do touch $dir/mine; done; setsid sleep 60 & sleep 0.2; {look}"
+    );
     node.sh("", "true").ok();
     for (options, script, seen) in [
-        ("--workspace . --env WORD=set --allow a.test", leave.as_str(), "5\nset\n1\n1\n"),
+        (
+            "--workspace . --env WORD=set --allow a.test",
+            leave.as_str(),
+            "5\nset\n1\n1\n",
+        ),
         ("", look, "0\nunset\n0\n0\n"),
     ] {
         assert_eq!(spares(&node), 1);
@@ -102,7 +123,9 @@ fn a_spare_serves_only_its_own_shape_and_a_dead_one_costs_no_turn() {
 
 #[test]
 fn under_ci_a_turn_leaves_nothing_for_later() {
-    let node = Node::new().with_env("AGENTNODE_WARM", "").with_env("CI", "true");
+    let node = Node::new()
+        .with_env("AGENTNODE_WARM", "")
+        .with_env("CI", "true");
     let left = "$AGENTNODE run -- true; ls ../state/live; ls ../state/spares 2>/dev/null || true";
     assert_eq!(node.host(left), "");
     node.assert_nothing_left();
@@ -113,11 +136,18 @@ fn an_agents_tools_keep_several_spares_and_removal_takes_them_too() {
     let node = warm();
     node.install("adder", "", "def run(): return 1");
     let manifest = "package_type: agent\nagent: {tool_access: {allowed_packages: [adder]}}";
-    node.install("heron", manifest, "def run(context): return context.run_tool('adder').result");
+    node.install(
+        "heron",
+        manifest,
+        "def run(context): return context.run_tool('adder').result",
+    );
     assert_eq!(node.result("heron", "{}"), 1);
     assert_eq!(spares(&node), 1 + 3);
     assert!(used_spare(&node.call("adder -v", "{}")));
     node.host("$AGENTNODE remove adder -y; $AGENTNODE remove heron -y");
     node.host("$AGENTNODE run --session s -- touch kept; sleep 1; $AGENTNODE run --session s -- ls kept; $AGENTNODE collect s");
-    assert_eq!((spares(&node), node.volumes("tree"), node.volumes("session")), (0, vec![], vec![]));
+    assert_eq!(
+        (spares(&node), node.volumes("tree"), node.volumes("session")),
+        (0, vec![], vec![])
+    );
 }

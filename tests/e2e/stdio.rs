@@ -12,8 +12,13 @@ use crate::harness::engines::Kind;
 use crate::harness::{Node, Ran, eventually, finish, peak_resident, signal};
 
 pub fn both_outputs_pass_byte_for_byte_and_apart(kind: Kind) {
-    let output =
-        Node::on(kind).turn("--quiet", r"printf 'a\0\xff\r\n\e]52;c;eA==\a'; printf 'b\1' >&2").output().unwrap();
+    let output = Node::on(kind)
+        .turn(
+            "--quiet",
+            r"printf 'a\0\xff\r\n\e]52;c;eA==\a'; printf 'b\1' >&2",
+        )
+        .output()
+        .unwrap();
     assert_eq!(output.stdout, b"a\0\xff\r\n\x1b]52;c;eA==\x07");
     assert_eq!(output.stderr, b"b\x01");
 }
@@ -22,11 +27,19 @@ pub fn both_outputs_pass_byte_for_byte_and_apart(kind: Kind) {
 fn a_gibibyte_goes_through_cat_intact_in_little_memory() {
     const MIB: usize = 1 << 20;
     let node = Node::new();
-    let mut runner = node.command(["run", "--", "cat"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut runner = node
+        .command(["run", "--", "cat"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
     let (mut input, mut output) = (runner.stdin.take().unwrap(), runner.stdout.take().unwrap());
     let writer = std::thread::spawn(move || {
-        let (mut random, mut hash, mut block) =
-            (std::fs::File::open("/dev/urandom").unwrap(), Sha256::new(), vec![0; MIB]);
+        let (mut random, mut hash, mut block) = (
+            std::fs::File::open("/dev/urandom").unwrap(),
+            Sha256::new(),
+            vec![0; MIB],
+        );
         for _ in 0..1024 {
             random.read_exact(&mut block).unwrap();
             hash.update(&block);
@@ -41,7 +54,11 @@ fn a_gibibyte_goes_through_cat_intact_in_little_memory() {
     }
     let (input, sent) = writer.join().unwrap();
     assert_eq!(hash.finalize(), sent);
-    assert!(peak_resident(runner.id()) < 30_000, "runner: {} kB", peak_resident(runner.id()));
+    assert!(
+        peak_resident(runner.id()) < 30_000,
+        "runner: {} kB",
+        peak_resident(runner.id())
+    );
     assert!(peak_resident(&node.inspect()["State"]["Pid"]) < 5_000);
     drop(input);
     assert_eq!(output.read(&mut block).unwrap(), 0);
@@ -50,20 +67,34 @@ fn a_gibibyte_goes_through_cat_intact_in_little_memory() {
 
 pub fn the_exit_status_is_the_commands(kind: Kind) {
     let node = Node::on(kind);
-    for (script, status) in [("exit 7", 7), ("exit 124", 124), ("kill -TERM $$", 143), ("kill -KILL $$", 137)] {
+    for (script, status) in [
+        ("exit 7", 7),
+        ("exit 124", 124),
+        ("kill -TERM $$", 143),
+        ("kill -KILL $$", 137),
+    ] {
         assert_eq!(node.sh("", script).status, status);
         let outcome = &node.last_receipt()["outcome"];
-        assert!(outcome["kind"] == "exited" && outcome["exit_code"] == status, "{outcome}");
+        assert!(
+            outcome["kind"] == "exited" && outcome["exit_code"] == status,
+            "{outcome}"
+        );
     }
-    node.agentnode("run -- /etc/passwd").fails(126, "can't be executed");
-    node.agentnode("run --env PATH=/root:/bin -- no-such-program").fails(127, "was not found");
+    node.agentnode("run -- /etc/passwd")
+        .fails(126, "can't be executed");
+    node.agentnode("run --env PATH=/root:/bin -- no-such-program")
+        .fails(127, "was not found");
     node.assert_nothing_left();
 }
 
 #[test]
 fn signals_reach_the_command_and_its_changes_are_kept() {
     let node = Node::new();
-    for (sent, name) in [(Signal::TERM, "TERM"), (Signal::INT, "INT"), (Signal::USR1, "USR1")] {
+    for (sent, name) in [
+        (Signal::TERM, "TERM"),
+        (Signal::INT, "INT"),
+        (Signal::USR1, "USR1"),
+    ] {
         let turn = node.start(
             &format!("--workspace . --id {name}"),
             &format!("trap 'touch {name}; exit 9' {name}; echo up; sleep 60 & wait"),
@@ -88,7 +119,10 @@ fn a_second_interrupt_kills_a_command_that_ignores_the_first() {
 }
 
 pub fn a_reader_that_leaves_gives_the_command_sigpipe(kind: Kind) {
-    assert_eq!(Node::on(kind).host("$AGENTNODE run -- yes | head -n 1; echo ${PIPESTATUS[0]}"), "y\n141\n");
+    assert_eq!(
+        Node::on(kind).host("$AGENTNODE run -- yes | head -n 1; echo ${PIPESTATUS[0]}"),
+        "y\n141\n"
+    );
 }
 
 #[test]
@@ -104,14 +138,23 @@ fn output_that_cannot_be_written_is_a_failure() {
 pub fn a_slow_reader_loses_nothing_and_keeps_no_container(kind: Kind) {
     let node = Node::on(kind);
     let turn = node.start("--id slow", "echo up; head -c 250000 /dev/zero");
-    eventually("the receipt", Duration::from_secs(30), || node.path("state/receipts/slow.json").exists());
-    eventually("its container is gone", Duration::from_secs(20), || node.containers().is_empty());
+    eventually("the receipt", Duration::from_secs(30), || {
+        node.path("state/receipts/slow.json").exists()
+    });
+    eventually("its container is gone", Duration::from_secs(20), || {
+        node.containers().is_empty()
+    });
     assert_eq!(finish(turn).ok().len(), 250_000);
 }
 
 #[test]
 fn what_the_command_left_running_does_not_hold_the_turn() {
-    assert_eq!(Node::new().sh("--timeout 60s", "setsid sleep 600 & echo done").ok(), "done\n");
+    assert_eq!(
+        Node::new()
+            .sh("--timeout 60s", "setsid sleep 600 & echo done")
+            .ok(),
+        "done\n"
+    );
 }
 
 #[test]
@@ -120,7 +163,10 @@ fn first_turns_at_once_share_one_support_volume() {
     std::thread::scope(|scope| {
         for number in 0..6 {
             scope.spawn(move || {
-                assert_eq!(node.sh("", &format!("whoami; echo {number}")).ok(), format!("agent\n{number}\n"))
+                assert_eq!(
+                    node.sh("", &format!("whoami; echo {number}")).ok(),
+                    format!("agent\n{number}\n")
+                )
             });
         }
     });
@@ -131,23 +177,44 @@ fn first_turns_at_once_share_one_support_volume() {
 #[test]
 fn an_interrupted_command_that_exits_0_is_no_success_and_the_interrupt_is_raised_again() {
     let node = Node::new();
-    for (sent, name, status) in [(Signal::INT, "INT", 130), (Signal::TERM, "TERM", 143), (Signal::HUP, "HUP", 129)] {
+    for (sent, name, status) in [
+        (Signal::INT, "INT", 130),
+        (Signal::TERM, "TERM", 143),
+        (Signal::HUP, "HUP", 129),
+    ] {
         let options = format!("--workspace . --apply --id {name} --events ../{name}");
-        let turn = node.start(&options, &format!("trap 'exit 0' {name}; touch half; echo up; sleep 60 & wait"));
+        let turn = node.start(
+            &options,
+            &format!("trap 'exit 0' {name}; touch half; echo up; sleep 60 & wait"),
+        );
         signal(&turn, sent);
         let output = turn.wait_with_output().unwrap();
         assert_eq!(output.status.signal(), (sent == Signal::INT).then_some(2));
-        Ran::from(output).fails(status, "was interrupted").fails(status, "nothing was applied");
+        Ran::from(output)
+            .fails(status, "was interrupted")
+            .fails(status, "nothing was applied");
         let outcome = &node.receipt(name)["outcome"];
-        assert!(outcome["exit_code"] == status && outcome["code"] == "interrupted", "{outcome}");
+        assert!(
+            outcome["exit_code"] == status && outcome["code"] == "interrupted",
+            "{outcome}"
+        );
         let end: serde_json::Value = node.host(&format!("tail -n 1 ../{name}")).parse().unwrap();
-        assert!(end["exit_status"] == status && end["code"] == "interrupted", "{end}");
+        assert!(
+            end["exit_status"] == status && end["code"] == "interrupted",
+            "{end}"
+        );
     }
     assert_eq!(node.read("half"), None);
 
     // This signal asks for no end, and a command's own 130 is no interrupt of ours.
-    let turn = node.start("--workspace . --apply", "trap 'touch whole; exit 0' USR1; echo up; sleep 60 & wait");
+    let turn = node.start(
+        "--workspace . --apply",
+        "trap 'touch whole; exit 0' USR1; echo up; sleep 60 & wait",
+    );
     signal(&turn, Signal::USR1);
     finish(turn).fails(0, "applied: 1 added");
-    assert_eq!(node.turn("", "exit 130").output().unwrap().status.code(), Some(130));
+    assert_eq!(
+        node.turn("", "exit 130").output().unwrap().status.code(),
+        Some(130)
+    );
 }

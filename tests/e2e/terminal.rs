@@ -8,9 +8,10 @@ use crate::harness::{Node, signal};
 #[test]
 fn the_command_gets_a_terminal_with_its_size_and_its_keys() {
     let node = Node::new();
-    let mut terminal = Terminal::run(
-        node.turn("", "trap 'stty size' WINCH; stty size; read line; echo got $line; while :; do sleep 0.1; done"),
-    );
+    let mut terminal = Terminal::run(node.turn(
+        "",
+        "trap 'stty size' WINCH; stty size; read line; echo got $line; while :; do sleep 0.1; done",
+    ));
     terminal.expect("40 120");
     assert!(terminal.is_raw());
     terminal.press("typed\r");
@@ -39,14 +40,23 @@ fn output_cannot_reach_the_clipboard() {
     let node = Node::new();
     let terminal = Terminal::run(node.turn("", r"printf '\e[31mred\e[0m\e]52;c;c3RvbGVu\a then'"));
     terminal.expect("exited 0");
-    assert!(terminal.screen().contains("\x1b[31mred\x1b[0m then") && !terminal.screen().contains("c3RvbGVu"));
+    assert!(
+        terminal.screen().contains("\x1b[31mred\x1b[0m then")
+            && !terminal.screen().contains("c3RvbGVu")
+    );
 }
 
 #[test]
 fn a_diff_and_a_summary_cannot_hide_what_they_show() {
     let node = Node::new();
-    let ran = node.sh("--workspace .", r"printf 'bad\r\e[2Kgood\n' > $'a\e[2J'; mkfifo $'b\e[2J'");
-    assert!(ran.stderr.contains(r"b\u{1b}[2J") && !ran.stderr.contains('\x1b'), "{ran:#?}");
+    let ran = node.sh(
+        "--workspace .",
+        r"printf 'bad\r\e[2Kgood\n' > $'a\e[2J'; mkfifo $'b\e[2J'",
+    );
+    assert!(
+        ran.stderr.contains(r"b\u{1b}[2J") && !ran.stderr.contains('\x1b'),
+        "{ran:#?}"
+    );
     let terminal = Terminal::run(node.command(["diff"]));
     terminal.expect(r"+bad\r\u{1b}[2Kgood");
     assert!(!terminal.screen().contains("\x1b[2"));

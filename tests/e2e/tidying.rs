@@ -12,8 +12,13 @@ fn gc_reports_only_the_volumes_that_it_removed() {
     node.host("rm -r ../state/sessions/lost");
     let mut volumes = node.volumes("session");
     volumes.sort();
-    let [free, held] = &volumes[..] else { panic!("{volumes:?}") };
-    let holder = docker(&format!("create --volume {held}:/held {} true", node.pin("base")));
+    let [free, held] = &volumes[..] else {
+        panic!("{volumes:?}")
+    };
+    let holder = docker(&format!(
+        "create --volume {held}:/held {} true",
+        node.pin("base")
+    ));
     let foretold = node.agentnode("gc --dry-run --json");
     // The engine finds each request to remove something malformed.
     let refusing = node.forgetful_engine("DELETE /", "DELETE %");
@@ -23,7 +28,10 @@ fn gc_reports_only_the_volumes_that_it_removed() {
 
     let only = |name| json!([{"kind": "volume", "name": name, "kept": null}]);
     assert_eq!(foretold.json(), only(free));
-    assert_eq!(refused.ok(), format!("kept volume {free}, as it could not be removed\n"));
+    assert_eq!(
+        refused.ok(),
+        format!("kept volume {free}, as it could not be removed\n")
+    );
     assert_eq!(done.json(), only(free));
     assert_eq!(node.volumes("session"), std::slice::from_ref(held));
     assert_eq!(node.agentnode("gc --json").json(), only(held));

@@ -31,7 +31,9 @@ fn the_copy_has_the_work_and_the_history_but_no_secret_remote_or_hook() {
     0
     ");
     assert!(
-        ran.stderr.contains("likely secrets that git doesn't track: .env\n") && ran.stderr.contains("no changes"),
+        ran.stderr
+            .contains("likely secrets that git doesn't track: .env\n")
+            && ran.stderr.contains("no changes"),
         "{ran:#?}"
     );
 }
@@ -54,7 +56,8 @@ fn every_kind_of_change_comes_back_and_the_diff_is_a_patch() {
         echo x > to-file; ln -s edit to-link; printf x > same; touch empty; mv a c; mv b a; mv c b; echo odd > $'sp ace "\n\xe9'; echo x > 'two words'"#;
     node.host("cp -a . ../direct; cp -a . ../patched");
     node.host(&format!("cd ../direct; {edits}"));
-    node.sh("--workspace .", edits).fails(0, "5 added, 5 modified, 3 deleted");
+    node.sh("--workspace .", edits)
+        .fails(0, "5 added, 5 modified, 3 deleted");
     assert_eq!(node.host("git status --porcelain"), "");
 
     node.host("$AGENTNODE diff > ../patch; $AGENTNODE apply; cd ../patched; git apply ../patch");
@@ -82,8 +85,12 @@ fn a_change_cannot_be_hidden_from_the_diff() {
 
 #[test]
 fn apply_never_overwrites_what_the_user_changed_meanwhile() {
-    let node = Node::new().with_repository(&[("both", "old\n"), ("agents", "old\n"), ("users", "old\n")]);
-    let turn = node.start("--workspace . --apply", "echo up; read; echo agent | tee both agents");
+    let node =
+        Node::new().with_repository(&[("both", "old\n"), ("agents", "old\n"), ("users", "old\n")]);
+    let turn = node.start(
+        "--workspace . --apply",
+        "echo up; read; echo agent | tee both agents",
+    );
     node.host("echo user | tee both users");
     finish(turn).fails(125, "nothing was applied");
     assert_eq!(node.last_receipt()["outcome"]["code"], "apply_conflict");
@@ -92,7 +99,10 @@ fn apply_never_overwrites_what_the_user_changed_meanwhile() {
     assert!(node.agentnode("diff").ok().contains("-old\n+agent\n"));
 
     node.host("git checkout -q both; $AGENTNODE apply");
-    assert_eq!(node.host("cat both agents users; ls -A | xargs"), "agent\nagent\nuser\n.git agents both users\n");
+    assert_eq!(
+        node.host("cat both agents users; ls -A | xargs"),
+        "agent\nagent\nuser\n.git agents both users\n"
+    );
 }
 
 #[test]
@@ -105,10 +115,13 @@ fn nothing_planted_in_git_reaches_the_host() {
         echo '* filter=x diff=x' > .gitattributes; git init -q nested; cp .git/config nested/.git/; cp .git/config sub/.GIT/; echo new > file"#
     );
     let before = node.host("tar -c .git | sha256sum");
-    node.sh("--workspace . --apply-sensitive", &script).fails(0, "can't be applied safely");
+    node.sh("--workspace . --apply-sensitive", &script)
+        .fails(0, "can't be applied safely");
     assert_eq!(node.host("tar -c .git | sha256sum"), before);
     assert_eq!(
-        node.host(&format!("git status >/dev/null; git diff >/dev/null; git commit -qam x; {LIST}; cat file")),
+        node.host(&format!(
+            "git status >/dev/null; git diff >/dev/null; git commit -qam x; {LIST}; cat file"
+        )),
         ".gitattributes file plant\nnew\n"
     );
     assert!(!node.path("marker").exists());
@@ -118,11 +131,20 @@ fn nothing_planted_in_git_reaches_the_host() {
 fn apply_never_writes_outside_the_directory() {
     let node = Node::new().with_repository(&[]);
     node.host("mkdir ../outside; echo mine > ../outside/file; ln -s ../outside door; ln -s ../outside/file latch; echo hidden > .gitignore; ln -s ../outside hidden");
-    node.sh("--workspace . --apply", "rm door latch; mkdir door hidden; echo theirs | tee door/file latch hidden/file")
-        .ok();
-    assert_eq!(node.host("cat door/file latch ../outside/file"), "theirs\ntheirs\nmine\n");
+    node.sh(
+        "--workspace . --apply",
+        "rm door latch; mkdir door hidden; echo theirs | tee door/file latch hidden/file",
+    )
+    .ok();
+    assert_eq!(
+        node.host("cat door/file latch ../outside/file"),
+        "theirs\ntheirs\nmine\n"
+    );
 
-    let turn = node.start("--workspace . --apply", "echo up; read; mkdir late; echo theirs > late/new");
+    let turn = node.start(
+        "--workspace . --apply",
+        "echo up; read; mkdir late; echo theirs > late/new",
+    );
     node.host("ln -s ../outside late");
     finish(turn).fails(125, "late/new");
     assert_eq!(node.host("ls ../outside"), "file\n");
@@ -132,7 +154,10 @@ fn apply_never_writes_outside_the_directory() {
 fn a_state_directory_in_the_workspace_is_neither_sent_nor_changed() {
     let node = Node::new().with_repository(&[("file", "")]);
     node.host("mv ../state .state; ln -s project/.state ../state");
-    let ran = node.sh("--workspace . --apply", &format!("{LIST}; mkdir .state; touch .state/config.json made"));
+    let ran = node.sh(
+        "--workspace . --apply",
+        &format!("{LIST}; mkdir .state; touch .state/config.json made"),
+    );
     assert_eq!(ran.ok(), "file\n");
     assert!(node.read("made").is_some() && node.read(".state/config.json").is_none());
 }
@@ -140,30 +165,57 @@ fn a_state_directory_in_the_workspace_is_neither_sent_nor_changed() {
 #[test]
 fn apply_with_run_needs_success_and_several_turns_need_an_id() {
     let node = Node::new();
-    assert_eq!(node.sh("--workspace . --apply --id one", "touch one; exit 3").status, 3);
-    node.sh("--workspace . --id two", "touch two").fails(0, "`agentnode apply two`");
-    let listed = node.agentnode("apply").fails(1, "2 turns have pending changes").stderr;
-    assert!(listed.contains(" one ") && listed.contains(" two "), "{listed}");
+    assert_eq!(
+        node.sh("--workspace . --apply --id one", "touch one; exit 3")
+            .status,
+        3
+    );
+    node.sh("--workspace . --id two", "touch two")
+        .fails(0, "`agentnode apply two`");
+    let listed = node
+        .agentnode("apply")
+        .fails(1, "2 turns have pending changes")
+        .stderr;
+    assert!(
+        listed.contains(" one ") && listed.contains(" two "),
+        "{listed}"
+    );
     assert_eq!(node.host("ls"), "");
     node.host("$AGENTNODE discard one; mkdir sub; cd sub; $AGENTNODE apply");
     assert_eq!(node.host(LIST), "two\n");
-    let events: Vec<_> = node.audit().iter().map(|line| line["event"].as_str().unwrap().to_owned()).collect();
+    let events: Vec<_> = node
+        .audit()
+        .iter()
+        .map(|line| line["event"].as_str().unwrap().to_owned())
+        .collect();
     assert_eq!(events, ["turn", "turn", "discard", "apply"]);
 }
 
 #[test]
 fn worktrees_subdirectories_and_plain_directories_are_workspaces_too() {
-    let node = Node::new().with_repository(&[("top", "private"), ("sub/inner", ""), (".gitignore", "*.log\n")]);
+    let node = Node::new().with_repository(&[
+        ("top", "private"),
+        ("sub/inner", ""),
+        (".gitignore", "*.log\n"),
+    ]);
     node.host(
         "for n in $(seq 60); do git commit -q --allow-empty -m $n; done; git worktree add -q --detach ../linked
         mkdir ../plain; echo '*.log' > ../plain/.gitignore; touch ../plain/{kept,old.log}",
     );
-    let script =
-        format!("{LIST}; git status --short 2>/dev/null; git rev-list --count HEAD 2>/dev/null; touch new new.log");
-    for (dir, seen) in
-        [("../linked", ".gitignore sub/inner top\n50\n"), ("sub", "inner\n1\n"), ("../plain", ".gitignore kept\n")]
-    {
-        assert_eq!(node.sh(&format!("--workspace {dir} --apply"), &script).fails(0, "applied: 1 added").stdout, seen);
+    let script = format!(
+        "{LIST}; git status --short 2>/dev/null; git rev-list --count HEAD 2>/dev/null; touch new new.log"
+    );
+    for (dir, seen) in [
+        ("../linked", ".gitignore sub/inner top\n50\n"),
+        ("sub", "inner\n1\n"),
+        ("../plain", ".gitignore kept\n"),
+    ] {
+        assert_eq!(
+            node.sh(&format!("--workspace {dir} --apply"), &script)
+                .fails(0, "applied: 1 added")
+                .stdout,
+            seen
+        );
     }
 }
 
@@ -171,7 +223,12 @@ fn worktrees_subdirectories_and_plain_directories_are_workspaces_too() {
 fn a_workspace_larger_than_the_disk_limit_is_refused() {
     let node = Node::new();
     node.host("head -c 3M /dev/zero > big");
-    assert_eq!(node.sh("--workspace . --disk 2m", "echo ran").fails(125, "larger than the turn's `--disk`").stdout, "");
+    assert_eq!(
+        node.sh("--workspace . --disk 2m", "echo ran")
+            .fails(125, "larger than the turn's `--disk`")
+            .stdout,
+        ""
+    );
     Ran::of(&mut node.turn("--workspace . --disk 20m", "test -s big")).ok();
     node.assert_nothing_left();
 }
@@ -179,7 +236,10 @@ fn a_workspace_larger_than_the_disk_limit_is_refused() {
 #[test]
 fn an_interrupted_turn_is_not_applied_even_if_it_exits_0() {
     let node = Node::new();
-    let turn = node.start("--workspace . --apply", "trap 'exit 0' INT; touch half; echo up; sleep 60 & wait");
+    let turn = node.start(
+        "--workspace . --apply",
+        "trap 'exit 0' INT; touch half; echo up; sleep 60 & wait",
+    );
     crate::harness::signal(&turn, rustix::process::Signal::INT);
     finish(turn).fails(130, "the turn was interrupted");
     assert!(node.read("half").is_none() && node.agentnode("diff").ok().contains("half"));
@@ -187,12 +247,21 @@ fn an_interrupted_turn_is_not_applied_even_if_it_exits_0() {
 
 #[test]
 fn a_moved_file_is_never_lost() {
-    let node = Node::new().with_repository(&[(".gitignore", "out/\n"), ("notes", "mine"), ("data", "mine too")]);
+    let node = Node::new().with_repository(&[
+        (".gitignore", "out/\n"),
+        ("notes", "mine"),
+        ("data", "mine too"),
+    ]);
     let script = "mkdir out; for n in $(seq 6000); do printf junk > out/x$n; done; mv notes out/";
-    node.sh("--workspace . --apply", script).fails(0, "cover them: out/");
+    node.sh("--workspace . --apply", script)
+        .fails(0, "cover them: out/");
     assert_eq!(node.host(LIST), ".gitignore data out/notes\n");
 
-    node.sh("--workspace . --disk 20m", "mv data grown; truncate -s 30M grown; touch small").fails(0, "too large");
+    node.sh(
+        "--workspace . --disk 20m",
+        "mv data grown; truncate -s 30M grown; touch small",
+    )
+    .fails(0, "too large");
     node.agentnode("apply").fails(0, "incomplete");
     assert_eq!(node.host(LIST), ".gitignore data out/notes small\n");
 }
@@ -204,9 +273,15 @@ fn what_is_ignored_is_what_git_ignores() {
         "mkdir cache; echo '*' > cache/.gitignore; touch cache/old
         git init -q lib; touch lib/{kept.pem,excluded}; echo excluded > lib/.git/info/exclude; git -C lib add kept.pem",
     );
-    node.sh("--workspace . --apply", "mkdir cache; echo x | tee app.js top.json lib/new.json cache/old")
-        .fails(0, "applied: 2 added");
+    node.sh(
+        "--workspace . --apply",
+        "mkdir cache; echo x | tee app.js top.json lib/new.json cache/old",
+    )
+    .fails(0, "applied: 2 added");
     assert_eq!(node.host("cat app.js lib/new.json cache/old"), "x\nx\n");
     node.host("rm -rf .git .gitignore cache");
-    assert_eq!(node.sh("--workspace .", LIST).ok(), "app.js lib/kept.pem lib/new.json\n");
+    assert_eq!(
+        node.sh("--workspace .", LIST).ok(),
+        "app.js lib/kept.pem lib/new.json\n"
+    );
 }

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of, items, limit, number,
-    objects_mut, only, remove, text, written_bytes,
+    Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of, items,
+    limit, number, objects_mut, only, remove, text, written_bytes,
 };
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
@@ -16,7 +16,14 @@ const FIELDS: &str = "model messages system max_tokens stream stop_sequences tem
 const COUNTED_FIELDS: &str =
     "model messages system tools tool_choice thinking output_config output_format cache_control";
 const STATE: [&str; 2] = ["container", "thread"];
-const CLIENT_RUN: [&str; 6] = ["bash_", "text_editor_", "computer_", "browser_", "memory_", "wait_"];
+const CLIENT_RUN: [&str; 6] = [
+    "bash_",
+    "text_editor_",
+    "computer_",
+    "browser_",
+    "memory_",
+    "wait_",
+];
 const LEAST_THINKING: u64 = 1024;
 
 pub struct Messages;
@@ -36,7 +43,10 @@ fn tool(definition: &Value) -> Tool<'_> {
 fn adds_only_allowed(value: &Value, gate: &mut Gate<'_>) -> Result<bool, Refusal> {
     let kind = text(&value["type"]);
     if kind == "tool_reference" {
-        return Ok(gate.policy.allows_tool(None, value["tool_name"].as_str().unwrap_or(text(&value["name"]))));
+        return Ok(gate.policy.allows_tool(
+            None,
+            value["tool_name"].as_str().unwrap_or(text(&value["name"])),
+        ));
     }
     let is_wrapper = value.is_array()
         || matches!(kind, "tool_addition" | "tool_definition" | "ephemeral")
@@ -44,14 +54,25 @@ fn adds_only_allowed(value: &Value, gate: &mut Gate<'_>) -> Result<bool, Refusal
     if !is_wrapper {
         return gate.admits(value, tool(value), None);
     }
-    let mut inner = items(value).iter().chain(value.as_object().into_iter().flat_map(|object| object.values()));
-    let named = value["name"].as_str().is_none_or(|name| gate.policy.allows_tool(None, name));
-    inner.try_fold(named, |allowed, inner| Ok(allowed & adds_only_allowed(inner, gate)?))
+    let mut inner = items(value).iter().chain(
+        value
+            .as_object()
+            .into_iter()
+            .flat_map(|object| object.values()),
+    );
+    let named = value["name"]
+        .as_str()
+        .is_none_or(|name| gate.policy.allows_tool(None, name));
+    inner.try_fold(named, |allowed, inner| {
+        Ok(allowed & adds_only_allowed(inner, gate)?)
+    })
 }
 
 fn police_blocks(holder: &mut Value, gate: &mut Gate<'_>) -> Result<(), Refusal> {
     for block in objects_mut(holder, "content") {
-        if matches!(text(&block["type"]), "tool_addition" | "tool_reference") && !adds_only_allowed(block, gate)? {
+        if matches!(text(&block["type"]), "tool_addition" | "tool_reference")
+            && !adds_only_allowed(block, gate)?
+        {
             *block = json!({"type": "text", "text": "(A tool that is not allowed was left out.)"});
         }
         police_blocks(block, gate)?;
@@ -68,9 +89,13 @@ fn check_thread(gate: &Gate<'_>) -> Result<(), Refusal> {
     } else {
         return Ok(());
     };
-    let message = format!("`thread` is not passed on, as {why}; send the whole conversation without it");
+    let message =
+        format!("`thread` is not passed on, as {why}; send the whole conversation without it");
     let details = json!({"error_code": "thread_unsupported_request"});
-    Err(Refusal { details: Some(details), ..Refusal::new(hyper::StatusCode::BAD_REQUEST, message) })
+    Err(Refusal {
+        details: Some(details),
+        ..Refusal::new(hyper::StatusCode::BAD_REQUEST, message)
+    })
 }
 
 fn usage_of(usage: &Value) -> Usage {
@@ -84,7 +109,10 @@ fn usage_of(usage: &Value) -> Usage {
 }
 
 fn filter_message(message: &mut Value, filter: &mut Filter) {
-    for (block, index) in objects_mut(message, "content").zip(0..).filter(|(block, _)| block["type"] == "tool_use") {
+    for (block, index) in objects_mut(message, "content")
+        .zip(0..)
+        .filter(|(block, _)| block["type"] == "tool_use")
+    {
         if let Some(notice) = filter.check((0, index), None, text(&block["name"])) {
             *block = json!({"type": "text", "text": notice});
         }
@@ -109,7 +137,9 @@ impl Format for Messages {
         gate.filter_tools(body, "tools", tool)?;
         gate.drop_stale_choice(body, |choice| &choice["name"], tool)?;
         objects_mut(body, "messages").try_for_each(|message| police_blocks(message, gate))?;
-        ["messages", "system"].iter().try_for_each(|key| gate.check_inputs(&body[key]))
+        ["messages", "system"]
+            .iter()
+            .try_for_each(|key| gate.check_inputs(&body[key]))
     }
 
     fn output_asked(&self, body: &Value) -> (Option<u64>, u64) {
@@ -132,41 +162,69 @@ impl Format for Messages {
     }
 
     fn count(&self, _: &str, _: &str, body: &Value) -> Option<Count> {
-        let count = Count { path: "/v1/messages/count_tokens".into(), body: only(body, COUNTED_FIELDS) };
+        let count = Count {
+            path: "/v1/messages/count_tokens".into(),
+            body: only(body, COUNTED_FIELDS),
+        };
         STATE.iter().all(|key| body[key].is_null()).then_some(count)
     }
 
     fn round(&self, body: &Value) -> Round {
         let messages = items(&body["messages"]);
-        let Some(last) = messages.iter().rposition(|message| message["role"] == "assistant") else {
+        let Some(last) = messages
+            .iter()
+            .rposition(|message| message["role"] == "assistant")
+        else {
             return Round::default();
         };
-        let blocks = messages[last..].iter().flat_map(|message| items(&message["content"]));
-        let results = blocks.filter(|block| block["type"] == "tool_result").take(MAX_RESULTS).map(|result| {
-            let id = &result["tool_use_id"];
-            let call = items(&messages[last]["content"]).iter().find(|it| it["id"] == *id).unwrap_or(&Value::Null);
-            ToolResult {
-                place: format!("{last} {id}"),
-                call: ToolCall::new(text(&call["name"]), &call["input"]),
-                output: result["content"].clone(),
-                is_error: result["is_error"] == true,
-            }
-        });
-        Round { conversation: conversation_of(messages), results: results.collect() }
+        let blocks = messages[last..]
+            .iter()
+            .flat_map(|message| items(&message["content"]));
+        let results = blocks
+            .filter(|block| block["type"] == "tool_result")
+            .take(MAX_RESULTS)
+            .map(|result| {
+                let id = &result["tool_use_id"];
+                let call = items(&messages[last]["content"])
+                    .iter()
+                    .find(|it| it["id"] == *id)
+                    .unwrap_or(&Value::Null);
+                ToolResult {
+                    place: format!("{last} {id}"),
+                    call: ToolCall::new(text(&call["name"]), &call["input"]),
+                    output: result["content"].clone(),
+                    is_error: result["is_error"] == true,
+                }
+            });
+        Round {
+            conversation: conversation_of(messages),
+            results: results.collect(),
+        }
     }
 
     fn observe(&self, event: &Value, seen: &mut Seen) {
         // The counts are running totals, and a later event may leave some out.
-        for usage in [&event["message"]["usage"], &event["usage"]].into_iter().filter_map(Value::as_object) {
+        for usage in [&event["message"]["usage"], &event["usage"]]
+            .into_iter()
+            .filter_map(Value::as_object)
+        {
             usage
                 .iter()
                 .filter(|(_, count)| !count.is_null())
                 .for_each(|(name, count)| seen.reported[name] = count.clone());
             // Compaction is billed, and is not in the totals. After a fallback, those are the last attempt's alone.
             let iterations = items(&seen.reported["iterations"]);
-            let fell_back = iterations.iter().any(|iteration| iteration["type"] == "fallback_message");
-            seen.usage = if fell_back { Default::default() } else { usage_of(&seen.reported) };
-            let extra = iterations.iter().filter(|iteration| fell_back || iteration["type"] != "message");
+            let fell_back = iterations
+                .iter()
+                .any(|iteration| iteration["type"] == "fallback_message");
+            seen.usage = if fell_back {
+                Default::default()
+            } else {
+                usage_of(&seen.reported)
+            };
+            let extra = iterations
+                .iter()
+                .filter(|iteration| fell_back || iteration["type"] != "message");
             extra.for_each(|iteration| seen.usage.add(&usage_of(iteration)));
         }
         let is_fast = seen.reported["speed"] == "fast";
@@ -180,15 +238,19 @@ impl Format for Messages {
             _ => {}
         }
         seen.usage_is_final |= event["usage"]["output_tokens"].is_number();
-        let blocks = items(&event["content"]).iter().chain([&event["content_block"]]);
+        let blocks = items(&event["content"])
+            .iter()
+            .chain([&event["content_block"]]);
         seen.tool_calls += blocks.filter(|block| block["type"] == "tool_use").count() as u64;
-        seen.refused |= event["stop_reason"] == "refusal" || event["delta"]["stop_reason"] == "refusal";
+        seen.refused |=
+            event["stop_reason"] == "refusal" || event["delta"]["stop_reason"] == "refusal";
     }
 
     fn filter(&self, mut event: Value, filter: &mut Filter) -> Vec<Value> {
         let index = number(&event["index"]);
         if event["content_block"]["type"] == "tool_use"
-            && let Some(notice) = filter.check((0, index), None, text(&event["content_block"]["name"]))
+            && let Some(notice) =
+                filter.check((0, index), None, text(&event["content_block"]["name"]))
         {
             event["content_block"] = json!({"type": "text", "text": ""});
             return vec![
@@ -200,9 +262,12 @@ impl Format for Messages {
             return Vec::new();
         }
         filter_message(&mut event, filter);
-        ["message", "delta"]
-            .iter()
-            .for_each(|key| event.get_mut(key).into_iter().for_each(|inner| filter_message(inner, filter)));
+        ["message", "delta"].iter().for_each(|key| {
+            event
+                .get_mut(key)
+                .into_iter()
+                .for_each(|inner| filter_message(inner, filter))
+        });
         vec![event]
     }
 }
@@ -213,11 +278,17 @@ mod tests {
 
     #[test]
     fn each_attempt_of_a_fallback_counts_once() {
-        let attempt =
-            |kind, input, output| serde_json::json!({"type": kind, "input_tokens": input, "output_tokens": output});
+        let attempt = |kind, input, output| serde_json::json!({"type": kind, "input_tokens": input, "output_tokens": output});
         let (mut usage, mut seen) = (attempt("", 400, 200), Seen::default());
-        usage["iterations"] = vec![attempt("message", 500, 0), attempt("fallback_message", 400, 200)].into();
+        usage["iterations"] = vec![
+            attempt("message", 500, 0),
+            attempt("fallback_message", 400, 200),
+        ]
+        .into();
         Messages.observe(&serde_json::json!({"usage": usage}), &mut seen);
-        assert_eq!((seen.usage.input_tokens, seen.usage.output_tokens), (900, 200));
+        assert_eq!(
+            (seen.usage.input_tokens, seen.usage.output_tokens),
+            (900, 200)
+        );
     }
 }

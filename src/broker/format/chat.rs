@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of, copies, inclusive_usage,
-    items, limit, number, objects_mut, remove, text, written_bytes,
+    Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of, copies,
+    inclusive_usage, items, limit, number, objects_mut, remove, text, written_bytes,
 };
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
@@ -32,20 +32,34 @@ fn tool(definition: &Value) -> Tool<'_> {
 }
 
 fn name_of(call: &Value) -> &Value {
-    if call["function"].is_object() { &call["function"]["name"] } else { &call["custom"]["name"] }
+    if call["function"].is_object() {
+        &call["function"]["name"]
+    } else {
+        &call["custom"]["name"]
+    }
 }
 
 /// Returns whether the call, or this fragment of it, passes.
-fn filter_call(call: &mut Value, place: (u64, u64), filter: &mut Filter, notices: &mut String) -> bool {
+fn filter_call(
+    call: &mut Value,
+    place: (u64, u64),
+    filter: &mut Filter,
+    notices: &mut String,
+) -> bool {
     if !filter.calls.contains_key(&place) {
         notices.extend(filter.check(place, None, text(name_of(call))));
     } else {
         // A later fragment must not add to a name that has passed.
-        ["function", "custom"].iter().for_each(|key| drop(call.get_mut(key).and_then(|inner| remove(inner, "name"))));
+        ["function", "custom"]
+            .iter()
+            .for_each(|key| drop(call.get_mut(key).and_then(|inner| remove(inner, "name"))));
     }
     // Clients collect calls into a list by this number, so it must have no gaps.
     let position = filter.calls.get(&place).copied().flatten();
-    position.zip(call.get_mut("index")).into_iter().for_each(|(position, index)| *index = position.into());
+    position
+        .zip(call.get_mut("index"))
+        .into_iter()
+        .for_each(|(position, index)| *index = position.into());
     position.is_some()
 }
 
@@ -64,23 +78,31 @@ impl Format for Chat {
             gate.drop_field(body, "store");
         }
         gate.filter_tools(body, "tools", tool)?;
-        objects_mut(body, "messages").try_for_each(|message| gate.filter_tools(message, "tools", tool))?;
+        objects_mut(body, "messages")
+            .try_for_each(|message| gate.filter_tools(message, "tools", tool))?;
         gate.drop_stale_choice(body, name_of, tool)?;
         if gate.policy.lists_tools() {
-            ["functions", "function_call"].iter().for_each(|key| gate.drop_field(body, key));
+            ["functions", "function_call"]
+                .iter()
+                .for_each(|key| gate.drop_field(body, key));
         }
         // Without this a stream reports no usage.
         if body["stream"] == true {
             if !body["stream_options"].is_object() {
                 body["stream_options"] = json!({});
             }
-            gate.added_usage = std::mem::replace(&mut body["stream_options"]["include_usage"], true.into()) != true;
+            gate.added_usage =
+                std::mem::replace(&mut body["stream_options"]["include_usage"], true.into())
+                    != true;
         }
         gate.check_inputs(&body["messages"])
     }
 
     fn output_asked(&self, body: &Value) -> (Option<u64>, u64) {
-        (LIMITS.iter().filter_map(|key| limit(&body[key])).max(), copies(&body["n"]))
+        (
+            LIMITS.iter().filter_map(|key| limit(&body[key])).max(),
+            copies(&body["n"]),
+        )
     }
 
     fn limit_output(&self, body: &mut Value, most: u64, provider: &Provider) {
@@ -92,7 +114,9 @@ impl Format for Chat {
         };
         for key in LIMITS {
             if key == usual || body.get(key).is_some() {
-                body[key] = limit(&body[key]).map_or(most, |asked| asked.min(most)).into();
+                body[key] = limit(&body[key])
+                    .map_or(most, |asked| asked.min(most))
+                    .into();
             }
         }
     }
@@ -103,21 +127,36 @@ impl Format for Chat {
 
     fn round(&self, body: &Value) -> Round {
         let messages = items(&body["messages"]);
-        let Some(last) = messages.iter().rposition(|message| message["role"] == "assistant") else {
+        let Some(last) = messages
+            .iter()
+            .rposition(|message| message["role"] == "assistant")
+        else {
             return Round::default();
         };
-        let results = messages[last..].iter().filter(|it| it["role"] == "tool").take(MAX_RESULTS).map(|result| {
-            let id = &result["tool_call_id"];
-            let call = items(&messages[last]["tool_calls"]).iter().find(|it| it["id"] == *id).unwrap_or(&Value::Null);
-            let arguments = call["function"].get("arguments").unwrap_or(&call["custom"]["input"]);
-            ToolResult {
-                place: format!("{last} {id}"),
-                call: ToolCall::new(text(name_of(call)), arguments),
-                output: result["content"].clone(),
-                is_error: false,
-            }
-        });
-        Round { conversation: conversation_of(messages), results: results.collect() }
+        let results = messages[last..]
+            .iter()
+            .filter(|it| it["role"] == "tool")
+            .take(MAX_RESULTS)
+            .map(|result| {
+                let id = &result["tool_call_id"];
+                let call = items(&messages[last]["tool_calls"])
+                    .iter()
+                    .find(|it| it["id"] == *id)
+                    .unwrap_or(&Value::Null);
+                let arguments = call["function"]
+                    .get("arguments")
+                    .unwrap_or(&call["custom"]["input"]);
+                ToolResult {
+                    place: format!("{last} {id}"),
+                    call: ToolCall::new(text(name_of(call)), arguments),
+                    output: result["content"].clone(),
+                    is_error: false,
+                }
+            });
+        Round {
+            conversation: conversation_of(messages),
+            results: results.collect(),
+        }
     }
 
     fn observe(&self, event: &Value, seen: &mut Seen) {
@@ -127,9 +166,12 @@ impl Format for Chat {
             seen.output_bytes += written_bytes(&choice["delta"]);
             seen.observe_error(choice);
             let message = choice.get("delta").unwrap_or(&choice["message"]);
-            seen.tool_calls +=
-                items(&message["tool_calls"]).iter().filter(|call| !text(name_of(call)).is_empty()).count() as u64;
-            seen.refused |= choice["finish_reason"] == "content_filter" || !text(&message["refusal"]).is_empty();
+            seen.tool_calls += items(&message["tool_calls"])
+                .iter()
+                .filter(|call| !text(name_of(call)).is_empty())
+                .count() as u64;
+            seen.refused |= choice["finish_reason"] == "content_filter"
+                || !text(&message["refusal"]).is_empty();
             if choice["finish_reason"].is_string() || choice["message"].is_object() {
                 seen.reported = true.into();
             }
@@ -137,10 +179,14 @@ impl Format for Chat {
         }
         if usage["completion_tokens"].is_number() {
             // Some providers leave reasoning out of the completion, and count it only in the total.
-            let output = number(&usage["completion_tokens"])
-                .max(number(&usage["total_tokens"]).saturating_sub(number(&usage["prompt_tokens"])));
+            let output = number(&usage["completion_tokens"]).max(
+                number(&usage["total_tokens"]).saturating_sub(number(&usage["prompt_tokens"])),
+            );
             let deepseek = json!({"cached_tokens": usage["prompt_cache_hit_tokens"]});
-            let details = usage.get("prompt_tokens_details").filter(|details| details.is_object()).unwrap_or(&deepseek);
+            let details = usage
+                .get("prompt_tokens_details")
+                .filter(|details| details.is_object())
+                .unwrap_or(&deepseek);
             seen.usage = inclusive_usage(&usage["prompt_tokens"], details, output);
             // Others report running totals in every chunk.
             seen.usage_is_final = choices.is_empty() || seen.reported == true;
@@ -157,16 +203,34 @@ impl Format for Chat {
         for (choice, place) in objects_mut(&mut event, "choices").zip(0..) {
             let choice_index = choice["index"].as_u64().unwrap_or(place);
             for key in ["delta", "message"] {
-                let Some(message) = choice.get_mut(key).filter(|message| message.is_object()) else { continue };
+                let Some(message) = choice.get_mut(key).filter(|message| message.is_object())
+                else {
+                    continue;
+                };
                 remove(message, "function_call");
-                let Some(Value::Array(calls)) = remove(message, "tool_calls") else { continue };
+                let Some(Value::Array(calls)) = remove(message, "tool_calls") else {
+                    continue;
+                };
                 let mut notices = String::new();
                 let kept = calls.into_iter().filter_map(|mut call| {
                     // Without a number, a fragment with a name starts a call, and one without continues the last.
-                    let known = filter.calls.keys().filter(|place| place.0 == choice_index).count() as u64;
-                    let place =
-                        if key == "delta" && text(name_of(&call)).is_empty() { known.saturating_sub(1) } else { known };
-                    let place = (choice_index, call["index"].as_u64().filter(|_| key == "delta").unwrap_or(place));
+                    let known = filter
+                        .calls
+                        .keys()
+                        .filter(|place| place.0 == choice_index)
+                        .count() as u64;
+                    let place = if key == "delta" && text(name_of(&call)).is_empty() {
+                        known.saturating_sub(1)
+                    } else {
+                        known
+                    };
+                    let place = (
+                        choice_index,
+                        call["index"]
+                            .as_u64()
+                            .filter(|_| key == "delta")
+                            .unwrap_or(place),
+                    );
                     filter_call(&mut call, place, filter, &mut notices).then_some(call)
                 });
                 let kept: Vec<_> = kept.collect();

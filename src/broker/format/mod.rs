@@ -65,10 +65,19 @@ pub struct Seen {
 impl Seen {
     /// Every format reports an error in the same way, in a stream or as a whole reply.
     pub fn observe_error(&mut self, event: &Value) {
-        let error = event.get("response").unwrap_or(event).get("error").filter(|error| !error.is_null());
+        let error = event
+            .get("response")
+            .unwrap_or(event)
+            .get("error")
+            .filter(|error| !error.is_null());
         if error.is_some() || matches!(text(&event["type"]), "error" | "response.failed") {
             let error = error.unwrap_or(event);
-            self.error = Some(text(error.get("message").unwrap_or(error)).chars().take(MAX_ERROR).collect());
+            self.error = Some(
+                text(error.get("message").unwrap_or(error))
+                    .chars()
+                    .take(MAX_ERROR)
+                    .collect(),
+            );
         }
     }
 
@@ -87,7 +96,9 @@ fn written_bytes(piece: &Value) -> u64 {
         Value::String(written) => written.len() as u64,
         Value::Array(pieces) => pieces.iter().map(written_bytes).sum(),
         Value::Object(fields) => {
-            let written = fields.iter().filter(|(key, _)| !matches!(key.as_str(), "type" | "role"));
+            let written = fields
+                .iter()
+                .filter(|(key, _)| !matches!(key.as_str(), "type" | "role"));
             written.map(|(_, piece)| written_bytes(piece)).sum()
         }
         _ => 0,
@@ -96,7 +107,10 @@ fn written_bytes(piece: &Value) -> u64 {
 
 /// A copy with only these fields, which are separated by spaces.
 fn only(body: &Value, fields: &str) -> Value {
-    fields.split_whitespace().filter_map(|key| Some((key, body.get(key)?.clone()))).collect()
+    fields
+        .split_whitespace()
+        .filter_map(|key| Some((key, body.get(key)?.clone())))
+        .collect()
 }
 
 /// The state of the tool list over one reply.
@@ -111,7 +125,12 @@ pub struct Filter {
 
 impl Filter {
     pub fn new(policy: &ModelLayer, hides_usage: bool) -> Self {
-        Self { policy: policy.clone(), hides_usage, blocked: Vec::new(), calls: BTreeMap::new() }
+        Self {
+            policy: policy.clone(),
+            hides_usage,
+            blocked: Vec::new(),
+            calls: BTreeMap::new(),
+        }
     }
 
     pub fn newly_blocked(&mut self) -> Vec<String> {
@@ -128,7 +147,9 @@ impl Filter {
             .count() as u64;
         self.calls.insert(place, allowed.then_some(position));
         self.blocked.extend((!allowed).then(|| name.to_owned()));
-        (!allowed).then(|| format!("[agentnode: the tool `{name}` is not allowed, so this call was not made.]"))
+        (!allowed).then(|| {
+            format!("[agentnode: the tool `{name}` is not allowed, so this call was not made.]")
+        })
     }
 
     fn is_blocked(&self, place: (u64, u64)) -> bool {
@@ -136,7 +157,11 @@ impl Filter {
     }
 
     fn blocked_all(&self, choice: u64) -> bool {
-        !self.calls.is_empty() && self.calls.iter().all(|(place, passed)| place.0 != choice || passed.is_none())
+        !self.calls.is_empty()
+            && self
+                .calls
+                .iter()
+                .all(|(place, passed)| place.0 != choice || passed.is_none())
     }
 }
 
@@ -145,7 +170,10 @@ pub fn text(value: &Value) -> &str {
 }
 
 fn number(value: &Value) -> u64 {
-    value.as_u64().or(value.as_f64().map(|float| float as u64)).unwrap_or(0)
+    value
+        .as_u64()
+        .or(value.as_f64().map(|float| float as u64))
+        .unwrap_or(0)
 }
 
 /// Some servers take 0 and -1 for no limit.
@@ -155,7 +183,11 @@ fn limit(value: &Value) -> Option<u64> {
 
 /// The number of answers. One that a server might read, and we can't, must not count as 1.
 fn copies(value: &Value) -> u64 {
-    if value.is_null() { 1 } else { value.as_u64().map_or(128, |count| count.max(1)) }
+    if value.is_null() {
+        1
+    } else {
+        value.as_u64().map_or(128, |count| count.max(1))
+    }
 }
 
 pub fn items(value: &Value) -> &[Value] {
@@ -163,20 +195,35 @@ pub fn items(value: &Value) -> &[Value] {
 }
 
 /// The objects in the list under `key`. Unlike indexing, this adds no key and never panics.
-fn objects_mut<'a>(value: &'a mut Value, key: &str) -> impl Iterator<Item = &'a mut Value> + use<'a> {
-    value.get_mut(key).and_then(Value::as_array_mut).into_iter().flatten().filter(|item| item.is_object())
+fn objects_mut<'a>(
+    value: &'a mut Value,
+    key: &str,
+) -> impl Iterator<Item = &'a mut Value> + use<'a> {
+    value
+        .get_mut(key)
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
+        .filter(|item| item.is_object())
 }
 
 pub fn remove(value: &mut Value, key: &str) -> Option<Value> {
-    value.as_object_mut()?.shift_remove(key).filter(|removed| !removed.is_null())
+    value
+        .as_object_mut()?
+        .shift_remove(key)
+        .filter(|removed| !removed.is_null())
 }
 
 /// OpenAI's convention, in which the input includes the cached tokens.
 fn inclusive_usage(input: &Value, details: &Value, output: u64) -> Usage {
-    let (cache_read_tokens, cache_write_tokens) =
-        (number(&details["cached_tokens"]), number(&details["cache_write_tokens"]));
+    let (cache_read_tokens, cache_write_tokens) = (
+        number(&details["cached_tokens"]),
+        number(&details["cache_write_tokens"]),
+    );
     Usage {
-        input_tokens: number(input).saturating_sub(cache_read_tokens).saturating_sub(cache_write_tokens),
+        input_tokens: number(input)
+            .saturating_sub(cache_read_tokens)
+            .saturating_sub(cache_write_tokens),
         cache_read_tokens,
         cache_write_tokens,
         output_tokens: output,

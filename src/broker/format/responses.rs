@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of, inclusive_usage, items,
-    limit, number, objects_mut, only, text, written_bytes,
+    Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of,
+    inclusive_usage, items, limit, number, objects_mut, only, text, written_bytes,
 };
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
@@ -14,12 +14,17 @@ const FIELDS: &str = "model input instructions stream stream_options max_output_
     tools tool_choice parallel_tool_calls reasoning text include truncation context_management user metadata client_metadata \
     safety_identifier prompt_cache_key prompt_cache_retention service_tier store moderation prompt_cache_options \
     access_programs background background_options image storage_routing personality multi_agent";
-const COUNTED_FIELDS: &str =
-    "model input instructions tools tool_choice parallel_tool_calls reasoning text previous_response_id conversation";
+const COUNTED_FIELDS: &str = "model input instructions tools tool_choice parallel_tool_calls reasoning text previous_response_id conversation";
 const STATE: [&str; 3] = ["previous_response_id", "conversation", "prompt"];
 /// Items that report what the provider ran itself. Any other `…_call` asks the agent to act.
-const HOSTED_CALLS: [&str; 6] =
-    ["clock_call", "web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_call"];
+const HOSTED_CALLS: [&str; 6] = [
+    "clock_call",
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+    "mcp_call",
+];
 
 /// Compaction and token counts take no `store`.
 pub struct Responses {
@@ -30,11 +35,18 @@ fn tool(definition: &Value) -> Tool<'_> {
     match text(&definition["type"]) {
         "function" | "custom" => Tool::Client(text(&definition["name"])),
         "namespace" => Tool::Namespace(text(&definition["name"])),
-        kind @ ("local_shell" | "apply_patch" | "computer" | "computer_use_preview") => Tool::Client(kind),
-        "shell" if definition["environment"].is_null() || definition["environment"]["type"] == "local" => {
+        kind @ ("local_shell" | "apply_patch" | "computer" | "computer_use_preview") => {
+            Tool::Client(kind)
+        }
+        "shell"
+            if definition["environment"].is_null()
+                || definition["environment"]["type"] == "local" =>
+        {
             Tool::Client("shell")
         }
-        kind @ ("tool_search" | "video_read") if definition["execution"] == "client" => Tool::Client(kind),
+        kind @ ("tool_search" | "video_read") if definition["execution"] == "client" => {
+            Tool::Client(kind)
+        }
         kind => Tool::Hosted(kind),
     }
 }
@@ -42,12 +54,20 @@ fn tool(definition: &Value) -> Tool<'_> {
 /// The tool that an output item asks the agent to run.
 fn called(item: &Value) -> Option<&str> {
     let kind = text(&item["type"]);
-    let tool = kind.strip_suffix("_call").filter(|_| !HOSTED_CALLS.contains(&kind) && item["execution"] != "server")?;
-    Some(if matches!(tool, "function" | "custom_tool") { text(&item["name"]) } else { tool })
+    let tool = kind
+        .strip_suffix("_call")
+        .filter(|_| !HOSTED_CALLS.contains(&kind) && item["execution"] != "server")?;
+    Some(if matches!(tool, "function" | "custom_tool") {
+        text(&item["name"])
+    } else {
+        tool
+    })
 }
 
 fn filter_item(item: &mut Value, index: u64, filter: &mut Filter) {
-    if let Some(notice) = called(item).and_then(|name| filter.check((0, index), item["namespace"].as_str(), name)) {
+    if let Some(notice) =
+        called(item).and_then(|name| filter.check((0, index), item["namespace"].as_str(), name))
+    {
         let content = json!([{"type": "output_text", "text": notice, "annotations": []}]);
         *item = json!({"type": "message", "id": format!("msg_agentnode_{index}"), "role": "assistant", "status": "completed", "content": content});
     }
@@ -76,7 +96,9 @@ impl Format for Responses {
         if self.stores && gate.policy.account_state != Some(true) {
             body["store"] = false.into();
         }
-        ["input", "instructions"].iter().try_for_each(|key| gate.check_inputs(&body[key]))
+        ["input", "instructions"]
+            .iter()
+            .try_for_each(|key| gate.check_inputs(&body[key]))
     }
 
     fn output_asked(&self, body: &Value) -> (Option<u64>, u64) {
@@ -88,30 +110,47 @@ impl Format for Responses {
     }
 
     fn count(&self, _: &str, _: &str, body: &Value) -> Option<Count> {
-        let count = Count { path: "/responses/input_tokens".into(), body: only(body, COUNTED_FIELDS) };
+        let count = Count {
+            path: "/responses/input_tokens".into(),
+            body: only(body, COUNTED_FIELDS),
+        };
         body["prompt"].is_null().then_some(count)
     }
 
     fn round(&self, body: &Value) -> Round {
         let input = items(&body["input"]);
-        let Some(last) = input.iter().rposition(|item| called(item).is_some() || item["role"] == "assistant") else {
+        let Some(last) = input
+            .iter()
+            .rposition(|item| called(item).is_some() || item["role"] == "assistant")
+        else {
             return Round::default();
         };
-        let outputs = input[last..].iter().filter(|item| text(&item["type"]).ends_with("_call_output"));
+        let outputs = input[last..]
+            .iter()
+            .filter(|item| text(&item["type"]).ends_with("_call_output"));
         let results = outputs.take(MAX_RESULTS).map(|result| {
             let id = &result["call_id"];
-            let call = input[..=last].iter().rfind(|it| called(it).is_some() && it["call_id"] == *id);
+            let call = input[..=last]
+                .iter()
+                .rfind(|it| called(it).is_some() && it["call_id"] == *id);
             let call = call.unwrap_or(&Value::Null);
-            let arguments =
-                ["arguments", "input", "action", "actions", "operation"].iter().find_map(|key| call.get(key));
+            let arguments = ["arguments", "input", "action", "actions", "operation"]
+                .iter()
+                .find_map(|key| call.get(key));
             ToolResult {
                 place: format!("{last} {id}"),
-                call: ToolCall::new(called(call).unwrap_or_default(), arguments.unwrap_or(&Value::Null)),
+                call: ToolCall::new(
+                    called(call).unwrap_or_default(),
+                    arguments.unwrap_or(&Value::Null),
+                ),
                 output: result["output"].clone(),
                 is_error: result["status"] == "failed",
             }
         });
-        Round { conversation: conversation_of(input), results: results.collect() }
+        Round {
+            conversation: conversation_of(input),
+            results: results.collect(),
+        }
     }
 
     fn observe(&self, event: &Value, seen: &mut Seen) {
@@ -136,7 +175,9 @@ impl Format for Responses {
         let done = (event["type"] == "response.output_item.done").then_some(&event["item"]);
         for item in items(&event["output"]).iter().chain(done) {
             seen.tool_calls += u64::from(called(item).is_some());
-            seen.refused |= items(&item["content"]).iter().any(|part| part["type"] == "refusal");
+            seen.refused |= items(&item["content"])
+                .iter()
+                .any(|part| part["type"] == "refusal");
         }
         seen.refused |= response["incomplete_details"]["reason"] == "content_filter";
     }
@@ -148,8 +189,14 @@ impl Format for Responses {
             None if index.is_some_and(|index| filter.is_blocked((0, index))) => return Vec::new(),
             None => {}
         }
-        let response = if event["response"].is_object() { &mut event["response"] } else { &mut event };
-        objects_mut(response, "output").zip(0..).for_each(|(item, index)| filter_item(item, index, filter));
+        let response = if event["response"].is_object() {
+            &mut event["response"]
+        } else {
+            &mut event
+        };
+        objects_mut(response, "output")
+            .zip(0..)
+            .for_each(|(item, index)| filter_item(item, index, filter));
         vec![event]
     }
 }

@@ -10,7 +10,15 @@ use super::{items, text};
 pub const MAX_RESULTS: usize = 32;
 const MAX_SUMMARY: usize = 160;
 /// Commands that pass time, and the agents' tools for a command that runs in the background.
-const WAITING_WORDS: [&str; 7] = ["sleep", "wait", "wait_agent", "write_stdin", "BashOutput", "TaskOutput", "Monitor"];
+const WAITING_WORDS: [&str; 7] = [
+    "sleep",
+    "wait",
+    "wait_agent",
+    "write_stdin",
+    "BashOutput",
+    "TaskOutput",
+    "Monitor",
+];
 
 #[derive(Default)]
 pub struct Round {
@@ -38,13 +46,20 @@ pub struct ToolCall {
 impl ToolCall {
     /// `arguments` is JSON, or text that may hold JSON.
     pub fn new(name: &str, arguments: &Value) -> Self {
-        let parsed = arguments.as_str().and_then(|written| serde_json::from_str(written).ok());
+        let parsed = arguments
+            .as_str()
+            .and_then(|written| serde_json::from_str(written).ok());
         let mut arguments = parsed.unwrap_or_else(|| arguments.clone());
         // A model words this afresh each time that it runs the same command.
         if arguments.get("command").is_some() {
             super::remove(&mut arguments, "description");
         }
-        let written = format!("{name} {}", arguments.as_str().map_or_else(|| arguments.to_string(), String::from));
+        let written = format!(
+            "{name} {}",
+            arguments
+                .as_str()
+                .map_or_else(|| arguments.to_string(), String::from)
+        );
         let mut hasher = DefaultHasher::new();
         written.hash(&mut hasher);
         let unescaped = written.replace("\\n", " ");
@@ -61,7 +76,9 @@ impl ToolCall {
 pub fn conversation_of(messages: &[Value]) -> u64 {
     let mut hasher = DefaultHasher::new();
     for message in messages {
-        if matches!(text(&message["role"]), "assistant" | "model") || text(&message["type"]).ends_with("_call") {
+        if matches!(text(&message["role"]), "assistant" | "model")
+            || text(&message["type"]).ends_with("_call")
+        {
             break;
         }
         if message["role"] != "user" {

@@ -31,19 +31,36 @@ impl Accounts {
     fn caps(&self, month: &Month, day: &str) -> Vec<Cap> {
         let totals = [self.purse.totals(), month.totals(day), month.totals("")];
         let caps = CAP_NAMES.into_iter().zip(self.caps).zip(totals);
-        caps.filter_map(|((name, amount), (spent, reserved))| Some(Cap { name, amount: amount?, spent, reserved }))
-            .collect()
+        caps.filter_map(|((name, amount), (spent, reserved))| {
+            Some(Cap {
+                name,
+                amount: amount?,
+                spent,
+                reserved,
+            })
+        })
+        .collect()
     }
 
     /// What the tightest cap has left.
     pub fn left(&self) -> Result<Money> {
         let day = ledger::today();
         let caps = self.caps(&Month::read(&self.state, &day)?, &day);
-        Ok(caps.iter().map(|cap| cap.amount.saturating_sub(cap.spent)).min().unwrap_or(Money::MAX))
+        Ok(caps
+            .iter()
+            .map(|cap| cap.amount.saturating_sub(cap.spent))
+            .min()
+            .unwrap_or(Money::MAX))
     }
 
     /// If the call fits, reserves its worst case as `id`. After an error, nothing is reserved.
-    pub fn reserve(&self, ask: &Ask, account: &Account, id: &Name, turn_over: &CancellationToken) -> Result<Fit> {
+    pub fn reserve(
+        &self,
+        ask: &Ask,
+        account: &Account,
+        id: &Name,
+        turn_over: &CancellationToken,
+    ) -> Result<Fit> {
         // Turns that share the purse share this lock too.
         let lock = ledger::lock(&self.state)?;
         if turn_over.is_cancelled() {
@@ -51,7 +68,9 @@ impl Accounts {
         }
         let mut month = Month::read(&self.state, &account.day)?;
         let fit = budget::fit(ask, &self.caps(&month, &account.day));
-        let Fit::Output(output) = fit else { return Ok(fit) };
+        let Fit::Output(output) = fit else {
+            return Ok(fit);
+        };
 
         let nano_usd = ask.cost(output);
         month.reserved.push(Reservation {
@@ -61,7 +80,10 @@ impl Accounts {
             nano_usd,
         });
         self.purse.reserve(nano_usd);
-        let written = self.purse.store().and_then(|()| month.write(&self.state, &account.day, &lock));
+        let written = self
+            .purse
+            .store()
+            .and_then(|()| month.write(&self.state, &account.day, &lock));
         if written.is_err() {
             self.purse.settle(nano_usd, 0);
             // If this fails too, the first error is the one to report.
@@ -80,7 +102,11 @@ impl Accounts {
             match self.record_day(&calls[0].account.day, calls) {
                 Ok(caps) => {
                     for cap in caps.iter().filter(|cap| cap.spent > cap.amount) {
-                        warnings.push(format!("spend is past model.{}, ${}", cap.name, usd(cap.amount)));
+                        warnings.push(format!(
+                            "spend is past model.{}, ${}",
+                            cap.name,
+                            usd(cap.amount)
+                        ));
                     }
                 }
                 Err(error) => warnings.push(format!("a call was not recorded: {error}")),
@@ -93,7 +119,9 @@ impl Accounts {
         let lock = ledger::lock(&self.state)?;
         let mut month = Month::read(&self.state, day)?;
         for call in calls {
-            month.reserved.retain(|held| Some(&held.id) != call.reservation.as_ref());
+            month
+                .reserved
+                .retain(|held| Some(&held.id) != call.reservation.as_ref());
             if let Some(spent) = &call.spent {
                 month.charge(&call.account, spent);
             }

@@ -112,8 +112,16 @@ impl Governor {
             turn_over: CancellationToken::new(),
             stopped: CancellationToken::new(),
             agent: policy.agent.clone(),
-            books: Mutex::new(Books { watch: Watch::new(policy.breakers), ..Books::default() }),
-            accounts: Accounts { state: state.clone(), turn: turn.clone(), caps: policy.model.caps(), purse },
+            books: Mutex::new(Books {
+                watch: Watch::new(policy.breakers),
+                ..Books::default()
+            }),
+            accounts: Accounts {
+                state: state.clone(),
+                turn: turn.clone(),
+                caps: policy.model.caps(),
+                purse,
+            },
             worker: Worker::default(),
             admitting: Arc::default(),
         }))
@@ -139,7 +147,11 @@ impl Governor {
         self.turn_over.cancel();
         self.calls.wait().await;
         if self.books().owes_the_ledger() {
-            let recorded = timeout(LAST_RECORDS_WITHIN, self.on_worker(Self::record_settlements)).await;
+            let recorded = timeout(
+                LAST_RECORDS_WITHIN,
+                self.on_worker(Self::record_settlements),
+            )
+            .await;
             if !matches!(recorded, Ok(Ok(()))) {
                 let cause = "the spend ledger stayed locked, so the last calls are missing from it, or count in full";
                 self.books().warnings.insert(cause.into());
@@ -178,7 +190,11 @@ impl Governor {
             return;
         }
         let governor = Arc::clone(self);
-        let record = move || Arc::clone(&governor).worker.push(move || governor.record_settlements());
+        let record = move || {
+            Arc::clone(&governor)
+                .worker
+                .push(move || governor.record_settlements())
+        };
         match tokio::runtime::Handle::try_current() {
             Ok(runtime) if !self.policy.has_cap() => {
                 runtime.spawn(async {
@@ -210,9 +226,14 @@ impl Governor {
     pub(super) fn note_withheld(&self, names: impl IntoIterator<Item = String>) {
         let mut books = self.books();
         let room = MAX_NOTES.saturating_sub(books.withheld.len());
-        books.withheld.extend(
-            names.into_iter().take(room).map(|name| name.chars().take(80).flat_map(char::escape_default).collect()),
-        );
+        books
+            .withheld
+            .extend(names.into_iter().take(room).map(|name| {
+                name.chars()
+                    .take(80)
+                    .flat_map(char::escape_default)
+                    .collect()
+            }));
     }
 
     /// Tells the user now, once, and again at the end. It goes into the receipt too.
@@ -229,7 +250,10 @@ impl Governor {
 
     fn end_turn(&self, books: &mut Books, stop: Stop) -> Refusal {
         self.stopped.cancel();
-        let message = format!("the turn reached its limit, {}", books.stop.get_or_insert(stop).key());
+        let message = format!(
+            "the turn reached its limit, {}",
+            books.stop.get_or_insert(stop).key()
+        );
         Refusal::new(StatusCode::TOO_MANY_REQUESTS, message)
     }
 
@@ -243,7 +267,9 @@ impl Governor {
     /// Whether these further tool calls may reach the agent.
     pub(super) fn count_tool_calls(&self, count: u64) -> bool {
         let mut books = self.books();
-        let Some(trip) = books.watch.on_tool_calls(count) else { return true };
+        let Some(trip) = books.watch.on_tool_calls(count) else {
+            return true;
+        };
         self.trip(&mut books, &trip);
         false
     }
@@ -253,7 +279,10 @@ impl Governor {
         let admitting = Arc::clone(&self.admitting).lock_owned().await;
         let read = move |governor: &Self| {
             let _admitting = admitting;
-            governor.accounts.left().map_err(|error| governor.ledger_failed(&error))
+            governor
+                .accounts
+                .left()
+                .map_err(|error| governor.ledger_failed(&error))
         };
         self.on_worker(read).await?
     }
@@ -264,7 +293,11 @@ impl Governor {
     }
 
     /// Waits until the call fits the rate and the caps, and reserves its worst case.
-    pub(super) async fn admit(self: &Arc<Self>, application: Application, round: &Round) -> Result<Ticket, Refusal> {
+    pub(super) async fn admit(
+        self: &Arc<Self>,
+        application: Application,
+        round: &Round,
+    ) -> Result<Ticket, Refusal> {
         {
             let mut books = self.books();
             if let Some(trip) = books.watch.on_request(round) {
@@ -279,7 +312,11 @@ impl Governor {
                 let _admitting = admitting;
                 governor.try_admit(&mut ticket).map(|()| ticket)
             };
-            ticket = if self.policy.enforces_cap() { self.on_worker(attempt).await?? } else { attempt(self)? };
+            ticket = if self.policy.enforces_cap() {
+                self.on_worker(attempt).await??
+            } else {
+                attempt(self)?
+            };
             if ticket.is_admitted {
                 return Ok(ticket);
             }
@@ -292,13 +329,26 @@ impl Governor {
         let likely_tokens = ticket.application.likely_input.fresh();
         {
             let mut books = self.books();
-            let is_out_of_calls = self.policy.max_calls.is_some_and(|most| books.admitted >= most);
-            if let Some(stop) = books.stop.or(is_out_of_calls.then_some(Stop::Cap("max_calls"))) {
+            let is_out_of_calls = self
+                .policy
+                .max_calls
+                .is_some_and(|most| books.admitted >= most);
+            if let Some(stop) = books
+                .stop
+                .or(is_out_of_calls.then_some(Stop::Cap("max_calls")))
+            {
                 return self.stop_when_idle(&mut books, stop);
             }
-            let used = books.tokens_this_minute().saturating_add(books.tokens_in_flight);
+            let used = books
+                .tokens_this_minute()
+                .saturating_add(books.tokens_in_flight);
             let with_this_call = used.saturating_add(likely_tokens);
-            if used > 0 && self.policy.tokens_per_minute.is_some_and(|rate| with_this_call > rate.get()) {
+            if used > 0
+                && self
+                    .policy
+                    .tokens_per_minute
+                    .is_some_and(|rate| with_this_call > rate.get())
+            {
                 return Ok(());
             }
         }
@@ -306,7 +356,9 @@ impl Governor {
         if self.policy.enforces_cap() {
             let id = Name::random();
             let ask = &ticket.application.ask;
-            let fit = self.accounts.reserve(ask, &ticket.account, &id, &self.turn_over);
+            let fit = self
+                .accounts
+                .reserve(ask, &ticket.account, &id, &self.turn_over);
             match fit.map_err(|error| self.ledger_failed(&error))? {
                 Fit::Wait => return Ok(()),
                 Fit::Never(cap) => {
@@ -353,8 +405,15 @@ impl Stop {
 
 impl Books {
     fn tokens_this_minute(&mut self) -> u64 {
-        while self.last_minute.pop_front_if(|(at, _)| at.elapsed() >= MINUTE).is_some() {}
-        self.last_minute.iter().map(|(_, tokens)| *tokens).fold(0, u64::saturating_add)
+        while self
+            .last_minute
+            .pop_front_if(|(at, _)| at.elapsed() >= MINUTE)
+            .is_some()
+        {}
+        self.last_minute
+            .iter()
+            .map(|(_, tokens)| *tokens)
+            .fold(0, u64::saturating_add)
     }
 
     fn owes_the_ledger(&self) -> bool {

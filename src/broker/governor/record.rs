@@ -27,7 +27,8 @@ pub struct Record {
 
 impl Record {
     pub fn of(spent: &Spent, bounded: bool) -> Self {
-        let tokens = |count| (spent.calls == 0 || spent.unmetered_calls < spent.calls).then_some(count);
+        let tokens =
+            |count| (spent.calls == 0 || spent.unmetered_calls < spent.calls).then_some(count);
         Self {
             calls: Some(spent.calls),
             input_tokens: tokens(spent.usage.input_tokens),

@@ -70,7 +70,11 @@ impl Ticket {
         let account = Account {
             day: ledger::today(),
             provider: application.provider.clone(),
-            model: application.model.chars().take(MAX_MODEL_NAME_IN_LEDGER).collect(),
+            model: application
+                .model
+                .chars()
+                .take(MAX_MODEL_NAME_IN_LEDGER)
+                .collect(),
             agent: governor.agent.clone(),
         };
         Self {
@@ -112,38 +116,75 @@ impl Ticket {
     /// What the provider had counted when it broke off, and an estimate of the rest.
     fn usage_so_far(&self) -> Usage {
         let reported = self.seen.usage;
-        let input = if reported.all_input() > 0 { reported } else { self.application.likely_input };
-        let unseen = self.started.elapsed().as_secs().saturating_mul(UNSEEN_TOKENS_PER_SECOND);
-        let written = self.seen.output_bytes.div_ceil(BYTES_PER_TOKEN).saturating_add(unseen);
+        let input = if reported.all_input() > 0 {
+            reported
+        } else {
+            self.application.likely_input
+        };
+        let unseen = self
+            .started
+            .elapsed()
+            .as_secs()
+            .saturating_mul(UNSEEN_TOKENS_PER_SECOND);
+        let written = self
+            .seen
+            .output_bytes
+            .div_ceil(BYTES_PER_TOKEN)
+            .saturating_add(unseen);
         let limit = self.output_limit.unwrap_or(self.application.ask.output);
-        Usage { output_tokens: written.min(limit).max(reported.output_tokens), ..input }
+        Usage {
+            output_tokens: written.min(limit).max(reported.output_tokens),
+            ..input
+        }
     }
 
     fn spent(&self, outcome: Outcome) -> Spent {
         let Application { price, ask, .. } = &self.application;
-        let cost = |usage: &Usage| price.as_ref().map_or(0, |price| price.for_service(&self.seen.service).cost(usage));
-        let call = Spent { calls: 1, unpriced_calls: price.is_none().into(), ..Spent::default() };
+        let cost = |usage: &Usage| {
+            price
+                .as_ref()
+                .map_or(0, |price| price.for_service(&self.seen.service).cost(usage))
+        };
+        let call = Spent {
+            calls: 1,
+            unpriced_calls: price.is_none().into(),
+            ..Spent::default()
+        };
         match outcome {
-            Outcome::Free => Spent { calls: 1, ..Spent::default() },
-            Outcome::Metered | Outcome::Failed => {
-                Spent { usage: self.seen.usage, nano_usd: cost(&self.seen.usage), ..call }
-            }
-            Outcome::BrokenOff => {
-                Spent { usage: self.seen.usage, nano_usd: cost(&self.usage_so_far()), unmetered_calls: 1, ..call }
-            }
+            Outcome::Free => Spent {
+                calls: 1,
+                ..Spent::default()
+            },
+            Outcome::Metered | Outcome::Failed => Spent {
+                usage: self.seen.usage,
+                nano_usd: cost(&self.seen.usage),
+                ..call
+            },
+            Outcome::BrokenOff => Spent {
+                usage: self.seen.usage,
+                nano_usd: cost(&self.usage_so_far()),
+                unmetered_calls: 1,
+                ..call
+            },
             Outcome::Unmetered => {
                 let nano_usd = match &self.reservation {
                     Some((_, amount)) => *amount,
                     None => ask.cost(self.reply_bytes.min(ask.output)),
                 };
-                Spent { nano_usd, unmetered_calls: 1, ..call }
+                Spent {
+                    nano_usd,
+                    unmetered_calls: 1,
+                    ..call
+                }
             }
         }
     }
 
     fn tell_breakers(&self, books: &mut Books, outcome: Outcome) {
         let tokens = match outcome {
-            Outcome::Free | Outcome::Failed | Outcome::BrokenOff => return books.watch.on_failed_call(),
+            Outcome::Free | Outcome::Failed | Outcome::BrokenOff => {
+                return books.watch.on_failed_call();
+            }
             Outcome::Metered => self.seen.usage.fresh(),
             Outcome::Unmetered => self.application.likely_input.fresh(),
         };
@@ -167,23 +208,51 @@ impl Drop for Ticket {
         books.in_flight -= 1;
         books.tokens_in_flight -= self.application.likely_input.fresh();
         books.spent.add(&spent);
-        governor.accounts.purse.settle(self.reservation.as_ref().map_or(0, |(_, amount)| *amount), spent.nano_usd);
+        governor.accounts.purse.settle(
+            self.reservation.as_ref().map_or(0, |(_, amount)| *amount),
+            spent.nano_usd,
+        );
         governor.events.emit(|| {
-            let Record { output_tokens, cost_usd, .. } = Record::of(&spent, self.reservation.is_some());
-            let model = self.application.model.chars().take(MAX_MODEL_NAME).collect();
-            Event::ModelCall { provider: self.application.provider.clone(), model, output_tokens, cost_usd }
+            let Record {
+                output_tokens,
+                cost_usd,
+                ..
+            } = Record::of(&spent, self.reservation.is_some());
+            let model = self
+                .application
+                .model
+                .chars()
+                .take(MAX_MODEL_NAME)
+                .collect();
+            Event::ModelCall {
+                provider: self.application.provider.clone(),
+                model,
+                output_tokens,
+                cost_usd,
+            }
         });
         if outcome == Outcome::Metered {
             let parts = std::mem::take(&mut self.application.parts);
-            books.estimator.learn(&self.application.model, parts, self.seen.usage.all_input());
-            books.services.insert(self.application.provider.clone(), self.seen.service.clone());
+            books
+                .estimator
+                .learn(&self.application.model, parts, self.seen.usage.all_input());
+            books
+                .services
+                .insert(self.application.provider.clone(), self.seen.service.clone());
         }
         self.tell_breakers(books, outcome);
 
         let reservation = self.reservation.take().map(|(id, _)| id);
         let spent = (outcome != Outcome::Free).then_some(spent);
         if reservation.is_some() || spent.is_some() {
-            governor.queue_for_ledger(books, Settlement { account: self.account.clone(), reservation, spent });
+            governor.queue_for_ledger(
+                books,
+                Settlement {
+                    account: self.account.clone(),
+                    reservation,
+                    spent,
+                },
+            );
         }
     }
 }

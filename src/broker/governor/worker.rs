@@ -20,11 +20,13 @@ impl Worker {
 // Not the runtime's blocking pool, which would keep the process from exiting while a lock is held.
 fn start() -> mpsc::Sender<Job> {
     let (sender, jobs) = mpsc::channel::<Job>();
-    let started = std::thread::Builder::new().name("spend".into()).spawn(move || {
-        for job in jobs {
-            job();
-        }
-    });
+    let started = std::thread::Builder::new()
+        .name("spend".into())
+        .spawn(move || {
+            for job in jobs {
+                job();
+            }
+        });
     if let Err(error) = started {
         tracing::warn!(%error, "cannot start the thread that records spend");
     }

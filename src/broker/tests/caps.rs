@@ -37,28 +37,46 @@ async fn every_kind_of_output_limit_is_lowered_to_what_is_left() {
         let (rig, mut asked) = (Rig::new(provider, "model.budget_usd = 2").await, asked);
         asked["model"] = "m".into();
         let (sent, _) = rig.exchange(path, asked, "{}").await;
-        lowered.as_object().unwrap().iter().for_each(|(key, value)| assert_eq!(sent[key], *value, "{sent}"));
+        lowered
+            .as_object()
+            .unwrap()
+            .iter()
+            .for_each(|(key, value)| assert_eq!(sent[key], *value, "{sent}"));
     }
 }
 
 #[tokio::test]
 async fn a_burst_waits_for_change_and_only_an_empty_purse_ends_the_turn() {
     let rig = Rig::new("anthropic", "model.budget_usd = 1").await;
-    let mut agents =
-        futures::future::join_all((0..20).map(|_| rig.post(MESSAGES, json!({"model": "m", "max_tokens": 128_000}))))
-            .await;
+    let mut agents = futures::future::join_all(
+        (0..20).map(|_| rig.post(MESSAGES, json!({"model": "m", "max_tokens": 128_000}))),
+    )
+    .await;
     for call in 0..20 {
         let (provider, _, sent) = rig.accept().await;
-        answer(provider, &used(if call < 19 { 10 } else { sent["max_tokens"].as_u64().unwrap() })).await;
+        answer(
+            provider,
+            &used(if call < 19 {
+                10
+            } else {
+                sent["max_tokens"].as_u64().unwrap()
+            }),
+        )
+        .await;
     }
     assert!(
-        futures::future::join_all(agents.iter_mut().map(read_all)).await.iter().all(|reply| reply.contains("200 OK"))
+        futures::future::join_all(agents.iter_mut().map(read_all))
+            .await
+            .iter()
+            .all(|reply| reply.contains("200 OK"))
     );
     assert_eq!(rig.broker.governor.stop(), None);
 
     let refusal = rig.refusal(MESSAGES, json!({"model": "m"})).await;
     assert!(
-        ["429", "x-should-retry: false", "insufficient_quota"].iter().all(|part| refusal.contains(part)),
+        ["429", "x-should-retry: false", "insufficient_quota"]
+            .iter()
+            .all(|part| refusal.contains(part)),
         "{refusal}"
     );
     assert_eq!(rig.broker.governor.stop(), Some(Stop::Cap("budget_usd")));
@@ -67,24 +85,53 @@ async fn a_burst_waits_for_change_and_only_an_empty_purse_ends_the_turn() {
 
 #[tokio::test]
 async fn warn_only_goes_on_and_a_limit_on_calls_does_not() {
-    let rig = Rig::new("anthropic", "model = {budget_usd = 0.01, warn_only = true, max_calls = 2}").await;
+    let rig = Rig::new(
+        "anthropic",
+        "model = {budget_usd = 0.01, warn_only = true, max_calls = 2}",
+    )
+    .await;
     for _ in 0..2 {
         assert_eq!(
-            rig.exchange(MESSAGES, json!({"model": "m", "max_tokens": 900}), &used(900)).await.0["max_tokens"],
+            rig.exchange(
+                MESSAGES,
+                json!({"model": "m", "max_tokens": 900}),
+                &used(900)
+            )
+            .await
+            .0["max_tokens"],
             900
         );
     }
-    assert!(rig.refusal(MESSAGES, "{}").await.contains("model.max_calls"));
-    assert_eq!(rig.record().await.warnings, ["spend is past model.budget_usd, $0.01".into()].into());
+    assert!(
+        rig.refusal(MESSAGES, "{}")
+            .await
+            .contains("model.max_calls")
+    );
+    assert_eq!(
+        rig.record().await.warnings,
+        ["spend is past model.budget_usd, $0.01".into()].into()
+    );
 }
 
 #[tokio::test]
 async fn a_cap_refuses_a_model_with_no_price_and_a_damaged_ledger() {
     let rig = Rig::new("anthropic", "model.daily_budget_usd = 1").await;
-    assert!(rig.refusal(MESSAGES, json!({"model": "unknown"})).await.contains("llm.prices"));
-    let path = rig.state.dir("spend").unwrap().join(format!("{}.json", &crate::state::ledger::today()[..7]));
+    assert!(
+        rig.refusal(MESSAGES, json!({"model": "unknown"}))
+            .await
+            .contains("llm.prices")
+    );
+    let path = rig
+        .state
+        .dir("spend")
+        .unwrap()
+        .join(format!("{}.json", &crate::state::ledger::today()[..7]));
     std::fs::write(&path, "").unwrap();
-    assert!(rig.refusal(MESSAGES, json!({"model": "m"})).await.contains("ledger"));
+    assert!(
+        rig.refusal(MESSAGES, json!({"model": "m"}))
+            .await
+            .contains("ledger")
+    );
     assert_eq!(std::fs::read(path).unwrap(), b"");
 }
 
@@ -94,7 +141,11 @@ async fn a_rate_queues() {
     rig.exchange(MESSAGES, json!({}), &used(900)).await;
     let _agent = rig.post(MESSAGES, "{}").await;
     wait(50).await;
-    assert!(tokio::time::timeout(Duration::from_millis(200), rig.accept()).await.is_err());
+    assert!(
+        tokio::time::timeout(Duration::from_millis(200), rig.accept())
+            .await
+            .is_err()
+    );
     wait(11).await;
     rig.accept().await;
     assert_eq!(rig.broker.governor.stop(), None);

@@ -18,22 +18,51 @@ fn every_dialect_is_counted_the_same_way_plain_or_a_byte_at_a_time() {
         (
             Dialect::Anthropic,
             MESSAGES,
-            events(&[json!({"message": {"usage": anthropic}}), json!({"usage": compacted})]),
+            events(&[
+                json!({"message": {"usage": anthropic}}),
+                json!({"usage": compacted}),
+            ]),
             10,
         ),
-        (Dialect::OpenAi, "/chat/completions", events(std::slice::from_ref(&chat)), 10),
+        (
+            Dialect::OpenAi,
+            "/chat/completions",
+            events(std::slice::from_ref(&chat)),
+            10,
+        ),
         (Dialect::OpenAi, "/chat/completions", chat.to_string(), 10),
-        (Dialect::OpenAi, "/responses", events(&[json!({"response": response})]), 10),
+        (
+            Dialect::OpenAi,
+            "/responses",
+            events(&[json!({"response": response})]),
+            10,
+        ),
         (Dialect::OpenAi, "/responses", response.to_string(), 10),
-        (Dialect::Gemini, "/v1/models/m:generateContent", events(&gemini), 0),
-        (Dialect::Gemini, "/v1/models/m:generateContent", json!(gemini).to_string(), 0),
+        (
+            Dialect::Gemini,
+            "/v1/models/m:generateContent",
+            events(&gemini),
+            0,
+        ),
+        (
+            Dialect::Gemini,
+            "/v1/models/m:generateContent",
+            json!(gemini).to_string(),
+            0,
+        ),
     ] {
-        let Some((Route::Completion(format), _)) = Route::find(dialect, &hyper::Method::POST, path) else {
+        let Some((Route::Completion(format), _)) = Route::find(dialect, &hyper::Method::POST, path)
+        else {
             panic!("{path}")
         };
-        let (mut reader, mut seen) = (Reader::new(format, None, reply.starts_with("event")), Seen::default());
-        let passed: Vec<_> =
-            reply.bytes().flat_map(|byte| reader.push(vec![byte].into(), &mut seen).unwrap()).collect();
+        let (mut reader, mut seen) = (
+            Reader::new(format, None, reply.starts_with("event")),
+            Seen::default(),
+        );
+        let passed: Vec<_> = reply
+            .bytes()
+            .flat_map(|byte| reader.push(vec![byte].into(), &mut seen).unwrap())
+            .collect();
         reader.finish(&mut seen).unwrap();
         let counts = [
             seen.usage.input_tokens,
@@ -61,7 +90,9 @@ async fn a_compressed_reply_is_counted() {
         let mut agent = rig.post(MESSAGES, json!({"model": "m"})).await;
         let (mut provider, ..) = rig.accept().await;
         provider
-            .write_all(format!("HTTP/1.0 200 OK\r\ncontent-encoding: {encoding}\r\n\r\n").as_bytes())
+            .write_all(
+                format!("HTTP/1.0 200 OK\r\ncontent-encoding: {encoding}\r\n\r\n").as_bytes(),
+            )
             .await
             .unwrap();
         tokio::io::copy(&mut encoder, &mut provider).await.unwrap();
@@ -73,17 +104,31 @@ async fn a_compressed_reply_is_counted() {
 
 #[tokio::test]
 async fn missing_usage_is_never_charged_as_zero() {
-    let started = events(&[json!({"message": {"usage": {"input_tokens": 100, "output_tokens": 1}}})]);
-    for (source, reply) in [("model.budget_usd = 5", "{}"), ("model.budget_usd = 5", &started), ("", "{}")] {
+    let started =
+        events(&[json!({"message": {"usage": {"input_tokens": 100, "output_tokens": 1}}})]);
+    for (source, reply) in [
+        ("model.budget_usd = 5", "{}"),
+        ("model.budget_usd = 5", &started),
+        ("", "{}"),
+    ] {
         let rig = Rig::new("anthropic", source).await;
-        rig.exchange(MESSAGES, json!({"model": "m", "max_tokens": 1000}), reply).await;
+        rig.exchange(MESSAGES, json!({"model": "m", "max_tokens": 1000}), reply)
+            .await;
         let record = rig.record().await;
         assert_eq!(
-            (record.unmetered_calls, record.output_tokens, record.cost_usd.map(f64::floor)),
+            (
+                record.unmetered_calls,
+                record.output_tokens,
+                record.cost_usd.map(f64::floor)
+            ),
             (1, None, (!source.is_empty()).then_some(1.0))
         );
         assert!(
-            crate::state::ledger::Month::read(&rig.state, &crate::state::ledger::today()).unwrap().totals("").0 > 0
+            crate::state::ledger::Month::read(&rig.state, &crate::state::ledger::today())
+                .unwrap()
+                .totals("")
+                .0
+                > 0
         );
     }
 }
@@ -126,7 +171,11 @@ async fn the_chunk_with_the_usage_reaches_only_an_agent_that_asked_for_it() {
             )
             .await;
         assert_eq!(
-            (got.contains("hi"), got.contains("usage"), rig.record().await.output_tokens),
+            (
+                got.contains("hi"),
+                got.contains("usage"),
+                rig.record().await.output_tokens
+            ),
             (true, asked, Some(5))
         );
     }

@@ -37,7 +37,9 @@ async fn tools_outside_the_list_and_hosted_ones_are_removed_wherever_they_are() 
                 .to_string();
             assert!(
                 sent.contains("Read") == kept
-                    && !["Bash", "hosted", "web_search"].iter().any(|word| sent.contains(word)),
+                    && !["Bash", "hosted", "web_search"]
+                        .iter()
+                        .any(|word| sent.contains(word)),
                 "{sent}"
             );
         }
@@ -59,8 +61,7 @@ async fn a_call_to_a_tool_outside_the_list_never_reaches_the_agent() {
     let call = |index, name, arguments| json!({"index": index, "function": {"name": name, "arguments": arguments}});
     let delta = |call| json!({"choices": [{"delta": {"tool_calls": [call]}}]});
     let item = |name, input| json!({"type": "custom_tool_call", "name": name, "input": input});
-    let output =
-        json!({"output": [item("Bash", "harm"), item("Read", "fine"), {"type": "local_shell_call", "action": "harm"}]});
+    let output = json!({"output": [item("Bash", "harm"), item("Read", "fine"), {"type": "local_shell_call", "action": "harm"}]});
     let parts = json!({"candidates": [{"content": {"parts": [{"functionCall": {"name": "Bash", "args": "harm"}}, {"functionCall": {"name": "Read", "args": "fine"}}]}}]});
     for ((provider, path), reply) in [
         (ANTHROPIC, json!({"content": [block("Bash", "harm"), block("Read", "fine")]}).to_string()),
@@ -116,43 +117,103 @@ async fn other_models_urls_and_stored_state_are_refused_unless_granted() {
     let user = |part| json!({"model": "m", "messages": [{"content": [part]}]});
     for ((provider, path), body) in [
         (ANTHROPIC, json!({"model": "other"})),
-        (("anthropic", "/v1/messages/count_tokens"), json!({"model": "other"})),
-        (ANTHROPIC, json!({"model": "m", "fallbacks": [{"model": "other"}]})),
-        (ANTHROPIC, json!({"model": "m", "tools": [{"type": "advisor_1", "model": "other"}]})),
-        (CHAT, json!({"model": "m", "models": ["other"]})),
-        (("gemini", "/v1/models/other:generateContent"), json!({"model": "m"})),
-        (("gemini", "/v1/models/m:countTokens"), json!({"generate_content_request": {"model": "models/other"}})),
+        (
+            ("anthropic", "/v1/messages/count_tokens"),
+            json!({"model": "other"}),
+        ),
         (
             ANTHROPIC,
-            user(json!({"type": "tool_result", "content": [{"source": {"type": "url", "url": "https://a.test"}}]})),
+            json!({"model": "m", "fallbacks": [{"model": "other"}]}),
         ),
-        (ANTHROPIC, user(json!({"source": {"type": "file", "file_id": "f"}}))),
+        (
+            ANTHROPIC,
+            json!({"model": "m", "tools": [{"type": "advisor_1", "model": "other"}]}),
+        ),
+        (CHAT, json!({"model": "m", "models": ["other"]})),
+        (
+            ("gemini", "/v1/models/other:generateContent"),
+            json!({"model": "m"}),
+        ),
+        (
+            ("gemini", "/v1/models/m:countTokens"),
+            json!({"generate_content_request": {"model": "models/other"}}),
+        ),
+        (
+            ANTHROPIC,
+            user(
+                json!({"type": "tool_result", "content": [{"source": {"type": "url", "url": "https://a.test"}}]}),
+            ),
+        ),
+        (
+            ANTHROPIC,
+            user(json!({"source": {"type": "file", "file_id": "f"}})),
+        ),
         (CHAT, user(json!({"image_url": {"url": "https://a.test"}}))),
-        (RESPONSES, json!({"model": "m", "input": [{"content": [{"file_url": "https://a.test"}]}]})),
-        (RESPONSES, json!({"model": "m", "previous_response_id": "r"})),
-        (GEMINI, json!({"contents": {"parts": {"file_data": {"file_uri": "https://a.test"}}}})),
+        (
+            RESPONSES,
+            json!({"model": "m", "input": [{"content": [{"file_url": "https://a.test"}]}]}),
+        ),
+        (
+            RESPONSES,
+            json!({"model": "m", "previous_response_id": "r"}),
+        ),
+        (
+            GEMINI,
+            json!({"contents": {"parts": {"file_data": {"file_uri": "https://a.test"}}}}),
+        ),
         (GEMINI, json!({"cached_content": "c"})),
-        (RESPONSES, json!({"model": "m", "input": [{"id": "msg_1", "type": null}]})),
+        (
+            RESPONSES,
+            json!({"model": "m", "input": [{"id": "msg_1", "type": null}]}),
+        ),
     ] {
-        let refusal =
-            Rig::new(provider, "model = {models = ['m'], hosted_tools = ['advisor']}").await.refusal(path, &body).await;
+        let refusal = Rig::new(
+            provider,
+            "model = {models = ['m'], hosted_tools = ['advisor']}",
+        )
+        .await
+        .refusal(path, &body)
+        .await;
         assert!(refusal.contains("403"), "{body}: {refusal}");
-        let granted = Rig::new(provider, "model = {url_inputs = true, account_state = true}").await;
-        assert!(granted.exchange(path, body, "{}").await.1.contains("200 OK"));
+        let granted = Rig::new(
+            provider,
+            "model = {url_inputs = true, account_state = true}",
+        )
+        .await;
+        assert!(
+            granted
+                .exchange(path, body, "{}")
+                .await
+                .1
+                .contains("200 OK")
+        );
     }
     Rig::new("openai", "")
         .await
-        .exchange(CHAT.1, user(json!({"image_url": {"url": "data:image/png;base64,AA"}})), "{}")
+        .exchange(
+            CHAT.1,
+            user(json!({"image_url": {"url": "data:image/png;base64,AA"}})),
+            "{}",
+        )
         .await;
 }
 
 #[tokio::test]
 async fn a_body_that_could_be_read_two_ways_is_not_forwarded() {
-    let (rig, deep, wide) =
-        (Rig::new("gemini", "").await, "[".repeat(500), format!("{{\"a\": [{}0]}}", "0,".repeat(600_000)));
-    for body in
-        ["", "[]", "{} {}", r#"{"a": {"b": 1, "\u0062": 2}}"#, r#"{"tool_config": 1, "toolConfig": 2}"#, &deep, &wide]
-    {
+    let (rig, deep, wide) = (
+        Rig::new("gemini", "").await,
+        "[".repeat(500),
+        format!("{{\"a\": [{}0]}}", "0,".repeat(600_000)),
+    );
+    for body in [
+        "",
+        "[]",
+        "{} {}",
+        r#"{"a": {"b": 1, "\u0062": 2}}"#,
+        r#"{"tool_config": 1, "toolConfig": 2}"#,
+        &deep,
+        &wide,
+    ] {
         let refusal = rig.refusal(GEMINI.1, body).await;
         assert!(refusal.contains(r#"{"error":{"code":400,"#), "{refusal}");
     }

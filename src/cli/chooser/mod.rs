@@ -42,16 +42,25 @@ struct Chooser<'a> {
 
 pub async fn run(state: &State) -> Result<u8> {
     let mut chooser = Chooser::new(state);
-    console::say("arrows choose, Enter goes on, Escape goes back; `agentnode --help` lists the commands");
+    console::say(
+        "arrows choose, Enter goes on, Escape goes back; `agentnode --help` lists the commands",
+    );
     let mut path = vec![Step::Start];
     while let Some(&step) = path.last() {
-        match chooser.ask(step).context(Code::OutputFailed, || "cannot use the terminal")? {
+        match chooser
+            .ask(step)
+            .context(Code::OutputFailed, || "cannot use the terminal")?
+        {
             Move::Quit => return Ok(INTERRUPTED),
             Move::Back => drop(path.pop()),
             Move::Forward => match chooser.after(step).await {
                 Ok(Some(next)) => path.push(next),
                 Ok(None) if chooser.action == 0 => {
-                    let words: Vec<_> = chooser.words().iter().map(|word| shim::quoted(word)).collect();
+                    let words: Vec<_> = chooser
+                        .words()
+                        .iter()
+                        .map(|word| shim::quoted(word))
+                        .collect();
                     console::say(&format!("this is `agentnode run {}`", words.join(" ")));
                     return Ok(run::run(run::Options::of_words(&chooser.words())?).await);
                 }
@@ -66,36 +75,70 @@ pub async fn run(state: &State) -> Result<u8> {
 impl<'a> Chooser<'a> {
     fn new(state: &'a State) -> Self {
         let agents = agents::names(state);
-        let (mut profiles, mut labels) =
-            (Vec::new(), agents.iter().map(|name| format!("{name:14} agent")).collect::<Vec<_>>());
-        for name in policies::profile_names(state).into_iter().chain(policy::built_in_names().map(String::from)) {
-            let Ok(layer) =
-                policies::load(state, &name).inspect_err(|error| console::say(&format!("not listed: {error}")))
+        let (mut profiles, mut labels) = (
+            Vec::new(),
+            agents
+                .iter()
+                .map(|name| format!("{name:14} agent"))
+                .collect::<Vec<_>>(),
+        );
+        for name in policies::profile_names(state)
+            .into_iter()
+            .chain(policy::built_in_names().map(String::from))
+        {
+            let Ok(layer) = policies::load(state, &name)
+                .inspect_err(|error| console::say(&format!("not listed: {error}")))
             else {
                 continue;
             };
-            labels.push(format!("{name:14} profile  {}", layer.description.unwrap_or_default()));
+            labels.push(format!(
+                "{name:14} profile  {}",
+                layer.description.unwrap_or_default()
+            ));
             profiles.push((name, layer.agent.is_some()));
         }
-        let presets = Preset::all().keys().map(|name| (format!("@{name}"), false)).collect();
+        let presets = Preset::all()
+            .keys()
+            .map(|name| (format!("@{name}"), false))
+            .collect();
         let (directory, budget, name) = Default::default();
-        Self { state, agents, profiles, labels, start: 0, agent: 0, directory, presets, budget, action: 0, name }
+        Self {
+            state,
+            agents,
+            profiles,
+            labels,
+            start: 0,
+            agent: 0,
+            directory,
+            presets,
+            budget,
+            action: 0,
+            name,
+        }
     }
 
     fn ask(&mut self, step: Step) -> io::Result<Move> {
         match step {
-            Step::Start => widgets::one_of("Which agent or profile?", &self.labels, &mut self.start),
+            Step::Start => {
+                widgets::one_of("Which agent or profile?", &self.labels, &mut self.start)
+            }
             Step::Agent => widgets::one_of("Which agent?", &self.agents, &mut self.agent),
-            Step::Directory => {
-                widgets::text("Which directory? Leave it empty for this one, or the profile's", &mut self.directory)
+            Step::Directory => widgets::text(
+                "Which directory? Leave it empty for this one, or the profile's",
+                &mut self.directory,
+            ),
+            Step::Network => {
+                widgets::some_of("What else may it reach? Space ticks", &mut self.presets)
             }
-            Step::Network => widgets::some_of("What else may it reach? Space ticks", &mut self.presets),
-            Step::Budget => {
-                widgets::text("Its budget in US dollars? Leave it empty for none, or the profile's", &mut self.budget)
-            }
-            Step::Review => {
-                widgets::one_of("What now?", &["Run it".into(), "Save it as a profile".into()], &mut self.action)
-            }
+            Step::Budget => widgets::text(
+                "Its budget in US dollars? Leave it empty for none, or the profile's",
+                &mut self.budget,
+            ),
+            Step::Review => widgets::one_of(
+                "What now?",
+                &["Run it".into(), "Save it as a profile".into()],
+                &mut self.action,
+            ),
             Step::Name => widgets::text("The profile's name?", &mut self.name),
         }
     }
@@ -106,12 +149,16 @@ impl<'a> Chooser<'a> {
             Step::Start if self.profile().is_some_and(|(_, has_agent)| !has_agent) => Step::Agent,
             Step::Start | Step::Agent => Step::Directory,
             Step::Directory => {
-                self.directory().map(|dir| crate::workspace::check_directory(&dir, self.state.root())).transpose()?;
+                self.directory()
+                    .map(|dir| crate::workspace::check_directory(&dir, self.state.root()))
+                    .transpose()?;
                 Step::Network
             }
             Step::Network => Step::Budget,
             Step::Budget => {
-                let policy = run::Options::of_words(&self.words())?.check(self.state).await?;
+                let policy = run::Options::of_words(&self.words())?
+                    .check(self.state)
+                    .await?;
                 console::say("that grants:");
                 policy::to_toml(&policy)
                     .lines()
@@ -135,11 +182,15 @@ impl<'a> Chooser<'a> {
     }
 
     fn profile(&self) -> Option<&Profile> {
-        self.profiles.get(self.start.checked_sub(self.agents.len())?)
+        self.profiles
+            .get(self.start.checked_sub(self.agents.len())?)
     }
 
     fn agent(&self) -> Option<&String> {
-        self.agents.get(self.profile().map_or(Some(self.start), |(_, has_agent)| (!has_agent).then_some(self.agent))?)
+        self.agents
+            .get(self.profile().map_or(Some(self.start), |(_, has_agent)| {
+                (!has_agent).then_some(self.agent)
+            })?)
     }
 
     fn directory(&self) -> Option<PathBuf> {
@@ -152,7 +203,10 @@ impl<'a> Chooser<'a> {
     }
 
     fn allowed(&self) -> impl Iterator<Item = String> {
-        self.presets.iter().filter(|(_, is_on)| *is_on).map(|(name, _)| name.clone())
+        self.presets
+            .iter()
+            .filter(|(_, is_on)| *is_on)
+            .map(|(name, _)| name.clone())
     }
 
     fn budget(&self) -> Option<String> {
@@ -163,14 +217,19 @@ impl<'a> Chooser<'a> {
         let single = [
             ("policy", self.profile().map(|(name, _)| name.clone())),
             ("agent", self.agent().cloned()),
-            ("workspace", self.directory().map(|dir| dir.to_string_lossy().into())),
+            (
+                "workspace",
+                self.directory().map(|dir| dir.to_string_lossy().into()),
+            ),
             ("budget", self.budget()),
         ];
         let options = single
             .into_iter()
             .filter_map(|(option, value)| Some((option, value?)))
             .chain(self.allowed().map(|it| ("allow", it)));
-        options.map(|(option, value)| format!("--{option}={value}")).collect()
+        options
+            .map(|(option, value)| format!("--{option}={value}"))
+            .collect()
     }
 
     fn as_profile(&self) -> String {

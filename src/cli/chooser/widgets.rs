@@ -17,11 +17,20 @@ pub enum Move {
 }
 
 /// Draws `lines`, and draws them again after each key until one moves on.
-fn until_moved<T>(answer: &mut T, lines: impl Fn(&T) -> Vec<String>, on_key: impl Fn(&mut T, Key)) -> io::Result<Move> {
+fn until_moved<T>(
+    answer: &mut T,
+    lines: impl Fn(&T) -> Vec<String>,
+    on_key: impl Fn(&mut T, Key),
+) -> io::Result<Move> {
     let terminal = Term::stderr();
     loop {
-        let (lines, width) = (lines(answer), usize::from(terminal.size().1).saturating_sub(1));
-        lines.iter().try_for_each(|line| terminal.write_line(&console::truncate_str(&escape(line), width, "…")))?;
+        let (lines, width) = (
+            lines(answer),
+            usize::from(terminal.size().1).saturating_sub(1),
+        );
+        lines.iter().try_for_each(|line| {
+            terminal.write_line(&console::truncate_str(&escape(line), width, "…"))
+        })?;
         let key = terminal.read_key_raw()?;
         terminal.clear_last_lines(lines.len())?;
         match key {
@@ -35,8 +44,15 @@ fn until_moved<T>(answer: &mut T, lines: impl Fn(&T) -> Vec<String>, on_key: imp
 
 fn rows(title: &str, items: &[String], cursor: usize) -> Vec<String> {
     let row = |(place, item)| format!("{} {item}", if place == cursor { ">" } else { " " });
-    let shown = items.iter().enumerate().skip((cursor + 1).saturating_sub(WINDOW)).take(WINDOW);
-    [title.to_owned()].into_iter().chain(shown.map(row)).collect()
+    let shown = items
+        .iter()
+        .enumerate()
+        .skip((cursor + 1).saturating_sub(WINDOW))
+        .take(WINDOW);
+    [title.to_owned()]
+        .into_iter()
+        .chain(shown.map(row))
+        .collect()
 }
 
 fn moved(cursor: usize, key: &Key, count: usize) -> usize {
@@ -48,13 +64,19 @@ fn moved(cursor: usize, key: &Key, count: usize) -> usize {
 }
 
 pub fn one_of(title: &str, items: &[String], chosen: &mut usize) -> io::Result<Move> {
-    until_moved(chosen, |chosen| rows(title, items, *chosen), |chosen, key| *chosen = moved(*chosen, &key, items.len()))
+    until_moved(
+        chosen,
+        |chosen| rows(title, items, *chosen),
+        |chosen, key| *chosen = moved(*chosen, &key, items.len()),
+    )
 }
 
 pub fn some_of(title: &str, items: &mut Vec<(String, bool)>) -> io::Result<Move> {
     let lines = |(cursor, items): &(usize, &mut Vec<(String, bool)>)| {
-        let items: Vec<_> =
-            items.iter().map(|(name, is_on)| format!("[{}] {name}", if *is_on { "x" } else { " " })).collect();
+        let items: Vec<_> = items
+            .iter()
+            .map(|(name, is_on)| format!("[{}] {name}", if *is_on { "x" } else { " " }))
+            .collect();
         rows(title, &items, *cursor)
     };
     until_moved(&mut (0, items), lines, |(cursor, items), key| {
@@ -66,7 +88,10 @@ pub fn some_of(title: &str, items: &mut Vec<(String, bool)>) -> io::Result<Move>
 pub fn text(title: &str, typed: &mut String) -> io::Result<Move> {
     let room = usize::from(Term::stderr().size().1).saturating_sub(5);
     let lines = |typed: &String| {
-        let end: String = typed.chars().skip(typed.chars().count().saturating_sub(room)).collect();
+        let end: String = typed
+            .chars()
+            .skip(typed.chars().count().saturating_sub(room))
+            .collect();
         vec![title.to_owned(), format!("> {end}_")]
     };
     until_moved(typed, lines, |typed, key| match key {

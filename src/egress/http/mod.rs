@@ -60,9 +60,20 @@ pub(super) async fn serve(
     client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     server: Option<TcpStream>,
 ) -> Result<(), Stop> {
-    let exchange = Exchange { egress, permit, tls, upstream: Upstream::new(server).into(), upgrade: None.into() };
+    let exchange = Exchange {
+        egress,
+        permit,
+        tls,
+        upstream: Upstream::new(server).into(),
+        upgrade: None.into(),
+    };
     let service = hyper::service::service_fn(|request| async {
-        Ok::<_, Infallible>(exchange.forward(request).await.unwrap_or_else(|stop| exchange.refuse(&stop)))
+        Ok::<_, Infallible>(
+            exchange
+                .forward(request)
+                .await
+                .unwrap_or_else(|stop| exchange.refuse(&stop)),
+        )
     });
     let served = hyper::server::conn::http1::Builder::new()
         .timer(TokioTimer::new())
@@ -72,17 +83,33 @@ pub(super) async fn serve(
         .serve_connection(TokioIo::new(client), service)
         .with_upgrades()
         .await;
-    served.map_err(|error| if error.is_parse() { Denial::NotHttp.into() } else { Stop::Abandoned })?;
+    served.map_err(|error| {
+        if error.is_parse() {
+            Denial::NotHttp.into()
+        } else {
+            Stop::Abandoned
+        }
+    })?;
 
-    let Some((client, server)) = lock(&exchange.upgrade).take() else { return Ok(()) };
+    let Some((client, server)) = lock(&exchange.upgrade).take() else {
+        return Ok(());
+    };
     let (client, server) = tokio::try_join!(client, server).map_err(|_| Stop::Abandoned)?;
-    pump::tunnel(TokioIo::new(client), TokioIo::new(server), None, &egress.large_buffers).await
+    pump::tunnel(
+        TokioIo::new(client),
+        TokioIo::new(server),
+        None,
+        &egress.large_buffers,
+    )
+    .await
 }
 
 impl Exchange<'_> {
     async fn forward(&self, mut request: Request<Incoming>) -> Result<Response<Body>, Stop> {
-        let wants_websocket =
-            request.headers().get(header::UPGRADE).is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"));
+        let wants_websocket = request
+            .headers()
+            .get(header::UPGRADE)
+            .is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"));
         let client_upgrade = wants_websocket.then(|| hyper::upgrade::on(&mut request));
         let (mut head, body) = request.into_parts();
         let mut body = body.map_err(io::Error::other).boxed_unsync();
@@ -99,7 +126,11 @@ impl Exchange<'_> {
                     self.permit.port(),
                     &refused_after_reading(body, Denial::Push).await,
                 );
-                return Ok(reply::of_our_own(StatusCode::OK, "application/x-git-receive-pack-result", report));
+                return Ok(reply::of_our_own(
+                    StatusCode::OK,
+                    "application/x-git-receive-pack-result",
+                    report,
+                ));
             }
         }
 
@@ -107,16 +138,30 @@ impl Exchange<'_> {
         strip_hop_headers(&mut head.headers, wants_websocket);
         if is_chunked {
             // Without it, a GET would be sent with no body.
-            head.headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+            head.headers.insert(
+                header::TRANSFER_ENCODING,
+                HeaderValue::from_static("chunked"),
+            );
         }
         let mask = (self.tls && self.egress.secrets.any_for(&self.permit)).then(|| {
-            head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+            head.headers.insert(
+                header::ACCEPT_ENCODING,
+                HeaderValue::from_static("identity"),
+            );
             self.egress.secrets.attach(&self.permit, &mut head.headers)
         });
-        let mut response = self.upstream.lock().await.send(self, Request::from_parts(head, body)).await?;
+        let mut response = self
+            .upstream
+            .lock()
+            .await
+            .send(self, Request::from_parts(head, body))
+            .await?;
         let switched = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         if switched {
-            *lock(&self.upgrade) = Some((client_upgrade.ok_or(Denial::NotHttp)?, hyper::upgrade::on(&mut response)));
+            *lock(&self.upgrade) = Some((
+                client_upgrade.ok_or(Denial::NotHttp)?,
+                hyper::upgrade::on(&mut response),
+            ));
         }
         strip_hop_headers(response.headers_mut(), switched);
         reply::relay(response, mask).map_err(Stop::Unreachable)
@@ -125,12 +170,19 @@ impl Exchange<'_> {
     fn check(&self, head: &Parts, wants_websocket: bool) -> Result<PushLimits, Denial> {
         let (network, permit) = (&self.egress.network, &self.permit);
         let is_ours = |authority: &Authority| {
-            let on_loopback = permit.host().is_localhost() && ["127.0.0.1", "[::1]"].contains(&authority.host());
+            let on_loopback =
+                permit.host().is_localhost() && ["127.0.0.1", "[::1]"].contains(&authority.host());
             (on_loopback || Host::parse(authority.host()).is_ok_and(|host| host == *permit.host()))
-                && authority.port_u16().is_none_or(|port| port == permit.port())
+                && authority
+                    .port_u16()
+                    .is_none_or(|port| port == permit.port())
                 && !authority.as_str().contains('@')
         };
-        let mut named = head.headers.get_all(header::HOST).iter().map(|value| Authority::try_from(value.as_bytes()));
+        let mut named = head
+            .headers
+            .get_all(header::HOST)
+            .iter()
+            .map(|value| Authority::try_from(value.as_bytes()));
         if !named.all(|authority| authority.is_ok_and(|authority| is_ours(&authority)))
             || !head.uri.authority().is_none_or(is_ours)
         {
@@ -138,12 +190,18 @@ impl Exchange<'_> {
         }
         // After either, what is sent is no longer requests that could be checked or masked.
         let is_watched = self.tls || network.has_rules(permit);
-        if head.method == Method::CONNECT || (is_watched && (wants_websocket || head.method == Method::TRACE)) {
+        if head.method == Method::CONNECT
+            || (is_watched && (wants_websocket || head.method == Method::TRACE))
+        {
             return Err(Denial::NotHttp);
         }
         network.request(
             permit,
-            &network::Request::new(head.method.as_str(), head.uri.path(), head.uri.query().unwrap_or_default()),
+            &network::Request::new(
+                head.method.as_str(),
+                head.uri.path(),
+                head.uri.query().unwrap_or_default(),
+            ),
         )
     }
 
@@ -151,13 +209,21 @@ impl Exchange<'_> {
         let (host, port) = (self.permit.host(), self.permit.port());
         self.egress.note(host, port, stop);
         let (status, why) = match stop {
-            Stop::Denied(denial) => {
-                (StatusCode::FORBIDDEN, format!("blocked a request to {host}: {}", denial.explanation()))
-            }
-            Stop::Unreachable(error) => (StatusCode::BAD_GATEWAY, format!("cannot reach {host}:{port}: {error}")),
+            Stop::Denied(denial) => (
+                StatusCode::FORBIDDEN,
+                format!("blocked a request to {host}: {}", denial.explanation()),
+            ),
+            Stop::Unreachable(error) => (
+                StatusCode::BAD_GATEWAY,
+                format!("cannot reach {host}:{port}: {error}"),
+            ),
             Stop::Abandoned => (StatusCode::BAD_REQUEST, "the request was cut short".into()),
         };
-        reply::of_our_own(status, "text/plain; charset=utf-8", format!("agentnode: {why}\n").into())
+        reply::of_our_own(
+            status,
+            "text/plain; charset=utf-8",
+            format!("agentnode: {why}\n").into(),
+        )
     }
 }
 
@@ -183,8 +249,12 @@ async fn read_push(head: &Parts, body: Body) -> Result<(Push, Body), Stop> {
         parsed_at = start.len();
         match (Push::parse(&start)?, chunk) {
             (Some(push), _) => {
-                let whole = futures::stream::once(std::future::ready(Ok(start.into()))).chain(chunks);
-                return Ok((push, StreamBody::new(whole.map_ok(Frame::data)).boxed_unsync()));
+                let whole =
+                    futures::stream::once(std::future::ready(Ok(start.into()))).chain(chunks);
+                return Ok((
+                    push,
+                    StreamBody::new(whole.map_ok(Frame::data)).boxed_unsync(),
+                ));
             }
             (None, None) => return Err(Denial::Push.into()),
             (None, Some(_)) => {}

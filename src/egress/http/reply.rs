@@ -17,10 +17,20 @@ use crate::net::mask::Mask;
 
 type Chunks = BoxStream<'static, io::Result<Bytes>>;
 
-pub fn of_our_own(status: StatusCode, content_type: &'static str, content: Vec<u8>) -> Response<Body> {
-    let mut response = Response::new(Full::from(content).map_err(|never| match never {}).boxed_unsync());
+pub fn of_our_own(
+    status: StatusCode,
+    content_type: &'static str,
+    content: Vec<u8>,
+) -> Response<Body> {
+    let mut response = Response::new(
+        Full::from(content)
+            .map_err(|never| match never {})
+            .boxed_unsync(),
+    );
     *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
 }
 
@@ -28,21 +38,40 @@ pub fn relay(response: Response<Incoming>, mask: Option<Mask>) -> io::Result<Res
     let (mut head, body) = response.into_parts();
     // An HTTP/1.0 reply would end by closing, which hides a cut.
     head.version = hyper::Version::HTTP_11;
-    let Some(mask) = mask else { return Ok(Response::from_parts(head, body.map_err(io::Error::other).boxed_unsync())) };
+    let Some(mask) = mask else {
+        return Ok(Response::from_parts(
+            head,
+            body.map_err(io::Error::other).boxed_unsync(),
+        ));
+    };
 
     // The reason phrase and the headers' letter case are in here.
     head.extensions.clear();
-    head.headers = head.headers.iter().filter_map(|(name, value)| Some((name.clone(), mask.header(value)?))).collect();
+    head.headers = head
+        .headers
+        .iter()
+        .filter_map(|(name, value)| Some((name.clone(), mask.header(value)?)))
+        .collect();
     let is_empty = body.is_end_stream();
     let chunks = body.into_data_stream().map_err(io::Error::other).boxed();
-    let chunks = if is_empty { chunks } else { decoded(chunks, &mut head.headers)? };
-    Ok(Response::from_parts(head, StreamBody::new(mask.stream(chunks).map_ok(Frame::data)).boxed_unsync()))
+    let chunks = if is_empty {
+        chunks
+    } else {
+        decoded(chunks, &mut head.headers)?
+    };
+    Ok(Response::from_parts(
+        head,
+        StreamBody::new(mask.stream(chunks).map_ok(Frame::data)).boxed_unsync(),
+    ))
 }
 
 /// Some servers compress although they were asked not to, and a secret can't be found in that.
 fn decoded(chunks: Chunks, headers: &mut HeaderMap) -> io::Result<Chunks> {
-    let encodings: Vec<_> =
-        headers.get_all(header::CONTENT_ENCODING).iter().map(|value| value.as_bytes().to_ascii_lowercase()).collect();
+    let encodings: Vec<_> = headers
+        .get_all(header::CONTENT_ENCODING)
+        .iter()
+        .map(|value| value.as_bytes().to_ascii_lowercase())
+        .collect();
     let decoded = match encodings.concat().as_slice() {
         b"" | b"identity" => return Ok(chunks),
         b"gzip" | b"x-gzip" => {
@@ -57,7 +86,11 @@ fn decoded(chunks: Chunks, headers: &mut HeaderMap) -> io::Result<Chunks> {
             decoder.multiple_members(true);
             ReaderStream::new(decoder).boxed()
         }
-        _ => return Err(io::Error::other("it answered in an encoding in which a secret can't be masked")),
+        _ => {
+            return Err(io::Error::other(
+                "it answered in an encoding in which a secret can't be masked",
+            ));
+        }
     };
     headers.remove(header::CONTENT_ENCODING);
     headers.remove(header::CONTENT_LENGTH);

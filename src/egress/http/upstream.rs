@@ -36,7 +36,10 @@ struct Open {
 
 impl Upstream {
     pub fn new(dialled: Option<TcpStream>) -> Self {
-        Self { dialled, open: None }
+        Self {
+            dialled,
+            open: None,
+        }
     }
 
     pub async fn send(
@@ -55,7 +58,11 @@ impl Upstream {
             }
         }
         let open = self.connect(exchange).await?;
-        self.open.insert(open).send(exchange, request).await.map_err(|(error, _)| Stop::Unreachable(error))
+        self.open
+            .insert(open)
+            .send(exchange, request)
+            .await
+            .map_err(|(error, _)| Stop::Unreachable(error))
     }
 
     async fn connect(&mut self, exchange: &Exchange<'_>) -> Result<Open, Stop> {
@@ -63,33 +70,62 @@ impl Upstream {
         let (server, proxy) = match self.dialled.take() {
             Some(server) => (server, None),
             None => {
-                let (route, plain) = (egress.route(permit).await?, !exchange.tls && permit.port() == HTTP);
+                let (route, plain) = (
+                    egress.route(permit).await?,
+                    !exchange.tls && permit.port() == HTTP,
+                );
                 let server = egress.follow(permit, &route, plain).await?;
-                (server, if let (Route::Proxied(proxy), true) = (route, plain) { Some(proxy) } else { None })
+                (
+                    server,
+                    if let (Route::Proxied(proxy), true) = (route, plain) {
+                        Some(proxy)
+                    } else {
+                        None
+                    },
+                )
             }
         };
         let handshakes = async {
             if !exchange.tls {
                 return speak_http(server).await;
             }
-            let name = permit.host().to_string().try_into().map_err(io::Error::other)?;
-            let (reader, writer) =
-                tokio::io::split(TlsConnector::from(tls::client_config()).connect(name, server).await?);
+            let name = permit
+                .host()
+                .to_string()
+                .try_into()
+                .map_err(io::Error::other)?;
+            let (reader, writer) = tokio::io::split(
+                TlsConnector::from(tls::client_config())
+                    .connect(name, server)
+                    .await?,
+            );
             // Many servers close without TLS's goodbye. A reply with a length or chunks still shows a cut.
-            let is_bare_close =
-                |read: &io::Result<_>| read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::UnexpectedEof);
+            let is_bare_close = |read: &io::Result<_>| {
+                read.as_ref()
+                    .is_err_and(|error| error.kind() == io::ErrorKind::UnexpectedEof)
+            };
             let chunks = ReaderStream::with_capacity(reader, 16 << 10)
                 .take_while(move |read| std::future::ready(!is_bare_close(read)));
             speak_http(tokio::io::join(StreamReader::new(chunks), writer)).await
         };
-        let sender = tokio::time::timeout(HANDSHAKE_WITHIN, handshakes).await.unwrap_or_else(|late| Err(late.into()));
-        Ok(Open { sender: sender.map_err(Stop::Unreachable)?, proxy })
+        let sender = tokio::time::timeout(HANDSHAKE_WITHIN, handshakes)
+            .await
+            .unwrap_or_else(|late| Err(late.into()));
+        Ok(Open {
+            sender: sender.map_err(Stop::Unreachable)?,
+            proxy,
+        })
     }
 }
 
-async fn speak_http(server: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> io::Result<SendRequest<Body>> {
-    let handshake =
-        Builder::new().preserve_header_case(true).max_buf_size(MAX_HEAD).handshake(TokioIo::new(server)).await;
+async fn speak_http(
+    server: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+) -> io::Result<SendRequest<Body>> {
+    let handshake = Builder::new()
+        .preserve_header_case(true)
+        .max_buf_size(MAX_HEAD)
+        .handshake(TokioIo::new(server))
+        .await;
     let (sender, connection) = handshake.map_err(io::Error::other)?;
     // It ends when the sender and the reply under way are dropped.
     tokio::spawn(connection.with_upgrades());
@@ -103,22 +139,43 @@ impl Open {
         mut request: Request<Body>,
     ) -> Result<Response<Incoming>, (io::Error, Option<Box<Request<Body>>>)> {
         let (host, port) = (exchange.permit.host(), exchange.permit.port());
-        let authority =
-            if port == if exchange.tls { HTTPS } else { HTTP } { host.to_string() } else { format!("{host}:{port}") };
-        let origin = self.proxy.as_ref().map_or(String::new(), |_| format!("http://{authority}"));
-        let target = format!("{origin}{}", request.uri().path_and_query().map_or("/", |target| target.as_str()));
+        let authority = if port == if exchange.tls { HTTPS } else { HTTP } {
+            host.to_string()
+        } else {
+            format!("{host}:{port}")
+        };
+        let origin = self
+            .proxy
+            .as_ref()
+            .map_or(String::new(), |_| format!("http://{authority}"));
+        let target = format!(
+            "{origin}{}",
+            request
+                .uri()
+                .path_and_query()
+                .map_or("/", |target| target.as_str())
+        );
         let invalid = || (io::Error::other("the request's target is not valid"), None);
         *request.uri_mut() = target.parse().map_err(|_| invalid())?;
         *request.version_mut() = Version::HTTP_11;
         let headers = request.headers_mut();
-        headers.insert(header::HOST, HeaderValue::from_str(&authority).map_err(|_| invalid())?);
+        headers.insert(
+            header::HOST,
+            HeaderValue::from_str(&authority).map_err(|_| invalid())?,
+        );
         headers.remove(header::PROXY_AUTHORIZATION);
         headers.extend(
-            self.proxy.as_ref().and_then(|proxy| proxy.login.clone()).map(|login| (header::PROXY_AUTHORIZATION, login)),
+            self.proxy
+                .as_ref()
+                .and_then(|proxy| proxy.login.clone())
+                .map(|login| (header::PROXY_AUTHORIZATION, login)),
         );
-        self.sender.try_send_request(request).await.map_err(|mut failure| {
-            let unsent = failure.take_message().map(Box::new);
-            (io::Error::other(failure.into_error()), unsent)
-        })
+        self.sender
+            .try_send_request(request)
+            .await
+            .map_err(|mut failure| {
+                let unsent = failure.take_message().map(Box::new);
+                (io::Error::other(failure.into_error()), unsent)
+            })
     }
 }

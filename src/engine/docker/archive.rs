@@ -28,19 +28,27 @@ impl Archive {
         header.set_mode(mode);
         header.set_uid(owner);
         header.set_gid(owner);
-        header.set_size(if kind.is_file() { content.len() as u64 } else { 0 });
-        self.0.push((header, path.trim_start_matches('/').to_owned(), content));
+        header.set_size(if kind.is_file() {
+            content.len() as u64
+        } else {
+            0
+        });
+        self.0
+            .push((header, path.trim_start_matches('/').to_owned(), content));
     }
 
     pub fn finish(self) -> Result<Bytes> {
         let mut builder = Builder::new(Vec::new());
-        let appended = self.0.into_iter().try_for_each(|(mut header, path, content)| {
-            if header.entry_type().is_symlink() {
-                builder.append_link(&mut header, path, &*String::from_utf8_lossy(&content))
-            } else {
-                builder.append_data(&mut header, path, content.as_slice())
-            }
-        });
+        let appended = self
+            .0
+            .into_iter()
+            .try_for_each(|(mut header, path, content)| {
+                if header.entry_type().is_symlink() {
+                    builder.append_link(&mut header, path, &*String::from_utf8_lossy(&content))
+                } else {
+                    builder.append_data(&mut header, path, content.as_slice())
+                }
+            });
         appended
             .and_then(|()| builder.into_inner())
             .map(Bytes::from)

@@ -8,8 +8,8 @@ use bollard::query_parameters::{
 };
 
 use super::{
-    ANSWER_WITHIN, ClientError, Docker, GUEST_HASH, OWNER_LABEL, ROLE_LABEL, TURN_LABEL, failed, found, status_of,
-    support,
+    ANSWER_WITHIN, ClientError, Docker, GUEST_HASH, OWNER_LABEL, ROLE_LABEL, TURN_LABEL, failed,
+    found, status_of, support,
 };
 use crate::error::Result;
 use crate::policy::Name;
@@ -36,13 +36,19 @@ impl Docker {
         self.remove_but_for_named_volumes(id).await?;
         let names = super::podman::own_volumes(id);
         let removals = names.iter().map(|name| self.remove_volume_once_free(name));
-        futures::future::try_join_all(removals).await.map(drop).map_err(failed("remove a volume"))
+        futures::future::try_join_all(removals)
+            .await
+            .map(drop)
+            .map_err(failed("remove a volume"))
     }
 
     async fn remove_but_for_named_volumes(&self, id: &str) -> Result<()> {
         let started = Instant::now();
         loop {
-            let options = RemoveContainerOptionsBuilder::new().force(true).v(true).build();
+            let options = RemoveContainerOptionsBuilder::new()
+                .force(true)
+                .v(true)
+                .build();
             match found(self.client.remove_container(id, Some(options)).await) {
                 Err(error) if started.elapsed() < patience_with(status_of(&error)) => {
                     tokio::time::sleep((started.elapsed() / 8).max(Duration::from_millis(3))).await;
@@ -64,14 +70,17 @@ impl Docker {
         self.remove_containers_of(turn).await?;
         let label = format!("{TURN_LABEL}={turn}");
         for (name, _) in self.volumes(&label).await? {
-            self.remove_volume_once_free(&name).await.map_err(failed("remove a volume"))?;
+            self.remove_volume_once_free(&name)
+                .await
+                .map_err(failed("remove a volume"))?;
         }
         Ok(())
     }
 
     pub async fn turns_present(&self) -> Result<BTreeSet<Name>> {
         // An engine that crashes as it removes a container keeps the volumes.
-        let (containers, volumes) = tokio::try_join!(self.containers(TURN_LABEL), self.volumes(TURN_LABEL))?;
+        let (containers, volumes) =
+            tokio::try_join!(self.containers(TURN_LABEL), self.volumes(TURN_LABEL))?;
         Ok(containers
             .iter()
             .chain(&volumes)
@@ -82,8 +91,13 @@ impl Docker {
     /// Removes `all` support volumes, or those of images that are gone and of other versions of agentnode.
     /// One that is in use stays, and one that is needed again is made again.
     pub async fn remove_support(&self, all: bool) -> Result<()> {
-        for (name, labels) in self.volumes(&format!("{ROLE_LABEL}={}", support::ROLE)).await? {
-            let image = labels.get(support::IMAGE_LABEL).and_then(|id| crate::policy::Pin::parse(id).ok());
+        for (name, labels) in self
+            .volumes(&format!("{ROLE_LABEL}={}", support::ROLE))
+            .await?
+        {
+            let image = labels
+                .get(support::IMAGE_LABEL)
+                .and_then(|id| crate::policy::Pin::parse(id).ok());
             let image_present = match image {
                 Some(image) => self.image(&image).await?.is_some(),
                 None => false,
@@ -96,17 +110,29 @@ impl Docker {
     }
 
     fn ours(&self, label: &str) -> HashMap<&str, Vec<String>> {
-        HashMap::from([("label", vec![format!("{OWNER_LABEL}={}", self.state.owner()), label.to_owned()])])
+        HashMap::from([(
+            "label",
+            vec![
+                format!("{OWNER_LABEL}={}", self.state.owner()),
+                label.to_owned(),
+            ],
+        )])
     }
 
     /// Podman lists what matches either filter.
     fn is_ours(&self, labels: &HashMap<String, String>, label: &str) -> bool {
         let has = |(key, value)| labels.get(key).is_some_and(|found| found == value);
-        has((OWNER_LABEL, self.state.owner())) && label.split_once('=').map_or(labels.contains_key(label), has)
+        has((OWNER_LABEL, self.state.owner()))
+            && label
+                .split_once('=')
+                .map_or(labels.contains_key(label), has)
     }
 
     async fn containers(&self, label: &str) -> Result<Vec<Listed>> {
-        let options = ListContainersOptionsBuilder::new().all(true).filters(&self.ours(label)).build();
+        let options = ListContainersOptionsBuilder::new()
+            .all(true)
+            .filters(&self.ours(label))
+            .build();
         let started = Instant::now();
         let listed = loop {
             match self.client.list_containers(Some(options.clone())).await {
@@ -119,8 +145,12 @@ impl Docker {
                 listed => break listed.map_err(failed("list containers"))?,
             }
         };
-        let named = listed.into_iter().filter_map(|container| container.id.zip(container.labels));
-        Ok(named.filter(|(_, labels)| self.is_ours(labels, label)).collect())
+        let named = listed
+            .into_iter()
+            .filter_map(|container| container.id.zip(container.labels));
+        Ok(named
+            .filter(|(_, labels)| self.is_ours(labels, label))
+            .collect())
     }
 
     pub(super) async fn volumes(&self, label: &str) -> Result<Vec<Listed>> {
@@ -130,13 +160,28 @@ impl Docker {
     /// Those that no container has, running or not.
     pub(super) async fn unused_volumes(&self, label: &str) -> Result<Vec<Listed>> {
         // With a second filter, Podman would list what matches either.
-        self.volumes_matching(label, HashMap::from([("dangling", vec!["true".into()])])).await
+        self.volumes_matching(label, HashMap::from([("dangling", vec!["true".into()])]))
+            .await
     }
 
-    async fn volumes_matching(&self, label: &str, filters: HashMap<&str, Vec<String>>) -> Result<Vec<Listed>> {
+    async fn volumes_matching(
+        &self,
+        label: &str,
+        filters: HashMap<&str, Vec<String>>,
+    ) -> Result<Vec<Listed>> {
         let options = ListVolumesOptionsBuilder::new().filters(&filters).build();
-        let listed = self.client.list_volumes(Some(options)).await.map_err(failed("list volumes"))?;
-        let named = listed.volumes.into_iter().flatten().map(|volume| (volume.name, volume.labels));
-        Ok(named.filter(|(_, labels)| self.is_ours(labels, label)).collect())
+        let listed = self
+            .client
+            .list_volumes(Some(options))
+            .await
+            .map_err(failed("list volumes"))?;
+        let named = listed
+            .volumes
+            .into_iter()
+            .flatten()
+            .map(|volume| (volume.name, volume.labels));
+        Ok(named
+            .filter(|(_, labels)| self.is_ours(labels, label))
+            .collect())
     }
 }

@@ -32,17 +32,25 @@ impl Endpoint {
         }
         let usual = Self::socket(Path::new(DEFAULT_SOCKET));
         if *choice != EngineChoice::Podman {
-            let rootless = variable("XDG_RUNTIME_DIR").map(|dir| Self::socket(&Path::new(&dir).join("docker.sock")));
-            let docker = [usual.clone()].into_iter().chain(rootless).find(Self::is_listening);
-            if docker.is_some() || *choice == EngineChoice::Docker || usual.check_permission().is_err() {
+            let rootless = variable("XDG_RUNTIME_DIR")
+                .map(|dir| Self::socket(&Path::new(&dir).join("docker.sock")));
+            let docker = [usual.clone()]
+                .into_iter()
+                .chain(rootless)
+                .find(Self::is_listening);
+            if docker.is_some()
+                || *choice == EngineChoice::Docker
+                || usual.check_permission().is_err()
+            {
                 return Ok(docker.unwrap_or(usual));
             }
         }
         match podman::find(state).await? {
-            None if *choice == EngineChoice::Podman => {
-                Err(Error::new(Code::EngineUnavailable, "there is no Podman on this machine")
-                    .fix("install it, or point CONTAINER_HOST at its socket"))
-            }
+            None if *choice == EngineChoice::Podman => Err(Error::new(
+                Code::EngineUnavailable,
+                "there is no Podman on this machine",
+            )
+            .fix("install it, or point CONTAINER_HOST at its socket")),
             podman => Ok(podman.unwrap_or(usual)),
         }
     }
@@ -50,11 +58,17 @@ impl Endpoint {
     /// The one that a variable or a context names.
     pub fn named(choice: &EngineChoice) -> Result<Option<Self>> {
         if *choice == EngineChoice::Podman {
-            return variable("CONTAINER_HOST").map(|url| Self::at(&url, None)).transpose();
+            return variable("CONTAINER_HOST")
+                .map(|url| Self::at(&url, None))
+                .transpose();
         }
-        let Some(url) = variable("DOCKER_HOST") else { return of_context() };
+        let Some(url) = variable("DOCKER_HOST") else {
+            return of_context();
+        };
         let own = variable("DOCKER_CERT_PATH").map(PathBuf::from);
-        let wants_tls = variable("DOCKER_TLS_VERIFY").or(variable("DOCKER_TLS")).is_some()
+        let wants_tls = variable("DOCKER_TLS_VERIFY")
+            .or(variable("DOCKER_TLS"))
+            .is_some()
             || url.starts_with("https://")
             || (own.is_some() && !url.trim_end_matches('/').ends_with(PLAIN_PORT));
         Self::at(&url, wants_tls.then(|| own.unwrap_or_else(docker_dir))).map(Some)
@@ -63,13 +77,27 @@ impl Endpoint {
     pub(super) fn at(url: &str, certificates: Option<PathBuf>) -> Result<Self> {
         let (scheme, rest) = url.split_once("://").unwrap_or(("tcp", url));
         match scheme.to_ascii_lowercase().as_str() {
-            scheme @ ("unix" | "ssh") => Ok(Self { url: format!("{scheme}://{rest}"), certificates: None }),
+            scheme @ ("unix" | "ssh") => Ok(Self {
+                url: format!("{scheme}://{rest}"),
+                certificates: None,
+            }),
             scheme @ ("tcp" | "https") if !rest.starts_with('/') => {
                 let certificates = certificates.or((scheme == "https").then(docker_dir));
-                let (rest, usual_port) =
-                    (rest.trim_end_matches('/'), if certificates.is_some() { ":2376" } else { PLAIN_PORT });
-                let has_port = rest.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-                Ok(Self { url: format!("tcp://{rest}{}", if has_port { "" } else { usual_port }), certificates })
+                let (rest, usual_port) = (
+                    rest.trim_end_matches('/'),
+                    if certificates.is_some() {
+                        ":2376"
+                    } else {
+                        PLAIN_PORT
+                    },
+                );
+                let has_port = rest
+                    .rsplit_once(':')
+                    .is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+                Ok(Self {
+                    url: format!("tcp://{rest}{}", if has_port { "" } else { usual_port }),
+                    certificates,
+                })
             }
             _ => Err(Error::new(
                 Code::EngineUnsupported,
@@ -80,7 +108,10 @@ impl Endpoint {
     }
 
     pub(super) fn socket(path: &Path) -> Self {
-        Self { url: format!("unix://{}", path.display()), certificates: None }
+        Self {
+            url: format!("unix://{}", path.display()),
+            certificates: None,
+        }
     }
 
     pub fn url(&self) -> &str {
@@ -89,8 +120,15 @@ impl Endpoint {
 
     /// An engine that restarts mostly makes its socket anew.
     pub(in crate::engine) fn identity(&self) -> String {
-        let socket = self.url.strip_prefix("unix://").and_then(|path| std::fs::metadata(path).ok());
-        format!("{} {:?}", self.url, socket.map(|it| (it.ino(), it.ctime(), it.ctime_nsec())))
+        let socket = self
+            .url
+            .strip_prefix("unix://")
+            .and_then(|path| std::fs::metadata(path).ok());
+        format!(
+            "{} {:?}",
+            self.url,
+            socket.map(|it| (it.ino(), it.ctime(), it.ctime_nsec()))
+        )
     }
 
     pub(super) fn is_a_users(&self) -> bool {
@@ -110,7 +148,9 @@ impl Endpoint {
 
     pub fn check_present(&self) -> Result<()> {
         match self.socket_error() {
-            Some(error) if error.kind() != io::ErrorKind::PermissionDenied => Err(self.unavailable(&error.to_string())),
+            Some(error) if error.kind() != io::ErrorKind::PermissionDenied => {
+                Err(self.unavailable(&error.to_string()))
+            }
             _ => Ok(()),
         }
     }
@@ -128,40 +168,74 @@ impl Endpoint {
 
     pub(super) fn unavailable(&self, cause: &str) -> Error {
         let fix = match (self.url.split_once("://"), &self.certificates) {
-            (Some(("ssh", _)), _) => "check that `ssh HOST docker version` works without asking anything".into(),
-            (_, Some(dir)) => format!("check the address, and the certificates in `{}`", dir.display()),
-            (Some(("tcp", _)), None) => "check the address; if the engine uses TLS, set DOCKER_TLS_VERIFY=1".into(),
-            _ => "install and start Docker or Podman, or point DOCKER_HOST at a running engine".to_owned(),
+            (Some(("ssh", _)), _) => {
+                "check that `ssh HOST docker version` works without asking anything".into()
+            }
+            (_, Some(dir)) => format!(
+                "check the address, and the certificates in `{}`",
+                dir.display()
+            ),
+            (Some(("tcp", _)), None) => {
+                "check the address; if the engine uses TLS, set DOCKER_TLS_VERIFY=1".into()
+            }
+            _ => "install and start Docker or Podman, or point DOCKER_HOST at a running engine"
+                .to_owned(),
         };
-        Error::new(Code::EngineUnavailable, format!("no container engine answers at {}: {cause}", self.url)).fix(fix)
+        Error::new(
+            Code::EngineUnavailable,
+            format!("no container engine answers at {}: {cause}", self.url),
+        )
+        .fix(fix)
     }
 }
 
 fn docker_dir() -> PathBuf {
     let home = || Some(std::env::home_dir()?.join(".docker"));
-    variable("DOCKER_CONFIG").map(PathBuf::from).or_else(home).unwrap_or_default()
+    variable("DOCKER_CONFIG")
+        .map(PathBuf::from)
+        .or_else(home)
+        .unwrap_or_default()
 }
 
 fn of_context() -> Result<Option<Endpoint>> {
     let dir = docker_dir();
     let read = |path: PathBuf| serde_json::from_str::<Value>(&files::read_text(&path).ok()??).ok();
-    let current = || Some(read(dir.join("config.json"))?["currentContext"].as_str()?.to_owned());
-    let Some(name) =
-        variable("DOCKER_CONTEXT").or_else(current).filter(|name| !["", "default"].contains(&name.as_str()))
+    let current = || {
+        Some(
+            read(dir.join("config.json"))?["currentContext"]
+                .as_str()?
+                .to_owned(),
+        )
+    };
+    let Some(name) = variable("DOCKER_CONTEXT")
+        .or_else(current)
+        .filter(|name| !["", "default"].contains(&name.as_str()))
     else {
         return Ok(None);
     };
     let id = hex::encode(Sha256::digest(&name));
     let meta = read(dir.join("contexts/meta").join(&id).join("meta.json")).unwrap_or_default();
-    let host = meta["Endpoints"]["docker"]["Host"].as_str().ok_or_else(|| {
-        Error::new(Code::EngineUnavailable, format!("there is no Docker context `{name}`"))
+    let host = meta["Endpoints"]["docker"]["Host"]
+        .as_str()
+        .ok_or_else(|| {
+            Error::new(
+                Code::EngineUnavailable,
+                format!("there is no Docker context `{name}`"),
+            )
             .fix("choose one from `docker context ls`, or unset DOCKER_CONTEXT")
-    })?;
+        })?;
     if meta["Endpoints"]["docker"]["SkipTLSVerify"] == true && host.starts_with("tcp://") {
-        return Err(Error::new(Code::EngineUnsupported, format!("the Docker context `{name}` would trust any server"))
-            .fix("give it the engine's CA, in place of `skip-tls-verify`"));
+        return Err(Error::new(
+            Code::EngineUnsupported,
+            format!("the Docker context `{name}` would trust any server"),
+        )
+        .fix("give it the engine's CA, in place of `skip-tls-verify`"));
     }
-    Endpoint::at(host, Some(dir.join("contexts/tls").join(id).join("docker")).filter(|dir| dir.exists())).map(Some)
+    Endpoint::at(
+        host,
+        Some(dir.join("contexts/tls").join(id).join("docker")).filter(|dir| dir.exists()),
+    )
+    .map(Some)
 }
 
 #[cfg(test)]
@@ -179,7 +253,16 @@ mod tests {
         ] {
             assert_eq!(Endpoint::at(typed, certificates).unwrap().url, url);
         }
-        assert!(Endpoint::at("https://build:1", None).unwrap().certificates.is_some());
-        assert!(["npipe:////./pipe/docker", "/var/run/docker.sock"].iter().all(|url| Endpoint::at(url, None).is_err()));
+        assert!(
+            Endpoint::at("https://build:1", None)
+                .unwrap()
+                .certificates
+                .is_some()
+        );
+        assert!(
+            ["npipe:////./pipe/docker", "/var/run/docker.sock"]
+                .iter()
+                .all(|url| Endpoint::at(url, None).is_err())
+        );
     }
 }

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use bollard::models::{
-    ContainerCreateBody, ContainerInspectResponse, HealthConfig, HostConfig, HostConfigLogConfig, Mount,
+    ContainerCreateBody, ContainerInspectResponse, HealthConfig, HostConfig, HostConfigLogConfig,
+    Mount,
 };
 
 use super::Launch;
@@ -27,7 +28,10 @@ pub fn request(launch: &Launch<'_>, mounts: Vec<Mount>) -> ContainerCreateBody {
     let is_podman = launch.info.product == Product::Podman;
     // Podman would hand on its own, with any password in them. The guest leaves the empty ones out.
     request.env = is_podman.then(|| {
-        PROXY_VARIABLES.iter().flat_map(|name| [format!("{name}="), format!("{}=", name.to_uppercase())]).collect()
+        PROXY_VARIABLES
+            .iter()
+            .flat_map(|name| [format!("{name}="), format!("{}=", name.to_uppercase())])
+            .collect()
     });
     let mut security = vec![NO_NEW_PRIVILEGES.into()];
     // Docker Desktop's default has been no filter.
@@ -63,7 +67,10 @@ pub fn sealed() -> ContainerCreateBody {
         dns_search: Some(vec![".".into()]),
         sysctls: Some([("net.ipv4.ip_unprivileged_port_start".into(), "0".into())].into()),
         // The wire must not be written to the engine's disk.
-        log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
+        log_config: Some(HostConfigLogConfig {
+            typ: Some("none".into()),
+            config: None,
+        }),
         // An engine that adds its own init by default would take the wire from the guest.
         init: Some(false),
         auto_remove: Some(true),
@@ -74,7 +81,10 @@ pub fn sealed() -> ContainerCreateBody {
         user: Some(format!("{USER_ID}:{USER_ID}")),
         entrypoint: Some(vec![GUEST_PATH.into()]),
         working_dir: Some("/".into()),
-        healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
+        healthcheck: Some(HealthConfig {
+            test: Some(vec!["NONE".into()]),
+            ..Default::default()
+        }),
         // Still a namespace of its own with loopback, and the engine starts it much sooner.
         network_disabled: Some(true),
         // The guest sees the end of its stdin as soon as the runner is gone.
@@ -100,22 +110,38 @@ pub fn check(
     let host = created.host_config.clone().unwrap_or_default();
     let config = created.config.clone().unwrap_or_default();
     let none = |list: &Option<Vec<String>>| list.as_ref().is_none_or(Vec::is_empty);
-    let own_namespace = |mode: &Option<String>| matches!(mode.as_deref(), None | Some("" | "private" | "shareable"));
+    let own_namespace = |mode: &Option<String>| {
+        matches!(mode.as_deref(), None | Some("" | "private" | "shareable"))
+    };
     let security = host.security_opt.clone().unwrap_or_default();
     let mounts = created.mounts.clone().unwrap_or_default();
-    let mut writable: Vec<_> =
-        mounts.iter().filter(|mount| mount.rw != Some(false)).map(|mount| mount.destination.as_deref()).collect();
+    let mut writable: Vec<_> = mounts
+        .iter()
+        .filter(|mount| mount.rw != Some(false))
+        .map(|mount| mount.destination.as_deref())
+        .collect();
     let mut allowed = WRITABLE.map(Some);
     writable.sort_unstable();
     allowed.sort_unstable();
 
     let is_ours = |source: &Option<String>| {
-        source.is_some() && wanted.mounts.iter().flatten().any(|mount| mount.source == *source)
+        source.is_some()
+            && wanted
+                .mounts
+                .iter()
+                .flatten()
+                .any(|mount| mount.source == *source)
     };
     let checks = [
         ("the pinned image", created.image == asked.image),
-        ("the guest as entrypoint", config.entrypoint == asked.entrypoint && host.init != Some(true)),
-        ("uid 1000", config.user == asked.user && none(&host.group_add)),
+        (
+            "the guest as entrypoint",
+            config.entrypoint == asked.entrypoint && host.init != Some(true),
+        ),
+        (
+            "uid 1000",
+            config.user == asked.user && none(&host.group_add),
+        ),
         ("the read-only root", host.readonly_rootfs == Some(true)),
         // Podman lists each one that it dropped. The guest checks what is left.
         (
@@ -124,19 +150,42 @@ pub fn check(
                 && none(&host.cap_add)
                 && host.privileged != Some(true),
         ),
-        ("no-new-privileges", security.iter().any(|option| option == NO_NEW_PRIVILEGES)),
+        (
+            "no-new-privileges",
+            security.iter().any(|option| option == NO_NEW_PRIVILEGES),
+        ),
         (
             "the seccomp filter",
             !security.iter().any(|option| option.contains("unconfined"))
-                && (launch.info.seccomp != Seccomp::Builtin || security.iter().any(|option| option == BUILTIN_SECCOMP)),
+                && (launch.info.seccomp != Seccomp::Builtin
+                    || security.iter().any(|option| option == BUILTIN_SECCOMP)),
         ),
         ("no network", host.network_mode == wanted.network_mode),
-        ("its own namespaces", [&host.pid_mode, &host.ipc_mode, &host.uts_mode].into_iter().all(own_namespace)),
-        ("no host mount", mounts.iter().all(|mount| mount.typ.as_deref() == Some("volume") || is_ours(&mount.source))),
+        (
+            "its own namespaces",
+            [&host.pid_mode, &host.ipc_mode, &host.uts_mode]
+                .into_iter()
+                .all(own_namespace),
+        ),
+        (
+            "no host mount",
+            mounts
+                .iter()
+                .all(|mount| mount.typ.as_deref() == Some("volume") || is_ours(&mount.source)),
+        ),
         ("the set of writable directories", writable == allowed),
-        ("no host device", host.devices.as_ref().is_none_or(Vec::is_empty)),
-        ("no log", host.log_config.and_then(|log| log.typ).as_deref() == Some("none")),
-        ("the runtime", wanted.runtime.is_none() || host.runtime == wanted.runtime),
+        (
+            "no host device",
+            host.devices.as_ref().is_none_or(Vec::is_empty),
+        ),
+        (
+            "no log",
+            host.log_config.and_then(|log| log.typ).as_deref() == Some("none"),
+        ),
+        (
+            "the runtime",
+            wanted.runtime.is_none() || host.runtime == wanted.runtime,
+        ),
         // Podman always closes stdin with its client, and doesn't say so.
         (
             "removal when the runner dies",
@@ -144,15 +193,43 @@ pub fn check(
         ),
     ];
     let limits = [
-        (EngineLimit::Memory, "the memory limit", host.memory, wanted.memory),
-        (EngineLimit::Swap, "no swap", host.memory_swap, wanted.memory_swap),
-        (EngineLimit::Cpus, "the CPU limit", host.nano_cpus, wanted.nano_cpus),
-        (EngineLimit::Pids, "the process limit", host.pids_limit, wanted.pids_limit),
+        (
+            EngineLimit::Memory,
+            "the memory limit",
+            host.memory,
+            wanted.memory,
+        ),
+        (
+            EngineLimit::Swap,
+            "no swap",
+            host.memory_swap,
+            wanted.memory_swap,
+        ),
+        (
+            EngineLimit::Cpus,
+            "the CPU limit",
+            host.nano_cpus,
+            wanted.nano_cpus,
+        ),
+        (
+            EngineLimit::Pids,
+            "the process limit",
+            host.pids_limit,
+            wanted.pids_limit,
+        ),
     ];
-    let lacking = limits.iter().filter(|(.., got, wanted)| wanted.is_none() || got != wanted);
-    let unwaived = lacking.clone().map(|(limit, setting, ..)| (*setting, launch.boundary.waive.contains(limit)));
-    let dropped: Vec<_> =
-        checks.into_iter().chain(unwaived).filter(|(_, kept)| !kept).map(|(setting, _)| setting).collect();
+    let lacking = limits
+        .iter()
+        .filter(|(.., got, wanted)| wanted.is_none() || got != wanted);
+    let unwaived = lacking
+        .clone()
+        .map(|(limit, setting, ..)| (*setting, launch.boundary.waive.contains(limit)));
+    let dropped: Vec<_> = checks
+        .into_iter()
+        .chain(unwaived)
+        .filter(|(_, kept)| !kept)
+        .map(|(setting, _)| setting)
+        .collect();
     if dropped.is_empty() {
         return Ok(lacking.map(|(limit, ..)| *limit).collect());
     }

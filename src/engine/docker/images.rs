@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use bollard::auth::DockerCredentials;
 use bollard::models::ProgressDetail;
-use bollard::query_parameters::{BuildImageOptionsBuilder, CreateImageOptionsBuilder, TagImageOptionsBuilder};
+use bollard::query_parameters::{
+    BuildImageOptionsBuilder, CreateImageOptionsBuilder, TagImageOptionsBuilder,
+};
 use docker_credential::{CredentialRetrievalError, DockerCredential};
 use futures::TryStreamExt;
 
@@ -19,7 +21,11 @@ const HELPER_WITHIN: Duration = Duration::from_secs(60);
 
 /// News of a pull or a build. The text comes from a registry or a recipe's commands.
 pub enum Progress {
-    Layer { id: String, status: String, bytes: Option<(u64, u64)> },
+    Layer {
+        id: String,
+        status: String,
+        bytes: Option<(u64, u64)>,
+    },
     Line(String),
 }
 
@@ -27,7 +33,10 @@ impl Progress {
     fn of(id: Option<String>, status: String, detail: Option<ProgressDetail>) -> Self {
         match (id, detail) {
             (Some(id), Some(detail)) => {
-                let bytes = detail.current.zip(detail.total).map(|(done, all)| (done.max(0) as u64, all.max(0) as u64));
+                let bytes = detail
+                    .current
+                    .zip(detail.total)
+                    .map(|(done, all)| (done.max(0) as u64, all.max(0) as u64));
                 Self::Layer { id, status, bytes }
             }
             _ => Self::Line(status),
@@ -37,22 +46,44 @@ impl Progress {
 
 impl Docker {
     pub async fn image(&self, pin: &Pin) -> Result<Option<Image>> {
-        let image = found(self.client.inspect_image(&pin.to_string()).await).map_err(failed("inspect the image"))?;
+        let image = found(self.client.inspect_image(&pin.to_string()).await)
+            .map_err(failed("inspect the image"))?;
         Ok(image.and_then(|image| {
-            let declared = image.config.and_then(|config| config.volumes).unwrap_or_default();
-            let mut volumes: Vec<_> = declared.iter().map(|dir| format!("/{}", dir.trim_matches('/'))).collect();
+            let declared = image
+                .config
+                .and_then(|config| config.volumes)
+                .unwrap_or_default();
+            let mut volumes: Vec<_> = declared
+                .iter()
+                .map(|dir| format!("/{}", dir.trim_matches('/')))
+                .collect();
             volumes.sort();
             volumes.dedup();
-            let architecture = image.architecture.filter(|name| !name.is_empty()).map(|name| rust_name(&name));
-            Some(Image { id: image.id?, pin: pin.clone(), architecture, volumes })
+            let architecture = image
+                .architecture
+                .filter(|name| !name.is_empty())
+                .map(|name| rust_name(&name));
+            Some(Image {
+                id: image.id?,
+                pin: pin.clone(),
+                architecture,
+                volumes,
+            })
         }))
     }
 
     /// Returns the pin of what the registry served.
-    pub async fn pull(&self, target: &PullTarget, progress: &mut dyn FnMut(Progress)) -> Result<Pin> {
+    pub async fn pull(
+        &self,
+        target: &PullTarget,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Pin> {
         let registry = target.registry();
         let credentials = credentials_for(&registry, progress).await;
-        let options = CreateImageOptionsBuilder::new().from_image(&target.repository).tag(&target.version).build();
+        let options = CreateImageOptionsBuilder::new()
+            .from_image(&target.repository)
+            .tag(&target.version)
+            .build();
         let mut news = Box::pin(self.client.create_image(Some(options), None, credentials));
         let refused = |cause| {
             Error::new(Code::ImageMissing, format!("cannot pull {target}: {}", reason_of(&cause))).fix(format!(
@@ -60,7 +91,10 @@ impl Docker {
             ))
         };
         // Taken from this very pull: the local tag could be moved before we looked at it.
-        let mut digest = target.version.starts_with("sha256:").then(|| target.version.clone());
+        let mut digest = target
+            .version
+            .starts_with("sha256:")
+            .then(|| target.version.clone());
         let mut last_id = None;
         while let Some(item) = news.try_next().await.map_err(refused)? {
             let status = item.status.unwrap_or_default();
@@ -70,7 +104,12 @@ impl Docker {
         }
         // Podman names no digest, and ends with the image's ID.
         if let (None, Some(id)) = (&digest, last_id) {
-            let known = self.client.inspect_image(&id).await.map_err(failed("inspect the image"))?.repo_digests;
+            let known = self
+                .client
+                .inspect_image(&id)
+                .await
+                .map_err(failed("inspect the image"))?
+                .repo_digests;
             let own = known
                 .iter()
                 .flatten()
@@ -78,8 +117,12 @@ impl Docker {
                 .find(|(name, _)| name.ends_with(&target.repository));
             digest = own.map(|(_, digest)| digest.into());
         }
-        let digest =
-            digest.ok_or_else(|| Error::new(Code::EngineFailed, format!("the engine gave no digest for {target}")))?;
+        let digest = digest.ok_or_else(|| {
+            Error::new(
+                Code::EngineFailed,
+                format!("the engine gave no digest for {target}"),
+            )
+        })?;
         Pin::parse(&format!("{}@{digest}", target.repository))
     }
 
@@ -91,59 +134,95 @@ impl Docker {
         host_network: bool,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Pin> {
-        let mut options =
-            BuildImageOptionsBuilder::new().dockerfile("Dockerfile").rm(true).forcerm(true).buildargs(&arguments);
+        let mut options = BuildImageOptionsBuilder::new()
+            .dockerfile("Dockerfile")
+            .rm(true)
+            .forcerm(true)
+            .buildargs(&arguments);
         if host_network {
             options = options.networkmode("host");
         }
-        let mut news =
-            Box::pin(self.client.build_image(options.build(), None, Some(bollard::body_full(context.finish()?))));
+        let mut news = Box::pin(self.client.build_image(
+            options.build(),
+            None,
+            Some(bollard::body_full(context.finish()?)),
+        ));
         let broke = |cause| {
             let reason = reason_of(&cause);
             // The reason may quote a whole shell script before its exit status.
             let reason = reason
                 .rsplit_once("' returned")
-                .map_or(reason.clone(), |(_, status)| format!("a step returned{status}"));
+                .map_or(reason.clone(), |(_, status)| {
+                    format!("a step returned{status}")
+                });
             Error::new(Code::EngineFailed, format!("the build failed: {reason}"))
         };
         let mut id = None;
         while let Some(item) = news.try_next().await.map_err(broke)? {
             id = item.aux.and_then(|aux| aux.id).or(id);
-            item.stream.iter().flat_map(|text| text.lines()).for_each(|line| progress(Progress::Line(line.into())));
+            item.stream
+                .iter()
+                .flat_map(|text| text.lines())
+                .for_each(|line| progress(Progress::Line(line.into())));
             if let Some(status) = item.status {
                 progress(Progress::of(item.id, status, item.progress_detail));
             }
         }
-        Pin::parse(&id.ok_or_else(|| Error::new(Code::EngineFailed, "the build ended without an image"))?)
+        Pin::parse(
+            &id.ok_or_else(|| Error::new(Code::EngineFailed, "the build ended without an image"))?,
+        )
     }
 
     pub(super) async fn tag(&self, image: &Pin, repository: &str, tag: &str) -> Result<()> {
-        let options = TagImageOptionsBuilder::new().repo(repository).tag(tag).build();
-        self.client.tag_image(&image.to_string(), Some(options)).await.map_err(failed("tag the image"))
+        let options = TagImageOptionsBuilder::new()
+            .repo(repository)
+            .tag(tag)
+            .build();
+        self.client
+            .tag_image(&image.to_string(), Some(options))
+            .await
+            .map_err(failed("tag the image"))
     }
 }
 
 /// What `docker login` stored. Without any, the pull is anonymous.
-async fn credentials_for(registry: &str, progress: &mut dyn FnMut(Progress)) -> Option<DockerCredentials> {
+async fn credentials_for(
+    registry: &str,
+    progress: &mut dyn FnMut(Progress),
+) -> Option<DockerCredentials> {
     // Docker keeps the Hub's login under its old address.
-    let server = if registry.ends_with("docker.io") { "https://index.docker.io/v1/" } else { registry }.to_owned();
+    let server = if registry.ends_with("docker.io") {
+        "https://index.docker.io/v1/"
+    } else {
+        registry
+    }
+    .to_owned();
     let (sender, answer) = tokio::sync::oneshot::channel();
     let asked = server.clone();
     std::thread::spawn(move || sender.send(docker_credential::get_credential(&asked)));
-    let base = DockerCredentials { serveraddress: Some(server), ..Default::default() };
+    let base = DockerCredentials {
+        serveraddress: Some(server),
+        ..Default::default()
+    };
     match tokio::time::timeout(HELPER_WITHIN, answer).await {
-        Ok(Ok(Ok(DockerCredential::IdentityToken(token)))) => {
-            Some(DockerCredentials { identitytoken: Some(token), ..base })
-        }
-        Ok(Ok(Ok(DockerCredential::UsernamePassword(user, password)))) => {
-            Some(DockerCredentials { username: Some(user), password: Some(password), ..base })
-        }
-        Ok(Ok(Err(CredentialRetrievalError::NoCredentialConfigured | CredentialRetrievalError::ConfigNotFound))) => {
-            None
-        }
+        Ok(Ok(Ok(DockerCredential::IdentityToken(token)))) => Some(DockerCredentials {
+            identitytoken: Some(token),
+            ..base
+        }),
+        Ok(Ok(Ok(DockerCredential::UsernamePassword(user, password)))) => Some(DockerCredentials {
+            username: Some(user),
+            password: Some(password),
+            ..base
+        }),
+        Ok(Ok(Err(
+            CredentialRetrievalError::NoCredentialConfigured
+            | CredentialRetrievalError::ConfigNotFound,
+        ))) => None,
         // The error is not shown: it may hold the helper's output.
         _ => {
-            progress(Progress::Line(format!("Docker's settings gave no login for {registry}; pulling without one")));
+            progress(Progress::Line(format!(
+                "Docker's settings gave no login for {registry}; pulling without one"
+            )));
             None
         }
     }

@@ -5,7 +5,8 @@ use std::io;
 use bollard::container::LogOutput;
 use bollard::models::{ContainerCreateBody, HostConfig, Mount};
 use bollard::query_parameters::{
-    AttachContainerOptionsBuilder, CreateContainerOptionsBuilder, InspectContainerOptions, StartContainerOptions,
+    AttachContainerOptionsBuilder, CreateContainerOptionsBuilder, InspectContainerOptions,
+    StartContainerOptions,
 };
 use futures::StreamExt;
 
@@ -24,12 +25,25 @@ impl Docker {
     pub(in crate::engine) async fn launch(&self, launch: &Launch<'_>) -> Result<Container> {
         let (mut info, mut retries) = (launch.info.clone(), 2);
         loop {
-            let error = match self.launch_once(&Launch { info: &info, ..*launch }).await {
-                Err(error) if error.code == Code::EngineFailed && info.product == Product::Podman => error,
+            let error = match self
+                .launch_once(&Launch {
+                    info: &info,
+                    ..*launch
+                })
+                .await
+            {
+                Err(error)
+                    if error.code == Code::EngineFailed && info.product == Product::Podman =>
+                {
+                    error
+                }
                 result => return result,
             };
             let lacking = podman::limits_named_in(&error.message);
-            if lacking.iter().any(|limit| !info.missing_limits.contains(limit)) {
+            if lacking
+                .iter()
+                .any(|limit| !info.missing_limits.contains(limit))
+            {
                 info.missing_limits.extend(lacking);
                 info.check_limits(launch.boundary)?;
             } else if retries == 0 {
@@ -45,11 +59,14 @@ impl Docker {
         if let Some(support) = self.existing_support(launch.image).await? {
             match self.start(launch, &support).await {
                 // The volume may be still filling, or left half filled. No command has been sent yet.
-                Err(error) if error.code == Code::EngineFailed => self.clean_up(&launch.lease.turn).await?,
+                Err(error) if error.code == Code::EngineFailed => {
+                    self.clean_up(&launch.lease.turn).await?
+                }
                 result => return result,
             }
         }
-        self.start(launch, &self.prepare_support(launch).await?).await
+        self.start(launch, &self.prepare_support(launch).await?)
+            .await
     }
 
     /// Unlike `launch`, this never clears up to try again, which would take the workspace too.
@@ -57,42 +74,78 @@ impl Docker {
         self.remove_containers_of(&launch.lease.turn).await?;
         // The engine would make an empty one, and every file would seem deleted.
         let workspace = podman::own_volume(&self.container_name(launch), WORKSPACE);
-        if found(self.client.inspect_volume(&workspace).await).map_err(failed("inspect a volume"))?.is_none() {
+        if found(self.client.inspect_volume(&workspace).await)
+            .map_err(failed("inspect a volume"))?
+            .is_none()
+        {
             return Ok(None);
         }
-        self.start(launch, &self.prepare_support(launch).await?).await.map(Some)
+        self.start(launch, &self.prepare_support(launch).await?)
+            .await
+            .map(Some)
     }
 
     fn container_name(&self, launch: &Launch<'_>) -> String {
-        format!("agentnode-{}-{}", &self.state.owner()[..8], launch.lease.turn)
+        format!(
+            "agentnode-{}-{}",
+            &self.state.owner()[..8],
+            launch.lease.turn
+        )
     }
 
     /// Starts one that nobody is attached to. Returns its id.
     pub async fn launch_spare(&self, launch: &Launch<'_>) -> Result<(String, Confinement)> {
         let support = self.existing_support(launch.image).await?;
-        let support = support.ok_or_else(|| Error::new(Code::EngineFailed, "no turn has used this image yet"))?;
+        let support = support
+            .ok_or_else(|| Error::new(Code::EngineFailed, "no turn has used this image yet"))?;
         let (id, request) = self.create(launch, &support, "spare").await?;
-        let confinement = self.check_and_furnish(launch, &id, &request, &support).await?;
-        self.client.start_container(&id, None::<StartContainerOptions>).await.map_err(failed("start the container"))?;
+        let confinement = self
+            .check_and_furnish(launch, &id, &request, &support)
+            .await?;
+        self.client
+            .start_container(&id, None::<StartContainerOptions>)
+            .await
+            .map_err(failed("start the container"))?;
         Ok((id, confinement))
     }
 
     pub async fn attach(&self, id: &str) -> Result<Pipe> {
-        let options = AttachContainerOptionsBuilder::new().stream(true).stdin(true).stdout(true).stderr(true).build();
-        let attached =
-            self.client.attach_container(id, Some(options)).await.map_err(failed("attach to the container"))?;
-        let pieces = attached.output.map(|output| match output.map_err(io::Error::other)? {
-            LogOutput::StdOut { message } => Ok(Piece::Wire(message)),
-            LogOutput::StdErr { message } => Ok(Piece::Complaint(message)),
-            _ => Err(io::Error::other("the engine cut the wire mid-frame")),
-        });
-        Ok(Pipe { incoming: wire_of(pieces), outgoing: attached.input })
+        let options = AttachContainerOptionsBuilder::new()
+            .stream(true)
+            .stdin(true)
+            .stdout(true)
+            .stderr(true)
+            .build();
+        let attached = self
+            .client
+            .attach_container(id, Some(options))
+            .await
+            .map_err(failed("attach to the container"))?;
+        let pieces = attached
+            .output
+            .map(|output| match output.map_err(io::Error::other)? {
+                LogOutput::StdOut { message } => Ok(Piece::Wire(message)),
+                LogOutput::StdErr { message } => Ok(Piece::Complaint(message)),
+                _ => Err(io::Error::other("the engine cut the wire mid-frame")),
+            });
+        Ok(Pipe {
+            incoming: wire_of(pieces),
+            outgoing: attached.input,
+        })
     }
 
     pub(in crate::engine) async fn cause_of_loss(&self, id: &str) -> Option<String> {
-        let asking = self.client.inspect_container(id, None::<InspectContainerOptions>);
-        match tokio::time::timeout(super::ANSWER_WITHIN, asking).await.map(found) {
-            Ok(Ok(container)) => container?.state?.oom_killed?.then(|| "it ran out of memory".into()),
+        let asking = self
+            .client
+            .inspect_container(id, None::<InspectContainerOptions>);
+        match tokio::time::timeout(super::ANSWER_WITHIN, asking)
+            .await
+            .map(found)
+        {
+            Ok(Ok(container)) => container?
+                .state?
+                .oom_killed?
+                .then(|| "it ran out of memory".into()),
             Ok(Err(ClientError::JsonDataError { .. } | ClientError::JsonSerdeError { .. })) => None,
             _ => Some("the engine no longer answers".into()),
         }
@@ -101,11 +154,20 @@ impl Docker {
     async fn start(&self, launch: &Launch<'_>, support: &Support) -> Result<Container> {
         let (id, request) = self.create(launch, support, "turn").await?;
         tracing::debug!("created");
-        let (confinement, pipe) =
-            tokio::try_join!(self.check_and_furnish(launch, &id, &request, support), self.attach(&id))?;
-        self.client.start_container(&id, None::<StartContainerOptions>).await.map_err(failed("start the container"))?;
+        let (confinement, pipe) = tokio::try_join!(
+            self.check_and_furnish(launch, &id, &request, support),
+            self.attach(&id)
+        )?;
+        self.client
+            .start_container(&id, None::<StartContainerOptions>)
+            .await
+            .map_err(failed("start the container"))?;
         tracing::debug!(id, "started");
-        Ok(Container { id, pipe, confinement })
+        Ok(Container {
+            id,
+            pipe,
+            confinement,
+        })
     }
 
     async fn create(
@@ -118,15 +180,29 @@ impl Docker {
         let name = self.container_name(launch);
         let is_podman = launch.info.product == Product::Podman;
         let mut mounts = read_only_mounts(launch.image, support);
-        mounts.extend(is_podman.then(|| support.file_mounts()).into_iter().flatten());
+        mounts.extend(
+            is_podman
+                .then(|| support.file_mounts())
+                .into_iter()
+                .flatten(),
+        );
         mounts.extend(WRITABLE.map(|dir| {
-            let kept = launch.session.and_then(|session| self.session_mount(session, dir, support.is_ready(dir)));
+            let kept = launch
+                .session
+                .and_then(|session| self.session_mount(session, dir, support.is_ready(dir)));
             // A volume with a name outlives its container, so a killed runner's changes can still be gathered.
             let has_name = dir == WORKSPACE || (is_podman && !support.is_ready(dir));
             let own = has_name.then(|| podman::own_volume(&name, dir));
-            kept.unwrap_or_else(|| volume_mount(own.as_deref(), dir, false, support.is_ready(dir), &labels))
+            kept.unwrap_or_else(|| {
+                volume_mount(own.as_deref(), dir, false, support.is_ready(dir), &labels)
+            })
         }));
-        mounts.extend(launch.tree.zip(launch.copy).map(|(tree, copy)| self.tree_mount(tree, copy, true)));
+        mounts.extend(
+            launch
+                .tree
+                .zip(launch.copy)
+                .map(|(tree, copy)| self.tree_mount(tree, copy, true)),
+        );
         launch.lease.touch();
         if is_podman {
             self.make_volumes(&mounts).await?;
@@ -137,7 +213,10 @@ impl Docker {
             ..hardening::request(launch, mounts)
         };
         let options = CreateContainerOptionsBuilder::new().name(&name).build();
-        self.client.create_container(Some(options), request.clone()).await.map_err(failed("create the container"))?;
+        self.client
+            .create_container(Some(options), request.clone())
+            .await
+            .map_err(failed("create the container"))?;
         Ok((name, request))
     }
 
@@ -148,23 +227,46 @@ impl Docker {
         request: &ContainerCreateBody,
         support: &Support,
     ) -> Result<Confinement> {
-        let created = self.client.inspect_container(id, None::<InspectContainerOptions>).await;
-        let waived = hardening::check(launch, request, &created.map_err(failed("inspect the container"))?)?;
+        let created = self
+            .client
+            .inspect_container(id, None::<InspectContainerOptions>)
+            .await;
+        let waived = hardening::check(
+            launch,
+            request,
+            &created.map_err(failed("inspect the container"))?,
+        )?;
         self.hand_over_volumes(launch, id, support).await?;
         // Another runtime's processes may not be the kernel's.
-        Ok(Confinement { waived, seal: None, counts_processes: launch.boundary.runtime.is_some() })
+        Ok(Confinement {
+            waived,
+            seal: None,
+            counts_processes: launch.boundary.runtime.is_some(),
+        })
     }
 
     /// A new volume belongs to root, and only a container with a writable root can change that.
-    async fn hand_over_volumes(&self, launch: &Launch<'_>, container: &str, support: &Support) -> Result<()> {
+    async fn hand_over_volumes(
+        &self,
+        launch: &Launch<'_>,
+        container: &str,
+        support: &Support,
+    ) -> Result<()> {
         if support.is_all_ready() || launch.info.product == Product::Podman {
             return Ok(());
         }
         let mut archive = Archive::default();
         for dir in WRITABLE {
-            archive.directory(dir, if dir.ends_with("/tmp") { 0o1777 } else { 0o755 }, USER_ID.into());
+            archive.directory(
+                dir,
+                if dir.ends_with("/tmp") { 0o1777 } else { 0o755 },
+                USER_ID.into(),
+            );
         }
-        let shared = HostConfig { volumes_from: Some(vec![container.into()]), ..Default::default() };
+        let shared = HostConfig {
+            volumes_from: Some(vec![container.into()]),
+            ..Default::default()
+        };
         let loader = self.loader(launch.lease, &launch.image.id, shared).await?;
         loader.write("/", archive).await?;
         loader.remove().await
@@ -172,12 +274,27 @@ impl Docker {
 }
 
 fn read_only_mounts(image: &Image, support: &Support) -> Vec<Mount> {
-    let mut mounts = vec![volume_mount(Some(&support.volume), "/etc", true, false, &support.labels)];
+    let mut mounts = vec![volume_mount(
+        Some(&support.volume),
+        "/etc",
+        true,
+        false,
+        &support.labels,
+    )];
     // Left alone, a VOLUME of the image would be writable, and outside the disk limit.
-    let declared =
-        image.volumes.iter().enumerate().filter(|(_, dir)| *dir != "/etc" && !WRITABLE.contains(&dir.as_str()));
+    let declared = image
+        .volumes
+        .iter()
+        .enumerate()
+        .filter(|(_, dir)| *dir != "/etc" && !WRITABLE.contains(&dir.as_str()));
     mounts.extend(declared.map(|(index, dir)| {
-        volume_mount(Some(&format!("{}-{index}", support.volume)), dir, true, true, &support.labels)
+        volume_mount(
+            Some(&format!("{}-{index}", support.volume)),
+            dir,
+            true,
+            true,
+            &support.labels,
+        )
     }));
     mounts
 }

@@ -46,7 +46,11 @@ pub struct Docker {
 impl Docker {
     pub fn connect(state: &State, endpoint: Endpoint) -> Result<Self> {
         endpoint.check_present().and(endpoint.check_permission())?;
-        Ok(Self { client: transport::client_for(&endpoint)?, endpoint, state: state.clone() })
+        Ok(Self {
+            client: transport::client_for(&endpoint)?,
+            endpoint,
+            state: state.clone(),
+        })
     }
 
     pub fn endpoint(&self) -> &Endpoint {
@@ -58,7 +62,11 @@ impl Docker {
         let started = tokio::time::Instant::now();
         tokio::time::sleep(ANSWER_WITHIN / 2).await;
         let pinged = tokio::time::timeout(ANSWER_WITHIN / 2, self.client.ping()).await;
-        let limit = if matches!(pinged, Ok(Ok(_))) { DESCRIBED_WITHIN } else { ANSWER_WITHIN };
+        let limit = if matches!(pinged, Ok(Ok(_))) {
+            DESCRIBED_WITHIN
+        } else {
+            ANSWER_WITHIN
+        };
         tokio::time::sleep_until(started + limit).await;
         limit
     }
@@ -72,10 +80,14 @@ impl Docker {
             }
         };
         let security = info.security_options.unwrap_or_default();
-        let is_podman = version.components.iter().flatten().any(|component| component.name.starts_with("Podman"));
+        let is_podman = version
+            .components
+            .iter()
+            .flatten()
+            .any(|component| component.name.starts_with("Podman"));
         // Podman 4 doesn't say so, but its socket is its user's.
-        let is_rootless =
-            security.iter().any(|option| option == "name=rootless") || (is_podman && self.endpoint.is_a_users());
+        let is_rootless = security.iter().any(|option| option == "name=rootless")
+            || (is_podman && self.endpoint.is_a_users());
         let works = |claimed: Option<bool>| match info.cgroup_version {
             // Podman claims every limit there, and applies none.
             Some(CgroupVersion::_1) if is_rootless => false,
@@ -83,9 +95,17 @@ impl Docker {
             Some(CgroupVersion::_2) if is_podman => true,
             _ => claimed == Some(true),
         };
-        let limits =
-            EngineLimit::ALL.into_iter().zip([info.memory_limit, info.swap_limit, info.cpu_cfs_quota, info.pids_limit]);
-        let product = if is_podman { Product::Podman } else { Product::Docker };
+        let limits = EngineLimit::ALL.into_iter().zip([
+            info.memory_limit,
+            info.swap_limit,
+            info.cpu_cfs_quota,
+            info.pids_limit,
+        ]);
+        let product = if is_podman {
+            Product::Podman
+        } else {
+            Product::Docker
+        };
         Ok(Info {
             product,
             seccomp: seccomp_of(product, &security),
@@ -94,29 +114,49 @@ impl Docker {
             cpus: info.ncpu.and_then(|cpus| cpus.try_into().ok()).or(Some(1)),
             os: info.os_type.unwrap_or_default(),
             is_rootless,
-            missing_limits: limits.filter(|(_, claimed)| !works(*claimed)).map(|(limit, _)| limit).collect(),
+            missing_limits: limits
+                .filter(|(_, claimed)| !works(*claimed))
+                .map(|(limit, _)| limit)
+                .collect(),
             runtimes: Some(info.runtimes.unwrap_or_default().into_keys().collect()),
         })
     }
 
     /// Differs whenever the request for the same container would.
     pub fn fingerprint(&self) -> serde_json::Value {
-        serde_json::json!([self.endpoint.identity(), GUEST_HASH, env!("CARGO_PKG_VERSION"), hardening::sealed()])
+        serde_json::json!([
+            self.endpoint.identity(),
+            GUEST_HASH,
+            env!("CARGO_PKG_VERSION"),
+            hardening::sealed()
+        ])
     }
 
     fn labels(&self, role: &str, turn: Option<&Name>) -> HashMap<String, String> {
         let labels = [(OWNER_LABEL, self.state.owner()), (ROLE_LABEL, role)];
         let turn = turn.map(|turn| (TURN_LABEL, turn.as_str()));
-        labels.into_iter().chain(turn).map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
+        labels
+            .into_iter()
+            .chain(turn)
+            .map(|(key, value)| (key.to_owned(), value.to_owned()))
+            .collect()
     }
 }
 
 /// Only a Docker of version 23 or later gives its profile these names, and only that takes `builtin` in a request.
 fn seccomp_of(product: Product, security: &[String]) -> Seccomp {
-    let Some(option) = security.iter().find(|option| option.contains("name=seccomp")) else {
+    let Some(option) = security
+        .iter()
+        .find(|option| option.contains("name=seccomp"))
+    else {
         return Seccomp::Unavailable;
     };
-    match (product, option.split(',').find_map(|part| part.strip_prefix("profile="))) {
+    match (
+        product,
+        option
+            .split(',')
+            .find_map(|part| part.strip_prefix("profile=")),
+    ) {
         (Product::Docker, Some("builtin" | "unconfined")) => Seccomp::Builtin,
         (_, Some("unconfined")) => Seccomp::Unavailable,
         _ => Seccomp::ByDefault,
@@ -141,8 +181,11 @@ fn reason_of(error: &ClientError) -> String {
 
 fn failed(step: &str) -> impl Fn(ClientError) -> Error + '_ {
     move |cause| {
-        Error::new(Code::EngineFailed, format!("the engine failed to {step}: {}", reason_of(&cause)))
-            .fix("run `agentnode sandbox doctor`")
+        Error::new(
+            Code::EngineFailed,
+            format!("the engine failed to {step}: {}", reason_of(&cause)),
+        )
+        .fix("run `agentnode sandbox doctor`")
     }
 }
 

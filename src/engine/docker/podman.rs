@@ -24,31 +24,65 @@ pub async fn find(state: &State) -> Result<Option<Endpoint>> {
         return Endpoint::at(&url, None).map(Some);
     }
     let user = rustix::process::geteuid();
-    let usual_dir = || if user.is_root() { "/run".into() } else { format!("/run/user/{}", user.as_raw()) };
+    let usual_dir = || {
+        if user.is_root() {
+            "/run".into()
+        } else {
+            format!("/run/user/{}", user.as_raw())
+        }
+    };
     let runtime_dir = PathBuf::from(variable("XDG_RUNTIME_DIR").unwrap_or_else(usual_dir));
-    let sockets = [runtime_dir.join("podman/podman.sock"), Path::new(&usual_dir()).join("podman/podman.sock")];
+    let sockets = [
+        runtime_dir.join("podman/podman.sock"),
+        Path::new(&usual_dir()).join("podman/podman.sock"),
+    ];
     let own = Endpoint::socket(&state.root().join("podman.sock"));
-    let mut candidates = sockets.iter().map(|path| Endpoint::socket(path)).chain([own.clone()]);
+    let mut candidates = sockets
+        .iter()
+        .map(|path| Endpoint::socket(path))
+        .chain([own.clone()]);
     if let Some(listening) = candidates.find(Endpoint::is_listening) {
         return Ok(Some(listening));
     }
     let _lock = state.wait_for_lock("podman").await?;
-    if own.is_listening() { Ok(Some(own)) } else { start_service(state, own).await }
+    if own.is_listening() {
+        Ok(Some(own))
+    } else {
+        start_service(state, own).await
+    }
 }
 
 async fn start_service(state: &State, own: Endpoint) -> Result<Option<Endpoint>> {
     let step = || "cannot start Podman's service";
     let mut log = tempfile::tempfile_in(state.root()).context(Code::StateFailed, step)?;
     let mut podman = Command::new("podman");
-    podman.args(["system", "service", "--time", IDLE_SECONDS, own.url()]).current_dir("/").process_group(0);
+    podman
+        .args(["system", "service", "--time", IDLE_SECONDS, own.url()])
+        .current_dir("/")
+        .process_group(0);
     // It outlives this run, so it gets no key.
     let is_needed = |name: &str| {
-        ["PATH", "HOME", "USER", "TMPDIR", "DBUS_SESSION_BUS_ADDRESS", "REGISTRY_AUTH_FILE"].contains(&name)
-            || ["XDG_", "CONTAINERS_", "SSL_CERT_"].iter().any(|start| name.starts_with(start))
+        [
+            "PATH",
+            "HOME",
+            "USER",
+            "TMPDIR",
+            "DBUS_SESSION_BUS_ADDRESS",
+            "REGISTRY_AUTH_FILE",
+        ]
+        .contains(&name)
+            || ["XDG_", "CONTAINERS_", "SSL_CERT_"]
+                .iter()
+                .any(|start| name.starts_with(start))
             || name.to_ascii_uppercase().ends_with("_PROXY")
     };
-    podman.env_clear().envs(std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_needed)));
-    podman.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log.try_clone().context(Code::StateFailed, step)?);
+    podman
+        .env_clear()
+        .envs(std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_needed)));
+    podman
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(log.try_clone().context(Code::StateFailed, step)?);
     let mut service = match podman.spawn() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         spawned => spawned.context(Code::EngineUnavailable, step)?,
@@ -57,7 +91,12 @@ async fn start_service(state: &State, own: Endpoint) -> Result<Option<Endpoint>>
     while !own.is_listening() {
         if !matches!(service.try_wait(), Ok(None)) || started.elapsed() > ANSWER_WITHIN {
             let mut words = String::new();
-            let _ = (service.kill(), service.wait(), log.rewind(), log.take(4096).read_to_string(&mut words));
+            let _ = (
+                service.kill(),
+                service.wait(),
+                log.rewind(),
+                log.take(4096).read_to_string(&mut words),
+            );
             return Err(Error::new(
                 Code::EngineUnavailable,
                 format!("{}: {}", step(), words.trim().lines().last().unwrap_or("it did not listen")),
@@ -73,14 +112,24 @@ async fn start_service(state: &State, own: Endpoint) -> Result<Option<Endpoint>>
 /// Those whose controller a runtime says it lacks: crun by the controller's name, and runc by its file's.
 pub fn limits_named_in(failure: &str) -> Vec<EngineLimit> {
     let controllers = ["memory", "memory", "cpu", "pids"];
-    let is_named =
-        |name: &str| [format!("controller `{name}`"), format!("{name}.max")].iter().any(|it| failure.contains(it));
-    EngineLimit::ALL.into_iter().zip(controllers).filter(|(_, name)| is_named(name)).map(|(limit, _)| limit).collect()
+    let is_named = |name: &str| {
+        [format!("controller `{name}`"), format!("{name}.max")]
+            .iter()
+            .any(|it| failure.contains(it))
+    };
+    EngineLimit::ALL
+        .into_iter()
+        .zip(controllers)
+        .filter(|(_, name)| is_named(name))
+        .map(|(limit, _)| limit)
+        .collect()
 }
 
 /// A container whose volumes have names goes by its own name, and not by its id.
 pub fn own_volumes(container: &str) -> Vec<String> {
-    let dirs = WRITABLE.iter().filter(|_| container.starts_with("agentnode-"));
+    let dirs = WRITABLE
+        .iter()
+        .filter(|_| container.starts_with("agentnode-"));
     dirs.map(|dir| own_volume(container, dir)).collect()
 }
 
@@ -91,12 +140,18 @@ pub fn own_volume(container: &str, dir: &str) -> String {
 impl Docker {
     /// Podman ignores the labels and the options of a volume that it makes for a mount.
     pub(super) async fn make_volumes(&self, mounts: &[Mount]) -> Result<()> {
-        for (mount, options) in
-            mounts.iter().filter(|it| it.source.is_some()).filter_map(|it| Some((it, it.volume_options.as_ref()?)))
+        for (mount, options) in mounts
+            .iter()
+            .filter(|it| it.source.is_some())
+            .filter_map(|it| Some((it, it.volume_options.as_ref()?)))
         {
             let starts_empty = options.no_copy == Some(true) && mount.read_only == Some(false);
             let driver_opts = starts_empty.then(|| {
-                [("o".into(), format!("uid={USER_ID},gid={USER_ID}")), ("nocopy".into(), String::new())].into()
+                [
+                    ("o".into(), format!("uid={USER_ID},gid={USER_ID}")),
+                    ("nocopy".into(), String::new()),
+                ]
+                .into()
             });
             let request = VolumeCreateRequest {
                 name: mount.source.clone(),
@@ -104,7 +159,10 @@ impl Docker {
                 driver_opts,
                 ..Default::default()
             };
-            self.client.create_volume(request).await.map_err(failed("create a volume"))?;
+            self.client
+                .create_volume(request)
+                .await
+                .map_err(failed("create a volume"))?;
         }
         Ok(())
     }
@@ -120,7 +178,13 @@ mod tests {
             limits_named_in("crun: the requested cgroup controller `cpu` is not available"),
             [EngineLimit::Cpus]
         );
-        assert_eq!(limits_named_in("runc: openat2 /sys/fs/cgroup/a.scope/pids.max: no such file"), [EngineLimit::Pids]);
-        assert_eq!(limits_named_in("crun: controller `cpuset` is not available"), []);
+        assert_eq!(
+            limits_named_in("runc: openat2 /sys/fs/cgroup/a.scope/pids.max: no such file"),
+            [EngineLimit::Pids]
+        );
+        assert_eq!(
+            limits_named_in("crun: controller `cpuset` is not available"),
+            []
+        );
     }
 }

@@ -18,9 +18,19 @@ use crate::text;
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
 const GUEST_SOURCES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/guest_sources.rs"));
 const MAX_GUEST: usize = 32 << 20;
-const PROXY_VARIABLES: [&str; 6] = ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"];
-const SYSTEM_BUNDLES: [&str; 3] =
-    ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
+const PROXY_VARIABLES: [&str; 6] = [
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "NO_PROXY",
+    "http_proxy",
+    "https_proxy",
+    "no_proxy",
+];
+const SYSTEM_BUNDLES: [&str; 3] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/cert.pem",
+];
 
 #[derive(Clone, Copy)]
 pub struct Recipe(&'static str);
@@ -36,11 +46,19 @@ impl Recipe {
     pub const BASE: Self = Self("base");
 
     pub fn named(typed: &str) -> Result<Self> {
-        let names =
-            || FILES.iter().filter_map(|(path, _)| path.strip_suffix("/Dockerfile")).filter(|name| *name != "guest");
+        let names = || {
+            FILES
+                .iter()
+                .filter_map(|(path, _)| path.strip_suffix("/Dockerfile"))
+                .filter(|name| *name != "guest")
+        };
         let name = names().find(|name| name.eq_ignore_ascii_case(typed.trim()));
-        name.map(Self)
-            .ok_or_else(|| Error::usage(format!("there is no recipe `{typed}`"), text::suggest(typed, names())))
+        name.map(Self).ok_or_else(|| {
+            Error::usage(
+                format!("there is no recipe `{typed}`"),
+                text::suggest(typed, names()),
+            )
+        })
     }
 
     pub fn name(self) -> &'static str {
@@ -66,8 +84,14 @@ impl Recipe {
 /// Each has its name in the build's context, and its content.
 fn files_of(recipe: &str) -> Vec<(&'static str, &'static str)> {
     let dir = format!("{recipe}/");
-    let name_of = |path: &'static str| path.strip_prefix(&dir).or((path == "fetch.sh").then_some(path));
-    FILES.iter().filter_map(|(path, content)| Some((name_of(path)?, *content))).collect()
+    let name_of = |path: &'static str| {
+        path.strip_prefix(&dir)
+            .or((path == "fetch.sh").then_some(path))
+    };
+    FILES
+        .iter()
+        .filter_map(|(path, content)| Some((name_of(path)?, *content)))
+        .collect()
 }
 
 impl Docker {
@@ -87,8 +111,10 @@ impl Docker {
             context.file(name, 0o644, content.replace("{stage}", &stage));
         }
         // The engine keeps proxy arguments out of the image's history.
-        let mut arguments: HashMap<_, _> =
-            PROXY_VARIABLES.iter().filter_map(|name| Some((name.to_string(), variable(name)?))).collect();
+        let mut arguments: HashMap<_, _> = PROXY_VARIABLES
+            .iter()
+            .filter_map(|name| Some((name.to_string(), variable(name)?)))
+            .collect();
         let mut addresses: Vec<_> = arguments.values().cloned().collect();
         if recipe.adds_an_agent() {
             let index = python_index().unwrap_or_default();
@@ -96,8 +122,11 @@ impl Docker {
             context.file("host-index", 0o600, index.as_str());
             addresses.push(index);
         }
-        let on_loopback =
-            addresses.iter().any(|address| address.parse().is_ok_and(|url| crate::net::is_loopback(&url)));
+        let on_loopback = addresses.iter().any(|address| {
+            address
+                .parse()
+                .is_ok_and(|url| crate::net::is_loopback(&url))
+        });
         for (name, pin) in [("BASE", &inputs.base), ("PYTHON", &inputs.python)] {
             arguments.extend(pin.as_ref().map(|pin| (name.to_owned(), pin.to_string())));
         }
@@ -108,14 +137,32 @@ impl Docker {
 
     /// With its download stage gone, the engine's own cache would fetch an agent again.
     async fn built_before(&self, recipe: Recipe, inputs: &RecipeInputs) -> Result<Option<Pin>> {
-        let Some(tag) = recipe.tag_for(inputs) else { return Ok(None) };
-        let image = found(self.client.inspect_image(&format!("{}:{tag}", recipe.repository())).await);
-        image.map_err(failed("inspect the image"))?.and_then(|image| image.id).map(|id| Pin::parse(&id)).transpose()
+        let Some(tag) = recipe.tag_for(inputs) else {
+            return Ok(None);
+        };
+        let image = found(
+            self.client
+                .inspect_image(&format!("{}:{tag}", recipe.repository()))
+                .await,
+        );
+        image
+            .map_err(failed("inspect the image"))?
+            .and_then(|image| image.id)
+            .map(|id| Pin::parse(&id))
+            .transpose()
     }
 
     /// Tags it, so that `docker image prune` spares it. No turn goes by a tag.
-    pub async fn keep_built(&self, image: &Pin, recipe: Recipe, inputs: &RecipeInputs) -> Result<()> {
-        for tag in [image.short_digest().to_owned()].into_iter().chain(recipe.tag_for(inputs)) {
+    pub async fn keep_built(
+        &self,
+        image: &Pin,
+        recipe: Recipe,
+        inputs: &RecipeInputs,
+    ) -> Result<()> {
+        for tag in [image.short_digest().to_owned()]
+            .into_iter()
+            .chain(recipe.tag_for(inputs))
+        {
             self.tag(image, &recipe.repository(), &tag).await?;
         }
         Ok(())
@@ -133,13 +180,25 @@ impl Docker {
         for (path, content) in files_of("guest").iter().chain(GUEST_SOURCES) {
             context.file(path, 0o644, *content);
         }
-        let image = self.build(context, [("BASE".into(), toolchain.to_string())].into(), false, progress).await?;
+        let image = self
+            .build(
+                context,
+                [("BASE".into(), toolchain.to_string())].into(),
+                false,
+                progress,
+            )
+            .await?;
 
-        let loader = self.loader(lease, &image.to_string(), Default::default()).await?;
+        let loader = self
+            .loader(lease, &image.to_string(), Default::default())
+            .await?;
         // The guest comes last, since its presence stands for both.
         for program in [ASSEMBLER, GUEST] {
-            let built = loader.read(&format!("/{}", program.name), MAX_GUEST).await?;
-            let built = built.ok_or_else(|| Error::new(Code::EngineFailed, "the build made no guest"))?;
+            let built = loader
+                .read(&format!("/{}", program.name), MAX_GUEST)
+                .await?;
+            let built =
+                built.ok_or_else(|| Error::new(Code::EngineFailed, "the build made no guest"))?;
             program.store(&self.state, architecture, &built.content)?;
         }
         loader.remove().await?;
@@ -153,13 +212,20 @@ fn python_index() -> Option<String> {
     variable("PIP_INDEX_URL").or_else(|| {
         // From `/`, so that no `pip.py` in the current directory is imported.
         let mut pip = Command::new("python3");
-        pip.args(["-m", "pip", "config", "get", "global.index-url"]).current_dir("/").stdin(Stdio::null());
+        pip.args(["-m", "pip", "config", "get", "global.index-url"])
+            .current_dir("/")
+            .stdin(Stdio::null());
         let answer = pip.output().ok().filter(|answer| answer.status.success())?;
         Some(String::from_utf8(answer.stdout).ok()?.trim().to_owned())
     })
 }
 
 fn host_certificates() -> Vec<u8> {
-    let chosen = ["PIP_CERT", "SSL_CERT_FILE"].into_iter().filter_map(variable);
-    chosen.chain(SYSTEM_BUNDLES.map(String::from)).find_map(|path| std::fs::read(path).ok()).unwrap_or_default()
+    let chosen = ["PIP_CERT", "SSL_CERT_FILE"]
+        .into_iter()
+        .filter_map(variable);
+    chosen
+        .chain(SYSTEM_BUNDLES.map(String::from))
+        .find_map(|path| std::fs::read(path).ok())
+        .unwrap_or_default()
 }

@@ -17,17 +17,33 @@ fn volume_name(session: &Name, part: &str) -> String {
 
 impl Docker {
     /// `None` for a directory that a session doesn't keep.
-    pub(super) fn session_mount(&self, session: &Name, dir: &str, copy_from_image: bool) -> Option<Mount> {
+    pub(super) fn session_mount(
+        &self,
+        session: &Name,
+        dir: &str,
+        copy_from_image: bool,
+    ) -> Option<Mount> {
         let (_, part) = KEPT.iter().find(|(kept, _)| *kept == dir)?;
         let mut labels = self.labels("session", None);
         labels.insert(SESSION_LABEL.into(), session.to_string());
-        Some(volume_mount(Some(&volume_name(session, part)), dir, false, copy_from_image, &labels))
+        Some(volume_mount(
+            Some(&volume_name(session, part)),
+            dir,
+            false,
+            copy_from_image,
+            &labels,
+        ))
     }
 
     pub async fn has_session(&self, session: &Name) -> Result<bool> {
         let names = KEPT.map(|(_, part)| volume_name(session, part));
-        let volumes = futures::future::try_join_all(names.iter().map(|name| self.client.inspect_volume(name))).await;
-        Ok(found(volumes).map_err(failed("inspect a volume"))?.is_some())
+        let volumes = futures::future::try_join_all(
+            names.iter().map(|name| self.client.inspect_volume(name)),
+        )
+        .await;
+        Ok(found(volumes)
+            .map_err(failed("inspect a volume"))?
+            .is_some())
     }
 
     pub async fn remove_session(&self, session: &Name) -> Result<()> {

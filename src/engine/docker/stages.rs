@@ -15,20 +15,34 @@ impl Docker {
     /// Also takes those that an interrupted build left. One that can't be removed waits for the next build.
     pub(super) async fn remove_stage(&self, stage: &str) {
         let filters = HashMap::from([("label", vec![format!("{STAGE_LABEL}={stage}")])]);
-        let options = ListImagesOptionsBuilder::new().all(true).filters(&filters).build();
-        let mut left = self.client.list_images(Some(options)).await.unwrap_or_default();
+        let options = ListImagesOptionsBuilder::new()
+            .all(true)
+            .filters(&filters)
+            .build();
+        let mut left = self
+            .client
+            .list_images(Some(options))
+            .await
+            .unwrap_or_default();
         // An image can go only after those that were built on it.
-        while let Some(last) = left.iter().position(|image| left.iter().all(|other| other.parent_id != image.id)) {
+        while let Some(last) = left
+            .iter()
+            .position(|image| left.iter().all(|other| other.parent_id != image.id))
+        {
             self.remove_one_image(&left.swap_remove(last).id).await;
         }
     }
 
     /// Stops at an image that has a tag, which an earlier build made and kept.
     pub async fn remove_layers_above(&self, base: &Pin, image: &Pin) {
-        let Ok(Some(base)) = self.image(base).await else { return };
+        let Ok(Some(base)) = self.image(base).await else {
+            return;
+        };
         let mut id = image.to_string();
         while id != base.id {
-            let Ok(found) = self.client.inspect_image(&id).await else { return };
+            let Ok(found) = self.client.inspect_image(&id).await else {
+                return;
+            };
             if found.repo_tags.is_some_and(|tags| !tags.is_empty()) {
                 return;
             }
@@ -40,7 +54,11 @@ impl Docker {
     }
 
     async fn parent_of(&self, id: &str) -> Option<String> {
-        let all = self.client.list_images(Some(ListImagesOptionsBuilder::new().all(true).build())).await.ok()?;
+        let all = self
+            .client
+            .list_images(Some(ListImagesOptionsBuilder::new().all(true).build()))
+            .await
+            .ok()?;
         let parent = all.into_iter().find(|image| image.id == id)?.parent_id;
         // Podman leaves the algorithm out.
         (!parent.is_empty()).then(|| format!("sha256:{}", parent.trim_start_matches("sha256:")))

@@ -29,7 +29,11 @@ pub struct Support {
 
 impl From<bollard::models::Volume> for Support {
     fn from(volume: bollard::models::Volume) -> Self {
-        Self { volume: volume.name, mountpoint: volume.mountpoint, labels: volume.labels }
+        Self {
+            volume: volume.name,
+            mountpoint: volume.mountpoint,
+            labels: volume.labels,
+        }
     }
 }
 
@@ -52,14 +56,20 @@ impl Support {
     /// Whether the image has `dir` empty and writable by the turn's user, so that a new volume
     /// there can take its owner from the image.
     pub fn is_ready(&self, dir: &str) -> bool {
-        self.labels.get(READY_LABEL).is_some_and(|dirs| dirs.split(':').any(|ready| ready == dir))
+        self.labels
+            .get(READY_LABEL)
+            .is_some_and(|dirs| dirs.split(':').any(|ready| ready == dir))
     }
 }
 
 impl Docker {
     fn support_name(&self, image: &Image) -> String {
         let key = Sha256::digest([GUEST_HASH, LAYOUT, &image.id, self.state.owner()].join(" "));
-        format!("agentnode-guest-{}-{}", &GUEST_HASH[..12], hex::encode(&key[..8]))
+        format!(
+            "agentnode-guest-{}-{}",
+            &GUEST_HASH[..12],
+            hex::encode(&key[..8])
+        )
     }
 
     pub(super) async fn existing_support(&self, image: &Image) -> Result<Option<Support>> {
@@ -77,22 +87,44 @@ impl Docker {
             None => self.create_support(launch).await?,
         };
         // The engine copies the image's `/etc` into the volume, if that is empty.
-        let mounts = vec![volume_mount(Some(&support.volume), "/etc", false, true, &support.labels)];
-        let loader =
-            self.loader(launch.lease, &image.id, HostConfig { mounts: Some(mounts), ..Default::default() }).await?;
+        let mounts = vec![volume_mount(
+            Some(&support.volume),
+            "/etc",
+            false,
+            true,
+            &support.labels,
+        )];
+        let loader = self
+            .loader(
+                launch.lease,
+                &image.id,
+                HostConfig {
+                    mounts: Some(mounts),
+                    ..Default::default()
+                },
+            )
+            .await?;
         if !loader.has_file(GUEST_PATH).await? {
             let program = GUEST.load(&self.state, &launch.info.architecture)?;
-            loader.write("/etc", additions(&loader, &program).await?).await?;
+            loader
+                .write("/etc", additions(&loader, &program).await?)
+                .await?;
         }
         loader.remove().await?;
         Ok(support)
     }
 
     async fn create_support(&self, launch: &Launch<'_>) -> Result<Support> {
-        let loader = self.loader(launch.lease, &launch.image.id, HostConfig::default()).await?;
+        let loader = self
+            .loader(launch.lease, &launch.image.id, HostConfig::default())
+            .await?;
         let mut ready = Vec::new();
         for dir in WRITABLE {
-            if loader.read(dir, 16 << 10).await?.is_some_and(|found| is_usable(&found)) {
+            if loader
+                .read(dir, 16 << 10)
+                .await?
+                .is_some_and(|found| is_usable(&found))
+            {
                 ready.push(dir);
             }
         }
@@ -102,8 +134,16 @@ impl Docker {
         labels.insert(IMAGE_LABEL.into(), launch.image.id.clone());
         labels.insert(READY_LABEL.into(), ready.join(":"));
         let volume = self.support_name(launch.image);
-        let request = VolumeCreateRequest { name: Some(volume), labels: Some(labels), ..Default::default() };
-        self.client.create_volume(request).await.map(Support::from).map_err(failed("create a volume"))
+        let request = VolumeCreateRequest {
+            name: Some(volume),
+            labels: Some(labels),
+            ..Default::default()
+        };
+        self.client
+            .create_volume(request)
+            .await
+            .map(Support::from)
+            .map_err(failed("create a volume"))
     }
 }
 
@@ -115,8 +155,11 @@ pub fn volume_mount(
     copy_from_image: bool,
     labels: &std::collections::HashMap<String, String>,
 ) -> Mount {
-    let options =
-        MountVolumeOptions { no_copy: Some(!copy_from_image), labels: Some(labels.clone()), ..Default::default() };
+    let options = MountVolumeOptions {
+        no_copy: Some(!copy_from_image),
+        labels: Some(labels.clone()),
+        ..Default::default()
+    };
     Mount {
         typ: Some(MountType::VOLUME),
         source: name.map(String::from),
@@ -136,9 +179,15 @@ fn is_usable(dir: &Found) -> bool {
 async fn additions(loader: &Loader<'_>, guest: &[u8]) -> Result<Archive> {
     let (mut archive, has_bash) = (Archive::default(), loader.has_file("/bin/bash").await?);
     for (table, fallback) in ACCOUNT_TABLES {
-        let existing =
-            loader.read(&format!("/etc/{table}"), MAX_TABLE).await?.map_or(fallback.into(), |found| found.content);
-        archive.file(table, 0o644, etc::with_our_user(table, &String::from_utf8_lossy(&existing), has_bash));
+        let existing = loader
+            .read(&format!("/etc/{table}"), MAX_TABLE)
+            .await?
+            .map_or(fallback.into(), |found| found.content);
+        archive.file(
+            table,
+            0o644,
+            etc::with_our_user(table, &String::from_utf8_lossy(&existing), has_bash),
+        );
     }
     for (path, content) in SETTINGS {
         if !loader.has_file(&format!("/etc/{path}")).await? {

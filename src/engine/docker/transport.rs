@@ -28,8 +28,14 @@ use crate::state::files;
 const REQUEST_SECONDS: u64 = 120;
 
 enum Route {
-    Tls { address: String, name: ServerName<'static>, config: Arc<ClientConfig> },
-    Ssh { arguments: Vec<String> },
+    Tls {
+        address: String,
+        name: ServerName<'static>,
+        config: Arc<ClientConfig>,
+    },
+    Ssh {
+        arguments: Vec<String>,
+    },
 }
 
 /// A handshake, and above all a login, costs far more than a request.
@@ -40,25 +46,40 @@ struct Pool<B> {
 
 pub fn client_for(endpoint: &Endpoint) -> Result<bollard::Docker> {
     let unreachable = |cause| endpoint.unavailable(&causes(&cause));
-    let url = || Url::parse(endpoint.url()).map_err(|cause| endpoint.unavailable(&cause.to_string()));
+    let url =
+        || Url::parse(endpoint.url()).map_err(|cause| endpoint.unavailable(&cause.to_string()));
     let route = match &endpoint.certificates {
         Some(dir) => {
             let (url, config) = (url()?, tls_config(dir)?);
             let host = url.host_str().unwrap_or_default();
             let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned());
             let name = name.map_err(|cause| endpoint.unavailable(&cause.to_string()))?;
-            Route::Tls { address: format!("{host}:{}", url.port().unwrap_or_default()), name, config }
+            Route::Tls {
+                address: format!("{host}:{}", url.port().unwrap_or_default()),
+                name,
+                config,
+            }
         }
-        None if endpoint.url().starts_with("ssh://") => Route::Ssh { arguments: ssh_arguments(&url()?)? },
+        None if endpoint.url().starts_with("ssh://") => Route::Ssh {
+            arguments: ssh_arguments(&url()?)?,
+        },
         None => return bollard::Docker::connect_with_host(endpoint.url()).map_err(unreachable),
     };
-    let pool = Arc::new(Pool { route, used: Mutex::default() });
+    let pool = Arc::new(Pool {
+        route,
+        used: Mutex::default(),
+    });
     let send = move |request: BollardRequest| {
         let pool = Arc::clone(&pool);
         async move { Ok(pool.send(request).await?) }
     };
-    bollard::Docker::connect_with_custom_transport(send, Some("http://engine"), REQUEST_SECONDS, API_DEFAULT_VERSION)
-        .map_err(unreachable)
+    bollard::Docker::connect_with_custom_transport(
+        send,
+        Some("http://engine"),
+        REQUEST_SECONDS,
+        API_DEFAULT_VERSION,
+    )
+    .map_err(unreachable)
 }
 
 fn tls_config(dir: &Path) -> Result<Arc<ClientConfig>> {
@@ -68,20 +89,30 @@ fn tls_config(dir: &Path) -> Result<Arc<ClientConfig>> {
     };
     let certificates = |name: &str, pem: &str| {
         let all = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
-        all.ok().filter(|all| !all.is_empty()).ok_or_else(|| invalid(&format!("{name} holds no certificate")))
+        all.ok()
+            .filter(|all| !all.is_empty())
+            .ok_or_else(|| invalid(&format!("{name} holds no certificate")))
     };
-    let [authority, own, key] = ["ca.pem", "cert.pem", "key.pem"].map(|name| files::read_text(&dir.join(name)));
+    let [authority, own, key] =
+        ["ca.pem", "cert.pem", "key.pem"].map(|name| files::read_text(&dir.join(name)));
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(
-        authority?.map_or_else(|| Ok(tls::ROOTS.clone()), |pem| certificates("ca.pem", &pem))?,
-    );
-    let builder = ClientConfig::builder_with_provider(tls::provider().into()).with_safe_default_protocol_versions();
-    let builder = builder.map_err(|cause| invalid(&cause))?.with_root_certificates(roots);
+    roots.add_parsable_certificates(authority?.map_or_else(
+        || Ok(tls::ROOTS.clone()),
+        |pem| certificates("ca.pem", &pem),
+    )?);
+    let builder = ClientConfig::builder_with_provider(tls::provider().into())
+        .with_safe_default_protocol_versions();
+    let builder = builder
+        .map_err(|cause| invalid(&cause))?
+        .with_root_certificates(roots);
     Ok(Arc::new(match (own?, key?) {
         (None, None) => builder.with_no_client_auth(),
         (Some(own), Some(key)) => {
-            let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(|_| invalid(&"key.pem holds no key"))?;
-            builder.with_client_auth_cert(certificates("cert.pem", &own)?, key).map_err(|cause| invalid(&cause))?
+            let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
+                .map_err(|_| invalid(&"key.pem holds no key"))?;
+            builder
+                .with_client_auth_cert(certificates("cert.pem", &own)?, key)
+                .map_err(|cause| invalid(&cause))?
         }
         _ => return Err(invalid(&"one of cert.pem and key.pem is missing")),
     }))
@@ -89,13 +120,21 @@ fn tls_config(dir: &Path) -> Result<Arc<ClientConfig>> {
 
 fn ssh_arguments(url: &Url) -> Result<Vec<String>> {
     let user = percent_encoding::percent_decode_str(url.username()).decode_utf8_lossy();
-    let (host, socket) =
-        (url.host_str().unwrap_or_default().trim_matches(['[', ']']), url.path().trim_end_matches('/'));
+    let (host, socket) = (
+        url.host_str().unwrap_or_default().trim_matches(['[', ']']),
+        url.path().trim_end_matches('/'),
+    );
     // The far side's shell reads the socket's path, and ssh's settings may hand the rest to a shell here.
     let is_plain = |word: &str| {
-        !word.starts_with('-') && word.chars().all(|it| it.is_ascii_alphanumeric() || "_-.:/@".contains(it))
+        !word.starts_with('-')
+            && word
+                .chars()
+                .all(|it| it.is_ascii_alphanumeric() || "_-.:/@".contains(it))
     };
-    if host.is_empty() || url.password().is_some() || ![&user, host, socket].into_iter().all(is_plain) {
+    if host.is_empty()
+        || url.password().is_some()
+        || ![&user, host, socket].into_iter().all(is_plain)
+    {
         return Err(Error::new(
             Code::EngineUnsupported,
             "the engine's ssh address has a password, or unusual characters",
@@ -108,17 +147,32 @@ fn ssh_arguments(url: &Url) -> Result<Vec<String>> {
     words.extend(url.port().map(|port| format!(" -p {port}")));
     words += &format!(" -- {host} docker");
     words.extend((!socket.is_empty()).then(|| format!(" --host unix://{socket}")));
-    Ok(words.split(' ').chain(["system", "dial-stdio"]).map(String::from).collect())
+    Ok(words
+        .split(' ')
+        .chain(["system", "dial-stdio"])
+        .map(String::from)
+        .collect())
 }
 
-impl<B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static> Pool<B> {
+impl<B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static>
+    Pool<B>
+{
     async fn send(&self, mut request: hyper::Request<B>) -> io::Result<Response<Incoming>> {
-        *request.uri_mut() = request.uri().path_and_query().cloned().map(Into::into).unwrap_or_default();
-        request.headers_mut().insert(HOST, HeaderValue::from_static("engine"));
+        *request.uri_mut() = request
+            .uri()
+            .path_and_query()
+            .cloned()
+            .map(Into::into)
+            .unwrap_or_default();
+        request
+            .headers_mut()
+            .insert(HOST, HeaderValue::from_static("engine"));
         let idle = {
             let mut used = self.used.lock().unwrap_or_else(PoisonError::into_inner);
             used.retain(|sender| !sender.is_closed());
-            used.iter().position(SendRequest::is_ready).map(|place| used.swap_remove(place))
+            used.iter()
+                .position(SendRequest::is_ready)
+                .map(|place| used.swap_remove(place))
         };
         let (mut sender, complaint) = match idle {
             Some(sender) => (sender, None),
@@ -127,12 +181,20 @@ impl<B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> 
         match sender.send_request(request).await {
             Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => Ok(response),
             Ok(response) => {
-                self.used.lock().unwrap_or_else(PoisonError::into_inner).push(sender);
+                self.used
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .push(sender);
                 Ok(response)
             }
             Err(error) => {
-                let said = futures::future::OptionFuture::from(complaint).await.and_then(Result::ok);
-                Err(io::Error::other(said.filter(|words| !words.is_empty()).unwrap_or(causes(&error))))
+                let said = futures::future::OptionFuture::from(complaint)
+                    .await
+                    .and_then(Result::ok);
+                Err(io::Error::other(
+                    said.filter(|words| !words.is_empty())
+                        .unwrap_or(causes(&error)),
+                ))
             }
         }
     }
@@ -140,12 +202,22 @@ impl<B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> 
     /// Also gives what ssh says when it ends.
     async fn dial(&self) -> io::Result<(SendRequest<B>, Option<tokio::task::JoinHandle<String>>)> {
         match &self.route {
-            Route::Tls { address, name, config } => {
+            Route::Tls {
+                address,
+                name,
+                config,
+            } => {
                 let socket = TcpStream::connect(address).await?;
                 socket.set_nodelay(true)?;
                 let connector = tokio_rustls::TlsConnector::from(Arc::clone(config));
                 let stream = connector.connect(name.clone(), socket).await;
-                Ok((speak_http(stream.map_err(|cause| io::Error::other(format!("TLS failed: {cause}")))?).await?, None))
+                Ok((
+                    speak_http(
+                        stream.map_err(|cause| io::Error::other(format!("TLS failed: {cause}")))?,
+                    )
+                    .await?,
+                    None,
+                ))
             }
             Route::Ssh { arguments } => {
                 let mut ssh = Command::new("ssh");
@@ -155,7 +227,9 @@ impl<B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> 
                     .stdin(Stdio::piped())
                     .stdout(Stdio::piped())
                     .stderr(Stdio::piped());
-                let mut ssh = ssh.spawn().map_err(|cause| io::Error::other(format!("cannot run ssh: {cause}")))?;
+                let mut ssh = ssh
+                    .spawn()
+                    .map_err(|cause| io::Error::other(format!("cannot run ssh: {cause}")))?;
                 let (Some(output), Some(input), Some(errors)) =
                     (ssh.stdout.take(), ssh.stdin.take(), ssh.stderr.take())
                 else {
@@ -163,20 +237,30 @@ impl<B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> 
                 };
                 let complaint = tokio::spawn(async move {
                     let mut words = String::new();
-                    let _ = (errors.take(4096).read_to_string(&mut words).await, ssh.wait().await);
+                    let _ = (
+                        errors.take(4096).read_to_string(&mut words).await,
+                        ssh.wait().await,
+                    );
                     words.trim().lines().last().unwrap_or_default().to_owned()
                 });
-                Ok((speak_http(tokio::io::join(output, input)).await?, Some(complaint)))
+                Ok((
+                    speak_http(tokio::io::join(output, input)).await?,
+                    Some(complaint),
+                ))
             }
         }
     }
 }
 
-async fn speak_http<B>(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> io::Result<SendRequest<B>>
+async fn speak_http<B>(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+) -> io::Result<SendRequest<B>>
 where
     B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
 {
-    let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
+    let (sender, connection) = http1::handshake(TokioIo::new(stream))
+        .await
+        .map_err(io::Error::other)?;
     tokio::spawn(connection.with_upgrades());
     Ok(sender)
 }
@@ -189,8 +273,19 @@ mod tests {
     fn an_ssh_address_cannot_carry_an_option_or_a_command() {
         let words = |url| ssh_arguments(&Url::parse(url).unwrap()).map(|words| words.join(" "));
         let given = words("ssh://me@build:22/run/d.sock").unwrap();
-        assert!(given.ends_with("-l me -p 22 -- build docker --host unix:///run/d.sock system dial-stdio"), "{given}");
-        for bad in ["ssh://-oProxyCommand=x", "ssh://a/b;c", "ssh://a%20b@c", "ssh://a:secret@b", "ssh://$(x)"] {
+        assert!(
+            given.ends_with(
+                "-l me -p 22 -- build docker --host unix:///run/d.sock system dial-stdio"
+            ),
+            "{given}"
+        );
+        for bad in [
+            "ssh://-oProxyCommand=x",
+            "ssh://a/b;c",
+            "ssh://a%20b@c",
+            "ssh://a:secret@b",
+            "ssh://$(x)",
+        ] {
             assert!(words(bad).is_err(), "{bad}");
         }
     }

@@ -32,8 +32,17 @@ impl Docker {
     }
 
     /// A volume that holds `tree`, and is not the `spoiled` one. It is filled if need be.
-    pub async fn copy_of(&self, tree: &Tree, spoiled: Option<&Copy>, lease: &Lease, image: &Image) -> Result<Copy> {
-        let known = || self.known_copy(tree).filter(|copy| spoiled.is_none_or(|it| it.volume != copy.volume));
+    pub async fn copy_of(
+        &self,
+        tree: &Tree,
+        spoiled: Option<&Copy>,
+        lease: &Lease,
+        image: &Image,
+    ) -> Result<Copy> {
+        let known = || {
+            self.known_copy(tree)
+                .filter(|copy| spoiled.is_none_or(|it| it.volume != copy.volume))
+        };
         if let Some(copy) = known() {
             return Ok(copy);
         }
@@ -42,24 +51,53 @@ impl Docker {
             return Ok(copy);
         }
         let bundle = tree.verified(&self.state).await?;
-        for (name, _) in self.volumes(&format!("{TREE_LABEL}={}", tree.sha256)).await? {
+        for (name, _) in self
+            .volumes(&format!("{TREE_LABEL}={}", tree.sha256))
+            .await?
+        {
             self.remove_volume_if_unused(&name).await;
         }
-        let copy = Copy::in_volume(format!("agentnode-tree-{:.12}-{}", tree.sha256, Name::random()));
+        let copy = Copy::in_volume(format!(
+            "agentnode-tree-{:.12}-{}",
+            tree.sha256,
+            Name::random()
+        ));
         let mounts = Some(vec![self.tree_mount(tree, &copy, false)]);
-        let labels = mounts.iter().flatten().find_map(|mount| mount.volume_options.clone()?.labels);
-        let request = VolumeCreateRequest { name: Some(copy.volume.clone()), labels, ..Default::default() };
-        self.client.create_volume(request).await.map_err(failed("create a volume"))?;
-        let loader = self.loader(lease, &image.id, HostConfig { mounts, ..Default::default() }).await?;
+        let labels = mounts
+            .iter()
+            .flatten()
+            .find_map(|mount| mount.volume_options.clone()?.labels);
+        let request = VolumeCreateRequest {
+            name: Some(copy.volume.clone()),
+            labels,
+            ..Default::default()
+        };
+        self.client
+            .create_volume(request)
+            .await
+            .map_err(failed("create a volume"))?;
+        let loader = self
+            .loader(
+                lease,
+                &image.id,
+                HostConfig {
+                    mounts,
+                    ..Default::default()
+                },
+            )
+            .await?;
         loader.write_from(TREE, bundle).await?;
         loader.remove().await?;
         // Noted last, so that a volume which was left half filled is never used.
-        tree.note_copy(&self.state, &self.place(), &copy).map(|()| copy)
+        tree.note_copy(&self.state, &self.place(), &copy)
+            .map(|()| copy)
     }
 
     /// Whether what the guest `saw`, a count of files and a stamp, is the tree as it was filled.
     pub fn is_intact(&self, tree: &Tree, copy: &mut Copy, saw: Option<(u64, u64)>) -> Result<bool> {
-        let Some((_, stamp)) = saw.filter(|(files, _)| *files == tree.files) else { return Ok(false) };
+        let Some((_, stamp)) = saw.filter(|(files, _)| *files == tree.files) else {
+            return Ok(false);
+        };
         if copy.stamp.is_none() {
             copy.stamp = Some(stamp);
             tree.note_copy(&self.state, &self.place(), copy)?;
@@ -69,17 +107,27 @@ impl Docker {
 
     /// One that is in use stays.
     pub async fn remove_copies(&self, tree: &Tree) -> Result<()> {
-        for (name, _) in self.volumes(&format!("{TREE_LABEL}={}", tree.sha256)).await? {
+        for (name, _) in self
+            .volumes(&format!("{TREE_LABEL}={}", tree.sha256))
+            .await?
+        {
             let _ = self.remove_volume_once_free(&name).await;
         }
         Ok(())
     }
 
     /// For a volume whose last container may still be on its way out.
-    pub(super) async fn remove_volume_once_free(&self, name: &str) -> Result<(), bollard::errors::Error> {
+    pub(super) async fn remove_volume_once_free(
+        &self,
+        name: &str,
+    ) -> Result<(), bollard::errors::Error> {
         let started = std::time::Instant::now();
         loop {
-            match found(self.client.remove_volume(name, None::<RemoveVolumeOptions>).await) {
+            match found(
+                self.client
+                    .remove_volume(name, None::<RemoveVolumeOptions>)
+                    .await,
+            ) {
                 Err(error) if status_of(&error) == Some(409) && started.elapsed() < FREE_WITHIN => {
                     tokio::time::sleep(FREE_WITHIN / 100).await
                 }
@@ -89,6 +137,11 @@ impl Docker {
     }
 
     pub async fn remove_volume_if_unused(&self, name: &str) -> bool {
-        found(self.client.remove_volume(name, None::<RemoveVolumeOptions>).await).is_ok()
+        found(
+            self.client
+                .remove_volume(name, None::<RemoveVolumeOptions>)
+                .await,
+        )
+        .is_ok()
     }
 }

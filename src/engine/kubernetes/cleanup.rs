@@ -14,22 +14,40 @@ impl Cluster {
     }
 
     pub(in crate::engine) async fn clean_up(&self, turn: &Name) -> Result<()> {
-        for pod in
-            self.api.list(PODS, &self.ours(&format!("{TURN_LABEL}={}", as_label(turn))), Detail::Metadata).await?
+        for pod in self
+            .api
+            .list(
+                PODS,
+                &self.ours(&format!("{TURN_LABEL}={}", as_label(turn))),
+                Detail::Metadata,
+            )
+            .await?
         {
-            self.remove_container(text(&pod["metadata"]["name"])).await?;
+            self.remove_container(text(&pod["metadata"]["name"]))
+                .await?;
         }
         Ok(())
     }
 
     pub(in crate::engine) async fn turns_present(&self) -> Result<BTreeSet<Name>> {
-        let pods = self.api.list(PODS, &self.ours(TURN_LABEL), Detail::Metadata).await?;
-        Ok(pods.iter().filter_map(|pod| Name::parse(text(&pod["metadata"]["annotations"][TURN_LABEL])).ok()).collect())
+        let pods = self
+            .api
+            .list(PODS, &self.ours(TURN_LABEL), Detail::Metadata)
+            .await?;
+        Ok(pods
+            .iter()
+            .filter_map(|pod| Name::parse(text(&pod["metadata"]["annotations"][TURN_LABEL])).ok())
+            .collect())
     }
 
     pub(super) async fn claims_in_use(&self) -> Result<BTreeSet<String>> {
-        let pods = self.api.list(PODS, &self.ours(TURN_LABEL), Detail::Whole).await?;
+        let pods = self
+            .api
+            .list(PODS, &self.ours(TURN_LABEL), Detail::Whole)
+            .await?;
         let volumes = pods.iter().flat_map(|pod| items(&pod["spec"]["volumes"]));
-        Ok(volumes.map(|volume| text(&volume["persistentVolumeClaim"]["claimName"]).into()).collect())
+        Ok(volumes
+            .map(|volume| text(&volume["persistentVolumeClaim"]["claimName"]).into())
+            .collect())
     }
 }

@@ -25,7 +25,11 @@ pub struct Scheduled<'a> {
 impl Scheduled<'_> {
     /// A CronJob's name has 52 characters at most.
     pub fn object_name(&self) -> String {
-        let name = self.name.as_str().to_ascii_lowercase().replace(['_', '.'], "-");
+        let name = self
+            .name
+            .as_str()
+            .to_ascii_lowercase()
+            .replace(['_', '.'], "-");
         format!("agentnode-{name:.42}").trim_end_matches('-').into()
     }
 

@@ -31,43 +31,69 @@ impl Cluster {
         let (command, started) = ([&[GUEST_PATH], words].concat(), Instant::now());
         let connection = loop {
             match self.api.exec(pod, HELPER, &command).await {
-                Err(Failure::Refused { status: 500.., message })
-                    if NODE_NOT_REACHED.iter().any(|it| message.contains(it))
-                        && started.elapsed() < self.patience() =>
+                Err(Failure::Refused {
+                    status: 500..,
+                    message,
+                }) if NODE_NOT_REACHED.iter().any(|it| message.contains(it))
+                    && started.elapsed() < self.patience() =>
                 {
                     tokio::time::sleep(Duration::from_secs(1)).await
                 }
                 answer => break answer,
             }
         };
-        let (sink, messages) = connection.map_err(self.api.failed("connect to the pod"))?.into_stream().split();
+        let (sink, messages) = connection
+            .map_err(self.api.failed("connect to the pod"))?
+            .into_stream()
+            .split();
         let framed = sink.sink_map_err(io::Error::other).with(|data: Bytes| {
-            std::future::ready(Ok::<_, io::Error>(Message::binary([&[STDIN][..], &data].concat())))
+            std::future::ready(Ok::<_, io::Error>(Message::binary(
+                [&[STDIN][..], &data].concat(),
+            )))
         });
-        let pieces = messages
-            .filter_map(|message| std::future::ready(message.map_err(io::Error::other).map(piece_of).transpose()));
-        Ok(Pipe { incoming: wire_of(pieces), outgoing: Box::pin(SinkWriter::new(CopyToBytes::new(framed))) })
+        let pieces = messages.filter_map(|message| {
+            std::future::ready(message.map_err(io::Error::other).map(piece_of).transpose())
+        });
+        Ok(Pipe {
+            incoming: wire_of(pieces),
+            outgoing: Box::pin(SinkWriter::new(CopyToBytes::new(framed))),
+        })
     }
 
     /// The one line that the guest prints.
     pub(super) async fn ask(&self, pod: &str, words: &[&str]) -> Result<String> {
         let (mut pipe, mut line) = (self.exec(pod, words).await?, Vec::new());
-        let failed = |cause: String| Error::new(Code::EngineFailed, format!("the pod {pod} did not answer: {cause}"));
+        let failed = |cause: String| {
+            Error::new(
+                Code::EngineFailed,
+                format!("the pod {pod} did not answer: {cause}"),
+            )
+        };
         while !line.ends_with(b"\n") && line.len() < MAX_LINE {
-            let next = tokio::time::timeout(LINE_WITHIN, pipe.incoming.next()).await.ok().flatten();
-            line.extend(next.ok_or_else(|| failed("it is silent".into()))?.map_err(|cause| failed(cause.to_string()))?);
+            let next = tokio::time::timeout(LINE_WITHIN, pipe.incoming.next())
+                .await
+                .ok()
+                .flatten();
+            line.extend(
+                next.ok_or_else(|| failed("it is silent".into()))?
+                    .map_err(|cause| failed(cause.to_string()))?,
+            );
         }
         Ok(String::from_utf8_lossy(&line).trim().into())
     }
 }
 
 fn piece_of(message: Message) -> Option<Piece> {
-    let Message::Binary(data) = message else { return None };
+    let Message::Binary(data) = message else {
+        return None;
+    };
     match *data.first()? {
         STDOUT => Some(Piece::Wire(data.slice(1..))),
         STDERR => Some(Piece::Complaint(data.slice(1..))),
         STATUS => Some(Piece::Complaint(
-            text(&serde_json::from_slice::<Value>(&data[1..]).ok()?["message"]).to_owned().into(),
+            text(&serde_json::from_slice::<Value>(&data[1..]).ok()?["message"])
+                .to_owned()
+                .into(),
         )),
         _ => None,
     }

@@ -28,7 +28,8 @@ pub(super) use api::server_of;
 
 const ACCESS: &str = include_str!("../../../policies/kubernetes/access.yaml");
 const NETWORK: &str = include_str!("../../../policies/kubernetes/network.yaml");
-const APPLY_MANIFEST: &str = "have an administrator run `agentnode sandbox manifest | kubectl apply -n NAMESPACE -f -`";
+const APPLY_MANIFEST: &str =
+    "have an administrator run `agentnode sandbox manifest | kubectl apply -n NAMESPACE -f -`";
 const ARCHITECTURE_LABEL: &str = "kubernetes.io/arch";
 const USUAL_WAIT: Duration = Duration::from_secs(120);
 const MAX_LABEL: usize = 63;
@@ -46,7 +47,10 @@ pub fn manifest() -> String {
 }
 
 fn documents(shipped: &str) -> Vec<Value> {
-    shipped.split("\n---\n").filter_map(|document| serde_saphyr::from_str(document).ok()).collect()
+    shipped
+        .split("\n---\n")
+        .filter_map(|document| serde_saphyr::from_str(document).ok())
+        .collect()
 }
 
 fn items(list: &Value) -> &[Value] {
@@ -59,15 +63,30 @@ fn text(value: &Value) -> &str {
 
 /// A turn's name may be longer than a label, or end in a way that one can't.
 fn as_label(name: &Name) -> String {
-    let fits = name.as_str().len() <= MAX_LABEL && name.as_str().ends_with(|last: char| last.is_ascii_alphanumeric());
-    if fits { name.to_string() } else { hex::encode(&Sha256::digest(name.as_str())[..16]) }
+    let fits = name.as_str().len() <= MAX_LABEL
+        && name
+            .as_str()
+            .ends_with(|last: char| last.is_ascii_alphanumeric());
+    if fits {
+        name.to_string()
+    } else {
+        hex::encode(&Sha256::digest(name.as_str())[..16])
+    }
 }
 
 impl Cluster {
     pub(super) async fn connect(state: &State, namespace: Option<String>) -> Result<Self> {
         let settings = config::kubernetes(state)?;
-        let api = Api::connect(settings.context.clone(), namespace.or(settings.namespace.clone())).await?;
-        Ok(Self { api, settings, state: state.clone() })
+        let api = Api::connect(
+            settings.context.clone(),
+            namespace.or(settings.namespace.clone()),
+        )
+        .await?;
+        Ok(Self {
+            api,
+            settings,
+            state: state.clone(),
+        })
     }
 
     pub(super) fn address(&self) -> String {
@@ -75,17 +94,27 @@ impl Cluster {
     }
 
     fn architecture(&self) -> String {
-        rust_name(self.settings.node_selector.get(ARCHITECTURE_LABEL).map_or(std::env::consts::ARCH, String::as_str))
+        rust_name(
+            self.settings
+                .node_selector
+                .get(ARCHITECTURE_LABEL)
+                .map_or(std::env::consts::ARCH, String::as_str),
+        )
     }
 
     /// How long a turn waits for room in the quota, and for a node.
     fn patience(&self) -> Duration {
-        self.settings.wait_seconds.map_or(USUAL_WAIT, |seconds| Duration::from_secs(seconds.get().into()))
+        self.settings.wait_seconds.map_or(USUAL_WAIT, |seconds| {
+            Duration::from_secs(seconds.get().into())
+        })
     }
 
     pub(super) async fn info(&self) -> Result<Info> {
-        let version =
-            self.api.send(Method::GET, "/version", None).await.map_err(self.api.failed("give its version"))?;
+        let version = self
+            .api
+            .send(Method::GET, "/version", None)
+            .await
+            .map_err(self.api.failed("give its version"))?;
         Ok(Info {
             product: Product::Kubernetes,
             version: text(&version["gitVersion"]).trim_start_matches('v').into(),
@@ -101,41 +130,66 @@ impl Cluster {
 
     /// Only a node knows whether it has an image, so the pod finds out.
     pub(super) async fn image(&self, pin: &Pin) -> Result<Option<Image>> {
-        Ok(Some(Image { id: pin.digest().into(), pin: pin.clone(), architecture: None, volumes: Vec::new() }))
+        Ok(Some(Image {
+            id: pin.digest().into(),
+            pin: pin.clone(),
+            architecture: None,
+            volumes: Vec::new(),
+        }))
     }
 
     /// Asks the cluster about each right of the shipped Role.
     pub async fn check_rights(&self) -> Result<()> {
         let (shipped, mut questions) = (documents(ACCESS), Vec::new());
-        for rule in shipped.iter().flat_map(|document| items(&document["rules"])) {
+        for rule in shipped
+            .iter()
+            .flat_map(|document| items(&document["rules"]))
+        {
             for resource in items(&rule["resources"]).iter().map(text) {
                 let ask = |verb| self.lacks(text(&rule["apiGroups"][0]), resource, text(verb));
                 questions.extend(items(&rule["verbs"]).iter().map(ask));
             }
         }
-        let lacking: Vec<_> = futures::future::try_join_all(questions).await?.into_iter().flatten().collect();
+        let lacking: Vec<_> = futures::future::try_join_all(questions)
+            .await?
+            .into_iter()
+            .flatten()
+            .collect();
         if lacking.is_empty() {
             return Ok(());
         }
-        let cause = format!("in the namespace {}, this user may not {}", self.api.namespace, lacking.join(", "));
-        Err(Error::new(Code::EngineUnavailable, cause).fix(format!("{APPLY_MANIFEST}, and bind its Role to you")))
+        let cause = format!(
+            "in the namespace {}, this user may not {}",
+            self.api.namespace,
+            lacking.join(", ")
+        );
+        Err(Error::new(Code::EngineUnavailable, cause)
+            .fix(format!("{APPLY_MANIFEST}, and bind its Role to you")))
     }
 
     async fn lacks(&self, group: &str, resource: &str, verb: &str) -> Result<Option<String>> {
         let (whole, part) = resource.split_once('/').unwrap_or((resource, ""));
         let asked = json!({"namespace": self.api.namespace, "group": group, "resource": whole, "subresource": part, "verb": verb});
         let review = json!({"spec": {"resourceAttributes": asked}});
-        let answer =
-            self.api.send(Method::POST, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", Some(&review));
-        let answer = answer.await.map_err(self.api.failed("say what this user may do"))?;
+        let answer = self.api.send(
+            Method::POST,
+            "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews",
+            Some(&review),
+        );
+        let answer = answer
+            .await
+            .map_err(self.api.failed("say what this user may do"))?;
         Ok((answer["status"]["allowed"] != true).then(|| format!("{verb} {resource}")))
     }
 
     fn metadata(&self, name: &str, role: &str, turn: Option<&Name>) -> Value {
-        let mut metadata = json!({"name": name, "labels": {OWNER_LABEL: self.state.owner(), ROLE_LABEL: role}});
+        let mut metadata =
+            json!({"name": name, "labels": {OWNER_LABEL: self.state.owner(), ROLE_LABEL: role}});
         if let Some(turn) = turn {
-            (metadata["labels"][TURN_LABEL], metadata["annotations"][TURN_LABEL]) =
-                (as_label(turn).into(), json!(turn));
+            (
+                metadata["labels"][TURN_LABEL],
+                metadata["annotations"][TURN_LABEL],
+            ) = (as_label(turn).into(), json!(turn));
         }
         metadata
     }

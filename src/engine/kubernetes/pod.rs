@@ -28,7 +28,11 @@ const DISK_RESERVED: u64 = 256 * MIB;
 impl Cluster {
     /// A `Sealed` pod takes its own interfaces down.
     pub(super) fn pod(&self, launch: &Launch<'_>, guest: &[String], stage: Stage) -> Value {
-        let role = if stage == Stage::Canary { "canary" } else { "turn" };
+        let role = if stage == Stage::Canary {
+            "canary"
+        } else {
+            "turn"
+        };
         let name = format!("agentnode-{}-{}", &self.state.owner()[..8], Name::random());
         let mut metadata = self.metadata(&name, role, Some(&launch.lease.turn));
         metadata["labels"][NETWORK_LABEL] = stage.label().into();
@@ -38,7 +42,10 @@ impl Cluster {
         metadata["annotations"]["karpenter.sh/do-not-disrupt"] = "true".into();
 
         let session = launch.session.filter(|_| stage != Stage::Canary);
-        let sources: Vec<_> = guest.iter().map(|name| json!({"configMap": {"name": name}})).collect();
+        let sources: Vec<_> = guest
+            .iter()
+            .map(|name| json!({"configMap": {"name": name}}))
+            .collect();
         let mut volumes = vec![
             json!({"name": "parts", "projected": {"defaultMode": 0o555, "sources": sources}}),
             json!({"name": "scratch", "emptyDir": {}}),
@@ -50,7 +57,10 @@ impl Cluster {
             ));
         let mut containers = match stage {
             Stage::Canary => vec![container(launch, HELPER, "canary", Vec::new())],
-            _ => vec![for_command(launch), container(launch, HELPER, "hold", vec![mount(TREE_DIR, TREE, false)])],
+            _ => vec![
+                for_command(launch),
+                container(launch, HELPER, "hold", vec![mount(TREE_DIR, TREE, false)]),
+            ],
         };
         // It may have to wait for its canary, or for a package's tree, before the runner comes.
         let waits = if stage == Stage::Sealed && launch.tree.is_none() {
@@ -60,14 +70,22 @@ impl Cluster {
         };
         containers[0]["args"] = json!([(waits + USUAL_WAIT).as_secs().to_string()]);
         for container in containers.iter_mut().filter(|_| self.settings.reserve_disk) {
-            container["resources"]["requests"][DISK] = container["resources"]["limits"][DISK].clone();
+            container["resources"]["requests"][DISK] =
+                container["resources"]["limits"][DISK].clone();
         }
         let mut nodes = json!(self.settings.node_selector);
-        let architecture = ARCHITECTURES.iter().find(|(_, rust)| *rust == launch.info.architecture);
-        (nodes["kubernetes.io/os"], nodes[ARCHITECTURE_LABEL]) =
-            ("linux".into(), architecture.map_or(launch.info.architecture.as_str(), |it| it.0).into());
+        let architecture = ARCHITECTURES
+            .iter()
+            .find(|(_, rust)| *rust == launch.info.architecture);
+        (nodes["kubernetes.io/os"], nodes[ARCHITECTURE_LABEL]) = (
+            "linux".into(),
+            architecture
+                .map_or(launch.info.architecture.as_str(), |it| it.0)
+                .into(),
+        );
         let mut security = unprivileged();
-        security["sysctls"] = json!([{"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}]);
+        security["sysctls"] =
+            json!([{"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}]);
         json!({"metadata": metadata, "spec": {
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": 1,
@@ -119,7 +137,11 @@ fn resources(memory: u64, millicpus: (u64, u64), disk: u64) -> Value {
 }
 
 fn container(launch: &Launch<'_>, name: &str, mode: &str, mut mounts: Vec<Value>) -> Value {
-    mounts.push(mount(GUEST_DIR, GUEST_PATH.trim_end_matches("/guest"), true));
+    mounts.push(mount(
+        GUEST_DIR,
+        GUEST_PATH.trim_end_matches("/guest"),
+        true,
+    ));
     json!({
         "name": name,
         "image": launch.image.pin,
@@ -135,8 +157,12 @@ fn container(launch: &Launch<'_>, name: &str, mode: &str, mut mounts: Vec<Value>
 }
 
 fn for_command(launch: &Launch<'_>) -> Value {
-    let mut mounts: Vec<_> = ["passwd", "group", "hosts"].map(|file| mount(file, &format!("/etc/{file}"), true)).into();
-    mounts.extend(SETTINGS.map(|(path, _)| mount(&pod::part_for(path), &format!("/etc/{path}"), true)));
+    let mut mounts: Vec<_> = ["passwd", "group", "hosts"]
+        .map(|file| mount(file, &format!("/etc/{file}"), true))
+        .into();
+    mounts.extend(
+        SETTINGS.map(|(path, _)| mount(&pod::part_for(path), &format!("/etc/{path}"), true)),
+    );
     mounts.push(json!({"name": "shm", "mountPath": "/dev/shm"}));
     mounts.push(mount(CLOSED_DIR, CLOSED, true));
     mounts.extend(launch.tree.map(|_| mount(TREE_DIR, TREE, true)));
@@ -147,20 +173,36 @@ fn for_command(launch: &Launch<'_>) -> Value {
     }
     let (mut container, limits) = (container(launch, "turn", "pod", mounts), launch.limits);
     // The node evicts a pod that passes its own limit, changes and all, so the guest's must come first.
-    let disk = limits.disk_bytes + limits.disk_bytes / 4 + if launch.tree.is_some() { 4096 * MIB } else { 256 * MIB };
+    let disk = limits.disk_bytes
+        + limits.disk_bytes / 4
+        + if launch.tree.is_some() {
+            4096 * MIB
+        } else {
+            256 * MIB
+        };
     let millicpus = (limits.cpus * 1000.0) as u64;
-    container["resources"] = resources(limits.memory_bytes, (millicpus.min(MILLICPUS_RESERVED), millicpus), disk);
+    container["resources"] = resources(
+        limits.memory_bytes,
+        (millicpus.min(MILLICPUS_RESERVED), millicpus),
+        disk,
+    );
     container["terminationMessagePath"] = format!("{CLOSED}/{TERMINATION_LOG}").into();
     container
 }
 
 fn preparing(launch: &Launch<'_>, seals: bool, has_session: bool) -> Value {
     let mut container = container(launch, "prepare", "", Vec::new());
-    container["command"] =
-        json!([format!("{PARTS}/{}", ASSEMBLER.name), "prepare", if seals { "seal" } else { "leave" }]);
-    let mounts =
-        [("parts", PARTS), ("scratch", SCRATCH)].into_iter().chain(has_session.then_some(("session", SESSION)));
-    container["volumeMounts"] = mounts.map(|(name, path)| json!({"name": name, "mountPath": path})).collect();
+    container["command"] = json!([
+        format!("{PARTS}/{}", ASSEMBLER.name),
+        "prepare",
+        if seals { "seal" } else { "leave" }
+    ]);
+    let mounts = [("parts", PARTS), ("scratch", SCRATCH)]
+        .into_iter()
+        .chain(has_session.then_some(("session", SESSION)));
+    container["volumeMounts"] = mounts
+        .map(|(name, path)| json!({"name": name, "mountPath": path}))
+        .collect();
     if seals {
         // Only root keeps a capability across `exec`.
         let security = &mut container["securityContext"];
@@ -173,7 +215,13 @@ fn preparing(launch: &Launch<'_>, seals: bool, has_session: bool) -> Value {
 /// A webhook may have changed it: added a sidecar, a token or a variable, or taken a setting away.
 pub fn check(asked: &Value, admitted: &Value) -> Result<()> {
     // The server rewrites quantities, and may add to the others or always pull.
-    const LOOSE: [&str; 5] = ["resources", "sizeLimit", "tolerations", "nodeSelector", "imagePullPolicy"];
+    const LOOSE: [&str; 5] = [
+        "resources",
+        "sizeLimit",
+        "tolerations",
+        "nodeSelector",
+        "imagePullPolicy",
+    ];
     const NEVER: [&str; 13] = [
         "hostNetwork",
         "hostPID",
@@ -193,33 +241,60 @@ pub fn check(asked: &Value, admitted: &Value) -> Result<()> {
         match (asked, got) {
             (Value::Null, _) => {}
             (Value::Object(asked), Value::Object(got)) => {
-                for (key, wanted) in asked.iter().filter(|(key, _)| !LOOSE.contains(&key.as_str())) {
-                    differences(&format!("{place}.{key}"), wanted, got.get(key).unwrap_or(&Value::Null), found);
-                }
-                let added = NEVER
+                for (key, wanted) in asked
                     .iter()
-                    .filter(|key| !asked.contains_key(**key) && got.get(**key).is_some_and(|it| *it != false));
+                    .filter(|(key, _)| !LOOSE.contains(&key.as_str()))
+                {
+                    differences(
+                        &format!("{place}.{key}"),
+                        wanted,
+                        got.get(key).unwrap_or(&Value::Null),
+                        found,
+                    );
+                }
+                let added = NEVER.iter().filter(|key| {
+                    !asked.contains_key(**key) && got.get(**key).is_some_and(|it| *it != false)
+                });
                 found.extend(added.map(|key| format!("{place}.{key}")));
             }
             (Value::Array(asked), Value::Array(got)) if asked.len() == got.len() => {
-                asked.iter().zip(got).for_each(|(asked, got)| differences(place, asked, got, found));
+                asked
+                    .iter()
+                    .zip(got)
+                    .for_each(|(asked, got)| differences(place, asked, got, found));
             }
             // A mirror may serve the same digest.
             (Value::String(asked), Value::String(got))
-                if place.ends_with(".image") && got.ends_with(asked.rsplit('@').next().unwrap_or(asked)) => {}
+                if place.ends_with(".image")
+                    && got.ends_with(asked.rsplit('@').next().unwrap_or(asked)) => {}
             _ => found.extend((asked != got).then(|| place.to_owned())),
         }
     }
     let mut found = Vec::new();
     differences("spec", &asked["spec"], &admitted["spec"], &mut found);
-    differences("labels", &asked["metadata"]["labels"], &admitted["metadata"]["labels"], &mut found);
-    for (asked, got) in items(&asked["spec"]["containers"]).iter().zip(items(&admitted["spec"]["containers"])) {
-        let is_kept =
-            |name| amount(text(&asked["resources"]["limits"][name])) >= amount(text(&got["resources"]["limits"][name]));
+    differences(
+        "labels",
+        &asked["metadata"]["labels"],
+        &admitted["metadata"]["labels"],
+        &mut found,
+    );
+    for (asked, got) in items(&asked["spec"]["containers"])
+        .iter()
+        .zip(items(&admitted["spec"]["containers"]))
+    {
+        let is_kept = |name| {
+            amount(text(&asked["resources"]["limits"][name]))
+                >= amount(text(&got["resources"]["limits"][name]))
+        };
         // The node would evict it, changes and all, before it reached the turn's own limit.
         let [wanted, left] = [asked, got].map(|it| amount(text(&it["resources"]["limits"][DISK])));
         found.extend((left < wanted).then(|| "disk limit".into()));
-        found.extend(["memory", "cpu"].into_iter().filter(|name| !is_kept(*name)).map(|name| format!("{name} limit")));
+        found.extend(
+            ["memory", "cpu"]
+                .into_iter()
+                .filter(|name| !is_kept(*name))
+                .map(|name| format!("{name} limit")),
+        );
     }
     found.dedup();
     if found.is_empty() {
@@ -230,20 +305,35 @@ pub fn check(asked: &Value, admitted: &Value) -> Result<()> {
     } else {
         "exempt pods that have the label agentnode.role from the webhook or policy that does that"
     };
-    Err(Error::new(Code::HardeningDropped, format!("the cluster changed the pod's {}", found.join(", "))).fix(fix))
+    Err(Error::new(
+        Code::HardeningDropped,
+        format!("the cluster changed the pod's {}", found.join(", ")),
+    )
+    .fix(fix))
 }
 
 /// A Kubernetes quantity. One that can't be read is no limit.
 pub fn amount(quantity: &str) -> f64 {
-    let (number, unit) =
-        quantity.split_at(quantity.find(|it: char| it.is_ascii_alphabetic()).unwrap_or(quantity.len()));
-    let power = ["", "K", "M", "G", "T", "P"].iter().position(|it| it.eq_ignore_ascii_case(unit.trim_end_matches('i')));
+    let (number, unit) = quantity.split_at(
+        quantity
+            .find(|it: char| it.is_ascii_alphabetic())
+            .unwrap_or(quantity.len()),
+    );
+    let power = ["", "K", "M", "G", "T", "P"]
+        .iter()
+        .position(|it| it.eq_ignore_ascii_case(unit.trim_end_matches('i')));
     let scale = if unit == "m" {
         Some(0.001)
     } else {
         power.map(|power| if unit.ends_with('i') { 1024f64 } else { 1000.0 }.powi(power as i32))
     };
-    number.parse::<f64>().ok().zip(scale).map_or(f64::INFINITY, |(number, scale)| (number * scale * 1000.0).round())
+    number
+        .parse::<f64>()
+        .ok()
+        .zip(scale)
+        .map_or(f64::INFINITY, |(number, scale)| {
+            (number * scale * 1000.0).round()
+        })
 }
 
 #[cfg(test)]
@@ -254,25 +344,46 @@ mod tests {
     fn what_a_webhook_changes_is_named_and_defaults_are_not() {
         let limits = json!({"limits": {"memory": "2048Mi", "cpu": "2000m"}});
         let container = json!({"image": "a/b@sha256:1", "securityContext": {"capabilities": {"drop": ["ALL"]}}, "resources": limits});
-        let asked =
-            json!({"spec": {"automountServiceAccountToken": false, "volumes": [{}], "containers": [container]}});
+        let asked = json!({"spec": {"automountServiceAccountToken": false, "volumes": [{}], "containers": [container]}});
         let changed = |pointer: &str, key: &str, value: Value| {
             let mut admitted = asked.clone();
             admitted.pointer_mut(pointer).unwrap()[key] = value;
             check(&asked, &admitted).err().map(|error| error.message)
         };
         assert_eq!(changed("/spec", "schedulerName", "default".into()), None);
-        assert_eq!(changed("/spec/containers/0", "image", "mirror/b@sha256:1".into()), None);
-        assert_eq!(changed("/spec/containers/0/resources", "limits", json!({"memory": "2Gi", "cpu": "2"})), None);
+        assert_eq!(
+            changed("/spec/containers/0", "image", "mirror/b@sha256:1".into()),
+            None
+        );
+        assert_eq!(
+            changed(
+                "/spec/containers/0/resources",
+                "limits",
+                json!({"memory": "2Gi", "cpu": "2"})
+            ),
+            None
+        );
         for (pointer, key, value) in [
             ("/spec", "hostNetwork", json!(true)),
             ("/spec", "automountServiceAccountToken", json!(true)),
             ("/spec", "volumes", json!([{}, {"hostPath": {}}])),
             ("/spec", "containers", json!([container, container])),
-            ("/spec/containers/0", "env", json!([{"name": "AWS_ROLE_ARN"}])),
+            (
+                "/spec/containers/0",
+                "env",
+                json!([{"name": "AWS_ROLE_ARN"}]),
+            ),
             ("/spec/containers/0", "image", json!("a/b:latest")),
-            ("/spec/containers/0/securityContext/capabilities", "add", json!(["NET_RAW"])),
-            ("/spec/containers/0/resources/limits", "memory", json!("3Gi")),
+            (
+                "/spec/containers/0/securityContext/capabilities",
+                "add",
+                json!(["NET_RAW"]),
+            ),
+            (
+                "/spec/containers/0/resources/limits",
+                "memory",
+                json!("3Gi"),
+            ),
             ("/spec/containers/0/resources/limits", "cpu", json!(null)),
         ] {
             assert!(changed(pointer, key, value).unwrap().contains(key), "{key}");

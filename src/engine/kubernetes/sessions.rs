@@ -14,7 +14,9 @@ pub fn claim_name(session: &Name) -> String {
 
 impl Cluster {
     pub(super) async fn provide_claim(&self, launch: &Launch<'_>) -> Result<()> {
-        let Some(session) = launch.session else { return Ok(()) };
+        let Some(session) = launch.session else {
+            return Ok(());
+        };
         // A quota that is full refuses even a claim that exists.
         if self.has_session(session).await? {
             return Ok(());
@@ -26,11 +28,17 @@ impl Cluster {
             "storageClassName": self.settings.storage_class,
             "resources": {"requests": {"storage": format!("{}Gi", launch.limits.disk_bytes.div_ceil(1 << 30))}},
         }});
-        self.create_when_there_is_room(CLAIMS, &claim).await.map(drop).map_err(self.api.failed("claim a volume"))
+        self.create_when_there_is_room(CLAIMS, &claim)
+            .await
+            .map(drop)
+            .map_err(self.api.failed("claim a volume"))
     }
 
     pub(in crate::engine) async fn has_session(&self, session: &Name) -> Result<bool> {
-        let claim = self.api.get(CLAIMS, &claim_name(session), Detail::Metadata).await?;
+        let claim = self
+            .api
+            .get(CLAIMS, &claim_name(session), Detail::Metadata)
+            .await?;
         Ok(claim.is_some_and(|claim| claim["metadata"]["deletionTimestamp"].is_null()))
     }
 
@@ -40,16 +48,30 @@ impl Cluster {
 
     /// A session's first turn has a claim before it has a record, so one that a pod has is left out.
     pub(in crate::engine) async fn lasting_volumes(&self) -> Result<Vec<(String, String)>> {
-        let claims = self.api.list(CLAIMS, &self.ours(SESSION_LABEL), Detail::Metadata).await?;
+        let claims = self
+            .api
+            .list(CLAIMS, &self.ours(SESSION_LABEL), Detail::Metadata)
+            .await?;
         let in_use = self.claims_in_use().await?;
-        let named = claims.iter().map(|claim| &claim["metadata"]).filter(|it| it["deletionTimestamp"].is_null());
-        let named = named.map(|it| (text(&it["name"]).to_owned(), text(&it["labels"][SESSION_LABEL]).to_owned()));
+        let named = claims
+            .iter()
+            .map(|claim| &claim["metadata"])
+            .filter(|it| it["deletionTimestamp"].is_null());
+        let named = named.map(|it| {
+            (
+                text(&it["name"]).to_owned(),
+                text(&it["labels"][SESSION_LABEL]).to_owned(),
+            )
+        });
         Ok(named.filter(|(name, _)| !in_use.contains(name)).collect())
     }
 
     /// A name from a lockfile may be anyone's.
     pub(in crate::engine) async fn remove_volume_if_unused(&self, name: &str) -> bool {
-        let is_ours = self.lasting_volumes().await.is_ok_and(|all| all.iter().any(|(own, _)| own == name));
+        let is_ours = self
+            .lasting_volumes()
+            .await
+            .is_ok_and(|all| all.iter().any(|(own, _)| own == name));
         is_ours && self.api.delete(CLAIMS, name).await.is_ok()
     }
 }

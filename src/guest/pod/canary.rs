@@ -12,7 +12,10 @@ const SETTLES_WITHIN: Duration = Duration::from_secs(15);
 const CLOSED_FOR: Duration = Duration::from_secs(2);
 
 pub fn listen(lives_for: Duration) -> io::Result<()> {
-    let any = [SocketAddr::from((Ipv6Addr::UNSPECIFIED, CANARY_PORT)), (Ipv4Addr::UNSPECIFIED, CANARY_PORT).into()];
+    let any = [
+        SocketAddr::from((Ipv6Addr::UNSPECIFIED, CANARY_PORT)),
+        (Ipv4Addr::UNSPECIFIED, CANARY_PORT).into(),
+    ];
     let listener = TcpListener::bind(any.as_slice())?;
     thread::Builder::new().spawn(move || listener.incoming().for_each(drop))?;
     thread::sleep(lives_for);
@@ -31,7 +34,9 @@ pub fn reach(address: &str, wanted: &str) -> io::Result<()> {
             "open" | "still-closed" if is_open => break "open",
             "closed" if last_open.elapsed() >= CLOSED_FOR => break wanted,
             "still-closed" if started.elapsed() >= ATTEMPT => break wanted,
-            _ if started.elapsed() > SETTLES_WITHIN => break if is_open { "open" } else { "unsure" },
+            _ if started.elapsed() > SETTLES_WITHIN => {
+                break if is_open { "open" } else { "unsure" };
+            }
             _ => thread::sleep(ATTEMPT / 10),
         }
     };

@@ -28,7 +28,9 @@ fn connect(name: &str) -> io::Result<UnixStream> {
     let (address, started) = (SocketAddr::from_abstract_name(name)?, Instant::now());
     loop {
         match UnixStream::connect_addr(&address) {
-            Err(_) if started.elapsed() < LISTENS_WITHIN => thread::sleep(Duration::from_millis(10)),
+            Err(_) if started.elapsed() < LISTENS_WITHIN => {
+                thread::sleep(Duration::from_millis(10))
+            }
             connected => return connected,
         }
     }
@@ -43,7 +45,12 @@ pub fn supervise(runner_comes_within: Duration) -> io::Result<()> {
         let listener = listen(WIRE)?;
         sys::poll(&mut [PollFd::new(&listener, sys::READABLE)], patience)?;
         listener.set_nonblocking(true)?;
-        let wire = File::from(OwnedFd::from(listener.accept().map_err(|_| io::Error::other("no runner came"))?.0));
+        let wire = File::from(OwnedFd::from(
+            listener
+                .accept()
+                .map_err(|_| io::Error::other("no runner came"))?
+                .0,
+        ));
         drop(listener);
         patience = supervisor::run(wire.try_clone()?, wire, false)?;
         // No process of the command's may be there when the socket is opened again.
@@ -80,7 +87,10 @@ pub fn relay_again() -> io::Result<()> {
 
 /// Unbuffered.
 pub fn standard_streams() -> io::Result<[File; 2]> {
-    Ok([io::stdin().as_fd().try_clone_to_owned()?.into(), io::stdout().as_fd().try_clone_to_owned()?.into()])
+    Ok([
+        io::stdin().as_fd().try_clone_to_owned()?.into(),
+        io::stdout().as_fd().try_clone_to_owned()?.into(),
+    ])
 }
 
 /// `io::copy` would splice, which holds a pipe's lock while it waits.

@@ -7,11 +7,17 @@ use std::path::Path;
 
 use crate::wire::etc::{self, ACCOUNT_TABLES, MAX_TABLE, SETTINGS, USER_ID};
 use crate::wire::message::{LASTING, WRITABLE};
-use crate::wire::pod::{self, CLOSED_DIR, GUEST_DIR, NOT_SEALED, SCRATCH, SESSION, TERMINATION_LOG, TREE_DIR};
+use crate::wire::pod::{
+    self, CLOSED_DIR, GUEST_DIR, NOT_SEALED, SCRATCH, SESSION, TERMINATION_LOG, TREE_DIR,
+};
 use crate::{surroundings, sys};
 
 pub fn run(seals: bool) -> io::Result<()> {
-    if seals && let Err(error) = surroundings::interfaces_up()?.iter().try_for_each(|name| sys::take_down(name)) {
+    if seals
+        && let Err(error) = surroundings::interfaces_up()?
+            .iter()
+            .try_for_each(|name| sys::take_down(name))
+    {
         eprintln!("cannot take the network down: {error}");
         std::process::exit(NOT_SEALED.into());
     }
@@ -27,11 +33,17 @@ pub fn run(seals: bool) -> io::Result<()> {
         let read = File::open(format!("/etc/{table}"))
             .and_then(|file| file.take(MAX_TABLE as u64).read_to_string(&mut existing));
         let existing = read.map_or(fallback, |_| &existing);
-        fs::write(scratch.join(table), etc::with_our_user(table, existing, Path::new("/bin/bash").is_file()))?;
+        fs::write(
+            scratch.join(table),
+            etc::with_our_user(table, existing, Path::new("/bin/bash").is_file()),
+        )?;
     }
     for (path, content) in SETTINGS {
         let own = fs::read(format!("/etc/{path}"));
-        fs::write(scratch.join(pod::part_for(path)), own.unwrap_or(content.into()))?;
+        fs::write(
+            scratch.join(pod::part_for(path)),
+            own.unwrap_or(content.into()),
+        )?;
     }
     fs::write(scratch.join("hosts"), etc::hosts())?;
     fs::create_dir(scratch.join(GUEST_DIR))?;
@@ -47,7 +59,10 @@ fn make_users(dir: &Path, mode: u32) -> io::Result<()> {
         return Ok(());
     }
     // Named last, so that a session never keeps one that is half made.
-    let new = dir.with_extension(format!("{:?}", std::time::UNIX_EPOCH.elapsed().unwrap_or_default()));
+    let new = dir.with_extension(format!(
+        "{:?}",
+        std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
+    ));
     fs::create_dir(&new)?;
     fs::set_permissions(&new, Permissions::from_mode(mode))?;
     chown(&new, Some(USER_ID), Some(USER_ID))?;

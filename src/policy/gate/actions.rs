@@ -8,12 +8,36 @@ use super::{Decision, Permissions, Reach, Settings, Trust, Verdict};
 
 /// Each type, its verdict in strict mode, and the beginnings of tool names that suggest it.
 pub const ACTION_TYPES: [(&str, Verdict, &str); 9] = [
-    ("delete", Verdict::Deny, "delete remove drop purge destroy erase"),
-    ("write_external", Verdict::Deny, "send post publish notify email message alert"),
-    ("write_local", Verdict::Prompt, "create write update set put insert save store add"),
-    ("read", Verdict::Allow, "get read list fetch search find query lookup show view describe"),
-    ("execute", Verdict::Deny, "run exec eval shell spawn invoke launch"),
-    ("compute", Verdict::Allow, "compute calculate transform parse convert format analyze count"),
+    (
+        "delete",
+        Verdict::Deny,
+        "delete remove drop purge destroy erase",
+    ),
+    (
+        "write_external",
+        Verdict::Deny,
+        "send post publish notify email message alert",
+    ),
+    (
+        "write_local",
+        Verdict::Prompt,
+        "create write update set put insert save store add",
+    ),
+    (
+        "read",
+        Verdict::Allow,
+        "get read list fetch search find query lookup show view describe",
+    ),
+    (
+        "execute",
+        Verdict::Deny,
+        "run exec eval shell spawn invoke launch",
+    ),
+    (
+        "compute",
+        Verdict::Allow,
+        "compute calculate transform parse convert format analyze count",
+    ),
     ("network_egress", Verdict::Allow, ""),
     ("credential_use", Verdict::Prompt, ""),
     ("unknown", Verdict::Deny, ""),
@@ -38,32 +62,59 @@ pub struct Action<'a> {
 
 impl Settings {
     pub fn verdict_on(&self, kind: &str) -> Verdict {
-        let set = self.guard.by_type.get(kind).and_then(|word| Verdict::deserialize(word).ok());
-        let in_strict = ACTION_TYPES.iter().find(|(name, ..)| self.strict && *name == kind).map(|row| row.1);
-        set.unwrap_or(Verdict::Deny).max(in_strict.unwrap_or(Verdict::Allow))
+        let set = self
+            .guard
+            .by_type
+            .get(kind)
+            .and_then(|word| Verdict::deserialize(word).ok());
+        let in_strict = ACTION_TYPES
+            .iter()
+            .find(|(name, ..)| self.strict && *name == kind)
+            .map(|row| row.1);
+        set.unwrap_or(Verdict::Deny)
+            .max(in_strict.unwrap_or(Verdict::Allow))
     }
 }
 
 impl Action<'_> {
     pub fn types(&self) -> BTreeSet<&'static str> {
         let name = self.tool.unwrap_or_default().to_ascii_lowercase();
-        let declared = ACTION_TYPES.iter().find(|(kind, ..)| Some(*kind) == self.declared_type);
-        let suggested =
-            || ACTION_TYPES.iter().find(|(.., starts)| starts.split_whitespace().any(|start| name.starts_with(start)));
+        let declared = ACTION_TYPES
+            .iter()
+            .find(|(kind, ..)| Some(*kind) == self.declared_type);
+        let suggested = || {
+            ACTION_TYPES.iter().find(|(.., starts)| {
+                starts
+                    .split_whitespace()
+                    .any(|start| name.starts_with(start))
+            })
+        };
         let implied = [
             (self.permissions.network() != Reach::None, "network_egress"),
             (self.permissions.runs_code(), "execute"),
             (self.has_connector, "credential_use"),
         ];
-        let implied = implied.into_iter().filter_map(|(holds, kind)| holds.then_some(kind));
-        let types: BTreeSet<_> = declared.or_else(suggested).map(|row| row.0).into_iter().chain(implied).collect();
-        if types.is_empty() { ["unknown"].into() } else { types }
+        let implied = implied
+            .into_iter()
+            .filter_map(|(holds, kind)| holds.then_some(kind));
+        let types: BTreeSet<_> = declared
+            .or_else(suggested)
+            .map(|row| row.0)
+            .into_iter()
+            .chain(implied)
+            .collect();
+        if types.is_empty() {
+            ["unknown"].into()
+        } else {
+            types
+        }
     }
 
     /// On the SDK's scale.
     pub fn risk(&self, settings: &Settings) -> &'static str {
         let types = self.types();
-        let is_reckless = self.trust == Trust::Unverified && HIGH_RISK.iter().any(|kind| types.contains(kind));
+        let is_reckless =
+            self.trust == Trust::Unverified && HIGH_RISK.iter().any(|kind| types.contains(kind));
         let points = [
             (types.contains("delete"), 20),
             (types.contains("write_external"), 15),
@@ -73,7 +124,12 @@ impl Action<'_> {
             (settings.has_secrets && types.contains("network_egress"), 15),
             (settings.has_secrets && is_reckless, 71),
         ];
-        match points.iter().filter(|(holds, _)| *holds).map(|(_, points)| points).sum() {
+        match points
+            .iter()
+            .filter(|(holds, _)| *holds)
+            .map(|(_, points)| points)
+            .sum()
+        {
             71.. => "critical",
             46.. => "high",
             21.. => "medium",
@@ -84,41 +140,72 @@ impl Action<'_> {
     /// The worst verdict on any of its types.
     pub fn check(&self, settings: &Settings) -> Decision {
         if self.risk(settings) == "critical" {
-            let reason = "it is unverified, its action is high-risk, and your variables hold secrets";
+            let reason =
+                "it is unverified, its action is high-risk, and your variables hold secrets";
             return Decision::new(Verdict::Deny, "guard.risk_critical", reason);
         }
-        let decisions = self.types().into_iter().map(|kind| self.check_type(kind, settings));
+        let decisions = self
+            .types()
+            .into_iter()
+            .map(|kind| self.check_type(kind, settings));
         let objections = decisions.filter(|decision| decision.action != Verdict::Allow);
         let allowed = || Decision::new(Verdict::Allow, "guard.default", "All action types allowed");
-        objections.max_by_key(|decision| decision.action).unwrap_or_else(allowed)
+        objections
+            .max_by_key(|decision| decision.action)
+            .unwrap_or_else(allowed)
     }
 
     fn check_type(&self, kind: &str, settings: &Settings) -> Decision {
-        let (key, reason) =
-            (format!("{}/{}", self.slug, self.tool.unwrap_or_default()), format!("its action type is `{kind}`"));
-        let overridden = settings.guard.tool_overrides.get(&key).and_then(|by_type| by_type.get(kind));
-        if let Some(&verdict) = overridden.filter(|verdict| !settings.strict || **verdict == Verdict::Deny) {
-            return Decision::new(verdict, format!("guard.tool_override.{key}"), reason)
-                .fix(format!("to change that, run `agentnode guard unset {kind} --tool {key}`"));
+        let (key, reason) = (
+            format!("{}/{}", self.slug, self.tool.unwrap_or_default()),
+            format!("its action type is `{kind}`"),
+        );
+        let overridden = settings
+            .guard
+            .tool_overrides
+            .get(&key)
+            .and_then(|by_type| by_type.get(kind));
+        if let Some(&verdict) =
+            overridden.filter(|verdict| !settings.strict || **verdict == Verdict::Deny)
+        {
+            return Decision::new(verdict, format!("guard.tool_override.{key}"), reason).fix(
+                format!("to change that, run `agentnode guard unset {kind} --tool {key}`"),
+            );
         }
-        let by_user = settings.guard.agent_overrides.get(self.slug).and_then(|it| it.pre_approved_actions.as_deref());
-        let is_approved = self.pre_approved.is_some_and(|own| by_user.unwrap_or(own).iter().any(|it| it == kind));
-        let is_waived = is_approved || self.is_granted_nothing || (kind == "credential_use" && self.has_connector);
+        let by_user = settings
+            .guard
+            .agent_overrides
+            .get(self.slug)
+            .and_then(|it| it.pre_approved_actions.as_deref());
+        let is_approved = self
+            .pre_approved
+            .is_some_and(|own| by_user.unwrap_or(own).iter().any(|it| it == kind));
+        let is_waived = is_approved
+            || self.is_granted_nothing
+            || (kind == "credential_use" && self.has_connector);
         let verdict = match settings.verdict_on(kind) {
             Verdict::Prompt if is_waived => Verdict::Allow,
             verdict => verdict,
         };
         let decision = Decision::new(verdict, format!("guard.action_policy.{kind}"), reason);
         match self.tool {
-            _ if settings.strict => decision.fix("AGENTNODE_GUARD_STRICT is set, which allows less"),
-            Some(_) => decision.fix(format!("to allow this tool, run `agentnode guard set {kind} allow --tool {key}`")),
+            _ if settings.strict => {
+                decision.fix("AGENTNODE_GUARD_STRICT is set, which allows less")
+            }
+            Some(_) => decision.fix(format!(
+                "to allow this tool, run `agentnode guard set {kind} allow --tool {key}`"
+            )),
             None => decision.unless_set(&format!("guard.{kind}"), "allow"),
         }
     }
 
     /// `None` unless the package can write to outside services, and the user wants to know.
     pub fn check_risk_policy(&self, settings: &Settings) -> Option<Decision> {
-        let is_outward = self.has_connector || self.capabilities.iter().any(|it| OUTWARD_CAPABILITIES.contains(&&**it));
+        let is_outward = self.has_connector
+            || self
+                .capabilities
+                .iter()
+                .any(|it| OUTWARD_CAPABILITIES.contains(&&**it));
         let verdict = match settings.risk_policies.external_write_capable.as_str() {
             "allow" => return None,
             "log" => Verdict::Allow,
@@ -126,8 +213,12 @@ impl Action<'_> {
             _ => Verdict::Deny,
         };
         (is_outward && self.permissions.is_external()).then(|| {
-            Decision::new(verdict, "risk_policy.external_write_capable", "it can write to outside services")
-                .unless_set("risk_policies.external_write_capable", "log")
+            Decision::new(
+                verdict,
+                "risk_policy.external_write_capable",
+                "it can write to outside services",
+            )
+            .unless_set("risk_policies.external_write_capable", "log")
         })
     }
 }

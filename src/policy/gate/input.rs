@@ -59,7 +59,9 @@ impl Findings {
             };
             ends_in(b"http") || ends_in(b"https")
         };
-        let in_workspace = text.strip_prefix(WORKSPACE).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
+        let in_workspace = text
+            .strip_prefix(WORKSPACE)
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
         self.large_text |= text.len() > LARGE_TEXT;
         self.traversal |= text.split(['/', '\\']).any(|part| part == "..");
         self.url |= text.match_indices("://").any(is_web);
@@ -74,21 +76,36 @@ impl Findings {
     /// What a person must confirm.
     pub fn objections(&self) -> Vec<Decision> {
         let found = [
-            (self.traversal, "its input has a path that climbs out with `..`"),
+            (
+                self.traversal,
+                "its input has a path that climbs out with `..`",
+            ),
             (self.url, "its input has a URL, and it has no network"),
         ];
         let found = found.into_iter().filter(|(holds, _)| *holds);
         found
-            .map(|(_, reason)| Decision::new(Verdict::Prompt, SOURCE, reason).fix("leave that out of the input"))
+            .map(|(_, reason)| {
+                Decision::new(Verdict::Prompt, SOURCE, reason).fix("leave that out of the input")
+            })
             .collect()
     }
 
     pub fn warnings(&self) -> Vec<String> {
         let found = [
-            (self.large_text, "its input has a string of more than 1,000,000 bytes"),
-            (self.large_collection, "its input has a collection of more than 10,000 items"),
+            (
+                self.large_text,
+                "its input has a string of more than 1,000,000 bytes",
+            ),
+            (
+                self.large_collection,
+                "its input has a collection of more than 10,000 items",
+            ),
         ];
-        found.into_iter().filter(|(holds, _)| *holds).map(|(_, warning)| warning.into()).collect()
+        found
+            .into_iter()
+            .filter(|(holds, _)| *holds)
+            .map(|(_, warning)| warning.into())
+            .collect()
     }
 }
 
@@ -100,19 +117,41 @@ pub fn check_arguments_for_server(
     is_granted_nothing: bool,
 ) -> Option<Decision> {
     let denied = [
-        (input.canonical().len() > LARGE_TEXT, "its arguments are larger than 1,000,000 bytes"),
-        (findings.depth > DEEPEST_FOR_SERVER, "its arguments are nested more than 20 deep"),
-        (findings.keys > LARGE_COLLECTION, "its arguments have more than 10,000 keys"),
-        (findings.traversal, "its arguments have a path that climbs out with `..`"),
-        (findings.outside_path, "its arguments have an absolute path outside /workspace"),
-        (findings.url, "its arguments have a URL, and it has no network"),
+        (
+            input.canonical().len() > LARGE_TEXT,
+            "its arguments are larger than 1,000,000 bytes",
+        ),
+        (
+            findings.depth > DEEPEST_FOR_SERVER,
+            "its arguments are nested more than 20 deep",
+        ),
+        (
+            findings.keys > LARGE_COLLECTION,
+            "its arguments have more than 10,000 keys",
+        ),
+        (
+            findings.traversal,
+            "its arguments have a path that climbs out with `..`",
+        ),
+        (
+            findings.outside_path,
+            "its arguments have an absolute path outside /workspace",
+        ),
+        (
+            findings.url,
+            "its arguments have a URL, and it has no network",
+        ),
     ];
-    let denied = denied.into_iter().find(|(holds, _)| *holds).map(|(_, reason)| reason.to_owned());
+    let denied = denied
+        .into_iter()
+        .find(|(holds, _)| *holds)
+        .map(|(_, reason)| reason.to_owned());
     let (verdict, reason) = match denied.or_else(|| unlike_schema(input, schema)) {
         Some(reason) => (Verdict::Deny, reason),
-        None if findings.shell_marks && !is_granted_nothing => {
-            (Verdict::Prompt, "its arguments have characters that a shell would obey".into())
-        }
+        None if findings.shell_marks && !is_granted_nothing => (
+            Verdict::Prompt,
+            "its arguments have characters that a shell would obey".into(),
+        ),
         None => return None,
     };
     Some(Decision::new(verdict, "guard.mcp_arguments", reason).fix("change the input"))
@@ -120,7 +159,11 @@ pub fn check_arguments_for_server(
 
 /// Checks the required arguments and their types. The server checks the rest.
 fn unlike_schema(input: &Json, schema: &Value) -> Option<String> {
-    let mut required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    let mut required = schema["required"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str);
     if let Some(name) = required.find(|name| input.find(name).is_none()) {
         return Some(format!("its argument `{name:.80}` is missing"));
     }

@@ -27,10 +27,20 @@ pub enum Trust {
 
 impl Trust {
     pub fn parse(text: &str) -> Result<Self> {
-        let all = [Self::Unverified, Self::Verified, Self::Trusted, Self::Curated];
-        all.into_iter().find(|level| level.as_str().eq_ignore_ascii_case(text.trim())).ok_or_else(|| {
-            Error::usage(format!("`{text}` is not a trust level"), crate::text::suggest(text, all.map(Self::as_str)))
-        })
+        let all = [
+            Self::Unverified,
+            Self::Verified,
+            Self::Trusted,
+            Self::Curated,
+        ];
+        all.into_iter()
+            .find(|level| level.as_str().eq_ignore_ascii_case(text.trim()))
+            .ok_or_else(|| {
+                Error::usage(
+                    format!("`{text}` is not a trust level"),
+                    crate::text::suggest(text, all.map(Self::as_str)),
+                )
+            })
     }
 
     pub fn as_str(self) -> &'static str {
@@ -78,14 +88,24 @@ pub struct Decision {
 
 impl Decision {
     pub fn new(action: Verdict, source: impl Into<String>, reason: impl Into<String>) -> Self {
-        Self { action, reason: reason.into(), source: source.into(), fix: None }
+        Self {
+            action,
+            reason: reason.into(),
+            source: source.into(),
+            fix: None,
+        }
     }
 
     pub fn fix(self, fix: impl Into<String>) -> Self {
-        Self { fix: Some(fix.into()), ..self }
+        Self {
+            fix: Some(fix.into()),
+            ..self
+        }
     }
 
     fn unless_set(self, key: &str, value: &str) -> Self {
-        self.fix(format!("to allow such packages, run `agentnode config set {key} {value}`"))
+        self.fix(format!(
+            "to allow such packages, run `agentnode config set {key} {value}`"
+        ))
     }
 }

@@ -33,7 +33,11 @@ pub enum Files {
 }
 
 fn level(declared: &Option<String>) -> String {
-    declared.as_deref().unwrap_or("none").trim().to_ascii_lowercase()
+    declared
+        .as_deref()
+        .unwrap_or("none")
+        .trim()
+        .to_ascii_lowercase()
 }
 
 impl Permissions {
@@ -67,7 +71,8 @@ impl Permissions {
     }
 
     fn runs_any_code(&self) -> bool {
-        !["none", "subprocess", "limited_subprocess"].contains(&level(&self.code_execution_level).as_str())
+        !["none", "subprocess", "limited_subprocess"]
+            .contains(&level(&self.code_execution_level).as_str())
     }
 
     /// The levels at which the SDK takes a package to be able to write to outside services.
@@ -94,9 +99,16 @@ impl Permissions {
         let rows = [
             (network, "network", &self.network_level, Some("allow")),
             (files, "filesystem", &self.filesystem_level, Some("allow")),
-            (code, "code_execution", &self.code_execution_level, (!self.runs_any_code()).then_some("sandboxed")),
+            (
+                code,
+                "code_execution",
+                &self.code_execution_level,
+                (!self.runs_any_code()).then_some("sandboxed"),
+            ),
         ];
-        let objections = rows.into_iter().filter(|(verdict, ..)| *verdict != Verdict::Allow);
+        let objections = rows
+            .into_iter()
+            .filter(|(verdict, ..)| *verdict != Verdict::Allow);
         let decide = |(verdict, key, declared, lenient): (_, &str, _, Option<&str>)| {
             let reason = format!("it declares the {key} level `{}`", level(declared));
             let decision = Decision::new(verdict, format!("permission.{key}"), reason);
@@ -110,7 +122,11 @@ impl Permissions {
 }
 
 /// Every objection to an install, in the order in which the SDK looks for them.
-pub fn check_install(trust: Trust, permissions: Option<&Permissions>, settings: &Settings) -> Vec<Decision> {
+pub fn check_install(
+    trust: Trust,
+    permissions: Option<&Permissions>,
+    settings: &Settings,
+) -> Vec<Decision> {
     let least = settings.trust.minimum_trust_level;
     if trust < least {
         let fix = format!(
@@ -119,21 +135,31 @@ pub fn check_install(trust: Trust, permissions: Option<&Permissions>, settings: 
         let reason = format!("its trust level is {trust}, and your minimum is {least}");
         return vec![Decision::new(Verdict::Deny, "trust_level", reason).fix(fix)];
     }
-    permissions.map(|permissions| permissions.against(settings)).unwrap_or_default()
+    permissions
+        .map(|permissions| permissions.against(settings))
+        .unwrap_or_default()
 }
 
 /// As `check_install`. The SDK stops at the first; a yes to that one must not waive the others.
-pub fn check_run(trust: Trust, permissions: Option<&Permissions>, settings: &Settings) -> Vec<Decision> {
+pub fn check_run(
+    trust: Trust,
+    permissions: Option<&Permissions>,
+    settings: &Settings,
+) -> Vec<Decision> {
     let mut objections = check_install(trust, permissions, settings);
     let for_secrets = |what: &str| {
         Decision::new(Verdict::Prompt, "environment.has_secrets", format!("{what}, and your variables hold secrets"))
             .fix("install it with `--trust trusted`; or run it without variables that start with AWS_, OPENAI_, ANTHROPIC_, SECRET and the like")
     };
     objections.extend(match permissions {
-        None if trust < Trust::Verified => {
-            Some(Decision::new(Verdict::Prompt, "trust_level", "it is unverified, and declares no permissions"))
-        }
-        None => settings.has_secrets.then(|| for_secrets("it declares no permissions")),
+        None if trust < Trust::Verified => Some(Decision::new(
+            Verdict::Prompt,
+            "trust_level",
+            "it is unverified, and declares no permissions",
+        )),
+        None => settings
+            .has_secrets
+            .then(|| for_secrets("it declares no permissions")),
         Some(permissions) => (settings.has_secrets
             && settings.permissions.network == Verdict::Allow
             && trust < Trust::Trusted

@@ -117,9 +117,15 @@ pub struct ModelCaps {
 impl ModelCaps {
     /// The lower of each cap, with none left unset but the list of models.
     pub fn under(&self, host: &Self) -> Self {
-        let lower = |own: Option<u64>, most: Option<u64>, usual| own.into_iter().chain([most.unwrap_or(usual)]).min();
+        let lower = |own: Option<u64>, most: Option<u64>, usual| {
+            own.into_iter().chain([most.unwrap_or(usual)]).min()
+        };
         let allowed_models = match (self.allowed_models.clone(), &host.allowed_models) {
-            (Some(own), Some(most)) => Some(own.into_iter().filter(|model| most.contains(model)).collect()),
+            (Some(own), Some(most)) => Some(
+                own.into_iter()
+                    .filter(|model| most.contains(model))
+                    .collect(),
+            ),
             (own, most) => own.or(most.clone()),
         };
         Self {
@@ -144,8 +150,16 @@ impl Settings {
             (false, true) => [20, 120, 2000],
             (false, false) => [10, 60, 1000],
         };
-        let set = self.guard.rate_limits.get(slug).or(self.guard.rate_limits.get("default"));
+        let set = self
+            .guard
+            .rate_limits
+            .get(slug)
+            .or(self.guard.rate_limits.get("default"));
         let set = set.copied().unwrap_or_default();
-        [set.burst_size.unwrap_or(second), set.calls_per_minute.unwrap_or(minute), set.calls_per_hour.unwrap_or(hour)]
+        [
+            set.burst_size.unwrap_or(second),
+            set.calls_per_minute.unwrap_or(minute),
+            set.calls_per_hour.unwrap_or(hour),
+        ]
     }
 }

@@ -34,15 +34,18 @@ fn classify_v4(address: Ipv4Addr) -> Class {
         // Linux connects 0.0.0.0 to this machine.
         [0, ..] | [169, 254, ..] | [224..=255, ..] => Class::Forbidden,
         [127, ..] => Class::Loopback,
-        [100, 64..=127, ..] | [192, 0, 0, _] | [192, 88, 99, _] | [198, 18..=19, ..] => Class::Private,
+        [100, 64..=127, ..] | [192, 0, 0, _] | [192, 88, 99, _] | [198, 18..=19, ..] => {
+            Class::Private
+        }
         _ if address.is_private() || address.is_documentation() => Class::Private,
         _ => Class::Public,
     }
 }
 
 fn classify_v6(address: Ipv6Addr) -> Class {
-    let embedded = |high: u16, low: u16| match classify_v4(Ipv4Addr::from_bits(u32::from(high) << 16 | u32::from(low)))
-    {
+    let embedded = |high: u16, low: u16| match classify_v4(Ipv4Addr::from_bits(
+        u32::from(high) << 16 | u32::from(low),
+    )) {
         Class::Loopback => Class::Forbidden,
         class => class,
     };
@@ -53,9 +56,9 @@ fn classify_v6(address: Ipv6Addr) -> Class {
         [first, second, ..] if METADATA_V6.contains(&[first, second]) => Class::Forbidden,
         // Teredo, which hides one.
         [0x2001, 0, ..] => Class::Forbidden,
-        [0x2001, 1..=0x1ff | 0xdb8, ..] | [0x3fff, ..=0xfff, ..] | [0xfc00..=0xfdff | 0xfec0..=0xfeff, ..] => {
-            Class::Private
-        }
+        [0x2001, 1..=0x1ff | 0xdb8, ..]
+        | [0x3fff, ..=0xfff, ..]
+        | [0xfc00..=0xfdff | 0xfec0..=0xfeff, ..] => Class::Private,
         [0x2000..=0x3fff, ..] => Class::Public,
         _ => Class::Forbidden,
     }
@@ -68,12 +71,19 @@ pub struct PinnedAddress(pub(super) IpAddr);
 impl FromText for PinnedAddress {
     fn from_text(text: &str) -> Result<Self> {
         let address: IpAddr = text.trim().trim_matches(['[', ']']).parse().map_err(|_| {
-            Error::usage("a name can be resolved only to an IP address", "write one with no port, such as `10.0.0.5`")
+            Error::usage(
+                "a name can be resolved only to an IP address",
+                "write one with no port, such as `10.0.0.5`",
+            )
         })?;
         if classify(address) == Class::Forbidden {
-            let cause =
-                format!("{address} is link-local, a metadata service or no single host, so no turn may reach it");
-            return Err(Error::usage(cause, "give a public, private or loopback address"));
+            let cause = format!(
+                "{address} is link-local, a metadata service or no single host, so no turn may reach it"
+            );
+            return Err(Error::usage(
+                cause,
+                "give a public, private or loopback address",
+            ));
         }
         Ok(Self(address.to_canonical()))
     }

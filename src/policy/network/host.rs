@@ -24,7 +24,10 @@ impl Host {
             } else {
                 "that".into()
             };
-            Error::usage(format!("{shown} is not a valid host name"), "write one such as `api.example.com`")
+            Error::usage(
+                format!("{shown} is not a valid host name"),
+                "write one such as `api.example.com`",
+            )
         };
         // The URL parser would decode these, and drop tabs and line breaks.
         if text.contains(|it: char| it == '%' || it.is_control()) {
@@ -37,9 +40,16 @@ impl Host {
         };
         let name = name.strip_suffix('.').unwrap_or(&name);
         let is_label = |label: &str| {
-            (1..=63).contains(&label.len()) && label.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_".contains(&it))
+            (1..=63).contains(&label.len())
+                && label
+                    .bytes()
+                    .all(|it| it.is_ascii_alphanumeric() || b"-_".contains(&it))
         };
-        if name.len() <= 253 && name.split('.').all(is_label) { Ok(Self(name.into())) } else { Err(malformed()) }
+        if name.len() <= 253 && name.split('.').all(is_label) {
+            Ok(Self(name.into()))
+        } else {
+            Err(malformed())
+        }
     }
 
     pub fn localhost() -> Self {
@@ -56,27 +66,39 @@ impl Host {
 
     /// Whether it ends in a top-level domain of the public DNS.
     pub fn looks_public(&self) -> bool {
-        self.0.contains('.') && psl::suffix(self.0.as_bytes()).is_some_and(|suffix| suffix.is_known())
+        self.0.contains('.')
+            && psl::suffix(self.0.as_bytes()).is_some_and(|suffix| suffix.is_known())
     }
 
     fn is_under(&self, base: &Self) -> bool {
-        self.0.strip_suffix(&base.0).is_some_and(|labels| labels.ends_with('.'))
+        self.0
+            .strip_suffix(&base.0)
+            .is_some_and(|labels| labels.ends_with('.'))
     }
 
     /// Whether whoever owns `base` owns this name, with no public suffix between them.
     fn belongs_to(&self, base: &Self) -> bool {
-        self.is_under(base) && psl::suffix_str(&self.0).is_some_and(|suffix| suffix.len() < base.0.len())
+        self.is_under(base)
+            && psl::suffix_str(&self.0).is_some_and(|suffix| suffix.len() < base.0.len())
     }
 }
 
 fn address_refused(address: IpAddr, port: Option<u16>) -> Error {
     let port = port.map_or(String::new(), |port| format!(":{port}"));
     let fix = if address.to_canonical().is_loopback() {
-        format!("write `localhost{}`", if port.is_empty() { ":PORT" } else { &port })
+        format!(
+            "write `localhost{}`",
+            if port.is_empty() { ":PORT" } else { &port }
+        )
     } else {
-        format!("give it a name: `--allow server.internal{port} --resolve server.internal={address}`")
+        format!(
+            "give it a name: `--allow server.internal{port} --resolve server.internal={address}`"
+        )
     };
-    Error::usage(format!("{address} is an address, and a turn reaches only names"), fix)
+    Error::usage(
+        format!("{address} is an address, and a turn reaches only names"),
+        fix,
+    )
 }
 
 impl FromText for Host {
@@ -102,16 +124,28 @@ pub struct Pattern {
 
 impl Pattern {
     pub fn exact(host: Host, port: u16) -> Self {
-        Self { names: Names::Exact(host), port: Some(port) }
+        Self {
+            names: Names::Exact(host),
+            port: Some(port),
+        }
     }
 
     /// `[*.]HOST[:PORT]`
     pub fn parse(text: &str) -> Result<Self> {
         let text = text.trim();
         if text.contains(['/', '@', '?']) {
-            let url = url::Url::parse(&if text.contains("://") { text.into() } else { format!("https://{text}") }).ok();
-            let endpoint =
-                url.and_then(|url| Some(Self::exact(Host::parse(url.host_str()?).ok()?, url.port_or_known_default()?)));
+            let url = url::Url::parse(&if text.contains("://") {
+                text.into()
+            } else {
+                format!("https://{text}")
+            })
+            .ok();
+            let endpoint = url.and_then(|url| {
+                Some(Self::exact(
+                    Host::parse(url.host_str()?).ok()?,
+                    url.port_or_known_default()?,
+                ))
+            });
             let spelling = endpoint.map_or("HOST[:PORT]".into(), |endpoint| endpoint.as_grant());
             return Err(Error::usage(
                 "a host was expected, not a URL",
@@ -127,7 +161,9 @@ impl Pattern {
         }
         let names = match name.strip_prefix("*.").filter(|base| !base.contains('*')) {
             Some(base) => Names::Under(Host::parse(base)?),
-            None if name.contains('*') || name.starts_with('.') => return Err(misplaced_wildcard(name)),
+            None if name.contains('*') || name.starts_with('.') => {
+                return Err(misplaced_wildcard(name));
+            }
             None => Names::Exact(Host::parse(name)?),
         };
         Ok(Self { names, port })
@@ -159,7 +195,8 @@ impl Pattern {
 
     /// As `matches`, but a wildcard stops at any public suffix beneath it.
     pub fn grants(&self, host: &Host, port: u16) -> bool {
-        self.matches(host, port) && !matches!(&self.names, Names::Under(base) if !host.belongs_to(base))
+        self.matches(host, port)
+            && !matches!(&self.names, Names::Under(base) if !host.belongs_to(base))
     }
 
     /// Whether it grants all that `other` does.
@@ -175,24 +212,39 @@ impl Pattern {
 
     /// Whether some host and port could match both.
     pub fn overlaps(&self, other: &Self) -> bool {
-        let any_port = |pattern: &Self| Self { port: None, ..pattern.clone() };
+        let any_port = |pattern: &Self| Self {
+            port: None,
+            ..pattern.clone()
+        };
         let (ours, theirs) = (any_port(self), any_port(other));
-        self.port.zip(other.port).is_none_or(|(a, b)| a == b) && (ours.covers(&theirs) || theirs.covers(&ours))
+        self.port.zip(other.port).is_none_or(|(a, b)| a == b)
+            && (ours.covers(&theirs) || theirs.covers(&ours))
     }
 
     /// The shortest spelling for `allow`.
     pub fn as_grant(&self) -> String {
-        let implied =
-            self.port == Some(HTTPS) && self.names != Names::Public && self.names != Names::Exact(Host::localhost());
-        Self { port: self.port.filter(|_| !implied), ..self.clone() }.to_string()
+        let implied = self.port == Some(HTTPS)
+            && self.names != Names::Public
+            && self.names != Names::Exact(Host::localhost());
+        Self {
+            port: self.port.filter(|_| !implied),
+            ..self.clone()
+        }
+        .to_string()
     }
 }
 
 fn split_port(text: &str) -> Result<(&str, Option<u16>)> {
-    let Some((name, port)) = text.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')) else {
+    let Some((name, port)) = text
+        .rsplit_once(':')
+        .filter(|(_, port)| !port.ends_with(']'))
+    else {
         return Ok((text, None));
     };
-    let number = port.parse().ok().filter(|number| *number > 0 && port.bytes().all(|digit| digit.is_ascii_digit()));
+    let number = port
+        .parse()
+        .ok()
+        .filter(|number| *number > 0 && port.bytes().all(|digit| digit.is_ascii_digit()));
     let number = number.ok_or_else(|| {
         Error::usage(
             "a port must be one number from 1 to 65535",
@@ -203,11 +255,22 @@ fn split_port(text: &str) -> Result<(&str, Option<u16>)> {
 }
 
 fn misplaced_wildcard(name: &str) -> Error {
-    let base = name.rsplit('*').next().and_then(|rest| Host::parse(rest.split_once('.')?.1).ok());
-    let wider = base.and_then(|base| Pattern { names: Names::Under(base), port: None }.narrow().ok());
-    let fix = wider.map_or("write `*.example.com`, or `@public` for any public host".into(), |wider| {
-        format!("write `{wider}`, or list the names")
+    let base = name
+        .rsplit('*')
+        .next()
+        .and_then(|rest| Host::parse(rest.split_once('.')?.1).ok());
+    let wider = base.and_then(|base| {
+        Pattern {
+            names: Names::Under(base),
+            port: None,
+        }
+        .narrow()
+        .ok()
     });
+    let fix = wider.map_or(
+        "write `*.example.com`, or `@public` for any public host".into(),
+        |wider| format!("write `{wider}`, or list the names"),
+    );
     Error::usage("a wildcard is a whole first label, before a name", fix)
 }
 
@@ -229,8 +292,12 @@ fn preset(name: &str) -> Result<Grant> {
     if Preset::all().contains_key(&name) {
         return Ok(Grant::Preset(name));
     }
-    let known: Vec<_> =
-        Preset::all().keys().map(String::as_str).chain(["public"]).map(|name| format!("@{name}")).collect();
+    let known: Vec<_> = Preset::all()
+        .keys()
+        .map(String::as_str)
+        .chain(["public"])
+        .map(|name| format!("@{name}"))
+        .collect();
     Err(Error::usage(
         format!("there is no preset `@{name}`"),
         text::suggest(&format!("@{name}"), known.iter().map(String::as_str)),
@@ -240,26 +307,43 @@ fn preset(name: &str) -> Result<Grant> {
 impl FromText for Grant {
     fn from_text(text: &str) -> Result<Self> {
         if let Some(name) = text.trim().strip_prefix('@') {
-            let (name, port) =
-                if name.to_ascii_lowercase().starts_with("public") { split_port(name)? } else { (name, None) };
+            let (name, port) = if name.to_ascii_lowercase().starts_with("public") {
+                split_port(name)?
+            } else {
+                (name, None)
+            };
             if !name.eq_ignore_ascii_case("public") {
                 return preset(name);
             }
             let ports = port.map_or(vec![HTTP, HTTPS], |port| vec![port]);
             return Ok(Self::Hosts(
-                ports.into_iter().map(|port| Pattern { names: Names::Public, port: Some(port) }).collect(),
+                ports
+                    .into_iter()
+                    .map(|port| Pattern {
+                        names: Names::Public,
+                        port: Some(port),
+                    })
+                    .collect(),
             ));
         }
         let pattern = Pattern::parse(text)?.narrow()?;
         match &pattern.names {
-            Names::Exact(host) if host.is_localhost() && pattern.port.is_none() => Err(Error::usage(
-                "`localhost` needs a port",
-                "write `localhost:PORT`, which is that port on this machine",
-            )),
-            Names::Exact(host) | Names::Under(host) if host.is_under(&Host::localhost()) => {
-                Err(Error::usage(format!("programs take `{host}` for the container itself"), "write `localhost:PORT`"))
+            Names::Exact(host) if host.is_localhost() && pattern.port.is_none() => {
+                Err(Error::usage(
+                    "`localhost` needs a port",
+                    "write `localhost:PORT`, which is that port on this machine",
+                ))
             }
-            _ => Ok(Self::Hosts(vec![Pattern { port: pattern.port.or(Some(HTTPS)), ..pattern }])),
+            Names::Exact(host) | Names::Under(host) if host.is_under(&Host::localhost()) => {
+                Err(Error::usage(
+                    format!("programs take `{host}` for the container itself"),
+                    "write `localhost:PORT`",
+                ))
+            }
+            _ => Ok(Self::Hosts(vec![Pattern {
+                port: pattern.port.or(Some(HTTPS)),
+                ..pattern
+            }])),
         }
     }
 }
@@ -271,11 +355,18 @@ pub struct Denied(pub Grant);
 impl FromText for Denied {
     fn from_text(text: &str) -> Result<Self> {
         if text.trim().eq_ignore_ascii_case("@public") {
-            return Ok(Self(Grant::Hosts(vec![Pattern { names: Names::Public, port: None }])));
+            return Ok(Self(Grant::Hosts(vec![Pattern {
+                names: Names::Public,
+                port: None,
+            }])));
         }
         let is_preset = text.trim().starts_with('@');
-        if is_preset { Grant::from_text(text) } else { Pattern::parse(text).map(|pattern| Grant::Hosts(vec![pattern])) }
-            .map(Self)
+        if is_preset {
+            Grant::from_text(text)
+        } else {
+            Pattern::parse(text).map(|pattern| Grant::Hosts(vec![pattern]))
+        }
+        .map(Self)
     }
 }
 
@@ -292,7 +383,8 @@ impl fmt::Display for Pattern {
             Names::Under(base) => write!(formatter, "*.{base}")?,
             Names::Public => formatter.write_str("@public")?,
         }
-        self.port.map_or(Ok(()), |port| write!(formatter, ":{port}"))
+        self.port
+            .map_or(Ok(()), |port| write!(formatter, ":{port}"))
     }
 }
 

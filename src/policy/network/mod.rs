@@ -76,7 +76,9 @@ impl Denial {
             Self::PrivateAddress => "it resolves to a private or loopback address",
             Self::ForbiddenAddress => "it resolves to an address that no turn may reach",
             Self::NameMismatch => "the TLS handshake or the request named another host",
-            Self::NotHttp => "a host with rules or secrets takes only plain HTTP requests, over TLS or not",
+            Self::NotHttp => {
+                "a host with rules or secrets takes only plain HTTP requests, over TLS or not"
+            }
             Self::NoRuleMatches => "no rule for the host matches the request",
             Self::Push => "the host's rules don't allow that push",
         }
@@ -121,7 +123,10 @@ impl Permit {
 impl Network {
     /// What the turn could reach if every question got a yes.
     pub fn if_approved(&self) -> Self {
-        Self { allow: &self.allow | &self.ask, ..self.clone() }
+        Self {
+            allow: &self.allow | &self.ask,
+            ..self.clone()
+        }
     }
 
     pub fn needs_approval(&self, host: &Host, port: u16) -> bool {
@@ -129,37 +134,62 @@ impl Network {
     }
 
     pub fn connect(&self, host: &Host, port: u16) -> Result<Permit, Denial> {
-        let on_loopback = self.resolve.get(host).is_some_and(|address| address.0.is_loopback());
+        let on_loopback = self
+            .resolve
+            .get(host)
+            .is_some_and(|address| address.0.is_loopback());
         self.check_reserved(host, port)?;
         if on_loopback {
             self.check_reserved(&Host::localhost(), port)?;
         }
         let denies = |pattern: &Pattern| {
-            pattern.matches(host, port) || (on_loopback && pattern.matches(&Host::localhost(), port))
+            pattern.matches(host, port)
+                || (on_loopback && pattern.matches(&Host::localhost(), port))
         };
         if self.deny.iter().any(denies) {
             return Err(Denial::Denied);
         }
         if let Some(ceiling) = &self.ceiling
             && (ceiling.deny.iter().any(denies)
-                || ceiling.allow.as_ref().is_some_and(|allow| !allow.iter().any(|pattern| pattern.grants(host, port))))
+                || ceiling
+                    .allow
+                    .as_ref()
+                    .is_some_and(|allow| !allow.iter().any(|pattern| pattern.grants(host, port))))
         {
             return Err(Denial::Ceiling);
         }
         // Sorted with exact names first.
-        let granted_by = self.allow.iter().find(|pattern| pattern.grants(host, port)).ok_or(Denial::NotAllowed)?;
-        Ok(Permit { host: host.clone(), port, granted_by: granted_by.clone() })
+        let granted_by = self
+            .allow
+            .iter()
+            .find(|pattern| pattern.grants(host, port))
+            .ok_or(Denial::NotAllowed)?;
+        Ok(Permit {
+            host: host.clone(),
+            port,
+            granted_by: granted_by.clone(),
+        })
     }
 
     fn check_reserved(&self, host: &Host, port: u16) -> Result<(), Denial> {
-        self.reserved.iter().find(|(pattern, _)| pattern.matches(host, port)).map_or(Ok(()), |(_, denial)| Err(*denial))
+        self.reserved
+            .iter()
+            .find(|(pattern, _)| pattern.matches(host, port))
+            .map_or(Ok(()), |(_, denial)| Err(*denial))
     }
 
     /// The ports on which a name is allowed. A name with none does not resolve.
     pub fn look_up(&self, host: &Host) -> Result<Vec<Permit>, Denial> {
-        let ports: BTreeSet<_> =
-            self.allow.iter().filter(|pattern| pattern.matches_name(host)).filter_map(|pattern| pattern.port).collect();
-        let permits: Vec<_> = ports.iter().filter_map(|port| self.connect(host, *port).ok()).collect();
+        let ports: BTreeSet<_> = self
+            .allow
+            .iter()
+            .filter(|pattern| pattern.matches_name(host))
+            .filter_map(|pattern| pattern.port)
+            .collect();
+        let permits: Vec<_> = ports
+            .iter()
+            .filter_map(|port| self.connect(host, *port).ok())
+            .collect();
         if permits.is_empty() {
             return Err(self
                 .connect(host, ports.first().copied().unwrap_or(HTTPS))
@@ -173,7 +203,9 @@ impl Network {
     pub fn declared_addresses(&self, permit: &Permit) -> Vec<IpAddr> {
         match self.resolve.get(&permit.host) {
             Some(address) => vec![address.0],
-            None if permit.host.is_localhost() => vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()],
+            None if permit.host.is_localhost() => {
+                vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]
+            }
             None => Vec::new(),
         }
     }
@@ -193,18 +225,30 @@ impl Network {
     }
 
     pub fn hosts_with_rules(&self) -> impl Iterator<Item = &Pattern> {
-        self.rules.iter().chain(self.ceiling.iter().flat_map(|ceiling| &ceiling.rules)).map(|rule| &rule.host.0)
+        self.rules
+            .iter()
+            .chain(self.ceiling.iter().flat_map(|ceiling| &ceiling.rules))
+            .map(|rule| &rule.host.0)
     }
 
     pub fn request(&self, permit: &Permit, request: &Request) -> Result<PushLimits, Denial> {
         let mut limits = PushLimits::default();
-        self.rules_for(permit).try_for_each(|rules| limits.require(&rules, request)).map(|()| limits)
+        self.rules_for(permit)
+            .try_for_each(|rules| limits.require(&rules, request))
+            .map(|()| limits)
     }
 
     /// The turn's own, then the ceiling's.
     fn rules_for(&self, permit: &Permit) -> impl Iterator<Item = Vec<&Rule>> {
-        let sets = [&self.rules].into_iter().chain(self.ceiling.as_ref().map(|ceiling| &ceiling.rules));
-        sets.map(|rules| rules.iter().filter(|rule| rule.host.0.matches(&permit.host, permit.port)).collect())
+        let sets = [&self.rules]
+            .into_iter()
+            .chain(self.ceiling.as_ref().map(|ceiling| &ceiling.rules));
+        sets.map(|rules| {
+            rules
+                .iter()
+                .filter(|rule| rule.host.0.matches(&permit.host, permit.port))
+                .collect()
+        })
     }
 
     /// Keeps these from every turn, even under a wildcard. To name one in `allow` is an error.
@@ -236,17 +280,26 @@ impl Network {
             let within = |test: fn(&Pattern, &Pattern) -> bool| {
                 !bounds_allow || most.allow.iter().any(|bound| test(bound, asked))
             };
-            let kept = within(Pattern::overlaps) && !most.deny.iter().any(|denied| denied.covers(asked));
+            let kept =
+                within(Pattern::overlaps) && !most.deny.iter().any(|denied| denied.covers(asked));
             if !kept || !within(Pattern::covers) {
                 notices.push(format!(
                     "your ceiling {} {}",
-                    if kept { "allows only part of" } else { "doesn't allow" },
+                    if kept {
+                        "allows only part of"
+                    } else {
+                        "doesn't allow"
+                    },
                     asked.as_grant()
                 ));
             }
             kept
         });
-        self.ceiling = Some(Ceiling { allow: bounds_allow.then_some(most.allow), deny: most.deny, rules: most.rules });
+        self.ceiling = Some(Ceiling {
+            allow: bounds_allow.then_some(most.allow),
+            deny: most.deny,
+            rules: most.rules,
+        });
         notices
     }
 }

@@ -40,12 +40,14 @@ impl<'de> Deserialize<'de> for Rule {
     fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         let rule = Self::deserialize(input)?;
         let mistake = match rule.git {
-            Some(_) if rule.methods.is_some() => {
-                Error::usage("a rule for git has no `methods`", "put them in a rule of their own")
-            }
-            None | Some(Text(Git::Fetch)) if rule.branches.is_some() => {
-                Error::usage("`branches` limits pushes", "add `git = \"push\"` to the rule")
-            }
+            Some(_) if rule.methods.is_some() => Error::usage(
+                "a rule for git has no `methods`",
+                "put them in a rule of their own",
+            ),
+            None | Some(Text(Git::Fetch)) if rule.branches.is_some() => Error::usage(
+                "`branches` limits pushes",
+                "add `git = \"push\"` to the rule",
+            ),
             _ => return Ok(rule),
         };
         Err(serde::de::Error::custom(with_fix(&mistake)))
@@ -91,12 +93,25 @@ impl Request {
             }
             .map(String::from)
         };
-        let git = if format!("{twice}?{query}").to_ascii_lowercase().contains(PUSH_SERVICE) {
-            Some(GitRequest { access: Git::Push, repository: repository(PUSH_SERVICE) })
+        let git = if format!("{twice}?{query}")
+            .to_ascii_lowercase()
+            .contains(PUSH_SERVICE)
+        {
+            Some(GitRequest {
+                access: Git::Push,
+                repository: repository(PUSH_SERVICE),
+            })
         } else {
-            repository(FETCH_SERVICE).map(|repository| GitRequest { access: Git::Fetch, repository: Some(repository) })
+            repository(FETCH_SERVICE).map(|repository| GitRequest {
+                access: Git::Fetch,
+                repository: Some(repository),
+            })
         };
-        Self { method: method.into(), path: is_plain.then_some(path), git }
+        Self {
+            method: method.into(),
+            path: is_plain.then_some(path),
+            git,
+        }
     }
 
     fn is_push(&self) -> bool {
@@ -118,9 +133,15 @@ impl PushLimits {
             .strip_prefix("refs/heads/")
             .filter(|name| !deletes && !name.contains("..") && !name.contains(['\\', ' ']));
         let allows = |rule: &Rule| {
-            branch.is_some_and(|name| any_or_absent(&rule.branches, |glob| glob.0.matcher.is_match(name)))
+            branch.is_some_and(|name| {
+                any_or_absent(&rule.branches, |glob| glob.0.matcher.is_match(name))
+            })
         };
-        if self.0.iter().all(|rules| rules.iter().any(allows)) { Ok(()) } else { Err(Denial::Push) }
+        if self.0.iter().all(|rules| rules.iter().any(allows)) {
+            Ok(())
+        } else {
+            Err(Denial::Push)
+        }
     }
 
     /// Adds the verdict of one policy's rules for a host. With none, anything goes.
@@ -130,10 +151,16 @@ impl PushLimits {
         }
         // Otherwise a broad rule for the API would undo the limits on pushes.
         let git_decides = request.is_push() && rules.iter().any(|rule| rule.git.is_some());
-        let matching = rules.iter().filter(|rule| (rule.git.is_some() || !git_decides) && rule.matches(request));
+        let matching = rules
+            .iter()
+            .filter(|rule| (rule.git.is_some() || !git_decides) && rule.matches(request));
         let matching: Vec<_> = matching.map(|rule| (*rule).clone()).collect();
         if matching.is_empty() {
-            return Err(if git_decides { Denial::Push } else { Denial::NoRuleMatches });
+            return Err(if git_decides {
+                Denial::Push
+            } else {
+                Denial::NoRuleMatches
+            });
         }
         if git_decides && request.method == "POST" {
             self.0.push(matching);
@@ -143,16 +170,27 @@ impl PushLimits {
 }
 
 fn any_or_absent<T>(list: &Option<Vec<Text<T>>>, test: impl Fn(&T) -> bool) -> bool {
-    list.as_ref().is_none_or(|list| list.iter().any(|entry| test(&entry.0)))
+    list.as_ref()
+        .is_none_or(|list| list.iter().any(|entry| test(&entry.0)))
 }
 
 impl Rule {
     fn matches(&self, request: &Request) -> bool {
-        let Some(path) = &request.path else { return false };
+        let Some(path) = &request.path else {
+            return false;
+        };
         let has_path = |path: &str| any_or_absent(&self.paths, |glob| glob.matches(path));
         match (&self.git, &request.git) {
-            (None, _) => any_or_absent(&self.methods, |method| method.0 == request.method) && has_path(path),
-            (Some(Text(allowed)), Some(GitRequest { access, repository: Some(repository) })) => {
+            (None, _) => {
+                any_or_absent(&self.methods, |method| method.0 == request.method) && has_path(path)
+            }
+            (
+                Some(Text(allowed)),
+                Some(GitRequest {
+                    access,
+                    repository: Some(repository),
+                }),
+            ) => {
                 let bare = repository.strip_suffix(".git").unwrap_or(repository);
                 access <= allowed && (has_path(bare) || has_path(&format!("{bare}.git")))
             }
@@ -170,7 +208,10 @@ impl FromText for Method {
         if METHODS.contains(&method.as_str()) {
             return Ok(Self(method));
         }
-        Err(Error::usage(format!("`{text}` is not a method that a rule can name"), text::suggest(text, METHODS)))
+        Err(Error::usage(
+            format!("`{text}` is not a method that a rule can name"),
+            text::suggest(text, METHODS),
+        ))
     }
 }
 
@@ -204,12 +245,20 @@ struct Glob {
 impl Glob {
     fn new(written: &str, meaning: &str, star_stops_at_slash: bool) -> Result<Self> {
         let escaped: Vec<_> = meaning.split('*').map(globset::escape).collect();
-        let glob =
-            GlobBuilder::new(&escaped.join("*")).literal_separator(star_stops_at_slash).backslash_escape(false).build();
+        let glob = GlobBuilder::new(&escaped.join("*"))
+            .literal_separator(star_stops_at_slash)
+            .backslash_escape(false)
+            .build();
         let glob = glob.map_err(|cause| {
-            Error::usage(format!("that is not a valid pattern: {}", cause.kind()), "use `*` and `**` alone")
+            Error::usage(
+                format!("that is not a valid pattern: {}", cause.kind()),
+                "use `*` and `**` alone",
+            )
         })?;
-        Ok(Self { written: written.into(), matcher: glob.compile_matcher() })
+        Ok(Self {
+            written: written.into(),
+            matcher: glob.compile_matcher(),
+        })
     }
 }
 
@@ -235,7 +284,9 @@ impl PathGlob {
 impl FromText for PathGlob {
     fn from_text(text: &str) -> Result<Self> {
         let text = text.trim();
-        let splits_a_segment = text.split('/').any(|segment| segment.contains("**") && segment != "**");
+        let splits_a_segment = text
+            .split('/')
+            .any(|segment| segment.contains("**") && segment != "**");
         match Request::new("", text, "").path {
             Some(decoded) if !text.contains(['?', '#']) && !splits_a_segment => {
                 Glob::new(text, &decoded, true).map(Self)
@@ -253,8 +304,14 @@ struct BranchGlob(Glob);
 
 impl FromText for BranchGlob {
     fn from_text(text: &str) -> Result<Self> {
-        let name = text.trim().strip_prefix("refs/heads/").unwrap_or(text.trim());
-        if name.is_empty() || name.starts_with("refs/") || name.contains([' ', '?', '[', '\\', '^', '~', ':']) {
+        let name = text
+            .trim()
+            .strip_prefix("refs/heads/")
+            .unwrap_or(text.trim());
+        if name.is_empty()
+            || name.starts_with("refs/")
+            || name.contains([' ', '?', '[', '\\', '^', '~', ':'])
+        {
             return Err(Error::usage(
                 format!("`{text}` is not a pattern of branch names"),
                 "write one such as `agent/*`",

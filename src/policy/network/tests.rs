@@ -19,13 +19,36 @@ fn every_spelling_of_a_name_has_one_form() {
     }
     assert_eq!(host("Bücher.test").as_str(), "xn--bcher-kva.test");
     let long = format!("{}.test", "a".repeat(64));
-    for malformed in
-        ["", ".", "a..test", "a.test..", ".a.test", "a\0.test", "a\n.test", "a b.test", "a%2etest", "a$(x).test", &long]
-    {
+    for malformed in [
+        "",
+        ".",
+        "a..test",
+        "a.test..",
+        ".a.test",
+        "a\0.test",
+        "a\n.test",
+        "a b.test",
+        "a%2etest",
+        "a$(x).test",
+        &long,
+    ] {
         assert!(Host::parse(malformed).is_err(), "{malformed:?}");
     }
-    for address in ["127.0.0.1", "2130706433", "0x7f.1", "127.1.", "[::1]", "[::ffff:127.0.0.1]"] {
-        assert!(Host::parse(address).unwrap_err().message.contains("is an address"), "{address}");
+    for address in [
+        "127.0.0.1",
+        "2130706433",
+        "0x7f.1",
+        "127.1.",
+        "[::1]",
+        "[::ffff:127.0.0.1]",
+    ] {
+        assert!(
+            Host::parse(address)
+                .unwrap_err()
+                .message
+                .contains("is an address"),
+            "{address}"
+        );
     }
 }
 
@@ -75,7 +98,11 @@ fn ports_count_and_a_denial_beats_any_grant() {
         ("b.test", 8080, Err(Denial::NotAllowed)),
         ("xb.test", 8080, Err(Denial::NotAllowed)),
         ("sts.amazonaws.com", 443, Ok(())),
-        ("anyones-bucket.s3.amazonaws.com", 443, Err(Denial::NotAllowed)),
+        (
+            "anyones-bucket.s3.amazonaws.com",
+            443,
+            Err(Denial::NotAllowed),
+        ),
     ] {
         assert_eq!(verdict(&policy, name, port), expected, "{name}:{port}");
     }
@@ -85,8 +112,16 @@ fn ports_count_and_a_denial_beats_any_grant() {
 fn a_denial_covers_every_port_of_a_preset_and_every_name_for_loopback() {
     let source = "network = {allow = ['a.test:22', 'b.test'], deny = ['@github', 'localhost'], resolve = {'b.test' = '127.0.0.1'}}";
     let hosts = |_: &str| vec![Pattern::exact(host("a.test"), 443)];
-    let policy = crate::policy::parse(source, "").unwrap().settle(Default::default(), &hosts);
-    assert_eq!([verdict(&policy, "a.test", 22), verdict(&policy, "b.test", 443)], [Err(Denial::Denied); 2]);
+    let policy = crate::policy::parse(source, "")
+        .unwrap()
+        .settle(Default::default(), &hosts);
+    assert_eq!(
+        [
+            verdict(&policy, "a.test", 22),
+            verdict(&policy, "b.test", 443)
+        ],
+        [Err(Denial::Denied); 2]
+    );
 }
 
 #[test]
@@ -94,7 +129,10 @@ fn only_public_answers_pass_unless_declared() {
     let mut network = policy(&[r#"network.allow = ["@public"]"#]).network;
     network.mirrors.insert(host("mirror.test"));
     let check = |name, address: &str| {
-        network.check_answer(&network.connect(&host(name), 443).unwrap(), address.parse().unwrap())
+        network.check_answer(
+            &network.connect(&host(name), 443).unwrap(),
+            address.parse().unwrap(),
+        )
     };
     for public in ["8.8.8.8", "172.32.0.1", "2606:4700::1", "64:ff9b::808:808"] {
         assert_eq!(check("a.test", public), Ok(()), "{public}");
@@ -117,7 +155,11 @@ fn only_public_answers_pass_unless_declared() {
         );
     }
     for loopback in ["127.0.0.1", "127.9.9.9", "::1", "::ffff:127.0.0.1"] {
-        assert_eq!(check("mirror.test", loopback), Err(Denial::PrivateAddress), "{loopback}");
+        assert_eq!(
+            check("mirror.test", loopback),
+            Err(Denial::PrivateAddress),
+            "{loopback}"
+        );
     }
     for never in [
         "169.254.169.254",
@@ -132,7 +174,11 @@ fn only_public_answers_pass_unless_declared() {
         "2001::1",
         "::7f00:1",
     ] {
-        assert_eq!(check("mirror.test", never), Err(Denial::ForbiddenAddress), "{never}");
+        assert_eq!(
+            check("mirror.test", never),
+            Err(Denial::ForbiddenAddress),
+            "{never}"
+        );
         assert!(PinnedAddress::from_text(never).is_err(), "{never}");
     }
     assert!(network.connect(&Host::localhost(), 443).is_err());
@@ -149,7 +195,10 @@ fn reserved_places_are_out_of_reach_by_wildcard_name_or_address() {
     let mut wide = policy(&[r#"network.allow = ["*.llm.test", "@public"]"#]);
     wide.network.reserve(reserved()).unwrap();
     assert_eq!(
-        (verdict(&wide, "api.llm.test", 443), verdict(&wide, "docs.llm.test", 443)),
+        (
+            verdict(&wide, "api.llm.test", 443),
+            verdict(&wide, "docs.llm.test", 443)
+        ),
         (Err(Denial::Provider), Ok(()))
     );
     for named in [
@@ -157,14 +206,23 @@ fn reserved_places_are_out_of_reach_by_wildcard_name_or_address() {
         r#"allow = ["localhost:2375"]"#,
         r#"allow = ["x.test:2375"], resolve = {"x.test" = "::1"}"#,
     ] {
-        assert!(policy(&[&format!("network = {{{named}}}")]).network.reserve(reserved()).is_err(), "{named}");
+        assert!(
+            policy(&[&format!("network = {{{named}}}")])
+                .network
+                .reserve(reserved())
+                .is_err(),
+            "{named}"
+        );
     }
 }
 
 fn ask(policy: &Policy, line: &str) -> Result<PushLimits, Denial> {
     let (method, target) = line.split_once(' ').unwrap();
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
-    policy.network.request(&policy.network.connect(&host("a.test"), 443).unwrap(), &Request::new(method, path, query))
+    policy.network.request(
+        &policy.network.connect(&host("a.test"), 443).unwrap(),
+        &Request::new(method, path, query),
+    )
 }
 
 #[test]
@@ -172,9 +230,18 @@ fn no_spelling_of_a_path_escapes_its_rule() {
     let policy = policy(&[
         r#"network = {allow = ["a.test"], rule = [{host = "a.test", methods = ["get"], paths = ["/pub/**", "/@s%2f*", "/one/*/x", "/{a}"]}]}"#,
     ]);
-    for allowed in
-        ["/pub", "/pub/", "/pub/a/b?q=/../", "/%70ub/a", "/@s%2fp", "/@s%2Fp", "/@s/p", "/one/a/x", "/pub/a..b", "/{a}"]
-    {
+    for allowed in [
+        "/pub",
+        "/pub/",
+        "/pub/a/b?q=/../",
+        "/%70ub/a",
+        "/@s%2fp",
+        "/@s%2Fp",
+        "/@s/p",
+        "/one/a/x",
+        "/pub/a..b",
+        "/{a}",
+    ] {
         assert!(ask(&policy, &format!("GET {allowed}")).is_ok(), "{allowed}");
     }
     for refused in [
@@ -191,7 +258,11 @@ fn no_spelling_of_a_path_escapes_its_rule() {
         "*",
         "/a",
     ] {
-        assert_eq!(ask(&policy, &format!("GET {refused}")).err(), Some(Denial::NoRuleMatches), "{refused}");
+        assert_eq!(
+            ask(&policy, &format!("GET {refused}")).err(),
+            Some(Denial::NoRuleMatches),
+            "{refused}"
+        );
     }
     assert!(ask(&policy, "POST /pub/a").is_err());
 }

@@ -39,16 +39,27 @@ pub enum Progress {
 
 impl Entry {
     pub fn started(id: Name, sha256: String) -> Self {
-        Self { version: VERSION, id, sha256, turn: Name::random(), progress: Progress::Started, exit_status: None }
+        Self {
+            version: VERSION,
+            id,
+            sha256,
+            turn: Name::random(),
+            progress: Progress::Started,
+            exit_status: None,
+        }
     }
 }
 
 /// Not if it never ran, had no budget for its first model call, or lost its changes with its container.
 pub fn has_finished(receipt: &Value) -> bool {
     let (outcome, model) = (&receipt["outcome"], &receipt["model"]);
-    let had_no_budget =
-        model["calls"] == 0 && model["stopped_by"].as_str().is_some_and(|key| key.ends_with("budget_usd"));
-    outcome["exit_code"].is_u64() && !had_no_budget && outcome["code"] != Code::WorkspaceFailed.name()
+    let had_no_budget = model["calls"] == 0
+        && model["stopped_by"]
+            .as_str()
+            .is_some_and(|key| key.ends_with("budget_usd"));
+    outcome["exit_code"].is_u64()
+        && !had_no_budget
+        && outcome["code"] != Code::WorkspaceFailed.name()
 }
 
 pub struct Journal {
@@ -63,22 +74,33 @@ impl Journal {
     pub fn open(dir: &Path) -> Result<Self> {
         let path = dir.join(FILE);
         let step = || format!("cannot use `{}`", path.display());
-        let file =
-            File::options().read(true).append(true).create(true).open(&path).context(Code::OutputFailed, step)?;
+        let file = File::options()
+            .read(true)
+            .append(true)
+            .create(true)
+            .open(&path)
+            .context(Code::OutputFailed, step)?;
         file.try_lock().map_err(|_| {
-            Error::new(Code::SessionBusy, format!("a batch is running in `{}`", dir.display()))
-                .fix("wait for it, or choose another `--out`")
+            Error::new(
+                Code::SessionBusy,
+                format!("a batch is running in `{}`", dir.display()),
+            )
+            .fix("wait for it, or choose another `--out`")
         })?;
         let (mut reader, mut latest, mut length) = (BufReader::new(&file), BTreeMap::new(), 0);
         loop {
             let mut line = Vec::new();
-            let count = (&mut reader).take(MAX_LINE).read_until(b'\n', &mut line).context(Code::OutputFailed, step)?;
+            let count = (&mut reader)
+                .take(MAX_LINE)
+                .read_until(b'\n', &mut line)
+                .context(Code::OutputFailed, step)?;
             if count as u64 == MAX_LINE {
                 return Err(files::damaged(&path, "it has a line of 1 MiB or more"));
             } else if !line.ends_with(b"\n") {
                 break;
             } else if !line.trim_ascii().is_empty() {
-                let entry: Entry = files::parse_versioned(&String::from_utf8_lossy(&line), &path, VERSION)?;
+                let entry: Entry =
+                    files::parse_versioned(&String::from_utf8_lossy(&line), &path, VERSION)?;
                 latest.insert(entry.id.clone(), entry);
             }
             length += count as u64;
@@ -91,19 +113,27 @@ impl Journal {
     pub fn add(&mut self, entry: Entry) -> Result<()> {
         let line = serde_json::to_string(&entry).unwrap_or_default() + "\n";
         let length = self.file.metadata().map(|file| file.len());
-        let written = self.file.write_all(line.as_bytes()).and_then(|()| self.file.sync_data());
+        let written = self
+            .file
+            .write_all(line.as_bytes())
+            .and_then(|()| self.file.sync_data());
         if let (Err(_), Ok(length)) = (&written, length) {
             let _ = self.file.set_len(length);
         }
         self.latest.insert(entry.id.clone(), entry);
-        written.context(Code::OutputFailed, || format!("cannot write `{}`", self.path.display()))
+        written.context(Code::OutputFailed, || {
+            format!("cannot write `{}`", self.path.display())
+        })
     }
 
     /// The turns that a killed runner finished without saying so here, each with its receipt's text.
     pub fn finished_unnoted(&self, state: &State) -> Vec<(Entry, Vec<u8>)> {
         let finished = |entry: &Entry| {
             let text = std::fs::read(state.receipt_path(&entry.turn)).ok()?;
-            let outcome = serde_json::from_slice::<Value>(&text).ok().filter(has_finished)?["outcome"].take();
+            let outcome = serde_json::from_slice::<Value>(&text)
+                .ok()
+                .filter(has_finished)?["outcome"]
+                .take();
             let own = u8::try_from(outcome["exit_code"].as_u64()?).ok()?;
             let status = if outcome["kind"] == "limit" {
                 crate::turn::LIMIT_REACHED
@@ -112,8 +142,19 @@ impl Journal {
             } else {
                 own
             };
-            Some((Entry { progress: Progress::Finished, exit_status: Some(status), ..entry.clone() }, text))
+            Some((
+                Entry {
+                    progress: Progress::Finished,
+                    exit_status: Some(status),
+                    ..entry.clone()
+                },
+                text,
+            ))
         };
-        self.latest.values().filter(|entry| entry.progress == Progress::Started).filter_map(finished).collect()
+        self.latest
+            .values()
+            .filter(|entry| entry.progress == Progress::Started)
+            .filter_map(finished)
+            .collect()
     }
 }

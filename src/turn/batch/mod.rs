@@ -14,7 +14,8 @@ use serde_json::json;
 use tokio::sync::mpsc;
 
 use super::{
-    Control, Extras, Handling, Io, Limit, Output, Recording, Report, Request, Signal, blocking, grants, sweep,
+    Control, Extras, Handling, Io, Limit, Output, Recording, Report, Request, Signal, blocking,
+    grants, sweep,
 };
 use crate::broker::Purse;
 use crate::engine::Engine;
@@ -73,12 +74,18 @@ pub struct Tally {
 
 impl<'a> Batch<'a> {
     pub fn open(state: &'a State, order: &'a Order) -> Result<Self> {
-        let (tasks, out) = (tasks::read(&order.file, order.layer.agent.is_some())?, &order.out);
-        tasks
-            .iter()
-            .try_for_each(|task| task.check(state).map_err(|error| tasks::at_line(&order.file, task.line, error)))?;
-        let is_foreign =
-            out.read_dir().is_ok_and(|mut entries| entries.next().is_some()) && !out.join("journal.jsonl").exists();
+        let (tasks, out) = (
+            tasks::read(&order.file, order.layer.agent.is_some())?,
+            &order.out,
+        );
+        tasks.iter().try_for_each(|task| {
+            task.check(state)
+                .map_err(|error| tasks::at_line(&order.file, task.line, error))
+        })?;
+        let is_foreign = out
+            .read_dir()
+            .is_ok_and(|mut entries| entries.next().is_some())
+            && !out.join("journal.jsonl").exists();
         if is_foreign {
             return Err(Error::usage(
                 format!("`{}` holds other files", out.display()),
@@ -97,12 +104,22 @@ impl<'a> Batch<'a> {
             ));
         }
         for (entry, receipt) in journal.finished_unnoted(state) {
-            files::write_for_user(&result_path(out, &entry.id, RECEIPT), |file| file.write_all(&receipt))
-                .context(Code::OutputFailed, step)?;
+            files::write_for_user(&result_path(out, &entry.id, RECEIPT), |file| {
+                file.write_all(&receipt)
+            })
+            .context(Code::OutputFailed, step)?;
             journal.add(entry)?;
         }
-        let batch = Self { state, order, tasks, journal, purse: Purse::kept_in(out.join("spend.json"))? };
-        let has_changed = |task: &&Task| !batch.is_due(task) && batch.journal.latest[&task.id].sha256 != task.sha256;
+        let batch = Self {
+            state,
+            order,
+            tasks,
+            journal,
+            purse: Purse::kept_in(out.join("spend.json"))?,
+        };
+        let has_changed = |task: &&Task| {
+            !batch.is_due(task) && batch.journal.latest[&task.id].sha256 != task.sha256
+        };
         if let Some(task) = batch.tasks.iter().find(has_changed) {
             let cause = format!(
                 "{}, line {}: `{}` has finished, and was another turn then",
@@ -110,17 +127,23 @@ impl<'a> Batch<'a> {
                 task.line,
                 task.id
             );
-            return Err(Error::new(Code::ConfigInvalid, cause).fix("give the line a new id, or choose another `--out`"));
+            return Err(Error::new(Code::ConfigInvalid, cause)
+                .fix("give the line a new id, or choose another `--out`"));
         }
         Ok(batch)
     }
 
     fn status_of(&self, task: &Task) -> Option<u8> {
-        self.journal.latest.get(&task.id).filter(|entry| entry.progress == Progress::Finished)?.exit_status
+        self.journal
+            .latest
+            .get(&task.id)
+            .filter(|entry| entry.progress == Progress::Finished)?
+            .exit_status
     }
 
     fn is_due(&self, task: &Task) -> bool {
-        self.status_of(task).is_none_or(|status| status != 0 && self.order.retries_failed)
+        self.status_of(task)
+            .is_none_or(|status| status != 0 && self.order.retries_failed)
     }
 
     pub fn due(&self) -> usize {
@@ -128,10 +151,17 @@ impl<'a> Batch<'a> {
     }
 
     pub fn tally(&self) -> Tally {
-        let count =
-            |wanted: fn(Option<u8>) -> bool| self.tasks.iter().filter(|task| wanted(self.status_of(task))).count();
-        let (total, succeeded, left) =
-            (self.tasks.len(), count(|status| status == Some(0)), count(|status| status.is_none()));
+        let count = |wanted: fn(Option<u8>) -> bool| {
+            self.tasks
+                .iter()
+                .filter(|task| wanted(self.status_of(task)))
+                .count()
+        };
+        let (total, succeeded, left) = (
+            self.tasks.len(),
+            count(|status| status == Some(0)),
+            count(|status| status.is_none()),
+        );
         Tally {
             total,
             succeeded,
@@ -148,10 +178,15 @@ impl<'a> Batch<'a> {
         mut signals: mpsc::Receiver<Control>,
         ended: &mut dyn FnMut(&Name, &Report, f64),
     ) -> Tally {
-        let mut due: VecDeque<_> = (0..self.tasks.len()).filter(|place| self.is_due(&self.tasks[*place])).collect();
+        let mut due: VecDeque<_> = (0..self.tasks.len())
+            .filter(|place| self.is_due(&self.tasks[*place]))
+            .collect();
         let (tasks, purse) = (std::mem::take(&mut self.tasks), self.purse.clone());
         let mut state = self.state.clone();
-        state.engine_address = Engine::connect(&state).await.ok().map(|engine| engine.address());
+        state.engine_address = Engine::connect(&state)
+            .await
+            .ok()
+            .map(|engine| engine.address());
         let (mut turns, mut running) = (FuturesUnordered::new(), BTreeMap::new());
         // `room` follows what the engine has, and `runs` counts the turns that have run.
         let (mut room, mut runs) = (self.order.parallel, 0);
@@ -163,13 +198,29 @@ impl<'a> Batch<'a> {
             {
                 let (task, (orders, controls)) = (&tasks[place], mpsc::channel(4));
                 let entry = Entry::started(task.id.clone(), task.sha256.clone());
-                stopped_by = self.journal.add(entry.clone()).err().map(|error| error.message);
+                stopped_by = self
+                    .journal
+                    .add(entry.clone())
+                    .err()
+                    .map(|error| error.message);
                 if stopped_by.is_none() {
                     running.insert(
                         entry.turn.clone(),
-                        Underway { entry: entry.clone(), orders, place, runs_before: runs },
+                        Underway {
+                            entry: entry.clone(),
+                            orders,
+                            place,
+                            runs_before: runs,
+                        },
                     );
-                    turns.push(run_task(&state, self.order, task, entry, purse.clone(), controls));
+                    turns.push(run_task(
+                        &state,
+                        self.order,
+                        task,
+                        entry,
+                        purse.clone(),
+                        controls,
+                    ));
                 }
             }
             tokio::select! {
@@ -210,7 +261,11 @@ impl<'a> Batch<'a> {
         drop(turns);
         self.tasks = tasks;
         let tally = self.tally();
-        Tally { stopped_by: stopped_by.filter(|_| tally.left > 0), was_interrupted, ..tally }
+        Tally {
+            stopped_by: stopped_by.filter(|_| tally.left > 0),
+            was_interrupted,
+            ..tally
+        }
     }
 }
 
@@ -221,7 +276,12 @@ fn result_path(out: &Path, id: &Name, kind: &str) -> PathBuf {
 }
 
 fn reason_to_stop(report: &Report, false_starts: usize) -> Option<String> {
-    let cap = report.receipt.model.stopped_by.as_ref().filter(|key| key.ends_with("budget_usd"));
+    let cap = report
+        .receipt
+        .model
+        .stopped_by
+        .as_ref()
+        .filter(|key| key.ends_with("budget_usd"));
     if let Some(cap) = cap.filter(|_| report.receipt.outcome.limit == Some(Limit::Budget)) {
         return Some(format!("{cap} is used up"));
     }
@@ -240,14 +300,17 @@ fn reason_to_stop(report: &Report, false_starts: usize) -> Option<String> {
 
 /// The turn's pending changes, if applying `patch` has been shown to make the very same ones.
 fn replaced_by_patch(state: &State, entry: &Entry, patch: &Path) -> Result<Option<Pending>> {
-    let Some(pending) = Pending::of_turn(state, &entry.turn)? else { return Ok(None) };
+    let Some(pending) = Pending::of_turn(state, &entry.turn)? else {
+        return Ok(None);
+    };
     if pending.has_commits() || !patch.exists() {
         return Ok(None);
     }
     // Under a lease, so that the next command removes the temporary files if this one is killed.
     let name = Name::random();
     let lease = Lease::take(state, &name, b"")?;
-    let checked = sweep::scratch_dir(state, &name).and_then(|dir| workspace::check_patch(patch, &pending, &dir));
+    let checked = sweep::scratch_dir(state, &name)
+        .and_then(|dir| workspace::check_patch(patch, &pending, &dir));
     if let Some(lease) = lease {
         sweep::release(state, lease);
     }
@@ -267,38 +330,69 @@ async fn run_task(
     let path = |kind| result_path(&order.out, &task.id, kind);
     let log = |kind| {
         let _ = std::fs::remove_file(path(kind));
-        let file = files::private_options().read(true).append(true).create_new(true).open(path(kind));
+        let file = files::private_options()
+            .read(true)
+            .append(true)
+            .create_new(true)
+            .open(path(kind));
         file.map(|file| Output::log(file, false))
-            .context(Code::OutputFailed, || format!("cannot write `{}`", path(kind).display()))
+            .context(Code::OutputFailed, || {
+                format!("cannot write `{}`", path(kind).display())
+            })
     };
     // An earlier attempt's must not pass for this one's.
-    [RECEIPT, "patch"].into_iter().for_each(|kind| _ = std::fs::remove_file(path(kind)));
+    [RECEIPT, "patch"]
+        .into_iter()
+        .for_each(|kind| _ = std::fs::remove_file(path(kind)));
     let mut io = Io::none();
     let request = async {
         (io.stdout, io.stderr) = (log("stdout")?, log("stderr")?);
         let mut own = task.asked.layer()?;
         agents::resolve(state, &mut own)?;
-        let grants = grants::settle_layer(state, order.layer.clone().stack(own), false, None).await?;
-        let patch = (grants.policy.workspace.is_some() && !grants.policy.read_only).then(|| path("patch"));
+        let grants =
+            grants::settle_layer(state, order.layer.clone().stack(own), false, None).await?;
+        let patch =
+            (grants.policy.workspace.is_some() && !grants.policy.read_only).then(|| path("patch"));
         Ok(Request {
             grants,
             prompt: task.asked.prompt.clone().map(Into::into),
             words: task.asked.command.iter().map(Into::into).collect(),
-            handling: Handling { patch, ..Handling::default() },
-            extras: Extras { purse, ..Extras::default() },
+            handling: Handling {
+                patch,
+                ..Handling::default()
+            },
+            extras: Extras {
+                purse,
+                ..Extras::default()
+            },
             is_shim: false,
         })
     };
     let request = Box::pin(request).await;
-    let recording =
-        Recording { id: Some(entry.turn.to_string()), receipt_copy: Some(path(RECEIPT)), ..Recording::default() };
-    let report = Box::pin(super::run(state, recording, request, Io { controls: Some(controls), ..io })).await;
+    let recording = Recording {
+        id: Some(entry.turn.to_string()),
+        receipt_copy: Some(path(RECEIPT)),
+        ..Recording::default()
+    };
+    let report = Box::pin(super::run(
+        state,
+        recording,
+        request,
+        Io {
+            controls: Some(controls),
+            ..io
+        },
+    ))
+    .await;
     let checking = {
         let (state, entry, patch) = (state.clone(), entry.clone(), path("patch"));
         blocking::run(move || replaced_by_patch(&state, &entry, &patch))
     };
     let replaced = checking.await.unwrap_or_else(|error| {
-        warn(format!("the changes of {} stay pending as turn {}, since {error}", entry.id, entry.turn));
+        warn(format!(
+            "the changes of {} stay pending as turn {}, since {error}",
+            entry.id, entry.turn
+        ));
         None
     });
     (entry, report, replaced)

@@ -37,23 +37,35 @@ pub struct Desk {
 impl Desk {
     pub fn new(tools: Vec<Value>) -> Arc<Self> {
         let (orders, inbox) = mpsc::channel(1);
-        Arc::new(Self { tools, room: Semaphore::new(REQUESTS_AT_ONCE), orders, inbox: Mutex::new(inbox) })
+        Arc::new(Self {
+            tools,
+            room: Semaphore::new(REQUESTS_AT_ONCE),
+            orders,
+            inbox: Mutex::new(inbox),
+        })
     }
 
     pub async fn serve(self: Arc<Self>, connection: Stream) {
         let service = hyper::service::service_fn(|request| async {
-            let (status, body) = self
-                .answer(request)
-                .await
-                .map_or_else(|status| (status, String::new()), |it| (StatusCode::OK, it.to_string()));
+            let (status, body) = self.answer(request).await.map_or_else(
+                |status| (status, String::new()),
+                |it| (StatusCode::OK, it.to_string()),
+            );
             let mut response = Response::new(Full::<Bytes>::from(body));
             *response.status_mut() = status;
-            response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            response
+                .headers_mut()
+                .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
             Ok::<_, Infallible>(response)
         });
         let mut server = hyper::server::conn::http1::Builder::new();
-        server.timer(TokioTimer::new()).header_read_timeout(IDLE_CONNECTION).max_buf_size(MAX_HEAD);
-        let _ = server.serve_connection(TokioIo::new(connection), service).await;
+        server
+            .timer(TokioTimer::new())
+            .header_read_timeout(IDLE_CONNECTION)
+            .max_buf_size(MAX_HEAD);
+        let _ = server
+            .serve_connection(TokioIo::new(connection), service)
+            .await;
     }
 
     /// The error is a status with no body.
@@ -66,9 +78,14 @@ impl Desk {
             .collect()
             .await
             .map_err(|_| StatusCode::PAYLOAD_TOO_LARGE)?;
-        let message =
-            serde_json::from_slice(&body.to_bytes()).ok().filter(Value::is_object).ok_or(StatusCode::BAD_REQUEST)?;
-        let (id, params) = (message.get("id").ok_or(StatusCode::ACCEPTED)?, &message["params"]);
+        let message = serde_json::from_slice(&body.to_bytes())
+            .ok()
+            .filter(Value::is_object)
+            .ok_or(StatusCode::BAD_REQUEST)?;
+        let (id, params) = (
+            message.get("id").ok_or(StatusCode::ACCEPTED)?,
+            &message["params"],
+        );
         let result = match message["method"].as_str().ok_or(StatusCode::ACCEPTED)? {
             "initialize" => json!({
                 "protocolVersion": VERSIONS.iter().find(|known| params["protocolVersion"] == **known).unwrap_or(&VERSIONS[0]),
@@ -82,7 +99,11 @@ impl Desk {
                 let _ = self.orders.send((params.clone(), reply)).await;
                 result.await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?
             }
-            _ => return Ok(json!({"jsonrpc": "2.0", "id": id, "error": {"code": -32601, "message": "not offered"}})),
+            _ => {
+                return Ok(
+                    json!({"jsonrpc": "2.0", "id": id, "error": {"code": -32601, "message": "not offered"}}),
+                );
+            }
         };
         Ok(json!({"jsonrpc": "2.0", "id": id, "result": result}))
     }

@@ -41,7 +41,13 @@ pub struct Lineage {
 impl Lineage {
     /// For a turn whose prompt may quote the user's files.
     pub fn with_private_data() -> Self {
-        Self { family: Arc::new(Family { saw_private: true.into(), ..Family::default() }), ..Self::default() }
+        Self {
+            family: Arc::new(Family {
+                saw_private: true.into(),
+                ..Family::default()
+            }),
+            ..Self::default()
+        }
     }
 }
 
@@ -71,18 +77,35 @@ impl Connectors {
         if policy.connectors.is_empty() && policy.hand_offs.is_none() {
             return Ok(None);
         }
-        let lockfile = if policy.connectors.is_empty() { None } else { Lockfile::read(&Lockfile::path())? };
+        let lockfile = if policy.connectors.is_empty() {
+            None
+        } else {
+            Lockfile::read(&Lockfile::path())?
+        };
         let mut tools = Vec::new();
         for (slug, &level) in &policy.connectors {
             let found = find(state, lockfile.as_ref(), slug)?;
             if found.terms.agent().is_some() {
-                return Err(Error::usage(format!("{slug} is an agent package"), "share an MCP server or a toolpack"));
+                return Err(Error::usage(
+                    format!("{slug} is an agent package"),
+                    "share an MCP server or a toolpack",
+                ));
             }
-            tools.extend(offers(&found, true).into_iter().map(|offer| Tool::of(&found, offer, level)));
+            tools.extend(
+                offers(&found, true)
+                    .into_iter()
+                    .map(|offer| Tool::of(&found, offer, level)),
+            );
         }
         // The others are listed too, so that the agent hears why it can't have them.
-        let listed = tools.iter().map(|tool| tool.offer.described.clone()).chain(hand_off::described(state, policy)?);
-        Ok(Some(Self { desk: Desk::new(listed.collect()), tools }))
+        let listed = tools
+            .iter()
+            .map(|tool| tool.offer.described.clone())
+            .chain(hand_off::described(state, policy)?);
+        Ok(Some(Self {
+            desk: Desk::new(listed.collect()),
+            tools,
+        }))
     }
 
     /// Until `over`. Returns what the user should be told.
@@ -93,15 +116,27 @@ impl Connectors {
         plan: &'a Plan,
         over: &'a CancellationToken,
     ) -> LocalBoxFuture<'a, Vec<String>> {
-        let person = Rc::new(ByApproval { egress: Arc::clone(&plan.egress), notices: RefCell::default() });
-        let mut clerk = Clerk { state, turn, plan, over, person, runners: HashMap::new() };
+        let person = Rc::new(ByApproval {
+            egress: Arc::clone(&plan.egress),
+            notices: RefCell::default(),
+        });
+        let mut clerk = Clerk {
+            state,
+            turn,
+            plan,
+            over,
+            person,
+            runners: HashMap::new(),
+        };
         async move {
             let mut inbox = self.desk.inbox.lock().await;
             while let Some(Some((params, reply))) = over.run_until_cancelled(inbox.recv()).await {
                 if !reply.is_closed() {
                     let result = clerk.carry_out(&self.tools, &params).await;
                     let _ =
-                        reply.send(result.unwrap_or_else(|error| text_result(&format!("agentnode: {error}"), true)));
+                        reply.send(result.unwrap_or_else(|error| {
+                            text_result(&format!("agentnode: {error}"), true)
+                        }));
                 }
             }
             clerk.person.notices.take()
@@ -112,8 +147,17 @@ impl Connectors {
 
 impl Tool {
     fn of(found: &Found, offer: Offer, level: Level) -> Self {
-        let only_reads = offer.tool.as_deref().is_some_and(|tool| found.only_reads(tool));
-        Self { offer, level, only_reads, has_network: !found.hosts().is_empty(), has_private: found.has_private_data() }
+        let only_reads = offer
+            .tool
+            .as_deref()
+            .is_some_and(|tool| found.only_reads(tool));
+        Self {
+            offer,
+            level,
+            only_reads,
+            has_network: !found.hosts().is_empty(),
+            has_private: found.has_private_data(),
+        }
     }
 }
 
@@ -144,35 +188,78 @@ impl Clerk<'_> {
             || !policy.copying.files.is_empty()
             || !policy.copying.share.is_empty()
             || !policy.secrets.is_empty();
-        let reaches_the_web =
-            policy.model.hosted_tools.iter().flatten().next().is_some() || policy.model.url_inputs == Some(true);
+        let reaches_the_web = policy.model.hosted_tools.iter().flatten().next().is_some()
+            || policy.model.url_inputs == Some(true);
         family.saw_private.fetch_or(has_private, Relaxed);
-        family.saw_untrusted.fetch_or(!self.plan.egress.record().allowed.is_empty() || reaches_the_web, Relaxed);
+        family.saw_untrusted.fetch_or(
+            !self.plan.egress.record().allowed.is_empty() || reaches_the_web,
+            Relaxed,
+        );
         // Its earlier turns may have seen all that it is granted.
-        if self.plan.session.as_ref().is_some_and(|session| session.record().turns > 1) {
-            family.saw_private.fetch_or(tools.iter().any(|tool| tool.has_private), Relaxed);
+        if self
+            .plan
+            .session
+            .as_ref()
+            .is_some_and(|session| session.record().turns > 1)
+        {
+            family
+                .saw_private
+                .fetch_or(tools.iter().any(|tool| tool.has_private), Relaxed);
             let has_hosts = !policy.network.if_approved().allow.is_empty();
-            family.saw_untrusted.fetch_or(has_hosts || tools.iter().any(|tool| tool.has_network), Relaxed);
+            family.saw_untrusted.fetch_or(
+                has_hosts || tools.iter().any(|tool| tool.has_network),
+                Relaxed,
+            );
         }
-        let arguments = Some(&params["arguments"]).filter(|it| it.is_object()).cloned().unwrap_or(json!({}));
+        let arguments = Some(&params["arguments"])
+            .filter(|it| it.is_object())
+            .cloned()
+            .unwrap_or(json!({}));
         if params["name"] == hand_off::TOOL {
             return self.hand_off(&arguments).await;
         }
-        let tool = tools.iter().find(|tool| tool.offer.described["name"] == params["name"]);
+        let tool = tools
+            .iter()
+            .find(|tool| tool.offer.described["name"] == params["name"]);
         let tool = tool.ok_or_else(|| Error::new(Code::NotInstalled, "there is no such tool"))?;
-        let Tool { offer: Offer { slug, tool: name, .. }, level, only_reads, has_network, .. } = tool;
-        let (saw_private, saw_untrusted) = (family.saw_private.load(Relaxed), family.saw_untrusted.load(Relaxed));
-        let ruling =
-            level.rule_on(Situation { only_reads: *only_reads, has_network: *has_network, saw_private, saw_untrusted });
-        self.decide(ruling, &format!("call {slug}:{}", name.as_deref().unwrap_or("run")), &arguments.to_string())
-            .await?;
+        let Tool {
+            offer: Offer {
+                slug, tool: name, ..
+            },
+            level,
+            only_reads,
+            has_network,
+            ..
+        } = tool;
+        let (saw_private, saw_untrusted) = (
+            family.saw_private.load(Relaxed),
+            family.saw_untrusted.load(Relaxed),
+        );
+        let ruling = level.rule_on(Situation {
+            only_reads: *only_reads,
+            has_network: *has_network,
+            saw_private,
+            saw_untrusted,
+        });
+        self.decide(
+            ruling,
+            &format!("call {slug}:{}", name.as_deref().unwrap_or("run")),
+            &arguments.to_string(),
+        )
+        .await?;
 
-        let mut call = Call::new(slug, name.as_deref(), Json::of(&arguments), self.over.child_token());
+        let mut call = Call::new(
+            slug,
+            name.as_deref(),
+            Json::of(&arguments),
+            self.over.child_token(),
+        );
         (call.recording.parent, call.is_shared) = (Some(self.turn.clone()), true);
         if !self.runners.contains_key(slug) {
             self.runners.insert(
                 slug.clone(),
-                Runner::new(self.state, self.person.clone(), files_for(policy, *level)?).waiting_for_removal(),
+                Runner::new(self.state, self.person.clone(), files_for(policy, *level)?)
+                    .waiting_for_removal(),
             );
         }
         let outcome = Box::pin(self.runners[slug].run(&mut call)).await;
@@ -183,18 +270,31 @@ impl Clerk<'_> {
 
     /// `detail` is shown to the user, and never recorded.
     async fn decide(&self, ruling: Ruling, subject: &str, detail: &str) -> Result<()> {
-        let asking = self.plan.egress.asker.allows_this(subject, Some(shown(detail)), ruling == Ruling::AskAfresh);
+        let asking = self.plan.egress.asker.allows_this(
+            subject,
+            Some(shown(detail)),
+            ruling == Ruling::AskAfresh,
+        );
         let refusal = match ruling {
             Ruling::Allow => None,
             Ruling::Deny => Some("the turn's policy doesn't allow it"),
-            Ruling::Ask | Ruling::AskAfresh => {
-                (self.over.run_until_cancelled(asking).await != Some(true)).then_some("it needs a yes, and got none")
-            }
+            Ruling::Ask | Ruling::AskAfresh => (self.over.run_until_cancelled(asking).await
+                != Some(true))
+            .then_some("it needs a yes, and got none"),
         };
         let (state, turn, reason) = (self.state.clone(), self.turn.clone(), subject.to_owned());
         let recording = blocking::run(move || {
             let (subject, action) = (audit::Subject::Turn(&turn), refusal.is_none().into());
-            audit::append(&state, &audit::Record { event: "connector", subject, action, reason, details: () })
+            audit::append(
+                &state,
+                &audit::Record {
+                    event: "connector",
+                    subject,
+                    action,
+                    reason,
+                    details: (),
+                },
+            )
         });
         recording.await?;
         refusal.map_or(Ok(()), |why| {
@@ -208,9 +308,15 @@ impl Clerk<'_> {
 /// A connector that declares a workspace gets what the turn got, and no more.
 fn files_for(policy: &Policy, level: Level) -> Result<Layer> {
     let mut layer = Layer::default();
-    (layer.workspace.enabled, layer.workspace.dir) = (Some(policy.workspace.is_some()), policy.workspace.clone());
+    (layer.workspace.enabled, layer.workspace.dir) =
+        (Some(policy.workspace.is_some()), policy.workspace.clone());
     layer.workspace.read_only = (policy.read_only || level == Level::Read).then_some(true);
-    layer.workspace.exclude = policy.copying.exclude.iter().map(Text::parse).collect::<Result<_>>()?;
+    layer.workspace.exclude = policy
+        .copying
+        .exclude
+        .iter()
+        .map(Text::parse)
+        .collect::<Result<_>>()?;
     Ok(layer)
 }
 
@@ -228,8 +334,12 @@ impl Person for ByApproval {
     fn ask<'a>(&'a self, points: &'a [String], _: &'a str) -> LocalBoxFuture<'a, String> {
         async move {
             let subject = format!("run {}", points.join("; "));
-            if !points.is_empty() && self.egress.asker.allows_this(&subject, None, true).await { "y" } else { "" }
-                .into()
+            if !points.is_empty() && self.egress.asker.allows_this(&subject, None, true).await {
+                "y"
+            } else {
+                ""
+            }
+            .into()
         }
         .boxed_local()
     }
@@ -245,7 +355,9 @@ impl Person for ByApproval {
     fn turn_ended(&self, report: &Report) {
         let (id, counts) = (&report.receipt.id, report.receipt.changes.counts);
         if counts != Default::default() || report.gathered.has_commits {
-            self.tell(&format!("a turn that it called has pending changes of its own; see `agentnode diff {id}`"));
+            self.tell(&format!(
+                "a turn that it called has pending changes of its own; see `agentnode diff {id}`"
+            ));
         }
     }
 }

@@ -44,10 +44,24 @@ struct Run<'a> {
 
 impl Runner {
     pub(super) async fn call_agent(&self, call: &Call, admitted: Assessment) -> Outcome {
-        let Assessment { found, mut grants, settings, model, .. } = admitted;
+        let Assessment {
+            found,
+            mut grants,
+            settings,
+            model,
+            ..
+        } = admitted;
         let agent = &found.terms.agent().cloned().unwrap_or_default();
-        let id = call.recording.id.as_deref().and_then(|id| Name::parse(id).ok()).unwrap_or_else(Name::random);
-        let (model, log) = (Model::new(model, agent, &settings), RunLog::start(&id, &call.slug));
+        let id = call
+            .recording
+            .id
+            .as_deref()
+            .and_then(|id| Name::parse(id).ok())
+            .unwrap_or_else(Name::random);
+        let (model, log) = (
+            Model::new(model, agent, &settings),
+            RunLog::start(&id, &call.slug),
+        );
         let mut run = Run {
             runner: self,
             call,
@@ -61,16 +75,26 @@ impl Runner {
             tool_refusals: 0,
         };
         let (mode, result) = if let Some(steps) = agent.steps() {
-            let limit = grants.policy.limits.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
+            let limit = grants
+                .policy
+                .limits
+                .timeout_ms
+                .map_or(Duration::MAX, Duration::from_millis);
             ("agent", run.follow_within(steps, limit).await)
         } else {
             grants.policy.packages = agent.tool_access.allowed_packages.iter().cloned().collect();
-            let mut request = self.for_package(python_request(grants, &[CALLER, CONTEXT]), &found.package, call);
+            let mut request = self.for_package(
+                python_request(grants, &[CALLER, CONTEXT]),
+                &found.package,
+                call,
+            );
             request.extras.brokers_stay_on_host = true;
             let job = run.job(agent.entrypoint.as_ref().unwrap_or(&found.terms.entrypoint));
             let turn = (call.recording.clone(), request);
-            let (result, report) =
-                converse(&self.state, turn, &call.cancel, async |peer| run.serve(peer, &job).await).await;
+            let (result, report) = converse(&self.state, turn, &call.cancel, async |peer| {
+                run.serve(peer, &job).await
+            })
+            .await;
             self.person.turn_ended(&report);
             ("agent_sandbox", result)
         };
@@ -81,7 +105,11 @@ impl Runner {
 
 impl Run<'_> {
     fn job(&self, entrypoint: &str) -> Json {
-        let (agent, mut arguments, mut job) = (self.agent, self.call.input.clone(), job(TREE, entrypoint, None));
+        let (agent, mut arguments, mut job) = (
+            self.agent,
+            self.call.input.clone(),
+            job(TREE, entrypoint, None),
+        );
         let terms = json!({
             "goal": arguments.take("goal").map_or(agent.goal.as_str().into(), |goal| goal.to_value()),
             "run_id": self.id,
@@ -103,23 +131,44 @@ impl Run<'_> {
         loop {
             let mut asked = peer.receive().await?;
             let allowed = &self.agent.tool_access.allowed_packages;
-            let mut tools =
-                || offered.get_or_insert_with(|| serve::offered_to_agent(&self.runner.state, allowed)).clone();
+            let mut tools = || {
+                offered
+                    .get_or_insert_with(|| serve::offered_to_agent(&self.runner.state, allowed))
+                    .clone()
+            };
             let answer = match asked.take("ask").as_ref().and_then(Json::as_str) {
                 None => return result_of(asked),
                 Some("tools") => Ok(Json::of(&tools())),
                 Some("model") => {
-                    let tools = if *asked.get("with_tools") == Json::Bool(true) { tools() } else { Vec::new() };
-                    let completing =
-                        self.model.complete(peer.brokers.first(), asked.get("messages").to_value(), &tools);
-                    let completion = peer.over.run_until_cancelled(completing).await.ok_or_else(interrupted)?;
-                    self.log.add("llm_call", json!({"success": completion.is_ok()}));
+                    let tools = if *asked.get("with_tools") == Json::Bool(true) {
+                        tools()
+                    } else {
+                        Vec::new()
+                    };
+                    let completing = self.model.complete(
+                        peer.brokers.first(),
+                        asked.get("messages").to_value(),
+                        &tools,
+                    );
+                    let completion = peer
+                        .over
+                        .run_until_cancelled(completing)
+                        .await
+                        .ok_or_else(interrupted)?;
+                    self.log
+                        .add("llm_call", json!({"success": completion.is_ok()}));
                     completion.map(|completion| (&completion).into())
                 }
                 Some(_) => {
-                    let (slug, arguments) = (asked.take("slug").unwrap_or(Json::Null), asked.take("arguments"));
+                    let (slug, arguments) = (
+                        asked.take("slug").unwrap_or(Json::Null),
+                        asked.take("arguments"),
+                    );
                     let slug = slug.as_str().unwrap_or_default();
-                    let target = asked.get("tool").as_str().map_or(slug.into(), |tool| format!("{slug}:{tool}"));
+                    let target = asked
+                        .get("tool")
+                        .as_str()
+                        .map_or(slug.into(), |tool| format!("{slug}:{tool}"));
                     self.call_tool(&target, arguments.unwrap_or(Json::Null), &peer.over)
                         .await
                         .map(|outcome| outcome.to_json())
@@ -127,52 +176,99 @@ impl Run<'_> {
             };
             let reply = match answer {
                 Ok(answer) => Json::object([("answer", answer)]),
-                Err((kind, why)) => Json::object([("refused", kind.into()), ("why", why.as_str().into())]),
+                Err((kind, why)) => {
+                    Json::object([("refused", kind.into()), ("why", why.as_str().into())])
+                }
             };
             peer.send(&reply).await?;
         }
     }
 
-    async fn call_tool(&mut self, target: &str, input: Json, over: &CancellationToken) -> Result<Outcome, Refusal> {
+    async fn call_tool(
+        &mut self,
+        target: &str,
+        input: Json,
+        over: &CancellationToken,
+    ) -> Result<Outcome, Refusal> {
         let allowed = &self.agent.tool_access.allowed_packages;
         let permitted = match parse_target(target) {
             Ok((slug, _)) if !allowed.iter().any(|it| it == slug) => {
                 Err(("allowlist", format!("{slug} is not in allowed_packages")))
             }
-            Err(_) => Err(("allowlist", "that is not the name of a package and a tool".into())),
-            _ if self.tool_calls >= self.agent.limits.max_tool_calls => {
-                Err(("limit", format!("the agent has used its max_tool_calls, {}", self.tool_calls)))
+            Err(_) => Err((
+                "allowlist",
+                "that is not the name of a package and a tool".into(),
+            )),
+            _ if self.tool_calls >= self.agent.limits.max_tool_calls => Err((
+                "limit",
+                format!("the agent has used its max_tool_calls, {}", self.tool_calls),
+            )),
+            _ if self.call.callers.len() >= MAX_DEPTH => Err((
+                "limit",
+                format!("calls may be nested {MAX_DEPTH} deep at most"),
+            )),
+            _ if !matches!(input, Json::Object(_)) => {
+                Err(("input", "a tool's arguments must be an object".into()))
             }
-            _ if self.call.callers.len() >= MAX_DEPTH => {
-                Err(("limit", format!("calls may be nested {MAX_DEPTH} deep at most")))
-            }
-            _ if !matches!(input, Json::Object(_)) => Err(("input", "a tool's arguments must be an object".into())),
             Ok(target) => Ok(target),
         };
         if let Err((kind, _)) = &permitted {
             self.tool_refusals += 1;
             if self.tool_refusals <= REFUSALS_RECORDED {
                 // The name is the agent's word, and could carry its input.
-                let decision = Decision::new(Verdict::Deny, format!("agent.{kind}"), "a tool call was refused");
-                let _ =
-                    self.runner.record("agent_execution_boundary", self.call, Some(self.trust), &decision, ()).await;
+                let decision = Decision::new(
+                    Verdict::Deny,
+                    format!("agent.{kind}"),
+                    "a tool call was refused",
+                );
+                let _ = self
+                    .runner
+                    .record(
+                        "agent_execution_boundary",
+                        self.call,
+                        Some(self.trust),
+                        &decision,
+                        (),
+                    )
+                    .await;
             }
         }
         let (slug, tool) = permitted?;
         self.tool_calls += 1;
         let mut call = Call {
-            handling: crate::turn::Handling { patch: None, ..self.call.handling.clone() },
-            recording: Recording { parent: Some(self.id.clone()), ..Recording::default() },
-            callers: self.call.callers.iter().chain([&self.id]).cloned().collect(),
+            handling: crate::turn::Handling {
+                patch: None,
+                ..self.call.handling.clone()
+            },
+            recording: Recording {
+                parent: Some(self.id.clone()),
+                ..Recording::default()
+            },
+            callers: self
+                .call
+                .callers
+                .iter()
+                .chain([&self.id])
+                .cloned()
+                .collect(),
             ..Call::new(slug, tool, input, over.clone())
         };
         let outcome = Box::pin(self.runner.run(&mut call)).await;
-        if let Some(error) =
-            outcome.error.as_ref().filter(|error| error.code.is_refusal() && self.told.insert(error.message.clone()))
+        if let Some(error) = outcome
+            .error
+            .as_ref()
+            .filter(|error| error.code.is_refusal() && self.told.insert(error.message.clone()))
         {
             // The agent may well swallow this, and the user would never learn the fix.
-            let fix = error.fix.as_ref().map(|fix| format!("; {fix}")).unwrap_or_default();
-            self.runner.person.tell(&format!("a tool of {} was refused: {error}{fix}", self.call.slug));
+            let fix = error
+                .fix
+                .as_ref()
+                .map(|fix| format!("; {fix}"))
+                .unwrap_or_default();
+            self.runner.person.tell(&format!(
+                "a tool of {} was refused: {error}{fix}",
+                self.call.slug
+            ));
         }
         let ended = json!({"slug": slug, "tool_name": call.recorded_tool(), "success": outcome.error.is_none(), "duration_ms": outcome.duration_ms, "turn": outcome.run_id});
         self.log.add("tool_result", ended);
@@ -186,29 +282,51 @@ impl Run<'_> {
             over.cancel();
             result
         };
-        let clock = async { over.run_until_cancelled(tokio::time::sleep(limit)).await.inspect(|()| over.cancel()) };
+        let clock = async {
+            over.run_until_cancelled(tokio::time::sleep(limit))
+                .await
+                .inspect(|()| over.cancel())
+        };
         match tokio::join!(following, clock) {
             _ if outer.is_cancelled() => Err(interrupted()),
-            (Err(_), Some(())) => {
-                Err(Error::new(Code::TimedOut, format!("it reached its time limit, {} s", limit.as_secs_f64())))
-            }
+            (Err(_), Some(())) => Err(Error::new(
+                Code::TimedOut,
+                format!("it reached its time limit, {} s", limit.as_secs_f64()),
+            )),
             (result, _) => result,
         }
     }
 
     /// The result is that of the last step that ran.
     async fn follow(&mut self, steps: &[Step], over: &CancellationToken) -> Result<Json> {
-        let (mut scope, mut last) = (Scope { input: &self.call.input, results: Json::object([]) }, Json::Null);
+        let (mut scope, mut last) = (
+            Scope {
+                input: &self.call.input,
+                results: Json::object([]),
+            },
+            Json::Null,
+        );
         for (index, step) in steps.iter().enumerate() {
             if !step.is_due(&scope) {
                 continue;
             }
             let name = step.name.clone().unwrap_or(format!("step_{index}"));
-            let failed = |cause: String| Error::new(Code::ToolFailed, format!("the step `{name}` failed: {cause}"));
+            let failed = |cause: String| {
+                Error::new(
+                    Code::ToolFailed,
+                    format!("the step `{name}` failed: {cause}"),
+                )
+            };
             let arguments = step.arguments(&scope).map_err(failed)?;
-            let outcome = self.call_tool(&step.tool, arguments, over).await.map_err(|(_, why)| failed(why))?;
-            last =
-                outcome.error.map_or(Ok(outcome.result.unwrap_or(Json::Null)), |error| Err(failed(error.message)))?;
+            let outcome = self
+                .call_tool(&step.tool, arguments, over)
+                .await
+                .map_err(|(_, why)| failed(why))?;
+            last = outcome
+                .error
+                .map_or(Ok(outcome.result.unwrap_or(Json::Null)), |error| {
+                    Err(failed(error.message))
+                })?;
             scope.results.set(&name, last.clone());
         }
         Ok(last)
@@ -216,7 +334,10 @@ impl Run<'_> {
 
     async fn finish(mut self, failure: Option<&Error>) -> Result<()> {
         let reason = failure.map_or("agent_completed".into(), |error| error.code.name());
-        self.log.add("run_end", json!({"success": failure.is_none(), "reason": reason}));
+        self.log.add(
+            "run_end",
+            json!({"success": failure.is_none(), "reason": reason}),
+        );
         let totals = json!({"sandbox": true, "llm": self.model.totals(), "tool_calls": self.tool_calls, "tool_refusals": self.tool_refusals});
         let ended = Decision::new(failure.is_none().into(), "agent_sandbox", reason);
         self.runner

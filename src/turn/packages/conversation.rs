@@ -35,7 +35,10 @@ fn silent() -> Error {
 }
 
 impl Peer {
-    pub fn new(input: impl AsyncWrite + Unpin + 'static, output: impl AsyncRead + Unpin + 'static) -> Self {
+    pub fn new(
+        input: impl AsyncWrite + Unpin + 'static,
+        output: impl AsyncRead + Unpin + 'static,
+    ) -> Self {
         let (input, output): (Box<dyn AsyncWrite + Unpin>, Box<dyn AsyncRead + Unpin>) =
             (Box::new(input), Box::new(output));
         Self {
@@ -48,23 +51,34 @@ impl Peer {
     }
 
     pub async fn send(&mut self, message: &Json) -> Result<()> {
-        self.input.write_all((message.line() + "\n").as_bytes()).await.map_err(|_| silent())
+        self.input
+            .write_all((message.line() + "\n").as_bytes())
+            .await
+            .map_err(|_| silent())
     }
 
     /// The next line that is a JSON object. Servers do print others.
     pub async fn receive(&mut self) -> Result<Json> {
         loop {
             let mut line = Vec::new();
-            match (&mut self.output).take(MAX_LINE).read_until(b'\n', &mut line).await {
+            match (&mut self.output)
+                .take(MAX_LINE)
+                .read_until(b'\n', &mut line)
+                .await
+            {
                 Ok(count) if count as u64 == MAX_LINE => {
-                    return Err(self.too_large(format!("it is larger than {}", text::size(MAX_LINE))));
+                    return Err(
+                        self.too_large(format!("it is larger than {}", text::size(MAX_LINE)))
+                    );
                 }
                 Ok(1..) => {}
                 _ => return Err(silent()),
             }
             match Json::parse(&String::from_utf8_lossy(&line)) {
                 Ok(message @ Json::Object(_)) => return Ok(message),
-                Err(cause) if cause.starts_with(TOO_MANY_VALUES) => return Err(self.too_large(TOO_MANY_VALUES.into())),
+                Err(cause) if cause.starts_with(TOO_MANY_VALUES) => {
+                    return Err(self.too_large(TOO_MANY_VALUES.into()));
+                }
                 _ => {}
             }
         }
@@ -84,7 +98,13 @@ impl Peer {
 
 pub fn result_of(mut message: Json) -> Result<Json> {
     let failure = |message: &Json| {
-        Error::new(Code::ToolFailed, message.get("error").as_str().unwrap_or("its answer has no result"))
+        Error::new(
+            Code::ToolFailed,
+            message
+                .get("error")
+                .as_str()
+                .unwrap_or("its answer has no result"),
+        )
     };
     message.take("result").ok_or_else(|| failure(&message))
 }
@@ -96,7 +116,11 @@ pub async fn last_words(mut stream: impl AsyncRead + Unpin) -> Vec<String> {
         kept.extend_from_slice(&buffer[..count]);
         kept.drain(..kept.len().saturating_sub(LAST_WORDS));
     }
-    String::from_utf8_lossy(&kept).lines().filter(|line| !line.trim().is_empty()).map(String::from).collect()
+    String::from_utf8_lossy(&kept)
+        .lines()
+        .filter(|line| !line.trim().is_empty())
+        .map(String::from)
+        .collect()
 }
 
 /// Runs the turn and `talk` side by side. When either ends, or on `cancel`, so does the other.
@@ -109,14 +133,28 @@ pub async fn converse<T>(
     let ((orders, controls), (handover, handed)) = (mpsc::channel(1), oneshot::channel());
     let (over, talked) = (cancel.child_token(), CancellationToken::new());
     let running = async {
-        let io = Io { controls: Some(controls), handover: Some(handover), ..Io::none() };
+        let io = Io {
+            controls: Some(controls),
+            handover: Some(handover),
+            ..Io::none()
+        };
         let report = turn::run(state, recording, Ok(request), io).await;
         over.cancel();
         report
     };
     let talking = async {
-        let Ok(Handover { streams: [stdin, stdout, stderr], brokers }) = handed.await else { return Err(silent()) };
-        let mut peer = Peer { brokers, over: over.clone(), ..Peer::new(stdin, stdout) };
+        let Ok(Handover {
+            streams: [stdin, stdout, stderr],
+            brokers,
+        }) = handed.await
+        else {
+            return Err(silent());
+        };
+        let mut peer = Peer {
+            brokers,
+            over: over.clone(),
+            ..Peer::new(stdin, stdout)
+        };
         let answered = async {
             let answer = talk(&mut peer).await;
             if peer.is_to_be_killed {
@@ -128,7 +166,13 @@ pub async fn converse<T>(
             answer
         };
         let (answer, words) = tokio::join!(answered, last_words(stderr));
-        answer.map_err(|error| if error.code == Code::NoAnswer { error.details(words) } else { error })
+        answer.map_err(|error| {
+            if error.code == Code::NoAnswer {
+                error.details(words)
+            } else {
+                error
+            }
+        })
     };
     let ending = async {
         let lingering = async {
@@ -143,7 +187,11 @@ pub async fn converse<T>(
         _ if cancel.is_cancelled() => Some(interrupted()),
         Some(Limit::Time) if answer.is_ok() => None,
         Some(limit) => {
-            let code = if limit == Limit::Time { Code::TimedOut } else { Code::ToolFailed };
+            let code = if limit == Limit::Time {
+                Code::TimedOut
+            } else {
+                Code::ToolFailed
+            };
             Some(Error::new(code, format!("it {}", report.receipt.ending())))
         }
         None => report.errors.first().cloned(),

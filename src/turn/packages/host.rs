@@ -26,10 +26,16 @@ impl Runner {
         ));
         let copying = &admitted.grants.policy.copying;
         if !copying.files.is_empty() || !copying.outputs.is_empty() {
-            self.person.tell("warning: with `--mode`, no file is copied in or out; give the tool whole paths");
+            self.person.tell(
+                "warning: with `--mode`, no file is copied in or out; give the tool whole paths",
+            );
         }
         Outcome::new(
-            if call.mode == Mode::Direct { "direct" } else { "subprocess" },
+            if call.mode == Mode::Direct {
+                "direct"
+            } else {
+                "subprocess"
+            },
             self.on_host(call, &admitted).await,
         )
     }
@@ -48,17 +54,27 @@ impl Runner {
             Ok((
                 name.clone(),
                 variable(name)
-                    .map_or_else(|| credentials::get(&self.state, &name.to_lowercase()), |it| Ok(Some(it)))?
+                    .map_or_else(
+                        || credentials::get(&self.state, &name.to_lowercase()),
+                        |it| Ok(Some(it)),
+                    )?
                     .unwrap_or_default(),
             ))
         };
-        let secrets = admitted.grants.policy.secrets.keys().map(value_of).collect::<Result<Vec<_>>>()?;
+        let secrets = admitted
+            .grants
+            .policy
+            .secrets
+            .keys()
+            .map(value_of)
+            .collect::<Result<Vec<_>>>()?;
         let mut child = python(call.mode, dir.path())
             .envs(secrets)
             .spawn()
             .context(Code::CommandNotFound, || "cannot start python3")
             .map_err(|error| error.fix("install Python 3, or leave `--mode` out"))?;
-        let (Some(stdin), Some(stdout), Some(stderr)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
+        let (Some(stdin), Some(stdout), Some(stderr)) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
             return Err(Error::new(Code::ToolFailed, "python3 has no pipes"));
         };
@@ -71,29 +87,65 @@ impl Runner {
             call.tool.is_some(),
             &call.input,
         );
-        let limit = admitted.grants.policy.limits.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
-        let answer = call.cancel.run_until_cancelled(tokio::time::timeout(limit, peer.exchange(&job))).await;
+        let limit = admitted
+            .grants
+            .policy
+            .limits
+            .timeout_ms
+            .map_or(Duration::MAX, Duration::from_millis);
+        let answer = call
+            .cancel
+            .run_until_cancelled(tokio::time::timeout(limit, peer.exchange(&job)))
+            .await;
         // Before the wait, while the group's number can't be anyone else's.
         if let Some(group) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
             let _ = kill_process_group(group, Signal::KILL);
         }
         let _ = child.wait().await;
-        let words = tokio::time::timeout(LAST_WORDS_WITHIN, words).await.ok().and_then(Result::ok).unwrap_or_default();
+        let words = tokio::time::timeout(LAST_WORDS_WITHIN, words)
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .unwrap_or_default();
         let timed_out = |_| {
-            Error::new(Code::TimedOut, format!("it reached its time limit (`--timeout`, {} s)", limit.as_secs_f64()))
+            Error::new(
+                Code::TimedOut,
+                format!(
+                    "it reached its time limit (`--timeout`, {} s)",
+                    limit.as_secs_f64()
+                ),
+            )
         };
         let answer = answer.ok_or_else(interrupted)?.map_err(timed_out)?;
-        answer.map_err(|error| if error.code == Code::NoAnswer { error.details(words) } else { error })
+        answer.map_err(|error| {
+            if error.code == Code::NoAnswer {
+                error.details(words)
+            } else {
+                error
+            }
+        })
     }
 }
 
 fn python(mode: Mode, dir: &Path) -> tokio::process::Command {
     let mut python = tokio::process::Command::new("python3");
-    python.arg("-B").arg(dir.join(CALLER.0)).process_group(0).kill_on_drop(true);
-    python.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    python
+        .arg("-B")
+        .arg(dir.join(CALLER.0))
+        .process_group(0)
+        .kill_on_drop(true);
+    python
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
     if mode == Mode::Subprocess {
-        let passed = PASSED.split_whitespace().filter_map(|name| Some((name, std::env::var_os(name)?)));
-        python.env_clear().envs(passed).current_dir(dir.join("work"));
+        let passed = PASSED
+            .split_whitespace()
+            .filter_map(|name| Some((name, std::env::var_os(name)?)));
+        python
+            .env_clear()
+            .envs(passed)
+            .current_dir(dir.join("work"));
     }
     python
 }

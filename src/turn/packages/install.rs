@@ -45,21 +45,34 @@ impl Installer<'_> {
     pub async fn install(&self, source: &Source) -> Result<Done> {
         let (path, lockfile) = Lockfile::for_change()?;
         let mut candidate = self.fetch(source).await?;
-        candidate.slips.iter().for_each(|warning| self.person.tell(warning));
+        candidate
+            .slips
+            .iter()
+            .for_each(|warning| self.person.tell(warning));
         source.note_in(&mut candidate.entry, &path.with_file_name(""));
-        let listed = lockfile.as_ref().and_then(|lockfile| lockfile.entry(&candidate.slug));
+        let listed = lockfile
+            .as_ref()
+            .and_then(|lockfile| lockfile.entry(&candidate.slug));
         self.recorded(candidate, listed, path, false).await
     }
 
     /// Builds what an entry of the lockfile names, exactly.
     pub async fn restore(&self, slug: &str) -> Result<Done> {
         let (path, lockfile) = Lockfile::for_change()?;
-        let listed =
-            lockfile.as_ref().and_then(|lockfile| lockfile.entry(slug)).ok_or_else(|| Lockfile::lacks(slug))?;
-        let refuse =
-            |cause: String| Error::new(Code::PackageInvalid, format!("{slug:.80} can't be installed: {cause}"));
-        let terms =
-            check_slug(slug).and(Terms::of(listed)).and_then(|terms| terms.check().map(|()| terms)).map_err(refuse)?;
+        let listed = lockfile
+            .as_ref()
+            .and_then(|lockfile| lockfile.entry(slug))
+            .ok_or_else(|| Lockfile::lacks(slug))?;
+        let refuse = |cause: String| {
+            Error::new(
+                Code::PackageInvalid,
+                format!("{slug:.80} can't be installed: {cause}"),
+            )
+        };
+        let terms = check_slug(slug)
+            .and(Terms::of(listed))
+            .and_then(|terms| terms.check().map(|()| terms))
+            .map_err(refuse)?;
         if signature::check(slug, listed).error.is_some() {
             return Err(refuse("its signature in the lockfile is invalid".into())
                 .fix("restore the lockfile from version control"));
@@ -70,9 +83,16 @@ impl Installer<'_> {
             && self.is_usable(&found.package).await
         {
             found.package.keep_for(self.state, &path)?;
-            return Ok(Done { slug: slug.into(), version: terms.version, trust: found.trust, was_built: false });
+            return Ok(Done {
+                slug: slug.into(),
+                version: terms.version,
+                trust: found.trust,
+                was_built: false,
+            });
         }
-        let candidate = self.fetch(&Source::of_entry(slug, listed, &path.with_file_name(""))?).await?;
+        let candidate = self
+            .fetch(&Source::of_entry(slug, listed, &path.with_file_name(""))?)
+            .await?;
         if candidate.slug != slug || !candidate.is(listed) {
             return Err(refuse("its source is no longer what the lockfile records".into())
                 .fix("check that git kept its line endings; or review it, and name it: `agentnode install SOURCE`"));
@@ -82,9 +102,17 @@ impl Installer<'_> {
 
     async fn fetch(&self, source: &Source) -> Result<Candidate> {
         audit::check_writable(self.state)?;
-        let fetched = self.cancel.run_until_cancelled(source.fetch(self.state)).await.unwrap_or(Err(interrupted()));
+        let fetched = self
+            .cancel
+            .run_until_cancelled(source.fetch(self.state))
+            .await
+            .unwrap_or(Err(interrupted()));
         fetched.inspect_err(|error| {
-            let slug = if let Source::Registry { slug, .. } = source { slug } else { "-" };
+            let slug = if let Source::Registry { slug, .. } = source {
+                slug
+            } else {
+                "-"
+            };
             let _ = record(
                 self.state,
                 "client_install",
@@ -103,10 +131,17 @@ impl Installer<'_> {
         keeps_entry: bool,
     ) -> Result<Done> {
         let slug = candidate.slug.clone();
-        let done = self.carry_out(candidate, listed, lockfile, keeps_entry).await;
-        let reason = done.as_ref().map_or_else(|error| error.code.name(), |done| format!("installed {}", done.version));
-        let (trust, decision) =
-            (done.as_ref().ok().map(|done| done.trust), Decision::new(done.is_ok().into(), "install", reason));
+        let done = self
+            .carry_out(candidate, listed, lockfile, keeps_entry)
+            .await;
+        let reason = done.as_ref().map_or_else(
+            |error| error.code.name(),
+            |done| format!("installed {}", done.version),
+        );
+        let (trust, decision) = (
+            done.as_ref().ok().map(|done| done.trust),
+            Decision::new(done.is_ok().into(), "install", reason),
+        );
         let recorded = record(self.state, "client_install", &slug, trust, &decision);
         done.and_then(|done| recorded.map(|()| done))
     }
@@ -120,10 +155,21 @@ impl Installer<'_> {
     ) -> Result<Done> {
         let (state, slug) = (self.state, candidate.slug.clone());
         let trust = self.vouch(&mut TrustStore::load(state)?, &candidate, listed)?;
-        let listed_level = listed.and_then(|entry| Trust::parse(entry.get("trust_level").as_str()?).ok());
-        let (own, trust) = (trust, if keeps_entry { trust.min(listed_level.unwrap_or_default()) } else { trust });
+        let listed_level =
+            listed.and_then(|entry| Trust::parse(entry.get("trust_level").as_str()?).ok());
+        let (own, trust) = (
+            trust,
+            if keeps_entry {
+                trust.min(listed_level.unwrap_or_default())
+            } else {
+                trust
+            },
+        );
         let same = listed.filter(|entry| candidate.is(entry));
-        if let Some(pins) = same.and_then(|entry| entry.find(PINS)).filter(|_| !self.refresh) {
+        if let Some(pins) = same
+            .and_then(|entry| entry.find(PINS))
+            .filter(|_| !self.refresh)
+        {
             candidate.entry.set(PINS, pins.clone());
         }
         let passed = self.pass_gate(&candidate, trust).await;
@@ -134,45 +180,82 @@ impl Installer<'_> {
                 error
             }
         })?;
-        let mut earlier = Installed::find(state, &slug, &candidate.entry).ok().flatten();
+        let mut earlier = Installed::find(state, &slug, &candidate.entry)
+            .ok()
+            .flatten();
         earlier = earlier.filter(|package| package.fingerprint == candidate.fingerprint);
         let (mut package, was_built) = match earlier {
             Some(package) if self.is_usable(&package).await => (
-                Installed { signer: candidate.signer.clone(), vouching_key: candidate.vouching_key.clone(), ..package },
+                Installed {
+                    signer: candidate.signer.clone(),
+                    vouching_key: candidate.vouching_key.clone(),
+                    ..package
+                },
                 false,
             ),
             _ => {
-                self.person.tell(&format!("building {slug} {}", candidate.terms.version));
-                let named = listed.and_then(|entry| ImageChoice::parse(entry.get(IMAGE).as_str()?).ok());
+                self.person
+                    .tell(&format!("building {slug} {}", candidate.terms.version));
+                let named =
+                    listed.and_then(|entry| ImageChoice::parse(entry.get(IMAGE).as_str()?).ok());
                 let image = images::pin_of(state, self.image.as_ref().or(named.as_ref()))?;
-                (build::build(state, self.person, &mut candidate, &image, &self.cancel).await?, true)
+                (
+                    build::build(state, self.person, &mut candidate, &image, &self.cancel).await?,
+                    true,
+                )
             }
         };
         package.entry = candidate.entry.canonical();
         if was_built && let Err(error) = build::try_out(state, &mut package, &self.cancel).await {
             // Anything else may come of what it wasn't granted.
-            let is_broken = ["SyntaxError", "IndentationError"].iter().any(|kind| error.message.starts_with(kind))
+            let is_broken = ["SyntaxError", "IndentationError"]
+                .iter()
+                .any(|kind| error.message.starts_with(kind))
                 || error.message.contains(" has no function ");
-            if is_broken || !matches!(error.code, Code::ToolFailed | Code::NoAnswer | Code::TimedOut) {
+            if is_broken
+                || !matches!(
+                    error.code,
+                    Code::ToolFailed | Code::NoAnswer | Code::TimedOut
+                )
+            {
                 drop_trees(state, [package.tree]).await;
                 return Err(error);
             }
-            let last_words = error.details.last().map(|line| format!(": {line}")).unwrap_or_default();
-            self.person.tell(&format!("warning: {slug} did not start with nothing granted: {error}{last_words}"));
+            let last_words = error
+                .details
+                .last()
+                .map(|line| format!(": {line}"))
+                .unwrap_or_default();
+            self.person.tell(&format!(
+                "warning: {slug} did not start with nothing granted: {error}{last_words}"
+            ));
         }
 
         TrustStore::update(state, |store| {
-            store.dependencies.entry(candidate.fingerprint.clone()).or_default().insert(hash_of_pins(&candidate));
+            store
+                .dependencies
+                .entry(candidate.fingerprint.clone())
+                .or_default()
+                .insert(hash_of_pins(&candidate));
             self.vouch(store, &candidate, listed)
         })?;
-        let needed = candidate.terms.agent().into_iter().flat_map(|agent| &agent.tool_access.allowed_packages);
+        let needed = candidate
+            .terms
+            .agent()
+            .into_iter()
+            .flat_map(|agent| &agent.tool_access.allowed_packages);
         let known = Lockfile::read(&lockfile)?;
         let absent: Vec<_> = needed
-            .filter(|it| **it != slug && known.as_ref().is_none_or(|known| known.entry(it).is_none()))
+            .filter(|it| {
+                **it != slug && known.as_ref().is_none_or(|known| known.entry(it).is_none())
+            })
             .cloned()
             .collect();
         (!absent.is_empty()).then(|| {
-            self.person.tell(&format!("{slug} may call these, which are not installed: {}", absent.join(", ")))
+            self.person.tell(&format!(
+                "{slug} may call these, which are not installed: {}",
+                absent.join(", ")
+            ))
         });
         let mut unused = Vec::from_iter(package.keep_for(state, &lockfile)?);
         let entry = match listed.filter(|_| keeps_entry) {
@@ -180,28 +263,60 @@ impl Installer<'_> {
             None => {
                 let since = same.and_then(|entry| entry.find("installed_at")).cloned();
                 let since = since.unwrap_or(state::now().as_str().into());
-                let image = self.image.as_ref().map(Json::of).or(listed.and_then(|entry| entry.find(IMAGE)).cloned());
-                image.into_iter().for_each(|image| candidate.entry.set(IMAGE, image));
-                with(candidate.entry, [("trust_level", trust.as_str().into()), ("installed_at", since)])
+                let image = self
+                    .image
+                    .as_ref()
+                    .map(Json::of)
+                    .or(listed.and_then(|entry| entry.find(IMAGE)).cloned());
+                image
+                    .into_iter()
+                    .for_each(|image| candidate.entry.set(IMAGE, image));
+                with(
+                    candidate.entry,
+                    [
+                        ("trust_level", trust.as_str().into()),
+                        ("installed_at", since),
+                    ],
+                )
             }
         };
         let replaced = Lockfile::put(&lockfile, &slug, Some(entry.clone()))?;
-        if let Some(old) = replaced.filter(|old| !Installed::is_same_build(state, &slug, [old, &entry])) {
+        if let Some(old) =
+            replaced.filter(|old| !Installed::is_same_build(state, &slug, [old, &entry]))
+        {
             unused.extend(Installed::release(state, &slug, &old, &lockfile)?);
         }
         drop_trees(state, unused).await;
-        Ok(Done { slug, version: candidate.terms.version, trust, was_built })
+        Ok(Done {
+            slug,
+            version: candidate.terms.version,
+            trust,
+            was_built,
+        })
     }
 
     /// Adds what this install says to `store`, and returns the level that follows.
-    fn vouch(&self, store: &mut TrustStore, candidate: &Candidate, listed: Option<&Json>) -> Result<Trust> {
+    fn vouch(
+        &self,
+        store: &mut TrustStore,
+        candidate: &Candidate,
+        listed: Option<&Json>,
+    ) -> Result<Trust> {
         let slug = &candidate.slug;
         let in_lockfile = listed.and_then(|entry| signature::check(slug, entry).signer);
-        if let Some(old) =
-            store.signers.get(slug).into_iter().chain(&in_lockfile).find(|old| Some(*old) != candidate.signer.as_ref())
+        if let Some(old) = store
+            .signers
+            .get(slug)
+            .into_iter()
+            .chain(&in_lockfile)
+            .find(|old| Some(*old) != candidate.signer.as_ref())
         {
-            let now =
-                candidate.signer.as_ref().map_or("is unsigned".into(), |key| format!("is signed by {}", key.id()));
+            let now = candidate
+                .signer
+                .as_ref()
+                .map_or("is unsigned".into(), |key| {
+                    format!("is signed by {}", key.id())
+                });
             return Err(Error::new(
                 Code::PackageDenied,
                 format!("{slug} was signed by the key {}, and now {now}", old.id()),
@@ -211,7 +326,12 @@ impl Installer<'_> {
                 old.id()
             )));
         }
-        store.signers.extend(candidate.signer.iter().map(|key| (slug.clone(), key.clone())));
+        store.signers.extend(
+            candidate
+                .signer
+                .iter()
+                .map(|key| (slug.clone(), key.clone())),
+        );
         let own = self.trust.map(|level| TrustedPackage {
             slug: slug.clone(),
             level,
@@ -227,23 +347,50 @@ impl Installer<'_> {
     async fn pass_gate(&self, candidate: &Candidate, trust: Trust) -> Result<()> {
         let (slug, settings) = (&candidate.slug, config::gate(self.state)?);
         match &candidate.signer {
-            Some(key) => self.person.tell(&format!("{slug} is signed by {} ({})", key.id(), key.as_str())),
-            None => self.person.tell(&format!("warning: {slug} is not signed, so nothing shows who made it")),
+            Some(key) => self.person.tell(&format!(
+                "{slug} is signed by {} ({})",
+                key.id(),
+                key.as_str()
+            )),
+            None => self.person.tell(&format!(
+                "warning: {slug} is not signed, so nothing shows who made it"
+            )),
         }
-        let objections = gate::check_install(trust, candidate.terms.permissions.as_ref(), &settings);
-        if let Some(denial) = objections.iter().find(|decision| decision.action == Verdict::Deny) {
-            let error = Error::new(Code::PackageDenied, format!("{slug} is denied: {}", denial.reason));
-            return Err(Error { fix: denial.fix.clone(), ..error });
+        let objections =
+            gate::check_install(trust, candidate.terms.permissions.as_ref(), &settings);
+        if let Some(denial) = objections
+            .iter()
+            .find(|decision| decision.action == Verdict::Deny)
+        {
+            let error = Error::new(
+                Code::PackageDenied,
+                format!("{slug} is denied: {}", denial.reason),
+            );
+            return Err(Error {
+                fix: denial.fix.clone(),
+                ..error
+            });
         }
-        let mut reasons: Vec<_> = objections.iter().map(|decision| format!("{slug}: {}", decision.reason)).collect();
+        let mut reasons: Vec<_> = objections
+            .iter()
+            .map(|decision| format!("{slug}: {}", decision.reason))
+            .collect();
         // No signature covers the pins, so new ones for a package that is already trusted are somebody's edit.
-        let built_with = TrustStore::load(self.state)?.dependencies.remove(&candidate.fingerprint);
+        let built_with = TrustStore::load(self.state)?
+            .dependencies
+            .remove(&candidate.fingerprint);
         if candidate.entry.find(PINS).is_some()
             && built_with.is_some_and(|known| !known.contains(&hash_of_pins(candidate)))
         {
-            reasons.push(format!("{slug}: the lockfile pins other dependencies than it was built with here before"));
+            reasons.push(format!(
+                "{slug}: the lockfile pins other dependencies than it was built with here before"
+            ));
         }
-        if candidate.terms.permissions.as_ref().is_some_and(|it| it.network() == gate::Reach::Listed)
+        if candidate
+            .terms
+            .permissions
+            .as_ref()
+            .is_some_and(|it| it.network() == gate::Reach::Listed)
             && candidate.terms.agent().is_none()
             && candidate.terms.domains().is_empty()
         {
@@ -262,9 +409,10 @@ impl Installer<'_> {
             .ok_or_else(interrupted)?
         {
             true => Ok(()),
-            false if self.person.is_there() => {
-                Err(Error::new(Code::PackageDenied, format!("{slug} was not installed")))
-            }
+            false if self.person.is_there() => Err(Error::new(
+                Code::PackageDenied,
+                format!("{slug} was not installed"),
+            )),
             false => Err(Error::new(
                 Code::NeedsConfirmation,
                 format!("installing {slug} needs a yes, and nobody can be asked"),
@@ -276,9 +424,16 @@ impl Installer<'_> {
 
     /// Whether a build is whole, and for the image that is wanted.
     async fn is_usable(&self, package: &Installed) -> bool {
-        let wanted =
-            self.image.as_ref().map(|image| images::pin_of(self.state, Some(image)).map(|pin| pin.to_string()));
-        let is_present = async || Engine::connect(self.state).await?.image(&Pin::parse(&package.image)?).await;
+        let wanted = self
+            .image
+            .as_ref()
+            .map(|image| images::pin_of(self.state, Some(image)).map(|pin| pin.to_string()));
+        let is_present = async || {
+            Engine::connect(self.state)
+                .await?
+                .image(&Pin::parse(&package.image)?)
+                .await
+        };
         !self.refresh
             && wanted.is_none_or(|wanted| wanted.is_ok_and(|wanted| wanted == package.image))
             && package.tree.open_verified(self.state).is_ok()
@@ -291,7 +446,9 @@ fn hash_of_pins(candidate: &Candidate) -> String {
 }
 
 fn with<const N: usize>(mut entry: Json, fields: [(&str, Json); N]) -> Json {
-    fields.into_iter().for_each(|(key, value)| entry.set(key, value));
+    fields
+        .into_iter()
+        .for_each(|(key, value)| entry.set(key, value));
     entry
 }
 
@@ -302,9 +459,21 @@ pub(super) fn record(
     trust: Option<Trust>,
     decision: &Decision,
 ) -> Result<()> {
-    let subject = audit::Subject::Package { slug, tool: None, trust, source: &decision.source, run: None };
+    let subject = audit::Subject::Package {
+        slug,
+        tool: None,
+        trust,
+        source: &decision.source,
+        run: None,
+    };
     audit::append(
         state,
-        &audit::Record { event, subject, action: decision.action, reason: decision.reason.clone(), details: () },
+        &audit::Record {
+            event,
+            subject,
+            action: decision.action,
+            reason: decision.reason.clone(),
+            details: (),
+        },
     )
 }

@@ -39,7 +39,10 @@ impl Pool {
     pub async fn close(&self) {
         self.servers.borrow_mut().clear();
         self.turns.close();
-        if tokio::time::timeout(Duration::from_secs(3), self.turns.wait()).await.is_err() {
+        if tokio::time::timeout(Duration::from_secs(3), self.turns.wait())
+            .await
+            .is_err()
+        {
             self.closed.cancel();
             self.turns.wait().await;
         }
@@ -58,23 +61,43 @@ impl<'a> Client<'a> {
         client
             .request(
                 "initialize",
-                Json::of(&json!({"protocolVersion": PROTOCOL, "capabilities": {}, "clientInfo": about})),
+                Json::of(
+                    &json!({"protocolVersion": PROTOCOL, "capabilities": {}, "clientInfo": about}),
+                ),
             )
             .await?;
-        client.peer.send(&Json::of(&json!({"jsonrpc": "2.0", "method": "notifications/initialized"}))).await?;
+        client
+            .peer
+            .send(&Json::of(
+                &json!({"jsonrpc": "2.0", "method": "notifications/initialized"}),
+            ))
+            .await?;
         Ok(client)
     }
 
     async fn request(&mut self, method: &str, params: Json) -> Result<Json> {
         self.last_id += 1;
         let framed = |id: Json, rest: Vec<(&str, Json)>| {
-            Json::object([("jsonrpc", "2.0".into()), ("id", id)].into_iter().chain(rest))
+            Json::object(
+                [("jsonrpc", "2.0".into()), ("id", id)]
+                    .into_iter()
+                    .chain(rest),
+            )
         };
-        self.peer.send(&framed(self.last_id.into(), vec![("method", method.into()), ("params", params)])).await?;
+        self.peer
+            .send(&framed(
+                self.last_id.into(),
+                vec![("method", method.into()), ("params", params)],
+            ))
+            .await?;
         loop {
             let mut message = self.peer.receive().await?;
             match (message.take("id"), message.get("method").as_str()) {
-                (Some(id), Some("ping")) => self.peer.send(&framed(id, vec![("result", Json::object([]))])).await?,
+                (Some(id), Some("ping")) => {
+                    self.peer
+                        .send(&framed(id, vec![("result", Json::object([]))]))
+                        .await?
+                }
                 // Sampling, roots and elicitation would each be a way round the gate.
                 (Some(id), Some(_)) => {
                     let error = Json::of(&json!({"code": -32601, "message": "not offered"}));
@@ -83,9 +106,15 @@ impl<'a> Client<'a> {
                 (Some(id), None) if id.as_u64() == Some(self.last_id) => {
                     let said = format!(
                         "{:.10000}",
-                        message.get("error").get("message").as_str().unwrap_or("its answer has no result")
+                        message
+                            .get("error")
+                            .get("message")
+                            .as_str()
+                            .unwrap_or("its answer has no result")
                     );
-                    return message.take("result").ok_or_else(|| Error::new(Code::ToolFailed, said));
+                    return message
+                        .take("result")
+                        .ok_or_else(|| Error::new(Code::ToolFailed, said));
                 }
                 _ => {}
             }
@@ -94,35 +123,67 @@ impl<'a> Client<'a> {
 
     async fn tools(&mut self) -> Result<Vec<Value>> {
         let (mut tools, mut params, mut size) = (Vec::new(), Json::object([]), 0);
-        let (mut seen, mut names) = (std::collections::HashSet::new(), std::collections::HashSet::new());
+        let (mut seen, mut names) = (
+            std::collections::HashSet::new(),
+            std::collections::HashSet::new(),
+        );
         loop {
             let page = self.request("tools/list", params).await?;
             size += page.line().len();
-            tools.extend(page.get("tools").to_value().as_array().cloned().unwrap_or_default());
+            tools.extend(
+                page.get("tools")
+                    .to_value()
+                    .as_array()
+                    .cloned()
+                    .unwrap_or_default(),
+            );
             if tools.len() > MAX_TOOLS || size > MAX_DESCRIPTIONS {
-                return Err(Error::new(Code::ToolFailed, "it lists more than 1,000 tools, or 4 MiB about them"));
+                return Err(Error::new(
+                    Code::ToolFailed,
+                    "it lists more than 1,000 tools, or 4 MiB about them",
+                ));
             }
             // Some servers give the same cursor for ever.
-            let Some(cursor) = page.get("nextCursor").as_str().filter(|cursor| seen.insert(cursor.to_string())) else {
+            let Some(cursor) = page
+                .get("nextCursor")
+                .as_str()
+                .filter(|cursor| seen.insert(cursor.to_string()))
+            else {
                 break;
             };
             params = Json::object([("cursor", cursor.into())]);
         }
         tools.retain(|tool| {
-            tool["name"].as_str().is_some_and(|name| check_tool_name(name).is_ok() && names.insert(name.to_owned()))
+            tool["name"]
+                .as_str()
+                .is_some_and(|name| check_tool_name(name).is_ok() && names.insert(name.to_owned()))
         });
         Ok(tools)
     }
 }
 
 fn server_request(grants: Grants, package: &Installed) -> Request {
-    let program = package.command.iter().take(1).map(|program| format!("{TREE}/bin/{program}"));
-    let words = program.chain(package.command.iter().skip(1).cloned()).map(Into::into).collect();
-    let env = vec![("PYTHONPATH".into(), TREE.into()), ("NODE_PATH".into(), format!("{TREE}/node_modules"))];
+    let program = package
+        .command
+        .iter()
+        .take(1)
+        .map(|program| format!("{TREE}/bin/{program}"));
+    let words = program
+        .chain(package.command.iter().skip(1).cloned())
+        .map(Into::into)
+        .collect();
+    let env = vec![
+        ("PYTHONPATH".into(), TREE.into()),
+        ("NODE_PATH".into(), format!("{TREE}/node_modules")),
+    ];
     Request {
         grants,
         words,
-        extras: Extras { tree: Some(package.tree.clone()), env, ..Extras::default() },
+        extras: Extras {
+            tree: Some(package.tree.clone()),
+            env,
+            ..Extras::default()
+        },
         ..Request::default()
     }
 }
@@ -134,21 +195,48 @@ pub async fn list_tools(
     terms: &Terms,
     cancel: &CancellationToken,
 ) -> Result<Vec<Value>> {
-    let grants = grants::settle(state, None, Found::sealed(package, Some(tool::SECONDS))?, false).await?;
+    let grants = grants::settle(
+        state,
+        None,
+        Found::sealed(package, Some(tool::SECONDS))?,
+        false,
+    )
+    .await?;
     let mut request = server_request(grants, package);
     // Many servers won't start while their variables are unset.
-    request.extras.env.extend(terms.secrets().map(|(name, _)| (name.into(), "agentnode-placeholder".into())));
-    converse(state, (Recording::default(), request), cancel, async |peer| Client::greet(peer).await?.tools().await)
-        .await
-        .0
+    request.extras.env.extend(
+        terms
+            .secrets()
+            .map(|(name, _)| (name.into(), "agentnode-placeholder".into())),
+    );
+    converse(
+        state,
+        (Recording::default(), request),
+        cancel,
+        async |peer| Client::greet(peer).await?.tools().await,
+    )
+    .await
+    .0
 }
 
 impl Runner {
-    pub(super) async fn call_server(&self, call: &Call, Assessment { found, grants, tool, .. }: Assessment) -> Outcome {
-        let params =
-            Json::object([("name", tool.as_deref().unwrap_or_default().into()), ("arguments", call.input.clone())]);
+    pub(super) async fn call_server(
+        &self,
+        call: &Call,
+        Assessment {
+            found,
+            grants,
+            tool,
+            ..
+        }: Assessment,
+    ) -> Outcome {
+        let params = Json::object([
+            ("name", tool.as_deref().unwrap_or_default().into()),
+            ("arguments", call.input.clone()),
+        ]);
         let is_single_use = grants.policy.workspace.is_some() || !grants.policy.secrets.is_empty();
-        let request = self.for_package(server_request(grants, &found.package), &found.package, call);
+        let request =
+            self.for_package(server_request(grants, &found.package), &found.package, call);
         let result = match self.pool.as_ref().filter(|_| !is_single_use) {
             Some(pool) => call
                 .cancel
@@ -157,41 +245,78 @@ impl Runner {
                 .unwrap_or(Err(interrupted())),
             None => {
                 let talk = async |peer: &mut Peer| {
-                    let result = async { Client::greet(peer).await?.request("tools/call", params).await }.await;
+                    let result = async {
+                        Client::greet(peer)
+                            .await?
+                            .request("tools/call", params)
+                            .await
+                    }
+                    .await;
                     peer.is_to_be_killed |= request_failed(&result);
                     result
                 };
-                let (result, report) =
-                    converse(&self.state, (call.recording.clone(), request), &call.cancel, talk).await;
+                let (result, report) = converse(
+                    &self.state,
+                    (call.recording.clone(), request),
+                    &call.cancel,
+                    talk,
+                )
+                .await;
                 self.person.turn_ended(&report);
                 result
             }
         };
-        let failure = result.as_ref().ok().filter(|_| request_failed(&result)).map(|result| {
-            let content = result.get("content").to_value();
-            Error::new(
-                Code::ToolFailed,
-                format!("{:.10000}", content[0]["text"].as_str().unwrap_or("the tool reported an error")),
-            )
-        });
+        let failure = result
+            .as_ref()
+            .ok()
+            .filter(|_| request_failed(&result))
+            .map(|result| {
+                let content = result.get("content").to_value();
+                Error::new(
+                    Code::ToolFailed,
+                    format!(
+                        "{:.10000}",
+                        content[0]["text"]
+                            .as_str()
+                            .unwrap_or("the tool reported an error")
+                    ),
+                )
+            });
         let outcome = Outcome::new("mcp", result);
-        Outcome { error: outcome.error.clone().or(failure), ..outcome }
+        Outcome {
+            error: outcome.error.clone().or(failure),
+            ..outcome
+        }
     }
 
     async fn call_pooled(&self, pool: &Pool, request: Request, params: Json) -> Result<Json> {
-        let key = format!("{:?} {:?} {}", request.words, request.extras.tree, request.grants.policy.sha256());
-        let running = pool.servers.borrow().get(&key).filter(|server| !server.is_closed()).cloned();
+        let key = format!(
+            "{:?} {:?} {}",
+            request.words,
+            request.extras.tree,
+            request.grants.policy.sha256()
+        );
+        let running = pool
+            .servers
+            .borrow()
+            .get(&key)
+            .filter(|server| !server.is_closed())
+            .cloned();
         let server = running.unwrap_or_else(|| {
             let (server, jobs) = mpsc::channel(16);
-            let (state, person, closed) = (self.state.clone(), self.person.clone(), pool.closed.clone());
-            pool.turns
-                .spawn_local(async move { person.turn_ended(&keep_serving(&state, request, jobs, &closed).await) });
+            let (state, person, closed) =
+                (self.state.clone(), self.person.clone(), pool.closed.clone());
+            pool.turns.spawn_local(async move {
+                person.turn_ended(&keep_serving(&state, request, jobs, &closed).await)
+            });
             pool.servers.borrow_mut().insert(key, server.clone());
             server
         });
         let (reply, answer) = oneshot::channel();
         let _ = server.send((params, reply)).await;
-        answer.await.unwrap_or_else(|_| Err(Error::new(Code::NoAnswer, "the server stopped")))
+        answer
+            .await
+            .unwrap_or_else(|_| Err(Error::new(Code::NoAnswer, "the server stopped")))
     }
 }
 
@@ -209,8 +334,15 @@ async fn keep_serving(
     closed: &CancellationToken,
 ) -> crate::turn::Report {
     async fn within<T>(seconds: u64, step: impl Future<Output = Result<T>>) -> Result<T> {
-        let late = |_| Error::new(Code::TimedOut, format!("the server did not answer in {seconds} s"));
-        tokio::time::timeout(Duration::from_secs(seconds), step).await.map_err(late)?
+        let late = |_| {
+            Error::new(
+                Code::TimedOut,
+                format!("the server did not answer in {seconds} s"),
+            )
+        };
+        tokio::time::timeout(Duration::from_secs(seconds), step)
+            .await
+            .map_err(late)?
     }
     let mut waiting = None;
     let talk = async |peer: &mut Peer| {
@@ -234,7 +366,9 @@ async fn keep_serving(
     let (ended, report) = converse(state, (Recording::default(), request), closed, talk).await;
     jobs.close();
     if let Err(error) = ended {
-        let unanswered = waiting.into_iter().chain(std::iter::from_fn(|| jobs.try_recv().ok().map(|(_, reply)| reply)));
+        let unanswered = waiting.into_iter().chain(std::iter::from_fn(|| {
+            jobs.try_recv().ok().map(|(_, reply)| reply)
+        }));
         unanswered.for_each(|reply| drop(reply.send(Err(error.clone()))));
     }
     report

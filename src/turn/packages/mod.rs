@@ -47,7 +47,13 @@ pub trait Person {
 
 impl dyn Person + '_ {
     async fn confirms(&self, points: &[String], question: &str) -> bool {
-        self.is_there() && ["y", "yes"].contains(&self.ask(points, &format!("{question} [y/N]")).await.as_str())
+        self.is_there()
+            && ["y", "yes"].contains(
+                &self
+                    .ask(points, &format!("{question} [y/N]"))
+                    .await
+                    .as_str(),
+            )
     }
 }
 
@@ -90,7 +96,9 @@ pub struct Call {
 impl Call {
     /// A name that an agent made up could carry its input.
     fn recorded_tool(&self) -> Option<&str> {
-        self.tool.as_deref().filter(|_| self.callers.is_empty() || self.has_known_tool.get())
+        self.tool
+            .as_deref()
+            .filter(|_| self.callers.is_empty() || self.has_known_tool.get())
     }
 
     pub fn new(slug: &str, tool: Option<&str>, input: Json, cancel: CancellationToken) -> Self {
@@ -122,7 +130,8 @@ pub struct Outcome {
 
 impl Outcome {
     fn new(mode_used: &'static str, result: Result<Json>) -> Self {
-        let (result, error) = result.map_or_else(|error| (None, Some(error)), |result| (Some(result), None));
+        let (result, error) =
+            result.map_or_else(|error| (None, Some(error)), |result| (Some(result), None));
         let mode_used = match error.as_ref().map(|error| error.code) {
             Some(
                 Code::EngineUnavailable
@@ -134,7 +143,14 @@ impl Outcome {
             Some(Code::SecretMissing) => "credentials_missing",
             _ => mode_used,
         };
-        Self { mode_used, result, error, run_id: None, policy: None, duration_ms: 0 }
+        Self {
+            mode_used,
+            result,
+            error,
+            run_id: None,
+            policy: None,
+            duration_ms: 0,
+        }
     }
 
     /// The layout of the SDK's `run --json`.
@@ -148,12 +164,23 @@ impl Outcome {
         ];
         let when_set = [
             ("result", self.result.clone()),
-            ("error", self.error.as_ref().map(|error| error.message.as_str().into())),
+            (
+                "error",
+                self.error
+                    .as_ref()
+                    .map(|error| error.message.as_str().into()),
+            ),
             ("error_code", code.map(|code| Json::of(&code))),
             ("run_id", self.run_id.as_ref().map(|id| id.as_str().into())),
             ("policy", self.policy.clone()),
         ];
-        Json::object(always.into_iter().chain(when_set.into_iter().filter_map(|(key, value)| Some((key, value?)))))
+        Json::object(
+            always.into_iter().chain(
+                when_set
+                    .into_iter()
+                    .filter_map(|(key, value)| Some((key, value?))),
+            ),
+        )
     }
 }
 
@@ -172,28 +199,52 @@ impl Runner {
 
     /// For a caller that may not be the `agentnode` program, and so can't start its helper.
     pub fn waiting_for_removal(self) -> Self {
-        Self { afterwards: None, ..self }
+        Self {
+            afterwards: None,
+            ..self
+        }
     }
 
     pub async fn run(&self, call: &mut Call) -> Outcome {
         let started = Instant::now();
-        let id = call.recording.id.get_or_insert_with(|| Name::random().to_string());
+        let id = call
+            .recording
+            .id
+            .get_or_insert_with(|| Name::random().to_string());
         let run_id = Name::parse(id).ok();
         let outcome = match self.admit(call).await {
             Ok(admitted) => self.dispatch(call, admitted).await,
             Err(refusal) => {
                 if let Some(error) = refusal.error.clone() {
-                    super::run(&self.state, call.recording.clone(), Err(error), super::Io::none()).await;
+                    super::run(
+                        &self.state,
+                        call.recording.clone(),
+                        Err(error),
+                        super::Io::none(),
+                    )
+                    .await;
                 }
                 *refusal
             }
         };
-        Outcome { run_id, duration_ms: started.elapsed().as_millis() as u64, ..outcome }
+        Outcome {
+            run_id,
+            duration_ms: started.elapsed().as_millis() as u64,
+            ..outcome
+        }
     }
 
     async fn dispatch(&self, call: &Call, admitted: Assessment) -> Outcome {
-        let (policy, trust, terms) = (admitted.policy(), admitted.found.trust, &admitted.found.terms);
-        let runtime = if terms.agent().is_some() { "agent".into() } else { terms.runtime.clone() };
+        let (policy, trust, terms) = (
+            admitted.policy(),
+            admitted.found.trust,
+            &admitted.found.terms,
+        );
+        let runtime = if terms.agent().is_some() {
+            "agent".into()
+        } else {
+            terms.runtime.clone()
+        };
         let mut outcome = match (call.mode, runtime.as_str()) {
             (Mode::Subprocess | Mode::Direct, _) => self.call_on_host(call, admitted).await,
             (_, "agent") => Box::pin(self.call_agent(call, admitted)).await,
@@ -201,18 +252,26 @@ impl Runner {
             _ => self.call_tool(call, admitted).await,
         };
         // A tool's own error may quote its input, so only the code is recorded.
-        let ending = outcome.error.as_ref().map_or("True".into(), |error| format!("False error={}", error.code.name()));
+        let ending = outcome.error.as_ref().map_or("True".into(), |error| {
+            format!("False error={}", error.code.name())
+        });
         let ended = Decision::new(
             outcome.error.is_none().into(),
             "runner.dispatch",
             format!("runtime={runtime} success={ending}"),
         );
-        let events = (runtime == "mcp").then_some("mcp_run").into_iter().chain(["runtime_run"]);
+        let events = (runtime == "mcp")
+            .then_some("mcp_run")
+            .into_iter()
+            .chain(["runtime_run"]);
         for event in events {
             let recorded = self.record(event, call, Some(trust), &ended, ()).await;
             outcome.error = outcome.error.or(recorded.err());
         }
-        Outcome { policy: Some(policy), ..outcome }
+        Outcome {
+            policy: Some(policy),
+            ..outcome
+        }
     }
 
     async fn record(
@@ -226,7 +285,12 @@ impl Runner {
         let slug = call.slug.clone();
         let tool = call.recorded_tool().map(String::from);
         let run = call.recording.id.clone();
-        let Decision { action, source, reason, .. } = decision.clone();
+        let Decision {
+            action,
+            source,
+            reason,
+            ..
+        } = decision.clone();
         let append = move |state: &State| {
             let subject = audit::Subject::Package {
                 slug: &slug,
@@ -235,7 +299,16 @@ impl Runner {
                 source: &source,
                 run: run.as_deref(),
             };
-            audit::append(state, &audit::Record { event, subject, action, reason, details })
+            audit::append(
+                state,
+                &audit::Record {
+                    event,
+                    subject,
+                    action,
+                    reason,
+                    details,
+                },
+            )
         };
         self.state.on_own_thread(append).await
     }

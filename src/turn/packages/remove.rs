@@ -11,11 +11,16 @@ use crate::state::{State, audit};
 
 /// Deletes those that no build uses. Without an engine their volumes stay, and are safe to remove.
 pub(super) async fn drop_trees(state: &State, trees: impl IntoIterator<Item = Tree>) {
-    for tree in trees.into_iter().filter(|tree| !Installed::any_uses(state, tree)) {
+    for tree in trees
+        .into_iter()
+        .filter(|tree| !Installed::any_uses(state, tree))
+    {
         tree.delete(state);
         if let Ok(engine) = Engine::connect(state).await {
-            let _no_new_spare =
-                crate::turn::spares::remove(state, &engine, |shape| shape.tree.as_ref() == Some(&tree)).await;
+            let _no_new_spare = crate::turn::spares::remove(state, &engine, |shape| {
+                shape.tree.as_ref() == Some(&tree)
+            })
+            .await;
             if let Some(docker) = engine.docker() {
                 let _ = docker.remove_copies(&tree).await;
             }
@@ -24,9 +29,17 @@ pub(super) async fn drop_trees(state: &State, trees: impl IntoIterator<Item = Tr
 }
 
 /// Returns whether it was removed.
-pub async fn remove(state: &State, person: &dyn Person, slug: &str, is_confirmed: bool) -> Result<bool> {
+pub async fn remove(
+    state: &State,
+    person: &dyn Person,
+    slug: &str,
+    is_confirmed: bool,
+) -> Result<bool> {
     let (path, lockfile) = Lockfile::for_change()?;
-    lockfile.as_ref().and_then(|lockfile| lockfile.entry(slug)).ok_or_else(|| Lockfile::lacks(slug))?;
+    lockfile
+        .as_ref()
+        .and_then(|lockfile| lockfile.entry(slug))
+        .ok_or_else(|| Lockfile::lacks(slug))?;
     if !is_confirmed && !person.is_there() {
         return Err(Error::new(
             Code::NeedsConfirmation,
@@ -38,18 +51,31 @@ pub async fn remove(state: &State, person: &dyn Person, slug: &str, is_confirmed
         return Ok(false);
     }
     audit::check_writable(state)?;
-    let Some(entry) = Lockfile::put(&path, slug, None)? else { return Ok(true) };
+    let Some(entry) = Lockfile::put(&path, slug, None)? else {
+        return Ok(true);
+    };
     drop_trees(state, Installed::release(state, slug, &entry, &path)?).await;
     // The names come from a file that anyone may have written.
     for (field, kind) in [("sandbox_volume", "pack"), ("mcp_sandbox_volume", "mcp")] {
         let is_the_sdks = |name: &&str| {
             name.starts_with(&format!("agentnode-{kind}-{slug:.40}"))
-                && name.chars().all(|it| it.is_ascii_alphanumeric() || "_.-".contains(it))
+                && name
+                    .chars()
+                    .all(|it| it.is_ascii_alphanumeric() || "_.-".contains(it))
         };
-        if let (Some(name), Ok(engine)) = (entry.get(field).as_str().filter(is_the_sdks), Engine::connect(state).await)
-        {
+        if let (Some(name), Ok(engine)) = (
+            entry.get(field).as_str().filter(is_the_sdks),
+            Engine::connect(state).await,
+        ) {
             engine.remove_volume_if_unused(name).await;
         }
     }
-    record(state, "client_remove", slug, None, &Decision::new(Verdict::Allow, "remove", "removed")).map(|()| true)
+    record(
+        state,
+        "client_remove",
+        slug,
+        None,
+        &Decision::new(Verdict::Allow, "remove", "removed"),
+    )
+    .map(|()| true)
 }

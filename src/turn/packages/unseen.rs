@@ -11,7 +11,8 @@ const MOST_EXAMINED: usize = 1000;
 const MOST_WARNINGS: usize = 10;
 const LONGEST_PATH: usize = 4096;
 /// Words in an argument's name that show it to be a path, and a path to be written.
-const PATH_WORDS: &str = "path paths file files filename filepath dir directory folder root repo src source target";
+const PATH_WORDS: &str =
+    "path paths file files filename filepath dir directory folder root repo src source target";
 const OUTPUT_WORDS: &str = "out output outfile outdir dest destination save";
 
 pub struct Argument {
@@ -29,8 +30,13 @@ pub fn arguments_of(input: &Json) -> Vec<Argument> {
 fn collect(name: &str, value: &Json, found: &mut Vec<Argument>) {
     match value {
         _ if found.len() >= MOST_EXAMINED => {}
-        Json::Text(text) if (1..=LONGEST_PATH).contains(&text.len()) && !text.contains(['\n', '\0']) => {
-            found.push(Argument { name: name.chars().take(100).collect(), value: text.clone() });
+        Json::Text(text)
+            if (1..=LONGEST_PATH).contains(&text.len()) && !text.contains(['\n', '\0']) =>
+        {
+            found.push(Argument {
+                name: name.chars().take(100).collect(),
+                value: text.clone(),
+            });
         }
         Json::List(items) => {
             for item in items {
@@ -48,34 +54,55 @@ fn collect(name: &str, value: &Json, found: &mut Vec<Argument>) {
 
 /// It looks at the host's files, so what it returns is for the user alone.
 pub fn warnings(arguments: &[Argument], policy: &Policy) -> Vec<String> {
-    arguments.iter().filter_map(|argument| argument.warning(policy)).take(MOST_WARNINGS).collect()
+    arguments
+        .iter()
+        .filter_map(|argument| argument.warning(policy))
+        .take(MOST_WARNINGS)
+        .collect()
 }
 
 impl Argument {
     fn warning(&self, policy: &Policy) -> Option<String> {
         let Self { name, value } = self;
         let inside = self.inside();
-        let overlaps = |granted: &str| inside.starts_with(granted) || Path::new(granted).starts_with(&inside);
+        let overlaps =
+            |granted: &str| inside.starts_with(granted) || Path::new(granted).starts_with(&inside);
         let in_workspace = policy.workspace.is_some() && inside.starts_with(WORKSPACE);
-        let comes_in = in_workspace || policy.copying.files.iter().any(|file| overlaps(&file.inside));
-        let comes_out =
-            (in_workspace && !policy.read_only) || policy.copying.outputs.iter().any(|file| overlaps(&file.inside));
+        let comes_in = in_workspace
+            || policy
+                .copying
+                .files
+                .iter()
+                .any(|file| overlaps(&file.inside));
+        let comes_out = (in_workspace && !policy.read_only)
+            || policy
+                .copying
+                .outputs
+                .iter()
+                .any(|file| overlaps(&file.inside));
         // A path of the host can't be kept as it is, so the input must change too.
         let (place, advice) = match inside.strip_prefix(WORKSPACE) {
             Ok(_) => (value.as_str(), String::new()),
             Err(_) => {
-                let file_name = inside.file_name().and_then(|name| name.to_str()).unwrap_or(".");
+                let file_name = inside
+                    .file_name()
+                    .and_then(|name| name.to_str())
+                    .unwrap_or(".");
                 (file_name, format!(", and give it `{file_name}`"))
             }
         };
-        let on_host = value.strip_prefix(&format!("{WORKSPACE}/")).unwrap_or(value);
+        let on_host = value
+            .strip_prefix(&format!("{WORKSPACE}/"))
+            .unwrap_or(value);
 
         if self.is_output() {
             let fix = format!("add `--output {place}:{on_host}`{advice}");
-            return (!comes_out)
-                .then(|| format!("`{name}` names `{value}`, which won't come back from its turn; {fix}"));
+            return (!comes_out).then(|| {
+                format!("`{name}` names `{value}`, which won't come back from its turn; {fix}")
+            });
         }
-        let is_path = self.is_named_with(PATH_WORDS) || (value.contains(['.', '/']) && value != "/");
+        let is_path =
+            self.is_named_with(PATH_WORDS) || (value.contains(['.', '/']) && value != "/");
         if is_path && !comes_in && !comes_out && exists_on_host(on_host) {
             return Some(format!(
                 "`{name}` names `{value}`, which its turn won't see; add `--file {on_host}:{place}`{advice}"
@@ -102,8 +129,10 @@ impl Argument {
 
     /// `output_path` and `"output": "a.pdf"` are, and `"output_format": "pdf"` is not.
     fn is_output(&self) -> bool {
-        let has_extension = Path::new(&self.value).extension().is_some() && !self.value.contains(' ');
-        let is_path = self.is_named_with(PATH_WORDS) || self.is_named_with("outfile outdir") || has_extension;
+        let has_extension =
+            Path::new(&self.value).extension().is_some() && !self.value.contains(' ');
+        let is_path =
+            self.is_named_with(PATH_WORDS) || self.is_named_with("outfile outdir") || has_extension;
         self.is_named_with(OUTPUT_WORDS) && is_path && !self.value.contains("://")
     }
 
@@ -117,7 +146,9 @@ impl Argument {
                 spaced.push(letter.to_ascii_lowercase());
             }
         }
-        spaced.split_whitespace().any(|part| words.split(' ').any(|word| word == part))
+        spaced
+            .split_whitespace()
+            .any(|part| words.split(' ').any(|word| word == part))
     }
 }
 

@@ -45,19 +45,32 @@ impl Review<'_> {
     /// Writes the chosen changes. The others stay pending.
     pub fn apply(&self) -> Result<Applied> {
         let (pending, _lock) = (self.pending, self.pending.lock()?);
-        let step = || format!("cannot apply {} to `{}`", pending.turn, pending.directory().display());
+        let step = || {
+            format!(
+                "cannot apply {} to `{}`",
+                pending.turn,
+                pending.directory().display()
+            )
+        };
         let failed = |error: Error| {
             error.fix("your files are as they were, and the changes still pending; mend that, and apply again")
         };
 
-        let tree = Tree::open(pending.directory()).context(Code::ApplyFailed, step).map_err(failed)?;
+        let tree = Tree::open(pending.directory())
+            .context(Code::ApplyFailed, step)
+            .map_err(failed)?;
         undo_interrupted(pending)?;
-        let (mut due, edited) = survey(&tree, &self.chosen).context(Code::ApplyFailed, step).map_err(failed)?;
+        let (mut due, edited) = survey(&tree, &self.chosen)
+            .context(Code::ApplyFailed, step)
+            .map_err(failed)?;
         // Staging checks what it writes, but a merge has a hash of its own.
         self.check(edited.iter().copied())?;
         let (mut merged, mut conflicts) = (Vec::new(), Vec::new());
         for change in edited {
-            match merge::merge(&tree, change, &self.content).context(Code::ApplyFailed, step).map_err(failed)? {
+            match merge::merge(&tree, change, &self.content)
+                .context(Code::ApplyFailed, step)
+                .map_err(failed)?
+            {
                 Some(joined) => merged.push(due.push_mut(joined).path.clone()),
                 None => conflicts.push(&change.path),
             }
@@ -67,21 +80,30 @@ impl Review<'_> {
         }
         self.refuse_stashed_work(&due)?;
         self.refuse_outside_checkout(due.iter())?;
-        let staging = Staging::create(&tree, &pending.turn).context(Code::ApplyFailed, step).map_err(failed)?;
-        let committed = staging.commit(due, &self.content).context(Code::ApplyFailed, step);
+        let staging = Staging::create(&tree, &pending.turn)
+            .context(Code::ApplyFailed, step)
+            .map_err(failed)?;
+        let committed = staging
+            .commit(due, &self.content)
+            .context(Code::ApplyFailed, step);
         if is_interrupted(pending.directory(), &pending.turn) {
             committed.map_err(|error| error.fix(RECOVERY_FIX))?;
         } else {
             committed.map_err(failed)?;
         }
-        pending.settle(&self.chosen).map(|()| Applied { counts: Counts::of(&self.chosen), merged })
+        pending.settle(&self.chosen).map(|()| Applied {
+            counts: Counts::of(&self.chosen),
+            merged,
+        })
     }
 
     /// Drops the chosen changes alone.
     pub fn discard(&self) -> Result<Counts> {
         let _lock = self.pending.lock()?;
         undo_interrupted(self.pending)?;
-        self.pending.settle(&self.chosen).map(|()| Counts::of(&self.chosen))
+        self.pending
+            .settle(&self.chosen)
+            .map(|()| Counts::of(&self.chosen))
     }
 }
 
@@ -111,7 +133,10 @@ pub fn undo_killed(state: &State, turn: &Name, directory: &Path) -> Result<()> {
 
 /// Whether an apply of `turn` has left something in `directory` that is still to be undone.
 pub fn is_interrupted(directory: &Path, turn: &Name) -> bool {
-    directory.join(staging::name_for(turn)).symlink_metadata().is_ok()
+    directory
+        .join(staging::name_for(turn))
+        .symlink_metadata()
+        .is_ok()
 }
 
 pub(super) fn undo_interrupted(pending: &Pending) -> Result<()> {
@@ -120,11 +145,26 @@ pub(super) fn undo_interrupted(pending: &Pending) -> Result<()> {
 
 fn undo_in(directory: &Path, turn: &Name) -> Result<()> {
     let recovered = match Tree::open(directory) {
-        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => return Ok(()),
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+            ) =>
+        {
+            return Ok(());
+        }
         tree => tree.and_then(|tree| recovery::recover(&tree, turn)),
     };
-    let step = || format!("cannot undo an interrupted apply of {turn} in `{}`", directory.display());
-    if let Some(recovery) = recovered.context(Code::ApplyFailed, step).map_err(|error| error.fix(RECOVERY_FIX))? {
+    let step = || {
+        format!(
+            "cannot undo an interrupted apply of {turn} in `{}`",
+            directory.display()
+        )
+    };
+    if let Some(recovery) = recovered
+        .context(Code::ApplyFailed, step)
+        .map_err(|error| error.fix(RECOVERY_FIX))?
+    {
         for line in recovery.report(turn, directory) {
             warn(line);
         }
@@ -134,8 +174,11 @@ fn undo_in(directory: &Path, turn: &Name) -> Result<()> {
 
 /// Returns the changes that are still to be made, and those of files that the user has changed too.
 fn survey<'a>(tree: &Tree, changes: &'a [Change]) -> io::Result<(Vec<Change>, Vec<&'a Change>)> {
-    let deleted: HashSet<_> =
-        changes.iter().filter(|change| change.after.is_none()).map(|change| &change.path).collect();
+    let deleted: HashSet<_> = changes
+        .iter()
+        .filter(|change| change.after.is_none())
+        .map(|change| &change.path)
+        .collect();
     let emptied: HashSet<_> = deleted.iter().flat_map(|path| path.ancestors()).collect();
     let (mut due, mut conflicts) = (Vec::new(), Vec::new());
     for change in changes {
@@ -147,7 +190,9 @@ fn survey<'a>(tree: &Tree, changes: &'a [Change]) -> io::Result<(Vec<Change>, Ve
         };
         // A directory gives way to a file only if the turn deleted what was in it.
         let found = match found {
-            Found::Directory if emptied.contains(&change.path) || change.after.is_none() => Found::Nothing,
+            Found::Directory if emptied.contains(&change.path) || change.after.is_none() => {
+                Found::Nothing
+            }
             found => found,
         };
         if found.is(change.before.as_ref()) {
@@ -183,7 +228,10 @@ impl Found {
             Entry::Missing => Self::Nothing,
             Entry::Directory => Self::Directory,
             Entry::Special => Self::Other,
-            Entry::File(mut file) => Self::File(file.kind, copy_hashing(&mut file.content, &mut io::sink())?.1),
+            Entry::File(mut file) => Self::File(
+                file.kind,
+                copy_hashing(&mut file.content, &mut io::sink())?.1,
+            ),
         })
     }
 

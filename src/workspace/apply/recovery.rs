@@ -41,12 +41,21 @@ impl Recovery {
                 "{apply} can't be undone, as its journal is damaged; the files that it replaced are in {saved}"
             )];
         }
-        let mut lines = vec![format!("recovered from {apply}: restored {}", count(self.restored, "file"))];
+        let mut lines = vec![format!(
+            "recovered from {apply}: restored {}",
+            count(self.restored, "file")
+        )];
         if !self.kept.is_empty() {
-            lines.push(format!("kept as you have edited them since: {}", some_names(&self.kept)));
+            lines.push(format!(
+                "kept as you have edited them since: {}",
+                some_names(&self.kept)
+            ));
         }
         if !self.saved.is_empty() {
-            lines.push(format!("your versions from before that apply are saved as: {}", some_names(&self.saved)));
+            lines.push(format!(
+                "your versions from before that apply are saved as: {}",
+                some_names(&self.saved)
+            ));
         }
         lines
     }
@@ -67,10 +76,14 @@ pub fn recover(tree: &Tree, turn: &Name) -> io::Result<Option<Recovery>> {
 pub fn undo(staging: &Staging<'_>) -> io::Result<Recovery> {
     let journal = match staging.dir.read(JOURNAL) {
         // The apply had either moved nothing yet, or finished.
-        Err(error) if error.kind() == ErrorKind::NotFound => return staging.remove().map(|()| Recovery::default()),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            return staging.remove().map(|()| Recovery::default());
+        }
         journal => journal?,
     };
-    let Ok(changes) = serde_json::from_slice::<Vec<Change>>(&journal) else { return save_whole(staging) };
+    let Ok(changes) = serde_json::from_slice::<Vec<Change>>(&journal) else {
+        return save_whole(staging);
+    };
 
     let mut recovery = Recovery::default();
     let mut first_error = None;
@@ -83,7 +96,10 @@ pub fn undo(staging: &Staging<'_>) -> io::Result<Recovery> {
         }
     }
     if let Some(error) = first_error {
-        return Err(io::Error::other(format!("{error}; what is not restored yet is in {}", staging.name)));
+        return Err(io::Error::other(format!(
+            "{error}; what is not restored yet is in {}",
+            staging.name
+        )));
     }
     staging.drop_journal()?;
     staging.remove()?;
@@ -91,7 +107,12 @@ pub fn undo(staging: &Staging<'_>) -> io::Result<Recovery> {
 }
 
 /// Takes the turn's version of a file out of the user's directory, unless the user has changed it.
-fn take_back(staging: &Staging<'_>, position: usize, change: &Change, recovery: &mut Recovery) -> io::Result<()> {
+fn take_back(
+    staging: &Staging<'_>,
+    position: usize,
+    change: &Change,
+    recovery: &mut Recovery,
+) -> io::Result<()> {
     let is_new_file = change.before.is_none();
     let was_placed = change.after.is_some() && !staging.has(&new(position))?;
     if was_placed
@@ -105,7 +126,9 @@ fn take_back(staging: &Staging<'_>, position: usize, change: &Change, recovery: 
             parent.rename(change.path.name(), &staging.dir, new(position))?;
             // An editor may have saved it between the look and the move.
             if !Found::at(&staging.dir, new(position).as_ref())?.is(change.after.as_ref()) {
-                recovery.saved.push(save(staging, &new(position), &change.path)?);
+                recovery
+                    .saved
+                    .push(save(staging, &new(position), &change.path)?);
             }
             recovery.restored += usize::from(is_new_file);
         } else if is_new_file && !found.is(None) {
@@ -119,7 +142,12 @@ fn take_back(staging: &Staging<'_>, position: usize, change: &Change, recovery: 
 }
 
 /// Gives the user's earlier version its place back, or saves it if something else is there.
-fn put_back(staging: &Staging<'_>, position: usize, change: &Change, recovery: &mut Recovery) -> io::Result<()> {
+fn put_back(
+    staging: &Staging<'_>,
+    position: usize,
+    change: &Change,
+    recovery: &mut Recovery,
+) -> io::Result<()> {
     let earlier = old(position);
     if !staging.has(&earlier)? {
         return Ok(());
@@ -134,7 +162,9 @@ fn put_back(staging: &Staging<'_>, position: usize, change: &Change, recovery: &
         }
         let found = Found::at(&parent, name).unwrap_or(Found::Other);
         // As after `git checkout`.
-        if matches!(found, Found::File(..)) && Found::at(&staging.dir, earlier.as_ref()).is_ok_and(|it| it == found) {
+        if matches!(found, Found::File(..))
+            && Found::at(&staging.dir, earlier.as_ref()).is_ok_and(|it| it == found)
+        {
             return Ok(());
         }
         if !found.is(None) {
@@ -166,13 +196,19 @@ fn save(staging: &Staging<'_>, staged: &str, path: &RelPath) -> io::Result<Strin
     for number in 1..=MAX_VERSIONS {
         let version = number.to_string();
         saved.root.create_dir_all(&version)?;
-        let tree = Tree { root: saved.root.open_dir_nofollow(&version)? };
-        let moved = tree
-            .make_parent_of(path)
-            .and_then(|parent| move_without_replacing(&staging.dir, staged.as_ref(), &parent, path.name()));
+        let tree = Tree {
+            root: saved.root.open_dir_nofollow(&version)?,
+        };
+        let moved = tree.make_parent_of(path).and_then(|parent| {
+            move_without_replacing(&staging.dir, staged.as_ref(), &parent, path.name())
+        });
         match moved {
             Ok(()) => return Ok(format!("{name}/{version}/{path}")),
-            Err(error) if matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::NotADirectory) => {}
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::AlreadyExists | ErrorKind::NotADirectory
+                ) => {}
             Err(error) => return Err(error),
         }
     }
@@ -183,6 +219,13 @@ fn save(staging: &Staging<'_>, staged: &str, path: &RelPath) -> io::Result<Strin
 fn save_whole(staging: &Staging<'_>) -> io::Result<Recovery> {
     let (name, saved) = open_saved(staging)?;
     let inner = Name::random();
-    staging.tree.root.rename(&staging.name, &saved.root, inner.as_str())?;
-    Ok(Recovery { saved: vec![format!("{name}/{inner}")], has_damaged_journal: true, ..Recovery::default() })
+    staging
+        .tree
+        .root
+        .rename(&staging.name, &saved.root, inner.as_str())?;
+    Ok(Recovery {
+        saved: vec![format!("{name}/{inner}")],
+        has_damaged_journal: true,
+        ..Recovery::default()
+    })
 }

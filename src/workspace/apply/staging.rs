@@ -52,7 +52,12 @@ fn naming(change: &Change) -> impl Fn(io::Error) -> io::Error {
 impl<'a> Staging<'a> {
     pub fn open(tree: &'a Tree, turn: &'a Name) -> io::Result<Self> {
         let name = name_for(turn);
-        Ok(Self { dir: tree.root.open_dir_nofollow(&name)?, tree, turn, name })
+        Ok(Self {
+            dir: tree.root.open_dir_nofollow(&name)?,
+            tree,
+            turn,
+            name,
+        })
     }
 
     pub fn create(tree: &'a Tree, turn: &'a Name) -> io::Result<Self> {
@@ -78,7 +83,9 @@ impl<'a> Staging<'a> {
                     Err(io::Error::other(format!("{error}; {report}")))
                 }
                 Ok(_) => Err(error),
-                Err(undoing) => Err(io::Error::other(format!("{error}; and undoing it failed: {undoing}"))),
+                Err(undoing) => Err(io::Error::other(format!(
+                    "{error}; and undoing it failed: {undoing}"
+                ))),
             };
         }
         for change in &changes {
@@ -94,7 +101,8 @@ impl<'a> Staging<'a> {
         for (position, change) in changes.iter().enumerate() {
             if let Some(after) = &change.after {
                 kill_point();
-                self.write(&new(position), after, content).map_err(naming(change))?;
+                self.write(&new(position), after, content)
+                    .map_err(naming(change))?;
             }
         }
         self.write_journal(changes)?;
@@ -130,17 +138,29 @@ impl<'a> Staging<'a> {
         let sha256 = if side.kind == FileKind::Link {
             let mut target = Vec::new();
             let (_, sha256) = copy_hashing(&mut source, &mut target)?;
-            self.dir.symlink_contents(OsStr::from_bytes(&target), name)?;
+            self.dir
+                .symlink_contents(OsStr::from_bytes(&target), name)?;
             sha256
         } else {
-            let mode = if side.kind == FileKind::Executable { 0o777 } else { 0o666 };
+            let mode = if side.kind == FileKind::Executable {
+                0o777
+            } else {
+                0o666
+            };
             copy_hashing(
                 &mut source,
-                &mut self.dir.open_with(name, OpenOptions::new().write(true).create_new(true).mode(mode))?,
+                &mut self.dir.open_with(
+                    name,
+                    OpenOptions::new().write(true).create_new(true).mode(mode),
+                )?,
             )?
             .1
         };
-        if sha256 == side.sha256 { Ok(()) } else { Err(io::Error::other("its stored content is damaged")) }
+        if sha256 == side.sha256 {
+            Ok(())
+        } else {
+            Err(io::Error::other("its stored content is damaged"))
+        }
     }
 
     fn swap(&self, position: usize, change: &Change) -> io::Result<()> {
@@ -166,8 +186,15 @@ impl<'a> Staging<'a> {
     /// A changed file keeps its owner and who may read it. A new one belongs to its directory's owner.
     fn match_surroundings(&self, position: usize, after: &Side, parent: &Dir) -> io::Result<()> {
         let before = self.dir.symlink_metadata(old(position)).ok();
-        inherit_owner(&self.dir, new(position).as_ref(), &before.clone().map_or_else(|| parent.dir_metadata(), Ok)?);
-        let Some(mode) = before.filter(|before| before.is_file()).map(|before| before.mode() & 0o777) else {
+        inherit_owner(
+            &self.dir,
+            new(position).as_ref(),
+            &before.clone().map_or_else(|| parent.dir_metadata(), Ok)?,
+        );
+        let Some(mode) = before
+            .filter(|before| before.is_file())
+            .map(|before| before.mode() & 0o777)
+        else {
             return Ok(());
         };
         let mode = match (after.kind, mode & 0o100 != 0) {
@@ -176,7 +203,8 @@ impl<'a> Staging<'a> {
             (FileKind::File, true) => mode & !0o111,
             _ => mode,
         };
-        self.dir.set_permissions(new(position), Permissions::from_mode(mode))
+        self.dir
+            .set_permissions(new(position), Permissions::from_mode(mode))
     }
 
     /// Removes the directories that a deletion left empty, as git does.
@@ -198,18 +226,27 @@ impl<'a> Staging<'a> {
 /// Removes a directory that holds nothing but directories.
 pub fn remove_if_empty_tree(parent: &Dir, name: &OsStr) {
     if let Ok(dir) = parent.open_dir_nofollow(name) {
-        dir.entries().into_iter().flatten().flatten().for_each(|entry| remove_if_empty_tree(&dir, &entry.file_name()));
+        dir.entries()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .for_each(|entry| remove_if_empty_tree(&dir, &entry.file_name()));
         let _ = parent.remove_dir(name);
     }
 }
 
-pub fn move_without_replacing(from: &Dir, name: &OsStr, to: &Dir, new_name: &OsStr) -> io::Result<()> {
+pub fn move_without_replacing(
+    from: &Dir,
+    name: &OsStr,
+    to: &Dir,
+    new_name: &OsStr,
+) -> io::Result<()> {
     kill_point();
     match rustix::fs::renameat_with(from, name, to, new_name, RenameFlags::NOREPLACE) {
         // Network file systems lack the flag, but a hard link never replaces either.
-        Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => {
-            from.hard_link(name, to, new_name).and_then(|()| from.remove_file(name))
-        }
+        Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => from
+            .hard_link(name, to, new_name)
+            .and_then(|()| from.remove_file(name)),
         moved => Ok(moved?),
     }
 }

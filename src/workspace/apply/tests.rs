@@ -53,13 +53,19 @@ fn apply(pending: &Pending) -> Result<Applied> {
 }
 
 fn files(entries: &[(&str, &str)]) -> Files {
-    entries.iter().map(|(path, content)| (path.to_string(), (FileKind::File, content.to_string()))).collect()
+    entries
+        .iter()
+        .map(|(path, content)| (path.to_string(), (FileKind::File, content.to_string())))
+        .collect()
 }
 
 /// A directory that holds `before`, and pending changes that lead to `after`.
 fn scene(before: &Files, after: &Files) -> Scene {
     let scratch = tempfile::tempdir().unwrap();
-    let (dir, state) = (scratch.path().join("work"), State::open(&scratch.path().join("state")).unwrap());
+    let (dir, state) = (
+        scratch.path().join("work"),
+        State::open(&scratch.path().join("state")).unwrap(),
+    );
     fs::create_dir(&dir).unwrap();
     for (path, (kind, content)) in before {
         let path = dir.join(path);
@@ -68,35 +74,75 @@ fn scene(before: &Files, after: &Files) -> Scene {
             symlink(content, path).unwrap();
         } else {
             fs::write(&path, content).unwrap();
-            fs::set_permissions(path, fs::Permissions::from_mode(if *kind == FileKind::File { 0o640 } else { 0o750 }))
-                .unwrap();
+            fs::set_permissions(
+                path,
+                fs::Permissions::from_mode(if *kind == FileKind::File {
+                    0o640
+                } else {
+                    0o750
+                }),
+            )
+            .unwrap();
         }
     }
     let mut collector = Collector::new(state.root()).unwrap();
     let paths: BTreeSet<_> = before.keys().chain(after.keys()).collect();
-    for path in paths.into_iter().filter(|path| before.get(*path) != after.get(*path)) {
-        let [before, after] = [before, after]
-            .map(|side| side.get(path).map(|(kind, content)| collector.store(*kind, content.as_bytes()).unwrap()));
-        collector.push(Change { path: RelPath::new(path.as_str()).unwrap(), before, after });
+    for path in paths
+        .into_iter()
+        .filter(|path| before.get(*path) != after.get(*path))
+    {
+        let [before, after] = [before, after].map(|side| {
+            side.get(path)
+                .map(|(kind, content)| collector.store(*kind, content.as_bytes()).unwrap())
+        });
+        collector.push(Change {
+            path: RelPath::new(path.as_str()).unwrap(),
+            before,
+            after,
+        });
     }
     let turn = Name::random();
-    collector.finish(&Pending::place_for(&state, &turn), &dir, Default::default()).unwrap();
-    Scene { pending: Pending::of_turn(&state, &turn).unwrap().unwrap(), scratch, dir }
+    collector
+        .finish(&Pending::place_for(&state, &turn), &dir, Default::default())
+        .unwrap();
+    Scene {
+        pending: Pending::of_turn(&state, &turn).unwrap().unwrap(),
+        scratch,
+        dir,
+    }
 }
 
 fn read(dir: &Path) -> Files {
-    let entries = ignore::WalkBuilder::new(dir).standard_filters(false).build().map(Result::unwrap);
-    let found = entries.filter(|entry| !entry.file_type().unwrap().is_dir()).map(|entry| {
-        let name = entry.path().strip_prefix(dir).unwrap().to_str().unwrap().to_owned();
-        if let Ok(target) = fs::read_link(entry.path()) {
-            return (name, (FileKind::Link, target.to_str().unwrap().to_owned()));
-        }
-        let executable = entry.metadata().unwrap().permissions().mode() & 0o100 != 0;
-        (
-            name,
-            (if executable { FileKind::Executable } else { FileKind::File }, fs::read_to_string(entry.path()).unwrap()),
-        )
-    });
+    let entries = ignore::WalkBuilder::new(dir)
+        .standard_filters(false)
+        .build()
+        .map(Result::unwrap);
+    let found = entries
+        .filter(|entry| !entry.file_type().unwrap().is_dir())
+        .map(|entry| {
+            let name = entry
+                .path()
+                .strip_prefix(dir)
+                .unwrap()
+                .to_str()
+                .unwrap()
+                .to_owned();
+            if let Ok(target) = fs::read_link(entry.path()) {
+                return (name, (FileKind::Link, target.to_str().unwrap().to_owned()));
+            }
+            let executable = entry.metadata().unwrap().permissions().mode() & 0o100 != 0;
+            (
+                name,
+                (
+                    if executable {
+                        FileKind::Executable
+                    } else {
+                        FileKind::File
+                    },
+                    fs::read_to_string(entry.path()).unwrap(),
+                ),
+            )
+        });
     found.collect()
 }
 
@@ -104,7 +150,11 @@ fn any_tree() -> impl Strategy<Value = Files> {
     let kind = prop::sample::select(vec![FileKind::File, FileKind::Executable, FileKind::Link]);
     prop::collection::btree_map("[abc](/[abc]){0,2}", (kind, "[abc]"), 0..8).prop_map(|mut tree| {
         let paths: Vec<_> = tree.keys().cloned().collect();
-        tree.retain(|path, _| !paths.iter().any(|other| path.starts_with(&format!("{other}/"))));
+        tree.retain(|path, _| {
+            !paths
+                .iter()
+                .any(|other| path.starts_with(&format!("{other}/")))
+        });
         tree
     })
 }
@@ -137,11 +187,22 @@ fn any_edits() -> impl Strategy<Value = Vec<(Edit, String)>> {
 
 /// Few paths, so that the user and the turn often meet. No two files have the same content.
 fn any_small_tree(side: &'static str) -> impl Strategy<Value = Files> {
-    let kind = prop::sample::select(vec![FileKind::File, FileKind::File, FileKind::Executable, FileKind::Link]);
+    let kind = prop::sample::select(vec![
+        FileKind::File,
+        FileKind::File,
+        FileKind::Executable,
+        FileKind::Link,
+    ]);
     prop::collection::btree_map("[ab](/[ab])?", kind, 1..5).prop_map(move |tree| {
-        let is_file = |path: &String| !tree.keys().any(|other| path.starts_with(&format!("{other}/")));
+        let is_file = |path: &String| {
+            !tree
+                .keys()
+                .any(|other| path.starts_with(&format!("{other}/")))
+        };
         let files = tree.iter().filter(|(path, _)| is_file(path));
-        files.map(|(path, kind)| (path.clone(), (*kind, format!("{side} {path}")))).collect()
+        files
+            .map(|(path, kind)| (path.clone(), (*kind, format!("{side} {path}"))))
+            .collect()
     })
 }
 
@@ -189,12 +250,19 @@ impl User<'_> {
     }
 
     fn has_touched(&self, path: &str) -> bool {
-        self.touched.iter().any(|other| is_at_or_under(path, other) || is_at_or_under(other, path))
+        self.touched
+            .iter()
+            .any(|other| is_at_or_under(path, other) || is_at_or_under(other, path))
     }
 }
 
 /// Kills an apply after `steps[0]` and its recovery after `steps[1]`, with edits after each. Returns which were killed.
-fn kill_twice(before: &Files, after: &Files, edits: &[Vec<(Edit, String)>; 2], steps: [usize; 2]) -> [bool; 2] {
+fn kill_twice(
+    before: &Files,
+    after: &Files,
+    edits: &[Vec<(Edit, String)>; 2],
+    steps: [usize; 2],
+) -> [bool; 2] {
     let scene = scene(before, after);
     if !is_killed_after(steps[0], || drop(apply(&scene.pending).unwrap())) {
         return [false, false];
@@ -205,13 +273,23 @@ fn kill_twice(before: &Files, after: &Files, edits: &[Vec<(Edit, String)>; 2], s
     let has_finished = in_place == *after && !staging.join("journal").exists();
     // An apply that has finished has replaced the user's files, as it was asked to.
     let expected = if has_finished { after } else { before };
-    let owned = expected.values().map(|(_, content)| content.clone()).collect();
-    let mut user = User { dir: &scene.dir, before, owned, written: BTreeMap::new(), touched: Vec::new() };
+    let owned = expected
+        .values()
+        .map(|(_, content)| content.clone())
+        .collect();
+    let mut user = User {
+        dir: &scene.dir,
+        before,
+        owned,
+        written: BTreeMap::new(),
+        touched: Vec::new(),
+    };
 
     for (edit, path) in &edits[0] {
         user.edit(*edit, path);
     }
-    let was_recovery_killed = is_killed_after(steps[1], || undo_interrupted(&scene.pending).unwrap());
+    let was_recovery_killed =
+        is_killed_after(steps[1], || undo_interrupted(&scene.pending).unwrap());
     for (edit, path) in &edits[1] {
         user.edit(*edit, path);
     }
@@ -221,12 +299,23 @@ fn kill_twice(before: &Files, after: &Files, edits: &[Vec<(Edit, String)>; 2], s
     let case = format!("killed after {steps:?}: {found:#?}");
     assert!(!staging.exists(), "{case}");
     for content in &user.owned {
-        assert!(found.values().any(|(_, found)| found == content), "`{content}` is lost; {case}");
+        assert!(
+            found.values().any(|(_, found)| found == content),
+            "`{content}` is lost; {case}"
+        );
     }
     for (path, content) in &user.written {
-        assert_eq!(found.get(path).map(|(_, found)| found), Some(content), "{case}");
+        assert_eq!(
+            found.get(path).map(|(_, found)| found),
+            Some(content),
+            "{case}"
+        );
     }
-    for path in before.keys().chain(after.keys()).filter(|path| !user.has_touched(path)) {
+    for path in before
+        .keys()
+        .chain(after.keys())
+        .filter(|path| !user.has_touched(path))
+    {
         assert_eq!(found.get(path), expected.get(path), "{path}; {case}");
     }
     if user.touched.is_empty() {
@@ -272,14 +361,26 @@ fn a_damaged_journal_loses_no_file_and_blocks_nothing() {
     fs::rename(scene.dir.join("a"), staging.join("old-0")).unwrap();
     fs::write(staging.join("journal"), "[{\"pa").unwrap();
     discard(&scene.pending).unwrap();
-    assert!(!staging.exists() && read(&scene.dir).values().any(|(_, content)| content == "mine"));
+    assert!(
+        !staging.exists()
+            && read(&scene.dir)
+                .values()
+                .any(|(_, content)| content == "mine")
+    );
 }
 
 #[test]
 fn a_file_whose_lines_nearly_all_changed_is_merged() {
-    let lines = |word: &str| (0..100_000).map(|number| format!("{word} {number}\n")).collect::<String>();
+    let lines = |word: &str| {
+        (0..100_000)
+            .map(|number| format!("{word} {number}\n"))
+            .collect::<String>()
+    };
     let version = |first: &str, word: &str| format!("{first}\nbetween\n{}", lines(word));
-    let scene = scene(&files(&[("a", &version("first", "old"))]), &files(&[("a", &version("first", "new"))]));
+    let scene = scene(
+        &files(&[("a", &version("first", "old"))]),
+        &files(&[("a", &version("first", "new"))]),
+    );
     fs::write(scene.dir.join("a"), version("mine", "old")).unwrap();
     apply(&scene.pending).unwrap();
     assert!(read(&scene.dir) == files(&[("a", &version("mine", "new"))]));
@@ -287,21 +388,31 @@ fn a_file_whose_lines_nearly_all_changed_is_merged() {
 
 #[test]
 fn a_merge_keeps_every_byte_and_never_joins_two_lines() {
-    let merged = merge::merge_texts(b"1\r\n\xff\r2\n3", b"\xe9\r\n\xff\r2\n3", b"1\r\n\xff\r2\nlast").unwrap();
+    let merged = merge::merge_texts(
+        b"1\r\n\xff\r2\n3",
+        b"\xe9\r\n\xff\r2\n3",
+        b"1\r\n\xff\r2\nlast",
+    )
+    .unwrap();
     assert_eq!(merged.unwrap(), b"\xe9\r\n\xff\r2\nlast");
     assert_eq!(merge::merge_texts(b"1\n", b"1", b"1\n2\n").unwrap(), None);
 }
 
 #[test]
 fn any_change_by_the_user_to_a_touched_file_stops_everything() {
-    let (before, after) =
-        (files(&[("edit", "1"), ("gone", "1"), ("other", "1")]), files(&[("edit", "2"), ("new", "2"), ("other", "2")]));
+    let (before, after) = (
+        files(&[("edit", "1"), ("gone", "1"), ("other", "1")]),
+        files(&[("edit", "2"), ("new", "2"), ("other", "2")]),
+    );
     for path in ["edit", "gone", "new"] {
         let scene = scene(&before, &after);
         fs::write(scene.dir.join(path), "mine").unwrap();
         let untouched = read(&scene.dir);
         let error = apply(&scene.pending).unwrap_err();
-        assert_eq!((error.code, error.details), (Code::ApplyConflict, vec![path.to_owned()]));
+        assert_eq!(
+            (error.code, error.details),
+            (Code::ApplyConflict, vec![path.to_owned()])
+        );
         assert_eq!(read(&scene.dir), untouched);
         assert!(scene.pending.load().is_ok());
     }
@@ -309,10 +420,21 @@ fn any_change_by_the_user_to_a_touched_file_stops_everything() {
 
 #[test]
 fn an_edit_that_comes_after_the_survey_is_kept_too() {
-    let scene = scene(&files(&[("a", "1"), ("b", "1")]), &files(&[("a", "2"), ("b", "2")]));
-    let (tree, (changes, content)) = (Tree::open(&scene.dir).unwrap(), scene.pending.load().unwrap());
+    let scene = scene(
+        &files(&[("a", "1"), ("b", "1")]),
+        &files(&[("a", "2"), ("b", "2")]),
+    );
+    let (tree, (changes, content)) = (
+        Tree::open(&scene.dir).unwrap(),
+        scene.pending.load().unwrap(),
+    );
     fs::write(scene.dir.join("b"), "mine").unwrap();
-    assert!(Staging::create(&tree, &scene.pending.turn).unwrap().commit(changes, &content).is_err());
+    assert!(
+        Staging::create(&tree, &scene.pending.turn)
+            .unwrap()
+            .commit(changes, &content)
+            .is_err()
+    );
     assert_eq!(read(&scene.dir), files(&[("a", "1"), ("b", "mine")]));
 }
 
@@ -336,5 +458,12 @@ fn nothing_is_written_through_a_link_whoever_made_it() {
 fn a_changed_file_keeps_its_permissions() {
     let scene = scene(&files(&[("a", "1")]), &files(&[("a", "2")]));
     apply(&scene.pending).unwrap();
-    assert_eq!(fs::metadata(scene.dir.join("a")).unwrap().permissions().mode() & 0o777, 0o640);
+    assert_eq!(
+        fs::metadata(scene.dir.join("a"))
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o777,
+        0o640
+    );
 }

@@ -68,7 +68,11 @@ impl<'a> Landings<'a> {
             Some(base) => lander.committed_in(base)?,
             None => HashMap::new(),
         };
-        let mut landings = Self { base, files: BTreeMap::new(), entangled: Vec::new() };
+        let mut landings = Self {
+            base,
+            files: BTreeMap::new(),
+            entangled: Vec::new(),
+        };
         for change in &review.chosen {
             let landed = lander.land(change, committed.get(change.path.as_bytes()));
             match landed.map_err(|error| io::Error::other(format!("{}: {error}", change.path)))? {
@@ -93,44 +97,83 @@ impl<'a> Lander<'a> {
                 filters.insert(attribute.path, attribute.value);
             }
         }
-        Ok(Self { review, root, scratch, settings, converted, filters })
+        Ok(Self {
+            review,
+            root,
+            scratch,
+            settings,
+            converted,
+            filters,
+        })
     }
 
     /// Those of the changed paths that are files in this commit.
     fn committed_in(&self, commit: &str) -> io::Result<HashMap<Vec<u8>, Committed>> {
-        let changed: HashSet<_> = self.review.chosen.iter().map(|change| change.path.as_bytes()).collect();
+        let changed: HashSet<_> = self
+            .review
+            .chosen
+            .iter()
+            .map(|change| change.path.as_bytes())
+            .collect();
         let mut committed = HashMap::new();
-        for row in output(git(self.root).args(["ls-tree", "-r", "-z", commit]))?.split(|byte| *byte == 0) {
-            let Some(tab) = memchr::memchr(b'\t', row).filter(|tab| changed.contains(&row[tab + 1..])) else {
+        for row in
+            output(git(self.root).args(["ls-tree", "-r", "-z", commit]))?.split(|byte| *byte == 0)
+        {
+            let Some(tab) =
+                memchr::memchr(b'\t', row).filter(|tab| changed.contains(&row[tab + 1..]))
+            else {
                 continue;
             };
             let described = String::from_utf8_lossy(&row[..tab]);
             let [mode, _, id] = described.split(' ').collect::<Vec<_>>()[..] else {
                 return Err(io::Error::other("git listed a tree in an unknown form"));
             };
-            committed.insert(row[tab + 1..].to_vec(), Committed { mode: mode.into(), id: id.into() });
+            committed.insert(
+                row[tab + 1..].to_vec(),
+                Committed {
+                    mode: mode.into(),
+                    id: id.into(),
+                },
+            );
         }
         Ok(committed)
     }
 
     /// `None` if the change is entangled.
-    fn land(&self, change: &'a Change, committed: Option<&Committed>) -> io::Result<Option<Landing<'a>>> {
-        let Change { path, before, after } = change;
+    fn land(
+        &self,
+        change: &'a Change,
+        committed: Option<&Committed>,
+    ) -> io::Result<Option<Landing<'a>>> {
+        let Change {
+            path,
+            before,
+            after,
+        } = change;
         let is_unedited = match (before, committed) {
             (Some(before), Some(committed)) => self.is_stored_as(path, before, &committed.id)?,
             (before, committed) => before.is_none() && committed.is_none(),
         };
         let is_plain = is_unedited
-            && before.as_ref().map(Side::mode) == committed.map(|committed| committed.mode.as_str())
+            && before.as_ref().map(Side::mode)
+                == committed.map(|committed| committed.mode.as_str())
             && !self.converted.contains(path.as_bytes());
-        let Some(after) = after else { return Ok(Some(Landing { change, version: None, is_plain })) };
+        let Some(after) = after else {
+            return Ok(Some(Landing {
+                change,
+                version: None,
+                is_plain,
+            }));
+        };
 
         let content = match (before, committed) {
             _ if is_unedited => Some(self.as_stored(path, after)?),
             (_, Some(committed)) if self.is_stored_as(path, after, &committed.id)? => {
                 Some(Content::Stored(committed.id.clone()))
             }
-            (Some(before), Some(committed)) => self.without_users_edits(path, [before, after], committed)?,
+            (Some(before), Some(committed)) => {
+                self.without_users_edits(path, [before, after], committed)?
+            }
             _ => None,
         };
         let mode = match (before, committed) {
@@ -138,12 +181,20 @@ impl<'a> Lander<'a> {
             (Some(before), Some(committed)) if before.kind == after.kind => committed.mode.clone(),
             _ => after.mode().into(),
         };
-        Ok(content.map(|content| Landing { change, version: Some(Version { mode, content }), is_plain }))
+        Ok(content.map(|content| Landing {
+            change,
+            version: Some(Version { mode, content }),
+            is_plain,
+        }))
     }
 
     fn is_stored_as(&self, path: &RelPath, side: &Side, id: &str) -> io::Result<bool> {
         let id_of = |size, content: &mut dyn Read| blob_id(algorithm_of(id), size, content);
-        if id_of(side.content.size, &mut side.content.reader(&self.review.content))? == id {
+        if id_of(
+            side.content.size,
+            &mut side.content.reader(&self.review.content),
+        )? == id
+        {
             return Ok(true);
         }
         if self.is_converted(path, side) {
@@ -172,11 +223,20 @@ impl<'a> Lander<'a> {
     /// Returns the id of what `git add` would store. The filter and the attributes are the user's, never the turn's.
     fn convert(&self, path: &RelPath, side: &Side, is_kept: bool) -> io::Result<String> {
         let mut command = git(self.root);
-        if let Some(name) = self.filters.get(path.as_bytes()).filter(|name| self.settings.cleans(name)) {
+        if let Some(name) = self
+            .filters
+            .get(path.as_bytes())
+            .filter(|name| self.settings.cleans(name))
+        {
             // Otherwise git stores the bare file when the filter fails.
-            command.env("AGENTNODE_TRUE", "true").arg(format!("--config-env=filter.{name}.required=AGENTNODE_TRUE"));
+            command.env("AGENTNODE_TRUE", "true").arg(format!(
+                "--config-env=filter.{name}.required=AGENTNODE_TRUE"
+            ));
         }
-        command.args(["hash-object", "--stdin", "--path"]).arg(path.as_path()).args(is_kept.then_some("-w"));
+        command
+            .args(["hash-object", "--stdin", "--path"])
+            .arg(path.as_path())
+            .args(is_kept.then_some("-w"));
         line(command.stdin(self.as_file(side.content.reader(&self.review.content))?))
     }
 
@@ -191,18 +251,28 @@ impl<'a> Lander<'a> {
         if before.sha256 == after.sha256 {
             return Ok(Some(Content::Stored(committed.id.clone())));
         }
-        let size: u64 =
-            line(git(self.root).args(["cat-file", "-s", &committed.id]))?.parse().map_err(io::Error::other)?;
-        let is_mergeable = |side: &Side| side.mode() != super::LINK && side.content.size <= MAX_TEXT;
-        if self.converted.contains(path.as_bytes()) || size > MAX_TEXT || !sides.into_iter().all(is_mergeable) {
+        let size: u64 = line(git(self.root).args(["cat-file", "-s", &committed.id]))?
+            .parse()
+            .map_err(io::Error::other)?;
+        let is_mergeable =
+            |side: &Side| side.mode() != super::LINK && side.content.size <= MAX_TEXT;
+        if self.converted.contains(path.as_bytes())
+            || size > MAX_TEXT
+            || !sides.into_iter().all(is_mergeable)
+        {
             return Ok(None);
         }
-        let text_of = |side| match as_committed(self.root, &self.settings, path, side, &self.review.content)? {
-            Some(text) => Ok(text),
-            None => side.content.read(&self.review.content),
-        };
-        let texts =
-            [text_of(before)?, output(git(self.root).args(["cat-file", "blob", &committed.id]))?, text_of(after)?];
+        let text_of =
+            |side| match as_committed(self.root, &self.settings, path, side, &self.review.content)?
+            {
+                Some(text) => Ok(text),
+                None => side.content.read(&self.review.content),
+            };
+        let texts = [
+            text_of(before)?,
+            output(git(self.root).args(["cat-file", "blob", &committed.id]))?,
+            text_of(after)?,
+        ];
         if texts.iter().any(|text| text.contains(&0)) {
             return Ok(None);
         }
@@ -213,8 +283,12 @@ impl<'a> Lander<'a> {
     }
 
     fn store(&self, text: &[u8]) -> io::Result<Content> {
-        line(git(self.root).args(["hash-object", "-w", "--no-filters", "--stdin"]).stdin(self.as_file(text)?))
-            .map(Content::Stored)
+        line(
+            git(self.root)
+                .args(["hash-object", "-w", "--no-filters", "--stdin"])
+                .stdin(self.as_file(text)?),
+        )
+        .map(Content::Stored)
     }
 
     fn as_file(&self, mut content: impl Read) -> io::Result<std::fs::File> {

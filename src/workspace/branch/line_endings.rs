@@ -24,16 +24,35 @@ pub(super) fn as_committed(
         return Ok(None);
     }
     let bytes = side.content.read(content)?;
-    if memchr::memmem::find(&bytes, b"\r\n").is_none() || bytes.contains(&0) || !is_normalised(root, settings, path)? {
+    if memchr::memmem::find(&bytes, b"\r\n").is_none()
+        || bytes.contains(&0)
+        || !is_normalised(root, settings, path)?
+    {
         return Ok(None);
     }
-    let is_kept = |(place, byte): &(usize, &u8)| **byte != b'\r' || bytes.get(place + 1) != Some(&b'\n');
-    Ok(Some(bytes.iter().enumerate().filter(is_kept).map(|(_, byte)| *byte).collect()))
+    let is_kept =
+        |(place, byte): &(usize, &u8)| **byte != b'\r' || bytes.get(place + 1) != Some(&b'\n');
+    Ok(Some(
+        bytes
+            .iter()
+            .enumerate()
+            .filter(is_kept)
+            .map(|(_, byte)| *byte)
+            .collect(),
+    ))
 }
 
 fn is_normalised(root: &Path, settings: &Settings, path: &RelPath) -> io::Result<bool> {
-    let attributes = output(git(root).args(["check-attr", "-z", "text", "eol", "--"]).arg(path.as_path()))?;
-    let values: Vec<_> = attributes.split(|byte| *byte == 0).skip(2).step_by(3).collect();
+    let attributes = output(
+        git(root)
+            .args(["check-attr", "-z", "text", "eol", "--"])
+            .arg(path.as_path()),
+    )?;
+    let values: Vec<_> = attributes
+        .split(|byte| *byte == 0)
+        .skip(2)
+        .step_by(3)
+        .collect();
     let is_automatic = match values[..] {
         [b"set", _] | [b"unspecified", b"lf" | b"crlf"] => return Ok(true),
         [b"unspecified", _] => settings.autocrlf() != "false",
@@ -41,6 +60,10 @@ fn is_normalised(root: &Path, settings: &Settings, path: &RelPath) -> io::Result
         _ => false,
     };
     // Git leaves a file alone that was committed with CRLF.
-    let indexed = output(git(root).args(["--literal-pathspecs", "ls-files", "--eol", "--"]).arg(path.as_path()))?;
+    let indexed = output(
+        git(root)
+            .args(["--literal-pathspecs", "ls-files", "--eol", "--"])
+            .arg(path.as_path()),
+    )?;
     Ok(is_automatic && !indexed.starts_with(b"i/crlf") && !indexed.starts_with(b"i/mixed"))
 }

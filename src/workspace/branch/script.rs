@@ -65,7 +65,10 @@ impl<'a> Script<'a> {
         };
         if let Some((head, objects)) = pending.commits()? {
             let quarantine = Quarantine::of(&objects, repository, scratch)?;
-            let mut previous = origin.start.clone().map_or_else(|| line(quarantine.git().args(["mktree"])), Ok)?;
+            let mut previous = origin
+                .start
+                .clone()
+                .map_or_else(|| line(quarantine.git().args(["mktree"])), Ok)?;
             for commit in quarantine.commits(origin.start.as_deref(), head)? {
                 script.add_commit(&quarantine, &previous, &commit)?;
                 previous = commit;
@@ -73,9 +76,14 @@ impl<'a> Script<'a> {
         }
         // Git fails here for a user who has given it no name.
         let user = line(git(pending.directory()).args(["var", "GIT_COMMITTER_IDENT"]));
-        let user =
-            user.unwrap_or(format!("agentnode <agentnode@localhost> {} +0000", jiff::Timestamp::now().as_second()));
-        script.begin([user.as_bytes(); 2], format!("Changes of turn {}\n", pending.turn).as_bytes())?;
+        let user = user.unwrap_or(format!(
+            "agentnode <agentnode@localhost> {} +0000",
+            jiff::Timestamp::now().as_second()
+        ));
+        script.begin(
+            [user.as_bytes(); 2],
+            format!("Changes of turn {}\n", pending.turn).as_bytes(),
+        )?;
         for landing in landings.files.values() {
             script.add_landing(landing)?;
         }
@@ -84,7 +92,8 @@ impl<'a> Script<'a> {
 
     fn begin(&mut self, [author, committer]: [&[u8]; 2], message: &[u8]) -> io::Result<()> {
         writeln!(self.out, "commit {}", self.staging)?;
-        self.out.write_all(&[b"author ", author, b"\ncommitter ", committer].concat())?;
+        self.out
+            .write_all(&[b"author ", author, b"\ncommitter ", committer].concat())?;
         writeln!(self.out, "\ndata {}", message.len())?;
         self.out.write_all(message)?;
         self.commits += 1;
@@ -94,36 +103,71 @@ impl<'a> Script<'a> {
         }
     }
 
-    fn add_commit(&mut self, quarantine: &Quarantine, previous: &str, commit: &str) -> io::Result<()> {
-        let raw =
-            output(quarantine.git().args(["diff-tree", "-r", "-z", "--no-renames", "--no-abbrev", previous, commit]))?;
+    fn add_commit(
+        &mut self,
+        quarantine: &Quarantine,
+        previous: &str,
+        commit: &str,
+    ) -> io::Result<()> {
+        let raw = output(quarantine.git().args([
+            "diff-tree",
+            "-r",
+            "-z",
+            "--no-renames",
+            "--no-abbrev",
+            previous,
+            commit,
+        ]))?;
         let fields: Vec<_> = raw.split(|byte| *byte == 0).collect();
         let mut files = Vec::new();
         for [described, path] in fields.as_chunks().0 {
-            let described: Vec<_> = str::from_utf8(described).map_err(io::Error::other)?.split(' ').collect();
-            let path = RelPath::new(*path)
-                .ok_or_else(|| io::Error::other("a commit has a path that can't be applied safely"))?;
+            let described: Vec<_> = str::from_utf8(described)
+                .map_err(io::Error::other)?
+                .split(' ')
+                .collect();
+            let path = RelPath::new(*path).ok_or_else(|| {
+                io::Error::other("a commit has a path that can't be applied safely")
+            })?;
             match described[..] {
                 [_, "000000", ..] => files.push((path, None)),
-                [_, mode @ ("100644" | "100755" | LINK), _, id, _] => files.push((path, Some((mode, id)))),
-                _ => return Err(io::Error::other(format!("a commit changes the submodule `{path}`"))),
+                [_, mode @ ("100644" | "100755" | LINK), _, id, _] => {
+                    files.push((path, Some((mode, id))))
+                }
+                _ => {
+                    return Err(io::Error::other(format!(
+                        "a commit changes the submodule `{path}`"
+                    )));
+                }
             }
         }
-        let ids = [commit].into_iter().chain(files.iter().filter_map(|(_, after)| Some(after.as_ref()?.1)));
+        let ids = [commit].into_iter().chain(
+            files
+                .iter()
+                .filter_map(|(_, after)| Some(after.as_ref()?.1)),
+        );
         let mut objects = quarantine.read(ids, MAX_CONTENT - self.bytes)?;
         let mut text = Vec::new();
         let size = next_size(&mut objects)?;
-        (&mut objects).take(size.min(MAX_MESSAGE)).read_to_end(&mut text)?;
+        (&mut objects)
+            .take(size.min(MAX_MESSAGE))
+            .read_to_end(&mut text)?;
         let end = memchr::memmem::find(&text, b"\n\n").filter(|_| size <= MAX_MESSAGE);
-        let (head, message) =
-            text.split_at(end.ok_or_else(|| io::Error::other("a commit is malformed, or over 1 MiB"))? + 2);
+        let (head, message) = text.split_at(
+            end.ok_or_else(|| io::Error::other("a commit is malformed, or over 1 MiB"))? + 2,
+        );
         let field = |name: &[u8]| {
-            head.split(|byte| *byte == b'\n').find_map(|line| line.strip_prefix(name)).unwrap_or_default()
+            head.split(|byte| *byte == b'\n')
+                .find_map(|line| line.strip_prefix(name))
+                .unwrap_or_default()
         };
         self.begin([field(b"author "), field(b"committer ")], message)?;
         let landings = self.landings;
         for (path, after) in &files {
-            let size = if after.is_some() { next_size(&mut objects)? } else { 0 };
+            let size = if after.is_some() {
+                next_size(&mut objects)?
+            } else {
+                0
+            };
             let end = objects.stream_position()? + size;
             match (landings.files.get(path), after) {
                 (None, _) => _ = self.unreviewed.insert(path.clone()),
@@ -135,7 +179,12 @@ impl<'a> Script<'a> {
                 // Any other version of such a file may be decrypted, or hold the user's lines.
                 (Some(landing), Some(_)) => {
                     let sha256 = sha256_of(&mut (&mut objects).take(size))?;
-                    if landing.change.after.as_ref().is_some_and(|last| last.sha256 == sha256) {
+                    if landing
+                        .change
+                        .after
+                        .as_ref()
+                        .is_some_and(|last| last.sha256 == sha256)
+                    {
                         self.add_landing(landing)?;
                     }
                 }
@@ -162,10 +211,14 @@ impl<'a> Script<'a> {
         let (path, review) = (&landing.change.path, self.review);
         match &landing.version {
             None => self.delete(path),
-            Some(Version { mode, content: Content::Pending(span) }) => {
-                self.add_file(path, mode, span.size, span.reader(&review.content))
-            }
-            Some(Version { mode, content: Content::Stored(id) }) => {
+            Some(Version {
+                mode,
+                content: Content::Pending(span),
+            }) => self.add_file(path, mode, span.size, span.reader(&review.content)),
+            Some(Version {
+                mode,
+                content: Content::Stored(id),
+            }) => {
                 let quoted = self.quoted(path)?;
                 writeln!(self.out, "M {mode} {id} {quoted}")
             }
@@ -175,13 +228,18 @@ impl<'a> Script<'a> {
     /// From the top of the repository.
     fn quoted(&self, path: &RelPath) -> io::Result<String> {
         let root = self.review.pending.directory();
-        if let Some(inner) = path.ancestors().find(|dir| Repository::starts_at(&root.join(dir.as_path()))) {
+        if let Some(inner) = path
+            .ancestors()
+            .find(|dir| Repository::starts_at(&root.join(dir.as_path())))
+        {
             return Err(io::Error::other(format!(
                 "`{inner}` is a repository of its own; apply the changes without `--branch`"
             )));
         }
         let in_repository = RelPath::new(self.prefix.join(path.as_path()).as_os_str().as_bytes());
-        Ok(in_repository.ok_or_else(|| io::Error::other(format!("`{path}` is too long")))?.quoted(""))
+        Ok(in_repository
+            .ok_or_else(|| io::Error::other(format!("`{path}` is too long")))?
+            .quoted(""))
     }
 
     fn delete(&mut self, path: &RelPath) -> io::Result<()> {
@@ -189,7 +247,13 @@ impl<'a> Script<'a> {
         writeln!(self.out, "D {quoted}")
     }
 
-    fn add_file(&mut self, path: &RelPath, mode: &str, size: u64, content: impl Read) -> io::Result<()> {
+    fn add_file(
+        &mut self,
+        path: &RelPath,
+        mode: &str,
+        size: u64,
+        content: impl Read,
+    ) -> io::Result<()> {
         let quoted = self.quoted(path)?;
         self.bytes = self.bytes.saturating_add(size).min(MAX_CONTENT);
         writeln!(self.out, "M {mode} inline {quoted}\ndata {size}")?;
@@ -209,17 +273,27 @@ impl<'a> Script<'a> {
     pub fn import(mut self, reference: &str) -> io::Result<usize> {
         let imported = self.try_import(reference);
         // If this fails, a reference stays that git never pushes or shows.
-        let _ = output(git(self.review.pending.directory()).args(["update-ref", "-d", &self.staging]));
+        let _ =
+            output(git(self.review.pending.directory()).args(["update-ref", "-d", &self.staging]));
         imported
     }
 
     fn try_import(&mut self, reference: &str) -> io::Result<usize> {
         let root = self.review.pending.directory();
         self.out.rewind()?;
-        output(git(root).args(["fast-import", "--quiet"]).stdin(self.out.get_ref().try_clone()?))?;
+        output(
+            git(root)
+                .args(["fast-import", "--quiet"])
+                .stdin(self.out.get_ref().try_clone()?),
+        )?;
         self.check_paths()?;
-        let resolve =
-            |suffix: &str| line(git(root).args(["rev-parse", "--verify", &format!("{}{suffix}", self.staging)]));
+        let resolve = |suffix: &str| {
+            line(git(root).args([
+                "rev-parse",
+                "--verify",
+                &format!("{}{suffix}", self.staging),
+            ]))
+        };
         // The last commit has what the agent left uncommitted, which may be nothing.
         let has_parent = self.landings.base.is_some() || self.commits > 1;
         let is_empty = has_parent && resolve("^{tree}")? == resolve("~^{tree}")?;
@@ -236,13 +310,36 @@ impl<'a> Script<'a> {
     fn check_paths(&self) -> io::Result<()> {
         let root = self.review.pending.directory();
         let since = self.landings.base.as_ref().map(|base| format!("^{base}"));
-        let commits = output(git(root).args(["rev-list", &self.staging]).args(since).arg("--"))?;
+        let commits = output(
+            git(root)
+                .args(["rev-list", &self.staging])
+                .args(since)
+                .arg("--"),
+        )?;
         let mut changed = git(root);
-        changed.args(["diff-tree", "--stdin", "--root", "-r", "-z", "--name-only", "--no-renames", "--no-commit-id"]);
-        let names = output_given(changed.arg("--ignore-submodules=none"), &commits, self.scratch)?;
+        changed.args([
+            "diff-tree",
+            "--stdin",
+            "--root",
+            "-r",
+            "-z",
+            "--name-only",
+            "--no-renames",
+            "--no-commit-id",
+        ]);
+        let names = output_given(
+            changed.arg("--ignore-submodules=none"),
+            &commits,
+            self.scratch,
+        )?;
         let prefix = self.prefix.join("");
-        for name in names.split(|byte| *byte == 0).filter(|name| !name.is_empty()) {
-            let path = name.strip_prefix(prefix.as_os_str().as_bytes()).and_then(RelPath::new);
+        for name in names
+            .split(|byte| *byte == 0)
+            .filter(|name| !name.is_empty())
+        {
+            let path = name
+                .strip_prefix(prefix.as_os_str().as_bytes())
+                .and_then(RelPath::new);
             if !path.is_some_and(|path| self.landings.files.contains_key(&path)) {
                 return Err(io::Error::other(format!(
                     "it would also change `{}`, which `diff` doesn't show; apply the changes without `--branch`",

@@ -48,8 +48,12 @@ pub struct StoredForms {
 
 impl StoredForms {
     pub fn has(&self, content: Span, file: &File) -> io::Result<bool> {
-        let Some(model) = self.ids.first() else { return Ok(false) };
-        Ok(possible_ids(model, content, file)?.iter().any(|id| self.ids.contains(id)))
+        let Some(model) = self.ids.first() else {
+            return Ok(false);
+        };
+        Ok(possible_ids(model, content, file)?
+            .iter()
+            .any(|id| self.ids.contains(id)))
     }
 }
 
@@ -70,24 +74,41 @@ impl Checkout {
     pub fn of(repository: &Repository, listing: &Listing, scratch: &Path) -> io::Result<Self> {
         let root = &repository.dir;
         let mut outer_attributes = Vec::new();
-        if let Some(file) = repository.users_file(&listing.settings, "core.attributesfile", "attributes")? {
+        if let Some(file) =
+            repository.users_file(&listing.settings, "core.attributesfile", "attributes")?
+        {
             outer_attributes = seen_from(root, &repository.top, &read_file(&file)?);
         }
-        let above: Vec<_> = root.ancestors().skip(1).take_while(|dir| dir.starts_with(&repository.top)).collect();
+        let above: Vec<_> = root
+            .ancestors()
+            .skip(1)
+            .take_while(|dir| dir.starts_with(&repository.top))
+            .collect();
         for dir in above.into_iter().rev() {
-            outer_attributes.extend(seen_from(root, dir, &read_file(&dir.join(".gitattributes"))?));
+            outer_attributes.extend(seen_from(
+                root,
+                dir,
+                &read_file(&dir.join(".gitattributes"))?,
+            ));
         }
-        let info_attributes =
-            seen_from(root, &repository.top, &read_file(&repository.git_dir.join("info/attributes"))?);
+        let info_attributes = seen_from(
+            root,
+            &repository.top,
+            &read_file(&repository.git_dir.join("info/attributes"))?,
+        );
 
         let mut all_attributes = [outer_attributes.as_slice(), &info_attributes].concat();
         for path in listing.attributes_files.iter().map(|path| root.join(path)) {
             // Git itself passes over one that is larger than this.
-            if path.metadata().is_ok_and(|file| file.is_file() && file.len() < 100 << 20) {
+            if path
+                .metadata()
+                .is_ok_and(|file| file.is_file() && file.len() < 100 << 20)
+            {
                 all_attributes.extend(std::fs::read(path)?);
             }
         }
-        let mentions = |word: &str| memchr::memmem::find(&all_attributes, word.as_bytes()).is_some();
+        let mentions =
+            |word: &str| memchr::memmem::find(&all_attributes, word.as_bytes()).is_some();
         let settings = listing.settings.clone();
         let mut checkout = Self {
             has_filters: mentions("filter") && settings.has_filters(),
@@ -105,7 +126,8 @@ impl Checkout {
             assume_unchanged: listing.assume_unchanged.clone(),
             filtered: HashSet::new(),
         };
-        let filters = checkout.filters_of(root, listing.files.iter().map(RelPath::as_bytes), scratch)?;
+        let filters =
+            checkout.filters_of(root, listing.files.iter().map(RelPath::as_bytes), scratch)?;
         checkout.filtered = filters.into_keys().collect();
         Ok(checkout)
     }
@@ -121,8 +143,12 @@ impl Checkout {
             return Ok(HashMap::new());
         }
         let found = attributes(git(root).args(["check-attr", "filter"]), paths, scratch)?;
-        let run = found.into_iter().filter(|attribute| self.settings.runs_filter(&attribute.value));
-        Ok(run.map(|attribute| (attribute.path, attribute.value)).collect())
+        let run = found
+            .into_iter()
+            .filter(|attribute| self.settings.runs_filter(&attribute.value));
+        Ok(run
+            .map(|attribute| (attribute.path, attribute.value))
+            .collect())
     }
 
     /// Whether the copy's git would find this file changed, if it ever read it.
@@ -133,12 +159,25 @@ impl Checkout {
     /// The tracked files that the user's git calls changed since the last commit, from the top of the workspace.
     pub fn changed(&self, repository: &Repository) -> io::Result<HashSet<Vec<u8>>> {
         let mut status = self.settings.git_without_filters(&repository.dir)?;
-        status.args(["status", "--porcelain", "-z", "--no-renames", "-uno", "--ignore-submodules=all", "--", "."]);
+        status.args([
+            "status",
+            "--porcelain",
+            "-z",
+            "--no-renames",
+            "-uno",
+            "--ignore-submodules=all",
+            "--",
+            ".",
+        ]);
         let prefix = repository.prefix().join("");
         let mut changed = HashSet::new();
         for row in output(&mut status)?.split(|byte| *byte == 0) {
-            let [staged, _, b' ', path @ ..] = row else { continue };
-            let Some(path) = path.strip_prefix(prefix.as_os_str().as_bytes()) else { continue };
+            let [staged, _, b' ', path @ ..] = row else {
+                continue;
+            };
+            let Some(path) = path.strip_prefix(prefix.as_os_str().as_bytes()) else {
+                continue;
+            };
             // Without its filter, git can't tell whether the content changed.
             if *staged != b' ' || !self.filtered.contains(path) {
                 changed.insert(path.to_vec());
@@ -160,11 +199,17 @@ impl Checkout {
         // Each piece has the lines about one path, and then the next path.
         for piece in pieces {
             let mut lines = piece.splitn(LINES_OF_AN_ENTRY + 1, |byte| *byte == b'\n');
-            let last_line = String::from_utf8_lossy(lines.nth(LINES_OF_AN_ENTRY - 1).unwrap_or_default());
-            let indexed = last_line.split_whitespace().nth(1).and_then(|size| size.parse::<u32>().ok());
+            let last_line =
+                String::from_utf8_lossy(lines.nth(LINES_OF_AN_ENTRY - 1).unwrap_or_default());
+            let indexed = last_line
+                .split_whitespace()
+                .nth(1)
+                .and_then(|size| size.parse::<u32>().ok());
             if self.filtered.contains(path)
                 && let Some(indexed @ 1..) = indexed
-                && let Ok(file) = root.join(std::ffi::OsStr::from_bytes(path)).symlink_metadata()
+                && let Ok(file) = root
+                    .join(std::ffi::OsStr::from_bytes(path))
+                    .symlink_metadata()
                 && file.len() as u32 != indexed
             {
                 resized.push(path.to_vec());
@@ -181,7 +226,10 @@ fn seen_from(root: &Path, dir: &Path, text: &[u8]) -> Vec<u8> {
     let prefix = prefix.as_os_str().as_bytes();
     let mut lines = Vec::new();
     for line in text.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii) {
-        let pattern = line.split(u8::is_ascii_whitespace).next().unwrap_or_default();
+        let pattern = line
+            .split(u8::is_ascii_whitespace)
+            .next()
+            .unwrap_or_default();
         if line.is_empty() || line.starts_with(b"#") {
             continue;
         } else if prefix.is_empty() || !pattern.contains(&b'/') || pattern.starts_with(b"**/") {

@@ -25,9 +25,13 @@ pub struct IndexEntry {
 }
 
 impl Index {
-    pub fn parse(bytes: Vec<u8>, algorithm: &'static Algorithm) -> io::Result<(Self, Vec<IndexEntry>)> {
+    pub fn parse(
+        bytes: Vec<u8>,
+        algorithm: &'static Algorithm,
+    ) -> io::Result<(Self, Vec<IndexEntry>)> {
         let entries = entries(&bytes, algorithm.output_len());
-        let entries = entries.ok_or_else(|| io::Error::other("git made an index of an unknown form"))?;
+        let entries =
+            entries.ok_or_else(|| io::Error::other("git made an index of an unknown form"))?;
         Ok((Self { bytes, algorithm }, entries))
     }
 
@@ -39,7 +43,8 @@ impl Index {
     }
 
     pub fn into_bytes(mut self) -> Vec<u8> {
-        self.bytes.truncate(self.bytes.len().saturating_sub(self.algorithm.output_len()));
+        self.bytes
+            .truncate(self.bytes.len().saturating_sub(self.algorithm.output_len()));
         let checksum = digest(self.algorithm, &self.bytes);
         self.bytes.extend(checksum.as_ref());
         self.bytes
@@ -47,16 +52,28 @@ impl Index {
 }
 
 fn entries(bytes: &[u8], id_length: usize) -> Option<Vec<IndexEntry>> {
-    let [b'D', b'I', b'R', b'C', 0, 0, 0, 2 | 3, count @ ..] = *bytes.first_chunk::<HEADER>()? else { return None };
+    let [b'D', b'I', b'R', b'C', 0, 0, 0, 2 | 3, count @ ..] = *bytes.first_chunk::<HEADER>()?
+    else {
+        return None;
+    };
     let mut entries = Vec::new();
     let mut offset = HEADER;
     for _ in 0..u32::from_be_bytes(count) {
         let entry = bytes.get(offset..)?;
         let flags_at = ID_AT + id_length;
-        let path_at = flags_at + if entry.get(flags_at)? & HAS_MORE_FLAGS == 0 { 2 } else { 4 };
+        let path_at = flags_at
+            + if entry.get(flags_at)? & HAS_MORE_FLAGS == 0 {
+                2
+            } else {
+                4
+            };
         let path_end = path_at + memchr::memchr(0, entry.get(path_at..)?)?;
         let id = hex::encode(&entry[ID_AT..flags_at]);
-        entries.push(IndexEntry { path: entry[path_at..path_end].into(), id, offset });
+        entries.push(IndexEntry {
+            path: entry[path_at..path_end].into(),
+            id,
+            offset,
+        });
         offset += (path_end + 1).next_multiple_of(8);
     }
     Some(entries)

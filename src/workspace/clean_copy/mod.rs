@@ -44,23 +44,44 @@ impl CleanCopy<'_> {
             fs::create_dir_all(self.dir.join(dir))?;
         }
         self.write_settings()?;
-        fs::write(self.dir.join("HEAD"), format!("ref: {}\n", branch.as_deref().unwrap_or("refs/heads/main")))?;
+        fs::write(
+            self.dir.join("HEAD"),
+            format!("ref: {}\n", branch.as_deref().unwrap_or("refs/heads/main")),
+        )?;
         fs::write(self.dir.join("info/exclude"), excludes)?;
         contents.origin = Some(Origin::default());
         contents.stored_forms.clear();
 
-        let Some(base) = self.repository.head()? else { return Ok(()) };
+        let Some(base) = self.repository.head()? else {
+            return Ok(());
+        };
         let alternates = self.dir.join("objects/info");
         fs::create_dir(&alternates)?;
-        fs::write(alternates.join("alternates"), self.repository.git_dir.join("objects").as_os_str().as_bytes())?;
-        let (start, objects) = if self.selection.exclude.is_none() && self.repository.dir == self.repository.top {
-            (base.clone(), self.history(&base)?)
-        } else {
-            self.one_commit()?
-        };
+        fs::write(
+            alternates.join("alternates"),
+            self.repository
+                .git_dir
+                .join("objects")
+                .as_os_str()
+                .as_bytes(),
+        )?;
+        let (start, objects) =
+            if self.selection.exclude.is_none() && self.repository.dir == self.repository.top {
+                (base.clone(), self.history(&base)?)
+            } else {
+                self.one_commit()?
+            };
         // No search for new deltas: the pack only crosses a local pipe.
-        let pack =
-            self.given(&objects, &["pack-objects", "--quiet", "--window=0", "--compression=1", "objects/pack/pack"])?;
+        let pack = self.given(
+            &objects,
+            &[
+                "pack-objects",
+                "--quiet",
+                "--window=0",
+                "--compression=1",
+                "objects/pack/pack",
+            ],
+        )?;
         fs::remove_dir_all(alternates)?;
         let reference = self.dir.join(branch.as_deref().unwrap_or("HEAD"));
         fs::create_dir_all(reference.parent().unwrap_or(self.dir))?;
@@ -71,12 +92,22 @@ impl CleanCopy<'_> {
             contents.stored_forms = self.stored_forms(&entries, &objects)?;
         }
         let pack = pack.lines().next().map(String::from);
-        contents.origin = Some(Origin { base: Some(base), start: Some(start), pack });
+        contents.origin = Some(Origin {
+            base: Some(base),
+            start: Some(start),
+            pack,
+        });
         Ok(())
     }
 
     fn write_settings(&self) -> io::Result<()> {
-        let Checkout { settings, outer_attributes, info_attributes, is_converted, .. } = self.checkout;
+        let Checkout {
+            settings,
+            outer_attributes,
+            info_attributes,
+            is_converted,
+            ..
+        } = self.checkout;
         let mut core = vec![
             "bare = false".to_owned(),
             format!("filemode = {}", !settings.is_off("core.filemode")),
@@ -94,55 +125,106 @@ impl CleanCopy<'_> {
         }
         if !outer_attributes.is_empty() {
             fs::write(self.dir.join(OUTER_ATTRIBUTES), outer_attributes)?;
-            core.push(format!("attributesfile = {WORKSPACE}/.git/{OUTER_ATTRIBUTES}"));
+            core.push(format!(
+                "attributesfile = {WORKSPACE}/.git/{OUTER_ATTRIBUTES}"
+            ));
         }
         if !info_attributes.is_empty() {
             fs::write(self.dir.join("info/attributes"), info_attributes)?;
         }
-        let format = if line(self.users_git().args(["rev-parse", "--show-object-format"]))? == "sha256" {
-            "repositoryformatversion = 1\n[extensions]\n\tobjectformat = sha256"
-        } else {
-            "repositoryformatversion = 0"
-        };
-        fs::write(self.dir.join("config"), format!("[core]\n\t{}\n\t{format}\n", core.join("\n\t")))
+        let format =
+            if line(self.users_git().args(["rev-parse", "--show-object-format"]))? == "sha256" {
+                "repositoryformatversion = 1\n[extensions]\n\tobjectformat = sha256"
+            } else {
+                "repositoryformatversion = 0"
+            };
+        fs::write(
+            self.dir.join("config"),
+            format!("[core]\n\t{}\n\t{format}\n", core.join("\n\t")),
+        )
     }
 
     /// The objects of the latest commits.
     fn history(&self, head: &str) -> io::Result<Vec<u8>> {
-        let graph = line(self.users_git().args(["rev-list", "--parents", HISTORY, head, "--"]))?;
-        let commits: Vec<Vec<_>> = graph.lines().map(|line| line.split(' ').collect()).collect();
+        let graph = line(
+            self.users_git()
+                .args(["rev-list", "--parents", HISTORY, head, "--"]),
+        )?;
+        let commits: Vec<Vec<_>> = graph
+            .lines()
+            .map(|line| line.split(' ').collect())
+            .collect();
         let included: HashSet<_> = commits.iter().map(|commit| commit[0]).collect();
         // In a shallow clone, a commit that shows no parent may still name one.
         let was_shallow = self.repository.git_dir.join("shallow").exists();
-        let is_edge =
-            |commit: &&Vec<&str>| commit.iter().any(|id| !included.contains(id)) || (was_shallow && commit.len() == 1);
-        let edges: String = commits.iter().filter(is_edge).map(|commit| format!("{}\n", commit[0])).collect();
+        let is_edge = |commit: &&Vec<&str>| {
+            commit.iter().any(|id| !included.contains(id)) || (was_shallow && commit.len() == 1)
+        };
+        let edges: String = commits
+            .iter()
+            .filter(is_edge)
+            .map(|commit| format!("{}\n", commit[0]))
+            .collect();
         if !edges.is_empty() {
             fs::write(self.dir.join("shallow"), edges)?;
         }
-        output(self.users_git().args(["rev-list", "--objects", "--missing=allow-any", HISTORY, head, "--"]))
+        output(self.users_git().args([
+            "rev-list",
+            "--objects",
+            "--missing=allow-any",
+            HISTORY,
+            head,
+            "--",
+        ]))
     }
 
     /// History would show what the turn doesn't get, so then it has one commit of its own. Returns its objects too.
     fn one_commit(&self) -> io::Result<(String, Vec<u8>)> {
-        let mut tree = match answer(self.users_git().args(["rev-parse", "--verify", "--quiet", "HEAD:./"]))? {
-            Some(tree) => String::from_utf8_lossy(&tree).trim_end().to_owned(),
-            None => self.given(b"", &["mktree"])?,
-        };
+        let mut tree =
+            match answer(
+                self.users_git()
+                    .args(["rev-parse", "--verify", "--quiet", "HEAD:./"]),
+            )? {
+                Some(tree) => String::from_utf8_lossy(&tree).trim_end().to_owned(),
+                None => self.given(b"", &["mktree"])?,
+            };
         if self.selection.exclude.is_some() {
             let listing = output(self.git().args(["ls-tree", "-r", "-z", &tree]))?;
             let is_kept = |row: &&[u8]| {
-                let path = row.splitn(2, |byte| *byte == b'\t').nth(1).and_then(|path| path.strip_suffix(b"\0"));
-                path.and_then(RelPath::new).is_some_and(|path| !self.selection.excludes(&path))
+                let path = row
+                    .splitn(2, |byte| *byte == b'\t')
+                    .nth(1)
+                    .and_then(|path| path.strip_suffix(b"\0"));
+                path.and_then(RelPath::new)
+                    .is_some_and(|path| !self.selection.excludes(&path))
             };
-            let kept: Vec<_> = listing.split_inclusive(|byte| *byte == 0).filter(is_kept).collect();
+            let kept: Vec<_> = listing
+                .split_inclusive(|byte| *byte == 0)
+                .filter(is_kept)
+                .collect();
             self.given(&kept.concat(), &["update-index", "-z", "--index-info"])?;
             tree = line(self.git().args(["write-tree", "--missing-ok"]))?;
         }
-        let identity = ["-c", "user.name=agentnode", "-c", "user.email=agentnode@localhost"];
-        let commit =
-            line(self.git().args(identity).args(["commit-tree", "--no-gpg-sign", "-m", "Start of the turn", &tree]))?;
-        Ok((commit, output(self.git().args(["rev-list", "--objects", "--missing=allow-any", &tree, "--"]))?))
+        let identity = [
+            "-c",
+            "user.name=agentnode",
+            "-c",
+            "user.email=agentnode@localhost",
+        ];
+        let commit = line(self.git().args(identity).args([
+            "commit-tree",
+            "--no-gpg-sign",
+            "-m",
+            "Start of the turn",
+            &tree,
+        ]))?;
+        Ok((
+            commit,
+            output(
+                self.git()
+                    .args(["rev-list", "--objects", "--missing=allow-any", &tree, "--"]),
+            )?,
+        ))
     }
 
     /// Tells the copy's index what the user's git knows: which files are unchanged, and which it doesn't look at.
@@ -151,11 +233,14 @@ impl CleanCopy<'_> {
         let read = || Index::parse(fs::read(&file)?, algorithm_of(start));
         let (_, entries) = read()?;
         let checkout = self.checkout;
-        for (flag, paths) in
-            [("--skip-worktree", &checkout.skip_worktree), ("--assume-unchanged", &checkout.assume_unchanged)]
-        {
+        for (flag, paths) in [
+            ("--skip-worktree", &checkout.skip_worktree),
+            ("--assume-unchanged", &checkout.assume_unchanged),
+        ] {
             let flagged = entries.iter().filter(|entry| paths.contains(&entry.path));
-            let input: Vec<u8> = flagged.flat_map(|entry| [&entry.path[..], b"\0"].concat()).collect();
+            let input: Vec<u8> = flagged
+                .flat_map(|entry| [&entry.path[..], b"\0"].concat())
+                .collect();
             if !input.is_empty() {
                 self.given(&input, &["update-index", flag, "-z", "--stdin"])?;
             }
@@ -163,8 +248,13 @@ impl CleanCopy<'_> {
 
         let changed = checkout.changed(self.repository)?;
         let (mut index, entries) = read()?;
-        for entry in entries.iter().filter(|entry| !changed.contains(&entry.path)) {
-            if let Some(place) = RelPath::new(entry.path.as_slice()).and_then(|path| contents.position_of(&path)) {
+        for entry in entries
+            .iter()
+            .filter(|entry| !changed.contains(&entry.path))
+        {
+            if let Some(place) =
+                RelPath::new(entry.path.as_slice()).and_then(|path| contents.position_of(&path))
+            {
                 let sent = &contents.files[place];
                 index.set_stat(entry, sent.modified_seconds, sent.content.size);
             }
@@ -176,27 +266,41 @@ impl CleanCopy<'_> {
     /// What a checkout in the copy could write for the files that have a filter. Sorted by path.
     fn stored_forms(&self, current: &[IndexEntry], objects: &[u8]) -> io::Result<Vec<StoredForms>> {
         // A line of `objects` is an id and, for a file, its path.
-        let rows =
-            objects.split(|byte| *byte == b'\n').filter_map(|row| row.split_at_checked(memchr::memchr(b' ', row)?));
-        let earlier = rows.filter_map(|(id, path)| Some((RelPath::new(&path[1..])?, str::from_utf8(id).ok()?)));
+        let rows = objects
+            .split(|byte| *byte == b'\n')
+            .filter_map(|row| row.split_at_checked(memchr::memchr(b' ', row)?));
+        let earlier = rows
+            .filter_map(|(id, path)| Some((RelPath::new(&path[1..])?, str::from_utf8(id).ok()?)));
         let earlier: Vec<_> = earlier.collect();
         let current: Vec<_> = current
             .iter()
             .filter_map(|entry| Some((RelPath::new(entry.path.as_slice())?, entry.id.as_str())))
             .collect();
-        let paths: HashSet<_> = current.iter().chain(&earlier).map(|(path, _)| path.as_bytes()).collect();
-        let filters = self.checkout.filters_of(&self.repository.dir, paths.into_iter(), self.dir)?;
+        let paths: HashSet<_> = current
+            .iter()
+            .chain(&earlier)
+            .map(|(path, _)| path.as_bytes())
+            .collect();
+        let filters =
+            self.checkout
+                .filters_of(&self.repository.dir, paths.into_iter(), self.dir)?;
 
         let mut forms = BTreeMap::<RelPath, Vec<String>>::new();
         for (versions, is_current) in [(current, true), (earlier, false)] {
             for (path, id) in versions {
                 // Where a filter only strips something, an earlier version is a proper file to go back to.
-                if filters.get(path.as_bytes()).is_some_and(|name| is_current || self.checkout.settings.smudges(name)) {
+                if filters
+                    .get(path.as_bytes())
+                    .is_some_and(|name| is_current || self.checkout.settings.smudges(name))
+                {
                     forms.entry(path).or_default().push(id.into());
                 }
             }
         }
-        Ok(forms.into_iter().map(|(path, ids)| StoredForms { path, ids }).collect())
+        Ok(forms
+            .into_iter()
+            .map(|(path, ids)| StoredForms { path, ids })
+            .collect())
     }
 
     fn users_git(&self) -> Command {
@@ -206,7 +310,14 @@ impl CleanCopy<'_> {
     fn git(&self) -> Command {
         let mut git = git(self.dir);
         git.env("GIT_DIR", self.dir).env("GIT_INDEX_VERSION", "2");
-        git.args(["-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false", "-c", "core.ignoreStat=false"]);
+        git.args([
+            "-c",
+            "core.splitIndex=false",
+            "-c",
+            "core.sparseCheckout=false",
+            "-c",
+            "core.ignoreStat=false",
+        ]);
         git
     }
 

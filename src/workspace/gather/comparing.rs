@@ -67,21 +67,41 @@ pub fn compare(
     let mut known = Known::default();
     let mut listed = list(snapshot, selection, guest, &known)?;
     // A file that seems deleted may have been moved among the ignored ones.
-    let deleted_sizes = listed.deleted().map(|place| snapshot.contents.files[place].content.size);
-    known.moved_sizes = deleted_sizes.filter(|size| listed.ignored_sizes.contains(size)).collect();
+    let deleted_sizes = listed
+        .deleted()
+        .map(|place| snapshot.contents.files[place].content.size);
+    known.moved_sizes = deleted_sizes
+        .filter(|size| listed.ignored_sizes.contains(size))
+        .collect();
     if !known.moved_sizes.is_empty() {
         drop(listed);
         listed = list(snapshot, selection, guest, &known)?;
     }
     if !listed.census.total().fits() {
-        let directories = snapshot.contents.files.iter().flat_map(|sent| sent.path.ancestors());
-        let existing = directories.map(|dir| [dir.as_bytes(), b"/"].concat()).collect();
+        let directories = snapshot
+            .contents
+            .files
+            .iter()
+            .flat_map(|sent| sent.path.ancestors());
+        let existing = directories
+            .map(|dir| [dir.as_bytes(), b"/"].concat())
+            .collect();
         known.left_out = Some(std::mem::take(&mut listed).census.leave_out(&existing));
         listed = list(snapshot, selection, guest, &known)?;
     }
     for crowd in known.left_out.iter().flat_map(|left_out| &left_out.crowds) {
-        let directory = if crowd.directory.is_empty() { b"./" } else { crowd.directory.as_slice() };
-        listed.gathered.over_limit.add(&[directory, format!(" ({} new files)", crowd.tally.files).as_bytes()].concat());
+        let directory = if crowd.directory.is_empty() {
+            b"./"
+        } else {
+            crowd.directory.as_slice()
+        };
+        listed.gathered.over_limit.add(
+            &[
+                directory,
+                format!(" ({} new files)", crowd.tally.files).as_bytes(),
+            ]
+            .concat(),
+        );
     }
     Ok(Comparison {
         deleted: listed.deleted().collect(),
@@ -99,27 +119,54 @@ fn list(
     known: &Known,
 ) -> io::Result<Listed> {
     FileRequest::List.write_to(guest.get_mut())?;
-    let mut listed = Listed { still_there: vec![false; snapshot.contents.files.len()], ..Listed::default() };
-    let Listed { touched, still_there, ignored_sizes, census, crowded_out, gathered } = &mut listed;
-    let sent_sizes: HashSet<_> =
-        snapshot.contents.files.iter().map(|sent| sent.content.size).filter(|size| *size > 0).collect();
+    let mut listed = Listed {
+        still_there: vec![false; snapshot.contents.files.len()],
+        ..Listed::default()
+    };
+    let Listed {
+        touched,
+        still_there,
+        ignored_sizes,
+        census,
+        crowded_out,
+        gathered,
+    } = &mut listed;
+    let sent_sizes: HashSet<_> = snapshot
+        .contents
+        .files
+        .iter()
+        .map(|sent| sent.content.size)
+        .filter(|size| *size > 0)
+        .collect();
     for _ in 0..MAX_LISTED {
         let (raw, file) = match next_reply(guest)? {
-            FileReply::Entry { path, kind, size, stamp } => (path, Some((kind, size, stamp))),
+            FileReply::Entry {
+                path,
+                kind,
+                size,
+                stamp,
+            } => (path, Some((kind, size, stamp))),
             FileReply::Unusable { path } => (path, None),
             FileReply::Done => return Ok(listed),
             _ => return Err(malformed("a reply out of turn")),
         };
-        let Some(path) = RelPath::new(raw.as_slice()).filter(|path| !is_protected(&snapshot.protected, path)) else {
+        let Some(path) =
+            RelPath::new(raw.as_slice()).filter(|path| !is_protected(&snapshot.protected, path))
+        else {
             gathered.unsafe_paths.add(&raw);
             continue;
         };
-        let (sent, set_aside) = (snapshot.contents.position_of(&path), &snapshot.contents.set_aside);
+        let (sent, set_aside) = (
+            snapshot.contents.position_of(&path),
+            &snapshot.contents.set_aside,
+        );
         if !set_aside.is_empty()
-            && (set_aside.contains(&path) || (sent.is_none() && path.ancestors().any(|dir| set_aside.contains(&dir))))
+            && (set_aside.contains(&path)
+                || (sent.is_none() && path.ancestors().any(|dir| set_aside.contains(&dir))))
         {
             sent.into_iter().for_each(|index| still_there[index] = true);
-            let is_written = file.is_some_and(|(.., stamp)| !snapshot.contents.delivered.contains(&stamp));
+            let is_written =
+                file.is_some_and(|(.., stamp)| !snapshot.contents.delivered.contains(&stamp));
             if is_written && !snapshot.rules.ignores(&path) {
                 gathered.set_aside.add(&raw);
             }
@@ -127,7 +174,8 @@ fn list(
         }
         let ignored = sent.is_none()
             && !snapshot.contents.diverged.contains(&path)
-            && (selection.excludes(&path) || (snapshot.rules.ignores(&path) && !selection.includes(&path)));
+            && (selection.excludes(&path)
+                || (snapshot.rules.ignores(&path) && !selection.includes(&path)));
         let size = file.map(|(_, size, _)| size);
         if ignored && !size.is_some_and(|size| known.moved_sizes.contains(&size)) {
             ignored_sizes.extend(size.filter(|size| sent_sizes.contains(size)));
@@ -144,7 +192,11 @@ fn list(
                 continue;
             }
         } else {
-            if known.left_out.as_ref().is_some_and(|left_out| left_out.has(&path)) {
+            if known
+                .left_out
+                .as_ref()
+                .is_some_and(|left_out| left_out.has(&path))
+            {
                 *crowded_out += 1;
                 continue;
             }
@@ -156,7 +208,17 @@ fn list(
                 continue;
             }
         }
-        touched.insert(path, Touched { kind, size, sent, ignored });
+        touched.insert(
+            path,
+            Touched {
+                kind,
+                size,
+                sent,
+                ignored,
+            },
+        );
     }
-    Err(io::Error::other("the workspace has more than 20,000,000 files"))
+    Err(io::Error::other(
+        "the workspace has more than 20,000,000 files",
+    ))
 }

@@ -31,7 +31,8 @@ impl Tally {
 
     /// Its share of the tighter limit, in files.
     fn weight(self) -> usize {
-        self.files.max(self.name_bytes / (MAX_NEW_NAME_BYTES / MAX_NEW_FILES))
+        self.files
+            .max(self.name_bytes / (MAX_NEW_NAME_BYTES / MAX_NEW_FILES))
     }
 }
 
@@ -74,7 +75,9 @@ fn directories_of(path: &RelPath) -> impl Iterator<Item = &[u8]> {
 
 impl Default for Census {
     fn default() -> Self {
-        Self { directories: vec![Directory::default()] }
+        Self {
+            directories: vec![Directory::default()],
+        }
     }
 }
 
@@ -84,7 +87,11 @@ impl Census {
         self.directories[place].beneath.add(path);
         for (depth, name) in directories_of(path).enumerate() {
             // One huge tree must not use up the room for those beside it.
-            let room = if depth < 2 { 2 * MAX_DIRECTORIES } else { MAX_DIRECTORIES };
+            let room = if depth < 2 {
+                2 * MAX_DIRECTORIES
+            } else {
+                MAX_DIRECTORIES
+            };
             let next = self.directories.len();
             place = match self.directories[place].children.get(name) {
                 Some(child) => *child,
@@ -110,7 +117,12 @@ impl Census {
     /// `existing` has the directories that were sent, each with a slash at its end.
     pub fn leave_out(self, existing: &HashSet<Vec<u8>>) -> LeftOut {
         let mut candidates = self.crowds(existing);
-        candidates.sort_by(|a, b| b.tally.weight().cmp(&a.tally.weight()).then(a.directory.cmp(&b.directory)));
+        candidates.sort_by(|a, b| {
+            b.tally
+                .weight()
+                .cmp(&a.tally.weight())
+                .then(a.directory.cmp(&b.directory))
+        });
         let mut rest = self.total();
         let mut crowds = Vec::new();
         let mut places = HashSet::new();
@@ -129,7 +141,11 @@ impl Census {
             }
             crowds.push(crowd);
         }
-        LeftOut { census: self, crowds, places }
+        LeftOut {
+            census: self,
+            crowds,
+            places,
+        }
     }
 
     /// Divides all the new files into crowds. A new directory is one crowd, unless one part has a quarter of it.
@@ -138,18 +154,33 @@ impl Census {
         let mut unvisited = vec![(TOP, Vec::new())];
         while let Some((place, name)) = unvisited.pop() {
             let directory = &self.directories[place];
-            let parts = directory.children.values().map(|child| self.directories[*child].beneath);
+            let parts = directory
+                .children
+                .values()
+                .map(|child| self.directories[*child].beneath);
             let direct = (!directory.has_uncounted_children).then_some(directory.direct);
-            let has_large_part = parts.chain(direct).any(|part| part.files * 4 > directory.beneath.files);
+            let has_large_part = parts
+                .chain(direct)
+                .any(|part| part.files * 4 > directory.beneath.files);
             if place != TOP && !existing.contains(&name) && !has_large_part {
-                crowds.push(Crowd { directory: name, tally: directory.beneath, place, has_children: true });
+                crowds.push(Crowd {
+                    directory: name,
+                    tally: directory.beneath,
+                    place,
+                    has_children: true,
+                });
                 continue;
             }
             for (child_name, child) in &directory.children {
                 unvisited.push((*child, [&name, child_name.as_slice(), b"/"].concat()));
             }
             if directory.direct.files > 0 {
-                crowds.push(Crowd { directory: name, tally: directory.direct, place, has_children: false });
+                crowds.push(Crowd {
+                    directory: name,
+                    tally: directory.direct,
+                    place,
+                    has_children: false,
+                });
             }
         }
         crowds
@@ -160,7 +191,9 @@ impl LeftOut {
     pub fn has(&self, path: &RelPath) -> bool {
         let mut place = TOP;
         for name in directories_of(path) {
-            let Some(child) = self.census.directories[place].children.get(name) else { break };
+            let Some(child) = self.census.directories[place].children.get(name) else {
+                break;
+            };
             place = *child;
         }
         self.places.contains(&place)
@@ -181,13 +214,26 @@ mod tests {
         census.add(&path(work.into()));
         let left_out = census.leave_out(&[b"src/".to_vec()].into());
         assert!(left_out.has(&path(name_of(0))) && !left_out.has(&path(work.into())));
-        left_out.crowds.iter().map(|crowd| String::from_utf8_lossy(&crowd.directory).into()).collect()
+        left_out
+            .crowds
+            .iter()
+            .map(|crowd| String::from_utf8_lossy(&crowd.directory).into())
+            .collect()
     }
 
     #[test]
     fn the_crowd_goes_and_the_work_beside_it_stays() {
-        assert_eq!(left_out(|number| format!("app/deps/{}/lib/{number}", number / 2), "app/main.py"), ["app/deps/"]);
-        assert_eq!(left_out(|number| format!("src/gen/{number}"), "src/new.py"), ["src/gen/"]);
+        assert_eq!(
+            left_out(
+                |number| format!("app/deps/{}/lib/{number}", number / 2),
+                "app/main.py"
+            ),
+            ["app/deps/"]
+        );
+        assert_eq!(
+            left_out(|number| format!("src/gen/{number}"), "src/new.py"),
+            ["src/gen/"]
+        );
         assert_eq!(left_out(|number| format!("{number}"), "src/new.py"), [""]);
     }
 }

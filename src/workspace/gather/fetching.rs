@@ -40,7 +40,10 @@ impl Fetcher<'_> {
         guest: &mut BufReader<impl Read + Write>,
     ) -> io::Result<()> {
         let snapshot = self.snapshot;
-        let sent_size = |file: &Touched| file.sent.map(|place| snapshot.contents.files[place].content.size);
+        let sent_size = |file: &Touched| {
+            file.sent
+                .map(|place| snapshot.contents.files[place].content.size)
+        };
         let mut touched: Vec<_> = touched.into_iter().collect();
         // Both sides of a change are stored.
         touched.sort_by_key(|(_, file)| file.size.saturating_add(sent_size(file).unwrap_or(0)));
@@ -59,7 +62,10 @@ impl Fetcher<'_> {
             wanted.push((path, file));
         }
         for batch in wanted.chunks(FETCH_BATCH) {
-            let paths = batch.iter().map(|(path, _)| path.as_bytes().to_vec()).collect();
+            let paths = batch
+                .iter()
+                .map(|(path, _)| path.as_bytes().to_vec())
+                .collect();
             FileRequest::Fetch { paths }.write_to(guest.get_mut())?;
             for (path, file) in batch {
                 let after = receive(file, guest, &mut self.changes)?;
@@ -76,18 +82,32 @@ impl Fetcher<'_> {
     /// A file that was renamed and then checked out holds what git stores. This gives it its real content back.
     fn as_renamed(&mut self, after: Offered) -> io::Result<Offered> {
         let Side { kind, content, .. } = after.side;
-        let Some(model) = self.deleted_by_stored_id.keys().next() else { return Ok(after) };
+        let Some(model) = self.deleted_by_stored_id.keys().next() else {
+            return Ok(after);
+        };
         if !after.is_stored || kind == FileKind::Link || content.size == 0 {
             return Ok(after);
         }
         let ids = possible_ids(model, content, self.changes.content())?;
-        let Some(sent) = ids.iter().find_map(|id| self.deleted_by_stored_id.get(id.as_str())) else { return Ok(after) };
+        let Some(sent) = ids
+            .iter()
+            .find_map(|id| self.deleted_by_stored_id.get(id.as_str()))
+        else {
+            return Ok(after);
+        };
         self.changes.unstore(&after.side)?;
-        self.changes.offer(kind, sent.content.reader(&self.snapshot.spool))
+        self.changes
+            .offer(kind, sent.content.reader(&self.snapshot.spool))
     }
 
     /// Returns whether the file became a change.
-    fn keep(&mut self, path: &RelPath, file: &Touched, after: Offered, moved: &HashSet<String>) -> io::Result<bool> {
+    fn keep(
+        &mut self,
+        path: &RelPath,
+        file: &Touched,
+        after: Offered,
+        moved: &HashSet<String>,
+    ) -> io::Result<bool> {
         let snapshot = self.snapshot;
         let sent = file.sent.map(|place| &snapshot.contents.files[place]);
         if file.ignored && !moved.contains(&after.side.sha256) {
@@ -119,23 +139,41 @@ impl Fetcher<'_> {
     }
 
     /// Stores the side that was sent, and adds the change. Returns whether there was room.
-    fn push(&mut self, path: &RelPath, sent: Option<&Sent>, after: Option<Side>) -> io::Result<bool> {
+    fn push(
+        &mut self,
+        path: &RelPath,
+        sent: Option<&Sent>,
+        after: Option<Side>,
+    ) -> io::Result<bool> {
         let mut before = None;
         if let Some(sent) = sent {
-            let offered = self.changes.offer(sent.kind, sent.content.reader(&self.snapshot.spool))?;
+            let offered = self
+                .changes
+                .offer(sent.kind, sent.content.reader(&self.snapshot.spool))?;
             if !offered.is_stored {
                 self.leave_out_for_room(path);
                 return Ok(false);
             }
             before = Some(offered.side);
         }
-        self.changes.push(Change { path: path.clone(), before, after });
+        self.changes.push(Change {
+            path: path.clone(),
+            before,
+            after,
+        });
         Ok(true)
     }
 
     /// The copy has none of the user's filters, so there a checkout writes what git stores, not the file.
-    fn is_in_stored_form(&self, path: &RelPath, sent: Option<&Sent>, after: &Side) -> io::Result<bool> {
-        let Some(forms) = self.snapshot.contents.stored_forms_of(path) else { return Ok(false) };
+    fn is_in_stored_form(
+        &self,
+        path: &RelPath,
+        sent: Option<&Sent>,
+        after: &Side,
+    ) -> io::Result<bool> {
+        let Some(forms) = self.snapshot.contents.stored_forms_of(path) else {
+            return Ok(false);
+        };
         if let Some(sent) = sent
             && forms.has(sent.content, &self.snapshot.spool)?
         {
@@ -152,7 +190,9 @@ impl Fetcher<'_> {
             for sent in deleted {
                 kept.add(sent.path.as_bytes());
             }
-            self.gathered.notices.push(format!("not deleted, as a file that was left out may be its new name: {kept}"));
+            self.gathered.notices.push(format!(
+                "not deleted, as a file that was left out may be its new name: {kept}"
+            ));
             return Ok(());
         }
         deleted.sort_by_key(|sent| sent.content.size);
@@ -179,7 +219,11 @@ fn receive(file: &Touched, guest: &mut impl Read, changes: &mut Collector) -> io
         return Err(malformed("a file unlike its listing"));
     }
     let offered = changes.offer(file.kind, guest.take(file.size))?;
-    if offered.side.content.size == file.size { Ok(offered) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+    if offered.side.content.size == file.size {
+        Ok(offered)
+    } else {
+        Err(io::ErrorKind::UnexpectedEof.into())
+    }
 }
 
 fn is_same(snapshot: &Snapshot, sent: &Sent, after: &Side) -> io::Result<bool> {

@@ -57,7 +57,8 @@ impl Omitted {
     fn add(&mut self, path: &[u8]) {
         self.count += 1;
         if self.examples.len() < EXAMPLES_KEPT {
-            self.examples.push(String::from_utf8_lossy(&path[..path.len().min(120)]).into_owned());
+            self.examples
+                .push(String::from_utf8_lossy(&path[..path.len().min(120)]).into_owned());
         }
     }
 }
@@ -84,19 +85,40 @@ pub fn gather(
     snapshot: &mut Snapshot,
     selection: &Selection,
     guest: impl Read + Write,
-    Destination { place, scratch, session, max_bytes }: Destination,
+    Destination {
+        place,
+        scratch,
+        session,
+        max_bytes,
+    }: Destination,
 ) -> io::Result<Gathered> {
     let mut guest = BufReader::with_capacity(64 << 10, guest);
-    let Comparison { touched, deleted, moved_sizes, crowded_out, gathered } = compare(snapshot, selection, &mut guest)?;
-    let deleted: Vec<_> = deleted.into_iter().map(|place| &snapshot.contents.files[place]).collect();
+    let Comparison {
+        touched,
+        deleted,
+        moved_sizes,
+        crowded_out,
+        gathered,
+    } = compare(snapshot, selection, &mut guest)?;
+    let deleted: Vec<_> = deleted
+        .into_iter()
+        .map(|place| &snapshot.contents.files[place])
+        .collect();
     let mut moved_hashes = HashSet::new();
-    for sent in deleted.iter().filter(|sent| moved_sizes.contains(&sent.content.size)) {
+    for sent in deleted
+        .iter()
+        .filter(|sent| moved_sizes.contains(&sent.content.size))
+    {
         moved_hashes.insert(sha256_of(&mut sent.content.reader(&snapshot.spool))?);
     }
 
     let mut deleted_by_stored_id = HashMap::new();
     for sent in &deleted {
-        if let Some(id) = snapshot.contents.stored_forms_of(&sent.path).and_then(|forms| forms.ids.first()) {
+        if let Some(id) = snapshot
+            .contents
+            .stored_forms_of(&sent.path)
+            .and_then(|forms| forms.ids.first())
+        {
             deleted_by_stored_id.insert(id.as_str(), *sent);
         }
     }
@@ -121,16 +143,36 @@ pub fn gather(
     let mut stash = snapshot.contents.stash.clone();
     if let Some(origin) = &origin {
         // The files matter more, so they are kept whatever the agent did to its repository.
-        match gather_commits(origin, guest.get_mut(), &mut fetcher, &mut stash, &scratch, max_bytes) {
+        match gather_commits(
+            origin,
+            guest.get_mut(),
+            &mut fetcher,
+            &mut stash,
+            &scratch,
+            max_bytes,
+        ) {
             Ok(newest) => head = newest,
             Err(error) => lose_commits(&mut fetcher, &error)?,
         }
     }
     let has_new_stash = stash.is_some() && stash != snapshot.contents.stash;
-    let mut about = About { left_out: 0, session, origin, head, has_stash: stash.is_some(), has_new_stash };
+    let mut about = About {
+        left_out: 0,
+        session,
+        origin,
+        head,
+        has_stash: stash.is_some(),
+        has_new_stash,
+    };
     fetcher.gathered.counts = make_pending(&mut fetcher, &place, &mut about)?;
 
-    let Fetcher { changes, mut gathered, without_room, in_stored_form, .. } = fetcher;
+    let Fetcher {
+        changes,
+        mut gathered,
+        without_room,
+        in_stored_form,
+        ..
+    } = fetcher;
     if without_room.count > 0 {
         let state = place.ancestors().nth(2).unwrap_or(&place).display();
         gathered.notices.push(format!(
@@ -169,8 +211,15 @@ fn gather_commits(
     let references = commits::references(origin, guest, scratch)?;
     *stash = references.stash;
     if !references.abandoned.is_empty() {
-        let ids: Vec<_> = references.abandoned.iter().map(|id| format!("{id:.12}")).collect();
-        let notice = format!("commits left on a detached HEAD don't come back, unless merged: {}", some_names(&ids));
+        let ids: Vec<_> = references
+            .abandoned
+            .iter()
+            .map(|id| format!("{id:.12}"))
+            .collect();
+        let notice = format!(
+            "commits left on a detached HEAD don't come back, unless merged: {}",
+            some_names(&ids)
+        );
         fetcher.gathered.notices.push(notice);
     }
     for name in &references.others {
@@ -198,7 +247,10 @@ fn lose_commits(fetcher: &mut Fetcher<'_>, cause: &io::Error) -> io::Result<()> 
 fn make_pending(fetcher: &mut Fetcher<'_>, place: &Path, about: &mut About) -> io::Result<Counts> {
     loop {
         about.left_out = fetcher.left_out;
-        let error = match fetcher.changes.finish(place, &fetcher.snapshot.root, about.clone()) {
+        let error = match fetcher
+            .changes
+            .finish(place, &fetcher.snapshot.root, about.clone())
+        {
             Err(error) if is_disk_full(&error) => error,
             finished => return finished,
         };

@@ -31,7 +31,9 @@ pub fn read_patch(patch: &Path, root: &Path, scratch: &Path) -> Result<Option<Pe
             "use it in the directory that it was made from, as that was then"
         })
     })?;
-    let Some(mut pending) = Pending::at(scratch.join(CHANGES), &name)? else { return Ok(None) };
+    let Some(mut pending) = Pending::at(scratch.join(CHANGES), &name)? else {
+        return Ok(None);
+    };
     pending.patch = Some(patch.into());
     Ok(Some(pending))
 }
@@ -40,17 +42,32 @@ pub fn read_patch(patch: &Path, root: &Path, scratch: &Path) -> Result<Option<Pe
 pub fn check_patch(patch: &Path, pending: &Pending, scratch: &Path) -> Result<()> {
     let failure = || format!("`{}` can't be applied", patch.display());
     if pending.has_stash() {
-        let cause = format!("the turn left a stash, so `{}` may take back your own uncommitted work", patch.display());
+        let cause = format!(
+            "the turn left a stash, so `{}` may take back your own uncommitted work",
+            patch.display()
+        );
         return Err(Error::new(Code::OutputFailed, cause));
     }
-    File::open(patch).and_then(|file| file.sync_all()).context(Code::OutputFailed, failure)?;
-    let scratch = tempfile::tempdir_in(scratch).context(Code::StateFailed, || "cannot make a temporary directory")?;
-    let read = match read_patch(patch, pending.directory(), scratch.path()).context(Code::OutputFailed, failure)? {
+    File::open(patch)
+        .and_then(|file| file.sync_all())
+        .context(Code::OutputFailed, failure)?;
+    let scratch = tempfile::tempdir_in(scratch)
+        .context(Code::StateFailed, || "cannot make a temporary directory")?;
+    let read = match read_patch(patch, pending.directory(), scratch.path())
+        .context(Code::OutputFailed, failure)?
+    {
         Some(read) => read.load()?.0,
         None => Vec::new(),
     };
-    if !read.iter().map(outcome).eq(pending.load()?.0.iter().map(outcome)) {
-        return Err(Error::new(Code::OutputFailed, format!("`{}` would give other files", patch.display())));
+    if !read
+        .iter()
+        .map(outcome)
+        .eq(pending.load()?.0.iter().map(outcome))
+    {
+        return Err(Error::new(
+            Code::OutputFailed,
+            format!("`{}` would give other files", patch.display()),
+        ));
     }
     Ok(())
 }
@@ -62,7 +79,8 @@ fn outcome(change: &Change) -> impl PartialEq {
 fn was_saved_with_crlf(patch: &Path) -> bool {
     let mut first = Vec::new();
     // This only chooses the advice.
-    let _ = File::open(patch).and_then(|file| io::BufReader::new(file.take(16 << 10)).read_until(b'\n', &mut first));
+    let _ = File::open(patch)
+        .and_then(|file| io::BufReader::new(file.take(16 << 10)).read_until(b'\n', &mut first));
     first.ends_with(b"\r\n")
 }
 
@@ -73,7 +91,8 @@ fn try_read(patch: &Path, root: &Path, scratch: &Path) -> io::Result<Name> {
     if size > MAX_PATCH {
         return Err(io::Error::other("it is larger than 1 GiB"));
     }
-    let name = Name::parse(&format!("patch-{:.12}", sha256_of(&mut &patch)?)).map_err(io::Error::other)?;
+    let name =
+        Name::parse(&format!("patch-{:.12}", sha256_of(&mut &patch)?)).map_err(io::Error::other)?;
     if size == 0 {
         return Ok(name);
     }
@@ -101,19 +120,29 @@ fn try_read(patch: &Path, root: &Path, scratch: &Path) -> io::Result<Name> {
     for (path, before) in paths.into_iter().zip(befores) {
         let after = store(&mut changes, &copy.tree, &path)?;
         if before.as_ref().map(Side::identity) != after.as_ref().map(Side::identity) {
-            changes.push(Change { path, before, after });
+            changes.push(Change {
+                path,
+                before,
+                after,
+            });
             changes_anything = true;
         }
     }
     if copy.found_applied.get() && !changes_anything {
-        return Err(io::Error::other("your files already have all of its changes"));
+        return Err(io::Error::other(
+            "your files already have all of its changes",
+        ));
     }
     changes.finish(&scratch.join(CHANGES), root, Default::default())?;
     Ok(name)
 }
 
 fn store(changes: &mut Collector, tree: &Tree, path: &RelPath) -> io::Result<Option<Side>> {
-    let Parent::Open(dir) = tree.parent_of(path)? else { return Ok(None) };
-    let Entry::File(file) = entry_in(&dir, path.name())? else { return Ok(None) };
+    let Parent::Open(dir) = tree.parent_of(path)? else {
+        return Ok(None);
+    };
+    let Entry::File(file) = entry_in(&dir, path.name())? else {
+        return Ok(None);
+    };
     changes.store(file.kind, file.content).map(Some)
 }

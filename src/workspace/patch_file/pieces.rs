@@ -47,7 +47,10 @@ impl Section {
     }
 
     fn span(&self) -> Span {
-        Span { offset: self.start, size: self.end - self.start }
+        Span {
+            offset: self.start,
+            size: self.end - self.start,
+        }
     }
 
     fn add_line(&mut self, line: &[u8]) {
@@ -73,18 +76,32 @@ impl Section {
         }
         let (size, data_start) = self.literal?;
         Some(Binary {
-            header: Span { offset: self.start, size: self.header_end? - self.start },
+            header: Span {
+                offset: self.start,
+                size: self.header_end? - self.start,
+            },
             size,
-            data: Span { offset: data_start, size: self.end - data_start },
+            data: Span {
+                offset: data_start,
+                size: self.end - data_start,
+            },
         })
     }
 }
 
 /// In the order in which they are to be applied.
 pub fn cut(patch: &File) -> io::Result<Vec<Piece>> {
-    let whole = Span { offset: 0, size: patch.metadata()?.len() };
+    let whole = Span {
+        offset: 0,
+        size: patch.metadata()?.len(),
+    };
     let mut sections = sections(BufReader::with_capacity(64 << 10, whole.reader(patch)))?;
-    if sections.iter().map(Section::weight).fold(0, u64::saturating_add) <= PIECE {
+    if sections
+        .iter()
+        .map(Section::weight)
+        .fold(0, u64::saturating_add)
+        <= PIECE
+    {
         return Ok(vec![Piece::Sections(vec![whole])]);
     }
     // A rename or a copy reads its source as it was before the patch, and a deletion may make room for a new file.
@@ -114,7 +131,10 @@ pub fn by_file(spans: &[Span], patch: &File) -> io::Result<Vec<Piece>> {
     let mut previous_heading = Vec::new();
     for span in spans {
         for section in sections(BufReader::new(span.reader(patch)))? {
-            let part = Span { offset: span.offset + section.start, ..section.span() };
+            let part = Span {
+                offset: span.offset + section.start,
+                ..section.span()
+            };
             let mut heading = Vec::new();
             BufReader::new(part.reader(patch).take(LINE_PART)).read_until(b'\n', &mut heading)?;
             match files.last_mut() {
@@ -126,7 +146,10 @@ pub fn by_file(spans: &[Span], patch: &File) -> io::Result<Vec<Piece>> {
         }
     }
     files.sort_by_key(|(is_deletion, _)| *is_deletion);
-    Ok(files.into_iter().map(|(_, parts)| Piece::Sections(parts)).collect())
+    Ok(files
+        .into_iter()
+        .map(|(_, parts)| Piece::Sections(parts))
+        .collect())
 }
 
 /// No line of a hunk starts as a section does. What comes before the first `diff --git` stays with it.
@@ -142,7 +165,11 @@ fn sections(mut patch: impl BufRead) -> io::Result<Vec<Section>> {
             if sections.len() == MAX_SECTIONS {
                 return Err(io::Error::other("it changes more than 2,000,000 files"));
             } else if has_begun {
-                let next = Section { start: section.end, end: section.end, ..Section::default() };
+                let next = Section {
+                    start: section.end,
+                    end: section.end,
+                    ..Section::default()
+                };
                 sections.push(std::mem::replace(&mut section, next));
             }
             has_begun = true;

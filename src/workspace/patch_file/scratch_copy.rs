@@ -36,10 +36,20 @@ pub struct ScratchCopy<'a> {
 impl<'a> ScratchCopy<'a> {
     pub fn new(scratch: &'a Path, patch: &'a File) -> io::Result<Self> {
         fs::create_dir(scratch.join("copy"))?;
-        Ok(Self { tree: Tree::open(&scratch.join("copy"))?, scratch, patch, found_applied: Cell::new(false) })
+        Ok(Self {
+            tree: Tree::open(&scratch.join("copy"))?,
+            scratch,
+            patch,
+            found_applied: Cell::new(false),
+        })
     }
 
-    pub fn add_file(&self, path: &RelPath, kind: FileKind, mut content: impl Read) -> io::Result<()> {
+    pub fn add_file(
+        &self,
+        path: &RelPath,
+        kind: FileKind,
+        mut content: impl Read,
+    ) -> io::Result<()> {
         let parent = self.tree.make_parent_of(path)?;
         if kind == FileKind::Link {
             let mut target = Vec::new();
@@ -47,7 +57,10 @@ impl<'a> ScratchCopy<'a> {
             return parent.symlink_contents(OsStr::from_bytes(&target), path.name());
         }
         let mode = if kind == FileKind::File { 0o644 } else { 0o755 };
-        let mut file = parent.open_with(path.name(), OpenOptions::new().write(true).create_new(true).mode(mode))?;
+        let mut file = parent.open_with(
+            path.name(),
+            OpenOptions::new().write(true).create_new(true).mode(mode),
+        )?;
         io::copy(&mut content, &mut file).map(drop)
     }
 
@@ -56,10 +69,14 @@ impl<'a> ScratchCopy<'a> {
         // In reverse, it gives the old names of renamed files.
         for options in [&["--numstat", "-z"][..], &["--numstat", "-z", "--reverse"]] {
             for row in self.git_apply(piece, options)?.split(|byte| *byte == 0) {
-                let Some(name) = row.splitn(3, |byte| *byte == b'\t').nth(2) else { continue };
+                let Some(name) = row.splitn(3, |byte| *byte == b'\t').nth(2) else {
+                    continue;
+                };
                 let Some(path) = RelPath::new(name) else {
                     let name = String::from_utf8_lossy(name);
-                    return Err(io::Error::other(format!("`{name}` is outside the directory, or in .git")));
+                    return Err(io::Error::other(format!(
+                        "`{name}` is outside the directory, or in .git"
+                    )));
                 };
                 paths.insert(path);
             }
@@ -80,8 +97,11 @@ impl<'a> ScratchCopy<'a> {
             }
         };
         let paths = Vec::from_iter(self.paths_in(piece)?);
-        let [path] = paths.as_slice() else { return Err(io::Error::other("a binary change has two names")) };
-        self.apply_binary(binary, path).map_err(|error| io::Error::other(format!("{path}: {error}")))
+        let [path] = paths.as_slice() else {
+            return Err(io::Error::other("a binary change has two names"));
+        };
+        self.apply_binary(binary, path)
+            .map_err(|error| io::Error::other(format!("{path}: {error}")))
     }
 
     /// Puts back the files that already have the patch's result, so that it leaves them as the user has them.
@@ -112,8 +132,15 @@ impl<'a> ScratchCopy<'a> {
         input.rewind()?;
         let mut command = git(&self.scratch.join("copy"));
         command.env("GIT_CEILING_DIRECTORIES", self.scratch);
-        command.env("GIT_CONFIG_GLOBAL", "/dev/null").env("GIT_CONFIG_NOSYSTEM", "1");
-        output(command.args(["apply", "--whitespace=nowarn"]).args(options).stdin(input))
+        command
+            .env("GIT_CONFIG_GLOBAL", "/dev/null")
+            .env("GIT_CONFIG_NOSYSTEM", "1");
+        output(
+            command
+                .args(["apply", "--whitespace=nowarn"])
+                .args(options)
+                .stdin(input),
+        )
     }
 
     /// Checks the hashes of both sides, as git would.
@@ -122,9 +149,18 @@ impl<'a> ScratchCopy<'a> {
             return Err(io::Error::other("it is larger than 2 GiB"));
         }
         let mut header = Vec::new();
-        binary.header.reader(self.patch).take(MAX_HEADER).read_to_end(&mut header)?;
+        binary
+            .header
+            .reader(self.patch)
+            .take(MAX_HEADER)
+            .read_to_end(&mut header)?;
         let header = String::from_utf8_lossy(&header);
-        let field = |start: &str| header.lines().rev().find_map(|line| line.strip_prefix(start)?.split(' ').next());
+        let field = |start: &str| {
+            header
+                .lines()
+                .rev()
+                .find_map(|line| line.strip_prefix(start)?.split(' ').next())
+        };
         let ids = field("index ").and_then(|ids| ids.split_once(".."));
         let (old_id, new_id) = ids.ok_or_else(|| io::Error::other("its change has no hashes"))?;
 
@@ -134,7 +170,9 @@ impl<'a> ScratchCopy<'a> {
             return Ok(());
         }
         if found_id != old_id {
-            return Err(io::Error::other("it is not the file that the patch was made for"));
+            return Err(io::Error::other(
+                "it is not the file that the patch was made for",
+            ));
         }
         let kind = match field("new file mode ").or(field("new mode ")) {
             Some("100644") => FileKind::File,
@@ -152,7 +190,11 @@ impl<'a> ScratchCopy<'a> {
             }
             return Ok(());
         }
-        self.add_file(path, kind, read_literal(BufReader::new(binary.data.reader(self.patch))).take(binary.size))?;
+        self.add_file(
+            path,
+            kind,
+            read_literal(BufReader::new(binary.data.reader(self.patch))).take(binary.size),
+        )?;
         if self.identity_of(path, new_id)?.1 != new_id {
             return Err(io::Error::other("its binary data is damaged"));
         }
@@ -162,7 +204,10 @@ impl<'a> ScratchCopy<'a> {
     /// The file's kind, and its id in the form of `model`. That of a missing file is all zeros.
     fn identity_of(&self, path: &RelPath, model: &str) -> io::Result<(FileKind, String)> {
         match entry_in(&self.tree.make_parent_of(path)?, path.name())? {
-            Entry::File(file) => Ok((file.kind, blob_id(algorithm_of(model), file.metadata.len(), file.content)?)),
+            Entry::File(file) => Ok((
+                file.kind,
+                blob_id(algorithm_of(model), file.metadata.len(), file.content)?,
+            )),
             _ => Ok((FileKind::File, "0".repeat(model.len()))),
         }
     }

@@ -14,7 +14,10 @@ use super::{Node, Ran};
 
 #[track_caller]
 pub fn docker(words: &str) -> String {
-    Ran::of(Command::new("docker").args(words.split_whitespace())).ok().trim().to_owned()
+    Ran::of(Command::new("docker").args(words.split_whitespace()))
+        .ok()
+        .trim()
+        .to_owned()
 }
 
 /// An image that a test made. It is removed when dropped.
@@ -24,10 +27,20 @@ impl TestImage {
     /// `instructions` follow a `FROM` of the base image.
     pub fn on_base(node: &Node, instructions: &str) -> Self {
         let context = tempfile::tempdir().unwrap();
-        let base = format!("agentnode-base:{}", &node.pin("base")["sha256:".len()..][..12]);
+        let base = format!(
+            "agentnode-base:{}",
+            &node.pin("base")["sha256:".len()..][..12]
+        );
         let unique = format!("LABEL test={}", context.path().display());
-        fs::write(context.path().join("Dockerfile"), format!("FROM {base}\n{unique}\n{instructions}\n")).unwrap();
-        Self(docker(&format!("build --quiet {}", context.path().display())))
+        fs::write(
+            context.path().join("Dockerfile"),
+            format!("FROM {base}\n{unique}\n{instructions}\n"),
+        )
+        .unwrap();
+        Self(docker(&format!(
+            "build --quiet {}",
+            context.path().display()
+        )))
     }
 
     /// Nothing but one static program, `/hello`.
@@ -35,13 +48,24 @@ impl TestImage {
         let dir = tempfile::tempdir().unwrap();
         let script = r#"echo 'fn main() { std::fs::write("out", "made").unwrap(); println!("static"); }' > hello.rs
             rustc -C target-feature=+crt-static -C strip=symbols hello.rs && tar -c hello | docker import -"#;
-        Self(Ran::of(Command::new("sh").args(["-ec", script]).current_dir(dir.path())).ok().trim().into())
+        Self(
+            Ran::of(
+                Command::new("sh")
+                    .args(["-ec", script])
+                    .current_dir(dir.path()),
+            )
+            .ok()
+            .trim()
+            .into(),
+        )
     }
 }
 
 impl Drop for TestImage {
     fn drop(&mut self) {
-        let _ = Command::new("docker").args(["rmi", "--force", &self.0]).output();
+        let _ = Command::new("docker")
+            .args(["rmi", "--force", &self.0])
+            .output();
     }
 }
 
@@ -49,32 +73,58 @@ impl Node {
     fn owner_filter(&self) -> Option<String> {
         let file = self.path("state/owner").canonicalize().ok()?;
         let inode = fs::metadata(&file).ok()?.ino().to_be_bytes();
-        let hash =
-            Sha256::digest([&fs::read(&file).ok()?, file.parent()?.as_os_str().as_encoded_bytes(), &inode].concat());
-        Some(format!("--filter label=agentnode.owner={}", hex::encode(&hash[..8])))
+        let hash = Sha256::digest(
+            [
+                &fs::read(&file).ok()?,
+                file.parent()?.as_os_str().as_encoded_bytes(),
+                &inode,
+            ]
+            .concat(),
+        );
+        Some(format!(
+            "--filter label=agentnode.owner={}",
+            hex::encode(&hash[..8])
+        ))
     }
 
     #[track_caller]
     pub fn docker(&self, words: &str) -> String {
-        docker(&self.engine_url.as_ref().map_or(words.into(), |url| format!("--host {url} {words}")))
+        docker(
+            &self
+                .engine_url
+                .as_ref()
+                .map_or(words.into(), |url| format!("--host {url} {words}")),
+        )
     }
 
     fn list(&self, listing: &str) -> Vec<String> {
         self.settle();
         let listed = match &self.namespace {
-            Some(_) => {
-                listing.starts_with("ps").then(|| self.kubectl("get pods --selector agentnode.owner --output name"))
-            }
-            None => self.owner_filter().map(|owner| self.docker(&format!("{listing} --quiet {owner}"))),
+            Some(_) => listing
+                .starts_with("ps")
+                .then(|| self.kubectl("get pods --selector agentnode.owner --output name")),
+            None => self
+                .owner_filter()
+                .map(|owner| self.docker(&format!("{listing} --quiet {owner}"))),
         };
-        listed.unwrap_or_default().lines().map(String::from).collect()
+        listed
+            .unwrap_or_default()
+            .lines()
+            .map(String::from)
+            .collect()
     }
 
     /// Waits for the processes that remove finished turns' containers, and start spares.
     pub fn settle(&self) {
-        let own = [b"AGENTNODE_CONFIG=", self.path("state").as_os_str().as_encoded_bytes(), b"\0"].concat();
+        let own = [
+            b"AGENTNODE_CONFIG=",
+            self.path("state").as_os_str().as_encoded_bytes(),
+            b"\0",
+        ]
+        .concat();
         let has = |process: &fs::DirEntry, file, wanted: &[u8]| {
-            fs::read(process.path().join(file)).is_ok_and(|it| memchr::memmem::find(&it, wanted).is_some())
+            fs::read(process.path().join(file))
+                .is_ok_and(|it| memchr::memmem::find(&it, wanted).is_some())
         };
         for _ in 0..3000 {
             if !fs::read_dir("/proc")
@@ -98,31 +148,46 @@ impl Node {
         // Podman takes two filters as alternatives.
         let own = self.list("volume ls");
         let of_role = |name: &String| {
-            self.docker(&format!("volume ls --quiet --filter label=agentnode.role={role}")).contains(name)
+            self.docker(&format!(
+                "volume ls --quiet --filter label=agentnode.role={role}"
+            ))
+            .contains(name)
         };
         own.into_iter().filter(of_role).collect()
     }
 
     /// The one container that is running.
     pub fn inspect(&self) -> Value {
-        let [container] = &self.containers()[..] else { panic!("not one container") };
-        serde_json::from_str::<Value>(&self.docker(&format!("inspect {container}"))).unwrap()[0].take()
+        let [container] = &self.containers()[..] else {
+            panic!("not one container")
+        };
+        serde_json::from_str::<Value>(&self.docker(&format!("inspect {container}"))).unwrap()[0]
+            .take()
     }
 
     #[track_caller]
     pub fn assert_nothing_left(&self) {
         self.settle();
-        let files =
-            ["live", "scratch"].into_iter().flat_map(|dir| fs::read_dir(self.path("state").join(dir))).flatten();
+        let files = ["live", "scratch"]
+            .into_iter()
+            .flat_map(|dir| fs::read_dir(self.path("state").join(dir)))
+            .flatten();
         // `gc` takes what a killed runner was writing, once it is old.
-        let files =
-            files.map(|entry| entry.unwrap().path().display().to_string()).filter(|path| !path.contains("/live/.tmp"));
-        assert_eq!([self.containers(), self.volumes("turn"), files.collect()].concat(), Vec::<String>::new());
+        let files = files
+            .map(|entry| entry.unwrap().path().display().to_string())
+            .filter(|path| !path.contains("/live/.tmp"));
+        assert_eq!(
+            [self.containers(), self.volumes("turn"), files.collect()].concat(),
+            Vec::<String>::new()
+        );
     }
 
     pub(super) fn remove_everything_owned(&self) {
         if let Some(name) = &self.namespace {
-            return drop(self.as_administrator(&format!("delete namespace {name} --wait=false")).output());
+            return drop(
+                self.as_administrator(&format!("delete namespace {name} --wait=false"))
+                    .output(),
+            );
         }
         for (listing, removal) in [("ps --all", ["rm", "-fv"]), ("volume ls", ["volume", "rm"])] {
             let names = self.list(listing);
@@ -145,7 +210,12 @@ impl Node {
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let server = UnixStream::connect(engine.strip_prefix("unix://").unwrap()).unwrap();
-                relay(client.try_clone().unwrap(), server.try_clone().unwrap(), from, to);
+                relay(
+                    client.try_clone().unwrap(),
+                    server.try_clone().unwrap(),
+                    from,
+                    to,
+                );
                 relay(server, client, "\0never", "");
             }
         });
@@ -159,7 +229,8 @@ fn relay(mut source: UnixStream, mut sink: UnixStream, from: &'static str, to: &
         while let Ok(count @ 1..) = source.read(&mut buffer) {
             if let Some(at) = memchr::memmem::find(&buffer[..count], from.as_bytes()) {
                 // Padded, so that the declared length still holds.
-                buffer[at..at + from.len()].copy_from_slice(format!("{to:0$}", from.len()).as_bytes());
+                buffer[at..at + from.len()]
+                    .copy_from_slice(format!("{to:0$}", from.len()).as_bytes());
             }
             if sink.write_all(&buffer[..count]).is_err() {
                 break;

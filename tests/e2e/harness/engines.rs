@@ -37,9 +37,19 @@ impl OwnEngine {
     pub fn start(kind: &str) -> Self {
         let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/engine.sh"));
         script.args([kind, &base_tag(), "agentnode-awkward"]);
-        let mut script = script.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let dir = BufReader::new(script.stdout.take().unwrap()).lines().next().expect("the engine did not start");
-        Self { script, dir: dir.unwrap().into() }
+        let mut script = script
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let dir = BufReader::new(script.stdout.take().unwrap())
+            .lines()
+            .next()
+            .expect("the engine did not start");
+        Self {
+            script,
+            dir: dir.unwrap().into(),
+        }
     }
 
     pub fn url(&self) -> String {
@@ -49,7 +59,9 @@ impl OwnEngine {
     /// Kills it with all its containers, as a crash of its machine would, and starts it again.
     pub fn restart(&self) {
         std::fs::write(self.dir.join("restart"), "").unwrap();
-        eventually("the engine is back", Duration::from_secs(120), || !self.dir.join("restart").exists());
+        eventually("the engine is back", Duration::from_secs(120), || {
+            !self.dir.join("restart").exists()
+        });
     }
 }
 
@@ -60,7 +72,11 @@ impl Drop for OwnEngine {
 }
 
 pub fn podman(kind: Kind) -> &'static OwnEngine {
-    if kind == Kind::Podman { &PODMAN } else { &ROOTLESS_PODMAN }
+    if kind == Kind::Podman {
+        &PODMAN
+    } else {
+        &ROOTLESS_PODMAN
+    }
 }
 
 fn machine_dir() -> String {
@@ -72,12 +88,17 @@ pub fn machine_url(socket: &str) -> String {
 }
 
 fn base_tag() -> String {
-    format!("agentnode-base:{}", &Node::new().pin("base")["sha256:".len()..][..12])
+    format!(
+        "agentnode-base:{}",
+        &Node::new().pin("base")["sha256:".len()..][..12]
+    )
 }
 
 /// Never the developer's own cluster.
 pub fn cluster_dir() -> PathBuf {
-    std::env::var_os("CLUSTER_DIR").expect("there is no cluster: run `make test-kubernetes`").into()
+    std::env::var_os("CLUSTER_DIR")
+        .expect("there is no cluster: run `make test-kubernetes`")
+        .into()
 }
 
 impl Kind {
@@ -90,7 +111,8 @@ impl Kind {
         if !matches!(self, Self::CurrentDocker | Self::CurrentPodman) {
             return command_lines().iter().any(|line| line.starts_with(start));
         }
-        let listed = Ran::of(Command::new(format!("{}/ssh", machine_dir())).arg("ps -eo args")).ok();
+        let listed =
+            Ran::of(Command::new(format!("{}/ssh", machine_dir())).arg("ps -eo args")).ok();
         listed.lines().any(|line| line.starts_with(start))
     }
 }
@@ -100,9 +122,9 @@ impl Node {
         match kind {
             Kind::Docker => Self::new(),
             Kind::Podman => Self::new().at(&podman(kind).url()),
-            Kind::RootlessPodman => {
-                Self::new().at(&podman(kind).url()).with_env("AGENTNODE_WAIVE", "memory,swap,cpus,pids")
-            }
+            Kind::RootlessPodman => Self::new()
+                .at(&podman(kind).url())
+                .with_env("AGENTNODE_WAIVE", "memory,swap,cpus,pids"),
             Kind::Kubernetes => Self::in_namespace(""),
             Kind::RestrictedKubernetes => {
                 Self::in_namespace("pod-security.kubernetes.io/enforce=restricted enforced=yes")
@@ -113,7 +135,11 @@ impl Node {
                 let node = Self::new().at(&machine_url("docker"));
                 let pins = node.path("state/images.json");
                 let text = std::fs::read_to_string(&pins).unwrap();
-                std::fs::write(pins, text.replace(&node.pin("base"), &node.image_id(&base_tag()))).unwrap();
+                std::fs::write(
+                    pins,
+                    text.replace(&node.pin("base"), &node.image_id(&base_tag())),
+                )
+                .unwrap();
                 node
             }
         }
@@ -136,9 +162,16 @@ impl Node {
     /// In a new namespace that has these labels.
     pub fn in_namespace(labels: &str) -> Self {
         static MADE: AtomicUsize = AtomicUsize::new(0);
-        let name = format!("test-{}-{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed));
+        let name = format!(
+            "test-{}-{}",
+            std::process::id(),
+            MADE.fetch_add(1, Ordering::Relaxed)
+        );
         let mut node = Self::new()
-            .with_env("KUBECONFIG", cluster_dir().join("admin.yaml").to_str().unwrap())
+            .with_env(
+                "KUBECONFIG",
+                cluster_dir().join("admin.yaml").to_str().unwrap(),
+            )
             .with_env("AGENTNODE_ENGINE", format!("kubernetes:{name}"));
         node.namespace = Some(name.clone());
         node.kubectl(&format!("create namespace {name}"));
@@ -152,21 +185,38 @@ impl Node {
 
     pub(super) fn as_administrator(&self, words: &str) -> Command {
         let mut kubectl = Command::new("kubectl");
-        kubectl.env("KUBECONFIG", cluster_dir().join("admin.yaml")).env("HOME", cluster_dir());
-        kubectl.args(["--namespace", self.namespace()]).args(words.split_whitespace());
+        kubectl
+            .env("KUBECONFIG", cluster_dir().join("admin.yaml"))
+            .env("HOME", cluster_dir());
+        kubectl
+            .args(["--namespace", self.namespace()])
+            .args(words.split_whitespace());
         kubectl
     }
 
     #[track_caller]
     pub fn kubectl(&self, words: &str) -> String {
-        Ran::of(&mut self.as_administrator(words)).ok().trim().into()
+        Ran::of(&mut self.as_administrator(words))
+            .ok()
+            .trim()
+            .into()
     }
 
     #[track_caller]
     pub fn apply(&self, objects: &str) {
         let mut kubectl = self.as_administrator("apply -f -");
-        let mut kubectl = kubectl.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        kubectl.stdin.as_mut().unwrap().write_all(objects.as_bytes()).unwrap();
+        let mut kubectl = kubectl
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        kubectl
+            .stdin
+            .as_mut()
+            .unwrap()
+            .write_all(objects.as_bytes())
+            .unwrap();
         super::finish(kubectl).ok();
     }
 }

@@ -26,7 +26,9 @@ pub struct Peer {
 impl Peer {
     /// In the engine's framing for stdout.
     pub fn send_bytes(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.socket.get_mut().write_all(&[&[1, 0, 0, 0], &(bytes.len() as u32).to_be_bytes(), bytes].concat())
+        self.socket
+            .get_mut()
+            .write_all(&[&[1, 0, 0, 0], &(bytes.len() as u32).to_be_bytes(), bytes].concat())
     }
 
     pub fn send(&mut self, frame: Frame<'_>) -> io::Result<()> {
@@ -50,7 +52,9 @@ impl Peer {
                 }
             }
             let chunk = self.socket.fill_buf()?;
-            let count = Some(chunk.len()).filter(|count| *count > 0).ok_or(io::ErrorKind::UnexpectedEof)?;
+            let count = Some(chunk.len())
+                .filter(|count| *count > 0)
+                .ok_or(io::ErrorKind::UnexpectedEof)?;
             self.decoder.push(chunk);
             self.socket.consume(count);
         }
@@ -80,7 +84,12 @@ impl Peer {
     /// As an honest guest, up to the command's start.
     pub fn start(&mut self) -> io::Result<()> {
         self.wait_for(|_| true)?;
-        self.say(GuestMessage::Ready { interfaces: Vec::new(), faults: Vec::new(), tree: None, limits: Vec::new() })?;
+        self.say(GuestMessage::Ready {
+            interfaces: Vec::new(),
+            faults: Vec::new(),
+            tree: None,
+            limits: Vec::new(),
+        })?;
         self.send(Frame::Credit(FILES, u32::MAX))?;
         self.reply(&crate::wire::files::FileReply::Stamps { stamps: vec![7; 8] }.to_bytes())?;
         self.wait_for(|frame| matches!(frame, Frame::Message(it) if matches!(HostMessage::decode(&mut { it }), Ok(HostMessage::Start { .. }))))?;
@@ -90,8 +99,14 @@ impl Peer {
     /// As an honest guest, up to the command's end.
     pub fn exit(&mut self) -> io::Result<()> {
         self.start()?;
-        [STDOUT, STDERR].into_iter().try_for_each(|stream| self.send(Frame::End(stream)))?;
-        self.say(GuestMessage::Exited { status: 0, peak_memory: None, oom_kills: 0 })
+        [STDOUT, STDERR]
+            .into_iter()
+            .try_for_each(|stream| self.send(Frame::End(stream)))?;
+        self.say(GuestMessage::Exited {
+            status: 0,
+            peak_memory: None,
+            oom_kills: 0,
+        })
     }
 
     /// Until the host leaves.
@@ -103,7 +118,10 @@ impl Peer {
 impl Node {
     pub fn with_impostor(act: Act) -> Self {
         let node = Self::new();
-        let (path, created) = (node.path("impostor.sock"), Arc::new(Mutex::new(Value::Null)));
+        let (path, created) = (
+            node.path("impostor.sock"),
+            Arc::new(Mutex::new(Value::Null)),
+        );
         let listener = UnixListener::bind(&path).unwrap();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
@@ -111,19 +129,33 @@ impl Node {
                 thread::spawn(move || serve(BufReader::new(client), &created, act));
             }
         });
-        node.with_env("DOCKER_HOST", format!("unix://{}", path.display())).with_env("CI", "1")
+        node.with_env("DOCKER_HOST", format!("unix://{}", path.display()))
+            .with_env("CI", "1")
     }
 }
 
 fn serve(mut socket: BufReader<UnixStream>, created: &Mutex<Value>, act: Act) -> io::Result<()> {
-    let head: Vec<_> = (&mut socket).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap_or(0);
+    let head: Vec<_> = (&mut socket)
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect();
+    let length = head
+        .iter()
+        .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok())
+        .unwrap_or(0);
     let mut body = vec![0; length];
     socket.read_exact(&mut body)?;
     let asks = |words: &str| head.first().is_some_and(|line| line.contains(words));
     let answer = if asks("/attach") {
-        socket.get_mut().write_all(b"HTTP/1.1 101 UPGRADED\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n")?;
-        let mut peer = Peer { socket, decoder: Decoder::new(8 << 20), files_credit: WINDOW };
+        socket
+            .get_mut()
+            .write_all(b"HTTP/1.1 101 UPGRADED\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n")?;
+        let mut peer = Peer {
+            socket,
+            decoder: Decoder::new(8 << 20),
+            files_credit: WINDOW,
+        };
         return act(&mut peer).and(peer.socket.get_ref().shutdown(std::net::Shutdown::Both));
     } else if asks("/info") {
         json!({"ServerVersion": "20.10.0", "OSType": "linux", "Architecture": std::env::consts::ARCH, "SecurityOptions": ["name=seccomp"],
@@ -136,8 +168,10 @@ fn serve(mut socket: BufReader<UnixStream>, created: &Mutex<Value>, act: Act) ->
         *created.lock().unwrap() = serde_json::from_slice(&body)?;
         json!({"Id": "only", "Warnings": []})
     } else if asks("/containers/agentnode-") && asks("/json") {
-        let (asked, mounts) =
-            (created.lock().unwrap(), WRITABLE.map(|dir| json!({"Type": "volume", "Destination": dir})));
+        let (asked, mounts) = (
+            created.lock().unwrap(),
+            WRITABLE.map(|dir| json!({"Type": "volume", "Destination": dir})),
+        );
         json!({"Image": asked["Image"], "Config": *asked, "HostConfig": asked["HostConfig"], "Mounts": mounts})
     } else if asks("/containers/json") {
         json!([])
@@ -145,5 +179,9 @@ fn serve(mut socket: BufReader<UnixStream>, created: &Mutex<Value>, act: Act) ->
         json!({})
     };
     let answer = answer.to_string();
-    write!(socket.get_mut(), "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{answer}", answer.len())
+    write!(
+        socket.get_mut(),
+        "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{answer}",
+        answer.len()
+    )
 }

@@ -19,12 +19,17 @@ pub struct Lab {
 
 /// The option for the image that has Node, Java, Maven, Gradle and psql.
 pub fn with_clients() -> String {
-    format!("--image {}", docker("image inspect --format {{.Id}} agentnode-clients"))
+    format!(
+        "--image {}",
+        docker("image inspect --format {{.Id}} agentnode-clients")
+    )
 }
 
 fn pem(label: &str, der: &[u8]) -> String {
-    let lines: String =
-        der.chunks(48).map(|line| base64::engine::general_purpose::STANDARD.encode(line) + "\n").collect();
+    let lines: String = der
+        .chunks(48)
+        .map(|line| base64::engine::general_purpose::STANDARD.encode(line) + "\n")
+        .collect();
     format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")
 }
 
@@ -36,8 +41,9 @@ impl Node {
     /// With real sshd and PostgreSQL servers too.
     pub fn in_lab_with_servers() -> Self {
         let postgres = "pg_ctlcluster --foreground 15 main start";
-        Self::new()
-            .enter_lab(Some(docker(&format!("run --detach --init --rm --network none agentnode-clients {postgres}"))))
+        Self::new().enter_lab(Some(docker(&format!(
+            "run --detach --init --rm --network none agentnode-clients {postgres}"
+        ))))
     }
 
     fn enter_lab(mut self, servers: Option<String>) -> Self {
@@ -45,12 +51,17 @@ impl Node {
         std::fs::create_dir_all(dir.join("www/files")).unwrap();
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        authority.distinguished_name.push(DnType::CommonName, "the company's CA");
+        authority
+            .distinguished_name
+            .push(DnType::CommonName, "the company's CA");
         let (authority, key) = (
             CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap(),
             KeyPair::generate().unwrap(),
         );
-        let server = CertificateParams::new(NAMES.map(String::from)).unwrap().signed_by(&key, &authority).unwrap();
+        let server = CertificateParams::new(NAMES.map(String::from))
+            .unwrap()
+            .signed_by(&key, &authority)
+            .unwrap();
         std::fs::write(dir.join("ca.pem"), pem("CERTIFICATE", authority.der())).unwrap();
         std::fs::write(
             dir.join("server.pem"),
@@ -59,10 +70,18 @@ impl Node {
         .unwrap();
 
         let mut lab = Command::new("unshare");
-        lab.args(["--net", "--mount"]).args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
-        lab.args(["python3", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stack/lab.py")]).arg(&dir).args(&servers);
+        lab.args(["--net", "--mount"])
+            .args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
+        lab.args([
+            "python3",
+            concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stack/lab.py"),
+        ])
+        .arg(&dir)
+        .args(&servers);
         let mut process = lab.stdout(Stdio::piped()).spawn().unwrap();
-        let ready = BufReader::new(process.stdout.take().unwrap()).lines().next();
+        let ready = BufReader::new(process.stdout.take().unwrap())
+            .lines()
+            .next();
         self.lab = Some(Lab { process, servers });
         assert_eq!(ready.expect("the lab did not start").unwrap(), "ready");
         self.with_env("SSL_CERT_FILE", dir.join("ca.pem").to_str().unwrap())
@@ -89,7 +108,12 @@ impl Node {
 impl Lab {
     pub(super) fn program(&self, program: &str, dir: &std::path::Path) -> Command {
         let mut command = Command::new("nsenter");
-        command.args(["--target", &self.process.id().to_string(), "--net", "--mount"]);
+        command.args([
+            "--target",
+            &self.process.id().to_string(),
+            "--net",
+            "--mount",
+        ]);
         if !rustix::process::geteuid().is_root() {
             command.args(["--user", "--preserve-credentials"]);
         }
@@ -103,7 +127,9 @@ impl Drop for Lab {
         let _ = self.process.kill();
         let _ = self.process.wait();
         if let Some(container) = &self.servers {
-            let _ = Command::new("docker").args(["rm", "--force", container]).output();
+            let _ = Command::new("docker")
+                .args(["rm", "--force", container])
+                .output();
         }
     }
 }

@@ -23,9 +23,16 @@ impl Node {
 #[track_caller]
 pub fn wait_until_awaited(lock: &File) {
     let inode = format!(":{} ", lock.metadata().unwrap().ino());
-    eventually("something waits for the lock", Duration::from_secs(60), || {
-        fs::read_to_string("/proc/locks").unwrap().lines().any(|line| line.contains("->") && line.contains(&inode))
-    });
+    eventually(
+        "something waits for the lock",
+        Duration::from_secs(60),
+        || {
+            fs::read_to_string("/proc/locks")
+                .unwrap()
+                .lines()
+                .any(|line| line.contains("->") && line.contains(&inode))
+        },
+    );
 }
 
 /// For a turn whose script reads a line and prints it.
@@ -33,7 +40,14 @@ pub fn wait_until_awaited(lock: &File) {
 pub fn assert_echoes(turn: &mut Child) {
     turn.stdin.as_mut().unwrap().write_all(b"served\n").unwrap();
     let stdout = turn.stdout.as_mut().unwrap();
-    let ready = poll(&mut [PollFd::new(stdout, PollFlags::IN)], Some(&Timespec { tv_sec: 30, tv_nsec: 0 })).unwrap();
+    let ready = poll(
+        &mut [PollFd::new(stdout, PollFlags::IN)],
+        Some(&Timespec {
+            tv_sec: 30,
+            tv_nsec: 0,
+        }),
+    )
+    .unwrap();
     assert_eq!(ready, 1, "the turn is not served");
     let mut echo = [0; 7];
     stdout.read_exact(&mut echo).unwrap();

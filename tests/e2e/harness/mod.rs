@@ -51,27 +51,42 @@ impl Ran {
 
     #[track_caller]
     pub fn fails(self, status: i32, words: &str) -> Self {
-        assert!(self.status == status && self.stderr.contains(words), "expected {status} and `{words}`: {self:#?}");
+        assert!(
+            self.status == status && self.stderr.contains(words),
+            "expected {status} and `{words}`: {self:#?}"
+        );
         self
     }
 }
 
 pub fn as_a_shell_sees(status: ExitStatus) -> i32 {
-    status.code().or(status.signal().map(|number| 128 + number)).unwrap()
+    status
+        .code()
+        .or(status.signal().map(|number| 128 + number))
+        .unwrap()
 }
 
 impl From<std::process::Output> for Ran {
     fn from(output: std::process::Output) -> Self {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Self { status: as_a_shell_sees(output.status), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+        Self {
+            status: as_a_shell_sees(output.status),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
     }
 }
 
 impl Node {
     /// With nothing pinned.
     pub fn bare() -> Self {
-        let node =
-            Self { lab: None, root: tempfile::tempdir().unwrap(), env: Vec::new(), engine_url: None, namespace: None };
+        let node = Self {
+            lab: None,
+            root: tempfile::tempdir().unwrap(),
+            env: Vec::new(),
+            engine_url: None,
+            namespace: None,
+        };
         for dir in ["home", "state", "project"] {
             fs::create_dir(node.path(dir)).unwrap();
         }
@@ -81,8 +96,11 @@ impl Node {
     /// With `base`, `claude` and `codex` pinned.
     pub fn new() -> Self {
         let node = Self::bare();
-        let pins = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("state").join("images.json");
-        fs::copy(pins, node.path("state/images.json")).expect("the images are missing: run `make test`");
+        let pins = Path::new(env!("CARGO_TARGET_TMPDIR"))
+            .with_file_name("state")
+            .join("images.json");
+        fs::copy(pins, node.path("state/images.json"))
+            .expect("the images are missing: run `make test`");
         node
     }
 
@@ -94,14 +112,17 @@ impl Node {
     /// Adds the agent `helper`, which runs its prompt as a script and calls no model.
     pub fn with_scripted_agent(self) -> Self {
         let command = serde_json::json!(["bash", "-c", r#"eval "$2""#, "bash"]);
-        let agent = format!("version = 1\nimage = 'base'\nprovider = 'openai'\ncommand = {command}\n");
+        let agent =
+            format!("version = 1\nimage = 'base'\nprovider = 'openai'\ncommand = {command}\n");
         self.write("../state/agents/helper.toml", &agent);
         self.with_provider("http://127.0.0.1:1")
     }
 
     /// Makes the project a git repository with these files committed.
     pub fn with_repository(self, files: &[(&str, &str)]) -> Self {
-        files.iter().for_each(|(path, content)| self.write(path, content));
+        files
+            .iter()
+            .for_each(|(path, content)| self.write(path, content));
         self.host("git init -q -b main && git add -A && git commit -q --allow-empty -m first");
         self
     }
@@ -122,14 +143,28 @@ impl Node {
 
     /// A program on the host, in the project, with none of this machine's keys or settings.
     pub fn program(&self, program: &str) -> Command {
-        let mut command =
-            self.lab.as_ref().map_or_else(|| Command::new(program), |lab| lab.program(program, &self.path("project")));
-        command.env_clear().current_dir(self.path("project")).stdin(Stdio::null());
-        command.envs(["PATH", "DOCKER_HOST"].iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
-        command.env("HOME", self.path("home")).env("AGENTNODE_CONFIG", self.path("state")).env("AGENTNODE", AGENTNODE);
+        let mut command = self.lab.as_ref().map_or_else(
+            || Command::new(program),
+            |lab| lab.program(program, &self.path("project")),
+        );
+        command
+            .env_clear()
+            .current_dir(self.path("project"))
+            .stdin(Stdio::null());
+        command.envs(
+            ["PATH", "DOCKER_HOST"]
+                .iter()
+                .filter_map(|name| Some((name, std::env::var_os(name)?))),
+        );
+        command
+            .env("HOME", self.path("home"))
+            .env("AGENTNODE_CONFIG", self.path("state"))
+            .env("AGENTNODE", AGENTNODE);
         command.env("AGENTNODE_WARM", "0");
         for role in ["AUTHOR", "COMMITTER"] {
-            command.env(format!("GIT_{role}_NAME"), "test").env(format!("GIT_{role}_EMAIL"), "test@localhost");
+            command
+                .env(format!("GIT_{role}_NAME"), "test")
+                .env(format!("GIT_{role}_EMAIL"), "test@localhost");
         }
         command.envs(self.env.iter().cloned());
         command
@@ -150,7 +185,9 @@ impl Node {
     /// It dies if its heap and its stacks together pass the bound that `docs/limits.md` gives.
     pub fn in_memory_cap(&self, words: &str) -> Command {
         let mut command = self.program("prlimit");
-        command.args([&format!("--data={}", 256 << 20), AGENTNODE]).args(words.split_whitespace());
+        command
+            .args([&format!("--data={}", 256 << 20), AGENTNODE])
+            .args(words.split_whitespace());
         command
     }
 
@@ -160,7 +197,12 @@ impl Node {
     }
 
     pub fn turn(&self, options: &str, script: &str) -> Command {
-        self.command(["run"].into_iter().chain(options.split_whitespace()).chain(["--", "bash", "-c", script]))
+        self.command(
+            ["run"]
+                .into_iter()
+                .chain(options.split_whitespace())
+                .chain(["--", "bash", "-c", script]),
+        )
     }
 
     /// A shell script in a turn.
@@ -171,29 +213,44 @@ impl Node {
     /// Starts a turn, and returns once its script has printed a line.
     pub fn start(&self, options: &str, script: &str) -> Child {
         let mut turn = self.turn(options, script);
-        let mut child = turn.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut child = turn
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         let mut line = String::new();
-        BufReader::with_capacity(1, child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        BufReader::with_capacity(1, child.stdout.as_mut().unwrap())
+            .read_line(&mut line)
+            .unwrap();
         assert!(!line.is_empty(), "{:#?}", finish(child));
         child
     }
 
     pub fn receipt(&self, id: &str) -> Value {
-        serde_json::from_slice(&fs::read(self.path(&format!("state/receipts/{id}.json"))).unwrap()).unwrap()
+        serde_json::from_slice(&fs::read(self.path(&format!("state/receipts/{id}.json"))).unwrap())
+            .unwrap()
     }
 
     pub fn audit(&self) -> Vec<Value> {
         let log = fs::read_to_string(self.path("state/audit.jsonl")).unwrap_or_default();
-        log.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        log.lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
     }
 
     pub fn last_receipt(&self) -> Value {
-        let line = self.audit().into_iter().rfind(|line| line["event"] == "turn").unwrap();
+        let line = self
+            .audit()
+            .into_iter()
+            .rfind(|line| line["event"] == "turn")
+            .unwrap();
         self.receipt(line["request_id"].as_str().unwrap())
     }
 
     pub fn pin(&self, name: &str) -> String {
-        let pins: Value = serde_json::from_slice(&fs::read(self.path("state/images.json")).unwrap()).unwrap();
+        let pins: Value =
+            serde_json::from_slice(&fs::read(self.path("state/images.json")).unwrap()).unwrap();
         pins["pins"][name]["image"].as_str().unwrap().to_owned()
     }
 }
@@ -227,14 +284,25 @@ pub fn eventually(what: &str, within: Duration, mut holds: impl FnMut() -> bool)
 pub fn peak_resident(pid: impl std::fmt::Display) -> u64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let field = |name| -> u64 {
-        status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().trim_end_matches(" kB").parse().unwrap()
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(name))
+            .unwrap()
+            .trim()
+            .trim_end_matches(" kB")
+            .parse()
+            .unwrap()
     };
     field("VmHWM:") - field("RssFile:")
 }
 
 /// The command line of every process on this machine, containers' included.
 pub fn command_lines() -> Vec<String> {
-    let lines =
-        fs::read_dir("/proc").unwrap().flatten().filter_map(|process| fs::read(process.path().join("cmdline")).ok());
-    lines.map(|line| String::from_utf8_lossy(&line).replace('\0', " ")).collect()
+    let lines = fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|process| fs::read(process.path().join("cmdline")).ok());
+    lines
+        .map(|line| String::from_utf8_lossy(&line).replace('\0', " "))
+        .collect()
 }

@@ -34,7 +34,10 @@ impl Provider {
     fn on(mut python: Command, options: &[&str]) -> Self {
         let log = tempfile::NamedTempFile::new().unwrap();
         let mut process = python
-            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stack/scripted_provider.py"))
+            .arg(concat!(
+                env!("CARGO_MANIFEST_DIR"),
+                "/tests/stack/scripted_provider.py"
+            ))
             .args(options)
             .args(["--key-from", "KEY", "--log"])
             .arg(log.path())
@@ -42,7 +45,11 @@ impl Provider {
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
-        let url = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        let url = BufReader::new(process.stdout.take().unwrap())
+            .lines()
+            .next()
+            .unwrap()
+            .unwrap();
         Self { process, url, log }
     }
 
@@ -76,6 +83,7 @@ impl Node {
     }
 
     pub fn with_gemini(self, url: &str) -> Self {
-        self.with_env("GEMINI_API_KEY", key()).with_env("GOOGLE_GEMINI_BASE_URL", url)
+        self.with_env("GEMINI_API_KEY", key())
+            .with_env("GOOGLE_GEMINI_BASE_URL", url)
     }
 }

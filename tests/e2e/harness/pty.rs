@@ -21,14 +21,23 @@ pub struct Terminal {
 
 impl Terminal {
     pub fn run(mut command: Command) -> Self {
-        let ours = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+        let ours =
+            pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
         pty::unlockpt(&ours).unwrap();
         let name = pty::ptsname(&ours, Vec::new()).unwrap();
-        let theirs = rustix::fs::open(name, OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty()).unwrap();
+        let theirs = rustix::fs::open(
+            name,
+            OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )
+        .unwrap();
         let keyboard = File::from(ours);
         resize(&keyboard, 40, 120);
         command.env("TERM", "xterm-256color");
-        command.stdin(theirs.try_clone().unwrap()).stdout(theirs.try_clone().unwrap()).stderr(theirs);
+        command
+            .stdin(theirs.try_clone().unwrap())
+            .stdout(theirs.try_clone().unwrap())
+            .stderr(theirs);
         // SAFETY: both are plain system calls, which may be made between fork and exec.
         unsafe {
             command.pre_exec(|| {
@@ -44,7 +53,11 @@ impl Terminal {
                 shown.lock().unwrap().extend(&buffer[..count]);
             }
         });
-        Self { keyboard, screen, child }
+        Self {
+            keyboard,
+            screen,
+            child,
+        }
     }
 
     pub fn screen(&self) -> String {
@@ -53,7 +66,9 @@ impl Terminal {
 
     #[track_caller]
     pub fn expect(&self, text: &str) {
-        eventually(text, Duration::from_secs(60), || self.screen().contains(text));
+        eventually(text, Duration::from_secs(60), || {
+            self.screen().contains(text)
+        });
     }
 
     pub fn press(&mut self, keys: &str) {
@@ -65,7 +80,10 @@ impl Terminal {
     }
 
     pub fn is_raw(&self) -> bool {
-        !termios::tcgetattr(&self.keyboard).unwrap().local_modes.contains(LocalModes::ICANON)
+        !termios::tcgetattr(&self.keyboard)
+            .unwrap()
+            .local_modes
+            .contains(LocalModes::ICANON)
     }
 
     pub fn status(&mut self) -> i32 {
@@ -84,5 +102,14 @@ impl Drop for Terminal {
 }
 
 fn resize(terminal: &File, ws_row: u16, ws_col: u16) {
-    termios::tcsetwinsize(terminal, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+    termios::tcsetwinsize(
+        terminal,
+        Winsize {
+            ws_row,
+            ws_col,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        },
+    )
+    .unwrap();
 }

@@ -18,9 +18,18 @@ fn every_command_line_of_the_release_is_understood() {
     let node = Node::bare().with_env("AGENTNODE_CONFIG", UNUSABLE_STATE);
     node.write("file", "{}");
     // The check must be able to fail.
-    for line in ["no-such-command", "run --no-such-flag -- true", "ps --json=word", "gc --older-than", "audit -z"] {
+    for line in [
+        "no-such-command",
+        "run --no-such-flag -- true",
+        "ps --json=word",
+        "gc --older-than",
+        "audit -z",
+    ] {
         assert!(complaint_about(&node, line).is_some(), "{line}");
     }
-    let complaints: Vec<_> = promised("commands.txt").iter().filter_map(|line| complaint_about(&node, line)).collect();
+    let complaints: Vec<_> = promised("commands.txt")
+        .iter()
+        .filter_map(|line| complaint_about(&node, line))
+        .collect();
     assert!(complaints.is_empty(), "{}", complaints.join("\n"));
 }

@@ -14,7 +14,16 @@ use crate::harness::provider::Provider;
 use crate::harness::{Node, Ran, finish};
 
 /// Scripts branch on these fields, so their values are promised too.
-const ENUMERATED: [&str; 8] = ["kind", "code", "error_code", "limit", "outcome", "mode_used", "answer", "by"];
+const ENUMERATED: [&str; 8] = [
+    "kind",
+    "code",
+    "error_code",
+    "limit",
+    "outcome",
+    "mode_used",
+    "answer",
+    "by",
+];
 const MODEL_CALL: &str = r#"curl -s -o /dev/null $ANTHROPIC_BASE_URL/v1/messages \
     -d '{"model": "claude-haiku-4-5", "max_tokens": 99, "messages": []}'"#;
 
@@ -25,7 +34,10 @@ struct Seen<'a> {
 
 impl<'a> Seen<'a> {
     fn on(node: &'a Node) -> Self {
-        Self { node, fields: BTreeSet::new() }
+        Self {
+            node,
+            fields: BTreeSet::new(),
+        }
     }
 
     fn note(&mut self, source: &str, value: &Value) {
@@ -42,9 +54,14 @@ impl<'a> Seen<'a> {
             Value::Array(_) => "array",
             Value::Object(_) => "object",
         };
-        self.fields.extend([path.into(), format!("{path} is {kind}")]);
+        self.fields
+            .extend([path.into(), format!("{path} is {kind}")]);
         match value {
-            Value::String(text) if ENUMERATED.iter().any(|name| path.ends_with(&format!(".{name}"))) => {
+            Value::String(text)
+                if ENUMERATED
+                    .iter()
+                    .any(|name| path.ends_with(&format!(".{name}"))) =>
+            {
                 self.fields.insert(format!("{path} = {text}"));
             }
             Value::Array(items) => {
@@ -55,7 +72,10 @@ impl<'a> Seen<'a> {
             Value::Object(fields) => {
                 for (name, field) in fields {
                     let is_hash = name.starts_with("sha256:") || name.starts_with("ed25519:");
-                    self.note_at(&format!("{path}.{}", if is_hash { "HASH" } else { name }), field);
+                    self.note_at(
+                        &format!("{path}.{}", if is_hash { "HASH" } else { name }),
+                        field,
+                    );
                 }
             }
             _ => {}
@@ -65,7 +85,8 @@ impl<'a> Seen<'a> {
     /// A command that reports a failure prints its JSON too, so its status is not looked at.
     #[track_caller]
     fn note_output(&mut self, source: &str, ran: Ran) {
-        let value = serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{source}: {ran:#?}"));
+        let value =
+            serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{source}: {ran:#?}"));
         self.note(source, &value);
     }
 
@@ -77,17 +98,34 @@ impl<'a> Seen<'a> {
     fn note_lines(&mut self, source: &str, lines: &str) {
         for line in lines.lines() {
             let line: Value = serde_json::from_str(line).unwrap();
-            self.note(&format!("{source} {}", line["event"].as_str().unwrap()), &line);
+            self.note(
+                &format!("{source} {}", line["event"].as_str().unwrap()),
+                &line,
+            );
         }
     }
 
     #[track_caller]
     fn holds(mut self, fixture: &str) {
-        self.note_lines("audit line", &self.node.read("../state/audit.jsonl").unwrap_or_default());
-        let seen: String = self.fields.iter().map(|field| format!("{field}\n")).collect();
+        self.note_lines(
+            "audit line",
+            &self.node.read("../state/audit.jsonl").unwrap_or_default(),
+        );
+        let seen: String = self
+            .fields
+            .iter()
+            .map(|field| format!("{field}\n"))
+            .collect();
         std::fs::write(format!("{}/{fixture}", env!("CARGO_TARGET_TMPDIR")), seen).unwrap();
-        let lost: Vec<_> = promised(fixture).into_iter().filter(|field| !self.fields.contains(field)).collect();
-        assert!(lost.is_empty(), "the release had these:\n{}", lost.join("\n"));
+        let lost: Vec<_> = promised(fixture)
+            .into_iter()
+            .filter(|field| !self.fields.contains(field))
+            .collect();
+        assert!(
+            lost.is_empty(),
+            "the release had these:\n{}",
+            lost.join("\n")
+        );
     }
 }
 
@@ -95,21 +133,28 @@ impl<'a> Seen<'a> {
 fn turns_keep_their_fields() {
     let provider = Provider::running("true");
     let (_site, ask, fetch) = asked_about();
-    let node = Node::new().with_provider(&provider.url).with_repository(&[("edited", "old\n"), ("deleted", "old\n")]);
+    let node = Node::new()
+        .with_provider(&provider.url)
+        .with_repository(&[("edited", "old\n"), ("deleted", "old\n")]);
     let mut seen = Seen::on(&node);
     let options = format!(
         "--id full --session kept --workspace . --provider anthropic --budget 1 --model claude-* --tools Read {ask} \
         --deny b.test --env A=b --exclude *.log --patch ../full.patch --events ../events"
     );
-    let script = format!("echo; {MODEL_CALL}; {fetch}; getent hosts a.test; echo new | tee edited > added; rm deleted");
+    let script = format!(
+        "echo; {MODEL_CALL}; {fetch}; getent hosts a.test; echo new | tee edited > added; rm deleted"
+    );
     let turn = node.start(&options, &script);
     let question = next_question(&node);
     seen.ask("approvals list");
     seen.ask("ps");
-    node.agentnode(&format!("approvals allow {question} --for 30d")).ok();
+    node.agentnode(&format!("approvals allow {question} --for 30d"))
+        .ok();
     finish(turn).ok();
-    node.sh("--id limited --timeout 1s --events ../events", "sleep 60").fails(124, "time limit");
-    node.sh("--id refused --image a:tag --events ../events", "true").fails(125, "is a tag");
+    node.sh("--id limited --timeout 1s --events ../events", "sleep 60")
+        .fails(124, "time limit");
+    node.sh("--id refused --image a:tag --events ../events", "true")
+        .fails(125, "is a tag");
 
     seen.note_lines("event", &node.read("../events").unwrap());
     for id in ["full", "limited", "refused"] {
@@ -148,7 +193,9 @@ def main():
 #[test]
 fn packages_keep_their_fields() {
     let index = Site::start();
-    let node = index.as_index_of(Node::new()).with_env("PARCEL_TOKEN", "not-a-real-token");
+    let node = index
+        .as_index_of(Node::new())
+        .with_env("PARCEL_TOKEN", "not-a-real-token");
     let mut seen = Seen::on(&node);
     let otter = "capabilities: {tools: [{name: get, entrypoint: 'toy:run'}]}\nenv_requirements: [{name: PARCEL_TOKEN}]\n\
         permissions: {network: {level: restricted, allowed_domains: [a.test]}}";
@@ -157,10 +204,19 @@ fn packages_keep_their_fields() {
         "$AGENTNODE key new; $AGENTNODE trust add $($AGENTNODE key show) --name friend
         $AGENTNODE pack otter --sign -o otter.tar.gz; $AGENTNODE install otter.tar.gz --yes; $AGENTNODE mcp grant otter",
     );
-    let planner = "package_type: agent\nagent: {goal: go, tool_access: {allowed_packages: [otter]}}";
-    node.install("planner", planner, "def run(context): return context.run_tool('otter').result");
+    let planner =
+        "package_type: agent\nagent: {goal: go, tool_access: {allowed_packages: [otter]}}";
+    node.install(
+        "planner",
+        planner,
+        "def run(context): return context.run_tool('otter').result",
+    );
     index.add_wheel(node.wheel("served", "1", SERVER));
-    node.install("server", "runtime: mcp\nmcp_server: {install: {manager: pypi, package: served, version: '1'}}", "");
+    node.install(
+        "server",
+        "runtime: mcp\nmcp_server: {install: {manager: pypi, package: served, version: '1'}}",
+        "",
+    );
 
     for words in [
         "run otter --input {}",
@@ -215,7 +271,10 @@ fn settings_keep_their_fields() {
         seen.ask(words);
     }
     // With no package manager and no image, nothing is asked of any index.
-    let presets = Ran::of(node.command(["policy", "presets", "--json"]).env("PATH", "/nonexistent"));
+    let presets = Ran::of(
+        node.command(["policy", "presets", "--json"])
+            .env("PATH", "/nonexistent"),
+    );
     seen.note_output("policy presets", presets);
     seen.holds("setting_fields.txt");
 }

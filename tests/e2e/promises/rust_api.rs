@@ -62,15 +62,29 @@ implements!(Answer: Copy + Debug + Eq + Serialize + DeserializeOwned + Send + Sy
 fn fields_of(event: Event) -> Value {
     match event {
         Event::Start { .. } => json!([]),
-        Event::ModelCall { provider, model, output_tokens, cost_usd, .. } => {
-            let fields: (String, String, Option<u64>, Option<f64>) = (provider, model, output_tokens, cost_usd);
+        Event::ModelCall {
+            provider,
+            model,
+            output_tokens,
+            cost_usd,
+            ..
+        } => {
+            let fields: (String, String, Option<u64>, Option<f64>) =
+                (provider, model, output_tokens, cost_usd);
             json!(fields)
         }
-        Event::Denial { host, port, reason, .. } => {
+        Event::Denial {
+            host, port, reason, ..
+        } => {
             let fields: (String, Option<u16>, String) = (host, port, reason);
             json!(fields)
         }
-        Event::Question { id, subject, detail, .. } => {
+        Event::Question {
+            id,
+            subject,
+            detail,
+            ..
+        } => {
             let fields: (String, String, Option<String>) = (id, subject, detail);
             json!(fields)
         }
@@ -78,7 +92,14 @@ fn fields_of(event: Event) -> Value {
             let fields: (String, bool) = (id, allowed);
             json!(fields)
         }
-        Event::End { exit_status, outcome, code, message, retryable, .. } => {
+        Event::End {
+            exit_status,
+            outcome,
+            code,
+            message,
+            retryable,
+            ..
+        } => {
             let fields: (u8, String, Option<String>, Option<String>, bool) =
                 (exit_status, outcome, code, message, retryable);
             json!(fields)
@@ -90,17 +111,32 @@ fn fields_of(event: Event) -> Value {
 #[test]
 fn answers_keep_their_names_and_numbers() {
     let answers = [Answer::Deny, Answer::Once, Answer::Turn, Answer::ThirtyDays];
-    assert_eq!(json!(answers), json!(["deny", "once", "turn", "thirty_days"]));
+    assert_eq!(
+        json!(answers),
+        json!(["deny", "once", "turn", "thirty_days"])
+    );
     assert_eq!(answers.map(|answer| answer as u8), [0, 1, 2, 3]);
 }
 
 #[test]
 fn a_refusal_is_one_event_and_then_an_error_with_its_code() {
     let node = Node::bare();
-    let mut turn = Turn::command(["true"]).policy("no_such_key = 1").state_dir(node.path("state")).start().unwrap();
+    let mut turn = Turn::command(["true"])
+        .policy("no_such_key = 1")
+        .state_dir(node.path("state"))
+        .start()
+        .unwrap();
     let events: Vec<_> = turn.by_ref().map(fields_of).collect();
-    let [end] = &events[..] else { panic!("{events:?}") };
-    assert_eq!(json!([end[0], end[1], end[2], end[4]]), json!([125, "refused", "policy_invalid", false]));
+    let [end] = &events[..] else {
+        panic!("{events:?}")
+    };
+    assert_eq!(
+        json!([end[0], end[1], end[2], end[4]]),
+        json!([125, "refused", "policy_invalid", false])
+    );
     let error = turn.wait().unwrap_err();
-    assert_eq!((error.code().as_str(), error.is_retryable()), ("policy_invalid", false));
+    assert_eq!(
+        (error.code().as_str(), error.is_retryable()),
+        ("policy_invalid", false)
+    );
 }

@@ -8,11 +8,23 @@ use corpus::{Step, fails, healthy_runs, passes};
 const ROUTES: [(&str, &str); 4] = [ANTHROPIC, CHAT, RESPONSES, GEMINI];
 
 /// The request that brings the model the result of a step. The steps before it are left out, to keep it small.
-fn request(route: (&str, &str), task: &str, number: usize, Step { command, output, failed }: &Step) -> Value {
+fn request(
+    route: (&str, &str),
+    task: &str,
+    number: usize,
+    Step {
+        command,
+        output,
+        failed,
+    }: &Step,
+) -> Value {
     let id = format!("call_{number}");
     let arguments = json!({"command": command, "description": format!("Step {number}")});
     let prompt = json!({"role": "user", "content": task});
-    let printed = format!("Wall time: 0.{number} s\nProcess exited with code {}\n{output}", u8::from(*failed));
+    let printed = format!(
+        "Wall time: 0.{number} s\nProcess exited with code {}\n{output}",
+        u8::from(*failed)
+    );
     match route {
         ANTHROPIC => json!({"messages": [
             prompt,
@@ -70,12 +82,25 @@ async fn no_healthy_run_meets_a_default_guard() {
         for (name, steps) in healthy_runs() {
             let rig = Rig::unattended(provider).await;
             for (number, step) in steps.iter().enumerate() {
-                let goes_on = send(&rig, path, request(route, "task", number, step), &calling_a_tool()).await;
-                assert!(goes_on, "{name}, at {path}: {:?}", rig.record().await.explanation);
+                let goes_on = send(
+                    &rig,
+                    path,
+                    request(route, "task", number, step),
+                    &calling_a_tool(),
+                )
+                .await;
+                assert!(
+                    goes_on,
+                    "{name}, at {path}: {:?}",
+                    rig.record().await.explanation
+                );
             }
             let record = rig.record().await;
             assert_eq!(record.calls, Some(steps.len() as u64), "{name}");
-            assert!(record.withheld.is_empty() && record.warnings.is_empty(), "{name}: {record:?}");
+            assert!(
+                record.withheld.is_empty() && record.warnings.is_empty(),
+                "{name}: {record:?}"
+            );
         }
     }
 }
@@ -86,10 +111,23 @@ async fn sub_agents_that_repeat_each_other_and_a_request_that_is_retried_are_no_
     for route @ (provider, path) in ROUTES {
         let rig = Rig::unattended(provider).await;
         for number in 0..40 {
-            assert!(send(&rig, path, request(route, &format!("part {number}"), number, &step), "{}").await);
+            assert!(
+                send(
+                    &rig,
+                    path,
+                    request(route, &format!("part {number}"), number, &step),
+                    "{}"
+                )
+                .await
+            );
         }
         for _ in 0..40 {
-            rig.exchange_raw(path, request(route, "task", 0, &step), &error_reply(529, "Overloaded")).await;
+            rig.exchange_raw(
+                path,
+                request(route, "task", 0, &step),
+                &error_reply(529, "Overloaded"),
+            )
+            .await;
         }
         assert_eq!(rig.broker.governor.stop(), None);
     }
@@ -106,11 +144,23 @@ async fn resumed_sessions_may_write_their_whole_histories_to_the_cache() {
 
 #[tokio::test]
 async fn a_real_loop_is_stopped_and_its_calls_and_the_option_are_named() {
-    let back_and_forth = vec![passes("sed -i s/a/b/ f", ""), fails("make", "no"), passes("sed -i s/b/a/ f", "")];
+    let back_and_forth = vec![
+        passes("sed -i s/a/b/ f", ""),
+        fails("make", "no"),
+        passes("sed -i s/b/a/ f", ""),
+    ];
     for route @ (provider, path) in ROUTES {
         for (cycle, breaker, within) in [
-            (vec![fails("cat gone", "No such file")], "repeated_failures", 10),
-            (vec![fails("sleep 1; curl localhost", "refused")], "repeated_failures", 100),
+            (
+                vec![fails("cat gone", "No such file")],
+                "repeated_failures",
+                10,
+            ),
+            (
+                vec![fails("sleep 1; curl localhost", "refused")],
+                "repeated_failures",
+                100,
+            ),
             (vec![passes("git status", "clean")], "stale_results", 31),
             (back_and_forth.clone(), "stale_results", 36),
         ] {
@@ -118,10 +168,17 @@ async fn a_real_loop_is_stopped_and_its_calls_and_the_option_are_named() {
             for (number, step) in cycle.iter().cycle().take(within).enumerate() {
                 send(&rig, path, request(route, "task", number, step), "{}").await;
             }
-            assert_eq!(rig.broker.governor.stop(), Some(Stop::Breaker(breaker)), "{path}");
+            assert_eq!(
+                rig.broker.governor.stop(),
+                Some(Stop::Breaker(breaker)),
+                "{path}"
+            );
             let record = rig.record().await;
             let explanation = record.explanation.as_ref().unwrap();
-            assert!(explanation.contains(&format!("`breakers.{breaker}`")), "{explanation}");
+            assert!(
+                explanation.contains(&format!("`breakers.{breaker}`")),
+                "{explanation}"
+            );
             for step in &cycle {
                 assert!(explanation.contains(&step.command), "{explanation}");
                 assert!(!json!(record).to_string().contains(&step.command));
@@ -143,7 +200,13 @@ async fn each_breaker_trips_at_its_count_and_not_before() {
     ] {
         let rig = Rig::new("anthropic", &format!("breakers.{breaker} = {limit}")).await;
         for number in 1..=last_round {
-            let goes_on = send(&rig, MESSAGES, request(ANTHROPIC, "task", number, &fails("ls", "same")), reply).await;
+            let goes_on = send(
+                &rig,
+                MESSAGES,
+                request(ANTHROPIC, "task", number, &fails("ls", "same")),
+                reply,
+            )
+            .await;
             assert_eq!(goes_on, number < last_round, "{breaker}");
         }
         assert_eq!(rig.broker.governor.stop(), Some(Stop::Breaker(breaker)));
@@ -154,6 +217,17 @@ async fn each_breaker_trips_at_its_count_and_not_before() {
 fn many_results_for_one_large_call_take_little_room() {
     let results = vec![json!({"type": "tool_result", "tool_use_id": 1}); 2000];
     let call = json!({"role": "assistant", "content": [{"id": 1, "input": "x".repeat(200_000)}]});
-    let round = format::Format::round(&format::anthropic::Messages, &json!({"messages": [call, {"content": results}]}));
-    assert!((1..20_000).contains(&round.results.iter().map(|result| result.call.summary.len()).sum::<usize>()));
+    let round = format::Format::round(
+        &format::anthropic::Messages,
+        &json!({"messages": [call, {"content": results}]}),
+    );
+    assert!(
+        (1..20_000).contains(
+            &round
+                .results
+                .iter()
+                .map(|result| result.call.summary.len())
+                .sum::<usize>()
+        )
+    );
 }

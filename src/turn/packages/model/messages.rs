@@ -5,7 +5,12 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 /// Where providers put a model's reasoning, or its signature, in a message or a tool call.
-const REASONING: [&str; 4] = ["reasoning_content", "reasoning_details", "reasoning", "extra_content"];
+const REASONING: [&str; 4] = [
+    "reasoning_content",
+    "reasoning_details",
+    "reasoning",
+    "extra_content",
+];
 
 /// The model's messages as the provider sent them. Providers want their reasoning and its signatures back in the
 /// next round. The host keeps them, so that this works however a package copies a reply into its messages.
@@ -24,7 +29,12 @@ impl Originals {
     pub fn keep(&mut self, completion: &mut Value, original: &Value) {
         let is_taken = self.0.contains_key(&Self::key(completion));
         let round = self.0.len();
-        for (position, call) in completion["tool_calls"].as_array_mut().into_iter().flatten().enumerate() {
+        for (position, call) in completion["tool_calls"]
+            .as_array_mut()
+            .into_iter()
+            .flatten()
+            .enumerate()
+        {
             if is_taken || call["id"] == "" {
                 // Mistral takes nine letters and digits, and nothing else.
                 call["id"] = format!("c{round:04}n{position:03}").into();
@@ -34,7 +44,10 @@ impl Originals {
     }
 
     fn of(&self, message: &Value) -> &Value {
-        self.0.get(&Self::key(message)).filter(|_| message["role"] == "assistant").unwrap_or(&Value::Null)
+        self.0
+            .get(&Self::key(message))
+            .filter(|_| message["role"] == "assistant")
+            .unwrap_or(&Value::Null)
     }
 }
 
@@ -57,17 +70,30 @@ fn tool_call(id: &Value, name: &Value, arguments: &str) -> Value {
 
 /// A message in OpenAI's shape, with text and tool calls and nothing else.
 pub fn plain(message: &Value) -> Option<Value> {
-    let role = message["role"].as_str().filter(|role| ["system", "user", "assistant", "tool"].contains(role))?;
+    let role = message["role"]
+        .as_str()
+        .filter(|role| ["system", "user", "assistant", "tool"].contains(role))?;
     let content = match &message["content"] {
         Value::Null => String::new(),
         Value::String(text) => text.clone(),
-        parts => parts.as_array()?.iter().map(|part| part["text"].as_str()).collect::<Option<_>>()?,
+        parts => parts
+            .as_array()?
+            .iter()
+            .map(|part| part["text"].as_str())
+            .collect::<Option<_>>()?,
     };
     let mut plain = json!({"role": role, "content": content});
-    let call =
-        |call: &Value| Some(tool_call(&call["id"], &call["function"]["name"], call["function"]["arguments"].as_str()?));
+    let call = |call: &Value| {
+        Some(tool_call(
+            &call["id"],
+            &call["function"]["name"],
+            call["function"]["arguments"].as_str()?,
+        ))
+    };
     if list(&message["tool_calls"]).next().is_some() {
-        plain["tool_calls"] = list(&message["tool_calls"]).map(call).collect::<Option<_>>()?;
+        plain["tool_calls"] = list(&message["tool_calls"])
+            .map(call)
+            .collect::<Option<_>>()?;
     }
     if role == "tool" {
         plain["tool_call_id"] = message["tool_call_id"].as_str()?.into();
@@ -76,16 +102,30 @@ pub fn plain(message: &Value) -> Option<Value> {
 }
 
 pub fn length(message: &Value) -> u64 {
-    let texts = ["content", "tool_call_id"].into_iter().filter_map(|key| message[key].as_str());
+    let texts = ["content", "tool_call_id"]
+        .into_iter()
+        .filter_map(|key| message[key].as_str());
     let calls = list(&message["tool_calls"]).map(|call| call.to_string().len());
-    texts.map(|text| text.chars().count()).chain(calls).sum::<usize>() as u64
+    texts
+        .map(|text| text.chars().count())
+        .chain(calls)
+        .sum::<usize>() as u64
 }
 
-pub fn for_chat(model: &str, mut messages: Vec<Value>, tools: &[Value], originals: &Originals) -> Value {
+pub fn for_chat(
+    model: &str,
+    mut messages: Vec<Value>,
+    tools: &[Value],
+    originals: &Originals,
+) -> Value {
     for message in &mut messages {
         let original = originals.of(message);
         copy_reasoning(original, message);
-        let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+        let calls = message
+            .get_mut("tool_calls")
+            .and_then(Value::as_array_mut)
+            .into_iter()
+            .flatten();
         for (call, original) in calls.zip(list(&original["tool_calls"])) {
             copy_reasoning(original, call);
         }
@@ -93,7 +133,10 @@ pub fn for_chat(model: &str, mut messages: Vec<Value>, tools: &[Value], original
     let mut request = json!({"model": model, "messages": messages});
     let function = |tool: &Value| json!({"name": tool["name"], "description": tool["description"], "parameters": tool["input_schema"]});
     if !tools.is_empty() {
-        request["tools"] = tools.iter().map(|tool| json!({"type": "function", "function": function(tool)})).collect();
+        request["tools"] = tools
+            .iter()
+            .map(|tool| json!({"type": "function", "function": function(tool)}))
+            .collect();
     }
     request
 }
@@ -103,11 +146,15 @@ pub fn from_chat(reply: &Value) -> Value {
     let content: String = match &choice["message"]["content"] {
         Value::String(text) => text.clone(),
         // Mistral's reasoning models answer in parts.
-        parts => list(parts).filter_map(|part| part["text"].as_str()).collect(),
+        parts => list(parts)
+            .filter_map(|part| part["text"].as_str())
+            .collect(),
     };
     let call = |call: &Value| {
         let function = &call["function"];
-        let arguments = function["arguments"].as_str().map_or_else(|| function["arguments"].to_string(), String::from);
+        let arguments = function["arguments"]
+            .as_str()
+            .map_or_else(|| function["arguments"].to_string(), String::from);
         tool_call(&call["id"], &function["name"], &arguments)
     };
     let calls: Vec<_> = list(&choice["message"]["tool_calls"]).map(call).collect();
@@ -122,23 +169,34 @@ pub fn for_anthropic(
     originals: &Originals,
     max_tokens: u64,
 ) -> Value {
-    let (system, rest): (Vec<_>, Vec<_>) = messages.iter().partition(|message| message["role"] == "system");
+    let (system, rest): (Vec<_>, Vec<_>) = messages
+        .iter()
+        .partition(|message| message["role"] == "system");
     let convert = |message: &Value| {
         if message["role"] == "tool" {
-            let result =
-                json!({"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": message["content"]});
+            let result = json!({"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": message["content"]});
             return json!({"role": "user", "content": [result]});
         }
         // Thinking is signed along with its place among the other blocks.
         let original = originals.of(message);
         let as_given = from_anthropic(original);
-        if !original.is_null() && ["content", "tool_calls"].iter().all(|key| as_given[key] == message[key]) {
+        if !original.is_null()
+            && ["content", "tool_calls"]
+                .iter()
+                .all(|key| as_given[key] == message[key])
+        {
             return json!({"role": "assistant", "content": original["content"]});
         }
         let thinking = list(&original["content"])
-            .filter(|block| matches!(block["type"].as_str(), Some("thinking" | "redacted_thinking")))
+            .filter(|block| {
+                matches!(
+                    block["type"].as_str(),
+                    Some("thinking" | "redacted_thinking")
+                )
+            })
             .cloned();
-        let text = (message["content"] != "").then(|| json!({"type": "text", "text": message["content"]}));
+        let text =
+            (message["content"] != "").then(|| json!({"type": "text", "text": message["content"]}));
         let uses = list(&message["tool_calls"]).map(|call| {
             let input = call["function"]["arguments"].as_str().and_then(|text| serde_json::from_str(text).ok());
             json!({"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": input.unwrap_or(json!({}))})
@@ -147,8 +205,12 @@ pub fn for_anthropic(
     };
     let mut request = json!({"model": model, "max_tokens": max_tokens, "messages": rest.into_iter().map(convert).collect::<Vec<_>>()});
     if !system.is_empty() {
-        request["system"] =
-            system.iter().filter_map(|it| it["content"].as_str()).collect::<Vec<_>>().join("\n\n").into();
+        request["system"] = system
+            .iter()
+            .filter_map(|it| it["content"].as_str())
+            .collect::<Vec<_>>()
+            .join("\n\n")
+            .into();
     }
     if !tools.is_empty() {
         let offer = |tool: &Value| json!({"name": tool["name"], "description": tool["description"], "input_schema": tool["input_schema"]});
@@ -158,10 +220,13 @@ pub fn for_anthropic(
 }
 
 pub fn from_anthropic(reply: &Value) -> Value {
-    let content: String = list(&reply["content"]).filter_map(|block| block["text"].as_str()).collect();
+    let content: String = list(&reply["content"])
+        .filter_map(|block| block["text"].as_str())
+        .collect();
     let uses = list(&reply["content"]).filter(|block| block["type"] == "tool_use");
-    let calls: Vec<_> =
-        uses.map(|block| tool_call(&block["id"], &block["name"], &block["input"].to_string())).collect();
+    let calls: Vec<_> = uses
+        .map(|block| tool_call(&block["id"], &block["name"], &block["input"].to_string()))
+        .collect();
     json!({"content": content, "tool_calls": Some(calls).filter(|calls| !calls.is_empty()), "finish_reason": reply["stop_reason"]})
 }
 
@@ -189,7 +254,10 @@ mod tests {
         let sent = for_chat("m", messages.into(), &[], &originals);
         for (message, round) in list(&sent["messages"]).zip(["first", "second"]) {
             assert_eq!(
-                [&message["reasoning_content"], &message["tool_calls"][0]["extra_content"]["signature"]],
+                [
+                    &message["reasoning_content"],
+                    &message["tool_calls"][0]["extra_content"]["signature"]
+                ],
                 [round; 2]
             );
         }
@@ -202,10 +270,15 @@ mod tests {
         let mut originals = Originals::default();
         let mut completion = from_anthropic(&reply);
         originals.keep(&mut completion, &reply);
-        let sent = |message| for_anthropic("m", &[message], &[], &originals, 1)["messages"][0]["content"].take();
+        let sent = |message| {
+            for_anthropic("m", &[message], &[], &originals, 1)["messages"][0]["content"].take()
+        };
         assert_eq!(sent(echo(&completion)), reply["content"]);
         completion["content"] = "edited".into();
         let edited = sent(echo(&completion));
-        assert_eq!((&edited[0], &edited[1]["text"]), (&thinking, &json!("edited")));
+        assert_eq!(
+            (&edited[0], &edited[1]["text"]),
+            (&thinking, &json!("edited"))
+        );
     }
 }
