@@ -8,11 +8,14 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::JoinHandle;
 
+use crate::app::{grants, run};
+use crate::approvals::{self, Answer, Question};
 use crate::events::{Event, Events};
 use crate::policy::{self, Layer, Name, Text};
+use crate::sandbox::{Control, Runner};
 use crate::state::State;
-use crate::state::approvals::{self, Answer, Question};
-use crate::turn::{self, Control, Extras, Handling, Io, Output, Recording, Request, grants};
+use crate::terminal::Output;
+use crate::turn::{self, Io, Recording, Request};
 
 /// A turn that has yet to start. It is granted nothing but what its policy says, under the user's ceiling.
 ///
@@ -127,16 +130,17 @@ impl Turn {
                 "no file descriptor is left for its output",
             )));
         }
-        let mut state = self
+        let state = self
             .state_dir
             .as_deref()
             .map_or_else(State::from_environment, State::open)
             .map_err(Error)?;
-        state.engine = self.engine.take().or(state.engine);
+        let mut runner = Runner::new(state.clone()).map_err(Error)?;
+        runner.engine.name = self.engine.take().or(runner.engine.name);
         let ((sender, events), (orders, controls)) =
             (mpsc::channel(), tokio::sync::mpsc::channel(1));
         let handle = Handle {
-            state: state.clone(),
+            state,
             id: Name::random(),
             orders,
             questions: Arc::default(),
@@ -167,17 +171,8 @@ impl Turn {
                 .build()
                 .map_err(cannot_start)?;
             let report = runtime.block_on(Box::pin(async {
-                let request = self.request(&state).await;
-                turn::run(
-                    &state,
-                    recording,
-                    request,
-                    Io {
-                        controls: Some(controls),
-                        ..io
-                    },
-                )
-                .await
+                let request = self.request(&runner).await;
+                run::run(&runner, recording, request, io.controlled_by(controls)).await
             }));
             runtime.shutdown_background();
             let status = report.exit_status();
@@ -199,7 +194,7 @@ impl Turn {
         })
     }
 
-    async fn request(self, state: &State) -> crate::error::Result<Request> {
+    async fn request(self, runner: &Runner) -> crate::error::Result<Request> {
         let written = policy::parse(self.policy.trim_start_matches('\u{feff}'), "the policy")?;
         let named = written.extends.clone();
         let agent = self
@@ -209,31 +204,18 @@ impl Turn {
             .transpose()?
             .or(written.agent.clone());
         let grants =
-            grants::settle(state, named.as_deref(), Layer { agent, ..written }, false).await?;
+            grants::resolve(runner, named.as_deref(), Layer { agent, ..written }, false).await?;
         if self.words.is_empty() && self.prompt.as_ref().is_none_or(|prompt| prompt.is_empty()) {
             return Err(crate::error::Error::usage(
                 "there is nothing to run",
                 "give a command or a prompt",
             ));
         }
-        let (handling, extras) = (
-            Handling {
-                patch: self.patch,
-                ..Handling::default()
-            },
-            Extras {
-                keys: self.keys,
-                ..Extras::default()
-            },
-        );
-        Ok(Request {
-            grants,
-            prompt: self.prompt,
-            words: self.words,
-            is_shim: false,
-            handling,
-            extras,
-        })
+        let mut request = Request::for_command(grants, self.words);
+        request.prompt = self.prompt;
+        request.handling.patch = self.patch;
+        request.models.keys = self.keys;
+        Ok(request)
     }
 }
 

@@ -1,6 +1,9 @@
 //! Runs an AI agent, a tool or any command in a sealed container, and stands between it and
 //! everything else. `docs/architecture.md` describes the parts. To run one from a program, start at [`Turn`].
 
+mod app;
+mod approvals;
+mod blocking;
 mod broker;
 mod cli;
 mod clock;
@@ -16,7 +19,10 @@ mod json;
 mod net;
 mod package;
 mod policy;
+mod receipt;
+mod sandbox;
 mod state;
+mod terminal;
 #[cfg(test)]
 mod testing;
 mod text;
@@ -25,7 +31,7 @@ mod warnings;
 mod wire;
 mod workspace;
 
+pub use approvals::Answer;
 pub use cli::main;
 pub use embed::{Error, Handle, Running, Turn};
 pub use events::Event;
-pub use state::approvals::Answer;

@@ -13,7 +13,7 @@ use super::budget::Ask;
 use super::estimate::{BYTES_PER_TOKEN, Bound};
 use super::format::Format;
 use super::gate::{Gate, plain_name};
-use super::governor::{Application, Ticket};
+use super::governor::{Application, Reservation};
 use super::media::{self, Media};
 use super::{Broker, Refusal, with_json};
 use crate::policy::{Price, Usage};
@@ -47,7 +47,7 @@ impl Broker {
         &self,
         call: &Completion<'_>,
         body: &mut Value,
-    ) -> Result<Ticket, Refusal> {
+    ) -> Result<Reservation, Refusal> {
         let governor = &self.governor;
         let provider = &self.upstream.provider;
         let price = governor.prices.of(provider, call.model);
@@ -102,17 +102,17 @@ impl Broker {
                 ..Usage::default()
             },
         };
-        let mut ticket = governor
+        let mut reservation = governor
             .admit(application, &call.format.round(body))
             .await?;
-        ticket.hides_usage = call.gate.added_usage;
-        if let Some(limit) = ticket
+        reservation.hides_usage = call.gate.added_usage;
+        if let Some(limit) = reservation
             .output_limit
             .filter(|_| call.can_lower && per_token > 0)
         {
             call.format.limit_output(body, limit, provider);
         }
-        Ok(ticket)
+        Ok(reservation)
     }
 
     /// In tokens. `None` if nothing short of the model's whole context bounds it.

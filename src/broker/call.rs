@@ -16,7 +16,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::format::{Filter, Format};
-use super::governor::Ticket;
+use super::governor::Reservation;
 use super::reply::Reader;
 use super::{Body, Broker, Refusal};
 
@@ -25,17 +25,17 @@ const DRAIN_WITHIN: Duration = Duration::from_secs(30);
 
 type Chunks = mpsc::Sender<io::Result<Bytes>>;
 
-/// Adds the body in such a way that the ticket learns whether a connection ever took it.
+/// Adds the body in such a way that the reservation learns whether a connection ever took it.
 fn with_watched_body(
     request: reqwest::RequestBuilder,
     body: Value,
-    ticket: &Ticket,
+    reservation: &Reservation,
 ) -> reqwest::RequestBuilder {
     let body = serde_json::to_vec(&body).unwrap_or_default();
     let request = request
         .header(CONTENT_TYPE, "application/json")
         .header(CONTENT_LENGTH, body.len());
-    let is_sent = Arc::clone(&ticket.is_sent);
+    let is_sent = Arc::clone(&reservation.is_sent);
     request.body(reqwest::Body::wrap_stream(futures::stream::once(
         async move {
             is_sent.store(true, Ordering::SeqCst);
@@ -51,31 +51,38 @@ impl Broker {
         format: &'static dyn Format,
         request: reqwest::RequestBuilder,
         body: Value,
-        mut ticket: Ticket,
+        mut reservation: Reservation,
         room: Option<OwnedSemaphorePermit>,
     ) -> Result<Response<Body>, Refusal> {
-        let request = with_watched_body(request, body, &ticket);
+        let request = with_watched_body(request, body, &reservation);
         let (head_sender, head) = oneshot::channel();
         let (chunks, mut received) = mpsc::channel(1);
         let broker = Arc::clone(self);
         self.governor.calls.spawn(async move {
             let exchange = async {
-                ticket.started = Instant::now();
+                reservation.started = Instant::now();
                 let sent = request.send().await;
                 drop(room);
                 match &sent {
-                    Ok(reply) => ticket.status = Some(reply.status()),
-                    Err(_) => ticket.is_cut = true,
+                    Ok(reply) => reservation.status = Some(reply.status()),
+                    Err(_) => reservation.is_cut = true,
                 }
                 match broker.head_of(sent) {
                     Ok((head, reply)) => {
                         broker
-                            .relay(format, (head, head_sender), reply, &mut ticket, &chunks)
+                            .relay(
+                                format,
+                                (head, head_sender),
+                                reply,
+                                &mut reservation,
+                                &chunks,
+                            )
                             .await
                     }
                     Err(refusal) => {
                         // A cut may pass. The rest is a fault of the set-up, which the agent can't mend.
-                        let may_pass = ticket.is_cut && ticket.is_sent.load(Ordering::SeqCst);
+                        let may_pass =
+                            reservation.is_cut && reservation.is_sent.load(Ordering::SeqCst);
                         let _ = head_sender.send(Err(if may_pass {
                             refusal
                         } else {
@@ -96,11 +103,11 @@ impl Broker {
                 last = exchange => last,
                 () = abandoned => return,
             };
-            if ticket.is_sent.load(Ordering::SeqCst) {
-                broker.report_trouble(&ticket);
+            if reservation.is_sent.load(Ordering::SeqCst) {
+                broker.report_trouble(&reservation);
             }
             // Settled before the agent sees the end, so that its next call finds the change.
-            drop(ticket);
+            drop(reservation);
             let _ = tokio::time::timeout(
                 DRAIN_WITHIN,
                 turn_over.run_until_cancelled(chunks.send(last)),
@@ -121,7 +128,7 @@ impl Broker {
         format: &'static dyn Format,
         (mut head, head_sender): (Response<()>, oneshot::Sender<Result<Response<()>, Refusal>>),
         mut reply: super::Reply,
-        ticket: &mut Ticket,
+        reservation: &mut Reservation,
         chunks: &Chunks,
     ) -> io::Result<Bytes> {
         let policy = &self.governor.policy;
@@ -130,8 +137,8 @@ impl Broker {
                 .to_ascii_lowercase()
                 .starts_with(b"text/event-stream")
         });
-        let hides_usage = is_stream && ticket.hides_usage;
-        let is_rewritten = !ticket.is_rejected() && (policy.lists_tools() || hides_usage);
+        let hides_usage = is_stream && reservation.hides_usage;
+        let is_rewritten = !reservation.is_rejected() && (policy.lists_tools() || hides_usage);
         let mut reader = Reader::new(
             format,
             is_rewritten.then(|| Filter::new(policy, hides_usage)),
@@ -145,13 +152,13 @@ impl Broker {
                 .next()
                 .await
                 .transpose()
-                .inspect_err(|_| ticket.is_cut = true)?;
-            let calls_before = ticket.seen.tool_calls;
+                .inspect_err(|_| reservation.is_cut = true)?;
+            let calls_before = reservation.seen.tool_calls;
             let is_last = chunk.is_none();
-            ticket.reply_bytes += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
+            reservation.reply_bytes += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
             let passed = match chunk {
-                Some(chunk) => reader.push(chunk, &mut ticket.seen),
-                None => reader.finish(&mut ticket.seen),
+                Some(chunk) => reader.push(chunk, &mut reservation.seen),
+                None => reader.finish(&mut reservation.seen),
             }?;
             self.governor.note_withheld(
                 reader
@@ -160,16 +167,16 @@ impl Broker {
                     .flat_map(Filter::newly_blocked)
                     .map(|name| format!("a call to {name}")),
             );
-            if ticket.seen.tool_calls > calls_before
+            if reservation.seen.tool_calls > calls_before
                 && !self
                     .governor
-                    .count_tool_calls(ticket.seen.tool_calls - calls_before)
+                    .count_tool_calls(reservation.seen.tool_calls - calls_before)
             {
                 return Err(io::Error::other("too many tool calls"));
             }
             if is_last {
                 // A gateway gives a clean end to a stream that was cut behind it.
-                ticket.is_cut = is_stream && ticket.seen.is_unfinished;
+                reservation.is_cut = is_stream && reservation.seen.is_unfinished;
                 return Ok(passed);
             }
             let _ = chunks.send(Ok(passed)).await;

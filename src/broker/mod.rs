@@ -16,8 +16,8 @@ mod governor;
 mod headers;
 mod json;
 mod media;
-mod purse;
 mod reply;
+mod shared_budget;
 mod trouble;
 mod upstream;
 
@@ -45,7 +45,7 @@ use admission::Completion;
 use dialect::Route;
 use gate::Gate;
 pub use governor::{Governor, Record, Stop};
-pub use purse::Purse;
+pub use shared_budget::SharedBudget;
 pub use upstream::Upstream;
 
 /// The most that Anthropic takes.
@@ -234,8 +234,10 @@ impl Broker {
                     gate: &gate,
                     can_lower: matches!(route, Route::Completion(_)),
                 };
-                let ticket = self.admit(&completion, &mut body).await?;
-                return self.complete(format, request, body, ticket, room).await;
+                let reservation = self.admit(&completion, &mut body).await?;
+                return self
+                    .complete(format, request, body, reservation, room)
+                    .await;
             }
         };
         let (head, reply) = self.head_of(request.send().await)?;

@@ -45,7 +45,7 @@ impl Rig {
         Self::with(
             Providers::default().named(provider).unwrap(),
             &policy(&[source]),
-            Purse::default(),
+            SharedBudget::default(),
         )
         .await
     }
@@ -57,12 +57,12 @@ impl Rig {
         Self::with(
             Providers::default().named(provider).unwrap(),
             &policy,
-            Purse::default(),
+            SharedBudget::default(),
         )
         .await
     }
 
-    async fn with(provider: &Provider, policy: &Policy, purse: Purse) -> Self {
+    async fn with(provider: &Provider, policy: &Policy, shared_budget: SharedBudget) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let base = format!("http://{}/prefix/", listener.local_addr().unwrap());
         let dir = tempfile::tempdir().unwrap();
@@ -72,7 +72,8 @@ impl Rig {
         let (sender, warnings) = std::sync::mpsc::channel();
         let events =
             Events::default().warnings_to(move |warning| drop(sender.send(warning.to_owned())));
-        let governor = Governor::new(&state, &turn, policy, prices, purse, &events).unwrap();
+        let governor =
+            Governor::new(&state, &turn, policy, prices, shared_budget, &events).unwrap();
         let upstream = Upstream::new(provider, &base, KEY, "a test").unwrap();
         let lease = Lease::take(&state, &turn, b"").unwrap().unwrap();
         Self {

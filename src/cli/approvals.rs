@@ -13,12 +13,11 @@ use rustix::termios::{
 use serde_json::json;
 
 use super::console;
+use crate::approvals::{self, Answer, Matter, Question};
 use crate::error::Result;
 use crate::events::{Event, Events};
 use crate::state::State;
-use crate::state::approvals::{self, Answer, Matter, Question};
 use crate::text::escape;
-use crate::turn;
 
 /// Keys that were meant for the agent, and the terminal's replies to it, are dropped for this long.
 const DEAF_FOR: Duration = Duration::from_millis(500);
@@ -174,7 +173,7 @@ impl Drop for Prompter {
 }
 
 fn ask_here(state: &State, question: &Question) -> io::Result<()> {
-    let floor = turn::take_the_floor();
+    let floor = crate::terminal::take_the_floor();
     let interlude = floor.interlude();
     let mut terminal = File::options().read(true).write(true).open("/dev/tty")?;
     let saved = termios::tcgetattr(&terminal)?;

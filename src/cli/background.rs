@@ -7,10 +7,10 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use super::{console, signals};
+use crate::app::detached::Detached;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
 use crate::state::State;
-use crate::turn::detached::Detached;
 use crate::turn::{OUR_FAILURE, Recording};
 
 /// Runs this same command line again in the background, and returns once its command has started.

@@ -6,12 +6,13 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::grants::GrantOptions;
 use super::{FAILED, INTERRUPTED, console, signals};
+use crate::app::batch::{Batch, MOST_AT_ONCE, Order, Tally};
+use crate::app::grants;
 use crate::error::{Error, Result};
 use crate::policy::Name;
-use crate::state::{State, agents, policies};
+use crate::sandbox::Runner;
 use crate::text;
-use crate::turn::batch::{Batch, MOST_AT_ONCE, Order, Tally};
-use crate::turn::{Report, grants};
+use crate::turn::Report;
 
 #[derive(clap::Args)]
 #[command(
@@ -41,17 +42,14 @@ pub struct Options {
     grants: GrantOptions,
 }
 
-pub async fn run(state: &State, options: Options) -> Result<u8> {
+pub async fn run(runner: &Runner, options: Options) -> Result<u8> {
+    let state = &runner.state;
     super::run::raise_descriptor_limit(options.parallel.into());
-    let mut own = options.grants.layer()?;
-    agents::resolve(state, &mut own)?;
-    let named = options
-        .grants
-        .policy
-        .as_deref()
-        .map(|name| policies::load(state, name))
-        .transpose()?;
-    let layer = named.unwrap_or_default().stack(own);
+    let layer = grants::stack(
+        state,
+        options.grants.policy.as_deref(),
+        options.grants.layer()?,
+    )?;
     if layer
         .workspace
         .outputs
@@ -66,7 +64,7 @@ pub async fn run(state: &State, options: Options) -> Result<u8> {
     // A line may bring its own workspace.
     let mut common = layer.clone();
     common.workspace.enabled = Some(false);
-    grants::settle(state, None, common, false)
+    grants::resolve(runner, None, common, false)
         .await?
         .notices
         .iter()
@@ -81,7 +79,7 @@ pub async fn run(state: &State, options: Options) -> Result<u8> {
         resumes: options.resume || options.retry_failed,
         retries_failed: options.retry_failed,
     };
-    let batch = Batch::open(state, &order)?;
+    let batch = Batch::open(runner, &order)?;
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {msg}")
         .unwrap_or_else(|_| ProgressStyle::default_bar());
     let total = batch.tally().total;

@@ -3,8 +3,11 @@
 use serde_json::Value;
 
 use super::console;
+use crate::engine::EngineChoice;
 use crate::error::{Code, Error, Result};
-use crate::state::{State, config};
+use crate::package::gate::Settings;
+use crate::sandbox::Runner;
+use crate::state::config;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -23,16 +26,17 @@ pub enum Command {
     },
 }
 
-pub fn run(state: &State, command: Option<Command>) -> Result<u8> {
+pub fn run(runner: &Runner, command: Option<Command>) -> Result<u8> {
+    let state = &runner.state;
     match command.unwrap_or(Command::List { json: false }) {
         Command::List { json: true } => console::print_json(&config::load(state)?),
         Command::List { json: false } => {
             list("", &config::load(state)?);
             let checks = [
-                config::gate(state).err(),
+                Settings::load(state).err(),
                 config::llm(state).err(),
                 config::kubernetes(state).err(),
-                crate::engine::choice(state).err(),
+                runner.engine.choice(state).err(),
             ];
             checks.iter().flatten().for_each(|error| {
                 console::say(&format!(
@@ -52,7 +56,12 @@ pub fn run(state: &State, command: Option<Command>) -> Result<u8> {
             };
             console::print(&spelled(value.ok_or_else(unknown)?));
         }
-        Command::Set { key, value } => config::set(state, &key, &value)?,
+        Command::Set { key, value } => {
+            if key == "engine" {
+                EngineChoice::parse(&value)?;
+            }
+            config::set(state, &key, &value)?;
+        }
     }
     Ok(0)
 }

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::error::Error;
 use crate::state::{switched_on, variable};
+use crate::terminal::ci_log::defused;
 use crate::text::escape;
-use crate::turn::ci_log::defused;
 
 static COLOUR_WANTED: AtomicBool = AtomicBool::new(true);
 

@@ -4,13 +4,14 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use super::console;
+use crate::app::grants;
 use crate::error::{Error, Result};
 use crate::policy::{
     FromText, Layer, LimitsLayer, ModelLayer, NetworkLayer, Part, Secret, Share, Text, Variable,
     WorkspaceLayer,
 };
-use crate::state::State;
-use crate::turn::grants::{self, Grants};
+use crate::sandbox::Runner;
+use crate::turn::Grants;
 
 // Values are taken as text and parsed later, so that a bad one still gets its receipt.
 #[derive(clap::Args, Default)]
@@ -184,9 +185,9 @@ impl GrantOptions {
     }
 
     /// Also tells the user what a preset turned out to be, and what their ceiling cut.
-    pub async fn settle(&self, state: &State) -> Result<Grants> {
-        let grants = grants::settle(
-            state,
+    pub async fn resolve(&self, runner: &Runner) -> Result<Grants> {
+        let grants = grants::resolve(
+            runner,
             self.policy.as_deref(),
             self.layer()?,
             console::is_attended(),

@@ -5,13 +5,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::person::User;
 use super::{FAILED, console};
+use crate::app::packages::{Call, Dispatcher};
 use crate::error::{Error, Result};
 use crate::json::Json;
+use crate::package::gate::{ACTION_TYPES, Settings, Verdict};
 use crate::package::parse_target;
 use crate::policy::Layer;
-use crate::policy::gate::{ACTION_TYPES, Verdict};
+use crate::sandbox::Runner;
 use crate::state::{State, audit, config};
-use crate::turn::packages::{Call, Runner};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -64,7 +65,8 @@ fn key_of(tool: &str) -> Result<String> {
     split(tool).map(|(slug, tool)| format!("{slug}/{}", tool.unwrap_or_default()))
 }
 
-pub async fn run(state: &State, command: Command) -> Result<u8> {
+pub async fn run(runner: &Runner, command: Command) -> Result<u8> {
+    let state = &runner.state;
     match command {
         Command::Policy { json } => show(&policy(state)?, json),
         Command::Status { json } => {
@@ -88,7 +90,7 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
                 json,
             );
         }
-        Command::Check { tool, json } => return check(state, &tool, json).await,
+        Command::Check { tool, json } => return check(runner, &tool, json).await,
         Command::Set {
             action_type,
             verdict,
@@ -125,7 +127,7 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
 }
 
 fn policy(state: &State) -> Result<Value> {
-    let (settings, config) = (config::gate(state)?, config::load(state)?);
+    let (settings, config) = (Settings::load(state)?, config::load(state)?);
     let verdicts: Value = ACTION_TYPES
         .iter()
         .map(|(kind, ..)| (*kind, json!(settings.verdict_on(kind))))
@@ -139,7 +141,8 @@ fn policy(state: &State) -> Result<Value> {
     )
 }
 
-async fn check(state: &State, tool: &str, json: bool) -> Result<u8> {
+async fn check(runner: &Runner, tool: &str, json: bool) -> Result<u8> {
+    let state = &runner.state;
     let (slug, tool) = split(tool)?;
     let call = Call::new(
         &slug,
@@ -147,7 +150,7 @@ async fn check(state: &State, tool: &str, json: bool) -> Result<u8> {
         Json::object([]),
         CancellationToken::new(),
     );
-    let mut assessment = match Runner::new(state, User::away(state), Layer::default())
+    let mut assessment = match Dispatcher::new(runner, User::away(state), Layer::default())
         .assess(&call)
         .await
     {

@@ -5,13 +5,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::person::User;
 use super::{console, run_package};
+use crate::app::packages::{Call, Dispatcher, find};
 use crate::error::Result;
 use crate::json::Json;
 use crate::package::{Lockfile, PINS, signature};
 use crate::policy::Layer;
+use crate::sandbox::Runner;
 use crate::state::{State, audit};
 use crate::text::count;
-use crate::turn::packages::{Call, Runner, find};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -87,7 +88,8 @@ pub fn list(state: &State, json: bool) -> Result<u8> {
     Ok(0)
 }
 
-pub async fn inspect(state: &State, Options { slug, json }: &Options) -> Result<u8> {
+pub async fn inspect(runner: &Runner, Options { slug, json }: &Options) -> Result<u8> {
+    let state = &runner.state;
     let lockfile = Lockfile::read(&Lockfile::path())?.ok_or_else(|| Lockfile::lacks(slug))?;
     let entry = lockfile.entry(slug).ok_or_else(|| Lockfile::lacks(slug))?;
     let (mut report, listed) = (summary(state, &lockfile, slug, entry), entry.to_value());
@@ -114,7 +116,7 @@ pub async fn inspect(state: &State, Options { slug, json }: &Options) -> Result<
         .as_str()
         .filter(|_| listed["package_type"] != "agent");
     let call = Call::new(slug, first_tool, Json::object([]), CancellationToken::new());
-    let mut assessed = Runner::new(state, User::away(state), Layer::default())
+    let mut assessed = Dispatcher::new(runner, User::away(state), Layer::default())
         .assess(&call)
         .await;
     // There is no input to judge.
@@ -134,7 +136,7 @@ pub async fn inspect(state: &State, Options { slug, json }: &Options) -> Result<
         assessed
             .as_ref()
             .ok()
-            .map(|assessment| &assessment.grants.policy)
+            .map(|assessment| &*assessment.grants.policy)
     );
     if *json {
         console::print_json(&report);

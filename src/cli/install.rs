@@ -2,13 +2,13 @@
 
 use super::person::User;
 use super::{FAILED, console, signals};
+use crate::app::packages::install::{Done, Installer};
+use crate::app::packages::remove;
 use crate::error::{Code, Error, Result};
+use crate::package::gate::Trust;
 use crate::package::{Lockfile, Source};
 use crate::policy::ImageChoice;
-use crate::policy::gate::Trust;
-use crate::state::State;
-use crate::turn::packages::install::{Done, Installer};
-use crate::turn::packages::remove;
+use crate::sandbox::Runner;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -39,10 +39,11 @@ pub struct Removal {
     yes: bool,
 }
 
-pub async fn install(state: &State, options: Options) -> Result<u8> {
+pub async fn install(runner: &Runner, options: Options) -> Result<u8> {
+    let state = &runner.state;
     let person = User::here(state);
     let installer = Installer {
-        state,
+        runner,
         person: &*person,
         trust: options.trust.as_deref().map(Trust::parse).transpose()?,
         is_confirmed: options.yes,
@@ -101,8 +102,10 @@ fn announce(
     0
 }
 
-pub async fn remove(state: &State, removal: &Removal) -> Result<u8> {
-    let is_removed = remove::remove(state, &*User::here(state), &removal.slug, removal.yes).await?;
+pub async fn remove(runner: &Runner, removal: &Removal) -> Result<u8> {
+    let state = &runner.state;
+    let is_removed =
+        remove::remove(runner, &*User::here(state), &removal.slug, removal.yes).await?;
     console::print(&format!(
         "{} {}",
         if is_removed { "removed" } else { "kept" },

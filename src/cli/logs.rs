@@ -3,10 +3,10 @@
 use serde_json::{Value, json};
 
 use super::console;
+use crate::app::detached::Detached;
 use crate::error::{Code, Error, Result};
 use crate::policy::Name;
 use crate::state::{State, runs};
-use crate::turn::detached::Detached;
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -4,13 +4,14 @@ use serde_json::json;
 
 use super::person::User;
 use super::{console, sandbox, signals};
+use crate::app::packages::{Dispatcher, doctor, find};
 use crate::error::{Error, Result};
 use crate::package::Lockfile;
 use crate::package::consent::{self, Consent, LIFETIMES};
 use crate::policy::Layer;
+use crate::sandbox::Runner;
 use crate::state::{State, audit};
 use crate::text::count;
-use crate::turn::packages::{Runner, doctor, find};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -56,10 +57,11 @@ pub struct Served {
     slugs: Vec<String>,
 }
 
-pub async fn run(state: &State, command: Command) -> Result<u8> {
+pub async fn run(runner: &Runner, command: Command) -> Result<u8> {
+    let state = &runner.state;
     match command {
         Command::Serve(served) => {
-            Runner::new(state, User::away(state), Layer::default())
+            Dispatcher::new(runner, User::away(state), Layer::default())
                 .serve(&served.slugs, &signals::on_stop())
                 .await?;
         }
@@ -68,7 +70,7 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
             json,
             skip_start,
         } => {
-            let checks = doctor::examine(state, &slug, true, !skip_start).await;
+            let checks = doctor::examine(runner, &slug, true, !skip_start).await;
             return Ok(sandbox::show_checks(
                 &checks,
                 json.then(|| json!({"slug": slug})),

@@ -42,9 +42,12 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
+use crate::app::recovery;
+use crate::engine::EngineChoice;
 use crate::error::{Code, Context, Result};
+use crate::sandbox::{self as containers, Runner};
 use crate::state::{State, variable};
-use crate::turn::{self, OUR_FAILURE, afterwards};
+use crate::turn::OUR_FAILURE;
 
 /// `--engine`, which every command takes.
 static ENGINE: std::sync::OnceLock<String> = std::sync::OnceLock::new();
@@ -183,7 +186,7 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Print the manual page
     Man,
-    #[command(name = afterwards::COMMAND, hide = true)]
+    #[command(name = containers::background::COMMAND, hide = true)]
     AfterTurn { job: String },
 }
 
@@ -239,12 +242,12 @@ async fn dispatch(arguments: Arguments) -> u8 {
         .for_each(|engine| _ = ENGINE.set(engine));
     let done = match arguments.command {
         None if console::is_attended() && std::io::IsTerminal::is_terminal(&std::io::stderr()) => {
-            with_state(chooser::run).await
+            with_runner(chooser::run).await
         }
         None => Ok(Arguments::command().print_help().map_or(FAILED, |()| 0)),
         Some(Command::Run(options)) => return run::run(*options).await,
         Some(Command::Batch(options)) => {
-            with_state(async |state| batch::run(state, *options).await).await
+            with_runner(async |runner| batch::run(runner, *options).await).await
         }
         Some(Command::Diff(which)) => with_state(async |state| review::diff(state, &which)).await,
         Some(Command::Apply(which)) => {
@@ -255,33 +258,35 @@ async fn dispatch(arguments: Arguments) -> u8 {
             with_state(async |state| background::attach(state, name.as_deref()).await).await
         }
         Some(Command::Collect { name }) => {
-            with_state(async |state| ps::collect(state, &name).await).await
+            with_runner(async |runner| ps::collect(runner, &name).await).await
         }
-        Some(Command::Gc(options)) => with_state(async |state| ps::gc(state, &options).await).await,
+        Some(Command::Gc(options)) => {
+            with_runner(async |runner| ps::gc(runner, &options).await).await
+        }
         Some(Command::Shim(options)) => {
-            with_state(async |state| shim::write(state, options).await).await
+            with_runner(async |runner| shim::write(runner, options).await).await
         }
         Some(Command::Completions { shell }) => Ok(shim::completions(shell)),
         Some(Command::AfterTurn { job }) => {
-            with_state(async |state| {
-                let job: afterwards::Job = serde_json::from_str(&job)
+            with_runner(async |runner| {
+                let job: containers::background::Job = serde_json::from_str(&job)
                     .context(Code::Usage, || "this command is agentnode's own")?;
-                job.carry_out(state).await.map(|()| 0)
+                job.carry_out(runner).await.map(|()| 0)
             })
             .await
         }
         Some(Command::Man) => shim::man(),
         Some(Command::Discard(which)) => {
-            with_state(async |state| review::discard(state, &which).await).await
+            with_runner(async |runner| review::discard(runner, &which).await).await
         }
         Some(Command::Policy(command)) => {
-            with_state(async |state| policy::run(state, command).await).await
+            with_runner(async |runner| policy::run(runner, command).await).await
         }
         Some(Command::Auth { command }) => {
             with_state(async |state| auth::run(state, command).await).await
         }
         Some(Command::Config { command }) => {
-            with_state(async |state| config::run(state, command)).await
+            with_runner(async |runner| config::run(runner, command)).await
         }
         Some(Command::Spend(options)) => {
             with_state(async |state| spend::run(state, &options)).await
@@ -293,7 +298,7 @@ async fn dispatch(arguments: Arguments) -> u8 {
             with_state(async |state| receipt::run(state, &command)).await
         }
         Some(Command::Trigger(command)) => {
-            with_state(async |state| trigger::run(state, command).await).await
+            with_runner(async |runner| trigger::run(runner, command).await).await
         }
         Some(Command::Audit(options)) => {
             with_state(async |state| audit::run(state, &options)).await
@@ -302,14 +307,14 @@ async fn dispatch(arguments: Arguments) -> u8 {
             with_state(async |state| lock::run(state, command).await).await
         }
         Some(Command::Install(options)) => {
-            with_state(async |state| install::install(state, options).await).await
+            with_runner(async |runner| install::install(runner, options).await).await
         }
         Some(Command::Remove(removal)) => {
-            with_state(async |state| install::remove(state, &removal).await).await
+            with_runner(async |runner| install::remove(runner, &removal).await).await
         }
         Some(Command::List { json }) => with_state(async |state| inspect::list(state, json)).await,
         Some(Command::Inspect(options)) => {
-            with_state(async |state| inspect::inspect(state, &options).await).await
+            with_runner(async |runner| inspect::inspect(runner, &options).await).await
         }
         Some(Command::Pack(options)) => {
             with_state(async |state| publish::pack(state, &options)).await
@@ -319,19 +324,19 @@ async fn dispatch(arguments: Arguments) -> u8 {
         }
         Some(Command::Trust(command)) => with_state(async |state| trust::run(state, command)).await,
         Some(Command::Guard(command)) => {
-            with_state(async |state| guard::run(state, command).await).await
+            with_runner(async |runner| guard::run(runner, command).await).await
         }
         Some(Command::Mcp(command)) => {
-            with_state(async |state| mcp::run(state, command).await).await
+            with_runner(async |runner| mcp::run(runner, command).await).await
         }
         Some(Command::Serve(served)) => {
-            with_state(async |state| mcp::run(state, mcp::Command::Serve(served)).await).await
+            with_runner(async |runner| mcp::run(runner, mcp::Command::Serve(served)).await).await
         }
         Some(Command::Logs(options)) => {
             with_state(async |state| logs::run(state, &options).await).await
         }
         Some(Command::Sandbox(command)) => tokio::select! {
-            done = with_state(async |state| sandbox::run(state, command).await) => done,
+            done = with_runner(async |runner| sandbox::run(runner, command).await) => done,
             () = signals::interrupt() => Ok(INTERRUPTED),
         },
     };
@@ -349,23 +354,30 @@ fn exit_status(done: Result<u8>) -> u8 {
     })
 }
 
-fn open_state() -> Result<State> {
-    let mut state = State::from_environment()?;
-    state.engine = ENGINE.get().cloned().or(state.engine);
-    Ok(state)
-}
-
-async fn with_state(command: impl AsyncFnOnce(&State) -> Result<u8>) -> Result<u8> {
-    let state = open_state()?;
-    make_ready(&state).await?;
-    Box::pin(command(&state)).await
-}
-
-async fn make_ready(state: &State) -> Result<()> {
-    if let Some(engine) = &state.engine {
-        crate::policy::EngineChoice::parse(engine)?;
+fn open_runner() -> Result<Runner> {
+    let mut runner = Runner::new(State::from_environment()?)?;
+    if let Some(engine) = ENGINE.get() {
+        runner.engine.name = Some(engine.clone());
     }
-    turn::sweep::abandoned_turns(state).await;
+    Ok(runner)
+}
+
+async fn with_runner(command: impl AsyncFnOnce(&Runner) -> Result<u8>) -> Result<u8> {
+    let runner = open_runner()?;
+    make_ready(&runner).await?;
+    Box::pin(command(&runner)).await
+}
+
+/// For a command that has no use for an engine.
+async fn with_state(command: impl AsyncFnOnce(&State) -> Result<u8>) -> Result<u8> {
+    with_runner(async |runner| command(&runner.state).await).await
+}
+
+async fn make_ready(runner: &Runner) -> Result<()> {
+    if let Some(engine) = &runner.engine.name {
+        EngineChoice::parse(engine)?;
+    }
+    Box::pin(recovery::sweep(runner)).await;
     Ok(())
 }
 

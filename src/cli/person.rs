@@ -6,9 +6,9 @@ use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 
 use super::{console, summary};
+use crate::app::packages::Person;
 use crate::state::State;
 use crate::turn::Report;
-use crate::turn::packages::Person;
 
 pub struct User {
     state: State,

@@ -4,11 +4,12 @@ use serde_json::{Value, json};
 
 use super::grants::GrantOptions;
 use super::{FAILED, console};
+use crate::app::{grants, presets};
 use crate::error::{Error, Result};
 use crate::policy::network::{self, Denial, HTTPS, Host, Names, Pattern};
 use crate::policy::{self, Policy, Preset};
+use crate::sandbox::Runner;
 use crate::state::{State, agents, files, policies};
-use crate::turn::grants;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -61,18 +62,22 @@ pub struct Explain {
     grants: GrantOptions,
 }
 
-pub async fn run(state: &State, command: Command) -> Result<u8> {
+pub async fn run(runner: &Runner, command: Command) -> Result<u8> {
+    let state = &runner.state;
     match command {
         Command::List { json } => list(state, json),
         Command::Show { policy, json } => show(
-            &GrantOptions::of_policy(policy).settle(state).await?.policy,
+            &GrantOptions::of_policy(policy)
+                .resolve(runner)
+                .await?
+                .policy,
             json,
         ),
-        Command::Check { policies } => return check(state, &policies),
+        Command::Check { policies } => return check(runner, &policies),
         Command::Schema => console::print_json(&policy::schema()),
-        Command::Explain(question) => return explain(state, &question).await,
+        Command::Explain(question) => return explain(runner, &question).await,
         Command::Learn { turn } => learn(state, &turn)?,
-        Command::Presets { refresh, json } => presets(state, refresh, json).await?,
+        Command::Presets { refresh, json } => presets(runner, refresh, json).await?,
     }
     Ok(0)
 }
@@ -125,11 +130,12 @@ pub fn show(policy: &Policy, json: bool) {
     }
 }
 
-fn check(state: &State, names: &[String]) -> Result<u8> {
+fn check(runner: &Runner, names: &[String]) -> Result<u8> {
+    let state = &runner.state;
     policies::ceiling(state)?;
-    let checked = names
-        .iter()
-        .map(|name| grants::check(state, name).map(|()| console::print(&format!("{name}: ok"))));
+    let checked = names.iter().map(|name| {
+        grants::check_file(runner, name).map(|()| console::print(&format!("{name}: ok")))
+    });
     Ok(
         if checked
             .filter_map(Result::err)
@@ -144,12 +150,12 @@ fn check(state: &State, names: &[String]) -> Result<u8> {
     )
 }
 
-async fn explain(state: &State, question: &Explain) -> Result<u8> {
+async fn explain(runner: &Runner, question: &Explain) -> Result<u8> {
     let (host, port, request) = parse_target(
         &question.target,
         &question.method.trim().to_ascii_uppercase(),
     )?;
-    let policy = question.grants.settle(state).await?.policy;
+    let policy = question.grants.resolve(runner).await?.policy;
     let (network, would_ask) = (
         &policy.network.if_approved(),
         policy.network.needs_approval(&host, port),
@@ -269,13 +275,13 @@ fn receipt_of(state: &State, turn: &str) -> Result<Value> {
     }
 }
 
-async fn presets(state: &State, refresh: bool, json: bool) -> Result<()> {
+async fn presets(runner: &Runner, refresh: bool, json: bool) -> Result<()> {
     let mut all = serde_json::Map::new();
-    let least = grants::least(state).await?;
+    let least = grants::least(runner).await?;
     for name in Preset::all().keys() {
-        let (answer, _) = grants::ask(state, name, &least, refresh).await?;
+        let (answer, _) = presets::ask(runner, name, &least.policy, refresh).await?;
         if !json {
-            console::print(&grants::describe(name, &answer));
+            console::print(&presets::describe(name, &answer));
         }
         all.insert(
             name.clone(),

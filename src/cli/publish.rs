@@ -75,7 +75,7 @@ pub fn pack(state: &State, options: &Options) -> Result<u8> {
     let artifact = Artifact::read(copy, &options.dir.to_string_lossy(), &scratch)?;
     let manifest = artifact.manifest()?;
     manifest
-        .slips()
+        .typos()
         .iter()
         .for_each(|warning| console::say(warning));
     let path = options

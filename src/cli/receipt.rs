@@ -10,9 +10,9 @@ use super::console;
 use crate::error::{Code, Context, Error, Result};
 use crate::package::keys::PublicKey;
 use crate::policy::Name;
+use crate::receipt::signature;
 use crate::state::{State, files};
 use crate::text::escape;
-use crate::turn::seal;
 
 const MAX_RECEIPT: u64 = 16 << 20;
 /// GitHub takes 1 MiB of summary from a step.
@@ -54,7 +54,7 @@ pub enum Command {
 
 pub fn run(state: &State, command: &Command) -> Result<u8> {
     match command {
-        Command::Key => console::print(seal::machine_key(state)?.public().as_str()),
+        Command::Key => console::print(signature::machine_key(state)?.public().as_str()),
         Command::Verify {
             receipt,
             key,
@@ -103,7 +103,7 @@ pub fn read(state: &State, named: &str) -> Result<(String, PathBuf)> {
 
 fn verify(state: &State, named: &str, key: Option<&str>, patch: Option<&Path>) -> Result<()> {
     let key = match key.map(|key| (key, PublicKey::parse(key))) {
-        None => seal::machine_key(state)?.public(),
+        None => signature::machine_key(state)?.public(),
         Some((_, Ok(key))) => key,
         Some((path, Err(_))) => PublicKey::parse(
             &files::read_text(Path::new(path))?.unwrap_or_default(),
@@ -114,7 +114,7 @@ fn verify(state: &State, named: &str, key: Option<&str>, patch: Option<&Path>) -
             )
         })?,
     };
-    let receipt = seal::verify(&read(state, named)?.0, &key)?;
+    let receipt = signature::verify(&read(state, named)?.0, &key)?;
     if let Some(path) = patch {
         let hashed = File::open(path).and_then(|mut file| files::sha256_of(&mut file));
         let hash = hashed.context(Code::ReceiptInvalid, || {

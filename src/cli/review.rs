@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
 use super::{console, signals};
+use crate::app::review::{self, here, only_one_here};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
+use crate::sandbox::Runner;
 use crate::state::{State, sessions};
 use crate::text::{count, size};
-use crate::turn::pending::{self, here, only_one_here};
-use crate::turn::record_review;
 use crate::workspace::{self, Pending, Review, Style, Summary};
 
 #[derive(clap::Args)]
@@ -280,7 +280,7 @@ pub async fn apply(state: &State, options: &ApplyOptions) -> Result<u8> {
         if !options.apply_sensitive {
             review.refuse_sensitive()?;
         }
-        let applied = crate::turn::applying::apply(state, &review)?;
+        let applied = crate::workspace::applying::apply(state, &review)?;
         applied
             .merged
             .iter()
@@ -331,10 +331,11 @@ async fn choose(review: &mut Review<'_>) -> Result<()> {
     Ok(())
 }
 
-pub async fn discard(state: &State, which: &Which) -> Result<u8> {
+pub async fn discard(runner: &Runner, which: &Which) -> Result<u8> {
+    let state = &runner.state;
     if let Some(typed) = &which.turn
         && which.paths.is_empty()
-        && super::ps::discard_wreck(state, typed).await?
+        && super::ps::discard_wreck(runner, typed).await?
     {
         return Ok(0);
     }
@@ -367,7 +368,7 @@ fn recorded(
         .transpose()?;
     signals::hold_off();
     let result = action().map(|done| console::say(&done));
-    let recorded = record_review(state, event, pending, &result);
+    let recorded = review::record(state, event, pending, &result);
     result.and(recorded).map(|()| 0)
 }
 
@@ -375,7 +376,7 @@ impl Which {
     /// The file that was named, unless a turn or a session with pending changes has that name.
     fn patch(&self, state: &State) -> Option<&Path> {
         let typed = self.turn.as_deref()?;
-        (Path::new(typed).is_file() && pending::named(state, typed).is_err())
+        (Path::new(typed).is_file() && review::named(state, typed).is_err())
             .then_some(Path::new(typed))
     }
 
@@ -403,7 +404,7 @@ impl Which {
                 "the last turn of `{name}` crashed; its next turn, or `agentnode collect {name}`, gathers what that changed"
             ));
         }
-        pending::named(state, typed)
+        review::named(state, typed)
     }
 
     /// From outside the workspace, paths start at its top.

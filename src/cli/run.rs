@@ -14,15 +14,17 @@ use super::event_file::EventFile;
 use super::grants::GrantOptions;
 use super::run_package::{Order, PackageOptions};
 use super::{background, console, prompt, signals, summary};
+use crate::app::detached::Detached;
+use crate::app::{self, grants, sessions};
 use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::package::Lockfile;
-use crate::policy::{Name, Policy, Text, Variable};
-use crate::state::{State, agents, variable};
-use crate::turn::afterwards::Afterwards;
-use crate::turn::detached::Detached;
-use crate::turn::grants::{self, Grants};
-use crate::turn::{self, Extras, Handling, Io, OUR_FAILURE, Output, Recording, Request, sessions};
+use crate::policy::{Agent, Granted, Name, Text, Variable};
+use crate::sandbox::Runner;
+use crate::sandbox::background::Removal;
+use crate::state::{agents, variable};
+use crate::terminal::{Output, terminal_size};
+use crate::turn::{Grants, Handling, Io, OUR_FAILURE, Recording, Request};
 
 #[derive(Parser)]
 #[command(
@@ -118,15 +120,15 @@ pub async fn run(mut options: Options) -> u8 {
 async fn run_either(mut options: Options) -> u8 {
     if options.is_for_package() {
         let done = async {
-            let state = options.open_state()?;
-            super::make_ready(&state).await?;
-            Box::pin(options.run_package(&state)).await
+            let runner = options.open_runner()?;
+            super::make_ready(&runner).await?;
+            Box::pin(options.run_package(&runner)).await
         };
         return super::exit_status(done.await);
     }
     let done = async {
-        let state = options.open_state()?;
-        Box::pin(options.run_turn(&state)).await
+        let runner = options.open_runner()?;
+        Box::pin(options.run_turn(&runner)).await
     };
     done.await
         .inspect_err(console::report)
@@ -145,7 +147,7 @@ pub fn raise_descriptor_limit(turns: u64) {
 
 /// A turn whose options can't be read is a refused turn, and is recorded as one.
 pub async fn record_bad_usage() -> u8 {
-    if let Ok(state) = super::open_state() {
+    if let Ok(runner) = super::open_runner() {
         let words: Vec<_> = std::env::args_os()
             .take_while(|word| word != "--")
             .collect();
@@ -172,11 +174,11 @@ pub async fn record_bad_usage() -> u8 {
             events,
             ..Recording::default()
         };
-        turn::run(
-            &state,
+        app::run::run(
+            &runner,
             recording,
             Err(Error::usage("bad usage", "see --help")),
-            Io::none(),
+            Io::default(),
         )
         .await;
         let _ = file.map(EventFile::finish);
@@ -202,17 +204,19 @@ impl Options {
     }
 
     /// What they would grant.
-    pub async fn check(&self, state: &State) -> Result<Policy> {
-        Ok(self.grants.settle(state).await?.policy)
+    pub async fn check(&self, runner: &Runner) -> Result<Granted> {
+        Ok(self.grants.resolve(runner).await?.policy)
     }
 
-    fn open_state(&self) -> Result<State> {
-        let mut state = super::open_state()?;
-        state.is_dry_run = self.dry_run;
-        Ok(state)
+    fn open_runner(&self) -> Result<Runner> {
+        Ok(Runner {
+            is_dry_run: self.dry_run,
+            ..super::open_runner()?
+        })
     }
 
-    async fn run_turn(&mut self, state: &State) -> Result<u8> {
+    async fn run_turn(&mut self, runner: &Runner) -> Result<u8> {
+        let state = &runner.state;
         let prompt = self.read_prompt().await;
         let has_prompt = !matches!(prompt, Ok(None));
         let is_interactive = !has_prompt && self.command.is_empty();
@@ -223,7 +227,7 @@ impl Options {
         {
             let has_terminal = is_interactive
                 || (!has_prompt && console::is_attended() && io::stdout().is_terminal());
-            let terminal = has_terminal.then(|| turn::terminal_size(io::stdin()));
+            let terminal = has_terminal.then(|| terminal_size(io::stdin()));
             let prompt = prompt.as_deref();
             return background::start(
                 state,
@@ -242,8 +246,8 @@ impl Options {
             .and_then(|id| Detached::find(state, &id));
         // Somebody will attach to an interactive agent, and can end it.
         let grants = self
-            .settle(
-                state,
+            .resolve(
+                runner,
                 console::is_attended() || (detached.is_some() && is_interactive),
             )
             .await;
@@ -258,8 +262,8 @@ impl Options {
         )?;
         let prompter = Prompter::default();
         self.listeners = prompter.listen(state, self.listeners.clone());
-        let report = turn::run(
-            state,
+        let report = app::run::run(
+            runner,
             self.recording(),
             request,
             Io {
@@ -277,7 +281,8 @@ impl Options {
         Ok(report.exit_status())
     }
 
-    async fn settle(&mut self, state: &State, attended: bool) -> Result<Grants> {
+    async fn resolve(&mut self, runner: &Runner, attended: bool) -> Result<Grants> {
+        let state = &runner.state;
         let mut layer = self.grants.layer()?;
         if let Some(agent) = layer.agent.as_ref().filter(|_| self.shim) {
             let agent = agents::named(state, &agent.0.name)?;
@@ -292,7 +297,7 @@ impl Options {
                     value: None,
                 }))
             });
-            let named = turn::files_named_in(&agent, &mut self.command).into_iter();
+            let named = app::shim::files_named_in(&agent, &mut self.command).into_iter();
             named.for_each(|file| {
                 layer
                     .workspace
@@ -314,15 +319,15 @@ impl Options {
         }
         let named = self.grants.policy.as_deref();
         let grants = match &self.session {
-            Some(session) => sessions::settle(state, session, named, layer, attended).await?,
-            None => grants::settle(state, named, layer, attended).await?,
+            Some(session) => sessions::resolve(runner, session, named, layer, attended).await?,
+            None => grants::resolve(runner, named, layer, attended).await?,
         };
         grants
             .notices
             .iter()
             .for_each(|notice| console::say(notice));
         if let Some(session) = grants.session.as_ref().filter(|_| !self.dry_run) {
-            sessions::gather_leftovers(state, session).await?;
+            sessions::gather_leftovers(runner, session).await?;
         }
         Ok(grants)
     }
@@ -365,7 +370,7 @@ impl Options {
                     .is_some_and(|word| !self.grants.file.is_empty() || is_listed(word)))
     }
 
-    async fn run_package(&mut self, state: &State) -> Result<u8> {
+    async fn run_package(&mut self, runner: &Runner) -> Result<u8> {
         let files = self.package.take_input_files(&mut self.grants.file);
         self.words.extend(
             self.prompt
@@ -392,7 +397,7 @@ impl Options {
             handling: self.handling(),
             dry_run: self.dry_run,
         };
-        self.package.run(state, order).await
+        self.package.run(runner, order).await
     }
 
     async fn read_prompt(&self) -> Result<Option<OsString>> {
@@ -417,7 +422,7 @@ impl Options {
         prompt::read_file(file).await.map(Some)
     }
 
-    fn request(&self, grants: Grants, prompt: Option<OsString>) -> Result<Request> {
+    fn request(&self, mut grants: Grants, prompt: Option<OsString>) -> Result<Request> {
         let has_terminal = self.detach || (console::is_attended() && io::stdout().is_terminal());
         match &grants.agent {
             Some(agent)
@@ -446,19 +451,14 @@ impl Options {
             }
             _ => {}
         }
-        let handling = self.handling();
-        let extras = Extras {
-            afterwards: Afterwards::for_command_line(),
-            ..Extras::default()
-        };
-        Ok(Request {
-            grants,
-            prompt,
-            words: self.command.clone(),
-            is_shim: self.shim,
-            handling,
-            extras,
-        })
+        if self.shim {
+            grants.agent = grants.agent.map(Agent::for_shim);
+        }
+        let mut request = Request::for_command(grants, &self.command);
+        request.prompt = prompt;
+        request.handling = self.handling();
+        request.removal = Removal::for_command_line();
+        Ok(request)
     }
 }
 
@@ -480,7 +480,7 @@ fn standard_streams(request: Option<&Request>) -> Io {
             .ok()
             .filter(|_| reads_stdin)
             .map(Into::into),
-        terminal: on_terminal.then(|| turn::terminal_size(io::stdout())),
+        terminal: on_terminal.then(|| terminal_size(io::stdout())),
         ..Io::detached(Output::to(io::stdout()), Output::to(io::stderr()))
     }
 }

@@ -4,14 +4,15 @@ use std::path::Path;
 
 use super::person::User;
 use super::{FAILED, INTERRUPTED, console, signals};
+use crate::app::packages::{Assessment, Call, Dispatcher, Mode, Outcome};
 use crate::error::{Code, Error, Result};
 use crate::json::Json;
+use crate::package::gate::Verdict;
 use crate::package::parse_target;
 use crate::policy::Layer;
-use crate::policy::gate::Verdict;
-use crate::state::{State, files};
+use crate::sandbox::Runner;
+use crate::state::files;
 use crate::turn::Recording;
-use crate::turn::packages::{Assessment, Call, Mode, Outcome, Runner};
 
 const MAX_INPUT: u64 = 16 << 20;
 
@@ -58,7 +59,8 @@ impl PackageOptions {
             .collect()
     }
 
-    pub async fn run(&self, state: &State, order: Order<'_>) -> Result<u8> {
+    pub async fn run(&self, runner: &Runner, order: Order<'_>) -> Result<u8> {
+        let state = &runner.state;
         let (slug, tool) = parse_target(order.target).map_err(|cause| {
             Error::usage(cause, "write `agentnode run SLUG[:TOOL] --input JSON`")
         })?;
@@ -69,21 +71,21 @@ impl PackageOptions {
             order.handling,
             order.recording,
         );
-        let runner = Runner::new(state, User::here(state), order.layer);
+        let dispatcher = Dispatcher::new(runner, User::here(state), order.layer);
         if order.dry_run {
-            return Ok(runner.assess(&call).await.map_or_else(
+            return Ok(dispatcher.assess(&call).await.map_or_else(
                 |refusal| self.show(&refusal),
                 |assessment| self.foretell(&assessment),
             ));
         }
         if self.explain
-            && let Ok(assessment) = runner.assess(&call).await
+            && let Ok(assessment) = dispatcher.assess(&call).await
         {
             explanation(&assessment)
                 .iter()
                 .for_each(|line| console::say(line));
         }
-        Ok(self.show(&runner.run(&mut call).await))
+        Ok(self.show(&dispatcher.run(&mut call).await))
     }
 
     fn input(&self, files: &[String]) -> Result<Json> {
@@ -124,7 +126,7 @@ impl PackageOptions {
 
     fn foretell(&self, assessment: &Assessment) -> u8 {
         if self.json {
-            let grants = Json::of(&assessment.grants.policy);
+            let grants = Json::of(&*assessment.grants.policy);
             console::print(
                 &Json::object([
                     ("dry_run", Json::Bool(true)),
@@ -177,7 +179,7 @@ fn print_value(label: &str, value: &Json) {
 }
 
 pub fn explanation(assessment: &Assessment) -> Vec<String> {
-    let (found, policy) = (&assessment.found, &assessment.grants.policy);
+    let (found, policy) = (&assessment.found, &*assessment.grants.policy);
     let or_none = |names: Vec<String>| {
         if names.is_empty() {
             "none".into()

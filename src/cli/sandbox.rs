@@ -4,13 +4,14 @@ use serde_json::{Value, json};
 
 use super::progress::Display;
 use super::{FAILED, console};
+use crate::app::doctor::{self, Check};
+use crate::app::images::{self, NewPin};
+use crate::app::packages;
 use crate::engine::{Recipe, kubernetes};
 use crate::error::Result;
 use crate::policy::{ImageChoice, Name, PullTarget};
-use crate::state::State;
-use crate::turn::doctor::{self, Check};
-use crate::turn::images::{self, DEFAULT, NewPin};
-use crate::turn::packages;
+use crate::sandbox::Runner;
+use crate::sandbox::image::DEFAULT;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -54,16 +55,16 @@ pub struct Checked {
     image: String,
 }
 
-pub async fn run(state: &State, command: Command) -> Result<u8> {
+pub async fn run(runner: &Runner, command: Command) -> Result<u8> {
     match command {
-        Command::Pull { image, name } => pull(state, image.as_deref(), &name).await,
+        Command::Pull { image, name } => pull(runner, image.as_deref(), &name).await,
         Command::Build { name, base } => {
             let (recipe, base) = (
                 Recipe::named(&name)?,
                 base.as_deref().map(ImageChoice::parse).transpose()?,
             );
             let mut display = Display::default();
-            images::build(state, recipe, base, &mut |progress| display.show(progress))
+            images::build(runner, recipe, base, &mut |progress| display.show(progress))
                 .await?
                 .iter()
                 .for_each(announce);
@@ -74,7 +75,7 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
             json,
             ..
         } => {
-            let checks = packages::doctor::examine(state, &slug, false, true).await;
+            let checks = packages::doctor::examine(runner, &slug, false, true).await;
             Ok(show_checks(
                 &checks,
                 json.then(|| json!({"mode": "package", "slug": slug})),
@@ -84,26 +85,26 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
             slug: None,
             checked,
             json,
-        } => examine(state, &checked.image, json).await,
+        } => examine(runner, &checked.image, json).await,
         Command::Manifest => {
             kubernetes::manifest().lines().for_each(console::print);
             Ok(0)
         }
         Command::Status(checked) => {
-            let checks = doctor::examine(state, ImageChoice::parse(&checked.image)?).await;
+            let checks = doctor::examine(runner, ImageChoice::parse(&checked.image)?).await;
             console::print(&verdict(&checks));
             Ok(status(&checks))
         }
     }
 }
 
-async fn pull(state: &State, image: Option<&str>, name: &str) -> Result<u8> {
+async fn pull(runner: &Runner, image: Option<&str>, name: &str) -> Result<u8> {
     let (target, name) = (
         image.map(PullTarget::parse).transpose()?,
         Name::parse(name)?,
     );
     let mut display = Display::default();
-    announce(&images::pull(state, target, name, &mut |progress| display.show(progress)).await?);
+    announce(&images::pull(runner, target, name, &mut |progress| display.show(progress)).await?);
     Ok(0)
 }
 
@@ -114,8 +115,8 @@ fn announce(pinned: &NewPin) {
     console::print(&format!("{} is pinned to {}", pinned.name, pinned.image));
 }
 
-async fn examine(state: &State, image: &str, json: bool) -> Result<u8> {
-    let mut checks = doctor::examine(state, ImageChoice::parse(image)?).await;
+async fn examine(runner: &Runner, image: &str, json: bool) -> Result<u8> {
+    let mut checks = doctor::examine(runner, ImageChoice::parse(image)?).await;
     if json {
         return Ok(show_checks(&checks, Some(json!({"mode": "env"}))));
     }
@@ -124,8 +125,8 @@ async fn examine(state: &State, image: &str, json: bool) -> Result<u8> {
         && first_failure(&checks).is_some_and(|check| check.check == "image")
         && console::confirm("Pull the image now?").await
     {
-        pull(state, None, DEFAULT).await?;
-        checks = doctor::examine(state, ImageChoice::parse(image)?).await;
+        pull(runner, None, DEFAULT).await?;
+        checks = doctor::examine(runner, ImageChoice::parse(image)?).await;
         print_checks(&checks);
     }
     Ok(status(&checks))

@@ -8,7 +8,8 @@ use clap::CommandFactory;
 
 use super::{Arguments, console, run};
 use crate::error::{Code, Context, Result};
-use crate::state::{State, agents, files};
+use crate::sandbox::Runner;
+use crate::state::{agents, files};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -34,13 +35,14 @@ pub fn quoted(word: &str) -> String {
 }
 
 pub async fn write(
-    state: &State,
+    runner: &Runner,
     Options {
         agent,
         output,
         options,
     }: Options,
 ) -> Result<u8> {
+    let state = &runner.state;
     let agent = agents::named(state, &agent)?.name;
     let mut words = ["--shim", "--quiet", "--agent", &agent]
         .map(String::from)
@@ -60,13 +62,14 @@ pub async fn write(
                 .map_or(word.clone(), |path| format!("{before}{}", path.display())),
         );
     }
-    run::Options::of_words(&words)?.check(state).await?;
+    run::Options::of_words(&words)?.check(runner).await?;
     let path = output.map_or_else(|| state.dir("shims").map(|dir| dir.join(&agent)), Ok)?;
     let write = || {
         let [program, config] = [std::env::current_exe()?, state.root().into()]
             .map(|path| quoted(&path.to_string_lossy()));
-        let engine = state
+        let engine = runner
             .engine
+            .name
             .iter()
             .map(|engine| format!("--engine={engine}"));
         let words: Vec<_> = engine

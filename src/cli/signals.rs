@@ -8,7 +8,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use crate::turn::{Control, Signal, terminal_size};
+use crate::sandbox::{Control, Signal};
+use crate::terminal::terminal_size;
 
 const FORWARDED: [(Host, Signal); 6] = [
     (Host::HUP, Signal::Hangup),

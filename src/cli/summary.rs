@@ -2,9 +2,10 @@
 
 use super::{console, review};
 use crate::policy::network::{Denial, Pattern};
+use crate::receipt::{Kind, Limit, Receipt};
 use crate::state::State;
 use crate::text::{count, size};
-use crate::turn::{Kind, Limit, Receipt, Report};
+use crate::turn::Report;
 use crate::workspace::{Counts, Pending, Review};
 
 const NAMES_SHOWN: usize = 3;
@@ -22,13 +23,7 @@ pub fn show(state: &State, report: &Report, quiet: bool) {
         console::say(&format!(
             "its changes have not been gathered yet; `agentnode diff {turn}` tries again"
         ));
-    } else if ran
-        && !quiet
-        && receipt
-            .grants
-            .as_ref()
-            .is_some_and(|policy| policy.workspace.is_some())
-    {
+    } else if ran && !quiet && receipt.workspace().is_some() {
         changes(state, report);
     }
     report.errors.iter().for_each(console::report);
@@ -44,11 +39,7 @@ pub fn show_for_package(state: &State, report: &Report) {
 
 fn notes(report: &Report, quiet: bool) {
     let (receipt, gathered) = (&report.receipt, &report.gathered);
-    let limits = receipt
-        .grants
-        .as_ref()
-        .map(|policy| policy.limits)
-        .unwrap_or_default();
+    let limits = receipt.limits();
     let ran = matches!(receipt.outcome.kind, Kind::Exited | Kind::Limit);
     for notice in report.notices.iter().chain(&gathered.notices) {
         console::say(notice);
@@ -227,11 +218,7 @@ fn egress(report: &Report, quiet: bool) {
 fn changes(state: &State, report: &Report) {
     let (receipt, counts) = (&report.receipt, report.receipt.changes.counts);
     let pending = match Pending::of_turn(state, &receipt.id) {
-        _ if receipt
-            .grants
-            .as_ref()
-            .is_some_and(|policy| policy.read_only) =>
-        {
+        _ if receipt.is_read_only() => {
             return console::say("the workspace is read-only, so no change came back");
         }
         _ if receipt.changes.applied => return console::say(&format!("applied: {counts}")),
@@ -239,7 +226,7 @@ fn changes(state: &State, report: &Report) {
         _ => return console::say(&counts.to_string()),
     };
     let is_default =
-        crate::turn::pending::only_one_here(state).is_ok_and(|pending| pending.turn == receipt.id);
+        crate::app::review::only_one_here(state).is_ok_and(|pending| pending.turn == receipt.id);
     let turn = if is_default {
         String::new()
     } else {

@@ -11,11 +11,12 @@ use serde_json::json;
 
 use super::grants::GrantOptions;
 use super::{console, signals, summary};
+use crate::app::{grants, triggers};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{self, Trigger};
+use crate::sandbox::Runner;
 use crate::state::triggers::{Cause, Stored};
 use crate::state::{State, agents, policies};
-use crate::turn::{self, Control, Signal, grants};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
@@ -77,10 +78,11 @@ pub struct New {
     grants: GrantOptions,
 }
 
-pub async fn run(state: &State, command: Command) -> Result<u8> {
+pub async fn run(runner: &Runner, command: Command) -> Result<u8> {
+    let state = &runner.state;
     match command {
         Command::Add(new) => {
-            let stored = Stored::add(state, &new.name, &source_of(state, &new).await?)?;
+            let stored = Stored::add(state, &new.name, &source_of(runner, &new).await?)?;
             console::say(&format!(
                 "wrote {}; `agentnode trigger arm {}` arms it",
                 stored.path().display(),
@@ -92,7 +94,7 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
             let stored = Stored::find(state, &name)?;
             let (trigger, sha256) = stored.load()?;
             super::policy::show(
-                &grants::settle(state, None, trigger.policy.clone(), false)
+                &grants::resolve(runner, None, trigger.policy.clone(), false)
                     .await?
                     .policy,
                 false,
@@ -111,7 +113,7 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
             .map(|()| console::say(&format!("removed {name}")))?,
         Command::Cronjob { name, runner_image } => {
             let (objects, notices) =
-                turn::triggered::as_cronjob(state, &Stored::find(state, &name)?, &runner_image)?;
+                triggers::as_cronjob(state, &Stored::find(state, &name)?, &runner_image)?;
             console::print_json(&objects);
             notices.iter().for_each(|notice| console::say(notice));
         }
@@ -128,16 +130,17 @@ pub async fn run(state: &State, command: Command) -> Result<u8> {
                 .fix("wait for it")
             };
             let _held = stored.hold()?.ok_or_else(busy)?;
-            return fire(state, &stored, (stored.load()?.0, Cause::Asked)).await;
+            return fire(runner, &stored, (stored.load()?.0, Cause::Asked)).await;
         }
-        Command::Watch { systemd: true } => print_unit(state)?,
-        Command::Watch { systemd: false } => watch(state).await,
+        Command::Watch { systemd: true } => print_unit(runner)?,
+        Command::Watch { systemd: false } => watch(runner).await,
     }
     Ok(0)
 }
 
 /// The policy is written out whole, so that no other file can change what an armed trigger may do.
-async fn source_of(state: &State, new: &New) -> Result<String> {
+async fn source_of(runner: &Runner, new: &New) -> Result<String> {
+    let state = &runner.state;
     if new.example.is_some() {
         return Ok(policy::SUMMARY_EXAMPLE.into());
     }
@@ -152,7 +155,7 @@ async fn source_of(state: &State, new: &New) -> Result<String> {
     let asked = Trigger::usual_limits()?
         .stack(named.unwrap_or_default())
         .stack(options);
-    let settled = grants::settle(state, None, asked.clone(), false).await?;
+    let settled = grants::resolve(runner, None, asked.clone(), false).await?;
     if let Some(name) = settled.env_values.keys().next() {
         let fix = format!("write `--env {name}`, and set it where `trigger watch` runs");
         return Err(Error::usage("a trigger keeps no variable's value", fix));
@@ -204,11 +207,11 @@ fn list(state: &State, as_json: bool) {
     }
 }
 
-async fn fire(state: &State, stored: &Stored, due: (Trigger, Cause)) -> Result<u8> {
+async fn fire(runner: &Runner, stored: &Stored, due: (Trigger, Cause)) -> Result<u8> {
+    let state = &runner.state;
     let prompter = super::approvals::Prompter::default();
     let events = prompter.listen(state, Default::default());
-    let (report, answer) =
-        turn::triggered::run(state, stored, due, signals::forward(), events).await?;
+    let (report, answer) = triggers::run(runner, stored, due, signals::forward(), events).await?;
     drop(prompter);
     summary::show(state, &report, false);
     console::say(&format!(
@@ -219,7 +222,8 @@ async fn fire(state: &State, stored: &Stored, due: (Trigger, Cause)) -> Result<u
     Ok(report.exit_status())
 }
 
-async fn watch(state: &State) {
+async fn watch(runner: &Runner) {
+    let state = &runner.state;
     let (mut signals, mut runs, mut said) =
         (signals::forward(), FuturesUnordered::new(), HashSet::new());
     console::say("watching");
@@ -232,7 +236,9 @@ async fn watch(state: &State) {
             };
             match due() {
                 Ok(due) => runs.extend(due.map(async |(due, held)| {
-                    let _ = fire(state, &stored, due).await.inspect_err(console::report);
+                    let _ = fire(runner, &stored, due)
+                        .await
+                        .inspect_err(console::report);
                     drop((held, stored));
                 })),
                 Err::<_, Error>(error) if said.insert(error.message.clone()) => {
@@ -244,7 +250,7 @@ async fn watch(state: &State) {
         tokio::select! {
             Some(()) = runs.next() => {}
             () = tokio::time::sleep(LOOK_EVERY) => {}
-            Some(control) = signals.recv() => if !matches!(control, Control::Resize(_) | Control::Signal(Signal::User1 | Signal::User2)) {
+            Some(control) = signals.recv() => if control.as_stop().is_some() {
                 // Each run has had the signal too.
                 return runs.collect().await;
             },
@@ -252,7 +258,8 @@ async fn watch(state: &State) {
     }
 }
 
-fn print_unit(state: &State) -> Result<()> {
+fn print_unit(runner: &Runner) -> Result<()> {
+    let state = &runner.state;
     let program =
         std::env::current_exe().context(Code::StateFailed, || "cannot find this program")?;
     let quoted = |text: String| {
@@ -277,8 +284,9 @@ fn print_unit(state: &State) -> Result<()> {
             "{state}",
             &quoted(format!("AGENTNODE_CONFIG={}", state.root().display())),
         );
-    let engine = state
+    let engine = runner
         .engine
+        .name
         .as_deref()
         .map(|engine| format!(" --engine={}", engine.trim()))
         .unwrap_or_default();

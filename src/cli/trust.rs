@@ -5,9 +5,9 @@ use std::path::Path;
 use super::console;
 use crate::error::{Code, Error, Result};
 use crate::json::Json;
+use crate::package::gate::Trust;
 use crate::package::keys::PublicKey;
 use crate::package::trust::{TrustStore, TrustedKey};
-use crate::policy::gate::Trust;
 use crate::state::{State, audit, files};
 
 #[derive(clap::Subcommand)]

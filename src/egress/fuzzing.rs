@@ -47,7 +47,7 @@ pub const GIT_PUSH: Target = Target {
             let policy = "network = {allow = ['a.test'], rule = [{host = 'a.test', git = 'push', branches = ['agent/*']}]}";
             let network = crate::policy::parse(policy, "")
                 .unwrap()
-                .settle(Limits::default(), &|_| Vec::new())
+                .resolve(Limits::default(), &|_| Vec::new())
                 .network;
             let permit = network
                 .connect(&Host::parse("a.test").unwrap(), 443)

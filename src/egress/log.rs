@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::events::{Event, Events, name_of};
 use crate::policy::network::{Denial, Host, Permit};
@@ -20,7 +20,7 @@ pub struct Log {
     failed: BTreeMap<(Host, u16), String>,
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Record {
     pub allowed: Vec<Allowed>,
     pub denied: Vec<Denied>,
@@ -30,14 +30,14 @@ pub struct Record {
     pub failed: Vec<Failed>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Allowed {
     pub host: Host,
     pub port: u16,
     pub connections: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Denied {
     pub host: String,
     /// `None` if the name itself was refused, before any port was known.
@@ -45,7 +45,7 @@ pub struct Denied {
     pub reason: Denial,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Failed {
     pub host: Host,
     pub port: u16,

@@ -21,13 +21,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::Semaphore;
 
+use crate::approvals::Asker;
 use crate::error::Result;
 use crate::events::Events;
 use crate::net::dial::Proxies;
 use crate::policy::Policy;
 use crate::policy::network::{Denial, HTTP, HTTPS, Host, Network, Permit};
 use crate::state::State;
-use crate::state::asker::Asker;
 use crate::wire::link::Stream;
 use authority::Authority;
 use log::Log;

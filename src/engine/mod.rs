@@ -3,10 +3,12 @@
 //! An engine starts a sealed container and hands back a pipe to its guest, keeps a session's files, and
 //! clears up. `tests/e2e/conformance.rs` is what each must pass.
 
+mod capabilities;
 mod docker;
 mod guest;
 mod info;
 pub mod kubernetes;
+mod selection;
 
 use std::collections::BTreeSet;
 use std::io;
@@ -20,14 +22,15 @@ use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWrite;
 
 use crate::error::{Code, Error, Result};
-use crate::policy::{self, Boundary, EngineChoice, EngineLimit, Limits, Name};
+use crate::policy::{self, Boundary, EngineLimit, Limits, Name};
+use crate::state::State;
 use crate::state::lease::Lease;
-use crate::state::trees::{Copy, Tree};
-use crate::state::{State, config};
+use crate::state::trees::{Tree, TreeVolume};
 pub use docker::{Docker, Endpoint, Progress, Recipe, RecipeInputs};
 pub use guest::{GUEST_PATH, has_guest_for};
 pub use info::{GET_NATIVE_IMAGE, Info, check_applied};
 use kubernetes::Cluster;
+pub use selection::{ENGINE_VARIABLE, EngineChoice, EngineSelection};
 
 const OWNER_LABEL: &str = "agentnode.owner";
 const ROLE_LABEL: &str = "agentnode.role";
@@ -60,7 +63,7 @@ pub struct Launch<'a> {
     pub boundary: &'a Boundary,
     pub tree: Option<&'a Tree>,
     /// The volume that holds the tree, on an engine that keeps one.
-    pub copy: Option<&'a Copy>,
+    pub tree_volume: Option<&'a TreeVolume>,
     /// The id of the session whose volumes it gets.
     pub session: Option<&'a Name>,
 }
@@ -83,7 +86,8 @@ pub struct Pipe {
 pub struct Confinement {
     /// The limits that it runs without.
     pub waived: BTreeSet<EngineLimit>,
-    pub seal: Option<Seal>,
+    #[serde(rename = "seal")]
+    pub network: Option<NetworkIsolation>,
     /// The guest must count processes, since the kernel doesn't.
     pub counts_processes: bool,
 }
@@ -91,7 +95,7 @@ pub struct Confinement {
 /// What keeps a pod off the network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Seal {
+pub enum NetworkIsolation {
     InterfacesDown,
     NetworkPolicy,
 }
@@ -102,19 +106,11 @@ fn shared_memory(limits: &Limits) -> u64 {
     limits.memory_bytes / 4 * 3
 }
 
-pub fn choice(state: &State) -> Result<EngineChoice> {
-    let named = state
-        .engine
-        .clone()
-        .map_or_else(|| config::engine(state), |named| Ok(Some(named)))?;
-    named.map_or(Ok(EngineChoice::Auto), |named| EngineChoice::parse(&named))
-}
-
 /// The URLs at which this turn's engine, or another that is set up here, is reached. No turn may be granted them.
 /// One that can't be read can't be connected to either.
-pub fn network_addresses(state: &State) -> Vec<String> {
+pub fn network_addresses(state: &State, selection: &EngineSelection) -> Vec<String> {
     let mut urls = Vec::new();
-    if let Ok(EngineChoice::Kubernetes { .. }) = choice(state) {
+    if let Ok(EngineChoice::Kubernetes { .. }) = selection.choice(state) {
         urls.extend(kubernetes::server_of(state));
     }
     for choice in [EngineChoice::Docker, EngineChoice::Podman] {
@@ -166,8 +162,8 @@ every_engine! {
 }
 
 impl Engine {
-    pub async fn connect(state: &State) -> Result<Self> {
-        let engine = match choice(state)? {
+    pub async fn connect(state: &State, selection: &EngineSelection) -> Result<Self> {
+        let engine = match selection.choice(state)? {
             EngineChoice::Kubernetes { namespace } => {
                 Self::Kubernetes(Box::pin(Cluster::connect(state, namespace)).await?)
             }
@@ -176,8 +172,8 @@ impl Engine {
                 Endpoint::find(state, &choice).await?,
             )?),
         };
-        match state
-            .engine_address
+        match selection
+            .address
             .as_ref()
             .filter(|address| **address != engine.address())
         {
@@ -193,15 +189,6 @@ impl Engine {
         }
     }
 
-    /// For what a cluster doesn't do: pulls, builds, spares, and volumes that hold packages.
-    pub fn docker(&self) -> Option<&Docker> {
-        if let Self::Docker(docker) = self {
-            Some(docker)
-        } else {
-            None
-        }
-    }
-
     /// Tells this engine from others that the same state directory uses.
     pub fn address(&self) -> String {
         match self {
@@ -212,9 +199,10 @@ impl Engine {
 
     /// As `info`, which is slow, or what that said a short while ago.
     pub async fn recent_info(&self, state: &State) -> Result<Info> {
-        let identity = self
-            .docker()
-            .map_or_else(|| self.address(), |docker| docker.endpoint().identity());
+        let identity = match self {
+            Self::Docker(docker) => docker.endpoint().identity(),
+            Self::Kubernetes(cluster) => cluster.address(),
+        };
         if let Some(known) = Info::remembered(state, &identity) {
             return Ok(known);
         }

@@ -95,8 +95,8 @@ impl Manifest {
         self.0["version"].as_str().unwrap_or_default()
     }
 
-    pub fn slips(&self) -> Vec<String> {
-        super::slips::slips(&self.0)
+    pub fn typos(&self) -> Vec<String> {
+        super::typos::typos(&self.0)
     }
 
     pub fn server(&self) -> Result<Server, String> {

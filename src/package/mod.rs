@@ -3,6 +3,7 @@
 pub mod artifact;
 pub mod consent;
 mod download;
+pub mod gate;
 mod integrity;
 pub mod keys;
 mod lockfile;
@@ -10,12 +11,12 @@ mod manifest;
 mod registry;
 mod server;
 pub mod signature;
-mod slips;
 mod source;
 pub mod steps;
 mod store;
 pub mod terms;
 pub mod trust;
+mod typos;
 
 pub use integrity::Status;
 pub use lockfile::{Lockfile, Report, Seals};

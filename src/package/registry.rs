@@ -11,7 +11,7 @@ use super::keys::PublicKey;
 use super::manifest::{self, Manifest};
 use crate::error::{Code, Error, Result};
 use crate::json::Json;
-use crate::policy::gate::Trust;
+use crate::package::gate::Trust;
 use crate::state::{State, config, variable};
 
 const USUAL_URL: &str = "https://api.agentnode.net";

@@ -40,7 +40,7 @@ pub struct Candidate {
     pub entry: Json,
     pub terms: Terms,
     /// Warnings about its manifest.
-    pub slips: Vec<String>,
+    pub typos: Vec<String>,
     /// What trust and consent are bound to: the archive's hash, or else that of all that describes it.
     pub fingerprint: String,
     pub signer: Option<PublicKey>,
@@ -218,7 +218,7 @@ impl Candidate {
             slug,
             entry,
             terms,
-            slips: manifest.slips(),
+            typos: manifest.typos(),
             fingerprint,
             signer: verdict.signer,
             vouching_key,

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 
 use super::steps::Step;
 use crate::json::Json;
-use crate::policy::gate::{ModelCaps, Permissions};
+use crate::package::gate::{ModelCaps, Permissions};
 use crate::policy::network::Host;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::keys::PublicKey;
 use crate::error::Result;
-use crate::policy::gate::Trust;
+use crate::package::gate::Trust;
 use crate::state::{State, files};
 
 const FILE: &str = "trust.json";

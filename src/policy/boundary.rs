@@ -1,4 +1,4 @@
-//! The engine: which one, what a policy asks of it beyond the usual, and what it may fall short of.
+//! What a policy asks of the engine beyond the usual, and what it may fall short of.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -74,55 +74,5 @@ impl FromText for EngineLimit {
 impl FromText for Name {
     fn from_text(text: &str) -> Result<Self> {
         Self::parse(&text.trim().to_ascii_lowercase())
-    }
-}
-
-/// Where turns run. It is no part of a policy, which reads the same on every engine.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum EngineChoice {
-    /// Docker, or else Podman.
-    Auto,
-    Docker,
-    Podman,
-    Kubernetes {
-        namespace: Option<String>,
-    },
-}
-
-impl EngineChoice {
-    pub fn parse(typed: &str) -> Result<Self> {
-        let lower = typed.trim().to_ascii_lowercase();
-        Ok(
-            match lower
-                .split_once(':')
-                .map_or((lower.as_str(), None), |(kind, rest)| (kind, Some(rest)))
-            {
-                ("auto", None) => Self::Auto,
-                ("docker", None) => Self::Docker,
-                ("podman", None) => Self::Podman,
-                ("kubernetes" | "k8s", namespace) => Self::Kubernetes {
-                    namespace: namespace.map(String::from),
-                },
-                _ if lower.contains("://") => {
-                    return Err(Error::usage(
-                        format!("`{typed}` is an address, not an engine"),
-                        "put it in DOCKER_HOST",
-                    ));
-                }
-                _ => {
-                    let fix = text::suggest(
-                        &lower,
-                        [
-                            "auto",
-                            "docker",
-                            "podman",
-                            "kubernetes",
-                            "kubernetes:NAMESPACE",
-                        ],
-                    );
-                    return Err(Error::usage(format!("there is no engine `{typed}`"), fix));
-                }
-            },
-        )
     }
 }

@@ -3,15 +3,16 @@
 //! A key that it leaves out sets no bound. Limits and hosts are cut down to it. Any other grant
 //! beyond it refuses the turn, which would be pointless without that grant.
 
-use super::network::Pattern;
+use super::network::{BoundKind, Pattern};
 use super::{EngineLimit, Layer, Limits, Policy};
 use crate::error::{Code, Error, Result};
 
 impl Policy {
     /// Returns what the user should be told was cut. `ceiling.workspace.dir` must be a real path.
-    pub fn hold_under(
+    pub(super) fn hold_under(
         &mut self,
         ceiling: &Layer,
+        kind: BoundKind,
         preset_hosts: &dyn Fn(&str) -> Vec<Pattern>,
     ) -> Result<Vec<String>> {
         let unbounded = Limits {
@@ -21,7 +22,7 @@ impl Policy {
             pids: u32::MAX,
             disk_bytes: u64::MAX,
         };
-        let most = ceiling.settle(unbounded, preset_hosts);
+        let most = ceiling.resolve(unbounded, preset_hosts);
         if let Some(grant) = self.first_beyond(ceiling, &most) {
             return Err(Error::new(
                 Code::AboveCeiling,
@@ -62,10 +63,11 @@ impl Policy {
             .map(|((_, (name, now)), _)| format!("your ceiling lowers {name} to {now}"))
             .collect();
 
-        notices.extend(
-            self.network
-                .hold_under(most.network, ceiling.network.allow.is_some()),
-        );
+        notices.extend(self.network.hold_under(
+            most.network,
+            ceiling.network.allow.is_some(),
+            kind,
+        ));
         Ok(notices)
     }
 

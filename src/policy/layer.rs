@@ -228,7 +228,7 @@ impl Layer {
     }
 
     /// The policy of a finished stack. `usual` has the limits that nothing replaced.
-    pub fn settle(&self, usual: Limits, preset_hosts: &dyn Fn(&str) -> Vec<Pattern>) -> Policy {
+    pub fn resolve(&self, usual: Limits, preset_hosts: &dyn Fn(&str) -> Vec<Pattern>) -> Policy {
         let copies = self.workspace.enabled.unwrap_or(self.agent.is_some());
         let limits = &self.limits;
         let secrets = self.secrets.iter().flatten();

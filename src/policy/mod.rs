@@ -6,7 +6,7 @@ mod ceiling;
 mod connectors;
 mod copying;
 mod file;
-pub mod gate;
+mod granted;
 mod image;
 mod layer;
 mod limits;
@@ -22,6 +22,7 @@ mod secret;
 pub mod tests;
 mod trigger;
 mod value;
+mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -30,10 +31,11 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 pub use agent::{Agent, SettingsFile};
-pub use boundary::{Boundary, EngineChoice, EngineLimit};
+pub use boundary::{Boundary, EngineLimit};
 pub use connectors::{HandOffs, Level, Ruling, Situation};
 pub use copying::{Copying, FileIn, FileOut, Part, Setup, Share};
 pub use file::{built_in, built_in_names, parse, schema};
+pub use granted::{Ceiling, Granted};
 pub use image::{ImageChoice, Pin, PullTarget, shipped_pin};
 pub use layer::{Layer, LimitsLayer, NetworkLayer, WorkspaceLayer};
 pub use limits::{Limits, parse_timeout};
@@ -46,6 +48,7 @@ pub use render::{lasting_differences, learn, to_lasting_toml, to_toml, trigger_t
 pub use secret::{Secret, Source};
 pub use trigger::{SUMMARY_EXAMPLE, Trigger};
 pub use value::{FromText, Text, Variable};
+pub use verdict::{Trust, Verdict};
 
 /// The effective policy of one turn. It holds names and never values, so it may be recorded.
 #[derive(Clone, Debug, Default, Serialize)]

@@ -11,7 +11,7 @@ fn stacked(sources: &[&str]) -> Layer {
 
 /// The policy of these files, each extending the one before.
 pub fn policy(sources: &[&str]) -> Policy {
-    stacked(sources).settle(Limits::default(), &|_| Vec::new())
+    stacked(sources).resolve(Limits::default(), &|_| Vec::new())
 }
 
 #[test]
@@ -97,7 +97,11 @@ fn grants_beyond_the_ceiling_refuse_the_turn() {
     );
     let holds = |source| {
         policy(&[source])
-            .hold_under(ceiling.as_ref().unwrap(), &|_| Vec::new())
+            .hold_under(
+                ceiling.as_ref().unwrap(),
+                network::BoundKind::Ceiling,
+                &|_| Vec::new(),
+            )
             .is_ok()
     };
     assert!(holds(
@@ -176,7 +180,7 @@ proptest! {
         let most = policy(&[everything, &ceiling]);
         let mut held = asked.clone();
         let exceeds = bounds.model.providers.is_some() && !asked.providers.is_subset(&most.providers);
-        prop_assert_eq!(held.hold_under(&bounds, &|_| Vec::new()).is_err(), exceeds);
+        prop_assert_eq!(held.hold_under(&bounds, network::BoundKind::Ceiling, &|_| Vec::new()).is_err(), exceeds);
         if !exceeds {
             prop_assert_eq!(reachable(&held), &reachable(&asked) & &reachable(&most));
             prop_assert!(bounds.limits.memory.is_none() || held.limits.memory_bytes <= most.limits.memory_bytes);

@@ -13,7 +13,7 @@ use super::audit_chain::{self, Head, Link, Verified};
 use super::{State, files, switched_on};
 use crate::error::{Code, Context, Result};
 use crate::policy::Name;
-use crate::policy::gate::{Trust, Verdict};
+use crate::policy::{Trust, Verdict};
 
 const FILE: &str = "audit.jsonl";
 const ROTATE_ABOVE: u64 = 10 << 20;

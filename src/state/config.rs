@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{State, files, switched_on, variable};
+use super::{State, files};
 use crate::error::{Code, Error, Result};
 use crate::json::Json;
-use crate::policy::gate::Settings;
-use crate::policy::{EngineChoice, Prices, ProviderSettings, Providers};
+use crate::policy::{Prices, ProviderSettings, Providers};
 use crate::text;
 
 const VERDICTS: &[&str] = &["allow", "prompt", "deny"];
@@ -122,7 +122,7 @@ pub fn with_defaults(mut config: Value) -> Result<Value, String> {
 }
 
 /// A value that isn't understood refuses every package, rather than fall to a default.
-pub fn gate(state: &State) -> Result<Settings> {
+pub fn for_packages<T: DeserializeOwned>(state: &State) -> Result<T> {
     let config = load(state)?;
     if let Some((typed, meant)) = CHOICES
         .iter()
@@ -144,14 +144,7 @@ pub fn gate(state: &State) -> Result<Settings> {
             ));
         }
     }
-    let mut settings: Settings =
-        serde_path_to_error::deserialize(config).map_err(|cause| invalid(state, cause))?;
-    (settings.strict, settings.has_secrets) =
-        (switched_on("AGENTNODE_GUARD_STRICT"), super::has_secrets());
-    if variable("AGENTNODE_AGENT_SANDBOX").is_some() {
-        settings.agent_sandbox.enabled = switched_on("AGENTNODE_AGENT_SANDBOX");
-    }
-    Ok(settings)
+    serde_path_to_error::deserialize(config).map_err(|cause| invalid(state, cause))
 }
 
 /// A key that is a slip away from a part of `known`, and that part. Other keys may be a later SDK's.
@@ -270,8 +263,7 @@ pub fn set(state: &State, key: &str, typed: &str) -> Result<()> {
         )?,
         (_, ["llm", "providers", _, "requires_key"]) => one_of(BOOLEAN)?,
         (_, ["llm", "providers", _, field]) if PROVIDER_FIELDS.contains(field) => typed.into(),
-        (_, ["registry", "url" | "public_key"]) => typed.into(),
-        (_, ["engine"]) => EngineChoice::parse(typed).map(|_| typed.into())?,
+        (_, ["registry", "url" | "public_key"] | ["engine"]) => typed.into(),
         (_, ["kubernetes", "context" | "namespace" | "storage_class"]) => typed.into(),
         (
             _,

@@ -7,22 +7,47 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use super::{State, files};
-use crate::error::{Code, Context, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
 
 const DIR: &str = "live";
 const PARKED: &str = "spares";
+const ENGINE_NOTE: &str = "engine";
+/// The engine finishes a request even if its sender has died. This is time enough for one.
+const REQUEST_LANDS_WITHIN: Duration = Duration::from_millis(1500);
 
 pub struct Lease {
     pub turn: Name,
-    path: PathBuf,
+    state: State,
     file: File,
+    /// Whether this process has asked an engine for something that may still be there.
+    is_on_engine: AtomicBool,
+}
+
+fn path(state: &State, turn: &Name) -> PathBuf {
+    state.root().join(DIR).join(turn.as_str())
 }
 
 impl Lease {
+    fn holding(state: &State, turn: Name, file: File) -> Self {
+        Self {
+            turn,
+            state: state.clone(),
+            file,
+            is_on_engine: AtomicBool::new(false),
+        }
+    }
+
+    /// For work that is no turn.
+    pub fn take_unnamed(state: &State, note: &[u8]) -> Result<Self> {
+        Self::take(state, &Name::random(), note)?
+            .ok_or_else(|| Error::new(Code::StateFailed, "a random name was taken"))
+    }
+
     /// `None` if the name is taken. `note` is left for whoever finds the lease abandoned.
     pub fn take(state: &State, turn: &Name, note: &[u8]) -> Result<Option<Self>> {
         let dir = state.dir(DIR)?;
@@ -33,11 +58,7 @@ impl Lease {
             file.as_file().lock()?;
             file.write_all(note)?;
             match file.persist_noclobber(&path) {
-                Ok(file) => Ok(Some(Self {
-                    turn: turn.clone(),
-                    path: path.clone(),
-                    file,
-                })),
+                Ok(file) => Ok(Some(Self::holding(state, turn.clone(), file))),
                 Err(failure) if failure.error.kind() == io::ErrorKind::AlreadyExists => Ok(None),
                 Err(failure) => Err(failure.error),
             }
@@ -55,7 +76,7 @@ impl Lease {
             let file = File::open(&path).ok()?;
             file.try_lock().ok()?;
             // Its runner may have released it between the open and the lock.
-            (file.metadata().ok()?.nlink() > 0).then_some(Self { turn, path, file })
+            (file.metadata().ok()?.nlink() > 0).then(|| Self::holding(state, turn, file))
         };
         files::names_in(&dir)
             .into_iter()
@@ -92,7 +113,7 @@ impl Lease {
         let moved = self
             .file
             .write_all(note)
-            .and_then(|()| fs::rename(&self.path, &parked));
+            .and_then(|()| fs::rename(path(state, &self.turn), &parked));
         moved.context(Code::StateFailed, || {
             format!("cannot write `{}`", parked.display())
         })
@@ -114,11 +135,7 @@ impl Lease {
         let file = File::open(&parked).ok()?;
         file.try_lock().ok()?;
         fs::rename(parked, &path).ok()?;
-        Some(Self {
-            turn: name.clone(),
-            path,
-            file,
-        })
+        Some(Self::holding(state, name.clone(), file))
     }
 
     /// For another process, which then holds the lease too.
@@ -127,17 +144,12 @@ impl Lease {
     }
 
     pub fn inherited(state: &State, turn: Name, file: File) -> Self {
-        Self {
-            path: state.root().join(DIR).join(turn.as_str()),
-            turn,
-            file,
-        }
+        Self::holding(state, turn, file)
     }
 
     /// Whether the turn's runner, or someone clearing up after it, is alive.
     pub fn is_held(state: &State, turn: &Name) -> bool {
-        File::open(state.root().join(DIR).join(turn.as_str()))
-            .is_ok_and(|file| file.try_lock_shared().is_err())
+        File::open(path(state, turn)).is_ok_and(|file| file.try_lock_shared().is_err())
     }
 
     pub fn note(&self) -> Vec<u8> {
@@ -155,7 +167,7 @@ impl Lease {
         let _ = File::options()
             .write(true)
             .truncate(true)
-            .open(&self.path)
+            .open(path(&self.state, &self.turn))
             .and_then(|it| it.set_modified(touched?));
     }
 
@@ -175,9 +187,43 @@ impl Lease {
             .unwrap_or_default()
     }
 
-    /// Says that nothing is left to clean up. Merely dropping a lease abandons it.
-    pub fn release(self) {
-        let _ = fs::remove_file(&self.path);
+    /// Waits for what its holder last asked of the engine to be made, so that it can be removed.
+    pub async fn let_requests_land(&self) {
+        tokio::time::sleep(REQUEST_LANDS_WITHIN.saturating_sub(self.since_touched())).await;
+    }
+
+    /// Tells a later sweep which engine to look on. From now until `note_removal`, the lease can't be
+    /// released.
+    pub fn note_engine(&self, address: &str) -> Result<()> {
+        let path = self.state.scratch_dir(&self.turn)?.join(ENGINE_NOTE);
+        fs::write(&path, address).context(Code::StateFailed, || {
+            format!("cannot write `{}`", path.display())
+        })?;
+        self.is_on_engine.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    pub fn noted_engine(&self) -> Option<String> {
+        let noted = fs::read_to_string(self.state.scratch_path(&self.turn).join(ENGINE_NOTE));
+        noted.ok().filter(|address| !address.is_empty())
+    }
+
+    pub fn is_on_engine(&self) -> bool {
+        self.is_on_engine.load(Ordering::Relaxed)
+    }
+
+    /// Once the engine has confirmed that nothing with this lease's label is left.
+    pub fn note_removal(&self) {
+        self.is_on_engine.store(false, Ordering::Relaxed);
+    }
+
+    /// Says that nothing is left to clean up, unless the engine may still hold something. A lease
+    /// that is dropped without that is abandoned, and the next command clears up.
+    pub fn release(&self) {
+        if !self.is_on_engine() {
+            let _ = fs::remove_dir_all(self.state.scratch_path(&self.turn));
+            let _ = fs::remove_file(path(&self.state, &self.turn));
+        }
     }
 }
 

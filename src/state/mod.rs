@@ -1,8 +1,6 @@
 //! The state directory, which several runs share. `docs/state.md` lists what is in it.
 
 pub mod agents;
-pub mod approvals;
-pub mod asker;
 pub mod audit;
 mod audit_chain;
 pub mod config;
@@ -17,7 +15,6 @@ pub mod secret_files;
 pub mod sessions;
 pub mod trees;
 pub mod triggers;
-mod waiting;
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -26,22 +23,12 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 
 use crate::error::{Code, Context, Error, Result};
-use crate::policy::{Boundary, EngineLimit, FromText, Name};
-
-pub const ENGINE_VARIABLE: &str = "AGENTNODE_ENGINE";
+use crate::policy::Name;
 
 #[derive(Clone, Debug)]
 pub struct State {
     root: PathBuf,
     owner: String,
-    /// As `--engine` names it. `None` leaves the choice to the settings.
-    pub engine: Option<String>,
-    /// The address that it must have, for work that began on it. A context can change meanwhile.
-    pub engine_address: Option<String>,
-    /// What the turns that are started with this value inherit.
-    pub boundary: Boundary,
-    /// No container may be started.
-    pub is_dry_run: bool,
 }
 
 /// A variable of the host. Empty means unset.
@@ -107,29 +94,12 @@ impl State {
     }
 
     pub fn open(dir: &Path) -> Result<Self> {
-        let waived = variable("AGENTNODE_WAIVE").unwrap_or_default();
-        let waive = waived
-            .split(',')
-            .filter(|name| !name.trim().is_empty())
-            .map(EngineLimit::from_text);
-        let in_variable = |error: Error| Error {
-            message: format!("in AGENTNODE_WAIVE, {error}"),
-            ..error
-        };
-        let boundary = Boundary {
-            runtime: None,
-            waive: waive.collect::<Result<_>>().map_err(in_variable)?,
-        };
         let open = || {
             files::create_private_dir(dir)?;
             let root = dir.canonicalize()?;
             Ok::<_, std::io::Error>(Self {
                 owner: owner_of(&root)?,
                 root,
-                engine: variable(ENGINE_VARIABLE),
-                engine_address: None,
-                boundary,
-                is_dry_run: false,
             })
         };
         open()
@@ -137,16 +107,6 @@ impl State {
                 format!("cannot use the state directory `{}`", dir.display())
             })
             .map_err(|error| error.fix("set AGENTNODE_CONFIG to a directory that you can write to"))
-    }
-
-    /// For the turns that work for one with this boundary.
-    pub fn within(&self, boundary: &Boundary) -> Self {
-        let mut boundary = boundary.clone();
-        boundary.inherit(&self.boundary);
-        Self {
-            boundary,
-            ..self.clone()
-        }
     }
 
     pub fn root(&self) -> &Path {
@@ -171,12 +131,28 @@ impl State {
         self.root.join("receipts").join(format!("{turn}.json"))
     }
 
+    /// A private directory that lasts as long as the lease of this name. It is made if need be.
+    pub fn scratch_dir(&self, lease: &Name) -> Result<PathBuf> {
+        self.dir(self.scratch_path(lease))
+    }
+
+    pub fn scratch_path(&self, lease: &Name) -> PathBuf {
+        self.root.join("scratch").join(lease.as_str())
+    }
+
+    /// For work that may wait for a lock or a disk.
+    pub async fn on_own_thread<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let state = self.clone();
+        crate::blocking::run(move || work(&state)).await
+    }
+
     /// As `lock`, for one that is held while the engine works.
     pub async fn wait_for_lock(&self, name: &str) -> Result<fs::File> {
-        let (state, name) = (self.clone(), name.to_owned());
-        tokio::task::spawn_blocking(move || state.lock(&name))
-            .await
-            .context(Code::StateFailed, || "cannot lock the state directory")?
+        let name = name.to_owned();
+        self.on_own_thread(move |state| state.lock(&name)).await
     }
 
     /// Waits for a lock that other runs respect. It is held until the file is dropped.

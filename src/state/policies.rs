@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::{State, files};
 use crate::error::{Code, Context, Error, Result};
+use crate::policy::Ceiling;
 use crate::policy::{self, Layer, Name};
 use crate::text;
 
@@ -21,16 +22,16 @@ pub fn ceiling_path(state: &State) -> PathBuf {
     state.root().join(CEILING)
 }
 
-pub fn ceiling(state: &State) -> Result<Option<Layer>> {
+pub fn ceiling(state: &State) -> Result<Ceiling> {
     let path = ceiling_path(state);
     // A link to nowhere is a ceiling that can't be read, not the lack of one.
     if path
         .symlink_metadata()
         .is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
     {
-        return Ok(None);
+        return Ok(Ceiling::new(None));
     }
-    let ceiling = chain(state, path.clone())?
+    let mut ceiling = chain(state, path.clone())?
         .into_iter()
         .rfold(Layer::default(), Layer::stack);
     // It would move with the current directory, and so bound nothing.
@@ -46,7 +47,12 @@ pub fn ceiling(state: &State) -> Result<Option<Layer>> {
         );
         return Err(Error::new(Code::PolicyInvalid, cause).fix("write the whole path, from `/`"));
     }
-    Ok(Some(ceiling))
+    if let Some(dir) = &mut ceiling.workspace.dir
+        && let Ok(real) = dir.canonicalize()
+    {
+        *dir = real;
+    }
+    Ok(Ceiling::new(Some(ceiling)))
 }
 
 /// The user's own policies.

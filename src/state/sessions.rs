@@ -97,13 +97,6 @@ impl Record {
         }
     }
 
-    /// Its volumes are on the engine that it was made on, so that is used unless another is named.
-    pub fn on_its_engine(&self, state: &State) -> State {
-        let mut state = state.clone();
-        state.engine = state.engine.or(self.engine.clone());
-        state
-    }
-
     pub fn load(state: &State, name: &Name) -> Result<Option<Self>> {
         let fix = format!("mend it, or remove the session with `agentnode discard {name}`");
         files::read_json(&dir(state, name).join(FILE), VERSION).map_err(|error| error.fix(fix))

@@ -20,14 +20,14 @@ pub struct Tree {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Copy {
+pub struct TreeVolume {
     version: u32,
     pub volume: String,
     /// What the guest saw there when the volume was new. Any change to it gives another.
     pub stamp: Option<u64>,
 }
 
-impl Copy {
+impl TreeVolume {
     pub fn in_volume(volume: String) -> Self {
         Self {
             version: VERSION,
@@ -89,13 +89,13 @@ impl Tree {
     }
 
     /// `place` tells engines and guests apart. A note that can't be read is made again.
-    pub fn copy_at(&self, state: &State, place: &str) -> Option<Copy> {
+    pub fn copy_at(&self, state: &State, place: &str) -> Option<TreeVolume> {
         files::read_json(&self.dir(state).join(format!("{place}.json")), VERSION)
             .ok()
             .flatten()
     }
 
-    pub fn note_copy(&self, state: &State, place: &str, copy: &Copy) -> Result<()> {
+    pub fn note_copy(&self, state: &State, place: &str, copy: &TreeVolume) -> Result<()> {
         files::write_json(&self.dir(state).join(format!("{place}.json")), copy)
     }
 

@@ -12,20 +12,20 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 
-use super::{Control, Signal, sweep};
 use crate::error::{Code, Context, Result};
 use crate::policy::Name;
+use crate::sandbox::{Control, Signal};
 use crate::state::State;
 
 const RESIZE: u8 = 0;
 const TERMINATE: u8 = 1;
 
 fn path(state: &State, turn: &Name) -> PathBuf {
-    state.root().join(format!("scratch/{turn}/control"))
+    state.scratch_path(turn).join("control")
 }
 
 /// Open for writing too, so that its reader never sees an end.
-pub(super) fn make_fifo(path: &Path) -> io::Result<File> {
+pub fn make_fifo(path: &Path) -> io::Result<File> {
     let name = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: `name` is a valid C string. rustix has this call for Linux alone.
     if unsafe { libc::mkfifo(name.as_ptr(), 0o600) } != 0 {
@@ -35,7 +35,7 @@ pub(super) fn make_fifo(path: &Path) -> io::Result<File> {
 }
 
 /// Fails if nobody reads it.
-pub(super) fn open_fifo(path: &Path) -> io::Result<File> {
+pub fn open_fifo(path: &Path) -> io::Result<File> {
     File::options()
         .write(true)
         .custom_flags(libc::O_NONBLOCK)
@@ -48,7 +48,7 @@ pub(super) fn listen(
     turn: &Name,
     mut own: mpsc::Receiver<Control>,
 ) -> Result<mpsc::Receiver<Control>> {
-    sweep::scratch_dir(state, turn)?;
+    state.scratch_dir(turn)?;
     let fifo = make_fifo(&path(state, turn)).and_then(pipe::Receiver::from_file);
     let (mut fifo, (sender, all)) = (
         fifo.context(Code::StateFailed, || "cannot make the turn's FIFO")?,

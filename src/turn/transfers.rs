@@ -1,56 +1,15 @@
 //! The files that a policy names one by one: `--file` on the way in, and `--output` on the way out.
 
-use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Code, Context, Error, Result};
-use crate::policy::{Agent, Copying, FileIn, FileOut};
-use crate::state::State;
+use crate::policy::{FileIn, FileOut};
 use crate::wire::bundle::Collection;
 use crate::workspace::Delivery;
 use crate::workspace::transfer::{Packer, sensitive_in_output, write_output};
 
 const MAX_OUTPUT: u64 = 2 << 30;
-
-/// Makes the host's paths whole, so that they mean the same from any directory.
-pub(super) fn settle(copying: &mut Copying, state: &State) -> Result<()> {
-    let whole = |path: &str| {
-        let in_home = path
-            .strip_prefix("~/")
-            .and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-        std::path::absolute(in_home.unwrap_or(path.into())).unwrap_or(path.into())
-    };
-    let refuse = |path: &str, why: &str| {
-        Error::new(
-            Code::WorkspaceInvalid,
-            format!("`{path}` can't be copied: {why}"),
-        )
-        .fix("check the path")
-    };
-    let source = |file: &FileIn| {
-        let real = whole(&file.on_host)
-            .canonicalize()
-            .map_err(|cause| refuse(&file.on_host, &cause.to_string()))?;
-        if real.starts_with(state.root()) || state.root().starts_with(&real) {
-            return Err(refuse(&file.on_host, "agentnode's own state is there"));
-        }
-        Ok(FileIn {
-            on_host: real.to_string_lossy().into(),
-            ..file.clone()
-        })
-    };
-    copying.files = copying.files.iter().map(source).collect::<Result<_>>()?;
-    copying.outputs = copying
-        .outputs
-        .iter()
-        .map(|it| FileOut {
-            on_host: whole(&it.on_host).to_string_lossy().into(),
-            ..it.clone()
-        })
-        .collect();
-    Ok(())
-}
 
 pub(super) fn pack(files: &[FileIn], scratch: &Path, limit: u64) -> Result<Delivery> {
     let mut packer = Packer::new(scratch, limit)
@@ -88,38 +47,6 @@ pub(super) fn pack(files: &[FileIn], scratch: &Path, limit: u64) -> Result<Deliv
         dir: "/".into(),
         is_built: false,
     })
-}
-
-/// For a shim: its caller names host files in the agent's options, so each gets a copy, and the option its path.
-pub fn files_named_in(agent: &Agent, arguments: &mut [OsString]) -> Vec<FileIn> {
-    let (mut files, mut is_value) = (Vec::new(), false);
-    let takes_file = |word: &str| agent.shim.file_options.iter().any(|option| option == word);
-    for argument in arguments {
-        let word = argument.to_string_lossy().into_owned();
-        let joined = word
-            .split_once('=')
-            .filter(|(option, _)| takes_file(option));
-        let (before, value) = joined.map_or((String::new(), word.as_str()), |(option, value)| {
-            (format!("{option}="), value)
-        });
-        if (is_value || joined.is_some()) && Path::new(value).exists() {
-            let inside = format!(
-                "/tmp/shim/{}/{}",
-                files.len(),
-                Path::new(value)
-                    .file_name()
-                    .unwrap_or_default()
-                    .to_string_lossy()
-            );
-            *argument = format!("{before}{inside}").into();
-            files.push(FileIn {
-                on_host: value.into(),
-                inside,
-            });
-        }
-        is_value = takes_file(&word);
-    }
-    files
 }
 
 pub(super) fn collection_for(output: &FileOut, scratch: &Path, limit: u64) -> Result<Collection> {

@@ -1,6 +1,7 @@
 //! The agent works on a copy. Its changes wait in the state directory until `apply`.
 
 mod apply;
+pub mod applying;
 mod binary_patch;
 mod blob;
 mod branch;
@@ -26,7 +27,7 @@ pub mod transfer;
 mod tree;
 mod unseen_loss;
 
-pub use apply::{Applied, discard, is_interrupted, undo_killed};
+pub use apply::discard;
 pub use branch::{Branch, apply_as_branch};
 pub use changes::Counts;
 pub use diff::Style;

@@ -2,7 +2,7 @@
 
 use tokio_util::sync::CancellationToken;
 
-use crate::broker::Purse;
+use crate::broker::SharedBudget;
 use crate::broker::budget::{self, Ask, Cap, Fit};
 use crate::error::Result;
 use crate::policy::{Money, Name, usd};
@@ -16,7 +16,7 @@ pub(super) struct Accounts {
     pub turn: Name,
     /// For the turn, the day and the month.
     pub caps: [Option<Money>; 3],
-    pub purse: Purse,
+    pub shared_budget: SharedBudget,
 }
 
 /// A call that has ended, and that the ledger has yet to learn of.
@@ -29,7 +29,11 @@ pub(super) struct Settlement {
 
 impl Accounts {
     fn caps(&self, month: &Month, day: &str) -> Vec<Cap> {
-        let totals = [self.purse.totals(), month.totals(day), month.totals("")];
+        let totals = [
+            self.shared_budget.totals(),
+            month.totals(day),
+            month.totals(""),
+        ];
         let caps = CAP_NAMES.into_iter().zip(self.caps).zip(totals);
         caps.filter_map(|((name, amount), (spent, reserved))| {
             Some(Cap {
@@ -61,7 +65,7 @@ impl Accounts {
         id: &Name,
         turn_over: &CancellationToken,
     ) -> Result<Fit> {
-        // Turns that share the purse share this lock too.
+        // Turns that share the shared_budget share this lock too.
         let lock = ledger::lock(&self.state)?;
         if turn_over.is_cancelled() {
             return Ok(Fit::Wait);
@@ -79,15 +83,15 @@ impl Accounts {
             account: account.clone(),
             nano_usd,
         });
-        self.purse.reserve(nano_usd);
+        self.shared_budget.reserve(nano_usd);
         let written = self
-            .purse
+            .shared_budget
             .store()
             .and_then(|()| month.write(&self.state, &account.day, &lock));
         if written.is_err() {
-            self.purse.settle(nano_usd, 0);
+            self.shared_budget.settle(nano_usd, 0);
             // If this fails too, the first error is the one to report.
-            let _ = self.purse.store();
+            let _ = self.shared_budget.store();
         }
         written.map(|()| fit)
     }
@@ -95,7 +99,7 @@ impl Accounts {
     /// Returns the warnings for the user.
     pub fn record(&self, settlements: &[Settlement]) -> Vec<String> {
         let mut warnings = Vec::new();
-        if let Err(error) = self.purse.store() {
+        if let Err(error) = self.shared_budget.store() {
             warnings.push(format!("a call was not recorded: {error}"));
         }
         for calls in settlements.chunk_by(|one, other| one.account.day == other.account.day) {

@@ -1,11 +1,11 @@
 //! One turn's accounts, across all its providers: caps, rates, breakers, and the totals for its receipt.
 //!
-//! Start at `Governor::admit`, which gives a `Ticket`; dropping that settles the call. The books are in memory, and
+//! Start at `Governor::admit`, which gives a `Reservation`; dropping that settles the call. The books are in memory, and
 //! their lock is never held for long. Whatever touches the disk is in `accounts`, and runs on the `worker`.
 
 mod accounts;
 mod record;
-mod ticket;
+mod reservation;
 mod worker;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -22,7 +22,7 @@ use super::breakers::{Trip, Watch};
 use super::budget::Fit;
 use super::estimate::Estimator;
 use super::format::Round;
-use super::{Purse, Refusal};
+use super::{Refusal, SharedBudget};
 use crate::error::Result;
 use crate::events::Events;
 use crate::policy::{ModelLayer, Money, Name, Policy, Prices, Service, usd};
@@ -30,7 +30,7 @@ use crate::state::State;
 use crate::state::ledger::{self, Month, Spent};
 use accounts::{Accounts, Settlement};
 pub use record::Record;
-pub(super) use ticket::{Application, Ticket};
+pub(super) use reservation::{Application, Reservation};
 use worker::Worker;
 
 const MINUTE: Duration = Duration::from_secs(60);
@@ -98,7 +98,7 @@ impl Governor {
         turn: &Name,
         policy: &Policy,
         prices: Prices,
-        purse: Purse,
+        shared_budget: SharedBudget,
         events: &Events,
     ) -> Result<Arc<Self>> {
         if policy.model.enforces_cap() && !policy.providers.is_empty() {
@@ -120,7 +120,7 @@ impl Governor {
                 state: state.clone(),
                 turn: turn.clone(),
                 caps: policy.model.caps(),
-                purse,
+                shared_budget,
             },
             worker: Worker::default(),
             admitting: Arc::default(),
@@ -297,36 +297,36 @@ impl Governor {
         self: &Arc<Self>,
         application: Application,
         round: &Round,
-    ) -> Result<Ticket, Refusal> {
+    ) -> Result<Reservation, Refusal> {
         {
             let mut books = self.books();
             if let Some(trip) = books.watch.on_request(round) {
                 return Err(self.trip(&mut books, &trip));
             }
         }
-        let mut ticket = Ticket::new(self, application);
+        let mut reservation = Reservation::new(self, application);
         loop {
             let admitting = Arc::clone(&self.admitting).lock_owned().await;
-            // The ticket goes along, so that it is settled even if the agent hangs up meanwhile.
+            // The reservation goes along, so that it is settled even if the agent hangs up meanwhile.
             let attempt = move |governor: &Self| {
                 let _admitting = admitting;
-                governor.try_admit(&mut ticket).map(|()| ticket)
+                governor.try_admit(&mut reservation).map(|()| reservation)
             };
-            ticket = if self.policy.enforces_cap() {
+            reservation = if self.policy.enforces_cap() {
                 self.on_worker(attempt).await??
             } else {
                 attempt(self)?
             };
-            if ticket.is_admitted {
-                return Ok(ticket);
+            if reservation.is_admitted {
+                return Ok(reservation);
             }
             tokio::time::sleep(LOOK_AGAIN_AFTER).await;
         }
     }
 
-    /// Leaves the ticket as it is if the call must wait. Under a cap this blocks.
-    fn try_admit(&self, ticket: &mut Ticket) -> Result<(), Refusal> {
-        let likely_tokens = ticket.application.likely_input.fresh();
+    /// Leaves the reservation as it is if the call must wait. Under a cap this blocks.
+    fn try_admit(&self, reservation: &mut Reservation) -> Result<(), Refusal> {
+        let likely_tokens = reservation.application.likely_input.fresh();
         {
             let mut books = self.books();
             let is_out_of_calls = self
@@ -352,13 +352,13 @@ impl Governor {
                 return Ok(());
             }
         }
-        ticket.account.day = ledger::today();
+        reservation.account.day = ledger::today();
         if self.policy.enforces_cap() {
             let id = Name::random();
-            let ask = &ticket.application.ask;
+            let ask = &reservation.application.ask;
             let fit = self
                 .accounts
-                .reserve(ask, &ticket.account, &id, &self.turn_over);
+                .reserve(ask, &reservation.account, &id, &self.turn_over);
             match fit.map_err(|error| self.ledger_failed(&error))? {
                 Fit::Wait => return Ok(()),
                 Fit::Never(cap) => {
@@ -372,8 +372,8 @@ impl Governor {
                     return self.stop_when_idle(&mut books, Stop::Cap(cap));
                 }
                 Fit::Output(output) => {
-                    ticket.reservation = Some((id, ask.cost(output)));
-                    ticket.output_limit = Some(output);
+                    reservation.reservation = Some((id, ask.cost(output)));
+                    reservation.output_limit = Some(output);
                 }
             }
         }
@@ -381,7 +381,7 @@ impl Governor {
         books.admitted += 1;
         books.in_flight += 1;
         books.tokens_in_flight += likely_tokens;
-        ticket.is_admitted = true;
+        reservation.is_admitted = true;
         Ok(())
     }
 

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::policy::usd;
 use crate::state::ledger::Spent;
 
 /// The `model` of a receipt. What is unknown is `None`, never 0.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Record {
     pub calls: Option<u64>,
     pub input_tokens: Option<u64>,

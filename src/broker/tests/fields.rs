@@ -64,7 +64,7 @@ async fn an_unknown_field_is_refused_by_name_until_the_user_vouches_for_it() {
         let vouched = Rig::with(
             providers.named(provider).unwrap(),
             &policy(&[""]),
-            Purse::default(),
+            SharedBudget::default(),
         )
         .await;
         assert_eq!(

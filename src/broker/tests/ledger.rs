@@ -80,12 +80,12 @@ async fn a_call_whose_agent_hangs_up_before_it_is_sent_costs_nothing() {
 async fn a_call_that_cannot_be_reserved_in_a_batchs_file_is_neither_sent_nor_charged() {
     let dir = tempfile::tempdir().unwrap();
     let file = dir.path().join("spend.json");
-    let purse = Purse::kept_in(file.clone()).unwrap();
+    let shared_budget = SharedBudget::kept_in(file.clone()).unwrap();
     let capped = policy(&["model.budget_usd = 5"]);
     let rig = Rig::with(
         Providers::default().named("anthropic").unwrap(),
         &capped,
-        purse.clone(),
+        shared_budget.clone(),
     )
     .await;
     std::fs::create_dir_all(file.join("in-the-way")).unwrap();
@@ -96,12 +96,15 @@ async fn a_call_that_cannot_be_reserved_in_a_batchs_file_is_neither_sent_nor_cha
                 .contains("403")
         );
     }
-    assert_eq!((purse.totals(), totals(&rig)), ((0, 0), (0, 0)));
+    assert_eq!((shared_budget.totals(), totals(&rig)), ((0, 0), (0, 0)));
     assert!(rig.warnings.try_recv().unwrap().contains("spend.json"));
 
     std::fs::remove_dir_all(&file).unwrap();
     rig.exchange(MESSAGES, json!({"model": "m"}), &used(1))
         .await;
     rig.record().await;
-    assert_eq!(Purse::kept_in(file).unwrap().totals(), (1_100_000, 0));
+    assert_eq!(
+        SharedBudget::kept_in(file).unwrap().totals(),
+        (1_100_000, 0)
+    );
 }

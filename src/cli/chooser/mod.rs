@@ -8,7 +8,8 @@ use std::path::PathBuf;
 use super::{INTERRUPTED, console, run, shim};
 use crate::error::{Code, Context, Result};
 use crate::policy::{self, Preset};
-use crate::state::{State, agents, policies};
+use crate::sandbox::Runner;
+use crate::state::{agents, policies};
 use widgets::Move;
 
 #[derive(Clone, Copy)]
@@ -26,7 +27,7 @@ enum Step {
 type Profile = (String, bool);
 
 struct Chooser<'a> {
-    state: &'a State,
+    runner: &'a Runner,
     agents: Vec<String>,
     profiles: Vec<Profile>,
     labels: Vec<String>,
@@ -40,8 +41,8 @@ struct Chooser<'a> {
     name: String,
 }
 
-pub async fn run(state: &State) -> Result<u8> {
-    let mut chooser = Chooser::new(state);
+pub async fn run(runner: &Runner) -> Result<u8> {
+    let mut chooser = Chooser::new(runner);
     console::say(
         "arrows choose, Enter goes on, Escape goes back; `agentnode --help` lists the commands",
     );
@@ -73,7 +74,8 @@ pub async fn run(state: &State) -> Result<u8> {
 }
 
 impl<'a> Chooser<'a> {
-    fn new(state: &'a State) -> Self {
+    fn new(runner: &'a Runner) -> Self {
+        let state = &runner.state;
         let agents = agents::names(state);
         let (mut profiles, mut labels) = (
             Vec::new(),
@@ -103,7 +105,7 @@ impl<'a> Chooser<'a> {
             .collect();
         let (directory, budget, name) = Default::default();
         Self {
-            state,
+            runner,
             agents,
             profiles,
             labels,
@@ -150,14 +152,14 @@ impl<'a> Chooser<'a> {
             Step::Start | Step::Agent => Step::Directory,
             Step::Directory => {
                 self.directory()
-                    .map(|dir| crate::workspace::check_directory(&dir, self.state.root()))
+                    .map(|dir| crate::workspace::check_directory(&dir, &self.runner.state.root()))
                     .transpose()?;
                 Step::Network
             }
             Step::Network => Step::Budget,
             Step::Budget => {
                 let policy = run::Options::of_words(&self.words())?
-                    .check(self.state)
+                    .check(self.runner)
                     .await?;
                 console::say("that grants:");
                 policy::to_toml(&policy)
@@ -170,7 +172,8 @@ impl<'a> Chooser<'a> {
             Step::Review if self.action == 1 => Step::Name,
             Step::Review => return Ok(None),
             Step::Name => {
-                let path = policies::save(self.state, self.name.trim(), &self.as_profile())?;
+                let path =
+                    policies::save(&self.runner.state, self.name.trim(), &self.as_profile())?;
                 console::say(&format!(
                     "saved {}; run it with `agentnode run --policy {}`",
                     path.display(),

@@ -9,8 +9,8 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::podman;
+use crate::engine::EngineChoice;
 use crate::error::{Code, Error, Result};
-use crate::policy::EngineChoice;
 use crate::state::{State, files, variable};
 
 const DEFAULT_SOCKET: &str = "/var/run/docker.sock";

@@ -200,7 +200,7 @@ impl Docker {
         mounts.extend(
             launch
                 .tree
-                .zip(launch.copy)
+                .zip(launch.tree_volume)
                 .map(|(tree, copy)| self.tree_mount(tree, copy, true)),
         );
         launch.lease.touch();
@@ -240,7 +240,7 @@ impl Docker {
         // Another runtime's processes may not be the kernel's.
         Ok(Confinement {
             waived,
-            seal: None,
+            network: None,
             counts_processes: launch.boundary.runtime.is_some(),
         })
     }

@@ -9,7 +9,7 @@ use super::{Docker, GUEST_HASH, Image, failed, found, status_of};
 use crate::error::Result;
 use crate::policy::Name;
 use crate::state::lease::Lease;
-use crate::state::trees::{Copy, Tree};
+use crate::state::trees::{Tree, TreeVolume};
 use crate::wire::message::TREE;
 
 pub(super) const TREE_LABEL: &str = "agentnode.tree";
@@ -21,26 +21,26 @@ impl Docker {
         hex::encode(&Sha256::digest([self.endpoint.url(), GUEST_HASH].join(" "))[..8])
     }
 
-    pub(super) fn tree_mount(&self, tree: &Tree, copy: &Copy, read_only: bool) -> Mount {
+    pub(super) fn tree_mount(&self, tree: &Tree, copy: &TreeVolume, read_only: bool) -> Mount {
         let mut labels = self.labels("tree", None);
         labels.insert(TREE_LABEL.into(), tree.sha256.clone());
         volume_mount(Some(&copy.volume), TREE, read_only, false, &labels)
     }
 
-    pub fn known_copy(&self, tree: &Tree) -> Option<Copy> {
+    pub fn known_tree_volume(&self, tree: &Tree) -> Option<TreeVolume> {
         tree.copy_at(&self.state, &self.place())
     }
 
     /// A volume that holds `tree`, and is not the `spoiled` one. It is filled if need be.
-    pub async fn copy_of(
+    pub async fn tree_volume(
         &self,
         tree: &Tree,
-        spoiled: Option<&Copy>,
+        spoiled: Option<&TreeVolume>,
         lease: &Lease,
         image: &Image,
-    ) -> Result<Copy> {
+    ) -> Result<TreeVolume> {
         let known = || {
-            self.known_copy(tree)
+            self.known_tree_volume(tree)
                 .filter(|copy| spoiled.is_none_or(|it| it.volume != copy.volume))
         };
         if let Some(copy) = known() {
@@ -57,7 +57,7 @@ impl Docker {
         {
             self.remove_volume_if_unused(&name).await;
         }
-        let copy = Copy::in_volume(format!(
+        let copy = TreeVolume::in_volume(format!(
             "agentnode-tree-{:.12}-{}",
             tree.sha256,
             Name::random()
@@ -94,7 +94,12 @@ impl Docker {
     }
 
     /// Whether what the guest `saw`, a count of files and a stamp, is the tree as it was filled.
-    pub fn is_intact(&self, tree: &Tree, copy: &mut Copy, saw: Option<(u64, u64)>) -> Result<bool> {
+    pub fn is_intact(
+        &self,
+        tree: &Tree,
+        copy: &mut TreeVolume,
+        saw: Option<(u64, u64)>,
+    ) -> Result<bool> {
         let Some((_, stamp)) = saw.filter(|(files, _)| *files == tree.files) else {
             return Ok(false);
         };
@@ -106,7 +111,7 @@ impl Docker {
     }
 
     /// One that is in use stays.
-    pub async fn remove_copies(&self, tree: &Tree) -> Result<()> {
+    pub async fn remove_tree_volumes(&self, tree: &Tree) -> Result<()> {
         for (name, _) in self
             .volumes(&format!("{TREE_LABEL}={}", tree.sha256))
             .await?

@@ -6,19 +6,19 @@ use super::api::{Detail, Failure, PODS};
 use super::seal::Stage;
 use super::waiting::{self, Start};
 use super::{Cluster, as_label, pod, text};
-use crate::engine::{Confinement, Container, Launch, ROLE_LABEL, Seal, TURN_LABEL};
+use crate::engine::{Confinement, Container, Launch, NetworkIsolation, ROLE_LABEL, TURN_LABEL};
 use crate::error::{Code, Error, Result};
 
 impl Cluster {
     pub(in crate::engine) async fn launch(&self, launch: &Launch<'_>) -> Result<Container> {
         let (guest, ()) = tokio::try_join!(self.provide_guest(), self.provide_claim(launch))?;
-        let (pod, seal) = match self.start(launch, &guest).await? {
-            Start::Running(pod) => (pod, Seal::InterfacesDown),
+        let (pod, isolation) = match self.start(launch, &guest).await? {
+            Start::Running(pod) => (pod, NetworkIsolation::InterfacesDown),
             Start::Unsealed(cause) => {
                 tracing::debug!(cause, "the pod can't seal itself");
                 (
                     self.start_under_policy(launch, &guest).await?,
-                    Seal::NetworkPolicy,
+                    NetworkIsolation::NetworkPolicy,
                 )
             }
         };
@@ -27,7 +27,7 @@ impl Cluster {
             self.fill(&id, tree).await?;
         }
         let confinement = Confinement {
-            seal: Some(seal),
+            network: Some(isolation),
             counts_processes: true,
             ..Confinement::default()
         };
@@ -50,9 +50,9 @@ impl Cluster {
         };
         let id = text(&pod["metadata"]["name"]).to_owned();
         // No command is started on it, so it may have an interface.
-        let seal = Seal::NetworkPolicy;
+        let isolation = NetworkIsolation::NetworkPolicy;
         let confinement = Confinement {
-            seal: Some(seal),
+            network: Some(isolation),
             counts_processes: true,
             ..Confinement::default()
         };

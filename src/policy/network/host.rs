@@ -12,8 +12,17 @@ pub const HTTP: u16 = 80;
 const LOCALHOST: &str = "localhost";
 
 /// A DNS name in lower-case ASCII, with no final dot. Never an address.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize)]
+#[serde(try_from = "String")]
 pub struct Host(String);
+
+impl TryFrom<String> for Host {
+    type Error = Error;
+
+    fn try_from(name: String) -> Result<Self> {
+        Self::parse(&name)
+    }
+}
 
 impl Host {
     pub fn parse(text: &str) -> Result<Self> {

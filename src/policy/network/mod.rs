@@ -29,21 +29,30 @@ pub struct Network {
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub mirrors: BTreeSet<Host>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    ceiling: Option<Ceiling>,
+    ceiling: Option<Bound>,
+    /// Bounds that were added after the ceiling's. None replaces another.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    narrowed: Vec<Bound>,
     #[serde(skip)]
     reserved: Vec<(Pattern, Denial)>,
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum BoundKind {
+    Ceiling,
+    Narrowing,
+}
+
 /// A connection must pass these as well as the turn's own lists.
 #[derive(Clone, Debug, Serialize)]
-struct Ceiling {
+struct Bound {
     allow: Option<BTreeSet<Pattern>>,
     deny: BTreeSet<Pattern>,
     rules: Vec<Rule>,
 }
 
 /// Written into receipts, so a name never changes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Denial {
     NotAllowed,
@@ -149,14 +158,14 @@ impl Network {
         if self.deny.iter().any(denies) {
             return Err(Denial::Denied);
         }
-        if let Some(ceiling) = &self.ceiling
-            && (ceiling.deny.iter().any(denies)
-                || ceiling
-                    .allow
-                    .as_ref()
-                    .is_some_and(|allow| !allow.iter().any(|pattern| pattern.grants(host, port))))
-        {
-            return Err(Denial::Ceiling);
+        for bound in self.bounds() {
+            let is_within = bound
+                .allow
+                .as_ref()
+                .is_none_or(|allow| allow.iter().any(|it| it.grants(host, port)));
+            if !is_within || bound.deny.iter().any(denies) {
+                return Err(Denial::Ceiling);
+            }
         }
         // Sorted with exact names first.
         let granted_by = self
@@ -227,7 +236,7 @@ impl Network {
     pub fn hosts_with_rules(&self) -> impl Iterator<Item = &Pattern> {
         self.rules
             .iter()
-            .chain(self.ceiling.iter().flat_map(|ceiling| &ceiling.rules))
+            .chain(self.bounds().flat_map(|bound| &bound.rules))
             .map(|rule| &rule.host.0)
     }
 
@@ -238,11 +247,15 @@ impl Network {
             .map(|()| limits)
     }
 
-    /// The turn's own, then the ceiling's.
+    fn bounds(&self) -> impl Iterator<Item = &Bound> {
+        self.ceiling.iter().chain(&self.narrowed)
+    }
+
+    /// The turn's own, then each bound's.
     fn rules_for(&self, permit: &Permit) -> impl Iterator<Item = Vec<&Rule>> {
         let sets = [&self.rules]
             .into_iter()
-            .chain(self.ceiling.as_ref().map(|ceiling| &ceiling.rules));
+            .chain(self.bounds().map(|bound| &bound.rules));
         sets.map(|rules| {
             rules
                 .iter()
@@ -274,7 +287,12 @@ impl Network {
     }
 
     /// Returns what the user should be told was cut.
-    pub(super) fn hold_under(&mut self, most: Self, bounds_allow: bool) -> Vec<String> {
+    pub(super) fn hold_under(
+        &mut self,
+        most: Self,
+        bounds_allow: bool,
+        kind: BoundKind,
+    ) -> Vec<String> {
         let mut notices = Vec::new();
         self.allow.retain(|asked| {
             let within = |test: fn(&Pattern, &Pattern) -> bool| {
@@ -295,11 +313,17 @@ impl Network {
             }
             kept
         });
-        self.ceiling = Some(Ceiling {
+        let bound = Bound {
             allow: bounds_allow.then_some(most.allow),
             deny: most.deny,
             rules: most.rules,
-        });
+        };
+        match kind {
+            BoundKind::Ceiling => self.ceiling = Some(bound),
+            BoundKind::Narrowing
+                if bound.allow.is_none() && bound.deny.is_empty() && bound.rules.is_empty() => {}
+            BoundKind::Narrowing => self.narrowed.push(bound),
+        }
         notices
     }
 }

@@ -114,7 +114,7 @@ fn a_denial_covers_every_port_of_a_preset_and_every_name_for_loopback() {
     let hosts = |_: &str| vec![Pattern::exact(host("a.test"), 443)];
     let policy = crate::policy::parse(source, "")
         .unwrap()
-        .settle(Default::default(), &hosts);
+        .resolve(Default::default(), &hosts);
     assert_eq!(
         [
             verdict(&policy, "a.test", 22),

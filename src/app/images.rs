@@ -1,0 +1,235 @@
+//! The two ways to get an image onto the engine and pin it: a pull, and a build.
+
+use super::own_turns;
+use crate::engine::{Engine, Progress, Recipe, RecipeInputs, has_guest_for};
+use crate::error::{Code, Error, Result};
+use crate::policy::{Agent, ImageChoice, Name, Pin, Policy, PullTarget};
+use crate::sandbox::image::{find, resolve, warn_if_foreign};
+use crate::sandbox::{Runner, strays};
+use crate::state::State;
+use crate::state::lease::Lease;
+use crate::state::pins::{self, Pinned};
+
+const TOOLCHAIN: &str = "rust";
+
+pub struct NewPin {
+    pub name: Name,
+    pub image: Pin,
+    pub replaced: Option<Pin>,
+}
+
+/// Pulls `target` and pins it as `name`. With no target, fetches what `name` is pinned to.
+pub async fn pull(
+    runner: &Runner,
+    target: Option<PullTarget>,
+    name: Name,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<NewPin> {
+    let state = &runner.state;
+    let engine = ready_engine(runner).await?;
+    let pinned = match target {
+        Some(target) => pin(
+            state,
+            name,
+            fetch_target(&engine, &target, progress).await?,
+            target.to_string(),
+        )?,
+        None => NewPin {
+            image: fetch(state, &engine, &name, progress).await?,
+            name,
+            replaced: None,
+        },
+    };
+    if let Some(image) = engine.image(&pinned.image).await? {
+        warn_if_foreign(&engine.recent_info(state).await?, &image);
+    }
+    finish_set_up(state, &engine, progress).await?;
+    Ok(pinned)
+}
+
+/// A cluster's nodes pull for themselves, by digest.
+async fn fetch_target(
+    engine: &Engine,
+    target: &PullTarget,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<Pin> {
+    if !engine.capabilities().builds_images
+        && let Ok(pin) = Pin::parse(&target.to_string())
+    {
+        return Ok(pin);
+    }
+    engine.check_builds_images()?;
+    engine.pull(target, progress).await
+}
+
+async fn fetch(
+    state: &State,
+    engine: &Engine,
+    name: &Name,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<Pin> {
+    let choice = ImageChoice::Named(name.clone());
+    match (
+        find(state, engine, &choice).await,
+        resolve(state, &choice)?.0.pull_target(),
+    ) {
+        (Err(error), Some(target)) if error.code == Code::ImageMissing => {
+            fetch_target(engine, &target, progress).await
+        }
+        (found, _) => Ok(found?.0),
+    }
+}
+
+/// Builds a recipe and pins it under its name, after `base` if it needs that. Returns what was pinned.
+pub async fn build(
+    runner: &Runner,
+    recipe: Recipe,
+    onto: Option<ImageChoice>,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<Vec<NewPin>> {
+    let state = &runner.state;
+    let engine = ready_engine(runner).await?;
+    engine.check_builds_images()?;
+    finish_set_up(state, &engine, progress).await?;
+    let id_of = async |choice: &ImageChoice| Pin::parse(&find(state, &engine, choice).await?.1.id);
+    let onto = match &onto {
+        Some(choice) => Some(id_of(choice).await?),
+        None => None,
+    };
+    let mut pinned = Vec::new();
+    let mut inputs = RecipeInputs {
+        base: onto,
+        python: None,
+    };
+    if recipe.adds_an_agent() {
+        // The download needs pip, which our base has, and the user's image may have.
+        let python = match id_of(&ImageChoice::Named(Name::parse(Recipe::BASE.name())?))
+            .await
+            .ok()
+            .or(inputs.base.clone())
+        {
+            Some(python) => python,
+            None => {
+                let base = build_one(
+                    runner,
+                    &engine,
+                    Recipe::BASE,
+                    RecipeInputs {
+                        base: None,
+                        python: None,
+                    },
+                    progress,
+                )
+                .await?;
+                pinned.push_mut(base).image.clone()
+            }
+        };
+        inputs = RecipeInputs {
+            base: inputs.base.or(Some(python.clone())),
+            python: Some(python),
+        };
+    }
+    pinned.push(build_one(runner, &engine, recipe, inputs, progress).await?);
+    Ok(pinned)
+}
+
+async fn build_one(
+    runner: &Runner,
+    engine: &Engine,
+    recipe: Recipe,
+    inputs: RecipeInputs,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<NewPin> {
+    let state = &runner.state;
+    let fix = if recipe.adds_an_agent() {
+        "the download needs the Python package index, and pip: if your image has none, run `agentnode sandbox build base` first"
+    } else {
+        "this recipe needs a Debian or Ubuntu base; with no registry in reach, `make images` makes one from Debian's packages"
+    };
+    // Builds of one recipe share their stages, which each removes at its end.
+    let _lock = state
+        .wait_for_lock(&format!("build-{}", recipe.name()))
+        .await?;
+    let image = engine
+        .build_recipe(recipe, &inputs, progress)
+        .await
+        .map_err(|error| error.fix(fix))?;
+    if let Some(agent) = Agent::built_in(recipe.name()) {
+        let tried = try_agent(runner, &image, &agent).await;
+        if let (Err(_), Some(base)) = (&tried, &inputs.base) {
+            engine.remove_layers_above(base, &image).await;
+        }
+        progress(Progress::Line(tried?));
+    }
+    engine.keep_built(&image, recipe, &inputs).await?;
+    pin(
+        state,
+        Name::parse(recipe.name())?,
+        image,
+        format!("recipe {}", recipe.name()),
+    )
+}
+
+/// An agent copied into an image that lacks its libraries must fail now, not in the user's first turn.
+async fn try_agent(runner: &Runner, image: &Pin, agent: &Agent) -> Result<String> {
+    let policy = Policy {
+        image: Some(ImageChoice::Pinned(image.clone())),
+        ..Policy::default()
+    };
+    let ran = own_turns::check(runner, policy, &[agent.program(), "--version"])
+        .await
+        .map_err(|error| {
+            Error::new(
+                error.code,
+                format!("{} doesn't start in the new image: {error}", agent.name),
+            )
+            .fix("choose a `--base` that has glibc, such as Debian or Ubuntu")
+        })?;
+    Ok(ran.output.lines().last().unwrap_or_default().to_owned())
+}
+
+fn pin(state: &State, name: Name, image: Pin, source: String) -> Result<NewPin> {
+    let replaced = pins::set(
+        state,
+        name.clone(),
+        Pinned {
+            image: image.clone(),
+            source,
+        },
+    )?;
+    Ok(NewPin {
+        name,
+        replaced: replaced.map(|old| old.image).filter(|old| *old != image),
+        image,
+    })
+}
+
+async fn ready_engine(runner: &Runner) -> Result<Engine> {
+    // A damaged file of pins is better found before a long download than after it.
+    pins::load(&runner.state)?;
+    let engine = runner.connect().await?;
+    engine.info().await?.check_fit()?;
+    Ok(engine)
+}
+
+/// Drops volumes that nothing will use again, and compiles a guest if this binary has none that fits.
+async fn finish_set_up(
+    state: &State,
+    engine: &Engine,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<()> {
+    strays::remove(state, engine).await;
+    engine.remove_support(false).await?;
+    let architecture = engine.info().await?.architecture;
+    if has_guest_for(state, &architecture).is_ok() {
+        return Ok(());
+    }
+    let toolchain = fetch(state, engine, &Name::parse(TOOLCHAIN)?, progress).await?;
+    engine.check_builds_images()?;
+    let lease = Lease::take_unnamed(state, b"")?;
+    engine
+        .compile_guest(&lease, &toolchain, &architecture, progress)
+        .await?;
+    lease.release();
+    Ok(())
+}

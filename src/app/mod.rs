@@ -1,0 +1,23 @@
+//! One module for each thing that users do. Only here does one turn start another.
+//!
+//! A front end reads a request, calls this, and renders the answer. Every policy passes the ceiling
+//! in `grants.rs`. Start reading at `run/mod.rs`.
+
+pub mod batch;
+pub mod collect;
+pub mod detached;
+pub mod doctor;
+pub mod gc;
+pub mod grants;
+pub mod images;
+pub mod listing;
+mod own_turns;
+pub mod packages;
+pub mod presets;
+pub mod recovery;
+pub mod review;
+pub mod run;
+pub mod sessions;
+mod setup;
+pub mod shim;
+pub mod triggers;

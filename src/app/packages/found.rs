@@ -1,0 +1,243 @@
+//! Looks up an installed package, and says what it has and asks for.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use crate::error::{Code, Error, Result};
+use crate::package::consent::Consent;
+use crate::package::gate::{Files, Reach, Trust};
+use crate::package::terms::Terms;
+use crate::package::trust::TrustStore;
+use crate::package::{Installed, Lockfile, Seals, signature};
+use crate::policy::{Layer, LimitsLayer, Text};
+use crate::state::{State, config, credentials, variable};
+use crate::text;
+
+/// An installed package, as this directory's lockfile and the user's state describe it.
+#[derive(Clone)]
+pub struct Found {
+    pub package: Installed,
+    pub terms: Terms,
+    pub trust: Trust,
+    pub(super) is_lowered: bool,
+    pub seals: Seals,
+    /// How the lockfile differs from what was sealed or installed.
+    pub tampering: Option<String>,
+}
+
+pub(super) const LOWERED_BY_LOCKFILE: &str =
+    "the lockfile lowers its level; to raise that, name its source: `agentnode install SOURCE`";
+
+pub fn find(state: &State, lockfile: Option<&Lockfile>, slug: &str) -> Result<Found> {
+    let Some((lockfile, entry)) =
+        lockfile.and_then(|lockfile| Some((lockfile, lockfile.entry(slug)?)))
+    else {
+        return Err(Lockfile::lacks(slug));
+    };
+    let signed = signature::check(slug, entry);
+    if signed.error.is_some() {
+        return Err(Error::new(
+            Code::PackageInvalid,
+            format!("the lockfile's entry for {slug} no longer matches its signature"),
+        )
+        .fix("restore the lockfile from version control"));
+    }
+    let package = Installed::find(state, slug, entry)?.ok_or_else(|| {
+        Error::new(
+            Code::NotInstalled,
+            format!(
+                "{slug} is in the lockfile, and was not built on this machine as it stands there"
+            ),
+        )
+        .fix("run `agentnode install`")
+    })?;
+    let (terms, seals) = (package.terms()?, lockfile.seals(entry));
+    let in_lockfile = entry
+        .get("trust_level")
+        .as_str()
+        .and_then(|level| Trust::parse(level).ok())
+        .unwrap_or_default();
+    let own =
+        TrustStore::load(state)?.level_of(&package.fingerprint, package.vouching_key.as_ref());
+    let is_as_installed =
+        Terms::of(entry).is_ok_and(|listed| listed == terms) && signed.signer == package.signer;
+    let tampering = seals
+        .fault()
+        .or((!is_as_installed).then_some("its entry is not the one that was installed"));
+    Ok(Found {
+        package,
+        terms,
+        trust: own.min(in_lockfile),
+        is_lowered: own > in_lockfile,
+        seals,
+        tampering: tampering.map(|fault| format!("in the lockfile, {fault}")),
+    })
+}
+
+impl Found {
+    pub(super) fn described(&self, tool: &str) -> Option<&Value> {
+        self.package
+            .tools
+            .iter()
+            .find(|described| described["name"] == tool)
+    }
+
+    pub fn tool_names(&self) -> Vec<&str> {
+        let described = self
+            .package
+            .tools
+            .iter()
+            .filter_map(|tool| tool["name"].as_str());
+        let mut names: Vec<_> = self
+            .terms
+            .tools
+            .iter()
+            .map(|tool| tool.name.as_str())
+            .collect();
+        names.extend(
+            described.filter(|name| self.terms.tools.iter().all(|tool| tool.name != *name)),
+        );
+        names
+    }
+
+    /// The tool that runs when none is named.
+    fn usual_tool(&self) -> Option<&str> {
+        let names = self.tool_names();
+        names.first().copied().filter(|_| {
+            self.terms.agent().is_none() && (names.len() == 1 || self.terms.is_server())
+        })
+    }
+
+    pub(super) fn function_of(&self, tool: Option<&str>) -> &str {
+        let own = self.terms.tools.iter().find(|it| Some(&*it.name) == tool);
+        let entrypoint = own.map_or(&self.terms.entrypoint, |tool| &tool.entrypoint);
+        entrypoint.strip_suffix(":run").unwrap_or(entrypoint)
+    }
+
+    pub(super) fn choose_tool(&self, named: Option<&str>) -> Result<Option<String>> {
+        let (names, terms, slug) = (self.tool_names(), &self.terms, &self.package.slug);
+        // A pack without entrypoints for its tools takes any function of its module.
+        let takes_any = if terms.is_server() {
+            names.is_empty()
+        } else {
+            terms.tools.is_empty()
+        };
+        let refuse = |cause: String, typed| {
+            Err(Error::new(Code::NotInstalled, cause).fix(text::suggest(typed, names.clone())))
+        };
+        match named.or(self.usual_tool()) {
+            Some(tool) if !takes_any && !names.contains(&tool) => {
+                refuse(format!("{slug} has no tool `{tool}`"), tool)
+            }
+            None if terms.agent().is_none()
+                && (terms.is_server() || terms.entrypoint.is_empty()) =>
+            {
+                refuse(format!("name a tool, as in `{slug}:TOOL`"), "")
+            }
+            tool => Ok(tool.map(String::from)),
+        }
+    }
+
+    /// By its own word: its manifest's, or else its server's.
+    pub fn only_reads(&self, tool: &str) -> bool {
+        let declared = self
+            .terms
+            .tools
+            .iter()
+            .find(|it| it.name == tool)
+            .and_then(|it| it.action_type.as_deref());
+        let is_hinted = || {
+            self.described(tool)
+                .is_some_and(|it| it["annotations"]["readOnlyHint"] == true)
+        };
+        declared.map_or_else(is_hinted, |kind| ["read", "compute"].contains(&kind))
+    }
+
+    pub fn has_private_data(&self) -> bool {
+        let files = self.terms.permissions.clone().unwrap_or_default().files();
+        matches!(files, Files::Read | Files::Write) || self.terms.secrets().next().is_some()
+    }
+
+    pub fn hosts(&self) -> Vec<String> {
+        match self.terms.permissions.clone().unwrap_or_default().network() {
+            // It reaches the world through its tools alone.
+            _ if self.terms.agent().is_some() => Vec::new(),
+            _ if self.terms.is_server() => self.terms.domains().to_vec(),
+            Reach::Listed => self.terms.domains().to_vec(),
+            Reach::Public => vec!["@public".into()],
+            Reach::None | Reach::Unknown => Vec::new(),
+        }
+    }
+
+    /// The consent that the secrets which it would get need.
+    pub fn consent(&self, state: &State) -> Result<Option<Consent>> {
+        let (slug, terms) = (&self.package.slug, &self.terms);
+        if terms.agent().is_some() || terms.secrets().next().is_none() {
+            return Ok(None);
+        }
+        let (stored, providers) = (credentials::list(state)?, config::llm(state)?.providers);
+        let is_set = |name: &str| {
+            variable(name).is_some() || stored.iter().any(|(it, ..)| it.eq_ignore_ascii_case(name))
+        };
+        let is_key = |name: &str| {
+            let mut names = providers
+                .iter()
+                .flat_map(|it| it.secret_variables().chain([it.name.as_str()]));
+            names.any(|key| key.eq_ignore_ascii_case(name))
+        };
+        let has_hosts = !self.hosts().is_empty() && !terms.domains().is_empty();
+        let mut names = BTreeSet::new();
+        for (name, is_required) in terms.secrets() {
+            let (cause, fix) = match () {
+                () if is_key(name) => (
+                    "a model provider's key, which only the broker holds",
+                    "tell its publisher".into(),
+                ),
+                () if !has_hosts => (
+                    "and lists no allowed domain to use it with",
+                    "tell its publisher".into(),
+                ),
+                () if !is_set(name) => (
+                    "which has no value",
+                    format!(
+                        "set it, or run `agentnode auth set {}`",
+                        name.to_lowercase()
+                    ),
+                ),
+                () => {
+                    names.insert(name.to_owned());
+                    continue;
+                }
+            };
+            if is_required {
+                return Err(Error::new(
+                    Code::SecretMissing,
+                    format!("{slug} needs {name}, {cause}"),
+                )
+                .fix(fix));
+            }
+        }
+        let identity = [slug.as_str(), &terms.version, &self.package.fingerprint];
+        Ok((!names.is_empty())
+            .then(|| Consent::to(identity, names.into_iter().collect(), terms.domains())))
+    }
+
+    /// What it gets with no option: its image, and the SDK's limits.
+    pub(super) fn sealed(package: &Installed, seconds: Option<u64>) -> Result<Layer> {
+        let limits = LimitsLayer {
+            timeout: Some(Text::parse(
+                seconds.map_or("none".into(), |seconds| seconds.to_string()),
+            )?),
+            memory: Some(Text::parse("512m")?),
+            cpus: Some(Text::parse("1")?),
+            pids: Some(Text::parse("256")?),
+            ..LimitsLayer::default()
+        };
+        Ok(Layer {
+            image: Some(Text::parse(&package.image)?),
+            limits,
+            ..Layer::default()
+        })
+    }
+}

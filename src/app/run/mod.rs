@@ -1,0 +1,104 @@
+//! Runs a user's turn, with the turns that work for it: its setup step, its connectors' calls, and
+//! the tasks that it hands on.
+
+mod connectors;
+mod lineage;
+
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+use tokio_util::sync::CancellationToken;
+
+use super::{recovery, setup};
+use crate::blocking;
+use crate::error::Result;
+use crate::sandbox::Runner;
+use crate::turn::{Alongside, Io, Recording, Report, Request, Turn};
+use connectors::{Caller, Connectors};
+pub use lineage::Lineage;
+
+/// Runs a turn, or records why its `request` was refused.
+pub async fn run(
+    runner: &Runner,
+    recording: Recording,
+    request: Result<Request>,
+    io: Io,
+) -> Report {
+    run_in(Lineage::default(), runner, recording, request, io).await
+}
+
+/// As `run`, for a turn that knows what others before it have seen.
+pub fn run_in(
+    lineage: Lineage,
+    runner: &Runner,
+    recording: Recording,
+    request: Result<Request>,
+    io: Io,
+) -> LocalBoxFuture<'_, Report> {
+    async move {
+        recovery::before_turn(runner, request.as_ref().ok()).await;
+        let mut turn = match Turn::begin(runner, recording, request.as_ref().ok()) {
+            Ok(turn) => turn,
+            Err(report) => return *report,
+        };
+        let done = carry_out(&mut turn, lineage, request, io).await;
+        turn.finish(done).await
+    }
+    .boxed_local()
+}
+
+async fn carry_out(
+    turn: &mut Turn,
+    lineage: Lineage,
+    request: Result<Request>,
+    io: Io,
+) -> Result<()> {
+    let runner = turn.runner().clone();
+    let id = turn.id().clone();
+    let mut request = turn.admit(request)?;
+    request.asking = lineage.asking.clone();
+
+    let mut connectors = None;
+    if Connectors::are_granted(&request.grants.policy) {
+        let state = runner.state.clone();
+        let policy = request.grants.policy.clone();
+        let found = blocking::run(move || Connectors::find(&state, &policy)).await?;
+        request.mcp_server = Some(found.server());
+        connectors = Some(found);
+    }
+    let plan = turn.plan(request).await?;
+    let mut connected = turn.connect(&plan, io).await?;
+
+    let mut set_up = None;
+    if let Some(step) = &plan.policy.setup {
+        let output = connected.stderr();
+        set_up = Some(
+            setup::provide(&runner, &id, &plan, step, &output, &mut connected.controls).await?,
+        );
+    }
+
+    let command_ended = CancellationToken::new();
+    let caller = Caller {
+        runner: &runner,
+        turn: &id,
+        plan: &plan,
+        lineage: &lineage,
+        command_ended: command_ended.clone(),
+        start_turn: run_in,
+    };
+    let work = async {
+        match &connectors {
+            Some(connectors) => connectors.answer_calls(caller).await,
+            None => Vec::new(),
+        }
+    };
+    turn.execute(
+        &plan,
+        connected,
+        set_up,
+        Alongside {
+            work,
+            command_ended,
+        },
+    )
+    .await
+}

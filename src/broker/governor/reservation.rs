@@ -1,0 +1,258 @@
+//! Settles one call: what it cost, and what the books and the ledger learn of that.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use hyper::StatusCode;
+use tokio::time::Instant;
+
+use super::accounts::Settlement;
+use super::{Books, Governor, Record};
+use crate::broker::budget::Ask;
+use crate::broker::estimate::{BYTES_PER_TOKEN, Parts};
+use crate::broker::format::Seen;
+use crate::events::Event;
+use crate::policy::{Money, Name, Price, Usage};
+use crate::state::ledger::{self, Account, Spent};
+
+const MAX_MODEL_NAME: usize = 200;
+const MAX_MODEL_NAME_IN_LEDGER: usize = 100;
+/// A model that reasons writes tokens that its reply never shows.
+const UNSEEN_TOKENS_PER_SECOND: u64 = 50;
+
+/// What is known of a call before it is sent.
+pub(in crate::broker) struct Application {
+    pub provider: String,
+    pub model: String,
+    pub price: Option<Price>,
+    pub ask: Ask,
+    pub parts: Parts,
+    /// A guess: for the rate, and for a call that breaks off before the provider has counted.
+    pub likely_input: Usage,
+}
+
+/// A call that may be sent, once it is admitted. Dropping it settles it, on every way out.
+pub(in crate::broker) struct Reservation {
+    governor: Arc<Governor>,
+    pub(super) application: Application,
+    pub(super) account: Account,
+    pub(super) is_admitted: bool,
+    pub(super) reservation: Option<(Name, Money)>,
+    /// The output limit to send, if a cap sets one.
+    pub output_limit: Option<u64>,
+    pub hides_usage: bool,
+    pub started: Instant,
+    /// Set once a connection has taken the request.
+    pub is_sent: Arc<AtomicBool>,
+    pub status: Option<StatusCode>,
+    /// The provider's side broke off. An agent that hangs up doesn't set this, or it could lower its own bill.
+    pub is_cut: bool,
+    pub seen: Seen,
+    pub reply_bytes: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Outcome {
+    /// The provider never got it, or answered with an error status.
+    Free,
+    /// The provider reported what it used.
+    Metered,
+    /// The provider reported an error before the model wrote anything.
+    Failed,
+    /// The provider broke off while the model may have been at work.
+    BrokenOff,
+    /// Nothing tells what it used.
+    Unmetered,
+}
+
+impl Reservation {
+    pub(super) fn new(governor: &Arc<Governor>, application: Application) -> Self {
+        let account = Account {
+            day: ledger::today(),
+            provider: application.provider.clone(),
+            model: application
+                .model
+                .chars()
+                .take(MAX_MODEL_NAME_IN_LEDGER)
+                .collect(),
+            agent: governor.agent.clone(),
+        };
+        Self {
+            governor: Arc::clone(governor),
+            application,
+            account,
+            is_admitted: false,
+            reservation: None,
+            output_limit: None,
+            hides_usage: false,
+            started: Instant::now(),
+            is_sent: Arc::default(),
+            status: None,
+            is_cut: false,
+            seen: Seen::default(),
+            reply_bytes: 0,
+        }
+    }
+
+    pub fn is_rejected(&self) -> bool {
+        self.status.is_some_and(|status| !status.is_success())
+    }
+
+    fn outcome(&self) -> Outcome {
+        let is_unsent = self.status.is_none() && !self.is_sent.load(Ordering::SeqCst);
+        if self.seen.usage_is_final && self.seen.usage != Usage::default() {
+            Outcome::Metered
+        } else if is_unsent || self.is_rejected() {
+            Outcome::Free
+        } else if self.seen.error.is_some() && self.seen.output_bytes == 0 {
+            Outcome::Failed
+        } else if self.seen.error.is_some() || self.is_cut {
+            Outcome::BrokenOff
+        } else {
+            Outcome::Unmetered
+        }
+    }
+
+    /// What the provider had counted when it broke off, and an estimate of the rest.
+    fn usage_so_far(&self) -> Usage {
+        let reported = self.seen.usage;
+        let input = if reported.all_input() > 0 {
+            reported
+        } else {
+            self.application.likely_input
+        };
+        let unseen = self
+            .started
+            .elapsed()
+            .as_secs()
+            .saturating_mul(UNSEEN_TOKENS_PER_SECOND);
+        let written = self
+            .seen
+            .output_bytes
+            .div_ceil(BYTES_PER_TOKEN)
+            .saturating_add(unseen);
+        let limit = self.output_limit.unwrap_or(self.application.ask.output);
+        Usage {
+            output_tokens: written.min(limit).max(reported.output_tokens),
+            ..input
+        }
+    }
+
+    fn spent(&self, outcome: Outcome) -> Spent {
+        let Application { price, ask, .. } = &self.application;
+        let cost = |usage: &Usage| {
+            price
+                .as_ref()
+                .map_or(0, |price| price.for_service(&self.seen.service).cost(usage))
+        };
+        let call = Spent {
+            calls: 1,
+            unpriced_calls: price.is_none().into(),
+            ..Spent::default()
+        };
+        match outcome {
+            Outcome::Free => Spent {
+                calls: 1,
+                ..Spent::default()
+            },
+            Outcome::Metered | Outcome::Failed => Spent {
+                usage: self.seen.usage,
+                nano_usd: cost(&self.seen.usage),
+                ..call
+            },
+            Outcome::BrokenOff => Spent {
+                usage: self.seen.usage,
+                nano_usd: cost(&self.usage_so_far()),
+                unmetered_calls: 1,
+                ..call
+            },
+            Outcome::Unmetered => {
+                let nano_usd = match &self.reservation {
+                    Some((_, amount)) => *amount,
+                    None => ask.cost(self.reply_bytes.min(ask.output)),
+                };
+                Spent {
+                    nano_usd,
+                    unmetered_calls: 1,
+                    ..call
+                }
+            }
+        }
+    }
+
+    fn tell_breakers(&self, books: &mut Books, outcome: Outcome) {
+        let tokens = match outcome {
+            Outcome::Free | Outcome::Failed | Outcome::BrokenOff => {
+                return books.watch.on_failed_call();
+            }
+            Outcome::Metered => self.seen.usage.fresh(),
+            Outcome::Unmetered => self.application.likely_input.fresh(),
+        };
+        books.last_minute.push_back((Instant::now(), tokens));
+        let tokens_this_minute = books.tokens_this_minute();
+        if let Some(trip) = books.watch.on_reply(self.seen.refused, tokens_this_minute) {
+            self.governor.trip(books, &trip);
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        if !self.is_admitted {
+            return;
+        }
+        let outcome = self.outcome();
+        let spent = self.spent(outcome);
+        let governor = Arc::clone(&self.governor);
+        let books = &mut *governor.books();
+        books.in_flight -= 1;
+        books.tokens_in_flight -= self.application.likely_input.fresh();
+        books.spent.add(&spent);
+        governor.accounts.shared_budget.settle(
+            self.reservation.as_ref().map_or(0, |(_, amount)| *amount),
+            spent.nano_usd,
+        );
+        governor.events.emit(|| {
+            let Record {
+                output_tokens,
+                cost_usd,
+                ..
+            } = Record::of(&spent, self.reservation.is_some());
+            let model = self
+                .application
+                .model
+                .chars()
+                .take(MAX_MODEL_NAME)
+                .collect();
+            Event::ModelCall {
+                provider: self.application.provider.clone(),
+                model,
+                output_tokens,
+                cost_usd,
+            }
+        });
+        if outcome == Outcome::Metered {
+            let parts = std::mem::take(&mut self.application.parts);
+            books
+                .estimator
+                .learn(&self.application.model, parts, self.seen.usage.all_input());
+            books
+                .services
+                .insert(self.application.provider.clone(), self.seen.service.clone());
+        }
+        self.tell_breakers(books, outcome);
+
+        let reservation = self.reservation.take().map(|(id, _)| id);
+        let spent = (outcome != Outcome::Free).then_some(spent);
+        if reservation.is_some() || spent.is_some() {
+            governor.queue_for_ledger(
+                books,
+                Settlement {
+                    account: self.account.clone(),
+                    reservation,
+                    spent,
+                },
+            );
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Where one of a command's outputs is written: a terminal, a pipe, a file, a log, or nowhere.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+
+use rustix::event::{PollFd, PollFlags};
+
+const MAX_LOG: u64 = 64 << 20;
+const KEPT_OF_FULL_LOG: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct Output {
+    /// `None` discards it.
+    pub(super) file: Option<File>,
+    pub(super) is_terminal: bool,
+    is_log: bool,
+}
+
+impl Output {
+    pub fn to(destination: impl AsFd) -> Self {
+        let file = destination
+            .as_fd()
+            .try_clone_to_owned()
+            .ok()
+            .map(File::from);
+        Self {
+            is_terminal: file.as_ref().is_some_and(File::is_terminal),
+            file,
+            is_log: false,
+        }
+    }
+
+    pub fn is_terminal(&self) -> bool {
+        self.is_terminal
+    }
+
+    pub fn discards(&self) -> bool {
+        self.file.is_none()
+    }
+
+    /// A file, open to read and to append, that is cut to its last part whenever it is full.
+    pub fn log(file: File, is_terminal: bool) -> Self {
+        Self {
+            file: Some(file),
+            is_terminal,
+            is_log: true,
+        }
+    }
+
+    pub fn again(&self) -> Self {
+        Self {
+            file: self.file.as_ref().and_then(|file| file.try_clone().ok()),
+            ..*self
+        }
+    }
+
+    pub fn note(&self, words: &str) {
+        let _ = write_all(self, format!("agentnode: {words}\n").as_bytes());
+    }
+}
+
+pub(super) fn write_all(output: &Output, mut data: &[u8]) -> io::Result<()> {
+    if let Some(mut log) = output.file.as_ref().filter(|_| output.is_log)
+        && let size @ MAX_LOG.. = log.metadata()?.len()
+    {
+        let mut last = vec![0; KEPT_OF_FULL_LOG];
+        log.read_exact_at(&mut last, size - KEPT_OF_FULL_LOG as u64)?;
+        log.set_len(0)?;
+        log.write_all(&[b"[earlier output was dropped]\n".as_slice(), &last].concat())?;
+    }
+    while let Some(file) = output.file.as_ref().filter(|_| !data.is_empty()) {
+        data = &data[patiently(file, PollFlags::OUT, |mut file| file.write(data))?..];
+    }
+    Ok(())
+}
+
+/// Node and others hand their children descriptors that don't block.
+pub(super) fn patiently(
+    file: &File,
+    ready: PollFlags,
+    mut step: impl FnMut(&File) -> io::Result<usize>,
+) -> io::Result<usize> {
+    loop {
+        match step(file) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+            {
+                let _ = rustix::event::poll(&mut [PollFd::new(file, ready)], None);
+            }
+            result => return result,
+        }
+    }
+}

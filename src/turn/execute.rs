@@ -1,0 +1,386 @@
+//! The part of a turn for which it has a sandbox.
+
+use std::fs::File;
+use std::io::{Seek, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use super::io::{Handover, Io};
+use super::plan::Plan;
+use super::prepare::{self, Prepared, SetUp};
+use super::remote;
+use super::report::Report;
+use super::results::Results;
+use super::session::TurnEnd;
+use crate::blocking;
+use crate::broker::Stop;
+use crate::engine::Engine;
+use crate::error::{Code, Context, Error, Result};
+use crate::events::Event;
+use crate::policy::Name;
+use crate::receipt::Limit;
+use crate::sandbox::background::Removal;
+use crate::sandbox::{
+    Control, Exit, Runner, Sandbox, Spawned, Supervision, TerminalUse, next_stop, strays,
+};
+use crate::state::lease::Lease;
+use crate::terminal::{Output, Pumps};
+use crate::wire::link::Stream;
+use crate::workspace::Snapshot;
+
+/// A failure to write the output belongs in the receipt, but a slow reader must not hold that up.
+const OUTPUT_WRITTEN_WITHIN: Duration = Duration::from_millis(250);
+
+/// A turn's engine, and its streams.
+pub struct Connected {
+    engine: Engine,
+    io: Io,
+    pub controls: mpsc::Receiver<Control>,
+}
+
+/// Work of the caller's that goes on while the command runs, as connectors' calls do.
+pub struct Alongside<W> {
+    /// Ends once `command_ended` is cancelled, and gives what to tell the user.
+    pub work: W,
+    pub command_ended: CancellationToken,
+}
+
+/// What is still to be done once the receipt is filed.
+#[derive(Default)]
+pub struct Remains {
+    /// One in which nothing runs any more, and how many spares to start after it.
+    pub idle_sandbox: Option<(Sandbox, usize)>,
+    /// Output that may still be on its way, and the signals that end the wait for it.
+    pub output: Option<(Pumps, mpsc::Receiver<Control>)>,
+}
+
+pub struct Execution<'a> {
+    pub runner: &'a Runner,
+    pub lease: &'a Arc<Lease>,
+    pub plan: &'a Plan,
+    pub report: &'a mut Report,
+}
+
+impl Alongside<std::future::Ready<Vec<String>>> {
+    pub fn nothing() -> Self {
+        Self {
+            work: std::future::ready(Vec::new()),
+            command_ended: CancellationToken::new(),
+        }
+    }
+}
+
+impl Connected {
+    pub(super) async fn new(runner: &Runner, turn: &Name, plan: &Plan, mut io: Io) -> Result<Self> {
+        let engine = runner.connect().await?;
+        let mut controls = io.controls.take().unwrap_or_else(|| mpsc::channel(1).1);
+        if let Some(prompt) = &plan.stdin {
+            io.stdin = Some(as_file(runner, turn, prompt)?);
+            io.terminal = None;
+        }
+        if io.is_remote || plan.session.is_some() {
+            controls = remote::listen(&runner.state, turn, controls)?;
+        }
+        Ok(Self {
+            engine,
+            io,
+            controls,
+        })
+    }
+
+    pub fn stderr(&self) -> Output {
+        self.io.stderr.again()
+    }
+}
+
+fn as_file(runner: &Runner, turn: &Name, content: &[u8]) -> Result<File> {
+    let step = || "cannot write a temporary file";
+    let mut file =
+        tempfile::tempfile_in(runner.state.scratch_dir(turn)?).context(Code::StateFailed, step)?;
+    file.write_all(content).context(Code::StateFailed, step)?;
+    file.rewind().context(Code::StateFailed, step)?;
+    Ok(file)
+}
+
+/// An error means that the command was never started. Later ones go into the report, since the
+/// steps after them must still be taken.
+pub async fn execute(
+    mut turn: Execution<'_>,
+    connected: Connected,
+    set_up: Option<SetUp>,
+    alongside: Alongside<impl Future<Output = Vec<String>>>,
+) -> Result<Remains> {
+    let Connected {
+        engine,
+        io,
+        mut controls,
+    } = connected;
+    let Prepared {
+        mut sandbox,
+        snapshot,
+    } = turn
+        .prepare_unless_stopped(&engine, set_up, &mut controls)
+        .await?;
+    let removal = if engine.capabilities().removes_slowly {
+        turn.plan.removal
+    } else {
+        Removal::Awaited
+    };
+
+    let runner = turn.runner;
+    let removing_strays = async {
+        // Otherwise the background process does this.
+        if let Removal::Awaited = removal {
+            strays::remove(&runner.state, &engine).await;
+        }
+    };
+    let working = async {
+        let (pumps, exit) = turn
+            .run_command(&mut sandbox, io, &mut controls, alongside)
+            .await;
+        turn.take_results(&mut sandbox, snapshot, exit).await;
+        pumps
+    };
+    let (mut pumps, ()) = tokio::join!(working, removing_strays);
+    let written = turn.results().write_patch().await;
+    turn.report.note(written);
+
+    let mut remains = Remains::default();
+    match removal {
+        // Only once the guest has said that no process of the command is left.
+        Removal::InBackground { spares } if turn.report.has_result() => {
+            remains.idle_sandbox = Some((sandbox, spares));
+        }
+        _ => turn.remove(sandbox).await,
+    }
+    if let Some(pumps) = &mut pumps
+        && let Ok(written) = tokio::time::timeout(OUTPUT_WRITTEN_WITHIN, pumps.finish()).await
+    {
+        turn.report.note(written);
+    }
+    let applied = turn.results().apply_if_asked().await;
+    turn.report.note(applied);
+    remains.output = pumps.map(|pumps| (pumps, controls));
+    Ok(remains)
+}
+
+impl Execution<'_> {
+    fn results(&mut self) -> Results<'_> {
+        Results {
+            state: &self.runner.state,
+            plan: self.plan,
+            report: self.report,
+        }
+    }
+
+    async fn prepare_unless_stopped(
+        &mut self,
+        engine: &Engine,
+        set_up: Option<SetUp>,
+        controls: &mut mpsc::Receiver<Control>,
+    ) -> Result<Prepared> {
+        let preparing = prepare::prepare(
+            self.runner,
+            engine,
+            self.lease,
+            self.plan,
+            set_up,
+            self.report,
+        );
+        let prepared = tokio::select! {
+            prepared = preparing => prepared,
+            signal = next_stop(controls) => {
+                self.report.interrupted_by = Some(signal);
+                Err(Error::new(Code::Interrupted, "interrupted before the command started"))
+            }
+        };
+        if prepared.is_err() {
+            Sandbox::abandon(engine, self.lease, self.report.interrupted_by.is_some()).await;
+            if let Some(session) = &self.plan.session {
+                session.remove_volumes_if_unused(engine).await;
+            }
+        }
+        prepared
+    }
+
+    /// The pumps are returned even after an error, since output that arrived is still owed.
+    async fn run_command(
+        &mut self,
+        sandbox: &mut Sandbox,
+        io: Io,
+        controls: &mut mpsc::Receiver<Control>,
+        alongside: Alongside<impl Future<Output = Vec<String>>>,
+    ) -> (Option<Pumps>, Option<Exit>) {
+        let plan = self.plan;
+        let mut pumps = None;
+        let mut not_started = None;
+        let running = async {
+            let _on_any_end = alongside.command_ended.drop_guard();
+            let terminal = TerminalUse {
+                size: io.terminal,
+                has_stderr: io.stderr.is_terminal(),
+            };
+            match sandbox
+                .spawn(&plan.command, terminal, &plan.services)
+                .await?
+            {
+                Spawned::Started(streams) => {
+                    pumps = Some(attach(plan, io, streams));
+                    supervise(plan, sandbox, controls).await
+                }
+                Spawned::NotStarted { status, cause } => {
+                    not_started = Some(cause);
+                    Ok(Exit {
+                        status,
+                        ..Exit::default()
+                    })
+                }
+            }
+        };
+        let (exit, notices) = tokio::join!(running, alongside.work);
+
+        let report = &mut *self.report;
+        report.notices.extend(notices);
+        report.receipt.model = plan.governor.close().await;
+        report.receipt.egress = plan.egress.record();
+        report.receipt.approvals = plan.egress.asker.record();
+        match exit {
+            Ok(exit) => {
+                report.set_exit(&exit);
+                if let Some(cause) = not_started {
+                    report.add_error(cause);
+                }
+                (pumps, Some(exit))
+            }
+            Err(error) => {
+                report.add_error(error);
+                (pumps, None)
+            }
+        }
+    }
+
+    /// With no `exit`, the sandbox was lost, and its workspace is left for a later command.
+    async fn take_results(
+        &mut self,
+        sandbox: &mut Sandbox,
+        snapshot: Option<Snapshot>,
+        exit: Option<Exit>,
+    ) {
+        let snapshot = snapshot.filter(|_| !self.plan.policy.read_only);
+        self.report.lost_changes = snapshot.is_some();
+        let mut gathered = None;
+        if let Some(exit) = &exit {
+            if let Some(snapshot) = snapshot {
+                match self.results().gather(sandbox, snapshot).await {
+                    Ok(snapshot) => {
+                        gathered = Some(snapshot);
+                        self.report.lost_changes = false;
+                    }
+                    Err(error) => self.report.add_error(error),
+                }
+            }
+            let copied = self.results().copy_out(sandbox, exit.status).await;
+            self.report.note(copied);
+        }
+        let saved = self.end_turn_of_session(gathered).await;
+        self.report.note(saved);
+        if !self.report.lost_changes {
+            sandbox.forget_workspace(self.runner);
+        }
+    }
+
+    async fn end_turn_of_session(&mut self, gathered: Option<Snapshot>) -> Result<()> {
+        let Some(session) = self.plan.session.clone() else {
+            return Ok(());
+        };
+        let receipt = &self.report.receipt;
+        let was_cut_short = receipt.outcome.limit.is_some() || self.report.asked_to_stop;
+        let end = TurnEnd {
+            turn: receipt.id.clone(),
+            gathered,
+            lost_changes: self.report.lost_changes,
+            conversation: self.plan.conversation,
+            called_a_model: receipt.model.calls.is_some_and(|calls| calls > 0),
+            own_status: if was_cut_short {
+                None
+            } else {
+                receipt.outcome.exit_code
+            },
+        };
+        let notice = blocking::run(move || session.end_turn(&end)).await?;
+        self.report.notices.extend(notice);
+        Ok(())
+    }
+
+    /// A failure here must not make the turn's work count as failed.
+    async fn remove(&mut self, sandbox: Sandbox) {
+        let container = sandbox.close().await;
+        if let Some(lost) = self
+            .report
+            .errors
+            .iter_mut()
+            .find(|error| error.code == Code::GuestFailed)
+            && let Some(cause) = container.cause_of_loss().await
+        {
+            *lost = Error::new(lost.code, format!("the container failed: {cause}"))
+                .fix("the turn was not run again; do that if it is safe to");
+        }
+        if let Err(error) = container.remove(self.runner).await {
+            self.report
+                .notices
+                .push(format!("{error}; the next command tries again"));
+        }
+    }
+}
+
+/// Joins the streams of a command that has started to where they go.
+fn attach(plan: &Plan, io: Io, streams: [Stream; 3]) -> Pumps {
+    tracing::debug!("command started");
+    plan.events.emit(|| Event::Start {});
+    if let Some(tell) = io.on_start {
+        tell();
+    }
+    match io.handover {
+        Some(handover) => {
+            let _ = handover.send(Handover {
+                streams,
+                brokers: plan.brokers.clone(),
+            });
+            Pumps::default()
+        }
+        None => Pumps::start(
+            io.stdin,
+            io.stdout,
+            io.stderr,
+            io.terminal.is_some(),
+            streams,
+        ),
+    }
+}
+
+async fn supervise(
+    plan: &Plan,
+    sandbox: &mut Sandbox,
+    controls: &mut mpsc::Receiver<Control>,
+) -> Result<Exit> {
+    let supervision = Supervision {
+        services: &plan.services,
+        controls,
+        must_stop: plan.governor.stopped().boxed(),
+        asker: &plan.egress.asker,
+    };
+    let mut exit = sandbox.wait(supervision).await?;
+    // The agent may have given up at the broker's refusal, before it could be killed.
+    if exit.limit.is_none() {
+        exit.limit = match plan.governor.stop() {
+            Some(Stop::Cap(_)) => Some(Limit::Budget),
+            Some(_) => Some(Limit::Breaker),
+            None => None,
+        };
+    }
+    Ok(exit)
+}

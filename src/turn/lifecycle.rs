@@ -1,0 +1,251 @@
+//! The steps of a turn, in order. Every way out leaves one receipt.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::execute::{self, Alongside, Connected, Execution, Remains};
+use super::io::Io;
+use super::plan::Plan;
+use super::prepare::SetUp;
+use super::recording::{self, Recording};
+use super::report::Report;
+use super::request::Request;
+use crate::blocking;
+use crate::error::{Error, Result};
+use crate::events::Events;
+use crate::policy::Name;
+use crate::receipt::{self, Receipt, signature};
+use crate::sandbox::{Runner, next_stop};
+use crate::state::audit;
+use crate::state::lease::Lease;
+
+/// Runs a turn that needs no other, or records why its `request` was refused. One with a setup step
+/// or connectors goes through `app::run`, which takes these same steps.
+pub async fn run(
+    runner: &Runner,
+    recording: Recording,
+    request: Result<Request>,
+    io: Io,
+) -> Report {
+    let mut turn = match Turn::begin(runner, recording, request.as_ref().ok()) {
+        Ok(turn) => turn,
+        Err(report) => return *report,
+    };
+    let steps = async {
+        let request = turn.admit(request)?;
+        let plan = turn.plan(request).await?;
+        let connected = turn.connect(&plan, io).await?;
+        turn.execute(&plan, connected, None, Alongside::nothing())
+            .await
+    };
+    let done = Box::pin(steps).await;
+    turn.finish(done).await
+}
+
+/// A turn that has a name, and is owed a receipt. If it is dropped, the next command files that.
+pub struct Turn {
+    runner: Runner,
+    lease: Arc<Lease>,
+    report: Report,
+    events: Events,
+    started: Instant,
+    receipt_copy: Option<PathBuf>,
+    /// Why it can't be recorded as it was asked to be.
+    refusal: Option<Error>,
+    remains: Remains,
+}
+
+impl Turn {
+    /// Takes the turn's name. The error is the report of a turn that can't be recorded at all.
+    pub fn begin(
+        runner: &Runner,
+        recording: Recording,
+        request: Option<&Request>,
+    ) -> Result<Self, Box<Report>> {
+        let started = Instant::now();
+        let mut runner = runner.clone();
+        let mut report = Report::new(Receipt::begin(Name::random(), recording.parent));
+        if let Some(Request { grants, .. }) = request {
+            runner = grants.runner(&runner);
+            report.receipt.set_grants(&grants.policy);
+            report.receipt.session = grants
+                .session
+                .as_ref()
+                .map(|session| session.record().name.clone());
+            report.chatter = grants
+                .agent
+                .iter()
+                .flat_map(|agent| agent.chatter.clone())
+                .collect();
+        }
+
+        let mut refusal = None;
+        let mut claimed = None;
+        if let Some(id) = &recording.id {
+            match claim_as(&runner, &mut report.receipt, id) {
+                Ok(lease) => claimed = Some(Ok(lease)),
+                Err(error) => refusal = Some(error),
+            }
+        }
+        let claimed = claimed.unwrap_or_else(|| recording::claim(&runner.state, &report.receipt));
+        let events = recording.events.of_turn(report.receipt.id.as_str());
+        let lease = match claimed {
+            Ok(lease) => Arc::new(lease),
+            Err(error) => {
+                report.add_error(error);
+                events.emit(|| report.end_event());
+                return Err(Box::new(report));
+            }
+        };
+
+        let mut receipt_copy = recording.receipt_copy;
+        if let Some(path) = &receipt_copy
+            && let Err(error) = receipt::check_copy_path(path)
+        {
+            receipt_copy = None;
+            refusal.get_or_insert(error);
+        }
+        let remains = Remains::default();
+        Ok(Self {
+            runner,
+            lease,
+            report,
+            events,
+            started,
+            receipt_copy,
+            refusal,
+            remains,
+        })
+    }
+
+    pub fn id(&self) -> &Name {
+        &self.lease.turn
+    }
+
+    pub fn runner(&self) -> &Runner {
+        &self.runner
+    }
+
+    /// Gives the first reason to refuse the turn, if there is one.
+    pub fn admit(&mut self, request: Result<Request>) -> Result<Request> {
+        if let Some(refusal) = self.refusal.take() {
+            return Err(refusal);
+        }
+        let request = request?;
+        request.check()?;
+        Ok(request)
+    }
+
+    /// Works out all that the turn needs. Nothing has been started yet.
+    pub async fn plan(&mut self, request: Request) -> Result<Plan> {
+        let state = self.runner.state.clone();
+        let id = self.id().clone();
+        let events = self.events.clone();
+        // Planning reads the keychain and packs files, and other turns may share this thread.
+        let planning = blocking::run(move || {
+            let plan = Plan::new(&state, &id, request, events)?;
+            // A turn that could not be recorded does not run.
+            audit::check_writable(&state)?;
+            signature::machine_key(&state)?;
+            Ok(plan)
+        });
+        let mut plan = planning.await?;
+        self.report.notices.append(&mut plan.notices);
+        Ok(plan)
+    }
+
+    /// Reaches the engine, and starts to take signals.
+    pub async fn connect(&self, plan: &Plan, io: Io) -> Result<Connected> {
+        Connected::new(&self.runner, &self.lease.turn, plan, io).await
+    }
+
+    /// Gets a sandbox, runs the command in it, and takes the results out.
+    pub async fn execute(
+        &mut self,
+        plan: &Plan,
+        connected: Connected,
+        set_up: Option<SetUp>,
+        alongside: Alongside<impl Future<Output = Vec<String>>>,
+    ) -> Result<()> {
+        let execution = Execution {
+            runner: &self.runner,
+            lease: &self.lease,
+            plan,
+            report: &mut self.report,
+        };
+        self.remains = Box::pin(execute::execute(execution, connected, set_up, alongside)).await?;
+        Ok(())
+    }
+
+    /// Files the receipt, lets the container go, and waits for the last of the output.
+    pub async fn finish(mut self, done: Result<()>) -> Report {
+        self.report.note(done);
+        self.report.receipt.duration_ms = Some(self.started.elapsed().as_millis() as u64);
+        // If it isn't filed, as on a full disk, the lease stays, and a later command files it.
+        if self.file_receipt().await {
+            // This late, since the engine's work would slow the receipt down.
+            if let Some((sandbox, spares)) = self.remains.idle_sandbox.take() {
+                sandbox.close_in_background(&self.runner, spares).await;
+            }
+            self.lease.release();
+        }
+        let Self {
+            mut report,
+            events,
+            remains,
+            lease,
+            ..
+        } = self;
+        drop((lease, remains.idle_sandbox));
+
+        if let Some((mut pumps, mut controls)) = remains.output {
+            tokio::select! {
+                // A late signal must not replace the status of a turn whose output is all written.
+                biased;
+                drained = pumps.finish() => report.errors.extend(drained.err()),
+                signal = next_stop(&mut controls) => report.interrupted_by = Some(signal),
+            }
+        }
+        events.emit(|| report.end_event());
+        report
+    }
+
+    async fn file_receipt(&mut self) -> bool {
+        let state = self.runner.state.clone();
+        let receipt = self.report.receipt.clone();
+        let copy = self.receipt_copy.take();
+        let filing = blocking::run(move || {
+            let filed = receipt::file(&state, &receipt);
+            let copied = match copy {
+                Some(path) => receipt::write_copy(&state, &receipt, &path),
+                None => Ok(()),
+            };
+            filed?;
+            Ok(copied)
+        });
+        let filed = filing.await;
+        tracing::debug!("recorded");
+        let is_filed = filed.is_ok();
+        if let Err(error) = filed.flatten() {
+            self.report.errors.push(error);
+        }
+        is_filed
+    }
+}
+
+/// The receipt keeps its random id if this one can't be had.
+fn claim_as(runner: &Runner, receipt: &mut Receipt, id: &str) -> Result<Lease> {
+    let mut named = receipt.clone();
+    named.id = Name::parse(id)?;
+    let lease = recording::claim(&runner.state, &named)?;
+    *receipt = named;
+    Ok(lease)
+}
+
+/// So that a program can run a turn on any thread of its runtime.
+#[cfg(test)]
+#[expect(dead_code, reason = "it need only compile")]
+fn a_turn_is_send(runner: &Runner, request: Request) -> impl Send {
+    run(runner, Recording::default(), Ok(request), Io::default())
+}

@@ -1,0 +1,369 @@
+//! Turns a request into all that the turn needs, or into a refusal, before anything is started.
+//!
+//! This is where the command's variables and home files are chosen. `keys.rs` keeps keys out of them.
+
+mod keys;
+mod sharing;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::sync::Arc;
+
+use super::request::{Contents, Grants, Handling, McpServer, ModelAccess, Request};
+use super::session::{Conversation, Session};
+use super::transfers;
+use crate::approvals::Asker;
+use crate::broker::{Broker, Governor, Upstream};
+use crate::egress::{Egress, Surroundings};
+use crate::error::{Error, Result};
+use crate::events::Events;
+use crate::policy::{Agent, Dialect, Granted, Name, Part, Provider, Providers, Setup};
+use crate::sandbox::background::Removal;
+use crate::sandbox::{Command, Services};
+use crate::state::{State, config, variable};
+use crate::wire::message::{HOME, WORKSPACE};
+use keys::Keys;
+
+/// All that a turn gets from the host's variables unasked.
+const INHERITED: [&str; 3] = ["TERM", "LANG", "LC_ALL"];
+const FIXED: [(&str, &str); 4] = [
+    ("HOME", HOME),
+    ("USER", "agent"),
+    ("LOGNAME", "agent"),
+    ("PWD", WORKSPACE),
+];
+const GIT_IDENTITY: &str = "[user]\n\tname = agentnode\n\temail = agentnode@localhost\n";
+
+pub struct Plan {
+    pub policy: Granted,
+    pub command: Command,
+    /// A prompt that is too long to be an argument.
+    pub stdin: Option<Vec<u8>>,
+    pub contents: Arc<Contents>,
+    pub services: Services,
+    pub brokers: Vec<Arc<Broker>>,
+    pub governor: Arc<Governor>,
+    pub egress: Arc<Egress>,
+    pub models: ModelAccess,
+    /// What points package managers at their indexes, which a hand-off needs too.
+    pub for_presets: Surroundings,
+    pub session: Option<Arc<Session>>,
+    /// `None` without an agent.
+    pub conversation: Option<Conversation>,
+    pub handling: Handling,
+    pub removal: Removal,
+    pub events: Events,
+    pub notices: Vec<String>,
+}
+
+/// The parts of a plan that are built up step by step. A later variable replaces an earlier one.
+struct Draft<'a> {
+    state: &'a State,
+    turn: &'a Name,
+    policy: &'a Granted,
+    providers: &'a Providers,
+    env: BTreeMap<String, OsString>,
+    contents: Contents,
+    notices: Vec<String>,
+}
+
+impl Plan {
+    pub(super) fn new(
+        state: &State,
+        turn: &Name,
+        request: Request,
+        events: Events,
+    ) -> Result<Self> {
+        let Request {
+            grants,
+            prompt,
+            words,
+            handling,
+            contents,
+            models,
+            mcp_server,
+            asking,
+            removal,
+        } = request;
+        let Grants {
+            policy,
+            agent,
+            env_values,
+            for_presets,
+            session,
+            ..
+        } = grants;
+        let asker = Asker::new(state, turn, &policy, &events, asking);
+        let (egress, for_egress) = Egress::new(state, &policy, asker, &events)?;
+        let config::Llm {
+            providers, prices, ..
+        } = config::llm(state)?;
+        let keys = Keys::new(state, &providers, &models.keys);
+        keys.refuse_in_words(words.iter().chain(&prompt))?;
+
+        let mut draft = Draft::new(state, turn, &policy, &providers, contents);
+        let granted = draft.granted_providers()?;
+        draft.add_surroundings(for_presets.clone());
+        draft.add_surroundings(for_egress);
+        let mut services = Services::new(&egress);
+        let mcp_url = mcp_server.map(|server| draft.add_mcp_server(server, &mut services));
+
+        let mut argv = words;
+        let mut stdin = None;
+        let mut conversation = None;
+        if let Some(agent) = agent {
+            let record = session.as_ref().map(|session| session.record().clone());
+            let is_first_turn = record.as_ref().is_none_or(|record| record.turns == 0);
+            let continues = record.is_some_and(|record| record.has_conversation);
+            let agent = draft.add_agent(agent, mcp_url.as_deref(), is_first_turn)?;
+            let line = agent.command_line(prompt, argv, continues)?;
+            argv = line.words;
+            stdin = line.stdin;
+            conversation = Some(if continues {
+                Conversation::Continued
+            } else {
+                Conversation::New
+            });
+        }
+        draft.add_named_files()?;
+        draft.add_named_variables(env_values, &keys, &egress)?;
+
+        let governor = Governor::new(state, turn, &policy, prices, models.budget.clone(), &events)?;
+        let mut brokers = Vec::new();
+        for provider in &granted {
+            brokers.push(Broker::new(upstream(state, provider, &models)?, &governor));
+        }
+        if !models.is_host_only {
+            draft.add_placeholders(&granted)?;
+            for broker in &brokers {
+                services.add(broker.address(), broker.clone());
+            }
+        }
+
+        let Draft {
+            env,
+            contents,
+            notices,
+            ..
+        } = draft;
+        let path_prefix = policy
+            .setup
+            .as_ref()
+            .map_or(contents.path_prefix.clone(), path_prefix);
+        Ok(Self {
+            policy,
+            command: Command {
+                argv,
+                env,
+                inherited: inherited_variables(),
+                path_prefix,
+            },
+            stdin,
+            contents: Arc::new(contents),
+            services,
+            brokers,
+            governor,
+            egress,
+            models,
+            for_presets,
+            session,
+            conversation,
+            handling,
+            removal,
+            events,
+            notices,
+        })
+    }
+}
+
+/// The directories that a setup step puts first in `PATH`, each with its colon.
+pub fn path_prefix(setup: &Setup) -> String {
+    setup
+        .path
+        .iter()
+        .map(|dir| format!("{}:", dir.0.0))
+        .collect()
+}
+
+fn inherited_variables() -> Vec<(String, String)> {
+    INHERITED
+        .iter()
+        .filter_map(|name| Some((name.to_string(), variable(name)?)))
+        .collect()
+}
+
+fn upstream(state: &State, provider: &Provider, models: &ModelAccess) -> Result<Upstream> {
+    if models.keys.is_empty() {
+        Upstream::load(state, provider)
+    } else {
+        Upstream::given(provider, models.keys.get(&provider.name))
+    }
+}
+
+impl<'a> Draft<'a> {
+    fn new(
+        state: &'a State,
+        turn: &'a Name,
+        policy: &'a Granted,
+        providers: &'a Providers,
+        mut contents: Contents,
+    ) -> Self {
+        let mut env = BTreeMap::new();
+        for (name, value) in FIXED {
+            env.insert(name.into(), value.into());
+        }
+        for (name, value) in contents.env.drain(..) {
+            env.insert(name, value.into());
+        }
+        contents
+            .home_files
+            .insert(0, (".gitconfig".into(), GIT_IDENTITY.into()));
+        Self {
+            state,
+            turn,
+            policy,
+            providers,
+            env,
+            contents,
+            notices: Vec::new(),
+        }
+    }
+
+    fn granted_providers(&self) -> Result<Vec<&'a Provider>> {
+        self.policy
+            .providers
+            .iter()
+            .map(|name| self.providers.named(name))
+            .collect()
+    }
+
+    /// The granted provider that OpenAI's SDKs and agents are pointed at: OpenAI itself, or else one
+    /// that speaks its API.
+    fn stand_in_for_openai(&self) -> Result<Option<&'a Provider>> {
+        let mut speakers = self.granted_providers()?;
+        speakers.retain(|provider| provider.dialect == Dialect::OpenAi);
+        let itself = speakers.iter().find(|provider| provider.name == "openai");
+        Ok(itself.or(speakers.first()).copied())
+    }
+
+    fn add_surroundings(&mut self, surroundings: Surroundings) {
+        for (name, value) in surroundings.env {
+            self.env.insert(name, value.into());
+        }
+        self.contents.home_files.extend(surroundings.home_files);
+    }
+
+    /// Returns its URL.
+    fn add_mcp_server(&mut self, server: McpServer, services: &mut Services) -> String {
+        let url = format!("http://{}/mcp", server.address);
+        self.env
+            .insert("AGENTNODE_MCP_URL".into(), url.clone().into());
+        services.add(server.address, server.service);
+        url
+    }
+
+    /// Returns the agent with its templates filled in.
+    fn add_agent(
+        &mut self,
+        agent: Agent,
+        mcp_url: Option<&str>,
+        is_first_turn: bool,
+    ) -> Result<Agent> {
+        let provider = match self.stand_in_for_openai()? {
+            Some(stand_in) if agent.provider == "openai" => stand_in,
+            _ => self.providers.named(&agent.provider)?,
+        };
+        let mut agent = agent.set_up_for(provider, &self.policy.model);
+        if let Some(url) = mcp_url {
+            agent.connect_to(url);
+        }
+        let mut parts = self.policy.copying.share.clone();
+        if !is_first_turn {
+            // The session's own have grown since.
+            parts.remove(&Part::Transcripts);
+        }
+        if !parts.is_empty() {
+            let scratch = self.state.scratch_dir(self.turn)?;
+            let workspace = self.policy.workspace.as_deref();
+            let shared =
+                sharing::share(&mut agent, &parts, workspace, &scratch, &mut self.notices)?;
+            self.contents.deliveries.extend(shared);
+        }
+        for (name, value) in &agent.env {
+            self.env.insert(name.clone(), value.into());
+        }
+        for (path, text) in &agent.files {
+            self.contents
+                .home_files
+                .push((path.clone(), text.clone().into()));
+        }
+        Ok(agent)
+    }
+
+    /// Those of `--file`.
+    fn add_named_files(&mut self) -> Result<()> {
+        let files: Vec<_> = self.policy.copying.files.iter().cloned().collect();
+        if files.is_empty() {
+            return Ok(());
+        }
+        let scratch = self.state.scratch_dir(self.turn)?;
+        let packed = transfers::pack(&files, &scratch, self.policy.limits.disk_bytes)?;
+        self.contents.deliveries.push(packed);
+        // A file that the user names comes before one of ours.
+        let is_named = |path: &str| {
+            files
+                .iter()
+                .any(|file| file.inside == format!("{HOME}/{path}"))
+        };
+        self.contents.home_files.retain(|(path, _)| !is_named(path));
+        Ok(())
+    }
+
+    /// Those of `--env`. One that holds a key or a secret refuses the turn.
+    fn add_named_variables(
+        &mut self,
+        mut given: BTreeMap<String, OsString>,
+        keys: &Keys<'_>,
+        egress: &Egress,
+    ) -> Result<()> {
+        for name in &self.policy.env {
+            let value = keys.passed_variable(name, given.remove(name))?;
+            let mut secret = egress.secret_within(value.as_encoded_bytes());
+            if self.policy.secrets.contains_key(name) {
+                secret = secret.or(Some(name));
+            }
+            if let Some(secret) = secret {
+                let cause = format!(
+                    "passing the variable {name} would put the secret {secret} into the container"
+                );
+                return Err(Error::usage(
+                    cause,
+                    format!("leave it out: the turn gets a placeholder in ${secret}"),
+                ));
+            }
+            self.env.insert(name.clone(), value);
+        }
+        Ok(())
+    }
+
+    /// Gives each provider's SDK the broker's URL, and a key that is none.
+    fn add_placeholders(&mut self, granted: &[&Provider]) -> Result<()> {
+        let mut placeholders = Vec::new();
+        for provider in granted {
+            placeholders.extend(provider.placeholders(provider));
+        }
+        if let Some(stand_in) = self.stand_in_for_openai()? {
+            placeholders.extend(self.providers.named("openai")?.placeholders(stand_in));
+        }
+        for (name, value) in placeholders {
+            if self.policy.env.contains(&name) || self.policy.secrets.contains_key(&name) {
+                return Err(Error::usage(
+                    format!("{name} is the broker's to set in the container"),
+                    "leave it out: the broker reads it on the host",
+                ));
+            }
+            self.env.insert(name, value.into());
+        }
+        Ok(())
+    }
+}

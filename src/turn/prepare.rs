@@ -1,0 +1,156 @@
+//! Gets a turn its sandbox, and copies its files in.
+
+use std::sync::Arc;
+
+use super::plan::Plan;
+use super::report::Report;
+use crate::blocking;
+use crate::engine::Engine;
+use crate::error::Result;
+use crate::sandbox::{ContainerSpec, Placement, Runner, Sandbox, sent};
+use crate::state::State;
+use crate::state::lease::Lease;
+use crate::workspace::{self, Delivery, Selection, Snapshot};
+
+/// What the policy's setup step made.
+pub struct SetUp {
+    /// Names the step and its inputs.
+    pub key: String,
+    /// Empty if the session has them already.
+    pub deliveries: Vec<Delivery>,
+}
+
+pub struct Prepared {
+    pub sandbox: Sandbox,
+    /// What the workspace was sent, if there is one.
+    pub snapshot: Option<Snapshot>,
+}
+
+pub async fn prepare(
+    runner: &Runner,
+    engine: &Engine,
+    lease: &Arc<Lease>,
+    plan: &Plan,
+    set_up: Option<SetUp>,
+    report: &mut Report,
+) -> Result<Prepared> {
+    let session_id = plan
+        .session
+        .as_ref()
+        .map(|session| session.record().id.clone());
+    let spec = ContainerSpec::new(
+        &runner.state,
+        &plan.policy,
+        plan.contents.tree.clone(),
+        session_id,
+    )?;
+    let may_start = async {
+        match &plan.session {
+            Some(session) => session.check_volumes(engine).await,
+            None => Ok(()),
+        }
+    };
+    let mut placement = Placement::default();
+    let acquiring = Sandbox::acquire(runner, engine, &spec, lease, &mut placement, may_start);
+    let (sandbox, snapshot) = tokio::join!(acquiring, take_snapshot(&runner.state, lease, plan));
+    report.set_placement(&plan.policy, placement);
+    let mut sandbox = sandbox?;
+    let snapshot = snapshot?;
+    tracing::debug!(spare = sandbox.was_spare(), "the container is ready");
+
+    if sandbox.was_refilled {
+        report
+            .notices
+            .push("the package's volume was gone or had changed, so it was filled again".into());
+    }
+    if let Some(snapshot) = &snapshot {
+        report.secrets_kept_out = snapshot
+            .secrets_kept_out
+            .iter()
+            .map(ToString::to_string)
+            .collect();
+        report.held_back = snapshot.held_back.iter().map(ToString::to_string).collect();
+        report.receipt.files_sent = Some(snapshot.files_sent());
+    }
+    let (setup_key, built) = match set_up {
+        Some(SetUp { key, deliveries }) => (Some(key), deliveries),
+        None => (None, Vec::new()),
+    };
+    let snapshot = copy_in(&mut sandbox, plan, snapshot, built).await?;
+    let snapshot = remember(runner, &sandbox, plan, report, snapshot, setup_key).await?;
+    Ok(Prepared { sandbox, snapshot })
+}
+
+async fn take_snapshot(state: &State, lease: &Lease, plan: &Plan) -> Result<Option<Snapshot>> {
+    let Some(selection) = Selection::of(&plan.policy, state)? else {
+        return Ok(None);
+    };
+    let session = plan.session.clone();
+    let scratch = state.scratch_dir(&lease.turn)?;
+    let limit = plan.policy.limits.disk_bytes;
+    let taking = blocking::run(move || {
+        let earlier = match session {
+            Some(session) => session.earlier()?,
+            None => sent::empty(&scratch)?,
+        };
+        Snapshot::take(&selection, &scratch, limit, Some(earlier))
+    });
+    let snapshot = taking.await?;
+    tracing::debug!("snapshot taken");
+    Ok(Some(snapshot))
+}
+
+async fn copy_in(
+    sandbox: &mut Sandbox,
+    plan: &Plan,
+    mut snapshot: Option<Snapshot>,
+    built: Vec<Delivery>,
+) -> Result<Option<Snapshot>> {
+    let contents = Arc::clone(&plan.contents);
+    let sending = sandbox.with_files("cannot copy the files in", move |guest| {
+        let deliveries = built.iter().chain(&contents.deliveries);
+        workspace::send(snapshot.as_mut(), deliveries, &contents.home_files, guest)?;
+        Ok(snapshot)
+    });
+    let snapshot = sending.await?;
+    tracing::debug!("files copied in");
+    Ok(snapshot)
+}
+
+/// Stores what was sent, before the command can change any of it. If the runner dies, a later
+/// command works the changes out from that.
+async fn remember(
+    runner: &Runner,
+    sandbox: &Sandbox,
+    plan: &Plan,
+    report: &Report,
+    snapshot: Option<Snapshot>,
+    setup_key: Option<String>,
+) -> Result<Option<Snapshot>> {
+    let mut note = None;
+    if snapshot.is_some() && !plan.policy.read_only {
+        let receipt = &report.receipt;
+        note = Some(sandbox.rescue_note(
+            runner,
+            &receipt.id,
+            receipt.session.clone(),
+            &plan.policy,
+        )?);
+    }
+    if note.is_none() && plan.session.is_none() {
+        return Ok(snapshot);
+    }
+    let state = runner.state.clone();
+    let session = plan.session.clone();
+    let conversation = plan.conversation;
+    let storing = blocking::run(move || {
+        if let Some(session) = session {
+            session.begin_turn(snapshot.as_ref(), setup_key, conversation)?;
+        }
+        if let (Some(note), Some(snapshot)) = (note, &snapshot) {
+            note.save_with(&state, snapshot)?;
+        }
+        Ok(snapshot)
+    });
+    storing.await
+}

@@ -1,0 +1,216 @@
+//! A turn's part in its session: what the session was sent before, and what it keeps of this turn.
+
+use std::fs::File;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::engine::Engine;
+use crate::error::{Code, Error, Result};
+use crate::policy::Name;
+use crate::sandbox::sent::{self, Outlasts};
+use crate::state::State;
+use crate::state::sessions::{self, Record};
+use crate::workspace::{self, Earlier, Pending, Snapshot};
+
+/// A session that this process holds.
+pub struct Session {
+    state: State,
+    record: Mutex<Record>,
+    _lock: File,
+}
+
+/// How a session's turn ended.
+pub(super) struct TurnEnd {
+    pub turn: Name,
+    /// The snapshot, if the turn's changes, which include all earlier ones, were stored.
+    pub gathered: Option<Snapshot>,
+    pub lost_changes: bool,
+    /// `None` if the turn ran no agent.
+    pub conversation: Option<Conversation>,
+    pub called_a_model: bool,
+    /// The agent's exit status, unless a limit or a signal ended it.
+    pub own_status: Option<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Conversation {
+    New,
+    Continued,
+}
+
+impl TurnEnd {
+    fn failed_to_resume(&self, record: &Record) -> bool {
+        self.conversation == Some(Conversation::Continued)
+            && record.conversation_was_cut
+            && !self.called_a_model
+            && self.own_status.is_some_and(|status| status != 0)
+    }
+}
+
+/// Ending it here would leave its volumes behind, with any changes that are still in them.
+pub async fn check_not_elsewhere(engine: &Engine, record: &Record) -> Result<()> {
+    match record.engine_address.as_ref().filter(|address| **address != engine.address()) {
+        Some(address) if !engine.has_session(&record.id).await? => Err(Error::new(
+            Code::SessionInvalid,
+            format!("the session `{}` is on the engine at {address}, and this one is at {}", record.name, engine.address()),
+        )
+        .fix("choose that one by `--engine` or its context; if it is gone for good, `agentnode gc --unapplied` drops old sessions")),
+        _ => Ok(()),
+    }
+}
+
+/// Oldest first. There is more than one only after a crash.
+pub fn pending_of_session(state: &State, name: &Name) -> Result<Vec<Pending>> {
+    let mut all = Pending::all(state)?;
+    all.retain(|pending| pending.session() == Some(name));
+    Ok(all)
+}
+
+impl Session {
+    /// `lock` is that of `state::sessions::lock`.
+    pub fn new(state: &State, record: Record, lock: File) -> Self {
+        Self {
+            state: state.clone(),
+            record: Mutex::new(record),
+            _lock: lock,
+        }
+    }
+
+    /// `None` unless its last turn's changes were never gathered.
+    pub fn unfinished(state: &State, name: &Name) -> Result<Option<Self>> {
+        let lock = sessions::lock(state, name)?;
+        let record = Record::load(state, name)?.filter(|record| record.is_unfinished);
+        Ok(record.map(|record| Self::new(state, record, lock)))
+    }
+
+    pub fn record(&self) -> MutexGuard<'_, Record> {
+        self.record.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Its volumes would be made anew, and every file would seem deleted.
+    pub(super) async fn check_volumes(&self, engine: &Engine) -> Result<()> {
+        let record = self.record().clone();
+        if record.turns == 0 || engine.has_session(&record.id).await? {
+            self.record().engine_address = Some(engine.address());
+            return Ok(());
+        }
+        check_not_elsewhere(engine, &record).await?;
+        let name = &record.name;
+        Err(Error::new(
+            Code::SessionInvalid,
+            format!("this engine doesn't have the volumes of the session `{name}`"),
+        )
+        .fix(format!("end it with `agentnode collect {name}`")))
+    }
+
+    /// After a first turn that never started.
+    pub(super) async fn remove_volumes_if_unused(&self, engine: &Engine) {
+        let record = self.record().clone();
+        if record.turns == 0 {
+            let _ = engine.remove_session(&record.id).await;
+        }
+    }
+
+    pub fn earlier(&self) -> Result<Earlier> {
+        let Record {
+            name,
+            turns,
+            is_unfinished,
+            directory,
+            ..
+        } = self.record().clone();
+        let dir = self.state.dir(sessions::dir(&self.state, &name))?;
+        if turns == 0 || directory.is_none() {
+            return sent::empty(&dir);
+        }
+        let mut earlier = sent::load(&dir).map_err(|error| {
+            error.fix(format!(
+                "end the session with `agentnode collect {name}`, which keeps its pending changes"
+            ))
+        })?;
+        if let Some(pending) = pending_of_session(&self.state, &name)?.pop() {
+            earlier.pending = Some(pending.paths()?);
+        }
+        earlier.is_unfinished = is_unfinished;
+        Ok(earlier)
+    }
+
+    fn save_contents(&self, snapshot: &Snapshot) -> Result<()> {
+        let dir = sessions::dir(&self.state, &self.record().name);
+        sent::save(&dir, snapshot, Outlasts::TheMachine)
+    }
+
+    /// Changes the record and stores it. The lock is not held while the disk works.
+    fn update(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        let mut record = {
+            let mut record = self.record();
+            change(&mut record);
+            record.clone()
+        };
+        record.save(&self.state)
+    }
+
+    /// Once the files are in, and before the command can change any.
+    pub(super) fn begin_turn(
+        &self,
+        snapshot: Option<&Snapshot>,
+        setup: Option<String>,
+        conversation: Option<Conversation>,
+    ) -> Result<()> {
+        if let Some(snapshot) = snapshot {
+            self.save_contents(snapshot)?;
+        }
+        self.update(|record| {
+            record.turns += 1;
+            record.is_unfinished = true;
+            record.has_crashed = false;
+            record.setup = setup;
+            // Noted now, in case the runner dies.
+            if conversation == Some(Conversation::New) {
+                record.has_conversation = true;
+                record.conversation_was_cut = true;
+            }
+        })
+    }
+
+    /// Returns what to tell the user.
+    pub(super) fn end_turn(&self, end: &TurnEnd) -> Result<Option<String>> {
+        if let Some(snapshot) = &end.gathered {
+            self.keep_only(&end.turn, snapshot)?;
+        }
+        let failed_to_resume = end.failed_to_resume(&self.record());
+        let never_began = end.conversation == Some(Conversation::New) && !end.called_a_model;
+        self.update(|record| {
+            record.is_unfinished = end.lost_changes;
+            if failed_to_resume || never_began {
+                record.has_conversation = false;
+                record.conversation_was_cut = false;
+            } else if end.called_a_model && end.own_status.is_some() {
+                record.conversation_was_cut = false;
+            }
+        })?;
+        let notice = "the agent could not resume its conversation, which was cut short; the next prompt starts afresh";
+        Ok(failed_to_resume.then(|| notice.into()))
+    }
+
+    pub fn end_rescued_turn(&self, turn: &Name, snapshot: &Snapshot) -> Result<()> {
+        self.keep_only(turn, snapshot)?;
+        self.update(|record| {
+            record.is_unfinished = false;
+            record.has_crashed = true;
+        })
+    }
+
+    /// A turn's changes include all earlier ones.
+    fn keep_only(&self, turn: &Name, snapshot: &Snapshot) -> Result<()> {
+        self.save_contents(snapshot)?;
+        let name = self.record().name.clone();
+        for earlier in pending_of_session(&self.state, &name)?
+            .iter()
+            .filter(|pending| pending.turn != *turn)
+        {
+            // If it stays, it is only listed twice.
+            let _ = workspace::discard(earlier);
+        }
+        Ok(())
+    }
+}
