@@ -107,6 +107,16 @@ impl Error {
         Self::new(Code::Usage, message).fix(fix)
     }
 
+    /// For a build that leaves a cargo feature out.
+    #[cfg(not(all(feature = "kubernetes", feature = "packages", feature = "keychain")))]
+    pub fn built_without(code: Code, feature: &str) -> Self {
+        Self::new(
+            code,
+            format!("this agentnode was built without the feature `{feature}`"),
+        )
+        .fix("build it with its default features")
+    }
+
     pub fn fix(self, fix: impl Into<String>) -> Self {
         Self {
             fix: Some(fix.into()),

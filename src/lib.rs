@@ -15,6 +15,8 @@ mod events;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;
+#[cfg(test)]
+mod imports_test;
 mod json;
 mod net;
 mod package;

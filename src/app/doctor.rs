@@ -127,11 +127,9 @@ impl Checks {
         let engine = self.add("runtime", runner.connect().await, |it| {
             format!("Kubernetes at {}", it.address())
         })?;
-        if let Engine::Kubernetes(cluster) = &engine {
-            self.add("permission", cluster.check_rights().await, |()| {
-                "this user has each right that turns need".into()
-            })?;
-        }
+        self.add("permission", engine.check_rights().await, |()| {
+            "this user has each right that turns need".into()
+        })?;
         Some(engine)
     }
 

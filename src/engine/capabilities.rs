@@ -34,11 +34,20 @@ impl Engine {
             },
             // A pod's limits are the kubelet's to set. A cluster answers a removal at once, and
             // carries it out afterwards.
+            #[cfg(feature = "kubernetes")]
             Self::Kubernetes(_) => Capabilities {
                 keeps_spares: false,
                 keeps_trees: false,
                 builds_images: false,
                 shows_kernel_limits: false,
+                removes_slowly: false,
+            },
+            #[cfg(test)]
+            Self::InMemory(_) => Capabilities {
+                keeps_spares: false,
+                keeps_trees: false,
+                builds_images: false,
+                shows_kernel_limits: true,
                 removes_slowly: false,
             },
         }
@@ -63,6 +72,7 @@ impl Engine {
     fn capable(&self) -> Result<&super::Docker> {
         match self {
             Self::Docker(docker) => Ok(docker),
+            #[cfg(any(test, feature = "kubernetes"))]
             _ => Err(Error::new(
                 Code::EngineUnsupported,
                 format!("the engine at {} can't do that", self.address()),

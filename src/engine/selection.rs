@@ -13,6 +13,8 @@ pub struct EngineSelection {
     pub name: Option<String>,
     /// The address that it must have, for work that began on it. A context can change meanwhile.
     pub address: Option<String>,
+    #[cfg(test)]
+    pub in_memory: Option<super::memory::InMemory>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,7 +32,7 @@ impl EngineSelection {
     pub fn from_environment() -> Self {
         Self {
             name: variable(ENGINE_VARIABLE),
-            address: None,
+            ..Self::default()
         }
     }
 

@@ -242,10 +242,3 @@ fn claim_as(runner: &Runner, receipt: &mut Receipt, id: &str) -> Result<Lease> {
     *receipt = named;
     Ok(lease)
 }
-
-/// So that a program can run a turn on any thread of its runtime.
-#[cfg(test)]
-#[expect(dead_code, reason = "it need only compile")]
-fn a_turn_is_send(runner: &Runner, request: Request) -> impl Send {
-    run(runner, Recording::default(), Ok(request), Io::default())
-}

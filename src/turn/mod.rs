@@ -13,7 +13,11 @@ pub mod remote;
 mod report;
 mod request;
 mod results;
+#[cfg(test)]
+pub mod rig;
 mod session;
+#[cfg(test)]
+mod tests;
 mod transfers;
 
 pub use execute::Alongside;

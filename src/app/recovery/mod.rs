@@ -2,6 +2,8 @@
 //! again by the next.
 
 mod rescue;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
-use futures::stream::LocalBoxStream;
+use futures::stream::BoxStream;
 use hyper::header::{ACCEPT, CONTENT_TYPE};
 use hyper::{Method, Request};
 use kube::config::{KubeConfigOptions, Kubeconfig};
@@ -380,7 +380,7 @@ impl Api {
     }
 
     /// A pod's later states. It ends with the pod, or when the server ends the watch.
-    pub async fn changes_of(&self, pod: &Value) -> Result<LocalBoxStream<'static, Value>, Failure> {
+    pub async fn changes_of(&self, pod: &Value) -> Result<BoxStream<'static, Value>, Failure> {
         let selector = format!("metadata.name={}", text(&pod["metadata"]["name"]));
         let since = text(&pod["metadata"]["resourceVersion"]);
         let query = query(&[
