@@ -16,12 +16,13 @@ const LAST_MEMBER: &str = ",\n  \"signature\": \"";
 /// It is made when it is first needed.
 pub fn machine_key(state: &State) -> Result<SigningKey> {
     let path = state.root().join(KEY_FILE);
-    // Another turn may make it at the same moment.
-    let made = (!path.exists())
-        .then(|| SigningKey::create(&path).ok())
-        .flatten();
-    let key = made.map_or_else(|| SigningKey::load(&path), Ok);
-    key.map_err(|error| {
+    // If this fails, another turn may have made it at the same moment.
+    if !path.exists()
+        && let Ok(key) = SigningKey::create(&path)
+    {
+        return Ok(key);
+    }
+    SigningKey::load(&path).map_err(|error| {
         Error::new(Code::ConfigInvalid, error.message)
             .fix("restore it, or move it away to get a new one")
     })

@@ -13,7 +13,7 @@ const KEPT_OF_FULL_LOG: usize = 1 << 20;
 #[derive(Default)]
 pub struct Output {
     /// `None` discards it.
-    pub(super) file: Option<File>,
+    file: Option<File>,
     pub(super) is_terminal: bool,
     is_log: bool,
 }
@@ -40,6 +40,13 @@ impl Output {
         self.file.is_none()
     }
 
+    /// Whether nothing reads it as it is written.
+    pub(super) fn is_saved(&self) -> bool {
+        self.file
+            .as_ref()
+            .is_none_or(|file| file.metadata().is_ok_and(|found| found.is_file()))
+    }
+
     /// A file, open to read and to append, that is cut to its last part whenever it is full.
     pub fn log(file: File, is_terminal: bool) -> Self {
         Self {
@@ -62,18 +69,28 @@ impl Output {
 }
 
 pub(super) fn write_all(output: &Output, mut data: &[u8]) -> io::Result<()> {
-    if let Some(mut log) = output.file.as_ref().filter(|_| output.is_log)
-        && let size @ MAX_LOG.. = log.metadata()?.len()
-    {
-        let mut last = vec![0; KEPT_OF_FULL_LOG];
-        log.read_exact_at(&mut last, size - KEPT_OF_FULL_LOG as u64)?;
-        log.set_len(0)?;
-        log.write_all(&[b"[earlier output was dropped]\n".as_slice(), &last].concat())?;
+    let Some(file) = &output.file else {
+        return Ok(());
+    };
+    if output.is_log {
+        cut_if_full(file)?;
     }
-    while let Some(file) = output.file.as_ref().filter(|_| !data.is_empty()) {
-        data = &data[patiently(file, PollFlags::OUT, |mut file| file.write(data))?..];
+    while !data.is_empty() {
+        let written = patiently(file, PollFlags::OUT, |mut file| file.write(data))?;
+        data = &data[written..];
     }
     Ok(())
+}
+
+fn cut_if_full(mut log: &File) -> io::Result<()> {
+    let size = log.metadata()?.len();
+    if size < MAX_LOG {
+        return Ok(());
+    }
+    let mut last = vec![0; KEPT_OF_FULL_LOG];
+    log.read_exact_at(&mut last, size - KEPT_OF_FULL_LOG as u64)?;
+    log.set_len(0)?;
+    log.write_all(&[b"[earlier output was dropped]\n".as_slice(), &last].concat())
 }
 
 /// Node and others hand their children descriptors that don't block.

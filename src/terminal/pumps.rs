@@ -1,5 +1,6 @@
 //! Carries the command's stdin, stdout and stderr, each on a thread, since any of them may block.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Read};
 
@@ -71,59 +72,72 @@ impl Pumps {
 }
 
 fn pump_in(input: Option<File>, mut stream: Stream) {
-    let (mut buffer, is_terminal) = (
-        vec![0; MAX_DATA],
-        input.as_ref().is_some_and(File::is_terminal),
-    );
-    let read = |mut file: &File, buffer: &mut [u8]| {
-        let _floor = is_terminal.then(|| hold(&KEYS));
-        // Waiting here would keep the floor.
-        if is_terminal
-            && rustix::event::poll(
-                &mut [PollFd::new(file, PollFlags::IN)],
-                Some(&Default::default()),
-            )? == 0
-        {
-            return Err(ErrorKind::WouldBlock.into());
+    if let Some(file) = &input {
+        let mut buffer = vec![0; MAX_DATA];
+        let read = if file.is_terminal() {
+            read_keys
+        } else {
+            read_file
+        };
+        while let Ok(count @ 1..) = patiently(file, PollFlags::IN, |file| read(file, &mut buffer)) {
+            if block_on(stream.write_all(&buffer[..count])).is_err() {
+                break;
+            }
         }
-        file.read(buffer)
-    };
-    while let Some(file) = &input
-        && let Ok(count @ 1..) = patiently(file, PollFlags::IN, |file| read(file, &mut buffer))
-        && block_on(stream.write_all(&buffer[..count])).is_ok()
-    {}
+    }
     let _ = block_on(stream.shutdown());
+}
+
+fn read_file(mut file: &File, buffer: &mut [u8]) -> io::Result<usize> {
+    file.read(buffer)
+}
+
+/// It never waits, since that would keep the keyboard from a question.
+fn read_keys(mut terminal: &File, buffer: &mut [u8]) -> io::Result<usize> {
+    let _floor = hold(&KEYS);
+    let mut keys = [PollFd::new(terminal, PollFlags::IN)];
+    if rustix::event::poll(&mut keys, Some(&Default::default()))? == 0 {
+        return Err(ErrorKind::WouldBlock.into());
+    }
+    terminal.read(buffer)
 }
 
 fn pump_out(mut stream: Stream, output: &Output) -> io::Result<()> {
     let mut buffer = vec![0; MAX_DATA];
     let mut screen = output.is_terminal.then(ScreenFilter::default);
-    let is_saved = output
-        .file
-        .as_ref()
-        .is_none_or(|file| file.metadata().is_ok_and(|it| it.is_file()));
-    let mut defuser = Defuser::if_needed().filter(|_| !is_saved);
+    let mut defuser = if output.is_saved() {
+        None
+    } else {
+        Defuser::if_needed()
+    };
     // A broken wire is reported by the turn itself.
     while let Ok(count @ 1..) = block_on(stream.read(&mut buffer)) {
-        let shown = screen
-            .as_mut()
-            .map(|screen| screen.filter(&buffer[..count]));
-        let shown = shown.as_deref().unwrap_or(&buffer[..count]);
-        let defused = defuser.as_mut().map(|defuser| defuser.filter(shown));
-        // A pipe may lead to the terminal too, but its reader may never read.
-        let mut floor = Some(hold(&SCREEN)).filter(|_| output.is_terminal);
-        if let Some((shown, screen)) = floor.as_mut().zip(screen.as_ref()) {
-            shown.clone_from(&screen.modes);
+        let mut shown = Cow::from(&buffer[..count]);
+        if let Some(screen) = &mut screen {
+            shown = screen.filter(&shown).into();
         }
-        write_all(output, defused.as_deref().unwrap_or(shown))?;
+        if let Some(defuser) = &mut defuser {
+            shown = defuser.filter(&shown).into();
+        }
+        match &screen {
+            Some(screen) => write_to_screen(output, &shown, &screen.modes)?,
+            // A pipe may lead to the terminal too, but its reader may never read.
+            None => write_all(output, &shown)?,
+        }
     }
-    let Some(screen) = screen else { return Ok(()) };
-    let reset = screen.restore();
-    if reset.is_empty() {
-        return Ok(());
+    if let Some(screen) = screen {
+        let reset = screen.restore();
+        if !reset.is_empty() {
+            // A question that is still open would switch the command's modes on again as it ends.
+            write_to_screen(output, &reset, &Modes::default())?;
+        }
     }
-    // A question that is still open would switch these modes on again as it ends.
+    Ok(())
+}
+
+/// `modes` are the terminal's once it has taken `bytes`.
+fn write_to_screen(output: &Output, bytes: &[u8], modes: &Modes) -> io::Result<()> {
     let mut floor = hold(&SCREEN);
-    *floor = Modes::default();
-    write_all(output, &reset)
+    floor.clone_from(modes);
+    write_all(output, bytes)
 }

@@ -270,7 +270,11 @@ impl Execution<'_> {
         snapshot: Option<Snapshot>,
         exit: Option<Exit>,
     ) {
-        let snapshot = snapshot.filter(|_| !self.plan.policy.read_only);
+        let snapshot = if self.plan.policy.read_only {
+            None
+        } else {
+            snapshot
+        };
         self.report.lost_changes = snapshot.is_some();
         let mut gathered = None;
         if let Some(exit) = &exit {

@@ -50,20 +50,15 @@ pub(super) fn listen(
 ) -> Result<mpsc::Receiver<Control>> {
     state.scratch_dir(turn)?;
     let fifo = make_fifo(&path(state, turn)).and_then(pipe::Receiver::from_file);
-    let (mut fifo, (sender, all)) = (
-        fifo.context(Code::StateFailed, || "cannot make the turn's FIFO")?,
-        mpsc::channel(16),
-    );
+    let mut fifo = fifo.context(Code::StateFailed, || "cannot make the turn's FIFO")?;
+    let (sender, all) = mpsc::channel(16);
     tokio::spawn(async move {
         // Each is written whole, so a read gives a whole one.
         let mut order = [0; 5];
         loop {
             let control = tokio::select! {
                 Some(control) = own.recv() => control,
-                Ok(1..) = fifo.read(&mut order) => match order {
-                    [RESIZE, a, b, c, d] => Control::Resize((u16::from_be_bytes([a, b]), u16::from_be_bytes([c, d]))),
-                    _ => Control::Signal(Signal::Terminate),
-                },
+                Ok(1..) = fifo.read(&mut order) => decode(order),
                 () = sender.closed() => return,
             };
             let _ = sender.try_send(control);
@@ -74,11 +69,23 @@ pub(super) fn listen(
 
 /// Anything but a resize asks the turn to end.
 pub fn send(state: &State, turn: &Name, control: Control) -> io::Result<()> {
-    let (kind, (rows, columns)) = if let Control::Resize(size) = control {
-        (RESIZE, size)
-    } else {
-        (TERMINATE, (0, 0))
+    open_fifo(&path(state, turn))?.write_all(&encode(control))
+}
+
+fn encode(control: Control) -> [u8; 5] {
+    let Control::Resize((rows, columns)) = control else {
+        return [TERMINATE, 0, 0, 0, 0];
     };
-    open_fifo(&path(state, turn))?
-        .write_all(&[&[kind][..], &rows.to_be_bytes(), &columns.to_be_bytes()].concat())
+    let [a, b] = rows.to_be_bytes();
+    let [c, d] = columns.to_be_bytes();
+    [RESIZE, a, b, c, d]
+}
+
+fn decode(order: [u8; 5]) -> Control {
+    match order {
+        [RESIZE, a, b, c, d] => {
+            Control::Resize((u16::from_be_bytes([a, b]), u16::from_be_bytes([c, d])))
+        }
+        _ => Control::Signal(Signal::Terminate),
+    }
 }

@@ -1,6 +1,5 @@
 //! The files that a policy names one by one: `--file` on the way in, and `--output` on the way out.
 
-use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Code, Context, Error, Result};
@@ -64,36 +63,42 @@ pub(super) fn write_out(
     collection: &Collection,
     guarded: Option<&Path>,
 ) -> Result<PathBuf> {
-    let destination = Path::new(&output.on_host);
-    let name = Path::new(&output.inside)
-        .file_name()
-        .filter(|_| output.on_host.ends_with('/') || destination.is_dir());
-    let destination = name.map_or(destination.into(), |name| destination.join(name));
-    let sensitive = guarded.map_or(Ok(Vec::new()), |root| {
-        sensitive_in_output(&collection.into, &destination, root)
-    });
-    const FIX: &str = "write it outside the workspace, or add `--apply-sensitive`";
-    let step = || {
-        format!(
-            "{} was not copied out, as it can't be checked for sensitive files",
-            output.inside
-        )
-    };
-    if let Some(path) = sensitive
-        .context(Code::OutputFailed, step)
-        .map_err(|error| error.fix(FIX))?
-        .first()
+    let mut destination = PathBuf::from(&output.on_host);
+    if (output.on_host.ends_with('/') || destination.is_dir())
+        && let Some(name) = Path::new(&output.inside).file_name()
     {
-        let cause = format!(
-            "{} was not copied out: your machine would run or obey `{path}` by itself",
-            output.inside
-        );
+        destination.push(name);
+    }
+    if let Some(workspace) = guarded {
+        refuse_sensitive(output, collection, &destination, workspace)?;
+    }
+    let step = || format!("cannot copy {} out", output.inside);
+    match write_output(&collection.into, &destination).context(Code::OutputFailed, step)? {
+        Some(path) => Ok(path),
+        None => Err(Error::new(
+            Code::OutputFailed,
+            format!("{}: the turn left no file there", step()),
+        )),
+    }
+}
+
+fn refuse_sensitive(
+    output: &FileOut,
+    collection: &Collection,
+    destination: &Path,
+    workspace: &Path,
+) -> Result<()> {
+    const FIX: &str = "write it outside the workspace, or add `--apply-sensitive`";
+    let name = &output.inside;
+    let sensitive = sensitive_in_output(&collection.into, destination, workspace)
+        .context(Code::OutputFailed, || {
+            format!("{name} was not copied out, as it can't be checked for sensitive files")
+        })
+        .map_err(|error| error.fix(FIX))?;
+    if let Some(path) = sensitive.first() {
+        let cause =
+            format!("{name} was not copied out: your machine would run or obey `{path}` by itself");
         return Err(Error::new(Code::ApplySensitive, cause).fix(FIX));
     }
-    let written = write_output(&collection.into, &destination);
-    let written = written
-        .and_then(|path| path.ok_or_else(|| io::Error::other("the turn left no file there")));
-    written.context(Code::OutputFailed, || {
-        format!("cannot copy {} out", output.inside)
-    })
+    Ok(())
 }

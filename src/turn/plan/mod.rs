@@ -3,6 +3,7 @@
 //! This is where the command's variables and home files are chosen. `keys.rs` keeps keys out of them.
 
 mod keys;
+mod shared_settings;
 mod sharing;
 
 use std::collections::BTreeMap;
