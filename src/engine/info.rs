@@ -79,10 +79,8 @@ fn check_waived(missing: &BTreeSet<EngineLimit>, boundary: &Boundary, repair: &s
     if missing.is_subset(&boundary.waive) {
         return Ok(());
     }
-    let (lacking, all) = (
-        EngineLimit::listed(&(missing - &boundary.waive)),
-        EngineLimit::listed(missing),
-    );
+    let lacking = EngineLimit::listed(&(missing - &boundary.waive));
+    let all = EngineLimit::listed(missing);
     Err(Error::new(
         Code::EngineUnsupported,
         format!("the engine can't limit {}", lacking.replace(',', ", ")),
@@ -240,7 +238,8 @@ mod tests {
 
     #[test]
     fn a_limit_that_the_kernel_lacks_is_refused_unless_it_is_waived() {
-        let (wanted, strict) = (Limits::default(), Boundary::default());
+        let wanted = Limits::default();
+        let strict = Boundary::default();
         assert!(
             check_applied(&[2 << 30, 0, 1000, 512], &wanted, &strict)
                 .unwrap()

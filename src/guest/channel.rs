@@ -136,7 +136,8 @@ impl Channel {
                 }
                 Err(error) if is_transient(&error) => {}
                 Err(_) if self.direction == Direction::Both => {
-                    (self.reading, self.writing) = (false, false);
+                    self.reading = false;
+                    self.writing = false;
                 }
                 // A terminal reports its end as an error.
                 _ => {

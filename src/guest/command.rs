@@ -224,7 +224,7 @@ fn locate(name: &OsStr, search: &OsStr) -> io::Result<PathBuf> {
     let files = std::env::split_paths(search).map(|dir| Path::new(WORKSPACE).join(dir).join(name));
     let mut not_executable = None;
     for path in files {
-        match path.metadata().ok().filter(|it| it.is_file()) {
+        match path.metadata().ok().filter(|found| found.is_file()) {
             Some(file) if file.permissions().mode() & 0o111 != 0 => return Ok(path),
             Some(_) => drop(not_executable.get_or_insert(path)),
             None => {}

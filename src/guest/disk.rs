@@ -71,9 +71,11 @@ impl Tally {
         {
             opened_up.extend(open_up(&dir).map(|mode| (dir.clone(), mode)));
             match fs::read_dir(&dir) {
-                Ok(entries) => entries
-                    .flatten()
-                    .for_each(|entry| self.add(&entry, &mut pending)),
+                Ok(entries) => {
+                    for entry in entries.flatten() {
+                        self.add(&entry, &mut pending);
+                    }
+                }
                 // Deeper than a path can name: anything could be hidden there.
                 Err(error) if error.kind() == io::ErrorKind::InvalidFilename => {
                     self.bytes = u64::MAX

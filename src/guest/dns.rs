@@ -35,7 +35,8 @@ impl NameServer {
 
     /// Reads the queries that have come, and returns the questions for the host.
     pub fn receive(&mut self) -> Vec<GuestMessage> {
-        let (mut questions, mut packet) = (Vec::new(), [0; 512]);
+        let mut questions = Vec::new();
+        let mut packet = [0; 512];
         for _ in self.waiting.len()..MAX_WAITING {
             let Ok((length, asker)) = self.socket.recv_from(&mut packet) else {
                 break;

@@ -80,7 +80,11 @@ impl<R: Read, W: Write> Server<R, W> {
                     let path = resolve(&path);
                     clear(&path);
                     // As git does. This fails at the first directory that isn't empty.
-                    let _ = path.ancestors().skip(1).try_for_each(fs::remove_dir);
+                    for dir in path.ancestors().skip(1) {
+                        if fs::remove_dir(dir).is_err() {
+                            break;
+                        }
+                    }
                     self.last_parent.clear();
                 }
                 FileRequest::Fetch { paths } => {
@@ -111,11 +115,10 @@ impl<R: Read, W: Write> Server<R, W> {
                 0o644
             };
             // Each path from the root may cost a call to the storage driver.
-            let near = path
-                .strip_prefix(WORKSPACE)
-                .ok()
-                .filter(|_| self.is_in_workspace)
-                .unwrap_or(path);
+            let near = match path.strip_prefix(WORKSPACE) {
+                Ok(relative) if self.is_in_workspace => relative,
+                _ => path,
+            };
             let mut file = replacing(path, || {
                 OpenOptions::new()
                     .write(true)
@@ -170,7 +173,8 @@ impl<R: Read, W: Write> Server<R, W> {
             };
             for entry in entries {
                 let entry = entry?;
-                let (path, metadata) = (relative.join(entry.file_name()), entry.metadata()?);
+                let path = relative.join(entry.file_name());
+                let metadata = entry.metadata()?;
                 if path == Path::new(".git") {
                     continue;
                 }
@@ -179,7 +183,8 @@ impl<R: Read, W: Write> Server<R, W> {
                     continue;
                 }
                 let path = path.into_os_string().into_vec();
-                let (size, stamp) = (metadata.len(), stamp(&metadata));
+                let size = metadata.len();
+                let stamp = stamp(&metadata);
                 let reply = match kind_of(&metadata) {
                     Some(kind) => FileReply::Entry {
                         path,
@@ -196,19 +201,25 @@ impl<R: Read, W: Write> Server<R, W> {
     }
 
     fn export(&mut self, top: &Path, only: &[Vec<u8>], except: &[Vec<u8>]) -> io::Result<()> {
-        let named = only.iter().map(|name| top.join(OsStr::from_bytes(name)));
-        let starts = named
-            .chain((only.is_empty() && top.is_dir()).then(|| top.join("")))
-            .filter(|start| start.symlink_metadata().is_ok());
-        walk(starts.collect(), &mut |path, metadata| {
+        let mut starts: Vec<_> = only
+            .iter()
+            .map(|name| top.join(OsStr::from_bytes(name)))
+            .collect();
+        if only.is_empty() && top.is_dir() {
+            starts.push(top.join(""));
+        }
+        starts.retain(|start| start.symlink_metadata().is_ok());
+        walk(starts, &mut |path, metadata| {
             let name = path
                 .strip_prefix(top)
                 .unwrap_or(path)
                 .as_os_str()
                 .as_bytes()
                 .to_vec();
-            let is_wanted = !except.iter().any(|start| name.starts_with(start));
-            let Some(kind) = kind_of(metadata).filter(|_| is_wanted) else {
+            if except.iter().any(|start| name.starts_with(start)) {
+                return Ok(());
+            }
+            let Some(kind) = kind_of(metadata) else {
                 return Ok(());
             };
             FileReply::Entry {
@@ -254,17 +265,17 @@ impl<R: Read, W: Write> Server<R, W> {
 
 /// A session's earlier turn may have left anything there, under any permissions.
 fn clear(path: &Path) {
-    path.parent().into_iter().for_each(make_writable);
+    if let Some(parent) = path.parent() {
+        make_writable(parent);
+    }
     if fs::remove_file(path).is_err()
         && fs::remove_dir_all(path).is_err()
         && path.symlink_metadata().is_ok()
     {
         make_writable(path);
-        fs::read_dir(path)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .for_each(|entry| clear(&entry.path()));
+        for entry in fs::read_dir(path).into_iter().flatten().flatten() {
+            clear(&entry.path());
+        }
         let _ = fs::remove_dir(path);
     }
 }
@@ -283,15 +294,18 @@ fn replacing<T>(path: &Path, make: impl Fn() -> io::Result<T>) -> io::Result<T> 
 }
 
 fn make_directory(dir: &Path) -> io::Result<()> {
-    fs::create_dir_all(dir).or_else(|_| {
-        dir.parent().map_or(Ok(()), make_directory)?;
-        dir.parent().into_iter().for_each(make_writable);
-        if dir.is_dir() {
-            Ok(())
-        } else {
-            replacing(dir, || fs::create_dir(dir))
-        }
-    })
+    if fs::create_dir_all(dir).is_ok() {
+        return Ok(());
+    }
+    if let Some(parent) = dir.parent() {
+        make_directory(parent)?;
+        make_writable(parent);
+    }
+    if dir.is_dir() {
+        Ok(())
+    } else {
+        replacing(dir, || fs::create_dir(dir))
+    }
 }
 
 /// Visits all but the directories, in the order of their names.
@@ -316,7 +330,8 @@ fn walk(
 }
 
 pub fn survey_tree() -> io::Result<(u64, u64)> {
-    let (mut files, mut hasher) = (0, DefaultHasher::new());
+    let mut files = 0;
+    let mut hasher = DefaultHasher::new();
     walk(vec![TREE.into()], &mut |path, metadata| {
         files += 1;
         (path, stamp(metadata)).hash(&mut hasher);

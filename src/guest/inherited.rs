@@ -59,7 +59,7 @@ fn has_locale(name: &str) -> bool {
     let is_archived = |names: Vec<u8>| {
         names
             .split(|byte| *byte == 0)
-            .any(|it| it == stored.as_bytes())
+            .any(|known| known == stored.as_bytes())
     };
     has_dir(name) || has_dir(&stored) || archived_names().is_some_and(is_archived)
 }

@@ -2,6 +2,7 @@
 //!
 //! It shares a uid with the command, so it decides nothing. It has a fixed set of threads, all
 //! started before the command, so a command that uses up the process limit can't starve it.
+//! Start reading at `supervisor.rs`. The system calls that need `unsafe` are in `sys.rs`.
 #![cfg(target_os = "linux")]
 
 mod channel;

@@ -26,7 +26,8 @@ impl Query {
         let [0, high, low, _, _, after @ ..] = rest else {
             return None;
         };
-        let (name, kind) = (labels.join(&b'.'), u16::from_be_bytes([*high, *low]));
+        let name = labels.join(&b'.');
+        let kind = u16::from_be_bytes([*high, *low]);
         is_one_plain_question.then(|| Self {
             packet: packet[..packet.len() - after.len()].to_vec(),
             name,
@@ -36,7 +37,7 @@ impl Query {
 
     /// A name that exists has an IPv4 address, and no record of any other kind.
     pub fn reply(&self, address: Option<Ipv4Addr>) -> Vec<u8> {
-        let record = address.filter(|_| self.kind == TYPE_A);
+        let record = if self.kind == TYPE_A { address } else { None };
         let mut reply = self.packet.clone();
         // An authoritative answer, with recursion as asked, and available.
         reply[2] = 0x84 | (reply[2] & 1);

@@ -82,7 +82,8 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<Dura
     };
     let mut decoder = Decoder::new(MAX_HOST_MESSAGE);
     let mut scratch = vec![0; MAX_DATA];
-    let (mut last_heard, mut last_beat) = (Instant::now(), Instant::now());
+    let mut last_heard = Instant::now();
+    let mut last_beat = Instant::now();
     let mut round = 0;
     if is_spare {
         let is_wanted_within = |time| {
@@ -117,11 +118,9 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<Dura
         round += 1;
         guest.serve_ready(&fds[4..], round, &mut scratch)?;
         if fds[3].is_ready() {
-            guest
-                .names
-                .receive()
-                .iter()
-                .for_each(|question| guest.say(question));
+            for question in guest.names.receive().iter() {
+                guest.say(question);
+            }
         }
         if fds[0].is_ready() {
             match input.read(&mut scratch) {
@@ -154,7 +153,9 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<Dura
             guest.say(&GuestMessage::Heartbeat);
             last_beat = Instant::now();
         }
-        guest.command.iter_mut().for_each(Running::resume_if_due);
+        if let Some(command) = &mut guest.command {
+            command.resume_if_due();
+        }
         guest
             .channels
             .retain(|_, channel| !channel.finish(&mut guest.outbox));
@@ -225,9 +226,9 @@ impl Supervisor {
         // The outbox may fill part-way, so a different channel goes first each round.
         let first = round.checked_rem(ready.len()).unwrap_or(0);
         ready.rotate_left(first);
-        ready
-            .into_iter()
-            .for_each(|(channel, _)| channel.pump(scratch, &mut self.outbox));
+        for (channel, _) in ready {
+            channel.pump(scratch, &mut self.outbox);
+        }
 
         for (index, _) in listener_fds
             .iter()
@@ -264,8 +265,10 @@ impl Supervisor {
             Frame::Message(mut bytes) => self.obey(HostMessage::decode(&mut bytes)?),
             Frame::Open(..) => Ok(()),
             Frame::Data(id, _) | Frame::Credit(id, _) | Frame::End(id) | Frame::Close(id) => {
-                let channel = self.channels.get_mut(&id);
-                channel.map_or(Ok(()), |channel| channel.receive(frame, &mut self.outbox))
+                match self.channels.get_mut(&id) {
+                    Some(channel) => channel.receive(frame, &mut self.outbox),
+                    None => Ok(()),
+                }
             }
         }
     }
@@ -302,9 +305,9 @@ impl Supervisor {
                 None,
             ) => {
                 self.process_limit = process_limit.map(|most| (most, Instant::now()));
-                listen
-                    .into_iter()
-                    .try_for_each(|address| self.listen(address))?;
+                for address in listen {
+                    self.listen(address)?;
+                }
                 self.disk_limit = disk_limit;
                 self.disk = Some(DiskWatch::start(disk_limit)?);
                 let (stdio, channels) = Stdio::open(terminal, stderr_on_terminal)?;
@@ -319,7 +322,9 @@ impl Supervisor {
                     },
                 };
                 self.say(&report);
-                channels.into_iter().for_each(|channel| self.adopt(channel));
+                for channel in channels {
+                    self.adopt(channel);
+                }
             }
             (HostMessage::Answer { id, found }, _) => {
                 for (address, port) in found
@@ -382,7 +387,8 @@ impl Supervisor {
         if let Some(status) = self.command.as_mut().and_then(Running::reap) {
             self.command = None;
             self.disk = None;
-            let (peak_memory, oom_kills) = (surroundings::peak_memory(), surroundings::oom_kills());
+            let peak_memory = surroundings::peak_memory();
+            let oom_kills = surroundings::oom_kills();
             self.say(&GuestMessage::Exited {
                 status,
                 peak_memory,

@@ -155,15 +155,15 @@ pub fn forbid_core_dumps() {
 
 /// Clears an interface's "up" flag, which also drops its routes.
 pub fn take_down(interface: &str) -> io::Result<()> {
-    let (socket, mut request) = (std::net::UdpSocket::bind("127.0.0.1:0")?, [0u64; 5]);
+    let socket = std::net::UdpSocket::bind("127.0.0.1:0")?;
+    let mut request = [0u64; 5];
     let mut name = [0; 16];
-    name.iter_mut()
-        .zip(interface.bytes().take(15))
-        .for_each(|(slot, byte)| *slot = byte);
-    request
-        .iter_mut()
-        .zip(name.as_chunks().0)
-        .for_each(|(word, bytes)| *word = u64::from_ne_bytes(*bytes));
+    for (slot, byte) in name.iter_mut().zip(interface.bytes().take(15)) {
+        *slot = byte;
+    }
+    for (word, bytes) in request.iter_mut().zip(name.as_chunks().0) {
+        *word = u64::from_ne_bytes(*bytes);
+    }
     // SAFETY: `request` has the size of `struct ifreq`: a name of 16 bytes, and then the flags.
     unsafe {
         checked(ioctl(socket.as_raw_fd(), SIOCGIFFLAGS, &raw mut request))?;
@@ -265,7 +265,8 @@ pub fn file_clock() -> (i64, i64) {
 
 /// Bytes in use on the whole file system that holds `path`.
 pub fn file_system_used(path: &str) -> io::Result<u64> {
-    let (path, mut stats) = (CString::new(path)?, [0; 16]);
+    let path = CString::new(path)?;
+    let mut stats = [0; 16];
     // SAFETY: `stats` is larger than `struct statvfs`, which starts with four 64-bit fields.
     checked(unsafe { statvfs(path.as_ptr(), &mut stats) })?;
     let [_, block_size, blocks, free, ..] = stats;

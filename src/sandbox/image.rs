@@ -28,34 +28,30 @@ pub fn resolve(state: &State, choice: &ImageChoice) -> Result<(Pin, Option<Strin
         ImageChoice::Named(name) => name.as_str(),
     };
     let pins = pins::load(state)?;
-    let own = |name: &str| {
-        pins.iter()
-            .find(|(key, _)| key.as_str() == name)
-            .map(|(key, pinned)| (pinned.image.clone(), Some(key.to_string())))
-    };
+    let own = |name: &str| pins.iter().find(|(key, _)| key.as_str() == name);
+    let mut found = own(name);
     // Someone who built `base` and chose no default has no use for the shipped one.
-    let found = own(name).or_else(|| own(Recipe::BASE.name()).filter(|_| name == DEFAULT));
-    found
-        .or_else(|| Some((shipped_pin(name)?, Some(name.into()))))
-        .ok_or_else(|| {
-            let fix = match Recipe::named(name) {
-                Ok(recipe) => format!("run `agentnode sandbox build {}`", recipe.name()),
-                Err(_) => {
-                    let known = pins.keys().map(Name::as_str).collect::<Vec<_>>().join(", ");
-                    let known = if known.is_empty() {
-                        known
-                    } else {
-                        format!(", or use one of: {known}")
-                    };
-                    format!("pin one with `agentnode sandbox pull REPO:TAG --as {name}`{known}")
-                }
-            };
-            Error::new(
-                Code::ImageMissing,
-                format!("no image is pinned as `{name}`"),
-            )
-            .fix(fix)
-        })
+    if found.is_none() && name == DEFAULT {
+        found = own(Recipe::BASE.name());
+    }
+    if let Some((key, pinned)) = found {
+        return Ok((pinned.image.clone(), Some(key.to_string())));
+    }
+    if let Some(shipped) = shipped_pin(name) {
+        return Ok((shipped, Some(name.into())));
+    }
+    let known: Vec<_> = pins.keys().map(Name::as_str).collect();
+    let pull = format!("pin one with `agentnode sandbox pull REPO:TAG --as {name}`");
+    let fix = match Recipe::named(name) {
+        Ok(recipe) => format!("run `agentnode sandbox build {}`", recipe.name()),
+        Err(_) if known.is_empty() => pull,
+        Err(_) => format!("{pull}, or use one of: {}", known.join(", ")),
+    };
+    Err(Error::new(
+        Code::ImageMissing,
+        format!("no image is pinned as `{name}`"),
+    )
+    .fix(fix))
 }
 
 /// Never pulls or builds: the error names the command that does.

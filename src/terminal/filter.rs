@@ -39,7 +39,9 @@ pub struct ScreenFilter {
 
 impl ScreenFilter {
     pub fn filter(&mut self, chunk: &[u8]) -> Vec<u8> {
-        chunk.iter().for_each(|byte| self.step(*byte));
+        for byte in chunk.iter() {
+            self.step(*byte);
+        }
         std::mem::take(&mut self.out)
     }
 
@@ -69,7 +71,8 @@ impl ScreenFilter {
                 if self.state == State::String {
                     self.end_string();
                 }
-                (self.state, self.held) = (State::Escape, vec![ESC]);
+                self.state = State::Escape;
+                self.held = vec![ESC];
             }
             (_, CAN | SUB) => self.end(false),
             (State::String, _) => self.hold(byte),
@@ -77,8 +80,8 @@ impl ScreenFilter {
             // Within a sequence too, a terminal obeys these and carries on.
             (_, 0x00..=0x1f | 0x7f) | (State::Text, 0x20..=0x7e) => self.out.push(byte),
             (State::Text, 0xc2..=0xf4) => {
-                (self.state, self.held) =
-                    (State::Character(byte.leading_ones() as u8 - 1), vec![byte])
+                self.state = State::Character(byte.leading_ones() as u8 - 1);
+                self.held = vec![byte];
             }
             (State::Text, _) => self.out.extend("\u{fffd}".as_bytes()),
             (_, 0x80..) => self.end(false),

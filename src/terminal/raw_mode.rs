@@ -23,10 +23,8 @@ pub struct RawMode {
 
 impl RawMode {
     pub fn enter(terminal: &File) -> Option<Self> {
-        let (terminal, saved) = (
-            terminal.try_clone().ok()?,
-            termios::tcgetattr(terminal).ok()?,
-        );
+        let saved = termios::tcgetattr(terminal).ok()?;
+        let terminal = terminal.try_clone().ok()?;
         let mut raw = saved.clone();
         raw.make_raw();
         termios::tcsetattr(&terminal, OptionalActions::Now, &raw).ok()?;

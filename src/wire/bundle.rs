@@ -90,8 +90,11 @@ impl Writer {
     }
 
     pub fn add(&mut self, member: &Member, content: impl Read) -> io::Result<()> {
-        let (name, kind, size) = (OsStr::from_bytes(&member.name), member.kind, member.size);
-        let (mut header, mut content) = (Header::new_gnu(), content.take(size));
+        let name = OsStr::from_bytes(&member.name);
+        let kind = member.kind;
+        let size = member.size;
+        let mut header = Header::new_gnu();
+        let mut content = content.take(size);
         header.set_mode(if kind == FileKind::File { 0o644 } else { 0o755 });
         header.set_uid(0);
         header.set_gid(0);
@@ -155,20 +158,20 @@ pub fn each(
 /// Every name is relative and plain, none is given twice, and none lies beneath a link or a file.
 fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<()> {
     let mut guest = BufReader::with_capacity(BUFFER, guest);
-    let (only, except) = (collection.only.clone(), collection.except.clone());
+    let only = collection.only.clone();
+    let except = collection.except.clone();
     FileRequest::Export {
         path: collection.from.clone().into_bytes(),
         only,
         except,
     }
     .write_to(guest.get_mut())?;
-    let (mut out, mut bytes) = (Writer::new(collection.into.try_clone()?), 0u64);
+    let mut out = Writer::new(collection.into.try_clone()?);
+    let mut bytes = 0u64;
     // Hashes, so that long names can't fill the memory.
-    let (hasher, mut files, mut dirs) = (
-        std::hash::RandomState::new(),
-        HashSet::new(),
-        HashSet::new(),
-    );
+    let hasher = std::hash::RandomState::new();
+    let mut files = HashSet::new();
+    let mut dirs = HashSet::new();
     let hash = |path: &Path| std::hash::BuildHasher::hash_one(&hasher, path);
     // The rest is still read then, so that the stream can serve the next request.
     let mut full_disk = None;
@@ -200,14 +203,14 @@ fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<()> 
         } = member;
         let is_plain = !name.contains(&0)
             && name
-                .split(|it| *it == b'/')
+                .split(|byte| *byte == b'/')
                 .all(|part| !matches!(part, b"" | b"." | b".."));
         let name = Path::new(OsStr::from_bytes(name));
         let is_asked_for = collection.only.is_empty()
             || collection
                 .only
                 .iter()
-                .any(|it| name.starts_with(OsStr::from_bytes(it)));
+                .any(|asked| name.starts_with(OsStr::from_bytes(asked)));
         let is_new = !dirs.contains(&hash(name))
             && name.ancestors().all(|path| !files.contains(&hash(path)));
         if !is_plain
@@ -248,7 +251,7 @@ fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<()> 
 pub fn link_stays_inside(name: &[u8], target: &[u8]) -> bool {
     let parts: Vec<_> = Path::new(OsStr::from_bytes(target))
         .components()
-        .filter(|it| *it != Component::CurDir)
+        .filter(|part| *part != Component::CurDir)
         .collect();
     let up = parts
         .iter()
@@ -257,7 +260,7 @@ pub fn link_stays_inside(name: &[u8], target: &[u8]) -> bool {
     up <= name.iter().filter(|byte| **byte == b'/').count()
         && parts[up..]
             .iter()
-            .all(|it| matches!(it, Component::Normal(_)))
+            .all(|part| matches!(part, Component::Normal(_)))
 }
 
 #[cfg(test)]

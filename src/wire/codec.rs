@@ -62,7 +62,9 @@ impl Codec for bool {
 impl<T: Codec> Codec for Vec<T> {
     fn encode(&self, out: &mut Vec<u8>) {
         (self.len() as u32).encode(out);
-        self.iter().for_each(|item| item.encode(out));
+        for item in self.iter() {
+            item.encode(out);
+        }
     }
 
     fn decode(input: &mut dyn Read) -> io::Result<Self> {
@@ -73,11 +75,17 @@ impl<T: Codec> Codec for Vec<T> {
 impl<T: Codec> Codec for Option<T> {
     fn encode(&self, out: &mut Vec<u8>) {
         self.is_some().encode(out);
-        self.iter().for_each(|value| value.encode(out));
+        if let Some(value) = self {
+            value.encode(out);
+        }
     }
 
     fn decode(input: &mut dyn Read) -> io::Result<Self> {
-        bool::decode(input)?.then(|| T::decode(input)).transpose()
+        if bool::decode(input)? {
+            Ok(Some(T::decode(input)?))
+        } else {
+            Ok(None)
+        }
     }
 }
 

@@ -195,8 +195,9 @@ struct StreamState {
 
 impl StreamState {
     fn wake_all(&mut self) {
-        let wakers = [&mut self.reader, &mut self.writer, &mut self.end_watcher];
-        wakers.into_iter().for_each(wake);
+        wake(&mut self.reader);
+        wake(&mut self.writer);
+        wake(&mut self.end_watcher);
     }
 }
 

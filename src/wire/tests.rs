@@ -24,7 +24,9 @@ fn link_to_peer() -> (Link, FixedStreams, DuplexStream) {
 
 fn encoded(frames: &[Frame<'_>]) -> Vec<u8> {
     let mut bytes = Vec::new();
-    frames.iter().for_each(|frame| frame.encode(&mut bytes));
+    for frame in frames.iter() {
+        frame.encode(&mut bytes);
+    }
     bytes
 }
 
@@ -45,7 +47,8 @@ proptest! {
             Frame::Open(16, ADDRESS), Frame::Data(16, &data), Frame::Credit(2, 7),
             Frame::Message(&data), Frame::End(16), Frame::Close(16),
         ];
-        let (mut decoder, mut seen) = (Decoder::new(MAX_DATA), 0);
+        let mut decoder = Decoder::new(MAX_DATA);
+        let mut seen = 0;
         for part in encoded(&frames).chunks(chunk) {
             decoder.push(part);
             while let Some(frame) = decoder.next_frame().unwrap() {
@@ -81,9 +84,9 @@ fn windows_never_borrow_more_than_the_pool_and_give_it_back() {
     }
     let total: u32 = windows.iter().map(|(_, credit)| credit).sum();
     assert_eq!(total + pool, (1 << 20) + 50 * INITIAL_WINDOW);
-    windows
-        .iter()
-        .for_each(|(window, _)| window.release(&mut pool));
+    for (window, _) in windows.iter() {
+        window.release(&mut pool);
+    }
     assert_eq!(pool, 1 << 20);
 }
 

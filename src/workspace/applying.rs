@@ -23,10 +23,8 @@ struct Note {
 }
 
 pub fn apply(state: &State, review: &Review<'_>) -> Result<Applied> {
-    let (applying, directory) = (
-        review.pending.turn.clone(),
-        review.pending.directory().as_os_str().as_bytes().into(),
-    );
+    let applying = review.pending.turn.clone();
+    let directory = review.pending.directory().as_os_str().as_bytes().into();
     let lease = Lease::take(
         state,
         &Name::random(),

@@ -20,10 +20,9 @@ pub fn write(sides: [Option<&Side>; 2], content: &File, out: &mut dyn Write) -> 
     for side in sides.into_iter().rev() {
         let span = side.map(|side| side.content).unwrap_or_default();
         writeln!(out, "literal {}", span.size)?;
-        let (mut packed, mut line) = (
-            flate2::read::ZlibEncoder::new(span.reader(content), flate2::Compression::fast()),
-            Vec::new(),
-        );
+        let mut packed =
+            flate2::read::ZlibEncoder::new(span.reader(content), flate2::Compression::fast());
+        let mut line = Vec::new();
         while let count @ 1.. = (&mut packed).take(BYTES_IN_A_LINE).read_to_end(&mut line)? {
             line.resize(count.next_multiple_of(4), 0);
             let groups = line

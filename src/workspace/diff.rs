@@ -87,7 +87,8 @@ pub(super) fn count_lines(change: &Change, content: &File) -> io::Result<Option<
     else {
         return Ok(None);
     };
-    let (old, new) = (lines(&old), lines(&new));
+    let old = lines(&old);
+    let new = lines(&new);
     let diff = TextDiff::configure()
         .timeout(TIME_PER_FILE)
         .diff_slices(&old, &new);
@@ -144,7 +145,8 @@ impl Printer<'_> {
         }
         let name =
             |side: Option<&Side>, prefix| side.map_or("/dev/null".into(), |_| path.quoted(prefix));
-        let (old_name, new_name) = (name(before, "a/"), name(after, "b/"));
+        let old_name = name(before, "a/");
+        let new_name = name(after, "b/");
         let (Some(old), Some(new)) = (
             text_of(before, self.content)?,
             text_of(after, self.content)?,
@@ -165,7 +167,8 @@ impl Printer<'_> {
     }
 
     fn hunks(&mut self, old: &[u8], new: &[u8]) -> io::Result<()> {
-        let (old, new) = (lines(old), lines(new));
+        let old = lines(old);
+        let new = lines(new);
         let diff = TextDiff::configure()
             .timeout(TIME_PER_FILE)
             .diff_slices(&old, &new);

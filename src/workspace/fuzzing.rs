@@ -44,11 +44,10 @@ fn contents(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
 pub const CHANGE_SETS: Target = Target {
     check: |said| {
         let dir = tempfile::tempdir().unwrap();
-        let (state, top) = (
-            State::open(&dir.path().join("s")).unwrap(),
-            dir.path().canonicalize().unwrap().join("t"),
-        );
-        let (root, turn) = (top.join("w"), Name::random());
+        let state = State::open(&dir.path().join("s")).unwrap();
+        let top = dir.path().canonicalize().unwrap().join("t");
+        let root = top.join("w");
+        let turn = Name::random();
         for (file, content) in [
             ("w/a", "old\n"),
             ("w/d/b", "old\n"),
@@ -69,10 +68,8 @@ pub const CHANGE_SETS: Target = Target {
         )
         .unwrap()
         .unwrap();
-        let (before, mut snapshot) = (
-            contents(&top),
-            Snapshot::take(&selection, state.root(), 1 << 20, None).unwrap(),
-        );
+        let before = contents(&top);
+        let mut snapshot = Snapshot::take(&selection, state.root(), 1 << 20, None).unwrap();
         let destination = Destination {
             place: Pending::place_for(&state, &turn),
             scratch: state.root().into(),
@@ -87,7 +84,8 @@ pub const CHANGE_SETS: Target = Target {
         review
             .write_diff(None, Style::Exact { with_binary: true }, &mut io::sink())
             .unwrap();
-        let (applied, after) = (review.apply(), contents(&top));
+        let applied = review.apply();
+        let after = contents(&top);
         assert!(gathered.is_ok() && (applied.is_ok() || after == before));
         let is_guarded = |path: &&PathBuf| {
             !path.starts_with(&root) || path.iter().any(|name| name.eq_ignore_ascii_case(".git"))

@@ -257,7 +257,8 @@ impl Repository {
             let Some(end) = memchr::memchr(b'\n', setting) else {
                 continue;
             };
-            let (key, value) = (&setting[..end], &setting[end + 1..]);
+            let key = &setting[..end];
+            let value = &setting[end + 1..];
             if key.starts_with(b"include") {
                 let including = from_top(origin.strip_prefix(b"file:").unwrap_or_default());
                 obeyed.push(including.with_file_name("").join(OsStr::from_bytes(value)));

@@ -100,7 +100,9 @@ impl IgnoreRules {
         let in_ignored_dir = file.parent().is_some_and(|parent| match &self.last_dir {
             Some((dir, verdict)) if *dir == parent => *verdict,
             _ => {
-                file.ancestors().for_each(|dir| self.add_unsent(&dir));
+                for dir in file.ancestors() {
+                    self.add_unsent(&dir);
+                }
                 let verdict = file
                     .ancestors()
                     .any(|dir| self.matches(dir.as_path(), true));

@@ -74,10 +74,8 @@ impl Selection {
         let parse = |globs, in_any_case| {
             patterns(globs, &root, in_any_case).context(Code::Usage, || "a pattern is not valid")
         };
-        let (include, exclude) = (
-            parse(&policy.copying.include, false)?,
-            parse(&policy.copying.exclude, true)?,
-        );
+        let include = parse(&policy.copying.include, false)?;
+        let exclude = parse(&policy.copying.exclude, true)?;
         Ok(Some(Self {
             root,
             state: state.root().into(),
@@ -145,7 +143,8 @@ pub fn check_directory(dir: &Path, state: &Path) -> Result<PathBuf> {
 
 impl Listing {
     pub fn of(selection: &Selection) -> io::Result<Self> {
-        let (root, state) = (selection.root.as_path(), &selection.state);
+        let root = selection.root.as_path();
+        let state = &selection.state;
         let mut listing = Self {
             files: BTreeSet::new(),
             secrets_kept_out: Vec::new(),
@@ -297,7 +296,8 @@ impl Listing {
     }
 
     fn add_plain_directory(&mut self, root: &Path) -> io::Result<()> {
-        let (mut rules, mut dirs) = (IgnoreRules::new(root), vec![PathBuf::new()]);
+        let mut rules = IgnoreRules::new(root);
+        let mut dirs = vec![PathBuf::new()];
         while let Some(dir) = dirs.pop() {
             let absolute = root.join(&dir);
             rules.add(
@@ -308,10 +308,8 @@ impl Listing {
                 |cause: io::Error| io::Error::other(format!("{}: {cause}", absolute.display()));
             for entry in absolute.read_dir().map_err(named)? {
                 let entry = entry.map_err(named)?;
-                let (path, is_dir) = (
-                    dir.join(entry.file_name()),
-                    entry.file_type().map_err(named)?.is_dir(),
-                );
+                let path = dir.join(entry.file_name());
+                let is_dir = entry.file_type().map_err(named)?.is_dir();
                 match () {
                     () if entry.file_name() == ".git" || rules.matches(&path, is_dir) => {}
                     () if !is_dir => self.add_file(root, &path, false)?,

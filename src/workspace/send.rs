@@ -30,7 +30,8 @@ pub fn send<'a>(
     guest: &mut (impl Read + Write),
 ) -> io::Result<()> {
     // A stamp is shorter than the request for its file.
-    let (mut out, mut reply_limit) = (BufWriter::with_capacity(BUFFER, &mut *guest), 8192);
+    let mut out = BufWriter::with_capacity(BUFFER, &mut *guest);
+    let mut reply_limit = 8192;
     if let Some(Snapshot {
         spool,
         unsent: (removals, start),
@@ -38,9 +39,9 @@ pub fn send<'a>(
         ..
     }) = snapshot.as_deref()
     {
-        removals
-            .iter()
-            .try_for_each(|path| FileRequest::Remove { path: path.clone() }.write_to(&mut out))?;
+        for path in removals.iter() {
+            FileRequest::Remove { path: path.clone() }.write_to(&mut out)?;
+        }
         let unsent = Span {
             offset: *start,
             size: contents.length - start,
@@ -76,12 +77,11 @@ pub fn send<'a>(
         (FileReply::Failed { reason }, _) => Err(io::Error::other(reason)),
         (FileReply::Stamps { .. }, None) => Ok(()),
         (FileReply::Stamps { stamps }, Some(snapshot)) if stamps.len() >= snapshot.fresh.len() => {
-            let (mut stamps, contents) = (stamps.into_iter(), &mut snapshot.contents);
-            snapshot
-                .fresh
-                .iter()
-                .zip(&mut stamps)
-                .for_each(|(place, stamp)| contents.files[*place].stamp = stamp);
+            let mut stamps = stamps.into_iter();
+            let contents = &mut snapshot.contents;
+            for (place, stamp) in snapshot.fresh.iter().zip(&mut stamps) {
+                contents.files[*place].stamp = stamp;
+            }
             contents
                 .delivered
                 .extend(stamps.filter(|_| !contents.set_aside.is_empty()));

@@ -155,15 +155,13 @@ impl Snapshot {
             excludes,
             ..
         } = listing;
-        let (
-            Earlier {
-                mut spool,
-                contents,
-                pending,
-                is_unfinished,
-            },
-            root,
-        ) = (earlier, selection.root.clone());
+        let Earlier {
+            mut spool,
+            contents,
+            pending,
+            is_unfinished,
+        } = earlier;
+        let root = selection.root.clone();
         let start = contents.length;
         spool.set_len(start)?;
         spool.seek(SeekFrom::End(0))?;
@@ -172,7 +170,9 @@ impl Snapshot {
             length: start,
             limit: start.saturating_add(limit),
         };
-        let (held_back, unsent, fresh) = (Vec::new(), (Vec::new(), start), Vec::new());
+        let held_back = Vec::new();
+        let unsent = (Vec::new(), start);
+        let fresh = Vec::new();
         let mut snapshot = Self {
             root,
             secrets_kept_out,
@@ -266,7 +266,8 @@ impl Snapshot {
         all.extend(known.keys().filter(|path| !paths.contains(path)).cloned());
         let mut open = (None, Parent::Open(tree.root.try_clone()?));
         for path in all {
-            let (earlier, is_settled) = (known.remove(&path), settled.contains(&path));
+            let earlier = known.remove(&path);
+            let is_settled = settled.contains(&path);
             let mut add = |mut earlier: Option<Sent>| {
                 if open.0 != path.parent() {
                     open = (path.parent(), tree.parent_of(&path)?);
@@ -291,7 +292,8 @@ impl Snapshot {
                     Entry::File(file) => {
                         settled.remove(&path);
                         self.fresh.push(self.contents.files.len());
-                        let (kind, seen) = (file.kind, seen(&file.metadata));
+                        let kind = file.kind;
+                        let seen = seen(&file.metadata);
                         let mut modified = modified_at(&file.metadata);
                         if checkout.is_some_and(|checkout| checkout.must_not_be_read(&path)) {
                             modified = modified.min(trusted_by_git());

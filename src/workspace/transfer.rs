@@ -86,7 +86,8 @@ impl Packer {
                 Err(error) if is_link_loop(&error) => continue,
                 entry => entry.map_err(io::Error::other)?,
             };
-            let (path, metadata) = (entry.path(), entry.metadata().map_err(io::Error::other)?);
+            let path = entry.path();
+            let metadata = entry.metadata().map_err(io::Error::other)?;
             if metadata.is_dir() || !is_wanted(path) {
                 continue;
             }
@@ -129,10 +130,8 @@ impl Packer {
 
     /// Adds the workspace's files that match, with no times, so that the bundle's hash is theirs alone.
     pub fn add_matching(&mut self, selection: &Selection, globs: &[String]) -> io::Result<()> {
-        let (tree, wanted) = (
-            Tree::open(&selection.root)?,
-            patterns(globs, &selection.root, false)?,
-        );
+        let tree = Tree::open(&selection.root)?;
+        let wanted = patterns(globs, &selection.root, false)?;
         let matches = |path: &&RelPath| {
             wanted.iter().any(|it| {
                 it.matched_path_or_any_parents(path.as_path(), false)

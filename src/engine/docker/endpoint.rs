@@ -83,14 +83,12 @@ impl Endpoint {
             }),
             scheme @ ("tcp" | "https") if !rest.starts_with('/') => {
                 let certificates = certificates.or((scheme == "https").then(docker_dir));
-                let (rest, usual_port) = (
-                    rest.trim_end_matches('/'),
-                    if certificates.is_some() {
-                        ":2376"
-                    } else {
-                        PLAIN_PORT
-                    },
-                );
+                let rest = rest.trim_end_matches('/');
+                let usual_port = if certificates.is_some() {
+                    ":2376"
+                } else {
+                    PLAIN_PORT
+                };
                 let has_port = rest
                     .rsplit_once(':')
                     .is_some_and(|(_, port)| port.parse::<u16>().is_ok());

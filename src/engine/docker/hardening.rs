@@ -21,7 +21,8 @@ const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "ftp_proxy", "n
 
 /// Nothing about the command is in here. That goes over the wire, out of sight of `docker inspect`.
 pub fn request(launch: &Launch<'_>, mounts: Vec<Mount>) -> ContainerCreateBody {
-    let (mut request, limits) = (sealed(), launch.limits);
+    let mut request = sealed();
+    let limits = launch.limits;
     let has = |limit| !launch.info.missing_limits.contains(&limit);
     let memory = has(EngineLimit::Memory).then_some(limits.memory_bytes as i64);
     request.image = Some(launch.image.id.clone());

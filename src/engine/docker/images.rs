@@ -160,10 +160,9 @@ impl Docker {
         let mut id = None;
         while let Some(item) = news.try_next().await.map_err(broke)? {
             id = item.aux.and_then(|aux| aux.id).or(id);
-            item.stream
-                .iter()
-                .flat_map(|text| text.lines())
-                .for_each(|line| progress(Progress::Line(line.into())));
+            for line in item.stream.iter().flat_map(|text| text.lines()) {
+                progress(Progress::Line(line.into()));
+            }
             if let Some(status) = item.status {
                 progress(Progress::of(item.id, status, item.progress_detail));
             }

@@ -23,7 +23,8 @@ impl Docker {
     /// Podman now and then fails a request while it serves others, and tells of a limit that it lacks only by
     /// failing. No command has been sent yet, so it is asked again.
     pub(in crate::engine) async fn launch(&self, launch: &Launch<'_>) -> Result<Container> {
-        let (mut info, mut retries) = (launch.info.clone(), 2);
+        let mut info = launch.info.clone();
+        let mut retries = 2;
         loop {
             let error = match self
                 .launch_once(&Launch {

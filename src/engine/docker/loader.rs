@@ -135,7 +135,8 @@ fn first_entry(bytes: &[u8]) -> Option<Found> {
     let mut entry = entries.next()?.ok()?;
     let mut content = Vec::new();
     entry.read_to_end(&mut content).ok()?;
-    let (first, whole) = (entry.header().clone(), content.len() as u64 == entry.size());
+    let first = entry.header().clone();
+    let whole = content.len() as u64 == entry.size();
     whole.then(|| Found {
         first,
         content,

@@ -80,7 +80,8 @@ impl Docker {
 
     /// Makes the volume, or completes it. Several runs may call this at once.
     pub(super) async fn prepare_support(&self, launch: &Launch<'_>) -> Result<Support> {
-        let (image, _lock) = (launch.image, self.state.wait_for_lock("support").await?);
+        let image = launch.image;
+        let _lock = self.state.wait_for_lock("support").await?;
 
         let support = match self.existing_support(image).await? {
             Some(support) => support,
@@ -177,7 +178,8 @@ fn is_usable(dir: &Found) -> bool {
 }
 
 async fn additions(loader: &Loader<'_>, guest: &[u8]) -> Result<Archive> {
-    let (mut archive, has_bash) = (Archive::default(), loader.has_file("/bin/bash").await?);
+    let mut archive = Archive::default();
+    let has_bash = loader.has_file("/bin/bash").await?;
     for (table, fallback) in ACCOUNT_TABLES {
         let existing = loader
             .read(&format!("/etc/{table}"), MAX_TABLE)

@@ -50,7 +50,8 @@ pub fn client_for(endpoint: &Endpoint) -> Result<bollard::Docker> {
         || Url::parse(endpoint.url()).map_err(|cause| endpoint.unavailable(&cause.to_string()));
     let route = match &endpoint.certificates {
         Some(dir) => {
-            let (url, config) = (url()?, tls_config(dir)?);
+            let url = url()?;
+            let config = tls_config(dir)?;
             let host = url.host_str().unwrap_or_default();
             let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned());
             let name = name.map_err(|cause| endpoint.unavailable(&cause.to_string()))?;
@@ -120,10 +121,8 @@ fn tls_config(dir: &Path) -> Result<Arc<ClientConfig>> {
 
 fn ssh_arguments(url: &Url) -> Result<Vec<String>> {
     let user = percent_encoding::percent_decode_str(url.username()).decode_utf8_lossy();
-    let (host, socket) = (
-        url.host_str().unwrap_or_default().trim_matches(['[', ']']),
-        url.path().trim_end_matches('/'),
-    );
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    let socket = url.path().trim_end_matches('/');
     // The far side's shell reads the socket's path, and ssh's settings may hand the rest to a shell here.
     let is_plain = |word: &str| {
         !word.starts_with('-')

@@ -158,14 +158,12 @@ impl Api {
             kube::Config::incluster()
                 .map_err(|_| unusable("this is no pod, and there is no kubeconfig".into()))?
         };
-        let (server, namespace) = (
-            config
-                .cluster_url
-                .to_string()
-                .trim_end_matches('/')
-                .to_owned(),
-            config.default_namespace.clone(),
-        );
+        let server = config
+            .cluster_url
+            .to_string()
+            .trim_end_matches('/')
+            .to_owned();
+        let namespace = config.default_namespace.clone();
         if server
             .parse::<url::Url>()
             .is_ok_and(|url| url.scheme() != "https" && !crate::net::is_loopback(&url))
@@ -177,7 +175,8 @@ impl Api {
             .fix("give its https:// address in the kubeconfig"));
         }
         // A turn may be quiet for long, and each request has a limit of ours.
-        (config.read_timeout, config.write_timeout) = (None, None);
+        config.read_timeout = None;
+        config.write_timeout = None;
         // A login plug-in blocks its thread, which other turns need for their heartbeats.
         let login = tokio::time::timeout(
             LOGIN_WITHIN,
@@ -315,7 +314,8 @@ impl Api {
     }
 
     pub async fn list(&self, kind: &str, selector: &str, detail: Detail) -> Result<Vec<Value>> {
-        let (mut all, mut next) = (Vec::new(), String::new());
+        let mut all = Vec::new();
+        let mut next = String::new();
         loop {
             let query = query(&[
                 ("labelSelector", selector),

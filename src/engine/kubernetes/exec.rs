@@ -28,7 +28,8 @@ const NODE_NOT_REACHED: [&str; 2] = ["error dialing backend", "No agent availabl
 impl Cluster {
     /// The kube crate's own pumps stall when both directions are full, so the socket is driven here.
     pub(super) async fn exec(&self, pod: &str, words: &[&str]) -> Result<Pipe> {
-        let (command, started) = ([&[GUEST_PATH], words].concat(), Instant::now());
+        let command = [&[GUEST_PATH], words].concat();
+        let started = Instant::now();
         let connection = loop {
             match self.api.exec(pod, HELPER, &command).await {
                 Err(Failure::Refused {
@@ -62,7 +63,8 @@ impl Cluster {
 
     /// The one line that the guest prints.
     pub(super) async fn ask(&self, pod: &str, words: &[&str]) -> Result<String> {
-        let (mut pipe, mut line) = (self.exec(pod, words).await?, Vec::new());
+        let mut pipe = self.exec(pod, words).await?;
+        let mut line = Vec::new();
         let failed = |cause: String| {
             Error::new(
                 Code::EngineFailed,

@@ -29,10 +29,8 @@ impl Cluster {
     /// Returns the names of the ConfigMaps. All users of one version share them, so they have no owner.
     pub(super) async fn provide_guest(&self) -> Result<Vec<String>> {
         let architecture = self.architecture();
-        let (assembler, guest) = (
-            ASSEMBLER.load(&self.state, &architecture)?,
-            GUEST.load(&self.state, &architecture)?,
-        );
+        let assembler = ASSEMBLER.load(&self.state, &architecture)?;
+        let guest = GUEST.load(&self.state, &architecture)?;
         let parts = guest
             .chunks(PART)
             .enumerate()

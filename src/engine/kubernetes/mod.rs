@@ -140,7 +140,8 @@ impl Cluster {
 
     /// Asks the cluster about each right of the shipped Role.
     pub async fn check_rights(&self) -> Result<()> {
-        let (shipped, mut questions) = (documents(ACCESS), Vec::new());
+        let shipped = documents(ACCESS);
+        let mut questions = Vec::new();
         for rule in shipped
             .iter()
             .flat_map(|document| items(&document["rules"]))
@@ -186,10 +187,8 @@ impl Cluster {
         let mut metadata =
             json!({"name": name, "labels": {OWNER_LABEL: self.state.owner(), ROLE_LABEL: role}});
         if let Some(turn) = turn {
-            (
-                metadata["labels"][TURN_LABEL],
-                metadata["annotations"][TURN_LABEL],
-            ) = (as_label(turn).into(), json!(turn));
+            metadata["labels"][TURN_LABEL] = as_label(turn).into();
+            metadata["annotations"][TURN_LABEL] = json!(turn);
         }
         metadata
     }

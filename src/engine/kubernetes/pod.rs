@@ -77,12 +77,10 @@ impl Cluster {
         let architecture = ARCHITECTURES
             .iter()
             .find(|(_, rust)| *rust == launch.info.architecture);
-        (nodes["kubernetes.io/os"], nodes[ARCHITECTURE_LABEL]) = (
-            "linux".into(),
-            architecture
-                .map_or(launch.info.architecture.as_str(), |it| it.0)
-                .into(),
-        );
+        nodes["kubernetes.io/os"] = "linux".into();
+        nodes[ARCHITECTURE_LABEL] = architecture
+            .map_or(launch.info.architecture.as_str(), |it| it.0)
+            .into();
         let mut security = unprivileged();
         security["sysctls"] =
             json!([{"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}]);
@@ -171,7 +169,8 @@ fn for_command(launch: &Launch<'_>) -> Value {
         mounts.push_mut(mount(&pod::part_for(dir), dir, false))["name"] =
             if is_kept { "session" } else { "scratch" }.into();
     }
-    let (mut container, limits) = (container(launch, "turn", "pod", mounts), launch.limits);
+    let mut container = container(launch, "turn", "pod", mounts);
+    let limits = launch.limits;
     // The node evicts a pod that passes its own limit, changes and all, so the guest's must come first.
     let disk = limits.disk_bytes
         + limits.disk_bytes / 4
@@ -206,7 +205,8 @@ fn preparing(launch: &Launch<'_>, seals: bool, has_session: bool) -> Value {
     if seals {
         // Only root keeps a capability across `exec`.
         let security = &mut container["securityContext"];
-        (security["runAsUser"], security["runAsNonRoot"]) = (0.into(), false.into());
+        security["runAsUser"] = 0.into();
+        security["runAsNonRoot"] = false.into();
         security["capabilities"]["add"] = json!(["NET_ADMIN", "CHOWN"]);
     }
     container
@@ -258,10 +258,9 @@ pub fn check(asked: &Value, admitted: &Value) -> Result<()> {
                 found.extend(added.map(|key| format!("{place}.{key}")));
             }
             (Value::Array(asked), Value::Array(got)) if asked.len() == got.len() => {
-                asked
-                    .iter()
-                    .zip(got)
-                    .for_each(|(asked, got)| differences(place, asked, got, found));
+                for (asked, got) in asked.iter().zip(got) {
+                    differences(place, asked, got, found);
+                }
             }
             // A mirror may serve the same digest.
             (Value::String(asked), Value::String(got))

@@ -167,7 +167,8 @@ mod tests {
 
     #[test]
     fn a_policy_that_opens_anything_to_a_sealed_pod_is_found() {
-        let (labels, shipped) = (json!({NETWORK_LABEL: "sealed"}), documents(NETWORK));
+        let labels = json!({NETWORK_LABEL: "sealed"});
+        let shipped = documents(NETWORK);
         assert!(shipped.len() == 3 && check_no_opening(&shipped, &labels).is_ok());
         let is_refused = |selector: Value| {
             let policy = json!({"spec": {"podSelector": selector, "policyTypes": ["Egress"], "egress": [{}]}});

@@ -169,7 +169,8 @@ impl Cluster {
     }
 
     pub(super) async fn wait_until_running(&self, mut pod: Value) -> Result<Start> {
-        let (name, started) = (text(&pod["metadata"]["name"]).to_owned(), Instant::now());
+        let name = text(&pod["metadata"]["name"]).to_owned();
+        let started = Instant::now();
         loop {
             let mut changes = self
                 .api
@@ -223,7 +224,8 @@ impl Cluster {
 }
 
 fn too_late(pod: &Value, limit: Duration) -> Error {
-    let (name, seconds) = (text(&pod["metadata"]["name"]), limit.as_secs());
+    let name = text(&pod["metadata"]["name"]);
+    let seconds = limit.as_secs();
     if pod["spec"]["nodeName"].is_string() {
         let cause = states(pod)
             .map(|state| told(&state["waiting"]))

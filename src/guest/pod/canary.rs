@@ -17,7 +17,11 @@ pub fn listen(lives_for: Duration) -> io::Result<()> {
         (Ipv4Addr::UNSPECIFIED, CANARY_PORT).into(),
     ];
     let listener = TcpListener::bind(any.as_slice())?;
-    thread::Builder::new().spawn(move || listener.incoming().for_each(drop))?;
+    thread::Builder::new().spawn(move || {
+        for connection in listener.incoming() {
+            drop(connection);
+        }
+    })?;
     thread::sleep(lives_for);
     Ok(())
 }
@@ -26,10 +30,13 @@ pub fn listen(lives_for: Duration) -> io::Result<()> {
 /// For `still-closed`, one connection settles that it is not.
 pub fn reach(address: &str, wanted: &str) -> io::Result<()> {
     let address = SocketAddr::new(address.parse().map_err(io::Error::other)?, CANARY_PORT);
-    let (started, mut last_open) = (Instant::now(), Instant::now());
+    let started = Instant::now();
+    let mut last_open = Instant::now();
     let found = loop {
         let is_open = TcpStream::connect_timeout(&address, ATTEMPT).is_ok();
-        last_open = if is_open { Instant::now() } else { last_open };
+        if is_open {
+            last_open = Instant::now();
+        }
         match wanted {
             "open" | "still-closed" if is_open => break "open",
             "closed" if last_open.elapsed() >= CLOSED_FOR => break wanted,

@@ -25,7 +25,8 @@ const LIFE: &str = "agentnode-life";
 const LISTENS_WITHIN: Duration = Duration::from_secs(30);
 
 fn connect(name: &str) -> io::Result<UnixStream> {
-    let (address, started) = (SocketAddr::from_abstract_name(name)?, Instant::now());
+    let address = SocketAddr::from_abstract_name(name)?;
+    let started = Instant::now();
     loop {
         match UnixStream::connect_addr(&address) {
             Err(_) if started.elapsed() < LISTENS_WITHIN => {
@@ -66,7 +67,8 @@ pub fn hold() -> io::Result<()> {
 }
 
 pub fn relay() -> io::Result<()> {
-    let (guest, [input, output]) = (connect(WIRE)?, standard_streams()?);
+    let guest = connect(WIRE)?;
+    let [input, output] = standard_streams()?;
     let to_guest = guest.try_clone()?;
     thread::Builder::new().spawn(move || {
         let _ = pass_on(input, &to_guest);

@@ -12,14 +12,15 @@ use crate::wire::pod::{
 };
 use crate::{surroundings, sys};
 
-pub fn run(seals: bool) -> io::Result<()> {
-    if seals
-        && let Err(error) = surroundings::interfaces_up()?
-            .iter()
-            .try_for_each(|name| sys::take_down(name))
-    {
-        eprintln!("cannot take the network down: {error}");
-        std::process::exit(NOT_SEALED.into());
+pub fn run(takes_network_down: bool) -> io::Result<()> {
+    if takes_network_down {
+        for name in surroundings::interfaces_up()? {
+            if let Err(error) = sys::take_down(&name) {
+                eprintln!("cannot take the network down: {error}");
+                #[expect(clippy::disallowed_methods, reason = "the host reads this status")]
+                std::process::exit(NOT_SEALED.into());
+            }
+        }
     }
     let scratch = Path::new(SCRATCH);
     for dir in WRITABLE {

@@ -140,7 +140,7 @@ impl<'a> Keys<'a> {
             if let Some(provider) = self
                 .providers
                 .iter()
-                .find(|it| it.secret_variables().any(|known| known == name))
+                .find(|provider| provider.secret_variables().any(|known| known == name))
             {
                 keys.push(Key {
                     provider: provider.name.clone(),

@@ -44,7 +44,8 @@ pub struct Applied {
 impl Review<'_> {
     /// Writes the chosen changes. The others stay pending.
     pub fn apply(&self) -> Result<Applied> {
-        let (pending, _lock) = (self.pending, self.pending.lock()?);
+        let pending = self.pending;
+        let _lock = self.pending.lock()?;
         let step = || {
             format!(
                 "cannot apply {} to `{}`",
@@ -65,7 +66,8 @@ impl Review<'_> {
             .map_err(failed)?;
         // Staging checks what it writes, but a merge has a hash of its own.
         self.check(edited.iter().copied())?;
-        let (mut merged, mut conflicts) = (Vec::new(), Vec::new());
+        let mut merged = Vec::new();
+        let mut conflicts = Vec::new();
         for change in edited {
             match merge::merge(&tree, change, &self.content)
                 .context(Code::ApplyFailed, step)
@@ -180,7 +182,8 @@ fn survey<'a>(tree: &Tree, changes: &'a [Change]) -> io::Result<(Vec<Change>, Ve
         .map(|change| &change.path)
         .collect();
     let emptied: HashSet<_> = deleted.iter().flat_map(|path| path.ancestors()).collect();
-    let (mut due, mut conflicts) = (Vec::new(), Vec::new());
+    let mut due = Vec::new();
+    let mut conflicts = Vec::new();
     for change in changes {
         let naming = |error: io::Error| io::Error::other(format!("{}: {error}", change.path));
         let found = match tree.parent_of(&change.path).map_err(naming)? {
@@ -205,7 +208,8 @@ fn survey<'a>(tree: &Tree, changes: &'a [Change]) -> io::Result<(Vec<Change>, Ve
 }
 
 fn conflict(pending: &Pending, paths: &[&RelPath]) -> Error {
-    let (turn, files) = (pending.as_typed(), text::count(paths.len(), "file"));
+    let turn = pending.as_typed();
+    let files = text::count(paths.len(), "file");
     Error::new(Code::ApplyConflict, format!("nothing was applied: {files} that the turn changed would overwrite your own work"))
         .details(listed(paths))
         .fix(format!(

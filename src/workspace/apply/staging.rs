@@ -226,11 +226,9 @@ impl<'a> Staging<'a> {
 /// Removes a directory that holds nothing but directories.
 pub fn remove_if_empty_tree(parent: &Dir, name: &OsStr) {
     if let Ok(dir) = parent.open_dir_nofollow(name) {
-        dir.entries()
-            .into_iter()
-            .flatten()
-            .flatten()
-            .for_each(|entry| remove_if_empty_tree(&dir, &entry.file_name()));
+        for entry in dir.entries().into_iter().flatten().flatten() {
+            remove_if_empty_tree(&dir, &entry.file_name());
+        }
         let _ = parent.remove_dir(name);
     }
 }

@@ -62,10 +62,8 @@ fn files(entries: &[(&str, &str)]) -> Files {
 /// A directory that holds `before`, and pending changes that lead to `after`.
 fn scene(before: &Files, after: &Files) -> Scene {
     let scratch = tempfile::tempdir().unwrap();
-    let (dir, state) = (
-        scratch.path().join("work"),
-        State::open(&scratch.path().join("state")).unwrap(),
-    );
+    let dir = scratch.path().join("work");
+    let state = State::open(&scratch.path().join("state")).unwrap();
     fs::create_dir(&dir).unwrap();
     for (path, (kind, content)) in before {
         let path = dir.join(path);
@@ -400,10 +398,8 @@ fn a_merge_keeps_every_byte_and_never_joins_two_lines() {
 
 #[test]
 fn any_change_by_the_user_to_a_touched_file_stops_everything() {
-    let (before, after) = (
-        files(&[("edit", "1"), ("gone", "1"), ("other", "1")]),
-        files(&[("edit", "2"), ("new", "2"), ("other", "2")]),
-    );
+    let before = files(&[("edit", "1"), ("gone", "1"), ("other", "1")]);
+    let after = files(&[("edit", "2"), ("new", "2"), ("other", "2")]);
     for path in ["edit", "gone", "new"] {
         let scene = scene(&before, &after);
         fs::write(scene.dir.join(path), "mine").unwrap();
@@ -424,10 +420,8 @@ fn an_edit_that_comes_after_the_survey_is_kept_too() {
         &files(&[("a", "1"), ("b", "1")]),
         &files(&[("a", "2"), ("b", "2")]),
     );
-    let (tree, (changes, content)) = (
-        Tree::open(&scene.dir).unwrap(),
-        scene.pending.load().unwrap(),
-    );
+    let tree = Tree::open(&scene.dir).unwrap();
+    let (changes, content) = scene.pending.load().unwrap();
     fs::write(scene.dir.join("b"), "mine").unwrap();
     assert!(
         Staging::create(&tree, &scene.pending.turn)

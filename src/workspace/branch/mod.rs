@@ -36,7 +36,8 @@ pub fn apply_as_branch(
     scratch: &Path,
 ) -> Result<Branch> {
     let _lock = pending.lock()?;
-    let (review, root) = (Review::of(pending)?, pending.directory());
+    let review = Review::of(pending)?;
+    let root = pending.directory();
     let step = || format!("cannot make the branch `{name}`");
     let repository = Repository::around(root).context(Code::ApplyFailed, step)?;
     let Some((repository, origin)) = repository.zip(pending.origin()) else {

@@ -108,10 +108,8 @@ impl Quarantine {
         ids: impl Iterator<Item = &'a str>,
         limit: u64,
     ) -> io::Result<BufReader<File>> {
-        let (mut list, mut objects) = (
-            tempfile::tempfile_in(self.0.path())?,
-            tempfile::tempfile_in(self.0.path())?,
-        );
+        let mut list = tempfile::tempfile_in(self.0.path())?;
+        let mut objects = tempfile::tempfile_in(self.0.path())?;
         list.write_all(
             ids.map(|id| format!("{id}\n"))
                 .collect::<String>()

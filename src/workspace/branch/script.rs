@@ -208,7 +208,8 @@ impl<'a> Script<'a> {
     }
 
     fn add_landing(&mut self, landing: &Landing<'_>) -> io::Result<()> {
-        let (path, review) = (&landing.change.path, self.review);
+        let path = &landing.change.path;
+        let review = self.review;
         match &landing.version {
             None => self.delete(path),
             Some(Version {
@@ -257,7 +258,8 @@ impl<'a> Script<'a> {
         let quoted = self.quoted(path)?;
         self.bytes = self.bytes.saturating_add(size).min(MAX_CONTENT);
         writeln!(self.out, "M {mode} inline {quoted}\ndata {size}")?;
-        let (mut content, mut start) = (content.take(size), Vec::new());
+        let mut content = content.take(size);
+        let mut start = Vec::new();
         (&mut content).take(4096).read_to_end(&mut start)?;
         if mode == LINK && self.review.sensitive.has_link(path, &start) {
             self.sensitive.insert(path.clone());

@@ -156,15 +156,15 @@ fn list(
             gathered.unsafe_paths.add(&raw);
             continue;
         };
-        let (sent, set_aside) = (
-            snapshot.contents.position_of(&path),
-            &snapshot.contents.set_aside,
-        );
+        let sent = snapshot.contents.position_of(&path);
+        let set_aside = &snapshot.contents.set_aside;
         if !set_aside.is_empty()
             && (set_aside.contains(&path)
                 || (sent.is_none() && path.ancestors().any(|dir| set_aside.contains(&dir))))
         {
-            sent.into_iter().for_each(|index| still_there[index] = true);
+            if let Some(index) = sent {
+                still_there[index] = true;
+            }
             let is_written =
                 file.is_some_and(|(.., stamp)| !snapshot.contents.delivered.contains(&stamp));
             if is_written && !snapshot.rules.ignores(&path) {

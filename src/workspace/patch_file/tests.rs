@@ -7,7 +7,8 @@ use crate::workspace::{Review, Style};
 /// A directory, pending changes that add a large binary file to it, and their patch.
 fn scene() -> (tempfile::TempDir, Pending, Vec<u8>) {
     let top = tempfile::tempdir().unwrap();
-    let (root, place) = (top.path().join("work"), top.path().join("pending"));
+    let root = top.path().join("work");
+    let place = top.path().join("pending");
     fs::create_dir(&root).unwrap();
     let mut changes = Collector::new(top.path()).unwrap();
     let after = changes
