@@ -44,6 +44,7 @@ impl Rig {
     pub fn layer(&self, source: &str) -> Layer {
         let source = format!("image = 'sha256:{}'\n{source}", "0".repeat(64));
         let mut layer = policy::parse(&source, "a test").unwrap();
+        layer.workspace.enabled = Some(true);
         layer.workspace.dir = Some(self.path("project"));
         layer
     }

@@ -57,7 +57,7 @@ fn classify_v6(address: Ipv6Addr) -> Class {
         // Teredo, which hides one.
         [0x2001, 0, ..] => Class::Forbidden,
         [0x2001, 1..=0x1ff | 0xdb8, ..]
-        | [0x3fff, ..=0xfff, ..]
+        | [0x3fff, 0..=0xfff, ..]
         | [0xfc00..=0xfdff | 0xfec0..=0xfeff, ..] => Class::Private,
         [0x2000..=0x3fff, ..] => Class::Public,
         _ => Class::Forbidden,
