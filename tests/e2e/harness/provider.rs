@@ -87,3 +87,14 @@ impl Node {
             .with_env("GOOGLE_GEMINI_BASE_URL", url)
     }
 }
+
+/// A small repository whose agents call this provider.
+pub fn with_agent(provider: &Provider) -> Node {
+    Node::new()
+        .with_provider(&provider.url)
+        .with_repository(&[("a", "")])
+}
+
+pub fn last_request(provider: &Provider) -> String {
+    provider.requests().pop().unwrap()["body"].to_string()
+}
