@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One turn as a CI step. The inputs are INPUT_* variables; docs/ci.md lists them.
+# One turn as a CI step. The inputs are INPUT_* variables; docs/guides/ci.md lists them.
 set -euo pipefail
 
 : "${INPUT_PROMPT:?the prompt is empty; say what the agent should do}"

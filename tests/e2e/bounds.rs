@@ -1,4 +1,5 @@
-//! Input far past a limit of `docs/limits.md` is refused with that limit, and is never read into memory.
+//! Input far past a limit of `docs/reference/limits.md` is refused with that limit, and is
+//! never read into memory.
 
 use crate::harness::{Node, Ran};
 
@@ -114,8 +115,11 @@ fn an_endless_or_oversized_input_is_refused_under_a_memory_cap() {
         ("true", "auth set anthropic", "16 KiB"),
         ("true", "run --memory 5t -- true", "4t"),
     ];
-    let table =
-        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/limits.md")).unwrap();
+    let table = std::fs::read_to_string(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/docs/reference/limits.md"
+    ))
+    .unwrap();
     let wrong = cases.into_iter().filter_map(|(setup, words, limit)| {
         let node = Node::new();
         node.host(setup);

@@ -1,4 +1,5 @@
-//! Holds the table in `docs/state.md` to what the binary really touches, as strace sees it.
+//! Holds the table in `docs/reference/state.md` to what the binary really touches, as strace
+//! sees it.
 
 use globset::{Glob, GlobMatcher};
 
@@ -19,8 +20,11 @@ const SYSTEM: [&str; 6] = ["/usr/", "/lib", "/proc/", "/sys/", "/dev/", "/etc/ld
 
 /// Each row's paths, and whether they may be written.
 fn table() -> Vec<(GlobMatcher, bool)> {
-    let page =
-        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/state.md")).unwrap();
+    let page = std::fs::read_to_string(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/docs/reference/state.md"
+    ))
+    .unwrap();
     let rows = page
         .lines()
         .map(|line| line.split('|').map(str::trim).collect::<Vec<_>>());

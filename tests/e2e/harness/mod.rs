@@ -182,7 +182,7 @@ impl Node {
         command
     }
 
-    /// It dies if its heap and its stacks together pass the bound that `docs/limits.md` gives.
+    /// It dies if its heap and its stacks together pass the bound in `docs/reference/limits.md`.
     pub fn in_memory_cap(&self, words: &str) -> Command {
         let mut command = self.program("prlimit");
         command
