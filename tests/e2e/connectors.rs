@@ -22,9 +22,9 @@ fn claude_code_reads_through_the_real_git_server_and_is_refused_a_commit() {
         .flatten()
     {
         let name = wheel.file_name().into_string().unwrap();
-        name.strip_prefix("mcp_server_git-")
-            .iter()
-            .for_each(|rest| version = rest.split('-').next().unwrap().into());
+        if let Some(rest) = name.strip_prefix("mcp_server_git-") {
+            version = rest.split('-').next().unwrap().into();
+        }
         index.add_wheel((name, std::fs::read(wheel.path()).unwrap()));
     }
     let mut node = index.as_index_of(Node::new()).with_repository(&[("a", "")]);

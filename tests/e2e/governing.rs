@@ -74,7 +74,9 @@ fn fifty_calls_from_five_processes_stay_within_a_shared_cap_even_if_one_is_kille
     eventually("a call is under way", Duration::from_secs(30), || {
         billed.load(Ordering::SeqCst) > 0
     });
-    turns.iter_mut().for_each(|turn| drop(turn.stdin.take()));
+    for turn in &mut turns {
+        drop(turn.stdin.take());
+    }
     victim.kill().unwrap();
     victim.wait().unwrap();
 
@@ -84,12 +86,10 @@ fn fifty_calls_from_five_processes_stay_within_a_shared_cap_even_if_one_is_kille
         .filter(|ran| ran.status != 0)
         .collect();
     assert!(!limited.is_empty());
-    limited.into_iter().for_each(|ran| {
-        drop(
-            ran.fails(124, "budget limit (model.daily_budget_usd)")
-                .fails(124, "pending: 1 added"),
-        )
-    });
+    for ran in limited {
+        ran.fails(124, "budget limit (model.daily_budget_usd)")
+            .fails(124, "pending: 1 added");
+    }
     let (total, billed) = (
         spend(&node)["total"].clone(),
         billed.load(Ordering::SeqCst) as f64 / 1000.0,

@@ -90,11 +90,11 @@ fn hand_over(peer: &mut Peer, files: &[(&str, FileKind, &str)]) -> std::io::Resu
         }
         .to_bytes(),
     )?;
-    files.iter().try_for_each(|(path, kind, content)| {
-        peer.reply(&entry(path.as_bytes(), *kind, content.len() as u64))
-    })?;
+    for (path, kind, content) in files {
+        peer.reply(&entry(path.as_bytes(), *kind, content.len() as u64))?;
+    }
     peer.reply(&FileReply::Done.to_bytes())?;
-    files.iter().try_for_each(|(.., content)| {
+    for (.., content) in files {
         peer.reply(
             &[
                 FileReply::Content {
@@ -104,8 +104,9 @@ fn hand_over(peer: &mut Peer, files: &[(&str, FileKind, &str)]) -> std::io::Resu
                 (*content).into(),
             ]
             .concat(),
-        )
-    })
+        )?;
+    }
+    Ok(())
 }
 
 fn flood(peer: &mut Peer, mut frames: impl FnMut(u32, &mut Vec<u8>)) -> std::io::Result<()> {
@@ -242,12 +243,12 @@ fn a_guest_that_floods_stays_within_the_runners_memory() {
             "POST /v1/messages HTTP/1.1\r\ncontent-length: 30000000\r\n\r\n{:8000}",
             ""
         );
-        [
+        for frame in [
             Frame::Open(FIRST_CONNECTION + number, address),
             Frame::Data(FIRST_CONNECTION + number, request.as_bytes()),
-        ]
-        .iter()
-        .for_each(|frame| frame.encode(bytes));
+        ] {
+            frame.encode(bytes);
+        }
     }
     all_end(&[
         (|peer| flood(peer, name), "", 125, "the container failed"),
@@ -294,13 +295,14 @@ fn a_guest_that_floods_stays_within_the_runners_memory() {
         (
             |peer| {
                 peer.exit()?;
-                (0..9000).try_for_each(|number| {
+                for number in 0..9000 {
                     peer.reply(&entry(
                         format!("{}{number}", format!("{:249}/", "long").repeat(15)).as_bytes(),
                         FileKind::File,
                         0,
-                    ))
-                })
+                    ))?;
+                }
+                Ok(())
             },
             "",
             125,

@@ -62,9 +62,9 @@ fn the_real_time_server_answers_the_official_client() {
     let (index, mut version) = (Site::start(), String::new());
     for wheel in std::fs::read_dir(downloaded("wheels")).unwrap().flatten() {
         let name = wheel.file_name().into_string().unwrap();
-        name.strip_prefix("mcp_server_time-")
-            .iter()
-            .for_each(|rest| version = rest.split('-').next().unwrap().into());
+        if let Some(rest) = name.strip_prefix("mcp_server_time-") {
+            version = rest.split('-').next().unwrap().into();
+        }
         index.add_wheel((name, std::fs::read(wheel.path()).unwrap()));
     }
     let node = index.as_index_of(Node::new());

@@ -168,7 +168,9 @@ fn work(
 ) -> Vec<usize> {
     let (tree, mut pending, mut usual) =
         (format!("tree{worker}"), Vec::new(), Duration::from_secs(5));
-    (0..FILES).for_each(|file| node.write(&format!("{tree}/{file}"), "first\n"));
+    for file in 0..FILES {
+        node.write(&format!("{tree}/{file}"), "first\n");
+    }
     while let Some(number) =
         Some(next.fetch_add(1, Ordering::Relaxed)).filter(|number| *number < turns)
     {
@@ -295,7 +297,9 @@ fn assert_whole(dir: &Path) -> usize {
         match name.as_str() {
             _ if path.is_dir() => return assert_whole(&path),
             name if name.contains(".jsonl") => {
-                fs::read_to_string(&path).unwrap().lines().for_each(parses)
+                for line in fs::read_to_string(&path).unwrap().lines() {
+                    parses(line);
+                }
             }
             name if name.ends_with(".json") || name == "audit.head" => {
                 parses(&fs::read_to_string(&path).unwrap())
@@ -334,7 +338,11 @@ fn nothing_is_leaked_lost_torn_or_overspent() {
             thread::spawn(move || answer(client, number, &counts));
         }
     });
-    thread::spawn(move || server.incoming().for_each(drop));
+    thread::spawn(move || {
+        for client in server.incoming() {
+            drop(client);
+        }
+    });
     node.host(&format!(
         "cd ..; mv state/images.json .; mount -t tmpfs -o size=96m,mode=700 none state; mv images.json state
         echo 'model.daily_budget_usd = {}' > state/policy.toml; $AGENTNODE config set llm.prices.soak '{PRICE}'",
@@ -355,7 +363,9 @@ fn nothing_is_leaked_lost_torn_or_overspent() {
             .collect()
     });
     node.settle();
-    (0..AT_ONCE).for_each(|worker| _ = node.agentnode(&format!("collect s{worker}")));
+    for worker in 0..AT_ONCE {
+        node.agentnode(&format!("collect s{worker}"));
+    }
     let made = node.host(
         "cd small; for turn in $(ls $AGENTNODE_CONFIG/pending); do $AGENTNODE diff $turn; done",
     );
@@ -390,7 +400,9 @@ fn nothing_is_leaked_lost_torn_or_overspent() {
         .clone()
         .into_iter()
         .filter(|(what, _)| !what.starts_with('#'));
-    totals.for_each(|(what, count)| println!("{count:6}  {what}"));
+    for (what, count) in totals {
+        println!("{count:6}  {what}");
+    }
     println!(
         "{receipts} receipts; {} sets of pending changes; a cap of {cap_in_cents} cents; {:.0?}",
         pending.len(),

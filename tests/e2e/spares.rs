@@ -62,7 +62,9 @@ fn the_containers_of_a_burst_are_removed_soon_after_it() {
     let turns: Vec<_> = (0..10)
         .map(|_| node.start("", "echo; read; true"))
         .collect();
-    turns.into_iter().for_each(|turn| drop(finish(turn).ok()));
+    for turn in turns {
+        finish(turn).ok();
+    }
     assert_eq!((spares(&node), node.containers().len()), (1, 1));
     node.agentnode("gc").ok();
     node.assert_nothing_left();

@@ -193,9 +193,9 @@ fn a_question_needs_a_person_at_a_terminal_and_shows_every_reason() {
     assert_eq!(node.audited("runtime_run").len(), 0);
     for (answer, status) in [("n\n", 1), ("y\n", 0)] {
         let mut terminal = Terminal::run(node.command(["run", "otter", "--input", odd]));
-        ["`shell`", "climbs out", "has a URL", "[y/N]"]
-            .iter()
-            .for_each(|words| terminal.expect(words));
+        for words in ["`shell`", "climbs out", "has a URL", "[y/N]"] {
+            terminal.expect(words);
+        }
         terminal.press(answer);
         assert_eq!(terminal.status(), status);
     }

@@ -99,9 +99,9 @@ impl Peer {
     /// As an honest guest, up to the command's end.
     pub fn exit(&mut self) -> io::Result<()> {
         self.start()?;
-        [STDOUT, STDERR]
-            .into_iter()
-            .try_for_each(|stream| self.send(Frame::End(stream)))?;
+        for stream in [STDOUT, STDERR] {
+            self.send(Frame::End(stream))?;
+        }
         self.say(GuestMessage::Exited {
             status: 0,
             peak_memory: None,

@@ -120,9 +120,9 @@ impl Node {
 
     /// Makes the project a git repository with these files committed.
     pub fn with_repository(self, files: &[(&str, &str)]) -> Self {
-        files
-            .iter()
-            .for_each(|(path, content)| self.write(path, content));
+        for (path, content) in files {
+            self.write(path, content);
+        }
         self.host("git init -q -b main && git add -A && git commit -q --allow-empty -m first");
         self
     }
