@@ -329,7 +329,7 @@ impl fmt::Debug for Handle {
 pub struct Error(crate::error::Error);
 
 impl Error {
-    /// A stable name, such as `key_missing`. `docs/receipts.md` lists them.
+    /// A stable name, such as `key_missing`. `docs/reference/receipts.md` lists them.
     pub fn code(&self) -> String {
         self.0.code.name()
     }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Written into receipts, so a name never changes. `docs/receipts.md` lists them.
+/// Written into receipts, so a name never changes. `docs/reference/receipts.md` lists them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Code {

@@ -1,4 +1,5 @@
-//! What a turn tells a program that embeds it, as it happens. `docs/embedding.md` has the format.
+//! What a turn tells a program that embeds it, as it happens. `docs/reference/events.md` has
+//! the format.
 
 use std::sync::Arc;
 

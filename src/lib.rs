@@ -1,5 +1,6 @@
 //! Runs an AI agent, a tool or any command in a sealed container, and stands between it and
-//! everything else. `docs/architecture.md` describes the parts. To run one from a program, start at [`Turn`].
+//! everything else. `docs/concepts/architecture.md` describes the parts. To run one from a program,
+//! start at [`Turn`].
 
 mod app;
 mod approvals;

@@ -1,4 +1,4 @@
-//! The state directory, which several runs share. `docs/state.md` lists what is in it.
+//! The state directory, which several runs share. `docs/reference/state.md` lists what is in it.
 
 pub mod agents;
 pub mod audit;

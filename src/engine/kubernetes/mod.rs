@@ -1,4 +1,4 @@
-//! Kubernetes: a pod a turn. `docs/kubernetes.md` describes the pod, and how it is sealed.
+//! Kubernetes: a pod a turn. `docs/reference/kubernetes.md` describes the pod, and its seal.
 
 mod api;
 mod cleanup;
