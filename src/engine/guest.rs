@@ -32,7 +32,8 @@ impl Program {
     }
 
     fn compiled_path(self, state: &State, architecture: &str) -> PathBuf {
-        let architecture = architecture.replace(|it: char| !it.is_ascii_alphanumeric(), "_");
+        let architecture =
+            architecture.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
         state.root().join("guests").join(format!(
             "{}-{architecture}-{}",
             &GUEST_HASH[..16],

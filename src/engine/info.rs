@@ -108,7 +108,8 @@ pub fn check_applied(
         .filter(|(_, (found, most))| *found > most)
         .map(|(limit, _)| limit)
         .collect();
-    check_waived(&lacking, boundary, DELEGATE).map(|()| lacking)
+    check_waived(&lacking, boundary, DELEGATE)?;
+    Ok(lacking)
 }
 
 impl Info {
@@ -146,15 +147,15 @@ impl Info {
 
     /// What no policy can waive.
     pub fn check_fit(&self) -> Result<()> {
-        self.check_linux()
-            .and(self.check_version())
-            .and(self.check_seccomp())
+        self.check_linux()?;
+        self.check_version()?;
+        self.check_seccomp()
     }
 
     pub fn check_for(&self, boundary: &Boundary) -> Result<()> {
-        self.check_fit()
-            .and(self.check_limits(boundary))
-            .and(self.check_runtime(boundary))
+        self.check_fit()?;
+        self.check_limits(boundary)?;
+        self.check_runtime(boundary)
     }
 
     pub fn check_linux(&self) -> Result<()> {
@@ -174,7 +175,7 @@ impl Info {
         };
         let mut numbers = self
             .version
-            .split(|it: char| !it.is_ascii_digit())
+            .split(|letter: char| !letter.is_ascii_digit())
             .map(str::parse::<u32>);
         match (numbers.next(), numbers.next()) {
             (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < oldest => Err(Error::new(
@@ -197,7 +198,8 @@ impl Info {
         } else {
             "boot its machine with cgroup v2, or with `cgroup_enable=memory swapaccount=1`"
         };
-        check_waived(missing, boundary, repair).map(|()| missing)
+        check_waived(missing, boundary, repair)?;
+        Ok(missing)
     }
 
     fn check_runtime(&self, boundary: &Boundary) -> Result<()> {

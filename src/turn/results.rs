@@ -74,7 +74,8 @@ impl Results<'_> {
             });
             collecting.await?;
         }
-        for output in policy.copying.outputs.iter().cloned() {
+        for output in &policy.copying.outputs {
+            let output = output.clone();
             let scratch = self.state.scratch_dir(&self.report.receipt.id)?;
             let collection =
                 transfers::collection_for(&output, &scratch, policy.limits.disk_bytes)?;

@@ -11,8 +11,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::git::Origin;
 use super::path::{RelPath, StoredPath};
+use super::repository::Origin;
 use crate::policy::Name;
 use crate::state::files;
 use crate::state::files::{copy_hashing, sha256_of};
@@ -128,7 +128,7 @@ impl Counts {
         let count = |sides| {
             changes
                 .iter()
-                .filter(|it| (it.before.is_some(), it.after.is_some()) == sides)
+                .filter(|change| (change.before.is_some(), change.after.is_some()) == sides)
                 .count() as u64
         };
         Self {

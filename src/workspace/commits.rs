@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-use super::git::Origin;
+use super::repository::Origin;
 use crate::wire::bundle::{self, Collection};
 use crate::wire::message::WORKSPACE;
 
@@ -60,8 +60,8 @@ pub(super) fn references(
     let packed = |name| {
         read("packed-refs")?
             .lines()
-            .find_map(|line| line.split_once(' ').filter(|it| it.1 == name))
-            .map(|it| it.0)
+            .find_map(|line| line.split_once(' ').filter(|row| row.1 == name))
+            .map(|row| row.0)
     };
     let head = read("HEAD").and_then(|head| {
         head.strip_prefix("ref: ")

@@ -2,21 +2,16 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::time::Duration;
 
 use similar::{ChangeTag, TextDiff};
 
 use super::changes::{Change, Side};
+use super::lines::{TIME_PER_FILE, lines, text_of};
 use super::path::RelPath;
 use super::review::Review;
 use crate::error::{Code, Error, Result};
 use crate::text;
 use crate::wire::files::FileKind;
-
-/// Larger files are compared as binary ones.
-const MAX_TEXT: u64 = 16 << 20;
-/// Past this the diff is still right, but may be longer than need be.
-const TIME_PER_FILE: Duration = Duration::from_secs(2);
 
 const BOLD: &str = "1";
 const RED: &str = "31";
@@ -42,8 +37,18 @@ impl Review<'_> {
         };
         let changes = only.map_or(&self.chosen[..], |place| &self.chosen[place..=place]);
         self.check(changes)?;
-        let written = changes.iter().try_for_each(|change| {
-            if matches!(style, Style::Terminal { .. })
+        match self.print(changes, &mut printer) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::new(
+                Code::OutputFailed,
+                format!("cannot write the changes: {error}"),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    fn print(&self, changes: &[Change], printer: &mut Printer<'_>) -> io::Result<()> {
+        for change in changes {
+            if matches!(printer.style, Style::Terminal { .. })
                 && self.doubt().is_none()
                 && self.sensitive.has(change, &self.content)
             {
@@ -53,51 +58,10 @@ impl Review<'_> {
                     b"sensitive: your machine would run or obey this file by itself",
                 )?;
             }
-            printer.change(change)
-        });
-        match written.and_then(|()| printer.out.flush()) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::new(
-                Code::OutputFailed,
-                format!("cannot write the changes: {error}"),
-            )),
-            _ => Ok(()),
+            printer.change(change)?;
         }
+        printer.out.flush()
     }
-}
-
-/// `None` for a binary file.
-pub(super) fn text_of(side: Option<&Side>, content: &File) -> io::Result<Option<Vec<u8>>> {
-    match side {
-        None => Ok(Some(Vec::new())),
-        Some(side) if side.content.size > MAX_TEXT => Ok(None),
-        Some(side) => Ok(Some(side.content.read(content)?)
-            .filter(|bytes| !bytes[..bytes.len().min(8000)].contains(&0))),
-    }
-}
-
-/// Split here, since for git a lone carriage return ends no line.
-pub(super) fn lines(text: &[u8]) -> Vec<&[u8]> {
-    text.split_inclusive(|byte| *byte == b'\n').collect()
-}
-
-/// Added and removed. `None` for a binary file.
-pub(super) fn count_lines(change: &Change, content: &File) -> io::Result<Option<(usize, usize)>> {
-    let Some((old, new)) =
-        text_of(change.before.as_ref(), content)?.zip(text_of(change.after.as_ref(), content)?)
-    else {
-        return Ok(None);
-    };
-    let old = lines(&old);
-    let new = lines(&new);
-    let diff = TextDiff::configure()
-        .timeout(TIME_PER_FILE)
-        .diff_slices(&old, &new);
-    let count = |tag| {
-        diff.iter_all_changes()
-            .filter(|change| change.tag() == tag)
-            .count()
-    };
-    Ok(Some((count(ChangeTag::Insert), count(ChangeTag::Delete))))
 }
 
 struct Printer<'a> {

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
-use super::git::{Listed, Repository};
 use super::ignore_rules::{self, IgnoreRules};
 use super::path::RelPath;
+use super::repository::{Listed, Repository};
 use super::settings::Settings;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Policy;
@@ -52,9 +52,10 @@ pub(super) fn patterns(
     {
         builder.add_line(None, &glob).map_err(io::Error::other)?;
     }
-    (!globs.is_empty())
-        .then(|| builder.build().map_err(io::Error::other))
-        .transpose()
+    if globs.is_empty() {
+        return Ok(None);
+    }
+    builder.build().map(Some).map_err(io::Error::other)
 }
 
 fn matches(patterns: &Option<Gitignore>, path: &Path) -> bool {

@@ -81,13 +81,13 @@ impl RelPath {
 
 /// Some file systems fold case, ignore certain characters, or know short names and streams.
 fn could_be_dot_git(name: &[u8]) -> bool {
-    let ignorable = |it: &char| matches!(it, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
+    let ignorable = |letter: &char| matches!(letter, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
     if !name.iter().any(|byte| byte.eq_ignore_ascii_case(&b'g')) {
         return false;
     }
     let folded: String = String::from_utf8_lossy(name)
         .chars()
-        .filter(|it| !ignorable(it))
+        .filter(|letter| !ignorable(letter))
         .collect();
     folded.to_ascii_lowercase().split('\\').any(|part| {
         let stem = part.split(':').next().unwrap_or_default();

@@ -10,8 +10,8 @@ use serde_json::Value;
 use super::changes::{
     About, CONTENT, Change, Counts, Header, INDEX, OBJECTS, VERSION, write_index,
 };
-use super::git::Origin;
 use super::path::{RelPath, StoredPath};
+use super::repository::Origin;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
 use crate::state::{State, files};
@@ -269,7 +269,7 @@ impl Pending {
     }
 
     /// Leaves the others pending. The agent's commits go when the last change does.
-    pub(super) fn settle(&self, done: &[Change]) -> Result<()> {
+    pub(super) fn remove_changes(&self, done: &[Change]) -> Result<()> {
         let done: BTreeSet<_> = done.iter().map(|change| &change.path).collect();
         let (mut rest, _) = self.load()?;
         rest.retain(|change| !done.contains(&change.path));

@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use serde::Serialize;
 
 use super::changes::Change;
-use super::diff::count_lines;
+use super::lines::count_lines;
 use super::path::RelPath;
 use super::pending::Pending;
 use super::sensitive::Sensitive;

@@ -5,8 +5,9 @@ use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
 
 use super::changes::Span;
+use super::contents::Contents;
 use super::path::RelPath;
-use super::snapshot::{Contents, Snapshot};
+use super::snapshot::Snapshot;
 use crate::wire::bundle;
 use crate::wire::codec::{Codec, malformed};
 use crate::wire::files::{FileKind, FileReply, FileRequest};
@@ -82,9 +83,9 @@ pub fn send<'a>(
             for (place, stamp) in snapshot.fresh.iter().zip(&mut stamps) {
                 contents.files[*place].stamp = stamp;
             }
-            contents
-                .delivered
-                .extend(stamps.filter(|_| !contents.set_aside.is_empty()));
+            if !contents.set_aside.is_empty() {
+                contents.delivered.extend(stamps);
+            }
             Ok(())
         }
         _ => Err(malformed("a reply out of turn")),
@@ -97,11 +98,12 @@ fn deliver(
     mut contents: Option<&mut Contents>,
     guest: &mut impl Write,
 ) -> io::Result<u64> {
-    let files = contents
-        .iter()
-        .filter(|_| delivery.is_built)
-        .flat_map(|contents| &contents.files);
-    let users_dirs: HashSet<_> = files.flat_map(|sent| sent.path.ancestors()).collect();
+    let mut users_dirs = HashSet::new();
+    if delivery.is_built
+        && let Some(contents) = &contents
+    {
+        users_dirs.extend(contents.files.iter().flat_map(|sent| sent.path.ancestors()));
+    }
     let mut count = 0;
     bundle::each(&delivery.bundle, |member, content| {
         let path = [

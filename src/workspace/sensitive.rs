@@ -10,9 +10,9 @@ use std::path::{Path, PathBuf};
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::changes::Change;
-use super::git::Repository;
 use super::listing::is_protected;
 use super::path::RelPath;
+use super::repository::Repository;
 use crate::wire::bundle::link_stays_inside;
 use crate::wire::files::FileKind;
 
@@ -190,7 +190,9 @@ fn links_at(start: &Path) -> io::Result<Vec<PathBuf>> {
 fn places_reached_from(path: &Path) -> Vec<PathBuf> {
     let mut places = Vec::new();
     let mut next = Some(path.to_owned());
-    while let Some(path) = next.take().filter(|_| places.len() < MAX_LINKS_IN_A_ROW) {
+    while places.len() < MAX_LINKS_IN_A_ROW
+        && let Some(path) = next.take()
+    {
         // What doesn't exist yet could be made by the turn.
         let mut ways = path.ancestors().skip(usize::from(path.is_symlink()));
         places.extend(ways.find_map(|known| {
@@ -231,8 +233,8 @@ fn imported_by(files: &[PathBuf]) -> io::Result<BTreeSet<PathBuf>> {
             )));
         }
         let text = unless_missing(&file, std::fs::read(&file))?.unwrap_or_default();
-        for word in
-            String::from_utf8_lossy(&text).split(|it: char| it.is_whitespace() || it == '\u{feff}')
+        for word in String::from_utf8_lossy(&text)
+            .split(|letter: char| letter.is_whitespace() || letter == '\u{feff}')
         {
             let Some(name) = word.strip_prefix('@') else {
                 continue;

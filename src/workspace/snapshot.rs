@@ -7,11 +7,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use cap_std::fs::{Dir, Metadata, MetadataExt};
-use serde::{Deserialize, Serialize};
 
-use super::changes::{Span, StoredKind};
-use super::clean_copy::{Checkout, CleanCopy, StoredForms};
-use super::git::Origin;
+use super::changes::Span;
+use super::clean_copy::{Checkout, CleanCopy};
+use super::contents::{Contents, Sent, StoredForms};
 use super::ignore_rules::IgnoreRules;
 use super::listing::{Listing, Selection};
 use super::path::RelPath;
@@ -25,7 +24,7 @@ use crate::wire::files::{FileKind, FileRequest};
 const BUFFER: usize = 64 << 10;
 const NANOS_PER_SECOND: u64 = 1_000_000_000;
 /// A file that changed this recently may change again within the same tick of the clock.
-const SETTLES_WITHIN_NANOS: i128 = 50_000_000;
+const MAY_CHANGE_UNSEEN_NANOS: i128 = 50_000_000;
 
 pub struct Snapshot {
     pub root: PathBuf,
@@ -41,45 +40,6 @@ pub struct Snapshot {
     pub(super) fresh: Vec<usize>,
     pub(super) rules: IgnoreRules,
     pub(super) protected: Vec<PathBuf>,
-}
-
-/// What a container's workspace was given. A session keeps it between turns.
-#[derive(Default, Serialize, Deserialize)]
-pub struct Contents {
-    /// Of the spool.
-    pub(super) length: u64,
-    /// Sorted by path.
-    pub(super) files: Vec<Sent>,
-    pub(super) origin: Option<Origin>,
-    /// Put there by us and not from the user's directory, and so never a change.
-    pub(super) set_aside: HashSet<RelPath>,
-    /// The guest's stamps of those files.
-    pub(super) delivered: HashSet<u64>,
-    /// Where the container differed when its changes were last gathered.
-    pub(super) diverged: BTreeSet<RelPath>,
-    pub(super) has_own_commits: bool,
-    /// They exist only in the container's `.git`, so that is not replaced.
-    pub(super) has_other_branches: bool,
-    /// The id of the container's newest stash, when its changes were last gathered.
-    #[serde(default)]
-    pub(super) stash: Option<String>,
-    /// For the files that have a filter. Sorted by path.
-    #[serde(default)]
-    pub(super) stored_forms: Vec<StoredForms>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct Sent {
-    pub path: RelPath,
-    #[serde(with = "StoredKind")]
-    pub kind: FileKind,
-    pub content: Span,
-    /// The guest's stamp of its copy, and ours of the user's file. 0 matches none.
-    pub stamp: u64,
-    seen: u64,
-    /// The time that its copy was given.
-    #[serde(default)]
-    pub modified_seconds: u64,
 }
 
 /// What a session's container already holds.
@@ -144,7 +104,7 @@ impl Snapshot {
         let checkout = listing
             .repository
             .as_ref()
-            .map(|it| Checkout::of(it, &listing, scratch))
+            .map(|repository| Checkout::of(repository, &listing, scratch))
             .transpose()?;
         let Listing {
             files: paths,
@@ -218,7 +178,9 @@ impl Snapshot {
             }
             .write(&excludes, contents)?;
             contents.has_own_commits = false;
-            removals.extend((start > 0).then(|| b".git".to_vec()));
+            if start > 0 {
+                removals.push(b".git".to_vec());
+            }
             out.add_git(clean.path())?;
         }
         out.out.flush()?;
@@ -261,24 +223,25 @@ impl Snapshot {
                     || path.ancestors().any(|dir| pending.contains(&dir)))
         };
         // Applied or discarded since: either way, the user's version is now the one.
-        let mut settled = &self.contents.diverged - &pending;
+        let mut reviewed = &self.contents.diverged - &pending;
         let mut all = paths.clone();
         all.extend(known.keys().filter(|path| !paths.contains(path)).cloned());
         let mut open = (None, Parent::Open(tree.root.try_clone()?));
         for path in all {
             let earlier = known.remove(&path);
-            let is_settled = settled.contains(&path);
+            let was_reviewed = reviewed.contains(&path);
             let mut add = |mut earlier: Option<Sent>| {
                 if open.0 != path.parent() {
                     open = (path.parent(), tree.parent_of(&path)?);
                 }
                 // Git also lists files that were deleted, or whose directory is now a link.
-                let dir = if let Parent::Open(dir) = &open.1 {
-                    Some(dir).filter(|_| paths.contains(&path))
-                } else {
-                    None
+                let dir = match &open.1 {
+                    Parent::Open(dir) if paths.contains(&path) => Some(dir),
+                    _ => None,
                 };
-                if let Some((sent, dir)) = earlier.as_mut().zip(dir).filter(|_| !is_settled)
+                if !was_reviewed
+                    && let Some(sent) = &mut earlier
+                    && let Some(dir) = dir
                     && sent.is_still(dir, &self.spool)?
                 {
                     return Ok(earlier);
@@ -290,7 +253,7 @@ impl Snapshot {
                 }
                 match entry {
                     Entry::File(file) => {
-                        settled.remove(&path);
+                        reviewed.remove(&path);
                         self.fresh.push(self.contents.files.len());
                         let kind = file.kind;
                         let seen = seen(&file.metadata);
@@ -315,7 +278,7 @@ impl Snapshot {
                             path: path.as_bytes().into(),
                         })?
                     }
-                    _ => settled.extend(earlier.map(|sent| sent.path)),
+                    _ => reviewed.extend(earlier.map(|sent| sent.path)),
                 }
                 Ok::<_, io::Error>(None)
             };
@@ -323,7 +286,7 @@ impl Snapshot {
                 add(earlier).map_err(|error| io::Error::other(format!("{path}: {error}")))?;
             self.contents.files.extend(sent);
         }
-        self.unsent.0 = settled
+        self.unsent.0 = reviewed
             .iter()
             .map(|path| path.as_bytes().to_vec())
             .collect();
@@ -394,7 +357,7 @@ fn seen(metadata: &Metadata) -> u64 {
     let tick = if metadata.ctime_nsec() == 0 {
         2_000_000_000
     } else {
-        SETTLES_WITHIN_NANOS
+        MAY_CHANGE_UNSEEN_NANOS
     };
     if jiff::Timestamp::now().as_nanosecond() - changed < tick {
         return 0;

@@ -46,11 +46,10 @@ impl Packer {
                 text::size(self.limit)
             ))
         };
-        self.bytes_left = self
-            .bytes_left
-            .checked_sub(member.size)
-            .filter(|_| self.files < MAX_FILES)
-            .ok_or_else(too_much)?;
+        if member.size > self.bytes_left || self.files >= MAX_FILES {
+            return Err(too_much());
+        }
+        self.bytes_left -= member.size;
         self.files += 1;
         self.out.add(member, content)
     }
@@ -133,8 +132,8 @@ impl Packer {
         let tree = Tree::open(&selection.root)?;
         let wanted = patterns(globs, &selection.root, false)?;
         let matches = |path: &&RelPath| {
-            wanted.iter().any(|it| {
-                it.matched_path_or_any_parents(path.as_path(), false)
+            wanted.iter().any(|glob| {
+                glob.matched_path_or_any_parents(path.as_path(), false)
                     .is_ignore()
             })
         };
@@ -212,9 +211,10 @@ pub fn sensitive_in_output(
 pub fn write_output(collected: &File, destination: &Path) -> io::Result<Option<PathBuf>> {
     let mut written: Option<(PathBuf, bool)> = None;
     bundle::each(collected, |member, content| {
-        let Some(name) =
-            RelPath::new(member.name.as_slice()).filter(|_| member.kind != FileKind::Link)
-        else {
+        if member.kind == FileKind::Link {
+            return Ok(());
+        }
+        let Some(name) = RelPath::new(member.name.as_slice()) else {
             return Ok(());
         };
         let inner: PathBuf = name.as_path().iter().skip(1).collect();

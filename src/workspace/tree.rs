@@ -79,7 +79,7 @@ impl Tree {
                 Err(_)
                     if dir
                         .symlink_metadata(step.name())
-                        .is_ok_and(|it| !it.is_dir()) =>
+                        .is_ok_and(|found| !found.is_dir()) =>
                 {
                     return Ok(Parent::Blocked(step));
                 }

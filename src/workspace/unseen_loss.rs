@@ -6,9 +6,10 @@ use std::io;
 
 use super::changes::Change;
 use super::clean_copy::possible_ids;
-use super::diff::{lines, text_of};
-use super::git::{Repository, git, line, output};
+use super::git::{git, line, output};
+use super::lines::{lines, text_of};
 use super::path::RelPath;
+use super::repository::Repository;
 use super::review::{Review, listed};
 use crate::error::{Code, Context, Error, Result};
 use crate::text;
@@ -55,7 +56,7 @@ impl Review<'_> {
             if let Some(tab) = memchr::memchr(b'\t', row)
                 && let Some((_, id)) = str::from_utf8(&row[..tab])
                     .ok()
-                    .and_then(|it| it.split_once(" blob "))
+                    .and_then(|entry| entry.split_once(" blob "))
             {
                 committed.insert(&row[tab + 1..], id);
             }

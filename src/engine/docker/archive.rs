@@ -39,19 +39,18 @@ impl Archive {
 
     pub fn finish(self) -> Result<Bytes> {
         let mut builder = Builder::new(Vec::new());
-        let appended = self
-            .0
-            .into_iter()
-            .try_for_each(|(mut header, path, content)| {
-                if header.entry_type().is_symlink() {
-                    builder.append_link(&mut header, path, &*String::from_utf8_lossy(&content))
-                } else {
-                    builder.append_data(&mut header, path, content.as_slice())
-                }
-            });
-        appended
-            .and_then(|()| builder.into_inner())
-            .map(Bytes::from)
-            .context(Code::EngineFailed, || "cannot make an archive")
+        let step = || "cannot make an archive";
+        for (mut header, path, content) in self.0 {
+            let appended = if header.entry_type().is_symlink() {
+                builder.append_link(&mut header, path, &*String::from_utf8_lossy(&content))
+            } else {
+                builder.append_data(&mut header, path, content.as_slice())
+            };
+            appended.context(Code::EngineFailed, step)?;
+        }
+        Ok(builder
+            .into_inner()
+            .context(Code::EngineFailed, step)?
+            .into())
     }
 }

@@ -1,4 +1,4 @@
-//! Finds the engine the way the Docker CLI does, and Podman where there is no Docker.
+//! An engine's address, as the Docker CLI reads it from variables and contexts.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -8,12 +8,10 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use super::podman;
 use crate::engine::EngineChoice;
 use crate::error::{Code, Error, Result};
-use crate::state::{State, files, variable};
+use crate::state::{files, variable};
 
-const DEFAULT_SOCKET: &str = "/var/run/docker.sock";
 /// Docker's port for plain text.
 const PLAIN_PORT: &str = ":2375";
 
@@ -25,36 +23,6 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// An engine that the user named is never passed over for another.
-    pub async fn find(state: &State, choice: &EngineChoice) -> Result<Self> {
-        if let Some(named) = Self::named(choice)? {
-            return Ok(named);
-        }
-        let usual = Self::socket(Path::new(DEFAULT_SOCKET));
-        if *choice != EngineChoice::Podman {
-            let rootless = variable("XDG_RUNTIME_DIR")
-                .map(|dir| Self::socket(&Path::new(&dir).join("docker.sock")));
-            let docker = [usual.clone()]
-                .into_iter()
-                .chain(rootless)
-                .find(Self::is_listening);
-            if docker.is_some()
-                || *choice == EngineChoice::Docker
-                || usual.check_permission().is_err()
-            {
-                return Ok(docker.unwrap_or(usual));
-            }
-        }
-        match podman::find(state).await? {
-            None if *choice == EngineChoice::Podman => Err(Error::new(
-                Code::EngineUnavailable,
-                "there is no Podman on this machine",
-            )
-            .fix("install it, or point CONTAINER_HOST at its socket")),
-            podman => Ok(podman.unwrap_or(usual)),
-        }
-    }
-
     /// The one that a variable or a context names.
     pub fn named(choice: &EngineChoice) -> Result<Option<Self>> {
         if *choice == EngineChoice::Podman {
@@ -125,7 +93,7 @@ impl Endpoint {
         format!(
             "{} {:?}",
             self.url,
-            socket.map(|it| (it.ino(), it.ctime(), it.ctime_nsec()))
+            socket.map(|found| (found.ino(), found.ctime(), found.ctime_nsec()))
         )
     }
 

@@ -43,7 +43,7 @@ pub fn request(launch: &Launch<'_>, mounts: Vec<Mount>) -> ContainerCreateBody {
         memory,
         security_opt: Some(security),
         shm_size: Some(shared_memory(limits) as i64),
-        memory_swap: memory.filter(|_| has(EngineLimit::Swap)),
+        memory_swap: if has(EngineLimit::Swap) { memory } else { None },
         nano_cpus: has(EngineLimit::Cpus).then_some((limits.cpus * 1e9) as i64),
         pids_limit: has(EngineLimit::Pids).then_some(limits.pids.into()),
         runtime: launch.boundary.runtime.as_ref().map(ToString::to_string),

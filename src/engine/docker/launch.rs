@@ -181,12 +181,9 @@ impl Docker {
         let name = self.container_name(launch);
         let is_podman = launch.info.product == Product::Podman;
         let mut mounts = read_only_mounts(launch.image, support);
-        mounts.extend(
-            is_podman
-                .then(|| support.file_mounts())
-                .into_iter()
-                .flatten(),
-        );
+        if is_podman {
+            mounts.extend(support.file_mounts());
+        }
         mounts.extend(WRITABLE.map(|dir| {
             let kept = launch
                 .session

@@ -1,7 +1,11 @@
 //! Docker, and Podman through the same API.
+//!
+//! An engine may drop a setting silently, so each container is inspected before it starts. Start
+//! reading at `hardening.rs`, which has the request and that check, and then `launch.rs`.
 
 mod archive;
 mod cleanup;
+mod discovery;
 mod endpoint;
 mod hardening;
 mod images;
@@ -45,7 +49,8 @@ pub struct Docker {
 
 impl Docker {
     pub fn connect(state: &State, endpoint: Endpoint) -> Result<Self> {
-        endpoint.check_present().and(endpoint.check_permission())?;
+        endpoint.check_present()?;
+        endpoint.check_permission()?;
         Ok(Self {
             client: transport::client_for(&endpoint)?,
             endpoint,

@@ -115,7 +115,7 @@ pub fn limits_named_in(failure: &str) -> Vec<EngineLimit> {
     let is_named = |name: &str| {
         [format!("controller `{name}`"), format!("{name}.max")]
             .iter()
-            .any(|it| failure.contains(it))
+            .any(|words| failure.contains(words))
     };
     EngineLimit::ALL
         .into_iter()
@@ -127,10 +127,13 @@ pub fn limits_named_in(failure: &str) -> Vec<EngineLimit> {
 
 /// A container whose volumes have names goes by its own name, and not by its id.
 pub fn own_volumes(container: &str) -> Vec<String> {
-    let dirs = WRITABLE
+    if !container.starts_with("agentnode-") {
+        return Vec::new();
+    }
+    WRITABLE
         .iter()
-        .filter(|_| container.starts_with("agentnode-"));
-    dirs.map(|dir| own_volume(container, dir)).collect()
+        .map(|dir| own_volume(container, dir))
+        .collect()
 }
 
 pub fn own_volume(container: &str, dir: &str) -> String {
@@ -140,11 +143,10 @@ pub fn own_volume(container: &str, dir: &str) -> String {
 impl Docker {
     /// Podman ignores the labels and the options of a volume that it makes for a mount.
     pub(super) async fn make_volumes(&self, mounts: &[Mount]) -> Result<()> {
-        for (mount, options) in mounts
-            .iter()
-            .filter(|it| it.source.is_some())
-            .filter_map(|it| Some((it, it.volume_options.as_ref()?)))
-        {
+        for mount in mounts {
+            let (Some(_), Some(options)) = (&mount.source, &mount.volume_options) else {
+                continue;
+            };
             let starts_empty = options.no_copy == Some(true) && mount.read_only == Some(false);
             let driver_opts = starts_empty.then(|| {
                 [

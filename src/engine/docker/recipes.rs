@@ -75,7 +75,10 @@ impl Recipe {
 
     /// For an agent: names all that its image is made from.
     fn tag_for(self, inputs: &RecipeInputs) -> Option<String> {
-        let base = inputs.base.as_ref().filter(|_| self.adds_an_agent())?;
+        if !self.adds_an_agent() {
+            return None;
+        }
+        let base = inputs.base.as_ref()?;
         let hash = Sha256::digest(format!("{base} {:?}", files_of(self.0)));
         Some(format!("from-{}", hex::encode(&hash[..16])))
     }

@@ -128,7 +128,7 @@ fn ssh_arguments(url: &Url) -> Result<Vec<String>> {
         !word.starts_with('-')
             && word
                 .chars()
-                .all(|it| it.is_ascii_alphanumeric() || "_-.:/@".contains(it))
+                .all(|letter| letter.is_ascii_alphanumeric() || "_-.:/@".contains(letter))
     };
     if host.is_empty()
         || url.password().is_some()
@@ -142,10 +142,16 @@ fn ssh_arguments(url: &Url) -> Result<Vec<String>> {
     }
     // Nothing may be asked: the terminal is the command's.
     let mut words = "-T -a -x -o BatchMode=yes -o ConnectTimeout=8".to_owned();
-    words.extend((!user.is_empty()).then(|| format!(" -l {user}")));
-    words.extend(url.port().map(|port| format!(" -p {port}")));
+    if !user.is_empty() {
+        words += &format!(" -l {user}");
+    }
+    if let Some(port) = url.port() {
+        words += &format!(" -p {port}");
+    }
     words += &format!(" -- {host} docker");
-    words.extend((!socket.is_empty()).then(|| format!(" --host unix://{socket}")));
+    if !socket.is_empty() {
+        words += &format!(" --host unix://{socket}");
+    }
     Ok(words
         .split(' ')
         .chain(["system", "dial-stdio"])
@@ -187,18 +193,22 @@ impl<B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> 
                 Ok(response)
             }
             Err(error) => {
-                let said = futures::future::OptionFuture::from(complaint)
-                    .await
-                    .and_then(Result::ok);
-                Err(io::Error::other(
-                    said.filter(|words| !words.is_empty())
-                        .unwrap_or(causes(&error)),
-                ))
+                if let Some(complaint) = complaint
+                    && let Ok(said) = complaint.await
+                    && !said.is_empty()
+                {
+                    return Err(io::Error::other(said));
+                }
+                Err(io::Error::other(causes(&error)))
             }
         }
     }
 
     /// Also gives what ssh says when it ends.
+    #[expect(
+        clippy::disallowed_methods,
+        reason = "this is the engine that the user named"
+    )]
     async fn dial(&self) -> io::Result<(SendRequest<B>, Option<tokio::task::JoinHandle<String>>)> {
         match &self.route {
             Route::Tls {

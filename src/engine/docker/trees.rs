@@ -41,7 +41,7 @@ impl Docker {
     ) -> Result<TreeVolume> {
         let known = || {
             self.known_tree_volume(tree)
-                .filter(|copy| spoiled.is_none_or(|it| it.volume != copy.volume))
+                .filter(|copy| spoiled.is_none_or(|spoiled| spoiled.volume != copy.volume))
         };
         if let Some(copy) = known() {
             return Ok(copy);
@@ -89,8 +89,8 @@ impl Docker {
         loader.write_from(TREE, bundle).await?;
         loader.remove().await?;
         // Noted last, so that a volume which was left half filled is never used.
-        tree.note_copy(&self.state, &self.place(), &copy)
-            .map(|()| copy)
+        tree.note_copy(&self.state, &self.place(), &copy)?;
+        Ok(copy)
     }
 
     /// Whether what the guest `saw`, a count of files and a stamp, is the tree as it was filled.

@@ -119,12 +119,15 @@ impl Api {
             .filter(|(known, made, _)| *known == context && made.elapsed() < CLIENT_KEPT);
         let mut api = match kept {
             Some((.., api)) => api,
-            None => Self::log_in(context.clone())
-                .await
-                .inspect(|api| LAST.set(Some((context, Instant::now(), api.clone()))))?,
+            None => {
+                let api = Self::log_in(context.clone()).await?;
+                LAST.set(Some((context, Instant::now(), api.clone())));
+                api
+            }
         };
         api.namespace = namespace.unwrap_or(api.namespace);
-        let is_valid = |it: char| it.is_ascii_lowercase() || it.is_ascii_digit() || it == '-';
+        let is_valid =
+            |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit() || letter == '-';
         if api.namespace.is_empty() || !api.namespace.chars().all(is_valid) {
             return Err(Error::usage(
                 format!("`{}` is not a namespace's name", api.namespace),

@@ -35,7 +35,7 @@ impl Cluster {
                 Err(Failure::Refused {
                     status: 500..,
                     message,
-                }) if NODE_NOT_REACHED.iter().any(|it| message.contains(it))
+                }) if NODE_NOT_REACHED.iter().any(|words| message.contains(words))
                     && started.elapsed() < self.patience() =>
                 {
                     tokio::time::sleep(Duration::from_secs(1)).await

@@ -72,7 +72,7 @@ impl Cluster {
         let sources = pods
             .iter()
             .flat_map(|pod| items(&pod["spec"]["volumes"]))
-            .flat_map(|it| items(&it["projected"]["sources"]));
+            .flat_map(|volume| items(&volume["projected"]["sources"]));
         let in_use: std::collections::HashSet<_> = sources
             .map(|source| text(&source["configMap"]["name"]))
             .collect();
@@ -119,9 +119,9 @@ impl<T: Read> Read for Flushing<T> {
 
 impl<T: Write> Write for Flushing<T> {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        self.0
-            .write(data)
-            .and_then(|count| self.0.flush().map(|()| count))
+        let count = self.0.write(data)?;
+        self.0.flush()?;
+        Ok(count)
     }
 
     fn flush(&mut self) -> io::Result<()> {

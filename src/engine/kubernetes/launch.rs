@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::api::{Detail, Failure, PODS};
-use super::seal::Stage;
+use super::isolation::Stage;
 use super::waiting::{self, Start};
 use super::{Cluster, as_label, pod, text};
 use crate::engine::{Confinement, Container, Launch, NetworkIsolation, ROLE_LABEL, TURN_LABEL};
@@ -142,6 +142,7 @@ impl Cluster {
             Err(failure) => return Err(self.api.failed("create the pod")(failure)),
         };
         tracing::debug!(name, "created");
-        pod::check(&asked, &admitted).map(|()| Some(admitted))
+        pod::check(&asked, &admitted)?;
+        Ok(Some(admitted))
     }
 }

@@ -1,13 +1,16 @@
 //! Kubernetes: a pod a turn. `docs/reference/kubernetes.md` describes the pod, and its seal.
+//!
+//! A cluster's admission may change a pod, so what was admitted is compared with what was asked for.
+//! Start reading at `pod.rs`, and then `isolation.rs`, which keeps a pod off the network.
 
 mod api;
 mod cleanup;
 pub mod cronjob;
 mod exec;
 mod guest;
+mod isolation;
 mod launch;
 mod pod;
-mod seal;
 mod sessions;
 mod waiting;
 

@@ -4,7 +4,7 @@
 
 use serde_json::{Value, json};
 
-use super::seal::{NETWORK_LABEL, Stage};
+use super::isolation::{NETWORK_LABEL, Stage};
 use super::{ARCHITECTURE_LABEL, Cluster, USUAL_WAIT, items, sessions, text};
 use crate::engine::guest::ASSEMBLER;
 use crate::engine::info::ARCHITECTURES;
@@ -41,7 +41,11 @@ impl Cluster {
         metadata["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"] = "false".into();
         metadata["annotations"]["karpenter.sh/do-not-disrupt"] = "true".into();
 
-        let session = launch.session.filter(|_| stage != Stage::Canary);
+        let session = if stage == Stage::Canary {
+            None
+        } else {
+            launch.session
+        };
         let sources: Vec<_> = guest
             .iter()
             .map(|name| json!({"configMap": {"name": name}}))
@@ -69,9 +73,11 @@ impl Cluster {
             self.patience() * 6
         };
         containers[0]["args"] = json!([(waits + USUAL_WAIT).as_secs().to_string()]);
-        for container in containers.iter_mut().filter(|_| self.settings.reserve_disk) {
-            container["resources"]["requests"][DISK] =
-                container["resources"]["limits"][DISK].clone();
+        if self.settings.reserve_disk {
+            for container in &mut containers {
+                container["resources"]["requests"][DISK] =
+                    container["resources"]["limits"][DISK].clone();
+            }
         }
         let mut nodes = json!(self.settings.node_selector);
         let architecture = ARCHITECTURES
@@ -79,7 +85,7 @@ impl Cluster {
             .find(|(_, rust)| *rust == launch.info.architecture);
         nodes["kubernetes.io/os"] = "linux".into();
         nodes[ARCHITECTURE_LABEL] = architecture
-            .map_or(launch.info.architecture.as_str(), |it| it.0)
+            .map_or(launch.info.architecture.as_str(), |names| names.0)
             .into();
         let mut security = unprivileged();
         security["sysctls"] =
@@ -253,7 +259,8 @@ pub fn check(asked: &Value, admitted: &Value) -> Result<()> {
                     );
                 }
                 let added = NEVER.iter().filter(|key| {
-                    !asked.contains_key(**key) && got.get(**key).is_some_and(|it| *it != false)
+                    !asked.contains_key(**key)
+                        && got.get(**key).is_some_and(|value| *value != false)
                 });
                 found.extend(added.map(|key| format!("{place}.{key}")));
             }
@@ -266,7 +273,8 @@ pub fn check(asked: &Value, admitted: &Value) -> Result<()> {
             (Value::String(asked), Value::String(got))
                 if place.ends_with(".image")
                     && got.ends_with(asked.rsplit('@').next().unwrap_or(asked)) => {}
-            _ => found.extend((asked != got).then(|| place.to_owned())),
+            _ if asked != got => found.push(place.to_owned()),
+            _ => {}
         }
     }
     let mut found = Vec::new();
@@ -286,8 +294,11 @@ pub fn check(asked: &Value, admitted: &Value) -> Result<()> {
                 >= amount(text(&got["resources"]["limits"][name]))
         };
         // The node would evict it, changes and all, before it reached the turn's own limit.
-        let [wanted, left] = [asked, got].map(|it| amount(text(&it["resources"]["limits"][DISK])));
-        found.extend((left < wanted).then(|| "disk limit".into()));
+        let [wanted, left] =
+            [asked, got].map(|container| amount(text(&container["resources"]["limits"][DISK])));
+        if left < wanted {
+            found.push("disk limit".into());
+        }
         found.extend(
             ["memory", "cpu"]
                 .into_iter()
@@ -315,12 +326,12 @@ pub fn check(asked: &Value, admitted: &Value) -> Result<()> {
 pub fn amount(quantity: &str) -> f64 {
     let (number, unit) = quantity.split_at(
         quantity
-            .find(|it: char| it.is_ascii_alphabetic())
+            .find(|letter: char| letter.is_ascii_alphabetic())
             .unwrap_or(quantity.len()),
     );
     let power = ["", "K", "M", "G", "T", "P"]
         .iter()
-        .position(|it| it.eq_ignore_ascii_case(unit.trim_end_matches('i')));
+        .position(|known| known.eq_ignore_ascii_case(unit.trim_end_matches('i')));
     let scale = if unit == "m" {
         Some(0.001)
     } else {

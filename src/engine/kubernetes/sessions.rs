@@ -56,11 +56,11 @@ impl Cluster {
         let named = claims
             .iter()
             .map(|claim| &claim["metadata"])
-            .filter(|it| it["deletionTimestamp"].is_null());
-        let named = named.map(|it| {
+            .filter(|claim| claim["deletionTimestamp"].is_null());
+        let named = named.map(|claim| {
             (
-                text(&it["name"]).to_owned(),
-                text(&it["labels"][SESSION_LABEL]).to_owned(),
+                text(&claim["name"]).to_owned(),
+                text(&claim["labels"][SESSION_LABEL]).to_owned(),
             )
         });
         Ok(named.filter(|(name, _)| !in_use.contains(name)).collect())

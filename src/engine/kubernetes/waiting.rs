@@ -93,7 +93,7 @@ fn judge(pod: &Value) -> Option<Result<Start>> {
     let waiting = |reasons: &[&str]| {
         states(pod)
             .map(|state| &state["waiting"])
-            .find(|it| reasons.contains(&text(&it["reason"])))
+            .find(|status| reasons.contains(&text(&status["reason"])))
     };
     let first = &pod["status"]["initContainerStatuses"][0]["state"]["terminated"];
     if first["exitCode"] == NOT_SEALED {

@@ -6,7 +6,7 @@ use std::io::{self, Read, Seek};
 use crate::state::files::copy_hashing;
 use crate::wire::files::FileKind;
 use crate::workspace::changes::{Change, Side, Span};
-use crate::workspace::diff::text_of;
+use crate::workspace::lines::text_of;
 use crate::workspace::tree::{Entry, Parent, Tree, entry_in};
 
 /// A merge holds all three versions in memory, and an index of their lines.

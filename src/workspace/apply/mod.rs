@@ -1,5 +1,9 @@
 //! Writes pending changes into the user's directory: all of them, or none.
+//!
+//! The paths and contents are the agent's, so no link is followed, and no edit of the user's is
+//! overwritten. Start reading at `Review::apply` below, and then `staging.rs`.
 
+mod commit;
 pub(super) mod merge;
 mod recovery;
 mod staging;
@@ -93,7 +97,8 @@ impl Review<'_> {
         } else {
             committed.map_err(failed)?;
         }
-        pending.settle(&self.chosen).map(|()| Applied {
+        pending.remove_changes(&self.chosen)?;
+        Ok(Applied {
             counts: Counts::of(&self.chosen),
             merged,
         })
@@ -103,9 +108,8 @@ impl Review<'_> {
     pub fn discard(&self) -> Result<Counts> {
         let _lock = self.pending.lock()?;
         undo_interrupted(self.pending)?;
-        self.pending
-            .settle(&self.chosen)
-            .map(|()| Counts::of(&self.chosen))
+        self.pending.remove_changes(&self.chosen)?;
+        Ok(Counts::of(&self.chosen))
     }
 }
 

@@ -77,7 +77,8 @@ pub fn undo(staging: &Staging<'_>) -> io::Result<Recovery> {
     let journal = match staging.dir.read(JOURNAL) {
         // The apply had either moved nothing yet, or finished.
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            return staging.remove().map(|()| Recovery::default());
+            staging.remove()?;
+            return Ok(Recovery::default());
         }
         journal => journal?,
     };
@@ -163,7 +164,7 @@ fn put_back(
         let found = Found::at(&parent, name).unwrap_or(Found::Other);
         // As after `git checkout`.
         if matches!(found, Found::File(..))
-            && Found::at(&staging.dir, earlier.as_ref()).is_ok_and(|it| it == found)
+            && Found::at(&staging.dir, earlier.as_ref()).is_ok_and(|staged| staged == found)
         {
             return Ok(());
         }

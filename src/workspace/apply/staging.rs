@@ -13,7 +13,7 @@ use cap_std::fs::{Dir, MetadataExt, OpenOptions, OpenOptionsExt, Permissions, Pe
 use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
-use super::{Found, kill_point, recovery};
+use super::{Found, kill_point};
 use crate::policy::Name;
 use crate::state::files::copy_hashing;
 use crate::wire::files::FileKind;
@@ -72,31 +72,7 @@ impl<'a> Staging<'a> {
         }
     }
 
-    /// Makes all the changes, or undoes those that it made.
-    pub fn commit(self, mut changes: Vec<Change>, content: &File) -> io::Result<()> {
-        // Deletions first: a file may take the place of a directory, and the other way round.
-        changes.sort_by_key(|change| change.after.is_some());
-        if let Err(error) = self.make(&changes, content) {
-            return match recovery::undo(&self) {
-                Ok(recovery) if recovery.has_leftovers() => {
-                    let report = recovery.report(self.turn, ".".as_ref()).join("; ");
-                    Err(io::Error::other(format!("{error}; {report}")))
-                }
-                Ok(_) => Err(error),
-                Err(undoing) => Err(io::Error::other(format!(
-                    "{error}; and undoing it failed: {undoing}"
-                ))),
-            };
-        }
-        for change in &changes {
-            if change.after.is_none() {
-                self.prune_above(&change.path);
-            }
-        }
-        self.remove()
-    }
-
-    fn make(&self, changes: &[Change], content: &File) -> io::Result<()> {
+    pub fn make(&self, changes: &[Change], content: &File) -> io::Result<()> {
         self.dir.write(".gitignore", "*\n")?;
         for (position, change) in changes.iter().enumerate() {
             if let Some(after) = &change.after {

@@ -11,8 +11,9 @@ use std::io;
 use std::path::Path;
 
 use super::changes::Change;
-use super::git::{Origin, Repository, answer, git};
+use super::git::{answer, git};
 use super::pending::Pending;
+use super::repository::{Origin, Repository};
 use super::review::{Review, listed, refuse_sensitive};
 use crate::error::{Code, Context, Error, Result};
 use crate::text;
@@ -111,7 +112,8 @@ pub fn apply_as_branch(
         return Err(Error::new(Code::ApplyFailed, cause)
             .fix(format!("they are still pending; {plain} writes them")));
     }
-    pending.remove().map(|()| Branch {
+    pending.remove()?;
+    Ok(Branch {
         commits,
         unreviewed,
         with_unseen_versions,

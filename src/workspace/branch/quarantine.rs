@@ -7,7 +7,8 @@ use std::path::Path;
 
 use crate::wire::bundle;
 use crate::workspace::commits::is_id;
-use crate::workspace::git::{Repository, git, line, output};
+use crate::workspace::git::{git, line, output};
+use crate::workspace::repository::Repository;
 
 const MAX_COMMITS: usize = 1000;
 
@@ -122,14 +123,16 @@ impl Quarantine {
             .stdin(list)
             .stderr(std::process::Stdio::null());
         let mut child = reading.stdout(std::process::Stdio::piped()).spawn()?;
-        let copied = child.stdout.take().map_or(Ok(0), |stdout| {
-            io::copy(&mut stdout.take(limit), &mut objects)
-        });
+        let copied = match child.stdout.take() {
+            Some(stdout) => io::copy(&mut stdout.take(limit), &mut objects),
+            None => Ok(0),
+        };
         if !child.wait()?.success() || copied? == limit {
             return Err(io::Error::other(
                 "the agent's commits are damaged, or hold more than 2 GiB",
             ));
         }
-        objects.rewind().map(|()| BufReader::new(objects))
+        objects.rewind()?;
+        Ok(BufReader::new(objects))
     }
 }

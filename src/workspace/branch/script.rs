@@ -12,8 +12,9 @@ use super::quarantine::{Quarantine, next_size};
 use crate::state::files::sha256_of;
 use crate::workspace::changes::Change;
 use crate::workspace::clean_copy::possible_ids;
-use crate::workspace::git::{Origin, Repository, git, line, output, output_given};
+use crate::workspace::git::{git, line, output, output_given};
 use crate::workspace::path::RelPath;
+use crate::workspace::repository::{Origin, Repository};
 use crate::workspace::review::Review;
 
 const MAX_CONTENT: u64 = 2 << 30;
@@ -151,10 +152,11 @@ impl<'a> Script<'a> {
         (&mut objects)
             .take(size.min(MAX_MESSAGE))
             .read_to_end(&mut text)?;
-        let end = memchr::memmem::find(&text, b"\n\n").filter(|_| size <= MAX_MESSAGE);
-        let (head, message) = text.split_at(
-            end.ok_or_else(|| io::Error::other("a commit is malformed, or over 1 MiB"))? + 2,
-        );
+        let end = match memchr::memmem::find(&text, b"\n\n") {
+            Some(end) if size <= MAX_MESSAGE => end,
+            _ => return Err(io::Error::other("a commit is malformed, or over 1 MiB")),
+        };
+        let (head, message) = text.split_at(end + 2);
         let field = |name: &[u8]| {
             head.split(|byte| *byte == b'\n')
                 .find_map(|line| line.strip_prefix(name))

@@ -9,14 +9,15 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use crate::workspace::contents::StoredForms;
 
 use crate::workspace::blob::{algorithm_of, blob_id};
 use crate::workspace::changes::Span;
-use crate::workspace::git::{Repository, git, output};
+use crate::workspace::git::{git, output};
 use crate::workspace::ignore_rules::read_file;
 use crate::workspace::listing::Listing;
 use crate::workspace::path::RelPath;
+use crate::workspace::repository::Repository;
 use crate::workspace::settings::{Settings, attributes};
 
 /// Words of an attributes file that may make a checkout write something other than what is on disk.
@@ -36,14 +37,6 @@ pub struct Checkout {
     has_filters: bool,
     /// Whether a file that the user's git calls unchanged may differ from a fresh checkout of it.
     pub is_converted: bool,
-}
-
-/// What git has stored for a file that has a filter.
-#[derive(Serialize, Deserialize)]
-pub struct StoredForms {
-    pub path: RelPath,
-    /// The current version first.
-    pub ids: Vec<String>,
 }
 
 impl StoredForms {

@@ -14,12 +14,13 @@ use std::path::Path;
 use std::process::Command;
 
 use super::blob::algorithm_of;
-use super::git::{Origin, Repository, answer, git, line, output, output_given};
+use super::contents::{Contents, StoredForms};
+use super::git::{answer, git, line, output, output_given};
 use super::listing::Selection;
 use super::path::RelPath;
-use super::snapshot::Contents;
+use super::repository::{Origin, Repository};
 use crate::wire::message::WORKSPACE;
-pub use checkout::{Checkout, StoredForms, possible_ids};
+pub use checkout::{Checkout, possible_ids};
 use index::{Index, IndexEntry};
 
 /// How many commits of the current branch the copy gets.

@@ -11,8 +11,9 @@ use crate::wire::codec::{Codec, malformed};
 use crate::wire::files::{FileKind, FileReply, FileRequest};
 use crate::workspace::changes::{Change, Collector, Offered, Side};
 use crate::workspace::clean_copy::possible_ids;
+use crate::workspace::contents::Sent;
 use crate::workspace::path::RelPath;
-use crate::workspace::snapshot::{Sent, Snapshot};
+use crate::workspace::snapshot::Snapshot;
 
 const FETCH_BATCH: usize = 512;
 

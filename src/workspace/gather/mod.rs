@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 
 use super::changes::{About, Collector, Counts, is_disk_full};
 use super::commits;
-use super::git::Origin;
 use super::listing::Selection;
+use super::repository::Origin;
 use super::review::some_names;
 use super::snapshot::Snapshot;
 use crate::policy::Name;

@@ -90,9 +90,8 @@ impl Cluster {
             &self.api.list(NETWORK_POLICIES, "", Detail::Whole).await?,
             &labels,
         )?;
-        self.remove_container(canary_name)
-            .await
-            .map(|()| pod.clone())
+        self.remove_container(canary_name).await?;
+        Ok(pod.clone())
     }
 
     /// Returns those that were there before.
@@ -101,7 +100,7 @@ impl Cluster {
         let is_missing = |policy: &Value| {
             present
                 .iter()
-                .all(|it| it["metadata"]["name"] != policy["metadata"]["name"])
+                .all(|known| known["metadata"]["name"] != policy["metadata"]["name"])
         };
         for policy in documents(NETWORK).into_iter().filter(is_missing) {
             match self.api.create(NETWORK_POLICIES, &policy).await {
@@ -127,19 +126,17 @@ fn check_no_opening(policies: &[Value], labels: &Value) -> Result<()> {
         let has_rules = |kind: &Value| !items(&spec[text(kind).to_lowercase()]).is_empty();
         selects(&spec["podSelector"], labels) && items(&spec["policyTypes"]).iter().any(has_rules)
     };
-    policies
-        .iter()
-        .find(|policy| opens(&policy["spec"]))
-        .map_or(Ok(()), |policy| {
-            let cause = format!(
-                "the NetworkPolicy {} would let traffic through",
-                text(&policy["metadata"]["name"])
-            );
-            Err(unsealable(
-                cause,
-                &format!("have it leave out pods with the label {NETWORK_LABEL}"),
-            ))
-        })
+    if let Some(policy) = policies.iter().find(|policy| opens(&policy["spec"])) {
+        let cause = format!(
+            "the NetworkPolicy {} would let traffic through",
+            text(&policy["metadata"]["name"])
+        );
+        return Err(unsealable(
+            cause,
+            &format!("have it leave out pods with the label {NETWORK_LABEL}"),
+        ));
+    }
+    Ok(())
 }
 
 fn selects(selector: &Value, labels: &Value) -> bool {
@@ -176,7 +173,7 @@ mod tests {
         };
         let term = |operator| json!({"matchExpressions": [{"key": NETWORK_LABEL, "operator": operator, "values": ["sealed"]}]});
         assert_eq!(
-            ["In", "Exists", "NotIn", "DoesNotExist"].map(|it| is_refused(term(it))),
+            ["In", "Exists", "NotIn", "DoesNotExist"].map(|operator| is_refused(term(operator))),
             [true, true, false, false]
         );
         assert!(is_refused(json!({})) && !is_refused(json!({"matchLabels": {"app": "web"}})));
