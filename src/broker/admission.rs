@@ -9,19 +9,21 @@ use hyper::body::Frame;
 use hyper::{HeaderMap, Method, StatusCode};
 use serde_json::Value;
 
-use super::budget::Ask;
+use super::budget::WorstCase;
 use super::estimate::{BYTES_PER_TOKEN, Bound};
 use super::format::Format;
 use super::gate::{Gate, plain_name};
-use super::governor::{Application, Reservation};
+use super::governor::{PlannedCall, Reservation};
+use super::json::with_json;
 use super::media::{self, Media};
-use super::{Broker, Refusal, with_json};
+use super::{Broker, Refusal};
 use crate::policy::{Price, Usage};
 
 /// For a model whose own limits the price table doesn't give.
 const USUAL_MAX_OUTPUT: u64 = 32_768;
 const USUAL_MAX_INPUT: u64 = 1_000_000;
-/// A token a byte is some four times too many. From this size on, that is worth a request to put right.
+/// A token a byte is some four times too many. From this size on, that is worth a request to put
+/// right.
 const WORTH_COUNTING: u64 = 100_000;
 /// Providers call their counts estimates, so one part in this many is added.
 const COUNT_MARGIN: u64 = 20;
@@ -48,6 +50,22 @@ impl Broker {
         call: &Completion<'_>,
         body: &mut Value,
     ) -> Result<Reservation, Refusal> {
+        let planned = self.plan(call, body).await?;
+        let is_output_priced = planned.worst_case.per_output > 0;
+        let round = call.format.round(body);
+        let mut reservation = self.governor.admit(planned, &round).await?;
+        reservation.hides_usage = call.gate.added_usage;
+        if call.can_lower
+            && is_output_priced
+            && let Some(limit) = reservation.output_limit
+        {
+            call.format
+                .limit_output(body, limit, &self.upstream.provider);
+        }
+        Ok(reservation)
+    }
+
+    async fn plan(&self, call: &Completion<'_>, body: &Value) -> Result<PlannedCall, Refusal> {
         let governor = &self.governor;
         let provider = &self.upstream.provider;
         let price = governor.prices.of(provider, call.model);
@@ -56,7 +74,7 @@ impl Broker {
             return Err(no_price(call.model));
         }
         let mut service = governor
-            .books()
+            .turn_state()
             .services
             .get(&provider.name)
             .cloned()
@@ -64,32 +82,34 @@ impl Broker {
         service.is_regional |= call.gate.is_regional;
         let worst_price = price.clone().unwrap_or_default().at_least_for(&service);
 
-        let (parts, media) = governor.books().estimator.split(body);
-        let bound = governor
-            .books()
-            .estimator
-            .bound(call.model, &parts, call.gate.offers_tools);
-        let mut input_tokens = match self
+        let (parts, media) = governor.turn_state().estimator.split(body);
+        let bound =
+            governor
+                .turn_state()
+                .estimator
+                .bound(call.model, &parts, call.gate.offers_tools);
+        let most_input = self
             .most_input(call, body, bound, media, &worst_price)
-            .await?
-        {
-            Some(tokens) => tokens,
-            None => worst_price.max_input.unwrap_or(USUAL_MAX_INPUT),
-        };
+            .await?;
+        let mut input_tokens = most_input
+            .or(worst_price.max_input)
+            .unwrap_or(USUAL_MAX_INPUT);
         if call.gate.continues_reply {
-            input_tokens = input_tokens.saturating_add(governor.books().spent.usage.output_tokens);
+            input_tokens =
+                input_tokens.saturating_add(governor.turn_state().spent.usage.output_tokens);
         }
         let (input, per_token) = worst_price.worst_case(input_tokens, parts.asks_long_cache);
         let (asked, copies) = call.format.output_asked(body);
-        let output = asked
-            .or(worst_price.max_output.filter(|_| call.can_lower))
-            .unwrap_or(USUAL_MAX_OUTPUT);
-
-        let application = Application {
+        let output = match asked {
+            Some(asked) => asked,
+            None if call.can_lower => worst_price.max_output.unwrap_or(USUAL_MAX_OUTPUT),
+            None => USUAL_MAX_OUTPUT,
+        };
+        Ok(PlannedCall {
             provider: provider.name.clone(),
             model: call.model.into(),
             price,
-            ask: Ask {
+            worst_case: WorstCase {
                 input,
                 per_output: per_token.saturating_mul(copies),
                 output,
@@ -101,18 +121,7 @@ impl Broker {
                 cache_read_tokens: bound.counted,
                 ..Usage::default()
             },
-        };
-        let mut reservation = governor
-            .admit(application, &call.format.round(body))
-            .await?;
-        reservation.hides_usage = call.gate.added_usage;
-        if let Some(limit) = reservation
-            .output_limit
-            .filter(|_| call.can_lower && per_token > 0)
-        {
-            call.format.limit_output(body, limit, provider);
-        }
-        Ok(reservation)
+        })
     }
 
     /// In tokens. `None` if nothing short of the model's whole context bounds it.
@@ -155,10 +164,12 @@ impl Broker {
             return Ok(None);
         };
         let context = price.max_input.unwrap_or(USUAL_MAX_INPUT);
-        Ok(Some(bound.tokens().saturating_add(estimate)).filter(|tokens| *tokens < context))
+        let tokens = bound.tokens().saturating_add(estimate);
+        Ok((tokens < context).then_some(tokens))
     }
 
-    /// `None` if the provider can't or won't. The caller then uses a larger bound, and it limits the time.
+    /// `None` if the provider can't or won't. The caller then uses a larger bound, and it limits
+    /// the time.
     async fn count_at_provider(&self, call: &Completion<'_>, body: &Value) -> Option<u64> {
         let count = call.format.count(call.path, call.model, body)?;
         // Another query could ask for a stream.
@@ -171,11 +182,10 @@ impl Broker {
             let request = self
                 .upstream
                 .request(&Method::POST, &count.path, query, &headers);
-            let (head, reply) = self
-                .head_of(with_json(request, &count.body).send().await)
-                .ok()?;
-            match head.status() {
-                status if status.is_success() => break reply,
+            let sent = with_json(request, &count.body).send().await;
+            let reply = self.check_and_mask(sent).ok()?;
+            match reply.status() {
+                status if status.is_success() => break reply.into_body(),
                 StatusCode::NOT_IMPLEMENTED => return None,
                 status if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {}
                 _ => return None,

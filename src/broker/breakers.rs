@@ -1,7 +1,7 @@
 //! Circuit breakers: signs that an unattended agent has gone wrong.
 //!
-//! A loop is the same call, with the same result, again and again with nothing new in between. Each conversation is
-//! watched apart, since sub-agents repeat each other's work.
+//! A loop is the same call, with the same result, again and again with nothing new in between. Each
+//! conversation is watched apart, since sub-agents repeat each other's work.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -9,7 +9,8 @@ use std::hash::{BuildHasher, RandomState};
 
 use serde_json::Value;
 
-use super::format::{Round, ToolResult, items, text};
+use super::format::{Round, ToolResult};
+use super::value::{items, text};
 use crate::policy::Breakers;
 
 const MAX_REMEMBERED: usize = 100_000;
@@ -75,14 +76,12 @@ impl Repeats {
     }
 
     fn trip(&self, breaker: &'static str, limit: Option<u64>, what: &str) -> Option<Trip> {
-        reached(self.weight / WAITS_PER_REPEAT, limit).then(|| Trip {
-            breaker,
-            cause: format!(
-                "{what} {} times running: {}",
-                self.count,
-                self.calls.join(", ")
-            ),
-        })
+        if !reached(self.weight / WAITS_PER_REPEAT, limit) {
+            return None;
+        }
+        let calls = self.calls.join(", ");
+        let cause = format!("{what} {} times running: {calls}", self.count);
+        Some(Trip { breaker, cause })
     }
 }
 
@@ -91,10 +90,11 @@ fn reached(count: u64, limit: Option<u64>) -> bool {
 }
 
 fn exceeded(breaker: &'static str, count: u64, limit: Option<u64>, what: &str) -> Option<Trip> {
-    reached(count.saturating_sub(1), limit).then(|| Trip {
-        breaker,
-        cause: format!("the turn came to {count} {what}"),
-    })
+    if !reached(count.saturating_sub(1), limit) {
+        return None;
+    }
+    let cause = format!("the turn came to {count} {what}");
+    Some(Trip { breaker, cause })
 }
 
 /// Whether it is new. A full set starts afresh.
@@ -147,7 +147,8 @@ impl Watch {
             conversation.failures = Repeats::default();
         }
         if failure.is_some() {
-            // Other words may be progress, as from a job that isn't ready. They may also be just the time.
+            // Other words may be progress, as from a job that isn't ready. They may also be just
+            // the time.
             let has_changed =
                 conversation.failures.count > 0 && exchange != conversation.last_exchange;
             conversation
@@ -169,23 +170,18 @@ impl Watch {
             conversation.stale.add(&call.summary, waited);
         }
 
-        let Breakers {
-            repeated_failures,
-            stale_results,
-            ..
-        } = self.limits;
-        let failing = conversation.failures.trip(
-            "repeated_failures",
-            repeated_failures,
-            "the same call failed",
-        );
-        failing.or_else(|| {
-            conversation.stale.trip(
-                "stale_results",
-                stale_results,
-                "calls and their results recurred",
-            )
-        })
+        let limit = self.limits.repeated_failures;
+        if let Some(trip) =
+            conversation
+                .failures
+                .trip("repeated_failures", limit, "the same call failed")
+        {
+            return Some(trip);
+        }
+        let limit = self.limits.stale_results;
+        conversation
+            .stale
+            .trip("stale_results", limit, "calls and their results recurred")
     }
 
     /// The provider failed, so the agent's next try is the same round.

@@ -4,10 +4,12 @@ use crate::policy::Money;
 
 /// The least that providers accept as an output limit.
 const LEAST_OUTPUT: u64 = 16;
-/// Rather than be cut to less than this, a call waits for those in flight, which mostly leave change.
+/// Rather than be cut to less than this, a call waits for those in flight, which mostly leave
+/// change.
 const WORTH_WAITING_FOR: u64 = 8192;
 
-pub struct Ask {
+/// The most that a call can cost, by its output limit.
+pub struct WorstCase {
     pub input: Money,
     /// For each token of the output limit.
     pub per_output: Money,
@@ -15,7 +17,7 @@ pub struct Ask {
     pub can_lower: bool,
 }
 
-impl Ask {
+impl WorstCase {
     pub fn cost(&self, output: u64) -> Money {
         self.input
             .saturating_add(self.per_output.saturating_mul(output))
@@ -27,13 +29,12 @@ impl Ask {
             .checked_sub(self.input)?
             .checked_div(self.per_output)
             .map_or(self.output, |most| most.min(self.output));
-        (output
-            >= if self.can_lower {
-                LEAST_OUTPUT.min(self.output)
-            } else {
-                self.output
-            })
-        .then_some(output)
+        let least = if self.can_lower {
+            LEAST_OUTPUT.min(self.output)
+        } else {
+            self.output
+        };
+        (output >= least).then_some(output)
     }
 }
 
@@ -52,21 +53,18 @@ pub enum Fit {
     Never(&'static str),
 }
 
-pub fn fit(ask: &Ask, caps: &[Cap]) -> Fit {
-    let mut output = ask.output;
+pub fn fit(worst_case: &WorstCase, caps: &[Cap]) -> Fit {
+    let mut output = worst_case.output;
     for cap in caps {
-        let Some(at_best) = ask.output_for(cap.amount.saturating_sub(cap.spent)) else {
+        let unspent = cap.amount.saturating_sub(cap.spent);
+        let Some(at_best) = worst_case.output_for(unspent) else {
             return Fit::Never(cap.name);
         };
-        let now = ask.output_for(
-            cap.amount
-                .saturating_sub(cap.spent)
-                .saturating_sub(cap.reserved),
-        );
-        output = output.min(
-            now.filter(|now| *now >= at_best.min(WORTH_WAITING_FOR))
-                .unwrap_or(0),
-        );
+        // Even if it must wait for this cap, a later one may refuse it.
+        output = match worst_case.output_for(unspent.saturating_sub(cap.reserved)) {
+            Some(now) if now >= at_best.min(WORTH_WAITING_FOR) => output.min(now),
+            _ => 0,
+        };
     }
     if output == 0 {
         Fit::Wait
@@ -81,7 +79,7 @@ mod tests {
 
     #[test]
     fn a_call_is_lowered_then_kept_waiting_then_refused() {
-        let ask = Ask {
+        let worst_case = WorstCase {
             input: 1000,
             per_output: 1,
             output: 50_000,
@@ -89,7 +87,7 @@ mod tests {
         };
         let under = |spent, reserved| {
             fit(
-                &ask,
+                &worst_case,
                 &[Cap {
                     name: "cap",
                     amount: 100_000,

@@ -1,4 +1,4 @@
-//! A completion that has been admitted, from its sending to its settlement.
+//! A completion that has been admitted, from its sending to its charge.
 
 use std::io;
 use std::sync::Arc;
@@ -17,6 +17,7 @@ use tokio::time::Instant;
 
 use super::format::{Filter, Format};
 use super::governor::Reservation;
+use super::provider_reply::MaskedBody;
 use super::reply::Reader;
 use super::{Body, Broker, Refusal};
 
@@ -24,6 +25,170 @@ use super::{Body, Broker, Refusal};
 const DRAIN_WITHIN: Duration = Duration::from_secs(30);
 
 type Chunks = mpsc::Sender<io::Result<Bytes>>;
+
+/// A request on its way out.
+struct Outgoing {
+    format: &'static dyn Format,
+    request: reqwest::RequestBuilder,
+    room: Option<OwnedSemaphorePermit>,
+    /// Takes the head of the reply to the agent.
+    head: oneshot::Sender<Result<Response<()>, Refusal>>,
+}
+
+impl Broker {
+    /// Sends it from a task of its own, which outlives an agent that hangs up.
+    pub(super) async fn complete(
+        self: &Arc<Self>,
+        format: &'static dyn Format,
+        request: reqwest::RequestBuilder,
+        body: Value,
+        reservation: Reservation,
+        room: Option<OwnedSemaphorePermit>,
+    ) -> Result<Response<Body>, Refusal> {
+        let (head_sender, head) = oneshot::channel();
+        let (chunks, mut received) = mpsc::channel(1);
+        let outgoing = Outgoing {
+            format,
+            request: with_watched_body(request, body, &reservation),
+            room,
+            head: head_sender,
+        };
+        self.governor
+            .calls
+            .spawn(Arc::clone(self).run_call(outgoing, chunks, reservation));
+
+        let Ok(head) = head.await else {
+            return Err(Refusal::bad_gateway("the turn is over"));
+        };
+        let chunks = futures::stream::poll_fn(move |context| received.poll_recv(context));
+        let body = StreamBody::new(chunks.map(|chunk| chunk.map(Frame::data)));
+        Ok(head?.map(|()| body.boxed_unsync()))
+    }
+
+    async fn run_call(
+        self: Arc<Self>,
+        outgoing: Outgoing,
+        chunks: Chunks,
+        mut reservation: Reservation,
+    ) {
+        let abandoned = async {
+            chunks.closed().await;
+            tokio::time::sleep(DRAIN_WITHIN).await;
+        };
+        let turn_over = &self.governor.turn_over;
+        let last = tokio::select! {
+            biased;
+            () = turn_over.cancelled() => return,
+            last = self.exchange(outgoing, &mut reservation, &chunks) => last,
+            () = abandoned => return,
+        };
+        if reservation.is_sent.load(Ordering::SeqCst) {
+            self.report_trouble(&reservation);
+        }
+        // Charged before the agent sees the end, so that its next call finds what was left over.
+        drop(reservation);
+        let delivery = turn_over.run_until_cancelled(chunks.send(last));
+        let _ = tokio::time::timeout(DRAIN_WITHIN, delivery).await;
+    }
+
+    /// Returns the reply's last bytes, or the error that cut it.
+    async fn exchange(
+        &self,
+        outgoing: Outgoing,
+        reservation: &mut Reservation,
+        chunks: &Chunks,
+    ) -> io::Result<Bytes> {
+        reservation.started = Instant::now();
+        let sent = outgoing.request.send().await;
+        drop(outgoing.room);
+        match &sent {
+            Ok(reply) => reservation.status = Some(reply.status()),
+            Err(_) => reservation.is_cut = true,
+        }
+        let (mut head, body) = match self.check_and_mask(sent) {
+            Ok(reply) => reply.into_parts(),
+            Err(refusal) => {
+                // A cut may pass. The rest is a fault of the set-up, which the agent can't mend.
+                let may_pass = reservation.is_cut && reservation.is_sent.load(Ordering::SeqCst);
+                let refusal = if may_pass {
+                    refusal
+                } else {
+                    refusal.told_to_user()
+                };
+                let _ = outgoing.head.send(Err(refusal));
+                return Ok(Bytes::new());
+            }
+        };
+        let reader = self.reader_for(outgoing.format, &head.headers, reservation);
+        // The agent must wait for our ending, not for a count of bytes.
+        head.headers.remove(CONTENT_LENGTH);
+        let _ = outgoing.head.send(Ok(Response::from_parts(head, ())));
+        self.relay(body, reader, reservation, chunks).await
+    }
+
+    fn reader_for(
+        &self,
+        format: &'static dyn Format,
+        headers: &hyper::HeaderMap,
+        reservation: &Reservation,
+    ) -> Reader {
+        let policy = &self.governor.policy;
+        let is_stream = headers.get(CONTENT_TYPE).is_some_and(|kind| {
+            kind.as_bytes()
+                .to_ascii_lowercase()
+                .starts_with(b"text/event-stream")
+        });
+        let hides_usage = is_stream && reservation.hides_usage;
+        let is_rewritten = !reservation.is_rejected() && (policy.lists_tools() || hides_usage);
+        let filter = if is_rewritten {
+            Some(Filter::new(policy, hides_usage))
+        } else {
+            None
+        };
+        Reader::new(format, filter, is_stream)
+    }
+
+    /// Passes on all but the reply's last bytes, which it returns.
+    async fn relay(
+        &self,
+        mut body: MaskedBody,
+        mut reader: Reader,
+        reservation: &mut Reservation,
+        chunks: &Chunks,
+    ) -> io::Result<Bytes> {
+        loop {
+            let calls_before = reservation.seen.tool_calls;
+            let next = body.next().await;
+            let is_last = next.is_none();
+            let passed = match next {
+                Some(Ok(chunk)) => {
+                    reservation.reply_bytes += chunk.len() as u64;
+                    reader.push(chunk, &mut reservation.seen)?
+                }
+                Some(Err(error)) => {
+                    reservation.is_cut = true;
+                    return Err(error);
+                }
+                None => reader.finish(&mut reservation.seen)?,
+            };
+            if let Some(filter) = &mut reader.filter {
+                let blocked = filter.newly_blocked().into_iter();
+                self.governor
+                    .note_withheld(blocked.map(|name| format!("a call to {name}")));
+            }
+            let new_calls = reservation.seen.tool_calls - calls_before;
+            if new_calls > 0 && !self.governor.count_tool_calls(new_calls) {
+                return Err(io::Error::other("too many tool calls"));
+            }
+            if is_last {
+                // A gateway gives a clean end to a stream that was cut behind it.
+                reservation.is_cut = reader.is_stream && reservation.seen.is_unfinished;
+                return Ok(passed);
+            }
+            let _ = chunks.send(Ok(passed)).await;
+        }
+    }
+}
 
 /// Adds the body in such a way that the reservation learns whether a connection ever took it.
 fn with_watched_body(
@@ -42,144 +207,4 @@ fn with_watched_body(
             io::Result::Ok(body)
         },
     )))
-}
-
-impl Broker {
-    /// Sends it from a task of its own, which outlives an agent that hangs up.
-    pub(super) async fn complete(
-        self: &Arc<Self>,
-        format: &'static dyn Format,
-        request: reqwest::RequestBuilder,
-        body: Value,
-        mut reservation: Reservation,
-        room: Option<OwnedSemaphorePermit>,
-    ) -> Result<Response<Body>, Refusal> {
-        let request = with_watched_body(request, body, &reservation);
-        let (head_sender, head) = oneshot::channel();
-        let (chunks, mut received) = mpsc::channel(1);
-        let broker = Arc::clone(self);
-        self.governor.calls.spawn(async move {
-            let exchange = async {
-                reservation.started = Instant::now();
-                let sent = request.send().await;
-                drop(room);
-                match &sent {
-                    Ok(reply) => reservation.status = Some(reply.status()),
-                    Err(_) => reservation.is_cut = true,
-                }
-                match broker.head_of(sent) {
-                    Ok((head, reply)) => {
-                        broker
-                            .relay(
-                                format,
-                                (head, head_sender),
-                                reply,
-                                &mut reservation,
-                                &chunks,
-                            )
-                            .await
-                    }
-                    Err(refusal) => {
-                        // A cut may pass. The rest is a fault of the set-up, which the agent can't mend.
-                        let may_pass =
-                            reservation.is_cut && reservation.is_sent.load(Ordering::SeqCst);
-                        let _ = head_sender.send(Err(if may_pass {
-                            refusal
-                        } else {
-                            refusal.told_to_user()
-                        }));
-                        Ok(Bytes::new())
-                    }
-                }
-            };
-            let abandoned = async {
-                chunks.closed().await;
-                tokio::time::sleep(DRAIN_WITHIN).await;
-            };
-            let turn_over = &broker.governor.turn_over;
-            let last = tokio::select! {
-                biased;
-                () = turn_over.cancelled() => return,
-                last = exchange => last,
-                () = abandoned => return,
-            };
-            if reservation.is_sent.load(Ordering::SeqCst) {
-                broker.report_trouble(&reservation);
-            }
-            // Settled before the agent sees the end, so that its next call finds the change.
-            drop(reservation);
-            let _ = tokio::time::timeout(
-                DRAIN_WITHIN,
-                turn_over.run_until_cancelled(chunks.send(last)),
-            )
-            .await;
-        });
-        let head: Response<()> = head
-            .await
-            .map_err(|_| Refusal::bad_gateway("the turn is over"))??;
-        let chunks = futures::stream::poll_fn(move |context| received.poll_recv(context));
-        Ok(head
-            .map(|()| StreamBody::new(chunks.map(|chunk| chunk.map(Frame::data))).boxed_unsync()))
-    }
-
-    /// Returns the reply's last bytes, or the error that cut it.
-    async fn relay(
-        &self,
-        format: &'static dyn Format,
-        (mut head, head_sender): (Response<()>, oneshot::Sender<Result<Response<()>, Refusal>>),
-        mut reply: super::Reply,
-        reservation: &mut Reservation,
-        chunks: &Chunks,
-    ) -> io::Result<Bytes> {
-        let policy = &self.governor.policy;
-        let is_stream = head.headers().get(CONTENT_TYPE).is_some_and(|kind| {
-            kind.as_bytes()
-                .to_ascii_lowercase()
-                .starts_with(b"text/event-stream")
-        });
-        let hides_usage = is_stream && reservation.hides_usage;
-        let is_rewritten = !reservation.is_rejected() && (policy.lists_tools() || hides_usage);
-        let mut reader = Reader::new(
-            format,
-            is_rewritten.then(|| Filter::new(policy, hides_usage)),
-            is_stream,
-        );
-        // The agent must wait for our ending, not for a count of bytes.
-        head.headers_mut().remove(CONTENT_LENGTH);
-        let _ = head_sender.send(Ok(head));
-        loop {
-            let chunk = reply
-                .next()
-                .await
-                .transpose()
-                .inspect_err(|_| reservation.is_cut = true)?;
-            let calls_before = reservation.seen.tool_calls;
-            let is_last = chunk.is_none();
-            reservation.reply_bytes += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
-            let passed = match chunk {
-                Some(chunk) => reader.push(chunk, &mut reservation.seen),
-                None => reader.finish(&mut reservation.seen),
-            }?;
-            self.governor.note_withheld(
-                reader
-                    .filter
-                    .iter_mut()
-                    .flat_map(Filter::newly_blocked)
-                    .map(|name| format!("a call to {name}")),
-            );
-            if reservation.seen.tool_calls > calls_before
-                && !self
-                    .governor
-                    .count_tool_calls(reservation.seen.tool_calls - calls_before)
-            {
-                return Err(io::Error::other("too many tool calls"));
-            }
-            if is_last {
-                // A gateway gives a clean end to a stream that was cut behind it.
-                reservation.is_cut = is_stream && reservation.seen.is_unfinished;
-                return Ok(passed);
-            }
-            let _ = chunks.send(Ok(passed)).await;
-        }
-    }
 }

@@ -23,7 +23,8 @@ pub enum Route {
 }
 
 impl Route {
-    /// `path` is relative to the provider's base URL. Also returns the model, if the path names one.
+    /// `path` is relative to the provider's base URL. Also returns the model, if the path names
+    /// one.
     pub fn find<'a>(
         dialect: Dialect,
         method: &Method,
@@ -34,19 +35,14 @@ impl Route {
             Dialect::OpenAi => path.strip_prefix('/'),
             Dialect::Gemini => path.strip_prefix("/v1/").or(path.strip_prefix("/v1beta/")),
         }?;
-        // No slash, escape or dot segment, so the name can't lead to another route.
-        let named = path.strip_prefix("models/").filter(|name| {
-            name.starts_with(|first: char| first.is_ascii_alphanumeric())
-                && name
-                    .chars()
-                    .all(|next| next.is_ascii_alphanumeric() || "._:-".contains(next))
-        });
+        let named = path
+            .strip_prefix("models/")
+            .filter(|name| is_plain_segment(name));
+        // At Google, what follows a colon is an action.
+        let names_a_model =
+            named.is_some_and(|name| dialect != Dialect::Gemini || !name.contains(':'));
         let route = match (dialect, method.as_str(), path) {
-            (_, "GET", _)
-                if path == "models"
-                    || named
-                        .is_some_and(|name| dialect != Dialect::Gemini || !name.contains(':')) =>
-            {
+            (_, "GET", _) if path == "models" || names_a_model => {
                 return Some((Self::Listing, named));
             }
             (Dialect::Anthropic, "POST", "messages") => Self::Completion(&Messages),
@@ -73,6 +69,14 @@ impl Route {
         };
         Some((route, None))
     }
+}
+
+/// It has no slash, escape or dot segment, so it can't lead to another route.
+fn is_plain_segment(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name
+            .chars()
+            .all(|next| next.is_ascii_alphanumeric() || "._:-".contains(next))
 }
 
 /// The path at which a key can be tried for nothing.

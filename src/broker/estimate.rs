@@ -8,8 +8,8 @@ use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 
 use serde_json::Value;
 
-use super::format::text;
 use super::media::Media;
+use super::value::text;
 
 /// For a guess, never for a bound.
 pub const BYTES_PER_TOKEN: u64 = 3;
@@ -58,7 +58,8 @@ pub struct Bound {
     /// What the provider counted for an earlier request that this one goes on from.
     pub counted: u64,
     pub uncounted: u64,
-    /// It has a document, a sound or a film that is in neither number, since size doesn't bound their tokens.
+    /// It has a document, a sound or a film that is in neither number, since size doesn't bound
+    /// their tokens.
     pub lacks_media: bool,
 }
 
@@ -173,7 +174,8 @@ struct Walk<'a> {
 }
 
 impl<'a> Walk<'a> {
-    /// In free-form JSON, such as a tool's arguments or schema, every byte is text whatever it is called.
+    /// In free-form JSON, such as a tool's arguments or schema, every byte is text whatever it is
+    /// called.
     fn measure(&mut self, value: &'a Value, free_form: bool, hasher: &mut impl Hasher) -> u64 {
         match value {
             Value::Array(items) => {
@@ -239,12 +241,12 @@ impl<'a> Walk<'a> {
         }
         let without_data = size - data.len() as u64;
         if media_type.starts_with("image/") {
-            return without_data
-                + if key == "source" {
-                    ANTHROPIC_IMAGE
-                } else {
-                    IMAGE
-                };
+            let image = if key == "source" {
+                ANTHROPIC_IMAGE
+            } else {
+                IMAGE
+            };
+            return without_data + image;
         }
         self.media.push(Media {
             media_type: media_type.into(),
@@ -262,10 +264,8 @@ mod tests {
 
     #[test]
     fn only_what_the_provider_has_counted_is_bounded_by_its_count() {
-        let (mut estimator, long) = (
-            Estimator::default(),
-            json!({"content": "x".repeat(100_000)}),
-        );
+        let mut estimator = Estimator::default();
+        let long = json!({"content": "x".repeat(100_000)});
         let bound = |estimator: &Estimator, model, messages| {
             estimator
                 .bound(
@@ -284,7 +284,8 @@ mod tests {
 
     #[test]
     fn text_cannot_pass_for_an_image_a_mark_or_something_already_counted() {
-        let (mut estimator, long) = (Estimator::default(), "x".repeat(100_000));
+        let mut estimator = Estimator::default();
+        let long = "x".repeat(100_000);
         estimator.learn(
             "m",
             estimator.split(&json!({"stop_sequences": [long]})).0,

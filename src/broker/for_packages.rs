@@ -23,7 +23,8 @@ struct Failure {
 }
 
 impl Broker {
-    /// Tries again, as the providers' SDKs do, after a failure that may pass. The error is fit to show the package.
+    /// Tries again, as the providers' SDKs do, after a failure that may pass. The error is fit to
+    /// show the package.
     pub async fn call(self: &Arc<Self>, path: &str, body: &Value) -> Result<Value, String> {
         let mut retries = 0;
         loop {
@@ -37,13 +38,11 @@ impl Broker {
             if !failure.may_pass || retries == RETRIES || pause > LONGEST_PAUSE {
                 return Err(failure.message);
             }
-            if self
-                .governor
-                .turn_over
+            let turn_over = &self.governor.turn_over;
+            let waited = turn_over
                 .run_until_cancelled(tokio::time::sleep(pause))
-                .await
-                .is_none()
-            {
+                .await;
+            if waited.is_none() {
                 return Err(failure.message);
             }
             retries += 1;

@@ -11,15 +11,16 @@ use super::reply::Reader;
 use crate::fuzzing::{Target, texts};
 use crate::policy::ModelLayer;
 
-/// In each format, as a stream or whole, with a tool list or without: how the bytes are cut up changes neither
-/// the count nor what the agent gets, and without a list that is every byte.
+/// In each format, as a stream or whole, with a tool list or without: how the bytes are cut up
+/// changes neither the count nor what the agent gets, and without a list that is every byte.
 pub const STREAM_METERING: Target = Target {
     check: |bytes| {
         let [mode, reply @ ..] = bytes else { return };
         let formats: [&'static dyn Format; 4] =
             [&Messages, &Chat, &Responses { stores: true }, &Gemini];
-        let (format, is_stream, has_list) =
-            (formats[usize::from(mode & 3)], mode & 4 == 0, mode & 8 == 0);
+        let format = formats[usize::from(mode & 3)];
+        let is_stream = mode & 4 == 0;
+        let has_list = mode & 8 == 0;
         let mut policy = ModelLayer::default();
         policy.tools = Some(Vec::new());
         let read = |size: usize| {
@@ -28,7 +29,8 @@ pub const STREAM_METERING: Target = Target {
                 has_list.then(|| Filter::new(&policy, true)),
                 is_stream,
             );
-            let (mut seen, mut passed) = (Seen::default(), Vec::new());
+            let mut seen = Seen::default();
+            let mut passed = Vec::new();
             for chunk in reply.chunks(size.max(1)) {
                 passed.extend(
                     reader

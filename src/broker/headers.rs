@@ -1,6 +1,6 @@
 //! The headers that cross the broker. Both lists are allowlists; a final `*` matches any ending.
 
-use hyper::header::{HeaderMap, HeaderName, HeaderValue};
+use hyper::header::{HeaderMap, HeaderName};
 
 use crate::net::mask::Mask;
 
@@ -40,29 +40,31 @@ const TO_AGENT: &[&str] = &[
     "x-should-retry",
 ];
 
-fn listed<'a>(
-    headers: &'a HeaderMap,
-    list: &'a [&str],
-) -> impl Iterator<Item = (HeaderName, &'a HeaderValue)> {
-    let matches = |name: &str, entry: &str| {
-        entry
-            .strip_suffix('*')
-            .map_or(name == entry, |prefix| name.starts_with(prefix))
-    };
-    let allowed = headers
-        .iter()
-        .filter(move |(name, _)| list.iter().any(|entry| matches(name.as_str(), entry)));
-    allowed.map(|(name, value)| (name.clone(), value))
-}
-
 pub fn for_provider(headers: &HeaderMap) -> HeaderMap {
-    listed(headers, TO_PROVIDER)
-        .map(|(name, value)| (name, value.clone()))
-        .collect()
+    let mut passed = HeaderMap::new();
+    for (name, value) in headers {
+        if is_listed(name, TO_PROVIDER) {
+            passed.append(name, value.clone());
+        }
+    }
+    passed
 }
 
 pub fn for_agent(headers: &HeaderMap, mask: &Mask) -> HeaderMap {
-    listed(headers, TO_AGENT)
-        .filter_map(|(name, value)| Some((name, mask.header(value)?)))
-        .collect()
+    let mut passed = HeaderMap::new();
+    for (name, value) in headers {
+        if is_listed(name, TO_AGENT)
+            && let Some(masked) = mask.header(value)
+        {
+            passed.append(name, masked);
+        }
+    }
+    passed
+}
+
+fn is_listed(name: &HeaderName, list: &[&str]) -> bool {
+    list.iter().any(|entry| match entry.strip_suffix('*') {
+        Some(prefix) => name.as_str().starts_with(prefix),
+        None => name.as_str() == *entry,
+    })
 }

@@ -1,4 +1,5 @@
-//! Reads a request strictly. With a key given twice, we and the provider might each see another value.
+//! Reads a request strictly. With a key given twice, we and the provider might each see another
+//! value.
 
 use std::cell::Cell;
 use std::collections::HashSet;
@@ -10,15 +11,25 @@ use super::Refusal;
 use crate::json::{MAX_VALUES, TOO_MANY_VALUES};
 
 pub fn parse_object(bytes: &[u8]) -> Result<Value, Refusal> {
-    let checked =
-        Strict(&Cell::new(0)).deserialize(&mut serde_json::Deserializer::from_slice(bytes));
-    match checked.and_then(|()| serde_json::from_slice::<Value>(bytes)) {
-        Ok(body) if body.is_object() => Ok(body),
-        Ok(_) => Err(Refusal::malformed("it is not a JSON object")),
-        Err(cause) => Err(Refusal::malformed(cause)),
+    let mut input = serde_json::Deserializer::from_slice(bytes);
+    Strict(&Cell::new(0))
+        .deserialize(&mut input)
+        .map_err(Refusal::malformed)?;
+    let body: Value = serde_json::from_slice(bytes).map_err(Refusal::malformed)?;
+    if !body.is_object() {
+        return Err(Refusal::malformed("it is not a JSON object"));
     }
+    Ok(body)
 }
 
+/// What was checked is what is sent, so it is written anew and never passed as it came.
+pub fn with_json(request: reqwest::RequestBuilder, body: &Value) -> reqwest::RequestBuilder {
+    request
+        .header(hyper::header::CONTENT_TYPE, "application/json")
+        .body(serde_json::to_vec(body).unwrap_or_default())
+}
+
+/// Refuses a key that is given twice, and counts the values that it has seen.
 #[derive(Clone, Copy)]
 struct Strict<'a>(&'a Cell<u32>);
 

@@ -1,16 +1,19 @@
-//! A generous estimate of the tokens in a document or a sound, for a provider that can't count them beforehand.
+//! A generous estimate of the tokens in a document or a sound, for a provider that can't count them
+//! beforehand.
 
 use std::borrow::Cow;
 use std::io::Read;
 
 use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use memchr::memmem;
 
 /// Providers give the model each page as a picture, and its text besides.
 const PICTURE_OF_A_PAGE: u64 = 6000;
 /// Of a page's drawing commands, most of which are not its text.
 const DRAWING_BYTES_PER_TOKEN: u64 = 2;
-/// Providers count 32 tokens a second at most, and speech at 3 kbit/s takes 512 characters of base64.
+/// Providers count 32 tokens a second at most, and speech at 3 kbit/s takes 512 characters of
+/// base64.
 const SOUND_BYTES_PER_TOKEN: u64 = 16;
 /// For all the documents of one request. Past it they are unknown.
 const MAX_INFLATED: u64 = 128 << 20;
@@ -40,12 +43,8 @@ pub fn tokens(all: &[Media<'_>]) -> Option<u64> {
         let own = if media.media_type.starts_with("audio/") && !media.base64.is_empty() {
             media.base64.len() as u64 / SOUND_BYTES_PER_TOKEN
         } else {
-            pdf_tokens(
-                &base64::engine::general_purpose::STANDARD
-                    .decode(media.base64.as_bytes())
-                    .ok()?,
-                &mut room,
-            )?
+            let pdf = STANDARD.decode(media.base64.as_bytes()).ok()?;
+            pdf_tokens(&pdf, &mut room)?
         };
         tokens = tokens.saturating_add(own);
     }
@@ -128,7 +127,7 @@ impl Pages {
             let digits = bytes[start + b"/Count".len()..]
                 .trim_ascii_start()
                 .iter()
-                .take_while(|it| it.is_ascii_digit());
+                .take_while(|byte| byte.is_ascii_digit());
             let count = digits.fold(0u64, |count, digit| {
                 count
                     .saturating_mul(10)

@@ -1,5 +1,5 @@
-//! Reads a reply as it passes. Its bytes go on untouched, unless a tool list must be held, or a chunk
-//! that only the broker asked for left out.
+//! Reads a reply as it passes. Its bytes go on untouched, unless a tool list must be held, or a
+//! chunk that only the broker asked for left out.
 
 use std::io;
 
@@ -14,7 +14,7 @@ const MAX_EVENT: usize = 64 << 20;
 pub struct Reader {
     format: &'static dyn Format,
     pub filter: Option<Filter>,
-    is_stream: bool,
+    pub is_stream: bool,
     /// The unfinished line of a stream, or all of a plain reply.
     held: Vec<u8>,
     data: Vec<u8>,
@@ -37,8 +37,11 @@ impl Reader {
 
     /// Returns what the agent gets now.
     pub fn push(&mut self, chunk: Bytes, seen: &mut Seen) -> io::Result<Bytes> {
-        let (mut filtered, mut rest) = (Vec::new(), &chunk[..]);
-        while let Some(end) = memchr::memchr2(b'\n', b'\r', rest).filter(|_| self.is_stream) {
+        let mut filtered = Vec::new();
+        let mut rest = &chunk[..];
+        while self.is_stream
+            && let Some(end) = memchr::memchr2(b'\n', b'\r', rest)
+        {
             let completes_crlf =
                 self.after_carriage_return && end == 0 && self.held.is_empty() && rest[0] == b'\n';
             self.after_carriage_return = rest[end] == b'\r';
@@ -63,24 +66,29 @@ impl Reader {
     pub fn finish(&mut self, seen: &mut Seen) -> io::Result<Bytes> {
         let mut filtered = Vec::new();
         if self.is_stream {
-            (0..2).for_each(|_| self.end_line(seen, &mut filtered));
+            // One ends its last line, and one its last event.
+            self.end_line(seen, &mut filtered);
+            self.end_line(seen, &mut filtered);
             return Ok(filtered.into());
         }
         let passed = match serde_json::from_slice(&self.held) {
             // Gemini streams a list, unless it is asked for events.
-            Ok(Value::Array(events)) => Some(
-                events
-                    .into_iter()
-                    .flat_map(|event| self.pass(event, seen))
-                    .collect(),
-            ),
+            Ok(Value::Array(events)) => {
+                let mut passed = Vec::new();
+                for event in events {
+                    passed.extend(self.pass(event, seen));
+                }
+                Some(Value::Array(passed))
+            }
             Ok(reply) => self.pass(reply, seen).into_iter().next(),
             Err(_) => None,
         };
-        match (passed, &self.filter) {
-            (_, None) => Ok(Bytes::new()),
-            (Some(reply), _) => Ok(reply.to_string().into()),
-            (None, _) => Err(io::Error::other(
+        if self.filter.is_none() {
+            return Ok(Bytes::new());
+        }
+        match passed {
+            Some(reply) => Ok(reply.to_string().into()),
+            None => Err(io::Error::other(
                 "the reply can't be checked against the tool list",
             )),
         }
@@ -89,9 +97,10 @@ impl Reader {
     fn pass(&mut self, event: Value, seen: &mut Seen) -> Vec<Value> {
         self.format.observe(&event, seen);
         seen.observe_error(&event);
-        self.filter
-            .as_mut()
-            .map_or(Vec::new(), |filter| self.format.filter(event, filter))
+        match &mut self.filter {
+            Some(filter) => self.format.filter(event, filter),
+            None => Vec::new(),
+        }
     }
 
     fn end_line(&mut self, seen: &mut Seen, filtered: &mut Vec<u8>) {
@@ -100,33 +109,34 @@ impl Reader {
         if let Some(data) = line.strip_prefix(b"data:") {
             self.data.extend(data);
             self.data.push(b'\n');
-        } else if line.starts_with(b":") {
-            filtered.extend(self.filter.iter().flat_map(|_| b":\n"));
         } else if line.is_empty() {
-            let (data, is_named) = (
-                std::mem::take(&mut self.data),
-                std::mem::take(&mut self.is_named),
-            );
-            if data.trim_ascii() == b"[DONE]" {
-                seen.is_unfinished = false;
-                filtered.extend(self.filter.iter().flat_map(|_| b"data: [DONE]\n\n"));
+            self.end_event(seen, filtered);
+        } else if line.starts_with(b":") && self.filter.is_some() {
+            filtered.extend(b":\n");
+        }
+    }
+
+    fn end_event(&mut self, seen: &mut Seen, filtered: &mut Vec<u8>) {
+        let data = std::mem::take(&mut self.data);
+        let is_named = std::mem::take(&mut self.is_named);
+        if data.trim_ascii() == b"[DONE]" {
+            seen.is_unfinished = false;
+            if self.filter.is_some() {
+                filtered.extend(b"data: [DONE]\n\n");
             }
-            // Under a tool list, an event that can't be read is dropped.
-            for event in serde_json::from_slice(&data)
-                .into_iter()
-                .flat_map(|event| self.pass(event, seen))
+        }
+        // Under a tool list, an event that can't be read is dropped.
+        let Ok(event) = serde_json::from_slice(&data) else {
+            return;
+        };
+        for event in self.pass(event, seen) {
+            if is_named
+                && let Some(name) = event["type"].as_str()
+                && !name.contains(char::is_control)
             {
-                let name = event["type"]
-                    .as_str()
-                    .filter(|name| is_named && !name.contains(char::is_control));
-                filtered.extend(
-                    format!(
-                        "{}data: {event}\n\n",
-                        name.map_or(String::new(), |name| format!("event: {name}\n"))
-                    )
-                    .bytes(),
-                );
+                filtered.extend(format!("event: {name}\n").bytes());
             }
+            filtered.extend(format!("data: {event}\n\n").bytes());
         }
     }
 }

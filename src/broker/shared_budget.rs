@@ -1,4 +1,5 @@
-//! What counts against `budget_usd`. A turn shares it with the turns that it calls, and a batch with all of its own.
+//! What counts against `budget_usd`. A turn shares it with the turns that it calls, and a batch
+//! with all of its own.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -56,7 +57,7 @@ impl SharedBudget {
         self.amounts().reserved += amount;
     }
 
-    pub(super) fn settle(&self, reserved: Money, spent: Money) {
+    pub(super) fn replace_reservation(&self, reserved: Money, spent: Money) {
         let mut amounts = self.amounts();
         amounts.spent = amounts.spent.saturating_add(spent);
         amounts.reserved -= reserved;

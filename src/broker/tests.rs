@@ -10,10 +10,13 @@ mod metering;
 mod policing;
 mod relaying;
 
-use serde_json::json;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::net::{TcpListener, TcpStream};
 
+use super::dialect::Route;
 use super::*;
 use crate::events::Events;
 use crate::policy::tests::policy;
@@ -104,7 +107,8 @@ impl Rig {
 
     /// The provider's end of the next call, its head, and its body.
     async fn accept(&self) -> (TcpStream, String, Value) {
-        let (mut connection, mut seen) = (self.provider.accept().await.unwrap().0, String::new());
+        let mut connection = self.provider.accept().await.unwrap().0;
+        let mut seen = String::new();
         loop {
             seen += &read_until(&mut connection, "}").await;
             if let Some((head, Ok(body))) = seen

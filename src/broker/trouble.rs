@@ -1,4 +1,5 @@
-//! Tells the user at once when a provider can't be used, since an agent may retry for minutes in silence.
+//! Tells the user at once when a provider can't be used, since an agent may retry for minutes in
+//! silence.
 
 use std::sync::atomic::Ordering;
 
@@ -8,11 +9,12 @@ use super::Broker;
 use super::governor::Reservation;
 use crate::policy::Dialect;
 
-/// Fewer than this are a provider's usual weather.
+/// Fewer than this are usual for any provider.
 const FAILURES_REPORTED: u64 = 3;
 
 impl Broker {
-    /// Looks at a call that has ended. The provider's own words may quote a prompt, so they are never repeated.
+    /// Looks at a call that has ended. The provider's own words may quote a prompt, so they are
+    /// never repeated.
     pub(super) fn report_trouble(&self, reservation: &Reservation) {
         let name = &self.upstream.provider.name;
         let words = reservation.seen.error.as_deref().unwrap_or_default();

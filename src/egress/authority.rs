@@ -1,4 +1,5 @@
-//! The turn's own certificate authority. Its key is made for the turn, and never leaves this process.
+//! The turn's own certificate authority. Its key is made for the turn, and never leaves this
+//! process.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;

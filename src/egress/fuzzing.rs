@@ -17,7 +17,8 @@ pub fn hello(name: &'static str) -> Vec<u8> {
     bytes
 }
 
-/// More bytes never change a name that was read, and what starts as TLS is never let through as plain.
+/// More bytes never change a name that was read, and what starts as TLS is never let through as
+/// plain.
 pub const TLS_HELLO: Target = Target {
     check: |bytes| {
         let read = |bytes: &[u8]| match classify(bytes) {
@@ -28,7 +29,8 @@ pub const TLS_HELLO: Target = Target {
             }
             _ => None,
         };
-        let (early, whole) = (read(&bytes[..bytes.len() * 3 / 4]), read(bytes));
+        let early = read(&bytes[..bytes.len() * 3 / 4]);
+        let whole = read(bytes);
         assert!(early.zip(whole).is_none_or(|(early, whole)| early == whole));
     },
     seeds: || {

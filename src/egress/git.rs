@@ -22,18 +22,21 @@ impl Push {
     /// `None` until the list of commands is whole. Anything but plain updates is refused, a signed
     /// push included, since what isn't understood can't be checked.
     pub fn parse(body: &[u8]) -> Result<Option<Self>, Denial> {
-        let (mut push, mut rest) = (Self::default(), body);
-        while let Some(prefix) = rest
-            .get(..4)
-            .filter(|_| body.len() - rest.len() <= MAX_COMMANDS)
+        let mut push = Self::default();
+        let mut rest = body;
+        while body.len() - rest.len() <= MAX_COMMANDS
+            && let Some(prefix) = rest.get(..4)
         {
             if prefix == FLUSH {
                 return Ok(Some(push));
             }
-            let length = hex::decode(prefix)
-                .ok()
-                .map(|bytes| usize::from(bytes[0]) << 8 | usize::from(bytes[1]));
-            let length = length.filter(|length| *length > 4).ok_or(Denial::Push)?;
+            let Ok(bytes) = hex::decode(prefix) else {
+                return Err(Denial::Push);
+            };
+            let length = usize::from(bytes[0]) << 8 | usize::from(bytes[1]);
+            if length <= 4 {
+                return Err(Denial::Push);
+            }
             let Some((packet, after)) = rest.split_at_checked(length) else {
                 break;
             };
@@ -120,7 +123,8 @@ mod tests {
 
     #[test]
     fn commands_are_read_only_when_whole() {
-        let (zero, one) = ("0".repeat(40), "1".repeat(40));
+        let zero = "0".repeat(40);
+        let one = "1".repeat(40);
         let lines = [
             format!("shallow {one}\n"),
             format!("{zero} {one} refs/heads/a\0 report-status"),

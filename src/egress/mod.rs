@@ -1,7 +1,18 @@
 //! Allowed connections. The guest asks about each name and hands over each connection; the host
 //! decides, resolves and dials.
+//!
+//! It trusts the policy and the user's answers. It trusts nothing that the guest, DNS or a server
+//! says. Start reading at `Egress::check_connection` in `connection.rs`, which stops a connection
+//! that the policy doesn't allow. One that passes can still be stopped:
+//!
+//! - in `route.rs`, if its name resolves to a private address;
+//! - in `opening.rs`, if its TLS handshake names another host;
+//! - in `http/check.rs`, if a request breaks the host's rules.
+//!
+//! `secrets.rs` puts a secret into a request.
 
 mod authority;
+mod connection;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod git;
@@ -26,20 +37,21 @@ use crate::error::Result;
 use crate::events::Events;
 use crate::net::dial::Proxies;
 use crate::policy::Policy;
-use crate::policy::network::{Denial, HTTP, HTTPS, Host, Network, Permit};
+use crate::policy::network::{Denial, Host, Network};
 use crate::state::State;
-use crate::wire::link::Stream;
+
 use authority::Authority;
 use log::Log;
 pub use log::Record;
 use names::Names;
-use opening::{Opening, Replayed};
+
 use secrets::Secrets;
 
 /// Serves one turn.
 pub struct Egress {
-    /// With the hosts that are asked about, and without.
+    /// As if every question had got a yes.
     network: Network,
+    /// What is allowed without a question.
     unasked: Network,
     pub asker: Asker,
     secrets: Secrets,
@@ -83,17 +95,17 @@ impl Egress {
         asker: Asker,
         events: &Events,
     ) -> Result<(Arc<Self>, Surroundings)> {
-        let (network, secrets) = (
-            policy.network.if_approved(),
-            Secrets::load(state, &policy.secrets)?,
-        );
+        let network = policy.network.if_approved();
+        let secrets = Secrets::load(state, &policy.secrets)?;
         let inspected: Vec<_> = network
             .hosts_with_rules()
             .chain(policy.secrets.values().flat_map(|secret| secret.patterns()))
             .collect();
-        let authority = (!inspected.is_empty() && !network.allow.is_empty())
-            .then(|| Authority::new(&inspected))
-            .transpose()?;
+        let authority = if inspected.is_empty() || network.allow.is_empty() {
+            None
+        } else {
+            Some(Authority::new(&inspected)?)
+        };
         let mut surroundings = if network.allow.is_empty() {
             Surroundings::default()
         } else {
@@ -138,27 +150,13 @@ impl Egress {
             return None;
         };
         let assigned = lock(&self.names).assign(&host, &self.network);
-        assigned
-            .inspect_err(|denial| lock(&self.log).denied(host.as_str(), None, *denial))
-            .ok()
-    }
-
-    pub async fn serve(self: Arc<Self>, address: SocketAddrV4, client: Stream) {
-        let Some(host) = lock(&self.names).host_at(*address.ip()) else {
-            return;
-        };
-        let carried = match self.network.connect(&host, address.port()) {
-            Ok(permit) if self.is_approved(&permit).await => self.carry(permit, client).await,
-            Ok(_) => Err(Denial::NotApproved.into()),
-            Err(denial) => Err(denial.into()),
-        };
-        carried.unwrap_or_else(|stop| self.note(&host, address.port(), &stop));
-    }
-
-    async fn is_approved(&self, permit: &Permit) -> bool {
-        let (host, port) = (permit.host(), permit.port());
-        !self.unasked.needs_approval(host, port)
-            || self.asker.allows(&format!("reach {host}:{port}")).await
+        match assigned {
+            Ok(answer) => Some(answer),
+            Err(denial) => {
+                lock(&self.log).denied(host.as_str(), None, denial);
+                None
+            }
+        }
     }
 
     pub fn record(&self) -> Record {
@@ -170,58 +168,6 @@ impl Egress {
             Stop::Denied(denial) => lock(&self.log).denied(host.as_str(), Some(port), *denial),
             Stop::Unreachable(error) => lock(&self.log).failed(host, port, error),
             Stop::Abandoned => {}
-        }
-    }
-
-    async fn carry(self: &Arc<Self>, permit: Permit, mut client: Stream) -> Result<(), Stop> {
-        let (has_rules, has_secrets) = (
-            self.network.has_rules(&permit),
-            self.secrets.any_for(&permit),
-        );
-        let (mut first_bytes, mut server) = (Vec::new(), None);
-        let opening = if has_rules || [HTTP, HTTPS].contains(&permit.port()) {
-            tokio::time::timeout(
-                opening::PATIENCE,
-                opening::read(&mut client, &mut first_bytes),
-            )
-            .await
-            .ok()
-        } else {
-            // In SSH and its like the server speaks first, so waiting for the client would stall them.
-            let server = server.insert(self.dial(&permit).await?);
-            tokio::select! {
-                opening = opening::read(&mut client, &mut first_bytes) => Some(opening),
-                _ = server.readable() => None,
-            }
-        };
-        let opening = opening.transpose()?;
-        opening
-            .as_ref()
-            .map_or(Ok(()), |opening| opening.check_name(permit.host()))?;
-
-        let client = Replayed::new(first_bytes, client);
-        match opening {
-            Some(Opening::Tls { .. }) if has_rules || has_secrets => {
-                let authority = self.authority.as_ref().ok_or(Denial::NotHttp)?;
-                let client = authority
-                    .accept(permit.host(), client)
-                    .await
-                    .map_err(Stop::Unreachable)?;
-                http::serve(self, permit, true, client, server).await
-            }
-            Some(Opening::Plain) if has_rules || permit.port() == HTTP => {
-                http::serve(self, permit, false, client, server).await
-            }
-            None if has_rules => Err(Denial::NotHttp.into()),
-            _ => {
-                let server = match server {
-                    Some(server) => server,
-                    None => self.dial(&permit).await?,
-                };
-                // If the client has yet to speak, its first bytes are checked on their way.
-                let unchecked_for = opening.is_none().then(|| permit.host());
-                pump::tunnel(client, server, unchecked_for, &self.large_buffers).await
-            }
         }
     }
 }

@@ -40,13 +40,11 @@ impl Names {
             .min()
             .ok_or(Denial::NotAllowed)?;
         let served = self.served.entry(narrowest.clone()).or_default();
-        if *served
-            >= if *narrowest == network::Names::Public {
-                PUBLIC_NAMES
-            } else {
-                NAMES_PER_WILDCARD
-            }
-        {
+        let most = match narrowest {
+            network::Names::Public => PUBLIC_NAMES,
+            _ => NAMES_PER_WILDCARD,
+        };
+        if *served >= most {
             return Err(Denial::TooManyNames);
         }
         *served += 1;

@@ -24,11 +24,15 @@ pub enum Opening {
 impl Opening {
     /// On a shared address, another name would reach another tenant. No name at all reaches none.
     pub fn check_name(&self, host: &Host) -> Result<(), Denial> {
-        match self {
-            Self::Tls {
-                server_name: Some(name),
-            } if Host::parse(name).ok().as_ref() != Some(host) => Err(Denial::NameMismatch),
-            _ => Ok(()),
+        let Self::Tls {
+            server_name: Some(name),
+        } = self
+        else {
+            return Ok(());
+        };
+        match Host::parse(name) {
+            Ok(named) if named == *host => Ok(()),
+            _ => Err(Denial::NameMismatch),
         }
     }
 }

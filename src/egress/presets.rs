@@ -108,25 +108,25 @@ pub async fn discover(
     image: &str,
     in_image: impl AsyncFn(&[String]) -> Option<String>,
 ) -> Result<Answer> {
-    let (said, asked_image) = match first_answer(preset, on_host).await {
-        Some(said) => (said, ""),
+    let (printed, asked_image) = match first_answer(preset, on_host).await {
+        Some(printed) => (printed, ""),
         None => (
             first_answer(preset, in_image).await.unwrap_or_default(),
             image,
         ),
     };
     let is_users_word = asked_image.is_empty();
-    let mut indexes = preset.indexes_in(&said.index);
+    let mut indexes = preset.indexes_in(&printed.index);
     let mut answer = Answer {
         index: indexes
             .first()
             .map(|index| index.as_str().trim_end_matches('/').into()),
         ..Answer::default()
     };
-    answer.needs_files = said.index.contains(&preset.files_if);
+    answer.needs_files = printed.index.contains(&preset.files_if);
     let mut whole = !indexes.is_empty();
     for setting in &preset.settings {
-        let Some(chosen) = setting.chosen_in(&said.settings) else {
+        let Some(chosen) = setting.chosen_in(&printed.settings) else {
             continue;
         };
         for (variable, template) in &setting.env {
@@ -153,7 +153,10 @@ pub async fn discover(
     answer.expires = Timestamp::now() + if whole { KEPT } else { KEPT_IF_PARTIAL };
     let name = name.to_owned();
     state
-        .on_own_thread(move |state| remember(state, name, &answer).map(|()| answer))
+        .on_own_thread(move |state| {
+            remember(state, name, &answer)?;
+            Ok(answer)
+        })
         .await
 }
 
@@ -172,14 +175,16 @@ fn remember(state: &State, name: String, answer: &Answer) -> Result<()> {
 
 /// An image's word is not the user's, so it opens nothing on their machine or their network.
 async fn granted_reach(url: &Url, is_users_word: bool) -> Option<Class> {
-    reach_of(url)
-        .await
-        .filter(|reach| *reach == Class::Public || is_users_word)
+    let reach = reach_of(url).await?;
+    if reach != Class::Public && !is_users_word {
+        return None;
+    }
+    Some(reach)
 }
 
 /// What a package manager printed for a preset's `ask`, and for its `list`.
 #[derive(Default)]
-struct Said {
+struct Printed {
     index: String,
     settings: String,
 }
@@ -187,7 +192,7 @@ struct Said {
 async fn first_answer(
     preset: &Preset,
     run: impl AsyncFn(&[String]) -> Option<String>,
-) -> Option<Said> {
+) -> Option<Printed> {
     for (number, command) in preset.ask.iter().enumerate() {
         let Some(index) = run(command)
             .await
@@ -199,14 +204,15 @@ async fn first_answer(
             Some(list) => run(list).await.unwrap_or_default(),
             None => String::new(),
         };
-        return Some(Said { index, settings });
+        return Some(Printed { index, settings });
     }
     None
 }
 
 async fn on_host(command: &[String]) -> Option<String> {
     // Empty, so that no repository's settings are read; and wide, so that no URL is wrapped.
-    let (dir, (program, arguments)) = (tempfile::tempdir().ok()?, command.split_first()?);
+    let dir = tempfile::tempdir().ok()?;
+    let (program, arguments) = command.split_first()?;
     let mut manager = tokio::process::Command::new(program);
     manager
         .args(arguments)
@@ -231,7 +237,8 @@ fn endpoint(url: &Url) -> Option<(Host, u16)> {
     Some((host, url.port_or_known_default()?))
 }
 
-/// `None` for a place that no turn could reach. A name that doesn't resolve here is left to the proxy.
+/// `None` for a place that no turn could reach. A name that doesn't resolve here is left to the
+/// proxy.
 async fn reach_of(url: &Url) -> Option<Class> {
     let (host, _) = endpoint(url)?;
     if host.is_localhost() {
@@ -243,12 +250,13 @@ async fn reach_of(url: &Url) -> Option<Class> {
         .and_then(Result::ok)
         .unwrap_or_default();
     let classes: Vec<_> = addresses.into_iter().map(classify).collect();
-    let is = |class| classes.contains(&class);
-    (!is(Class::Forbidden) && !is(Class::Loopback)).then_some(if is(Class::Private) {
-        Class::Private
+    if classes.contains(&Class::Forbidden) || classes.contains(&Class::Loopback) {
+        None
+    } else if classes.contains(&Class::Private) {
+        Some(Class::Private)
     } else {
-        Class::Public
-    })
+        Some(Class::Public)
+    }
 }
 
 /// Adds the places that the index sends downloads to. `None` if it couldn't be asked.
@@ -259,22 +267,15 @@ async fn probe(preset: &Preset, index: &Url, reach: Class, found: &mut Vec<Url>)
     let start = Url::parse(&format!("{}{path}", index.as_str().trim_end_matches('/'))).ok()?;
     let mut reply = follow(start, reach, found).await?;
     let mut page = Vec::new();
-    while let Some(chunk) = reply
-        .chunk()
-        .await
-        .ok()
-        .flatten()
-        .filter(|_| page.len() < MAX_PAGE)
+    while let Ok(Some(chunk)) = reply.chunk().await
+        && page.len() < MAX_PAGE
     {
         page.extend(chunk);
     }
     let mut origins = BTreeMap::new();
-    origins.extend(
-        preset
-            .links_in(&String::from_utf8_lossy(&page), reply.url())
-            .into_iter()
-            .map(|link| (endpoint(&link), link)),
-    );
+    for link in preset.links_in(&String::from_utf8_lossy(&page), reply.url()) {
+        origins.insert(endpoint(&link), link);
+    }
     for link in origins.into_values().take(4) {
         follow(link, reach, found).await;
     }
@@ -284,9 +285,10 @@ async fn probe(preset: &Preset, index: &Url, reach: Class, found: &mut Vec<Url>)
 /// A public index can't send the user into their own network.
 async fn follow(mut url: Url, reach: Class, found: &mut Vec<Url>) -> Option<reqwest::Response> {
     for _ in 0..MAX_REDIRECTS {
-        reach_of(&url)
-            .await
-            .filter(|next| [Class::Public, reach].contains(next))?;
+        let next = reach_of(&url).await?;
+        if next != Class::Public && next != reach {
+            return None;
+        }
         found.push(url.clone());
         let reply = net::http_client(&url)
             .ok()?
@@ -295,13 +297,11 @@ async fn follow(mut url: Url, reach: Class, found: &mut Vec<Url>) -> Option<reqw
             .send()
             .await
             .ok()?;
-        match reply
-            .headers()
-            .get(hyper::header::LOCATION)
-            .filter(|_| reply.status().is_redirection())
-        {
-            Some(location) => url = url.join(location.to_str().ok()?).ok()?,
-            None => return Some(reply),
+        match reply.headers().get(hyper::header::LOCATION) {
+            Some(location) if reply.status().is_redirection() => {
+                url = url.join(location.to_str().ok()?).ok()?
+            }
+            _ => return Some(reply),
         }
     }
     None

@@ -19,8 +19,8 @@ pub async fn tunnel(
     unchecked_for: Option<&Host>,
     large_buffers: &Semaphore,
 ) -> Result<(), Stop> {
-    let ((mut from_client, to_client), (from_server, mut to_server)) =
-        (tokio::io::split(client), tokio::io::split(server));
+    let (mut from_client, to_client) = tokio::io::split(client);
+    let (from_server, mut to_server) = tokio::io::split(server);
     let up = async {
         if let Some(host) = unchecked_for {
             let mut first_bytes = Vec::new();
@@ -40,7 +40,8 @@ pub async fn tunnel(
             .await
             .map_err(|_| Stop::Abandoned)
     };
-    tokio::try_join!(up, down).map(drop)
+    tokio::try_join!(up, down)?;
+    Ok(())
 }
 
 enum Broken {
@@ -53,7 +54,8 @@ async fn copy(
     mut sink: impl AsyncWrite + Unpin,
     large_buffers: &Semaphore,
 ) -> Result<(), Broken> {
-    let (mut buffer, mut borrowed) = (vec![0; SMALL_BUFFER], None);
+    let mut buffer = vec![0; SMALL_BUFFER];
+    let mut borrowed = None;
     loop {
         let count = source.read(&mut buffer).await.map_err(|_| Broken::Source)?;
         if count == 0 {
@@ -62,20 +64,15 @@ async fn copy(
         sink.write_all(&buffer[..count])
             .await
             .map_err(|_| Broken::Sink)?;
-        if (count >= SMALL_BUFFER) != borrowed.is_some() {
-            borrowed = if borrowed.is_none() {
-                large_buffers.try_acquire().ok()
-            } else {
-                None
-            };
-            buffer.resize(
-                if borrowed.is_some() {
-                    MAX_DATA
-                } else {
-                    SMALL_BUFFER
-                },
-                0,
-            );
+        let is_busy = count >= SMALL_BUFFER;
+        if is_busy && borrowed.is_none() {
+            if let Ok(permit) = large_buffers.try_acquire() {
+                borrowed = Some(permit);
+                buffer.resize(MAX_DATA, 0);
+            }
+        } else if !is_busy && borrowed.is_some() {
+            borrowed = None;
+            buffer.truncate(SMALL_BUFFER);
             buffer.shrink_to_fit();
         }
     }

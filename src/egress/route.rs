@@ -23,20 +23,16 @@ impl Egress {
         if !declared.is_empty() {
             return Ok(Route::Direct(declared));
         }
-        let check = |addresses: &[IpAddr]| {
-            addresses
-                .iter()
-                .try_for_each(|address| self.network.check_answer(permit, *address))
-        };
+
         let Some(proxy) = self.proxies.for_host(permit.host(), permit.port()) else {
             let addresses = dial::look_up(permit.host())
                 .await
                 .map_err(Stop::Unreachable)?;
-            check(&addresses)?;
+            self.check_addresses(permit, &addresses)?;
             return Ok(Route::Direct(addresses));
         };
         match tokio::time::timeout(LOOK_UP_BEHIND_PROXY, dial::look_up(permit.host())).await {
-            Ok(Ok(addresses)) => check(&addresses)?,
+            Ok(Ok(addresses)) => self.check_addresses(permit, &addresses)?,
             // The proxy would resolve an intranet name that we can't check.
             _ if permit.granted_by().names == Names::Public && !permit.host().looks_public() => {
                 return Err(Denial::PrivateAddress.into());
@@ -46,12 +42,21 @@ impl Egress {
         Ok(Route::Proxied(proxy))
     }
 
+    /// One address that may not be reached refuses them all.
+    fn check_addresses(&self, permit: &Permit, addresses: &[IpAddr]) -> Result<(), Denial> {
+        for address in addresses {
+            self.network.check_answer(permit, *address)?;
+        }
+        Ok(())
+    }
+
     pub(super) async fn dial(&self, permit: &Permit) -> Result<TcpStream, Stop> {
         let route = self.route(permit).await?;
         self.follow(permit, &route, false).await
     }
 
-    /// With `to_proxy_itself`, the caller speaks to a proxy in absolute URLs, and no tunnel is opened.
+    /// With `to_proxy_itself`, the caller speaks to a proxy in absolute URLs, and no tunnel is
+    /// opened.
     pub(super) async fn follow(
         &self,
         permit: &Permit,

@@ -13,7 +13,8 @@ use crate::policy::{Name, Secret, Source};
 use crate::state::{State, credentials, variable};
 
 const MAX_VALUE: usize = 16 << 10;
-/// `Authorization`, `X-Api-Key`, `Private-Token` and their like. Other headers get stored and shown.
+/// `Authorization`, `X-Api-Key`, `Private-Token` and their like. Other headers get stored and
+/// shown.
 const AUTHENTICATION_WORDS: [&str; 4] = ["auth", "token", "key", "secret"];
 /// These have such a word, and are kept or echoed by servers.
 const NOT_AUTHENTICATION: [&str; 4] = ["idempotency", "author-", "encryption", "websocket"];
@@ -30,10 +31,8 @@ struct Held {
 impl Secrets {
     pub fn load(state: &State, grants: &BTreeMap<String, Secret>) -> Result<Self> {
         let held = grants.iter().map(|(name, grant)| {
-            let (placeholder, value) = (
-                format!("agentnode-placeholder-{}", Name::random()),
-                read(state, name, grant)?,
-            );
+            let placeholder = format!("agentnode-placeholder-{}", Name::random());
+            let value = read(state, name, grant)?;
             Ok(Held {
                 name: name.clone(),
                 grant: grant.clone(),

@@ -54,27 +54,35 @@ fn in_hosts_file(table: &str, host: &Host) -> Vec<IpAddr> {
 
 /// Connects to the first of these addresses that answers. No name is looked up again.
 pub async fn connect(addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
-    let race = async {
-        let (mut waiting, mut attempts) = (
-            addresses.iter().take(MAX_ADDRESSES),
-            FuturesUnordered::new(),
-        );
-        let mut failure = io::Error::other("the name has no address");
-        loop {
-            attempts.extend(
-                waiting
-                    .next()
-                    .map(|address| TcpStream::connect(SocketAddr::new(*address, port))),
-            );
-            match tokio::time::timeout(HEAD_START, attempts.next()).await {
-                Ok(Some(Ok(stream))) => return stream.set_nodelay(true).map(|()| stream),
-                Ok(Some(Err(error))) => failure = error,
-                Ok(None) => return Err(failure),
-                Err(_) => {}
-            }
+    tokio::time::timeout(CONNECT_TIMEOUT, first_to_answer(addresses, port)).await?
+}
+
+async fn first_to_answer(addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
+    let mut waiting = addresses.iter().take(MAX_ADDRESSES);
+    let mut attempts = FuturesUnordered::new();
+    let mut failure = io::Error::other("the name has no address");
+    loop {
+        if let Some(address) = waiting.next() {
+            attempts.push(open(SocketAddr::new(*address, port)));
         }
-    };
-    tokio::time::timeout(CONNECT_TIMEOUT, race).await?
+        match tokio::time::timeout(HEAD_START, attempts.next()).await {
+            Ok(Some(Ok(stream))) => {
+                stream.set_nodelay(true)?;
+                return Ok(stream);
+            }
+            Ok(Some(Err(error))) => failure = error,
+            Ok(None) => return Err(failure),
+            Err(_) => {}
+        }
+    }
+}
+
+#[expect(
+    clippy::disallowed_methods,
+    reason = "the one place that dials: an address that was checked, or the user's own proxy"
+)]
+async fn open(address: impl tokio::net::ToSocketAddrs) -> io::Result<TcpStream> {
+    TcpStream::connect(address).await
 }
 
 /// The host's `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY`.
@@ -113,10 +121,11 @@ impl Proxy {
             self.uri.host().unwrap_or_default().trim_matches(['[', ']']),
             self.uri.port_u16().unwrap_or(HTTP),
         );
-        let stream = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await?;
+        let stream = tokio::time::timeout(CONNECT_TIMEOUT, open(address)).await?;
         let stream =
             stream.map_err(|error| io::Error::other(format!("the company proxy: {error}")))?;
-        stream.set_nodelay(true).map(|()| stream)
+        stream.set_nodelay(true)?;
+        Ok(stream)
     }
 
     pub async fn tunnel(&self, host: &Host, port: u16) -> io::Result<TcpStream> {
@@ -136,15 +145,12 @@ impl Proxy {
         while !reply.ends_with(b"\r\n\r\n") && reply.len() < MAX_PROXY_REPLY {
             reply.push(tokio::time::timeout(CONNECT_TIMEOUT, stream.read_u8()).await??);
         }
-        match String::from_utf8_lossy(&reply)
-            .split(' ')
-            .nth(1)
-            .and_then(|status| status.parse::<u16>().ok())
-        {
-            Some(200..300) => Ok(stream),
+        let reply = String::from_utf8_lossy(&reply);
+        let status = reply.split(' ').nth(1).unwrap_or_default();
+        match status.parse::<u16>().unwrap_or_default() {
+            200..300 => Ok(stream),
             status => Err(io::Error::other(format!(
-                "the company proxy answered {}",
-                status.unwrap_or_default()
+                "the company proxy answered {status}"
             ))),
         }
     }

@@ -82,7 +82,8 @@ impl Mask {
                     Some((Ok(held.into()), Some((mask, chunks, rest))))
                 }
                 Some(Err(error)) => Some((Err(error), None)),
-                None => (!held.is_empty()).then(|| (Ok(held.into()), None)),
+                None if held.is_empty() => None,
+                None => Some((Ok(held.into()), None)),
             }
         })
     }

@@ -1,4 +1,7 @@
-//! What everything that goes out from the host shares.
+//! What everything that goes out from the host shares: dialling, TLS, and the masking of secrets.
+//!
+//! It decides nothing, and trusts its callers to have checked where they connect. It trusts the
+//! host's CAs and proxy settings. Start reading at `dial.rs`.
 
 pub mod dial;
 pub mod mask;

@@ -3,11 +3,12 @@
 use serde_json::{Value, json};
 
 use super::{
-    Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of, items,
-    limit, number, objects_mut, only, remove, text, written_bytes,
+    Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of, limit,
+    written_bytes,
 };
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
+use crate::broker::value::{items, number, objects_mut, only, remove, text};
 use crate::policy::{Provider, Service, Usage};
 
 const FIELDS: &str = "model messages system max_tokens stream stop_sequences temperature top_k top_p metadata thinking tools \
@@ -54,18 +55,19 @@ fn adds_only_allowed(value: &Value, gate: &mut Gate<'_>) -> Result<bool, Refusal
     if !is_wrapper {
         return gate.admits(value, tool(value), None);
     }
-    let mut inner = items(value).iter().chain(
-        value
-            .as_object()
-            .into_iter()
-            .flat_map(|object| object.values()),
-    );
-    let named = value["name"]
-        .as_str()
-        .is_none_or(|name| gate.policy.allows_tool(None, name));
-    inner.try_fold(named, |allowed, inner| {
-        Ok(allowed & adds_only_allowed(inner, gate)?)
-    })
+    let mut allowed = match value["name"].as_str() {
+        Some(name) => gate.policy.allows_tool(None, name),
+        None => true,
+    };
+    // All are looked at, even after one has failed, since a later one may refuse the whole request.
+    let fields = value
+        .as_object()
+        .into_iter()
+        .flat_map(|object| object.values());
+    for inner in items(value).iter().chain(fields) {
+        allowed &= adds_only_allowed(inner, gate)?;
+    }
+    Ok(allowed)
 }
 
 fn police_blocks(holder: &mut Value, gate: &mut Gate<'_>) -> Result<(), Refusal> {
@@ -80,7 +82,8 @@ fn police_blocks(holder: &mut Value, gate: &mut Gate<'_>) -> Result<(), Refusal>
     Ok(())
 }
 
-/// A thread is a conversation that the provider keeps. Given this code, the SDK sends the whole of it each time.
+/// A thread is a conversation that the provider keeps. Given this code, the SDK sends the whole of
+/// it each time.
 fn check_thread(gate: &Gate<'_>) -> Result<(), Refusal> {
     let why = if gate.policy.account_state != Some(true) {
         "the policy lacks `model.account_state = true`"
@@ -108,12 +111,39 @@ fn usage_of(usage: &Value) -> Usage {
     }
 }
 
+fn observe_usage(usage: &Value, seen: &mut Seen) {
+    let Some(counts) = usage.as_object() else {
+        return;
+    };
+    // The counts are running totals, and a later event may leave some out.
+    for (name, count) in counts {
+        if !count.is_null() {
+            seen.reported[name] = count.clone();
+        }
+    }
+    // Compaction is billed, and is not in the totals. After a fallback, those are the last
+    // attempt's alone.
+    let iterations = items(&seen.reported["iterations"]);
+    let fell_back = iterations
+        .iter()
+        .any(|iteration| iteration["type"] == "fallback_message");
+    seen.usage = if fell_back {
+        Usage::default()
+    } else {
+        usage_of(&seen.reported)
+    };
+    for iteration in iterations {
+        if fell_back || iteration["type"] != "message" {
+            seen.usage.add(&usage_of(iteration));
+        }
+    }
+}
+
 fn filter_message(message: &mut Value, filter: &mut Filter) {
-    for (block, index) in objects_mut(message, "content")
-        .zip(0..)
-        .filter(|(block, _)| block["type"] == "tool_use")
-    {
-        if let Some(notice) = filter.check((0, index), None, text(&block["name"])) {
+    for (block, index) in objects_mut(message, "content").zip(0..) {
+        if block["type"] == "tool_use"
+            && let Some(notice) = filter.check((0, index), None, text(&block["name"]))
+        {
             *block = json!({"type": "text", "text": notice});
         }
     }
@@ -136,10 +166,11 @@ impl Format for Messages {
         gate.other_models(body, "fallbacks")?;
         gate.filter_tools(body, "tools", tool)?;
         gate.drop_stale_choice(body, |choice| &choice["name"], tool)?;
-        objects_mut(body, "messages").try_for_each(|message| police_blocks(message, gate))?;
-        ["messages", "system"]
-            .iter()
-            .try_for_each(|key| gate.check_inputs(&body[key]))
+        for message in objects_mut(body, "messages") {
+            police_blocks(message, gate)?;
+        }
+        gate.check_inputs(&body["messages"])?;
+        gate.check_inputs(&body["system"])
     }
 
     fn output_asked(&self, body: &Value) -> (Option<u64>, u64) {
@@ -152,12 +183,13 @@ impl Format for Messages {
             body["max_tokens"] = limit.into();
         }
         // The API wants the thinking budget below the limit.
-        match number(&body["thinking"]["budget_tokens"]) >= limit {
-            true if limit > LEAST_THINKING => {
-                body["thinking"]["budget_tokens"] = (limit / 2).max(LEAST_THINKING).into()
-            }
-            true => drop(remove(body, "thinking")),
-            false => {}
+        if number(&body["thinking"]["budget_tokens"]) < limit {
+            return;
+        }
+        if limit > LEAST_THINKING {
+            body["thinking"]["budget_tokens"] = (limit / 2).max(LEAST_THINKING).into();
+        } else {
+            remove(body, "thinking");
         }
     }
 
@@ -187,7 +219,7 @@ impl Format for Messages {
                 let id = &result["tool_use_id"];
                 let call = items(&messages[last]["content"])
                     .iter()
-                    .find(|it| it["id"] == *id)
+                    .find(|call| call["id"] == *id)
                     .unwrap_or(&Value::Null);
                 ToolResult {
                     place: format!("{last} {id}"),
@@ -203,30 +235,8 @@ impl Format for Messages {
     }
 
     fn observe(&self, event: &Value, seen: &mut Seen) {
-        // The counts are running totals, and a later event may leave some out.
-        for usage in [&event["message"]["usage"], &event["usage"]]
-            .into_iter()
-            .filter_map(Value::as_object)
-        {
-            usage
-                .iter()
-                .filter(|(_, count)| !count.is_null())
-                .for_each(|(name, count)| seen.reported[name] = count.clone());
-            // Compaction is billed, and is not in the totals. After a fallback, those are the last attempt's alone.
-            let iterations = items(&seen.reported["iterations"]);
-            let fell_back = iterations
-                .iter()
-                .any(|iteration| iteration["type"] == "fallback_message");
-            seen.usage = if fell_back {
-                Default::default()
-            } else {
-                usage_of(&seen.reported)
-            };
-            let extra = iterations
-                .iter()
-                .filter(|iteration| fell_back || iteration["type"] != "message");
-            extra.for_each(|iteration| seen.usage.add(&usage_of(iteration)));
-        }
+        observe_usage(&event["message"]["usage"], seen);
+        observe_usage(&event["usage"], seen);
         let is_fast = seen.reported["speed"] == "fast";
         seen.observe_tier(&seen.reported[if is_fast { "speed" } else { "service_tier" }].clone());
         seen.service.is_regional = Service::is_region(text(&seen.reported["inference_geo"]));
@@ -262,12 +272,11 @@ impl Format for Messages {
             return Vec::new();
         }
         filter_message(&mut event, filter);
-        ["message", "delta"].iter().for_each(|key| {
-            event
-                .get_mut(key)
-                .into_iter()
-                .for_each(|inner| filter_message(inner, filter))
-        });
+        for key in ["message", "delta"] {
+            if let Some(inner) = event.get_mut(key) {
+                filter_message(inner, filter);
+            }
+        }
         vec![event]
     }
 }
@@ -279,7 +288,8 @@ mod tests {
     #[test]
     fn each_attempt_of_a_fallback_counts_once() {
         let attempt = |kind, input, output| serde_json::json!({"type": kind, "input_tokens": input, "output_tokens": output});
-        let (mut usage, mut seen) = (attempt("", 400, 200), Seen::default());
+        let mut usage = attempt("", 400, 200);
+        let mut seen = Seen::default();
         usage["iterations"] = vec![
             attempt("message", 500, 0),
             attempt("fallback_message", 400, 200),

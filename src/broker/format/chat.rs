@@ -4,10 +4,11 @@ use serde_json::{Value, json};
 
 use super::{
     Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of, copies,
-    inclusive_usage, items, limit, number, objects_mut, remove, text, written_bytes,
+    inclusive_usage, limit, written_bytes,
 };
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
+use crate::broker::value::{items, number, objects_mut, remove, text};
 use crate::policy::Provider;
 
 const FIELDS: &str = "model messages stream stream_options max_tokens max_completion_tokens n_predict n temperature top_p stop seed \
@@ -46,21 +47,63 @@ fn filter_call(
     filter: &mut Filter,
     notices: &mut String,
 ) -> bool {
-    if !filter.calls.contains_key(&place) {
-        notices.extend(filter.check(place, None, text(name_of(call))));
-    } else {
+    if filter.calls.contains_key(&place) {
         // A later fragment must not add to a name that has passed.
-        ["function", "custom"]
-            .iter()
-            .for_each(|key| drop(call.get_mut(key).and_then(|inner| remove(inner, "name"))));
+        for key in ["function", "custom"] {
+            if let Some(inner) = call.get_mut(key) {
+                remove(inner, "name");
+            }
+        }
+    } else if let Some(notice) = filter.check(place, None, text(name_of(call))) {
+        notices.push_str(&notice);
     }
+    let Some(&Some(position)) = filter.calls.get(&place) else {
+        return false;
+    };
     // Clients collect calls into a list by this number, so it must have no gaps.
-    let position = filter.calls.get(&place).copied().flatten();
-    position
-        .zip(call.get_mut("index"))
-        .into_iter()
-        .for_each(|(position, index)| *index = position.into());
-    position.is_some()
+    if let Some(index) = call.get_mut("index") {
+        *index = position.into();
+    }
+    true
+}
+
+/// Which of its choice's calls this is, or is a fragment of.
+fn number_of(call: &Value, choice: u64, is_delta: bool, filter: &Filter) -> u64 {
+    let known = filter
+        .calls
+        .keys()
+        .filter(|place| place.0 == choice)
+        .count() as u64;
+    if !is_delta {
+        return known;
+    }
+    // Without a number, a fragment with a name starts a call, and one without continues the last.
+    match call["index"].as_u64() {
+        Some(number) => number,
+        None if text(name_of(call)).is_empty() => known.saturating_sub(1),
+        None => known,
+    }
+}
+
+fn filter_message(message: &mut Value, choice: u64, is_delta: bool, filter: &mut Filter) {
+    remove(message, "function_call");
+    let Some(Value::Array(calls)) = remove(message, "tool_calls") else {
+        return;
+    };
+    let mut notices = String::new();
+    let mut kept = Vec::new();
+    for mut call in calls {
+        let place = (choice, number_of(&call, choice, is_delta, filter));
+        if filter_call(&mut call, place, filter, &mut notices) {
+            kept.push(call);
+        }
+    }
+    if !kept.is_empty() {
+        message["tool_calls"] = kept.into();
+    }
+    if !notices.is_empty() {
+        message["content"] = format!("{}{notices}", text(&message["content"])).into();
+    }
 }
 
 impl Format for Chat {
@@ -78,22 +121,21 @@ impl Format for Chat {
             gate.drop_field(body, "store");
         }
         gate.filter_tools(body, "tools", tool)?;
-        objects_mut(body, "messages")
-            .try_for_each(|message| gate.filter_tools(message, "tools", tool))?;
+        for message in objects_mut(body, "messages") {
+            gate.filter_tools(message, "tools", tool)?;
+        }
         gate.drop_stale_choice(body, name_of, tool)?;
         if gate.policy.lists_tools() {
-            ["functions", "function_call"]
-                .iter()
-                .for_each(|key| gate.drop_field(body, key));
+            gate.drop_field(body, "functions");
+            gate.drop_field(body, "function_call");
         }
         // Without this a stream reports no usage.
         if body["stream"] == true {
             if !body["stream_options"].is_object() {
                 body["stream_options"] = json!({});
             }
-            gate.added_usage =
-                std::mem::replace(&mut body["stream_options"]["include_usage"], true.into())
-                    != true;
+            gate.added_usage = body["stream_options"]["include_usage"] != true;
+            body["stream_options"]["include_usage"] = true.into();
         }
         gate.check_inputs(&body["messages"])
     }
@@ -135,13 +177,13 @@ impl Format for Chat {
         };
         let results = messages[last..]
             .iter()
-            .filter(|it| it["role"] == "tool")
+            .filter(|message| message["role"] == "tool")
             .take(MAX_RESULTS)
             .map(|result| {
                 let id = &result["tool_call_id"];
                 let call = items(&messages[last]["tool_calls"])
                     .iter()
-                    .find(|it| it["id"] == *id)
+                    .find(|call| call["id"] == *id)
                     .unwrap_or(&Value::Null);
                 let arguments = call["function"]
                     .get("arguments")
@@ -160,7 +202,8 @@ impl Format for Chat {
     }
 
     fn observe(&self, event: &Value, seen: &mut Seen) {
-        let (usage, choices) = (&event["usage"], items(&event["choices"]));
+        let usage = &event["usage"];
+        let choices = items(&event["choices"]);
         seen.observe_tier(&event["service_tier"]);
         for choice in choices {
             seen.output_bytes += written_bytes(&choice["delta"]);
@@ -203,42 +246,8 @@ impl Format for Chat {
         for (choice, place) in objects_mut(&mut event, "choices").zip(0..) {
             let choice_index = choice["index"].as_u64().unwrap_or(place);
             for key in ["delta", "message"] {
-                let Some(message) = choice.get_mut(key).filter(|message| message.is_object())
-                else {
-                    continue;
-                };
-                remove(message, "function_call");
-                let Some(Value::Array(calls)) = remove(message, "tool_calls") else {
-                    continue;
-                };
-                let mut notices = String::new();
-                let kept = calls.into_iter().filter_map(|mut call| {
-                    // Without a number, a fragment with a name starts a call, and one without continues the last.
-                    let known = filter
-                        .calls
-                        .keys()
-                        .filter(|place| place.0 == choice_index)
-                        .count() as u64;
-                    let place = if key == "delta" && text(name_of(&call)).is_empty() {
-                        known.saturating_sub(1)
-                    } else {
-                        known
-                    };
-                    let place = (
-                        choice_index,
-                        call["index"]
-                            .as_u64()
-                            .filter(|_| key == "delta")
-                            .unwrap_or(place),
-                    );
-                    filter_call(&mut call, place, filter, &mut notices).then_some(call)
-                });
-                let kept: Vec<_> = kept.collect();
-                if !kept.is_empty() {
-                    message["tool_calls"] = kept.into();
-                }
-                if !notices.is_empty() {
-                    message["content"] = format!("{}{notices}", text(&message["content"])).into();
+                if let Some(message) = choice.get_mut(key) {
+                    filter_message(message, choice_index, key == "delta", filter);
                 }
             }
             if choice["finish_reason"] == "tool_calls" && filter.blocked_all(choice_index) {

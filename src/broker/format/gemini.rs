@@ -4,10 +4,11 @@ use serde_json::{Value, json};
 
 use super::{
     Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of, copies,
-    items, limit, number, objects_mut, only, remove, text, written_bytes,
+    limit, written_bytes,
 };
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
+use crate::broker::value::{items, number, objects_mut, only, remove, text};
 use crate::policy::{Provider, Usage};
 
 const FIELDS: &str = "model contents systemInstruction tools toolConfig safetySettings generationConfig \
@@ -31,24 +32,17 @@ pub struct Gemini;
 
 /// The API takes `snake_case` too, and a lone object for a list. One spelling is checked and sent.
 fn normalise(value: &mut Value) -> Result<(), Refusal> {
+    if let Value::Array(list) = value {
+        for item in list {
+            normalise(item)?;
+        }
+        return Ok(());
+    }
     let Value::Object(object) = value else {
-        return value
-            .as_array_mut()
-            .into_iter()
-            .flatten()
-            .try_for_each(normalise);
+        return Ok(());
     };
     for (key, mut inner) in std::mem::take(object) {
-        let mut words = key.split('_');
-        let first = words.next().unwrap_or_default().to_owned();
-        let key = words.fold(first, |key, word| {
-            key + &word
-                .chars()
-                .take(1)
-                .flat_map(char::to_uppercase)
-                .chain(word.chars().skip(1))
-                .collect::<String>()
-        });
+        let key = camel_case(&key);
         if inner.is_object()
             && ["contents", "parts", "tools", "functionDeclarations"].contains(&key.as_str())
         {
@@ -64,6 +58,64 @@ fn normalise(value: &mut Value) -> Result<(), Refusal> {
     Ok(())
 }
 
+fn camel_case(key: &str) -> String {
+    let mut words = key.split('_');
+    let mut joined = words.next().unwrap_or_default().to_owned();
+    for word in words {
+        let mut letters = word.chars();
+        if let Some(first) = letters.next() {
+            joined.extend(first.to_uppercase());
+        }
+        joined.extend(letters);
+    }
+    joined
+}
+
+fn police_tools(body: &mut Value, gate: &mut Gate<'_>) -> Result<(), Refusal> {
+    for tools in objects_mut(body, "tools") {
+        gate.filter_tools(tools, "functionDeclarations", |declaration| {
+            Tool::Client(text(&declaration["name"]))
+        })?;
+        // Every other key names a tool that Google runs.
+        let keys: Vec<_> = tools
+            .as_object()
+            .into_iter()
+            .flat_map(|tools| tools.keys())
+            .cloned()
+            .collect();
+        for key in keys {
+            if key != "functionDeclarations" {
+                gate.hosted_field(tools, &key, &key);
+            }
+        }
+    }
+    let kept: Vec<_> = items(&body["tools"])
+        .iter()
+        .filter(|tools| tools.as_object().is_some_and(|tools| !tools.is_empty()))
+        .cloned()
+        .collect();
+    if kept.is_empty() {
+        remove(body, "tools");
+        remove(body, "toolConfig");
+    } else {
+        body["tools"] = kept.into();
+    }
+    Ok(())
+}
+
+fn narrow_tool_choice(body: &mut Value, gate: &Gate<'_>) {
+    if let Some(calling) = body.pointer_mut("/toolConfig/functionCallingConfig")
+        && let Some(Value::Array(names)) = calling.get_mut("allowedFunctionNames")
+        && !names.is_empty()
+    {
+        names.retain(|name| gate.policy.allows_tool(None, text(name)));
+        // An empty list would allow every tool.
+        if names.is_empty() {
+            *calling = json!({"mode": "NONE"});
+        }
+    }
+}
+
 fn parts(content: &Value) -> impl Iterator<Item = &Value> {
     items(&content["parts"]).iter()
 }
@@ -77,54 +129,18 @@ impl Format for Gemini {
         if gate.policy.account_state != Some(true) && !body["store"].is_null() {
             body["store"] = false.into();
         }
-        body["model"]
-            .as_str()
-            .into_iter()
-            .try_for_each(|model| gate.check_model(model.trim_start_matches("models/")))?;
-        body.get_mut("generateContentRequest")
-            .filter(|inner| inner.is_object())
-            .into_iter()
-            .try_for_each(|inner| self.police(inner, gate))?;
-        for tools in objects_mut(body, "tools") {
-            gate.filter_tools(tools, "functionDeclarations", |declaration| {
-                Tool::Client(text(&declaration["name"]))
-            })?;
-            let hosted: Vec<_> = tools
-                .as_object()
-                .into_iter()
-                .flat_map(|tools| tools.keys())
-                .filter(|key| *key != "functionDeclarations")
-                .cloned()
-                .collect();
-            hosted
-                .iter()
-                .for_each(|key| gate.hosted_field(tools, key, key));
+        if let Some(model) = body["model"].as_str() {
+            gate.check_model(model.trim_start_matches("models/"))?;
         }
-        let tools: Vec<_> = items(&body["tools"])
-            .iter()
-            .filter(|tools| tools.as_object().is_some_and(|tools| !tools.is_empty()))
-            .cloned()
-            .collect();
-        if tools.is_empty() {
-            ["tools", "toolConfig"]
-                .iter()
-                .for_each(|key| drop(remove(body, key)));
-        } else {
-            body["tools"] = tools.into();
-        }
-        if let Some(calling) = body.pointer_mut("/toolConfig/functionCallingConfig")
-            && let Some(Value::Array(names)) = calling.get_mut("allowedFunctionNames")
-            && !names.is_empty()
+        if let Some(inner) = body.get_mut("generateContentRequest")
+            && inner.is_object()
         {
-            names.retain(|name| gate.policy.allows_tool(None, text(name)));
-            // An empty list would allow every tool.
-            if names.is_empty() {
-                *calling = json!({"mode": "NONE"});
-            }
+            self.police(inner, gate)?;
         }
-        ["contents", "systemInstruction"]
-            .iter()
-            .try_for_each(|key| gate.check_inputs(&body[key]))
+        police_tools(body, gate)?;
+        narrow_tool_choice(body, gate);
+        gate.check_inputs(&body["contents"])?;
+        gate.check_inputs(&body["systemInstruction"])
     }
 
     fn output_asked(&self, body: &Value) -> (Option<u64>, u64) {
@@ -199,8 +215,8 @@ impl Format for Gemini {
         };
         seen.observe_tier(&event["usageMetadata"]["serviceTier"]);
         let blocked = event["promptFeedback"]["blockReason"].is_string();
-        (seen.usage_is_final, seen.refused) =
-            (seen.usage_is_final || blocked, seen.refused || blocked);
+        seen.usage_is_final |= blocked;
+        seen.refused |= blocked;
         for candidate in items(&event["candidates"]) {
             seen.tool_calls += parts(&candidate["content"])
                 .filter(|part| part["functionCall"].is_object())
@@ -220,8 +236,8 @@ impl Format for Gemini {
             .filter_map(|candidate| candidate.get_mut("content"));
         for part in contents.flat_map(|content| objects_mut(content, "parts")) {
             let call = part.get("functionCall").or(part.get("function_call"));
-            if let Some(notice) =
-                call.and_then(|call| filter.check((0, 0), None, text(&call["name"])))
+            if let Some(call) = call
+                && let Some(notice) = filter.check((0, 0), None, text(&call["name"]))
             {
                 *part = json!({"text": notice});
             }

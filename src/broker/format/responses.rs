@@ -4,10 +4,11 @@ use serde_json::{Value, json};
 
 use super::{
     Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of,
-    inclusive_usage, items, limit, number, objects_mut, only, text, written_bytes,
+    inclusive_usage, limit, written_bytes,
 };
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
+use crate::broker::value::{items, number, objects_mut, only, text};
 use crate::policy::Provider;
 
 const FIELDS: &str = "model input instructions stream stream_options max_output_tokens max_tool_calls temperature top_p top_logprobs \
@@ -54,9 +55,10 @@ fn tool(definition: &Value) -> Tool<'_> {
 /// The tool that an output item asks the agent to run.
 fn called(item: &Value) -> Option<&str> {
     let kind = text(&item["type"]);
-    let tool = kind
-        .strip_suffix("_call")
-        .filter(|_| !HOSTED_CALLS.contains(&kind) && item["execution"] != "server")?;
+    if HOSTED_CALLS.contains(&kind) || item["execution"] == "server" {
+        return None;
+    }
+    let tool = kind.strip_suffix("_call")?;
     Some(if matches!(tool, "function" | "custom_tool") {
         text(&item["name"])
     } else {
@@ -65,8 +67,8 @@ fn called(item: &Value) -> Option<&str> {
 }
 
 fn filter_item(item: &mut Value, index: u64, filter: &mut Filter) {
-    if let Some(notice) =
-        called(item).and_then(|name| filter.check((0, index), item["namespace"].as_str(), name))
+    if let Some(name) = called(item)
+        && let Some(notice) = filter.check((0, index), item["namespace"].as_str(), name)
     {
         let content = json!([{"type": "output_text", "text": notice, "annotations": []}]);
         *item = json!({"type": "message", "id": format!("msg_agentnode_{index}"), "role": "assistant", "status": "completed", "content": content});
@@ -84,21 +86,24 @@ impl Format for Responses {
             gate.hosted_field(body, "multi_agent", "multi_agent");
         }
         gate.filter_tools(body, "tools", tool)?;
-        objects_mut(body, "input").try_for_each(|item| gate.filter_tools(item, "tools", tool))?;
+        for item in objects_mut(body, "input") {
+            gate.filter_tools(item, "tools", tool)?;
+        }
         if let Some(input) = body.get_mut("input").and_then(Value::as_array_mut) {
             input.retain(|item| item["type"] != "additional_tools" || !item["tools"].is_null());
         }
-        objects_mut(body, "input")
-            .filter(|item| item["type"] == "tool_search_output" && item["tools"].is_null())
-            .for_each(|item| item["tools"] = json!([]));
+        for item in objects_mut(body, "input") {
+            if item["type"] == "tool_search_output" && item["tools"].is_null() {
+                item["tools"] = json!([]);
+            }
+        }
         gate.drop_stale_choice(body, |choice| &choice["name"], tool)?;
         // Left out, it means true.
         if self.stores && gate.policy.account_state != Some(true) {
             body["store"] = false.into();
         }
-        ["input", "instructions"]
-            .iter()
-            .try_for_each(|key| gate.check_inputs(&body[key]))
+        gate.check_inputs(&body["input"])?;
+        gate.check_inputs(&body["instructions"])
     }
 
     fn output_asked(&self, body: &Value) -> (Option<u64>, u64) {
@@ -132,7 +137,7 @@ impl Format for Responses {
             let id = &result["call_id"];
             let call = input[..=last]
                 .iter()
-                .rfind(|it| called(it).is_some() && it["call_id"] == *id);
+                .rfind(|item| called(item).is_some() && item["call_id"] == *id);
             let call = call.unwrap_or(&Value::Null);
             let arguments = ["arguments", "input", "action", "actions", "operation"]
                 .iter()
@@ -194,9 +199,9 @@ impl Format for Responses {
         } else {
             &mut event
         };
-        objects_mut(response, "output")
-            .zip(0..)
-            .for_each(|(item, index)| filter_item(item, index, filter));
+        for (item, index) in objects_mut(response, "output").zip(0..) {
+            filter_item(item, index, filter);
+        }
         vec![event]
     }
 }

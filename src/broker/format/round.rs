@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::Value;
 
-use super::{items, text};
+use crate::broker::value::{items, remove, text};
 
 /// The results of one request that the breakers look at. Each costs a search of the request.
 pub const MAX_RESULTS: usize = 32;
@@ -52,7 +52,7 @@ impl ToolCall {
         let mut arguments = parsed.unwrap_or_else(|| arguments.clone());
         // A model words this afresh each time that it runs the same command.
         if arguments.get("command").is_some() {
-            super::remove(&mut arguments, "description");
+            remove(&mut arguments, "description");
         }
         let written = format!(
             "{name} {}",

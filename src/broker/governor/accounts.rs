@@ -3,7 +3,7 @@
 use tokio_util::sync::CancellationToken;
 
 use crate::broker::SharedBudget;
-use crate::broker::budget::{self, Ask, Cap, Fit};
+use crate::broker::budget::{self, Cap, Fit, WorstCase};
 use crate::error::Result;
 use crate::policy::{Money, Name, usd};
 use crate::state::State;
@@ -20,7 +20,7 @@ pub(super) struct Accounts {
 }
 
 /// A call that has ended, and that the ledger has yet to learn of.
-pub(super) struct Settlement {
+pub(super) struct Charge {
     pub account: Account,
     pub reservation: Option<Name>,
     /// `None` if it was never sent, or was turned down.
@@ -60,23 +60,23 @@ impl Accounts {
     /// If the call fits, reserves its worst case as `id`. After an error, nothing is reserved.
     pub fn reserve(
         &self,
-        ask: &Ask,
+        worst_case: &WorstCase,
         account: &Account,
         id: &Name,
         turn_over: &CancellationToken,
     ) -> Result<Fit> {
-        // Turns that share the shared_budget share this lock too.
+        // Turns that share a budget share this lock too.
         let lock = ledger::lock(&self.state)?;
         if turn_over.is_cancelled() {
             return Ok(Fit::Wait);
         }
         let mut month = Month::read(&self.state, &account.day)?;
-        let fit = budget::fit(ask, &self.caps(&month, &account.day));
+        let fit = budget::fit(worst_case, &self.caps(&month, &account.day));
         let Fit::Output(output) = fit else {
             return Ok(fit);
         };
 
-        let nano_usd = ask.cost(output);
+        let nano_usd = worst_case.cost(output);
         month.reserved.push(Reservation {
             id: id.clone(),
             turn: self.turn.clone(),
@@ -84,25 +84,27 @@ impl Accounts {
             nano_usd,
         });
         self.shared_budget.reserve(nano_usd);
-        let written = self
-            .shared_budget
-            .store()
-            .and_then(|()| month.write(&self.state, &account.day, &lock));
-        if written.is_err() {
-            self.shared_budget.settle(nano_usd, 0);
+        if let Err(error) = self.store_reservation(&month, &account.day, &lock) {
+            self.shared_budget.replace_reservation(nano_usd, 0);
             // If this fails too, the first error is the one to report.
             let _ = self.shared_budget.store();
+            return Err(error);
         }
-        written.map(|()| fit)
+        Ok(fit)
+    }
+
+    fn store_reservation(&self, month: &Month, day: &str, lock: &ledger::Lock) -> Result<()> {
+        self.shared_budget.store()?;
+        month.write(&self.state, day, lock)
     }
 
     /// Returns the warnings for the user.
-    pub fn record(&self, settlements: &[Settlement]) -> Vec<String> {
+    pub fn record(&self, charges: &[Charge]) -> Vec<String> {
         let mut warnings = Vec::new();
         if let Err(error) = self.shared_budget.store() {
             warnings.push(format!("a call was not recorded: {error}"));
         }
-        for calls in settlements.chunk_by(|one, other| one.account.day == other.account.day) {
+        for calls in charges.chunk_by(|one, other| one.account.day == other.account.day) {
             match self.record_day(&calls[0].account.day, calls) {
                 Ok(caps) => {
                     for cap in caps.iter().filter(|cap| cap.spent > cap.amount) {
@@ -119,7 +121,7 @@ impl Accounts {
         warnings
     }
 
-    fn record_day(&self, day: &str, calls: &[Settlement]) -> Result<Vec<Cap>> {
+    fn record_day(&self, day: &str, calls: &[Charge]) -> Result<Vec<Cap>> {
         let lock = ledger::lock(&self.state)?;
         let mut month = Month::read(&self.state, day)?;
         for call in calls {

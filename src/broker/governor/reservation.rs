@@ -1,4 +1,4 @@
-//! Settles one call: what it cost, and what the books and the ledger learn of that.
+//! Charges one call: what it cost, and what the turn and the ledger learn of that.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use hyper::StatusCode;
 use tokio::time::Instant;
 
-use super::accounts::Settlement;
-use super::{Books, Governor, Record};
-use crate::broker::budget::Ask;
+use super::accounts::Charge;
+use super::{Governor, Record, TurnState};
+use crate::broker::budget::WorstCase;
 use crate::broker::estimate::{BYTES_PER_TOKEN, Parts};
 use crate::broker::format::Seen;
 use crate::events::Event;
@@ -21,23 +21,24 @@ const MAX_MODEL_NAME_IN_LEDGER: usize = 100;
 const UNSEEN_TOKENS_PER_SECOND: u64 = 50;
 
 /// What is known of a call before it is sent.
-pub(in crate::broker) struct Application {
+pub(in crate::broker) struct PlannedCall {
     pub provider: String,
     pub model: String,
     pub price: Option<Price>,
-    pub ask: Ask,
+    pub worst_case: WorstCase,
     pub parts: Parts,
     /// A guess: for the rate, and for a call that breaks off before the provider has counted.
     pub likely_input: Usage,
 }
 
-/// A call that may be sent, once it is admitted. Dropping it settles it, on every way out.
+/// A call that may be sent, once it is admitted. Dropping it charges it, on every way out.
 pub(in crate::broker) struct Reservation {
     governor: Arc<Governor>,
-    pub(super) application: Application,
+    pub(super) call: PlannedCall,
     pub(super) account: Account,
     pub(super) is_admitted: bool,
-    pub(super) reservation: Option<(Name, Money)>,
+    /// Its entry in the ledger, under a cap.
+    pub(super) reserved: Option<(Name, Money)>,
     /// The output limit to send, if a cap sets one.
     pub output_limit: Option<u64>,
     pub hides_usage: bool,
@@ -45,7 +46,8 @@ pub(in crate::broker) struct Reservation {
     /// Set once a connection has taken the request.
     pub is_sent: Arc<AtomicBool>,
     pub status: Option<StatusCode>,
-    /// The provider's side broke off. An agent that hangs up doesn't set this, or it could lower its own bill.
+    /// The provider's side broke off. An agent that hangs up doesn't set this, or it could lower
+    /// its own bill.
     pub is_cut: bool,
     pub seen: Seen,
     pub reply_bytes: u64,
@@ -66,23 +68,19 @@ enum Outcome {
 }
 
 impl Reservation {
-    pub(super) fn new(governor: &Arc<Governor>, application: Application) -> Self {
+    pub(super) fn new(governor: &Arc<Governor>, call: PlannedCall) -> Self {
         let account = Account {
             day: ledger::today(),
-            provider: application.provider.clone(),
-            model: application
-                .model
-                .chars()
-                .take(MAX_MODEL_NAME_IN_LEDGER)
-                .collect(),
+            provider: call.provider.clone(),
+            model: call.model.chars().take(MAX_MODEL_NAME_IN_LEDGER).collect(),
             agent: governor.agent.clone(),
         };
         Self {
             governor: Arc::clone(governor),
-            application,
+            call,
             account,
             is_admitted: false,
-            reservation: None,
+            reserved: None,
             output_limit: None,
             hides_usage: false,
             started: Instant::now(),
@@ -119,7 +117,7 @@ impl Reservation {
         let input = if reported.all_input() > 0 {
             reported
         } else {
-            self.application.likely_input
+            self.call.likely_input
         };
         let unseen = self
             .started
@@ -131,7 +129,7 @@ impl Reservation {
             .output_bytes
             .div_ceil(BYTES_PER_TOKEN)
             .saturating_add(unseen);
-        let limit = self.output_limit.unwrap_or(self.application.ask.output);
+        let limit = self.output_limit.unwrap_or(self.call.worst_case.output);
         Usage {
             output_tokens: written.min(limit).max(reported.output_tokens),
             ..input
@@ -139,7 +137,9 @@ impl Reservation {
     }
 
     fn spent(&self, outcome: Outcome) -> Spent {
-        let Application { price, ask, .. } = &self.application;
+        let PlannedCall {
+            price, worst_case, ..
+        } = &self.call;
         let cost = |usage: &Usage| {
             price
                 .as_ref()
@@ -167,9 +167,9 @@ impl Reservation {
                 ..call
             },
             Outcome::Unmetered => {
-                let nano_usd = match &self.reservation {
+                let nano_usd = match &self.reserved {
                     Some((_, amount)) => *amount,
-                    None => ask.cost(self.reply_bytes.min(ask.output)),
+                    None => worst_case.cost(self.reply_bytes.min(worst_case.output)),
                 };
                 Spent {
                     nano_usd,
@@ -180,18 +180,29 @@ impl Reservation {
         }
     }
 
-    fn tell_breakers(&self, books: &mut Books, outcome: Outcome) {
+    fn event(&self, spent: &Spent) -> Event {
+        let record = Record::of(spent, self.reserved.is_some());
+        Event::ModelCall {
+            provider: self.call.provider.clone(),
+            model: self.call.model.chars().take(MAX_MODEL_NAME).collect(),
+            output_tokens: record.output_tokens,
+            cost_usd: record.cost_usd,
+        }
+    }
+
+    fn tell_breakers(&self, turn: &mut TurnState, outcome: Outcome) {
         let tokens = match outcome {
             Outcome::Free | Outcome::Failed | Outcome::BrokenOff => {
-                return books.watch.on_failed_call();
+                turn.watch.on_failed_call();
+                return;
             }
             Outcome::Metered => self.seen.usage.fresh(),
-            Outcome::Unmetered => self.application.likely_input.fresh(),
+            Outcome::Unmetered => self.call.likely_input.fresh(),
         };
-        books.last_minute.push_back((Instant::now(), tokens));
-        let tokens_this_minute = books.tokens_this_minute();
-        if let Some(trip) = books.watch.on_reply(self.seen.refused, tokens_this_minute) {
-            self.governor.trip(books, &trip);
+        turn.last_minute.push_back((Instant::now(), tokens));
+        let tokens_this_minute = turn.tokens_this_minute();
+        if let Some(trip) = turn.watch.on_reply(self.seen.refused, tokens_this_minute) {
+            self.governor.trip(turn, &trip);
         }
     }
 }
@@ -204,50 +215,30 @@ impl Drop for Reservation {
         let outcome = self.outcome();
         let spent = self.spent(outcome);
         let governor = Arc::clone(&self.governor);
-        let books = &mut *governor.books();
-        books.in_flight -= 1;
-        books.tokens_in_flight -= self.application.likely_input.fresh();
-        books.spent.add(&spent);
-        governor.accounts.shared_budget.settle(
-            self.reservation.as_ref().map_or(0, |(_, amount)| *amount),
+        let turn = &mut *governor.turn_state();
+        turn.in_flight -= 1;
+        turn.tokens_in_flight -= self.call.likely_input.fresh();
+        turn.spent.add(&spent);
+        governor.accounts.shared_budget.replace_reservation(
+            self.reserved.as_ref().map_or(0, |(_, amount)| *amount),
             spent.nano_usd,
         );
-        governor.events.emit(|| {
-            let Record {
-                output_tokens,
-                cost_usd,
-                ..
-            } = Record::of(&spent, self.reservation.is_some());
-            let model = self
-                .application
-                .model
-                .chars()
-                .take(MAX_MODEL_NAME)
-                .collect();
-            Event::ModelCall {
-                provider: self.application.provider.clone(),
-                model,
-                output_tokens,
-                cost_usd,
-            }
-        });
+        governor.events.emit(|| self.event(&spent));
         if outcome == Outcome::Metered {
-            let parts = std::mem::take(&mut self.application.parts);
-            books
-                .estimator
-                .learn(&self.application.model, parts, self.seen.usage.all_input());
-            books
-                .services
-                .insert(self.application.provider.clone(), self.seen.service.clone());
+            let parts = std::mem::take(&mut self.call.parts);
+            turn.estimator
+                .learn(&self.call.model, parts, self.seen.usage.all_input());
+            turn.services
+                .insert(self.call.provider.clone(), self.seen.service.clone());
         }
-        self.tell_breakers(books, outcome);
+        self.tell_breakers(turn, outcome);
 
-        let reservation = self.reservation.take().map(|(id, _)| id);
+        let reservation = self.reserved.take().map(|(id, _)| id);
         let spent = (outcome != Outcome::Free).then_some(spent);
         if reservation.is_some() || spent.is_some() {
             governor.queue_for_ledger(
-                books,
-                Settlement {
+                turn,
+                Charge {
                     account: self.account.clone(),
                     reservation,
                     spent,

@@ -34,14 +34,13 @@ async fn every_kind_of_output_limit_is_lowered_to_what_is_left() {
             json!({"generationConfig": {"maxOutputTokens": 1999}}),
         ),
     ] {
-        let (rig, mut asked) = (Rig::new(provider, "model.budget_usd = 2").await, asked);
+        let rig = Rig::new(provider, "model.budget_usd = 2").await;
+        let mut asked = asked;
         asked["model"] = "m".into();
         let (sent, _) = rig.exchange(path, asked, "{}").await;
-        lowered
-            .as_object()
-            .unwrap()
-            .iter()
-            .for_each(|(key, value)| assert_eq!(sent[key], *value, "{sent}"));
+        for (key, value) in lowered.as_object().unwrap() {
+            assert_eq!(sent[key], *value, "{sent}");
+        }
     }
 }
 

@@ -50,7 +50,8 @@ async fn a_call_that_the_provider_fails_costs_what_it_used_and_the_retry_goes_th
     const END: &str = "0\r\n\r\n";
     for route @ (provider, path) in [ANTHROPIC, RESPONSES, CHAT, GEMINI] {
         let [opening, words, error] = stream_of(route);
-        // Ten tokens of words cost a cent. A slow machine adds to the estimate, and the reservation is $2.
+        // Ten tokens of words cost a cent. A slow machine adds to the estimate, and the reservation
+        // is $2.
         for (reply, cost) in [
             (error_reply(429, "Slow down"), 0.0..=0.0),
             (error_reply(529, "Overloaded"), 0.0..=0.0),

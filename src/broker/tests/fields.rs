@@ -1,4 +1,5 @@
-//! A request reaches the provider meaning what it meant, or not at all; and it is charged as it was served.
+//! A request reaches the provider meaning what it meant, or not at all; and it is charged as it was
+//! served.
 
 use super::*;
 
@@ -83,7 +84,10 @@ async fn a_name_that_the_agent_chose_is_inert_in_a_suggested_command() {
         .await;
     let warnings: Vec<_> = rig.warnings.try_iter().collect();
     assert!(
-        warnings.len() == 2 && warnings.iter().all(|it| it.contains("a__touch___b_")),
+        warnings.len() == 2
+            && warnings
+                .iter()
+                .all(|warning| warning.contains("a__touch___b_")),
         "{warnings:?}"
     );
 }

@@ -55,10 +55,8 @@ fn every_dialect_is_counted_the_same_way_plain_or_a_byte_at_a_time() {
         else {
             panic!("{path}")
         };
-        let (mut reader, mut seen) = (
-            Reader::new(format, None, reply.starts_with("event")),
-            Seen::default(),
-        );
+        let mut reader = Reader::new(format, None, reply.starts_with("event"));
+        let mut seen = Seen::default();
         let passed: Vec<_> = reply
             .bytes()
             .flat_map(|byte| reader.push(vec![byte].into(), &mut seen).unwrap())
@@ -81,7 +79,8 @@ fn every_dialect_is_counted_the_same_way_plain_or_a_byte_at_a_time() {
 #[tokio::test]
 async fn a_compressed_reply_is_counted() {
     use async_compression::tokio::bufread::{GzipEncoder, ZstdEncoder};
-    let (rig, reply) = (Rig::new("anthropic", "").await, used(7));
+    let rig = Rig::new("anthropic", "").await;
+    let reply = used(7);
     let encoders: [(_, Box<dyn AsyncRead + Unpin>); 2] = [
         ("gzip", Box::new(GzipEncoder::new(reply.as_bytes()))),
         ("zstd", Box::new(ZstdEncoder::new(reply.as_bytes()))),

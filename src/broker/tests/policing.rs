@@ -200,11 +200,9 @@ async fn other_models_urls_and_stored_state_are_refused_unless_granted() {
 
 #[tokio::test]
 async fn a_body_that_could_be_read_two_ways_is_not_forwarded() {
-    let (rig, deep, wide) = (
-        Rig::new("gemini", "").await,
-        "[".repeat(500),
-        format!("{{\"a\": [{}0]}}", "0,".repeat(600_000)),
-    );
+    let rig = Rig::new("gemini", "").await;
+    let deep = "[".repeat(500);
+    let wide = format!("{{\"a\": [{}0]}}", "0,".repeat(600_000));
     for body in [
         "",
         "[]",

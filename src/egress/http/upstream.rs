@@ -19,7 +19,7 @@ use crate::egress::Stop;
 use crate::egress::route::Route;
 use crate::net::dial::Proxy;
 use crate::net::tls;
-use crate::policy::network::{HTTP, HTTPS};
+use crate::policy::network::{HTTP, HTTPS, Host};
 
 const HANDSHAKE_WITHIN: Duration = Duration::from_secs(30);
 
@@ -66,56 +66,50 @@ impl Upstream {
     }
 
     async fn connect(&mut self, exchange: &Exchange<'_>) -> Result<Open, Stop> {
-        let (egress, permit) = (exchange.egress, &exchange.permit);
-        let (server, proxy) = match self.dialled.take() {
-            Some(server) => (server, None),
+        let permit = &exchange.permit;
+        let mut proxy = None;
+        let server = match self.dialled.take() {
+            Some(server) => server,
             None => {
-                let (route, plain) = (
-                    egress.route(permit).await?,
-                    !exchange.tls && permit.port() == HTTP,
-                );
-                let server = egress.follow(permit, &route, plain).await?;
-                (
-                    server,
-                    if let (Route::Proxied(proxy), true) = (route, plain) {
-                        Some(proxy)
-                    } else {
-                        None
-                    },
-                )
+                let route = exchange.egress.route(permit).await?;
+                let is_plain = !exchange.tls && permit.port() == HTTP;
+                let server = exchange.egress.follow(permit, &route, is_plain).await?;
+                if is_plain && let Route::Proxied(through) = route {
+                    proxy = Some(through);
+                }
+                server
             }
         };
         let handshakes = async {
-            if !exchange.tls {
-                return speak_http(server).await;
+            if exchange.tls {
+                speak_https(permit.host(), server).await
+            } else {
+                speak_http(server).await
             }
-            let name = permit
-                .host()
-                .to_string()
-                .try_into()
-                .map_err(io::Error::other)?;
-            let (reader, writer) = tokio::io::split(
-                TlsConnector::from(tls::client_config())
-                    .connect(name, server)
-                    .await?,
-            );
-            // Many servers close without TLS's goodbye. A reply with a length or chunks still shows a cut.
-            let is_bare_close = |read: &io::Result<_>| {
-                read.as_ref()
-                    .is_err_and(|error| error.kind() == io::ErrorKind::UnexpectedEof)
-            };
-            let chunks = ReaderStream::with_capacity(reader, 16 << 10)
-                .take_while(move |read| std::future::ready(!is_bare_close(read)));
-            speak_http(tokio::io::join(StreamReader::new(chunks), writer)).await
         };
-        let sender = tokio::time::timeout(HANDSHAKE_WITHIN, handshakes)
-            .await
-            .unwrap_or_else(|late| Err(late.into()));
-        Ok(Open {
-            sender: sender.map_err(Stop::Unreachable)?,
-            proxy,
-        })
+        match tokio::time::timeout(HANDSHAKE_WITHIN, handshakes).await {
+            Ok(Ok(sender)) => Ok(Open { sender, proxy }),
+            Ok(Err(error)) => Err(Stop::Unreachable(error)),
+            Err(late) => Err(Stop::Unreachable(late.into())),
+        }
     }
+}
+
+/// The server must prove that it is `host`, with a certificate that this machine trusts.
+async fn speak_https(host: &Host, server: TcpStream) -> io::Result<SendRequest<Body>> {
+    let name = host.to_string().try_into().map_err(io::Error::other)?;
+    let verified = TlsConnector::from(tls::client_config())
+        .connect(name, server)
+        .await?;
+    let (reader, writer) = tokio::io::split(verified);
+    let chunks = ReaderStream::with_capacity(reader, 16 << 10)
+        .take_while(|read| std::future::ready(!is_bare_close(read)));
+    speak_http(tokio::io::join(StreamReader::new(chunks), writer)).await
+}
+
+/// Many servers close without TLS's goodbye. A reply with a length or chunks still shows a cut.
+fn is_bare_close(read: &io::Result<bytes::Bytes>) -> bool {
+    matches!(read, Err(error) if error.kind() == io::ErrorKind::UnexpectedEof)
 }
 
 async fn speak_http(
@@ -138,23 +132,22 @@ impl Open {
         exchange: &Exchange<'_>,
         mut request: Request<Body>,
     ) -> Result<Response<Incoming>, (io::Error, Option<Box<Request<Body>>>)> {
-        let (host, port) = (exchange.permit.host(), exchange.permit.port());
-        let authority = if port == if exchange.tls { HTTPS } else { HTTP } {
+        let host = exchange.permit.host();
+        let port = exchange.permit.port();
+        let default_port = if exchange.tls { HTTPS } else { HTTP };
+        let authority = if port == default_port {
             host.to_string()
         } else {
             format!("{host}:{port}")
         };
-        let origin = self
-            .proxy
-            .as_ref()
-            .map_or(String::new(), |_| format!("http://{authority}"));
-        let target = format!(
-            "{origin}{}",
-            request
-                .uri()
-                .path_and_query()
-                .map_or("/", |target| target.as_str())
-        );
+        let path = request
+            .uri()
+            .path_and_query()
+            .map_or("/", |target| target.as_str());
+        let target = match self.proxy {
+            Some(_) => format!("http://{authority}{path}"),
+            None => path.to_owned(),
+        };
         let invalid = || (io::Error::other("the request's target is not valid"), None);
         *request.uri_mut() = target.parse().map_err(|_| invalid())?;
         *request.version_mut() = Version::HTTP_11;
@@ -164,12 +157,11 @@ impl Open {
             HeaderValue::from_str(&authority).map_err(|_| invalid())?,
         );
         headers.remove(header::PROXY_AUTHORIZATION);
-        headers.extend(
-            self.proxy
-                .as_ref()
-                .and_then(|proxy| proxy.login.clone())
-                .map(|login| (header::PROXY_AUTHORIZATION, login)),
-        );
+        if let Some(proxy) = &self.proxy
+            && let Some(login) = &proxy.login
+        {
+            headers.insert(header::PROXY_AUTHORIZATION, login.clone());
+        }
         self.sender
             .try_send_request(request)
             .await

@@ -7,7 +7,8 @@ use corpus::{Step, fails, healthy_runs, passes};
 
 const ROUTES: [(&str, &str); 4] = [ANTHROPIC, CHAT, RESPONSES, GEMINI];
 
-/// The request that brings the model the result of a step. The steps before it are left out, to keep it small.
+/// The request that brings the model the result of a step. The steps before it are left out, to
+/// keep it small.
 fn request(
     route: (&str, &str),
     task: &str,

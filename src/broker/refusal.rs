@@ -1,0 +1,72 @@
+//! The broker's own answer to a call that it doesn't pass on.
+
+use http_body_util::{BodyExt, Full};
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::{Response, StatusCode};
+use serde_json::Value;
+
+use super::{Body, dialect};
+use crate::policy::Dialect;
+
+/// An answer of the broker's own, sent in the provider's error shape.
+#[derive(Debug)]
+pub struct Refusal {
+    pub(super) status: StatusCode,
+    pub(super) message: String,
+    /// For an SDK to act on.
+    pub(super) details: Option<Value>,
+    /// Only the user can mend it, and the agent may never show it.
+    pub(super) is_for_user: bool,
+}
+
+impl Refusal {
+    pub(super) fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self {
+            status,
+            message: message.into(),
+            details: None,
+            is_for_user: false,
+        }
+    }
+
+    pub(super) fn malformed(cause: impl std::fmt::Display) -> Self {
+        Self::new(
+            StatusCode::BAD_REQUEST,
+            format!("the request is not valid: {cause}"),
+        )
+    }
+
+    pub(super) fn forbidden(why: &str) -> Self {
+        Self::new(StatusCode::FORBIDDEN, why)
+    }
+
+    pub(super) fn bad_gateway(why: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_GATEWAY, why)
+    }
+
+    pub(super) fn told_to_user(self) -> Self {
+        Self {
+            is_for_user: true,
+            ..self
+        }
+    }
+
+    pub(super) fn into_response(self, dialect: Dialect) -> Response<Body> {
+        let status = self.status;
+        tracing::debug!(%status, "model call refused");
+        let mut json =
+            dialect::error_body(dialect, status, &format!("agentnode: {}", self.message));
+        if let Some(details) = self.details {
+            json["error"]["details"] = details;
+        }
+        let body = Full::from(json.to_string()).map_err(|never| match never {});
+        let mut response = Response::new(body.boxed_unsync());
+        *response.status_mut() = status;
+        let headers = response.headers_mut();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        if status.is_client_error() {
+            headers.insert("x-should-retry", HeaderValue::from_static("false"));
+        }
+        response
+    }
+}
