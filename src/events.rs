@@ -28,14 +28,15 @@ pub enum Event {
         port: Option<u16>,
         reason: String,
     },
-    /// A request waits for an answer. `subject` is such as `reach HOST:PORT` or `call SLUG:TOOL`, and `detail` is the agent's words.
+    /// A request waits for an answer. `subject` is such as `reach HOST:PORT` or `call SLUG:TOOL`,
+    /// and `detail` is the agent's words.
     #[non_exhaustive]
     Question {
         id: String,
         subject: String,
         detail: Option<String>,
     },
-    /// That question is settled.
+    /// That question has been answered, or withdrawn.
     #[non_exhaustive]
     Answer { id: String, allowed: bool },
     /// The last event, which a refused turn has too. `retryable` tells a failure from a refusal.
@@ -91,9 +92,9 @@ impl Events {
     pub fn emit(&self, event: impl FnOnce() -> Event) {
         if !self.listeners.is_empty() {
             let event = event();
-            self.listeners
-                .iter()
-                .for_each(|listener| listener(&self.turn, &event));
+            for listener in &self.listeners {
+                listener(&self.turn, &event);
+            }
         }
     }
 }

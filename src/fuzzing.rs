@@ -1,5 +1,6 @@
-//! What must hold for any input to the parsers that we wrote. `make fuzz` searches for an input that breaks
-//! one, and the test below tries a fixed few thousand. Only those two builds have this module.
+//! What must hold for any input to the parsers that we wrote. `make fuzz` searches for an input
+//! that breaks one, and the test below tries a fixed few thousand. Only those two builds have this
+//! module.
 
 use crate::json::Json;
 use crate::policy::FromText;
@@ -31,27 +32,9 @@ pub fn texts(seeds: &[&str]) -> Vec<Vec<u8>> {
 pub const FRAMES: Target = Target {
     check: |bytes| {
         let decoded = |size: usize| {
-            let (mut decoder, mut again) = (Decoder::new(MAX_DATA), Vec::new());
-            let ending = bytes.chunks(size.max(1)).try_for_each(|chunk| {
-                decoder.push(chunk);
-                while let Some(frame) = decoder.next_frame()? {
-                    frame.encode(&mut again);
-                    if let Frame::Message(body) | Frame::Data(_, body) = frame {
-                        fn is_no_larger<T: Codec>(mut body: &[u8]) -> bool {
-                            let size = body.len();
-                            T::decode(&mut body)
-                                .map_or(true, |value| value.to_bytes().len() <= size)
-                        }
-                        assert!(
-                            is_no_larger::<GuestMessage>(body)
-                                && is_no_larger::<HostMessage>(body)
-                                && is_no_larger::<FileReply>(body)
-                        );
-                    }
-                }
-                std::io::Result::Ok(())
-            });
-            (again, ending.is_ok())
+            let mut again = Vec::new();
+            let is_valid = decode_and_encode(bytes, size.max(1), &mut again).is_ok();
+            (again, is_valid)
         };
         let whole = decoded(bytes.len());
         assert!(whole.0.len() <= bytes.len() && whole == decoded(1 + bytes.len() % 7));
@@ -64,10 +47,8 @@ pub const FRAMES: Target = Target {
             limits: vec![3],
         }
         .to_bytes();
-        let (mut bytes, address) = (
-            Vec::new(),
-            std::net::SocketAddrV4::new([127, 0, 0, 1].into(), 80),
-        );
+        let mut bytes = Vec::new();
+        let address = std::net::SocketAddrV4::new([127, 0, 0, 1].into(), 80);
         let frames = [
             Frame::Message(&ready),
             Frame::Open(16, address),
@@ -76,18 +57,43 @@ pub const FRAMES: Target = Target {
             Frame::End(2),
             Frame::Close(16),
         ];
-        frames.iter().for_each(|frame| frame.encode(&mut bytes));
+        for frame in frames {
+            frame.encode(&mut bytes);
+        }
         vec![bytes]
     },
 };
 
-/// A reply repeats the query's id and question, adds one record at most, and is never taken for a query.
+fn decode_and_encode(bytes: &[u8], chunk_size: usize, again: &mut Vec<u8>) -> std::io::Result<()> {
+    let mut decoder = Decoder::new(MAX_DATA);
+    for chunk in bytes.chunks(chunk_size) {
+        decoder.push(chunk);
+        while let Some(frame) = decoder.next_frame()? {
+            frame.encode(again);
+            if let Frame::Message(body) | Frame::Data(_, body) = frame {
+                assert!(is_no_larger::<GuestMessage>(body));
+                assert!(is_no_larger::<HostMessage>(body));
+                assert!(is_no_larger::<FileReply>(body));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn is_no_larger<T: Codec>(mut body: &[u8]) -> bool {
+    let size = body.len();
+    T::decode(&mut body).map_or(true, |value| value.to_bytes().len() <= size)
+}
+
+/// A reply repeats the query's id and question, adds one record at most, and is never taken for a
+/// query.
 pub const DNS: Target = Target {
     check: |packet| {
         let Some(query) = query::Query::parse(packet) else {
             return;
         };
-        let (found, missing) = (query.reply(Some([127, 64, 0, 1].into())), query.reply(None));
+        let found = query.reply(Some([127, 64, 0, 1].into()));
+        let missing = query.reply(None);
         assert!(
             missing[..2] == packet[..2]
                 && packet[12..].starts_with(&missing[12..])
@@ -102,48 +108,49 @@ pub const DNS: Target = Target {
     seeds: || vec![b"\x12\x34\x01\0\0\x01\0\0\0\0\0\x01\x01a\x04test\0\0\x01\0\x01\0\0\x29".into()],
 };
 
-/// A name has one spelling, a grant reads back as itself, and it never matches a name that merely ends alike.
-pub const HOST_PATTERNS: Target =
-    Target {
-        check: |bytes| {
-            let text = String::from_utf8_lossy(bytes);
-            if let Ok(host) = Host::parse(&text) {
-                assert!(host.as_str().bytes().all(|it| it.is_ascii_lowercase()
-                    || it.is_ascii_digit()
-                    || b".-_".contains(&it)));
-                assert_eq!(Host::parse(host.as_str()).ok().as_ref(), Some(&host));
-                if let Ok(lookalike) = Host::parse(&format!("x{host}")) {
-                    assert!(!Pattern::exact(host.clone(), 443).matches(&lookalike, 443));
-                    assert!(
-                        !Pattern::parse(&format!("*.{host}"))
-                            .is_ok_and(|wildcard| wildcard.matches(&lookalike, 443)
-                                || wildcard.matches(&host, 443))
-                    );
-                }
+/// A name has one spelling, a grant reads back as itself, and it never matches a name that merely
+/// ends alike.
+pub const HOST_PATTERNS: Target = Target {
+    check: |bytes| {
+        let text = String::from_utf8_lossy(bytes);
+        if let Ok(host) = Host::parse(&text) {
+            for byte in host.as_str().bytes() {
+                assert!(matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'-' | b'_'));
             }
-            if let Ok(Grant::Hosts(patterns)) = Grant::from_text(&text) {
-                for pattern in patterns {
-                    let again = Grant::from_text(&pattern.as_grant());
-                    assert!(
-                        pattern.covers(&pattern)
-                            && matches!(again, Ok(Grant::Hosts(again)) if again.contains(&pattern))
-                    );
-                }
+            assert_eq!(Host::parse(host.as_str()).ok().as_ref(), Some(&host));
+            if let Ok(lookalike) = Host::parse(&format!("x{host}")) {
+                assert!(!Pattern::exact(host.clone(), 443).matches(&lookalike, 443));
+                assert!(
+                    !Pattern::parse(&format!("*.{host}"))
+                        .is_ok_and(|wildcard| wildcard.matches(&lookalike, 443)
+                            || wildcard.matches(&host, 443))
+                );
             }
-        },
-        seeds: || {
-            texts(&[
-                "api.example.com",
-                "*.Example.co.uk:8443",
-                "localhost:5432",
-                "bücher.example.",
-                "@public",
-                "xn--bcher-kva.test",
-            ])
-        },
-    };
+        }
+        if let Ok(Grant::Hosts(patterns)) = Grant::from_text(&text) {
+            for pattern in patterns {
+                let again = Grant::from_text(&pattern.as_grant());
+                assert!(
+                    pattern.covers(&pattern)
+                        && matches!(again, Ok(Grant::Hosts(again)) if again.contains(&pattern))
+                );
+            }
+        }
+    },
+    seeds: || {
+        texts(&[
+            "api.example.com",
+            "*.Example.co.uk:8443",
+            "localhost:5432",
+            "bücher.example.",
+            "@public",
+            "xn--bcher-kva.test",
+        ])
+    },
+};
 
-/// Each way of writing a value reads back to the same canonical text, and serde reads that as it read the source.
+/// Each way of writing a value reads back to the same canonical text, and serde reads that as it
+/// read the source.
 pub const CANONICAL_JSON: Target = Target {
     check: |bytes| {
         let Some(value) = str::from_utf8(bytes)
@@ -172,7 +179,7 @@ pub const CANONICAL_JSON: Target = Target {
                 serde_json::Value::Array(items) => items.into_iter().map(without_numbers).collect(),
                 serde_json::Value::Object(fields) => fields
                     .into_iter()
-                    .map(|(key, it)| (key, without_numbers(it)))
+                    .map(|(key, inner)| (key, without_numbers(inner)))
                     .collect(),
                 other => other,
             }
@@ -200,7 +207,9 @@ mod tests {
 
     fn holds_near_its_seeds(target: &Target, cases: u32) {
         let seeds = (target.seeds)();
-        seeds.iter().for_each(|seed| (target.check)(seed));
+        for seed in &seeds {
+            (target.check)(seed);
+        }
         let edits =
             prop::collection::vec((0..4, any::<Index>(), any::<Index>(), any::<u8>()), 1..4);
         let mut runner = proptest::test_runner::TestRunner::new(crate::testing::seeded(cases));
@@ -209,7 +218,8 @@ mod tests {
             |(mut input, edits)| {
                 for (kind, place, other, byte) in edits {
                     let [place, other] = [place, other].map(|index| index.index(input.len() + 1));
-                    let (start, end) = (place.min(other), place.max(other));
+                    let start = place.min(other);
+                    let end = place.max(other);
                     match kind {
                         0 => drop(input.splice(place..(place + 1).min(input.len()), [byte])),
                         1 => input.insert(place, byte),

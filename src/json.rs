@@ -31,24 +31,15 @@ impl Json {
             rest: source,
             values: 0,
         };
-        let parsed = parser.value(0).and_then(|value| {
-            if parser.rest.trim_ascii().is_empty() {
-                Ok(value)
-            } else {
-                Err("text after the end".into())
-            }
-        });
-        parsed.map_err(|cause| {
-            let before = source[..source.len() - parser.rest.len()].trim_end();
-            let cause = usual_slip(before, parser.rest.trim_start()).map_or(cause, String::from);
-            format!(
-                "{cause}, at line {}",
-                source[..source.len() - parser.rest.len()]
-                    .matches('\n')
-                    .count()
-                    + 1
-            )
-        })
+        let cause = match parser.value(0) {
+            Ok(value) if parser.rest.trim_ascii().is_empty() => return Ok(value),
+            Ok(_) => "text after the end".into(),
+            Err(cause) => cause,
+        };
+        let before = &source[..source.len() - parser.rest.len()];
+        let cause = common_mistake(before.trim_end(), parser.rest.trim_start()).unwrap_or(&cause);
+        let line = before.matches('\n').count() + 1;
+        Err(format!("{cause}, at line {line}"))
     }
 
     pub fn object<'a>(fields: impl IntoIterator<Item = (&'a str, Self)>) -> Self {
@@ -170,29 +161,16 @@ impl Json {
     }
 
     fn written(&self, style: Style) -> String {
-        let (depth, inner) = (
-            style.depth,
-            Style {
-                depth: style.depth.map(|depth| depth + 1),
-                ..style
-            },
-        );
-        let enclose = |open: char, items: Vec<String>, close: char| match depth
-            .filter(|_| !items.is_empty())
-        {
-            Some(depth) => format!(
-                "{open}\n{0}  {1}\n{0}{close}",
-                "  ".repeat(depth),
-                items.join(&format!(",\n{}", "  ".repeat(depth + 1)))
-            ),
-            None => format!("{open}{}{close}", items.join(",")),
+        let inner = Style {
+            depth: style.depth.map(|depth| depth + 1),
+            ..style
         };
         match self {
             Self::Null => "null".into(),
             Self::Bool(value) => value.to_string(),
             Self::Number(digits) => digits.clone(),
             Self::Text(text) => quoted(text, style.is_ascii),
-            Self::List(items) => enclose(
+            Self::List(items) => style.enclose(
                 '[',
                 items.iter().map(|item| item.written(inner)).collect(),
                 ']',
@@ -202,8 +180,8 @@ impl Json {
                 if style.is_sorted {
                     fields.sort_by_key(|(key, _)| key);
                 }
-                let colon = if depth.is_some() { ": " } else { ":" };
-                enclose(
+                let colon = if style.depth.is_some() { ": " } else { ":" };
+                style.enclose(
                     '{',
                     fields
                         .iter()
@@ -226,17 +204,28 @@ struct Style {
     is_ascii: bool,
 }
 
+impl Style {
+    fn enclose(self, open: char, items: Vec<String>, close: char) -> String {
+        match self.depth {
+            Some(depth) if !items.is_empty() => {
+                let indent = "  ".repeat(depth);
+                let items = items.join(&format!(",\n{indent}  "));
+                format!("{open}\n{indent}  {items}\n{indent}{close}")
+            }
+            _ => format!("{open}{}{close}", items.join(",")),
+        }
+    }
+}
+
 impl From<&Value> for Json {
     fn from(value: &Value) -> Self {
         match value {
             Value::Null => Self::Null,
             Value::Bool(value) => Self::Bool(*value),
-            Value::Number(number) => Self::Number(
-                number
-                    .as_f64()
-                    .filter(|_| number.is_f64())
-                    .map_or_else(|| number.to_string(), spelled),
-            ),
+            Value::Number(number) => match number.as_f64() {
+                Some(float) if number.is_f64() => Self::Number(spelled(float)),
+                _ => Self::Number(number.to_string()),
+            },
             Value::String(text) => Self::Text(text.clone()),
             Value::Array(items) => Self::List(items.iter().map(Self::from).collect()),
             Value::Object(fields) => Self::object(
@@ -265,10 +254,9 @@ fn quoted(text: &str, ascii_only: bool) -> String {
     let mut out = String::new();
     for character in serde_json::Value::from(text).to_string().chars() {
         if ascii_only && character > '~' {
-            character
-                .encode_utf16(&mut [0; 2])
-                .iter()
-                .for_each(|unit| _ = write!(out, "\\u{unit:04x}"));
+            for unit in character.encode_utf16(&mut [0; 2]) {
+                let _ = write!(out, "\\u{unit:04x}");
+            }
         } else {
             out.push(character);
         }
@@ -292,7 +280,7 @@ fn spelled(float: f64) -> String {
 }
 
 /// What people write that JSON doesn't allow, given the text on each side of the fault.
-fn usual_slip(before: &str, rest: &str) -> Option<&'static str> {
+fn common_mistake(before: &str, rest: &str) -> Option<&'static str> {
     Some(match rest.chars().next() {
         None if before.is_empty() => "it is empty",
         Some(']' | '}') if before.ends_with(',') => "there is a comma too many",
@@ -313,10 +301,11 @@ struct Parser<'a> {
 impl Parser<'_> {
     fn eat(&mut self, token: &str) -> bool {
         self.rest = self.rest.trim_ascii_start();
-        self.rest
-            .strip_prefix(token)
-            .map(|rest| self.rest = rest)
-            .is_some()
+        let Some(rest) = self.rest.strip_prefix(token) else {
+            return false;
+        };
+        self.rest = rest;
+        true
     }
 
     fn value(&mut self, depth: usize) -> Result<Json, String> {
@@ -333,26 +322,34 @@ impl Parser<'_> {
                 .map(Json::List);
         }
         if self.eat("{") {
-            let mut keys = HashSet::new();
-            let fields = self.items("}", |parser| match parser.text()? {
-                key if !keys.insert(key.clone()) => Err(format!("the key `{key}` is given twice")),
-                key if parser.eat(":") => Ok((key, parser.value(depth + 1)?)),
-                _ => Err("a `:` is missing".into()),
-            });
-            return fields.map(Json::Object);
+            return self.object(depth);
         }
-        match [
-            ("null", Json::Null),
-            ("true", Json::Bool(true)),
-            ("false", Json::Bool(false)),
-        ]
-        .into_iter()
-        .find(|(word, _)| self.eat(word))
-        {
-            Some((_, value)) => Ok(value),
-            None if self.rest.starts_with('"') => self.text().map(Json::Text),
-            None => self.number(),
+        if self.eat("null") {
+            Ok(Json::Null)
+        } else if self.eat("true") {
+            Ok(Json::Bool(true))
+        } else if self.eat("false") {
+            Ok(Json::Bool(false))
+        } else if self.rest.starts_with('"') {
+            self.text().map(Json::Text)
+        } else {
+            self.number()
         }
+    }
+
+    fn object(&mut self, depth: usize) -> Result<Json, String> {
+        let mut keys = HashSet::new();
+        let fields = self.items("}", |parser| {
+            let key = parser.text()?;
+            if !keys.insert(key.clone()) {
+                return Err(format!("the key `{key}` is given twice"));
+            }
+            if !parser.eat(":") {
+                return Err("a `:` is missing".into());
+            }
+            Ok((key, parser.value(depth + 1)?))
+        })?;
+        Ok(Json::Object(fields))
     }
 
     fn items<T>(
@@ -383,7 +380,7 @@ impl Parser<'_> {
     fn number(&mut self) -> Result<Json, String> {
         let end = self
             .rest
-            .find(|it: char| !it.is_ascii_digit() && !"+-.eE".contains(it))
+            .find(|next: char| !next.is_ascii_digit() && !"+-.eE".contains(next))
             .unwrap_or(self.rest.len());
         let (literal, rest) = self.rest.split_at(end);
         serde_json::from_str::<serde::de::IgnoredAny>(literal)

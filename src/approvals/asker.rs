@@ -26,18 +26,20 @@ pub struct Asker {
     events: Events,
     shared: Asking,
     /// What the turns above it had waited and decided when it began.
-    before: (Duration, usize),
+    waited_before: Duration,
+    decided_before: usize,
 }
 
-/// A turn shares its clock, its answers and its count of questions with those that it hands tasks to.
+/// A turn shares its clock, its answers and its count of questions with those that it hands tasks
+/// to.
 #[derive(Clone, Default)]
 pub struct Asking {
     one_at_a_time: Arc<tokio::sync::Mutex<()>>,
-    books: Arc<Mutex<Books>>,
+    history: Arc<Mutex<History>>,
 }
 
 #[derive(Default)]
-struct Books {
+struct History {
     /// The answers that hold for the rest of the turn.
     standing: HashMap<String, bool>,
     decided: Vec<Decided>,
@@ -69,12 +71,10 @@ impl Drop for Waiting<'_> {
             id: question.id.to_string(),
             allowed,
         });
-        let books = &mut *asker.books();
-        books.waited += books
-            .waiting_since
-            .take()
-            .map(|since| since.elapsed())
-            .unwrap_or_default();
+        let history = &mut *asker.history();
+        if let Some(since) = history.waiting_since.take() {
+            history.waited += since.elapsed();
+        }
     }
 }
 
@@ -96,71 +96,73 @@ impl Asker {
             agent: policy.agent.clone(),
             directory,
         };
-        let (state, turn, events, before) = (
-            state.clone(),
-            turn.clone(),
-            events.clone(),
-            Default::default(),
-        );
-        let asker = Self {
-            state,
-            turn,
+        let mut asker = Self {
+            state: state.clone(),
+            turn: turn.clone(),
             asking,
-            events,
+            events: events.clone(),
             shared,
-            before,
+            waited_before: Duration::ZERO,
+            decided_before: 0,
         };
-        let before = (asker.waited(), asker.record().len());
-        Self { before, ..asker }
+        asker.waited_before = asker.waited();
+        asker.decided_before = asker.record().len();
+        asker
     }
 
-    fn books(&self) -> MutexGuard<'_, Books> {
+    fn history(&self) -> MutexGuard<'_, History> {
         self.shared
-            .books
+            .history
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
     }
 
     /// For how long the turn's clock has been stopped.
     pub fn waited(&self) -> Duration {
-        let books = self.books();
-        (books.waited
-            + books
-                .waiting_since
-                .map(|since| since.elapsed())
-                .unwrap_or_default())
-        .saturating_sub(self.before.0)
+        let history = self.history();
+        let ongoing = history.waiting_since.map(|since| since.elapsed());
+        (history.waited + ongoing.unwrap_or_default()).saturating_sub(self.waited_before)
     }
 
     pub fn record(&self) -> Vec<Decided> {
-        self.books().decided[self.before.1..].to_vec()
+        self.history().decided[self.decided_before..].to_vec()
     }
 
     pub async fn allows(&self, subject: &str) -> bool {
         self.allows_this(subject, None, false).await
     }
 
-    /// If `afresh`, no earlier yes counts, and this one counts once. A yes that can't be recorded is a no.
+    /// If `afresh`, no earlier yes counts, and this one counts once. A yes that can't be recorded
+    /// is a no.
     pub async fn allows_this(&self, subject: &str, detail: Option<String>, afresh: bool) -> bool {
-        let standing = || {
-            self.books()
-                .standing
-                .get(subject)
-                .copied()
-                .filter(|allowed| !(afresh && *allowed))
-        };
-        if let Some(allowed) = standing() {
+        if let Some(allowed) = self.standing_answer(subject, afresh) {
             return allowed;
         }
-        let _floor = self.shared.one_at_a_time.lock().await;
-        match standing() {
-            Some(allowed) => allowed,
-            None => self
-                .decide(subject, detail, afresh)
-                .await
-                .inspect_err(|error| tracing::warn!(%error, "not approved"))
-                .unwrap_or(false),
+        let _asking = self.shared.one_at_a_time.lock().await;
+        // The same question may have been answered while this one waited.
+        if let Some(allowed) = self.standing_answer(subject, afresh) {
+            return allowed;
         }
+        match self.decide(subject, detail, afresh).await {
+            Ok(allowed) => allowed,
+            Err(error) => {
+                tracing::warn!(%error, "not approved");
+                false
+            }
+        }
+    }
+
+    fn standing_answer(&self, subject: &str, afresh: bool) -> Option<bool> {
+        let allowed = *self.history().standing.get(subject)?;
+        if allowed && afresh {
+            return None;
+        }
+        Some(allowed)
+    }
+
+    async fn is_remembered(&self, matter: &Matter) -> Result<bool> {
+        let remembered = self.state.on_own_thread(store::remembered).await?;
+        Ok(remembered.iter().any(|answer| answer.matter == *matter))
     }
 
     async fn decide(&self, subject: &str, detail: Option<String>, afresh: bool) -> Result<bool> {
@@ -168,37 +170,28 @@ impl Asker {
             subject: subject.into(),
             ..self.asking.clone()
         };
-        let (answer, by) = if !afresh
-            && self
-                .state
-                .on_own_thread(store::remembered)
-                .await?
-                .iter()
-                .any(|it| it.matter == matter)
-        {
+        let (answer, by) = if !afresh && self.is_remembered(&matter).await? {
             (Answer::ThirtyDays, "remembered")
         } else if switched_on("CI") || switched_on("AGENTNODE_NON_INTERACTIVE") {
             (Answer::Deny, "non_interactive")
-        } else if self.books().questions >= MOST_QUESTIONS {
+        } else if self.history().questions >= MOST_QUESTIONS {
             (Answer::Deny, "too_many")
         } else {
             self.ask(matter, detail, afresh).await?
         };
-        let (decided, allowed) = (
-            Decided {
-                subject: subject.into(),
-                answer,
-                by: by.into(),
-            },
-            answer != Answer::Deny,
-        );
-        if allowed || self.books().decided.len() < MOST_RECORDED {
+        let decided = Decided {
+            subject: subject.into(),
+            answer,
+            by: by.into(),
+        };
+        let allowed = answer != Answer::Deny;
+        if allowed || self.history().decided.len() < MOST_RECORDED {
             self.log(decided.clone()).await?;
-            let mut books = self.books();
-            books
-                .standing
-                .extend((answer != Answer::Once).then(|| (decided.subject.clone(), allowed)));
-            books.decided.push(decided);
+            let mut history = self.history();
+            if answer != Answer::Once {
+                history.standing.insert(decided.subject.clone(), allowed);
+            }
+            history.decided.push(decided);
         }
         Ok(allowed)
     }
@@ -224,13 +217,12 @@ impl Asker {
         detail: Option<String>,
         afresh: bool,
     ) -> Result<(Answer, &'static str)> {
-        let (question, asked_at) = (
-            Question::put(&self.state, &self.turn, matter, detail)?,
-            Instant::now(),
-        );
+        let question = Question::put(&self.state, &self.turn, matter, detail)?;
+        let asked_at = Instant::now();
         {
-            let mut books = self.books();
-            (books.questions, books.waiting_since) = (books.questions + 1, Some(asked_at));
+            let mut history = self.history();
+            history.questions += 1;
+            history.waiting_since = Some(asked_at);
         }
         let _waiting = Waiting(self, &question);
         self.events.emit(|| Event::Question {
@@ -279,7 +271,7 @@ mod tests {
             (answer, by, asker.waited().as_secs()),
             (Answer::Deny, "no_answer", 600)
         );
-        asker.books().questions = MOST_QUESTIONS;
+        asker.history().questions = MOST_QUESTIONS;
         assert!(!asker.allows("a.test:443").await);
         assert_eq!(asker.waited().as_secs(), 600);
     }

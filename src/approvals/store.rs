@@ -76,7 +76,8 @@ fn place(state: &State, turn: &Name) -> PathBuf {
 
 impl Question {
     pub fn put(state: &State, turn: &Name, matter: Matter, detail: Option<String>) -> Result<Self> {
-        let (id, asked_at) = (Name::random(), Timestamp::now());
+        let id = Name::random();
+        let asked_at = Timestamp::now();
         let question = Self {
             version: VERSION,
             id,
@@ -85,28 +86,28 @@ impl Question {
             detail,
             matter,
         };
-        files::write_json(
-            &state.dir(place(state, turn))?.join(question.id.as_str()),
-            &question,
-        )
-        .map(|()| question)
+        let path = state.dir(place(state, turn))?.join(question.id.as_str());
+        files::write_json(&path, &question)?;
+        Ok(question)
     }
 
     /// Oldest first.
     pub fn waiting(state: &State) -> Vec<Self> {
-        let turns = files::names_in(&state.root().join("scratch"))
-            .into_iter()
-            .filter(|it| Lease::is_held(state, it));
-        let paths = turns.flat_map(|turn| {
+        let mut all = Vec::new();
+        for turn in files::names_in(&state.root().join("scratch")) {
+            if !Lease::is_held(state, &turn) {
+                continue;
+            }
             let dir = place(state, &turn);
-            files::names_in(&dir)
-                .into_iter()
-                .map(move |name| dir.join(name.as_str()))
-        });
-        let mut all: Vec<Self> = paths
-            .filter_map(|path| files::read_json(&path, VERSION).ok()?)
-            .collect();
-        all.retain(|question| question.answer(state).is_none());
+            for name in files::names_in(&dir) {
+                if let Ok(Some(question)) =
+                    files::read_json::<Self>(&dir.join(name.as_str()), VERSION)
+                    && question.answer(state).is_none()
+                {
+                    all.push(question);
+                }
+            }
+        }
         all.sort_by_key(|question| question.asked_at);
         all
     }
@@ -114,7 +115,7 @@ impl Question {
     pub fn find(state: &State, id: &str) -> Result<Self> {
         Self::waiting(state)
             .into_iter()
-            .find(|it| it.id.as_str() == id.trim())
+            .find(|question| question.id.as_str() == id.trim())
             .ok_or_else(|| not_waiting(id))
     }
 
@@ -147,7 +148,7 @@ pub fn remembered(state: &State) -> Result<Vec<Remembered>> {
     Ok(store
         .into_iter()
         .flat_map(|store| store.allowed)
-        .filter(|it| it.until > Timestamp::now())
+        .filter(|answer| answer.until > Timestamp::now())
         .collect())
 }
 
@@ -162,8 +163,8 @@ fn update<T>(state: &State, change: impl FnOnce(&mut Vec<Remembered>) -> T) -> R
             version: VERSION,
             allowed,
         },
-    )
-    .map(|()| changed)
+    )?;
+    Ok(changed)
 }
 
 pub fn remember(state: &State, Question { id, matter, .. }: Question) -> Result<()> {
@@ -179,7 +180,7 @@ pub fn remember(state: &State, Question { id, matter, .. }: Question) -> Result<
 pub fn revoke(state: &State, id: &str) -> Result<Remembered> {
     let revoked = update(state, |allowed| {
         allowed
-            .extract_if(.., |it| it.id.as_str() == id.trim())
+            .extract_if(.., |answer| answer.id.as_str() == id.trim())
             .next()
     })?;
     let revoked = revoked.ok_or_else(|| {
@@ -196,5 +197,6 @@ pub fn revoke(state: &State, id: &str) -> Result<Remembered> {
         reason: revoked.matter.subject.clone(),
         details: (),
     };
-    audit::append(state, &record).map(|()| revoked)
+    audit::append(state, &record)?;
+    Ok(revoked)
 }

@@ -1,7 +1,6 @@
-//! The routes of each provider's API, and the shape of its errors.
+//! The routes of each provider's API.
 
-use hyper::{Method, StatusCode};
-use serde_json::{Value, json};
+use hyper::Method;
 
 use super::format::Format;
 use super::format::anthropic::Messages;
@@ -85,26 +84,5 @@ pub fn listing_path(dialect: Dialect) -> &'static str {
         Dialect::Anthropic => "/v1/models",
         Dialect::OpenAi => "/models",
         Dialect::Gemini => "/v1beta/models",
-    }
-}
-
-pub fn error_body(dialect: Dialect, status: StatusCode, message: &str) -> Value {
-    // At `insufficient_quota` the main agents and SDKs give up at once.
-    let (kind, google) = match status.as_u16() {
-        403 => ("permission_error", "PERMISSION_DENIED"),
-        404 => ("not_found_error", "NOT_FOUND"),
-        413 => ("request_too_large", "INVALID_ARGUMENT"),
-        429 => ("insufficient_quota", "RESOURCE_EXHAUSTED"),
-        400..500 => ("invalid_request_error", "INVALID_ARGUMENT"),
-        _ => ("api_error", "UNAVAILABLE"),
-    };
-    match dialect {
-        Dialect::Anthropic => json!({"type": "error", "error": {"type": kind, "message": message}}),
-        Dialect::OpenAi => {
-            json!({"error": {"message": message, "type": kind, "param": null, "code": kind}})
-        }
-        Dialect::Gemini => {
-            json!({"error": {"code": status.as_u16(), "message": message, "status": google}})
-        }
     }
 }

@@ -3,9 +3,9 @@
 use http_body_util::{BodyExt, Full};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Response, StatusCode};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{Body, dialect};
+use super::Body;
 use crate::policy::Dialect;
 
 /// An answer of the broker's own, sent in the provider's error shape.
@@ -54,8 +54,7 @@ impl Refusal {
     pub(super) fn into_response(self, dialect: Dialect) -> Response<Body> {
         let status = self.status;
         tracing::debug!(%status, "model call refused");
-        let mut json =
-            dialect::error_body(dialect, status, &format!("agentnode: {}", self.message));
+        let mut json = error_body(dialect, status, &format!("agentnode: {}", self.message));
         if let Some(details) = self.details {
             json["error"]["details"] = details;
         }
@@ -68,5 +67,26 @@ impl Refusal {
             headers.insert("x-should-retry", HeaderValue::from_static("false"));
         }
         response
+    }
+}
+
+fn error_body(dialect: Dialect, status: StatusCode, message: &str) -> Value {
+    // At `insufficient_quota` the main agents and SDKs give up at once.
+    let (kind, google) = match status.as_u16() {
+        403 => ("permission_error", "PERMISSION_DENIED"),
+        404 => ("not_found_error", "NOT_FOUND"),
+        413 => ("request_too_large", "INVALID_ARGUMENT"),
+        429 => ("insufficient_quota", "RESOURCE_EXHAUSTED"),
+        400..500 => ("invalid_request_error", "INVALID_ARGUMENT"),
+        _ => ("api_error", "UNAVAILABLE"),
+    };
+    match dialect {
+        Dialect::Anthropic => json!({"type": "error", "error": {"type": kind, "message": message}}),
+        Dialect::OpenAi => {
+            json!({"error": {"message": message, "type": kind, "param": null, "code": kind}})
+        }
+        Dialect::Gemini => {
+            json!({"error": {"code": status.as_u16(), "message": message, "status": google}})
+        }
     }
 }

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 use serde::Deserialize;
 
 use super::model::NameGlob;
-use super::{ImageChoice, ModelLayer, PLACEHOLDER_KEY, Part, Prices, Provider, Text};
+use super::{FromText, ImageChoice, ModelLayer, PLACEHOLDER_KEY, Part, Prices, Provider, Text};
 use crate::error::{Code, Error, Result};
 use crate::events::name_of;
 
@@ -91,18 +91,18 @@ pub struct SettingsFile {
 impl SettingsFile {
     /// `None` for a key that is never shared.
     pub fn part_of(&self, key: &str) -> Option<Part> {
-        let lists = [
-            (&self.never, None),
-            (&self.hooks, Some(Part::Hooks)),
-            (&self.mcp, Some(Part::Mcp)),
-        ];
-        let listed = lists
-            .into_iter()
-            .find(|(keys, _)| keys.iter().any(|listed| listed.eq_ignore_ascii_case(key)));
-        listed.map_or(
-            (!self.only_listed).then_some(Part::Settings),
-            |(_, part)| part,
-        )
+        let is_in = |keys: &[String]| keys.iter().any(|listed| listed.eq_ignore_ascii_case(key));
+        if is_in(&self.never) {
+            None
+        } else if is_in(&self.hooks) {
+            Some(Part::Hooks)
+        } else if is_in(&self.mcp) {
+            Some(Part::Mcp)
+        } else if self.only_listed {
+            None
+        } else {
+            Some(Part::Settings)
+        }
     }
 }
 
@@ -125,7 +125,8 @@ impl Agent {
         let (_, source) = BUILT_IN
             .iter()
             .find(|(file, _)| file.strip_suffix(".toml") == Some(name))?;
-        Self::parse(name, source, name).ok()
+        let agent: Self = toml::from_str(source).ok()?;
+        agent.checked(name, name).ok()
     }
 
     /// One of the user's own has only its name, until its file is read.
@@ -136,9 +137,9 @@ impl Agent {
         })
     }
 
-    pub fn parse(name: &str, source: &str, origin: &str) -> Result<Self> {
-        let agent: Self = super::file::parse_toml(source, origin)?;
-        if agent.command.is_empty() {
+    /// Finishes one that has just been read from `origin`.
+    pub(super) fn checked(self, name: &str, origin: &str) -> Result<Self> {
+        if self.command.is_empty() {
             return Err(Error::new(
                 Code::PolicyInvalid,
                 format!("{origin} has an empty `command`"),
@@ -147,8 +148,8 @@ impl Agent {
         }
         Ok(Self {
             name: name.into(),
-            provider: agent.provider.trim().to_ascii_lowercase(),
-            ..agent
+            provider: self.provider.trim().to_ascii_lowercase(),
+            ..self
         })
     }
 
@@ -192,7 +193,8 @@ impl Agent {
             ("{placeholder}".to_owned(), PLACEHOLDER_KEY.to_owned()),
             ("{model}".to_owned(), start_on),
         ];
-        // Its helpers and subagents go by aliases too, and must land on a model that is allowed and priced.
+        // Its helpers and subagents go by aliases too, and must land on a model that is allowed and
+        // priced.
         for alias in self.model_aliases.keys() {
             let meant = self
                 .model_for(alias, provider, rules)
@@ -248,11 +250,10 @@ impl Agent {
             fixed.extend(&self.with_prompt);
         }
         if continues {
-            let with_prompt = self
-                .to_continue_with_prompt
-                .as_ref()
-                .filter(|_| prompt.is_some());
-            fixed.extend(with_prompt.unwrap_or(&self.to_continue));
+            match &self.to_continue_with_prompt {
+                Some(words) if prompt.is_some() => fixed.extend(words),
+                _ => fixed.extend(&self.to_continue),
+            }
         }
         let mut words: Vec<_> = fixed
             .into_iter()
@@ -285,6 +286,12 @@ impl Agent {
     }
 }
 
+impl FromText for Agent {
+    fn from_text(text: &str) -> Result<Self> {
+        Ok(Self::by_name(text))
+    }
+}
+
 fn names_in(rules: &ModelLayer) -> Vec<String> {
     rules
         .models
@@ -302,10 +309,8 @@ mod tests {
     fn every_built_in_agent_loads_and_names_a_priced_model() {
         assert!(Agent::names().count() >= 2);
         for name in Agent::names() {
-            let (agent, providers) = (
-                Agent::built_in(name).unwrap(),
-                crate::policy::Providers::default(),
-            );
+            let agent = Agent::built_in(name).unwrap();
+            let providers = crate::policy::Providers::default();
             assert!(
                 crate::policy::Prices::default()
                     .of(providers.named(&agent.provider).unwrap(), &agent.model)

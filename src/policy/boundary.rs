@@ -20,7 +20,8 @@ pub struct Boundary {
 }
 
 impl Boundary {
-    /// A turn that works for another has that one's runtime and waivers, unless it names a runtime itself.
+    /// A turn that works for another has that one's runtime and waivers, unless it names a runtime
+    /// itself.
     pub fn inherit(&mut self, above: &Self) {
         self.runtime = self.runtime.take().or(above.runtime.clone());
         self.waive.extend(&above.waive);

@@ -23,7 +23,7 @@ impl Policy {
             disk_bytes: u64::MAX,
         };
         let most = ceiling.resolve(unbounded, preset_hosts);
-        if let Some(grant) = self.first_beyond(ceiling, &most) {
+        if let Err(grant) = self.check_within(ceiling, &most) {
             return Err(Error::new(
                 Code::AboveCeiling,
                 format!("your ceiling doesn't allow {grant}"),
@@ -33,35 +33,15 @@ impl Policy {
         self.read_only |= most.read_only;
         self.boundary.runtime = most.boundary.runtime.or(self.boundary.runtime.take());
         self.copying.exclude.extend(most.copying.exclude);
-        self.hand_offs
-            .iter_mut()
-            .zip(&ceiling.hand_offs)
-            .for_each(|(own, most)| own.ask |= most.ask);
+        if let Some(own) = &mut self.hand_offs
+            && let Some(most) = &ceiling.hand_offs
+        {
+            own.ask |= most.ask;
+        }
         self.model.hold_under(&most.model);
         self.breakers = self.breakers.under(most.breakers);
 
-        let (asked, usual) = (self.limits, Limits::default());
-        self.limits = Limits {
-            timeout_ms: [asked.timeout_ms, most.limits.timeout_ms]
-                .into_iter()
-                .flatten()
-                .min(),
-            memory_bytes: asked.memory_bytes.min(most.limits.memory_bytes),
-            cpus: asked.cpus.min(most.limits.cpus),
-            pids: asked.pids.min(most.limits.pids),
-            disk_bytes: asked.disk_bytes.min(most.limits.disk_bytes),
-        };
-        // A default that was lowered is what the user's ceiling is for, and needs no remark.
-        let rows = asked
-            .as_written()
-            .into_iter()
-            .zip(self.limits.as_written())
-            .zip(usual.as_written());
-        let lowered = rows
-            .filter(|((asked, now), usual)| asked != now && asked != usual && asked.1 != "none");
-        let mut notices: Vec<_> = lowered
-            .map(|((_, (name, now)), _)| format!("your ceiling lowers {name} to {now}"))
-            .collect();
+        let mut notices = self.lower_limits(most.limits);
 
         notices.extend(self.network.hold_under(
             most.network,
@@ -71,118 +51,140 @@ impl Policy {
         Ok(notices)
     }
 
-    fn first_beyond(&self, ceiling: &Layer, most: &Policy) -> Option<String> {
-        let mut beyond = Vec::new();
+    /// Returns what the user should be told was lowered.
+    fn lower_limits(&mut self, most: Limits) -> Vec<String> {
+        let asked = self.limits;
+        self.limits = Limits {
+            timeout_ms: [asked.timeout_ms, most.timeout_ms]
+                .into_iter()
+                .flatten()
+                .min(),
+            memory_bytes: asked.memory_bytes.min(most.memory_bytes),
+            cpus: asked.cpus.min(most.cpus),
+            pids: asked.pids.min(most.pids),
+            disk_bytes: asked.disk_bytes.min(most.disk_bytes),
+        };
+        let defaults = Limits::default().as_written();
+        let mut notices = Vec::new();
+        for (asked, (name, now)) in asked.as_written().into_iter().zip(self.limits.as_written()) {
+            // A default that was lowered is what the user's ceiling is for, and needs no remark.
+            if asked.1 != now && !defaults.contains(&asked) && asked.1 != "none" {
+                notices.push(format!("your ceiling lowers {name} to {now}"));
+            }
+        }
+        notices
+    }
+
+    /// The error names the first grant that is beyond the ceiling. `most` is the ceiling, resolved.
+    fn check_within(&self, ceiling: &Layer, most: &Policy) -> Result<(), String> {
+        self.check_container(ceiling, most)?;
+        if ceiling.model.providers.is_some()
+            && let Some(name) = self.providers.difference(&most.providers).next()
+        {
+            return Err(format!("the provider `{name}`"));
+        }
+        if ceiling.env.is_some()
+            && let Some(name) = self.env.difference(&most.env).next()
+        {
+            return Err(format!("passing the variable {name}"));
+        }
+        self.check_files(ceiling, most)?;
+        self.check_reach(ceiling, most)
+    }
+
+    fn check_container(&self, ceiling: &Layer, most: &Policy) -> Result<(), String> {
         if ceiling.agent.is_some() && self.agent != most.agent {
-            beyond.push(format!(
-                "anything but the agent `{}`",
-                most.agent.as_deref().unwrap_or_default()
-            ));
+            let only = most.agent.as_deref().unwrap_or_default();
+            return Err(format!("anything but the agent `{only}`"));
         }
         if ceiling.image.is_some() && self.image != most.image {
-            beyond.push("any image but the one that it names".into());
+            return Err("any image but the one that it names".into());
         }
-        if let Some((own, only)) = self
-            .boundary
-            .runtime
-            .as_ref()
-            .zip(most.boundary.runtime.as_ref())
+        if let Some(own) = &self.boundary.runtime
+            && let Some(only) = &most.boundary.runtime
+            && own != only
         {
-            beyond.extend((own != only).then(|| format!("any runtime but `{only}`")));
+            return Err(format!("any runtime but `{only}`"));
         }
-        let is_bound = |limit: &&EngineLimit| match limit {
-            _ if ceiling.limits.waive.is_some() => !most.boundary.waive.contains(limit),
-            EngineLimit::Memory | EngineLimit::Swap => ceiling.limits.memory.is_some(),
-            EngineLimit::Cpus => ceiling.limits.cpus.is_some(),
-            EngineLimit::Pids => ceiling.limits.pids.is_some(),
-        };
-        beyond.extend(
-            self.boundary
-                .waive
-                .iter()
-                .filter(is_bound)
-                .map(|limit| format!("waiving the {limit} limit")),
-        );
-        if ceiling.model.providers.is_some() {
-            beyond.extend(
-                self.providers
-                    .difference(&most.providers)
-                    .map(|name| format!("the provider `{name}`")),
-            );
+        for limit in &self.boundary.waive {
+            let is_bound = match limit {
+                _ if ceiling.limits.waive.is_some() => !most.boundary.waive.contains(limit),
+                EngineLimit::Memory | EngineLimit::Swap => ceiling.limits.memory.is_some(),
+                EngineLimit::Cpus => ceiling.limits.cpus.is_some(),
+                EngineLimit::Pids => ceiling.limits.pids.is_some(),
+            };
+            if is_bound {
+                return Err(format!("waiving the {limit} limit"));
+            }
         }
-        if ceiling.env.is_some() {
-            beyond.extend(
-                self.env
-                    .difference(&most.env)
-                    .map(|name| format!("passing the variable {name}")),
-            );
+        Ok(())
+    }
+
+    fn check_files(&self, ceiling: &Layer, most: &Policy) -> Result<(), String> {
+        let bounds = &ceiling.workspace;
+        if let Some(dir) = &self.workspace {
+            let is_outside = bounds.dir.as_ref().is_some_and(|top| !dir.starts_with(top));
+            if bounds.enabled == Some(false) || is_outside {
+                return Err(format!("the workspace `{}`", dir.display()));
+            }
         }
-        if let Some(dir) = &self.workspace
-            && (ceiling.workspace.enabled == Some(false)
-                || ceiling
-                    .workspace
-                    .dir
-                    .as_ref()
-                    .is_some_and(|top| !dir.starts_with(top)))
+        let own = &self.copying;
+        let allowed = &most.copying;
+        for pattern in &own.include {
+            if bounds.include.is_some() && !allowed.include.contains(pattern) {
+                return Err(format!("including `{pattern}`"));
+            }
+        }
+        if bounds.files.is_some()
+            && let Some(file) = own.files.difference(&allowed.files).next()
         {
-            beyond.push(format!("the workspace `{}`", dir.display()));
+            return Err(format!("copying {file} in"));
         }
-        let (own, allowed, bounds) = (&self.copying, &most.copying, &ceiling.workspace);
-        let included = own
-            .include
-            .iter()
-            .filter(|pattern| bounds.include.is_some() && !allowed.include.contains(pattern));
-        beyond.extend(included.map(|pattern| format!("including `{pattern}`")));
-        beyond.extend(
-            own.files
-                .difference(&allowed.files)
-                .filter(|_| bounds.files.is_some())
-                .map(|file| format!("copying {file} in")),
-        );
-        beyond.extend(
-            own.outputs
-                .difference(&allowed.outputs)
-                .filter(|_| bounds.outputs.is_some())
-                .map(|file| format!("copying {file} out")),
-        );
-        beyond.extend(
-            own.share
-                .intersection(&ceiling.share.parts(false))
-                .map(|part| format!("sharing your {part:?}").to_lowercase()),
-        );
+        if bounds.outputs.is_some()
+            && let Some(file) = own.outputs.difference(&allowed.outputs).next()
+        {
+            return Err(format!("copying {file} out"));
+        }
+        if let Some(part) = own.share.intersection(&ceiling.share.parts(false)).next() {
+            return Err(format!("sharing your {part:?}").to_lowercase());
+        }
+        Ok(())
+    }
+
+    fn check_reach(&self, ceiling: &Layer, most: &Policy) -> Result<(), String> {
         if ceiling.network.resolve.is_some() {
-            let other = self
-                .network
-                .resolve
-                .iter()
-                .filter(|(host, address)| most.network.resolve.get(host) != Some(address));
-            beyond.extend(other.map(|(host, _)| format!("that address for {host}")));
+            for (host, address) in &self.network.resolve {
+                if most.network.resolve.get(host) != Some(address) {
+                    return Err(format!("that address for {host}"));
+                }
+            }
         }
         if ceiling.secrets.is_some() {
-            let other = self.secrets.iter().filter(|(name, secret)| {
-                !most
+            for (name, secret) in &self.secrets {
+                if !most
                     .secrets
-                    .get(*name)
+                    .get(name)
                     .is_some_and(|most| most.covers(secret))
-            });
-            beyond.extend(other.map(|(name, _)| {
-                format!("the secret {name}, from that source and for those hosts")
-            }));
+                {
+                    return Err(format!(
+                        "the secret {name}, from that source and for those hosts"
+                    ));
+                }
+            }
         }
         if ceiling.connectors.is_some() {
-            let other = self
-                .connectors
-                .iter()
-                .filter(|(slug, level)| most.connectors.get(*slug).is_none_or(|most| most < level));
-            beyond.extend(other.map(|(slug, _)| format!("the connector {slug}, at that level")));
+            for (slug, level) in &self.connectors {
+                if most.connectors.get(slug).is_none_or(|most| most < level) {
+                    return Err(format!("the connector {slug}, at that level"));
+                }
+            }
         }
-        if let Some((own, allowed)) = self.hand_offs.as_ref().zip(ceiling.hand_offs.as_ref()) {
-            beyond.extend(
-                own.agents
-                    .difference(&allowed.agents)
-                    .map(|agent| format!("a hand-off to {agent}")),
-            );
+        if let Some(own) = &self.hand_offs
+            && let Some(allowed) = &ceiling.hand_offs
+            && let Some(agent) = own.agents.difference(&allowed.agents).next()
+        {
+            return Err(format!("a hand-off to {agent}"));
         }
-        beyond.into_iter().next()
+        Ok(())
     }
 }

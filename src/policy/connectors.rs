@@ -1,4 +1,5 @@
-//! What a turn may have others do: packages that are shared with it, and agents that it hands tasks to.
+//! What a turn may have others do: packages that are shared with it, and agents that it hands tasks
+//! to.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -73,13 +74,15 @@ impl Level {
     }
 
     pub fn parse_options(options: &[String]) -> Result<Option<BTreeMap<String, Text<Self>>>> {
-        let parse = |option: &String| {
+        if options.is_empty() {
+            return Ok(None);
+        }
+        let mut levels = BTreeMap::new();
+        for option in options {
             let (slug, level) = option.split_once('=').unwrap_or((option, "read"));
-            Ok((slug.trim().into(), Text::parse(level)?))
-        };
-        (!options.is_empty())
-            .then(|| options.iter().map(parse).collect())
-            .transpose()
+            levels.insert(slug.trim().into(), Text::parse(level)?);
+        }
+        Ok(Some(levels))
     }
 }
 
@@ -87,27 +90,28 @@ impl Level {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct HandOffs {
+    /// These agents may be handed a task. By default none may.
     pub agents: BTreeSet<String>,
-    /// `true` asks you about every one.
+    /// If `true`, every hand-off waits for your approval. The default is `false`.
     pub ask: bool,
-    /// A task that has one of these, in any letter case, asks you.
+    /// A task that contains one of these words, in any letter case, waits for your approval. The
+    /// default words are credential, delete, deploy, drop, password, payment, production, publish,
+    /// push, secret and token.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub risky_words: Option<Vec<String>>,
 }
 
 impl HandOffs {
     pub fn needs_approval(&self, task: &str) -> bool {
-        let (usual, task) = (
-            || USUAL_RISKY_WORDS.split(' ').map(String::from).collect(),
-            task.to_lowercase(),
-        );
-        self.ask
-            || self
-                .risky_words
-                .clone()
-                .unwrap_or_else(usual)
-                .iter()
-                .any(|word| task.contains(&word.trim().to_lowercase()))
+        if self.ask {
+            return true;
+        }
+        let task = task.to_lowercase();
+        let is_in_task = |word: &str| task.contains(&word.trim().to_lowercase());
+        match &self.risky_words {
+            Some(words) => words.iter().any(|word| is_in_task(word)),
+            None => USUAL_RISKY_WORDS.split(' ').any(is_in_task),
+        }
     }
 }
 

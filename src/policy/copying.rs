@@ -3,12 +3,10 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
+use serde::Serialize;
 
-use super::network::Grant;
-use super::value::{FromText, Text};
+use super::Part;
+use super::value::FromText;
 use crate::error::{Error, Result};
 use crate::wire::message::{HOME, WORKSPACE, WRITABLE};
 
@@ -44,7 +42,7 @@ impl FromText for PathPattern {
         let is_windows = pattern
             .split('\\')
             .skip(1)
-            .any(|rest| rest.starts_with(|it: char| it.is_alphanumeric() || it == '.'));
+            .any(|rest| rest.starts_with(|next: char| next.is_alphanumeric() || next == '.'));
         if pattern.replace("\\,", "").contains(',') && !pattern.contains('{') {
             return Err(Error::usage(
                 format!("`{text}` looks like a list of patterns"),
@@ -107,10 +105,10 @@ pub struct FileIn {
 impl FromText for FileIn {
     fn from_text(text: &str) -> Result<Self> {
         let (from, to) = halves(text.rsplit_once(':'), "data.csv:/tmp/data.csv")?;
-        let name = std::path::Path::new(from)
-            .file_name()
-            .filter(|_| to.ends_with('/'))
-            .unwrap_or_default();
+        let mut name = std::ffi::OsStr::new("");
+        if to.ends_with('/') {
+            name = std::path::Path::new(from).file_name().unwrap_or_default();
+        }
         Ok(Self {
             on_host: from.into(),
             inside: in_container(&format!("{to}{}", name.to_string_lossy()))?,
@@ -147,130 +145,3 @@ impl fmt::Display for FileOut {
 }
 
 super::serialize_as_text!(FileIn, FileOut);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Part {
-    Instructions,
-    Settings,
-    Hooks,
-    Mcp,
-    Transcripts,
-}
-
-/// Whether it is `host`, and not `own`.
-#[derive(Clone, Debug)]
-pub struct FromHost(bool);
-
-impl FromText for FromHost {
-    fn from_text(text: &str) -> Result<Self> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            side @ ("own" | "host") => Ok(Self(side == "host")),
-            _ => Err(Error::usage(
-                format!("`{text}` is neither `own` nor `host`"),
-                "`host` copies yours in",
-            )),
-        }
-    }
-}
-
-/// For each part of an agent's set-up: `own`, the default, or `host`, which copies yours in.
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields, expecting = "a table")]
-pub struct Share {
-    /// And skills.
-    instructions: Option<Text<FromHost>>,
-    settings: Option<Text<FromHost>>,
-    hooks: Option<Text<FromHost>>,
-    mcp: Option<Text<FromHost>>,
-    transcripts: Option<Text<FromHost>>,
-}
-
-impl Share {
-    fn switches(&mut self) -> [(Part, &mut Option<Text<FromHost>>); 5] {
-        let Self {
-            instructions,
-            settings,
-            hooks,
-            mcp,
-            transcripts,
-        } = self;
-        [
-            (Part::Instructions, instructions),
-            (Part::Settings, settings),
-            (Part::Hooks, hooks),
-            (Part::Mcp, mcp),
-            (Part::Transcripts, transcripts),
-        ]
-    }
-
-    pub fn of(parts: &[Part]) -> Self {
-        let mut share = Self::default();
-        share.switches().into_iter().for_each(|(part, switch)| {
-            *switch = parts.contains(&part).then_some(Text(FromHost(true)))
-        });
-        share
-    }
-
-    pub(super) fn stack(mut self, mut above: Self) -> Self {
-        above
-            .switches()
-            .into_iter()
-            .zip(self.switches())
-            .for_each(|((_, above), (_, below))| *above = above.take().or(below.take()));
-        above
-    }
-
-    /// The parts that are set to `host`; or, with `false`, to `own`.
-    pub(super) fn parts(&self, from_host: bool) -> BTreeSet<Part> {
-        let is_so =
-            |switch: &Option<Text<FromHost>>| switch.as_ref().is_some_and(|it| it.0.0 == from_host);
-        self.clone()
-            .switches()
-            .into_iter()
-            .filter(|(_, switch)| is_so(switch))
-            .map(|(part, _)| part)
-            .collect()
-    }
-}
-
-/// A step before the turn, such as installing dependencies. It has no model and no secret, and its result is cached.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, expecting = "a table")]
-pub struct Setup {
-    /// A shell command. An empty one takes an inherited step away.
-    #[serde(rename(serialize = "run_sha256"), serialize_with = "hashed")]
-    pub run: String,
-    /// The workspace's files that it gets. It runs again when one changes.
-    #[serde(default)]
-    pub files: Vec<Text<PathPattern>>,
-    /// The hosts and presets that it reaches, and the turn doesn't.
-    #[serde(default)]
-    pub allow: Vec<Text<WrittenGrant>>,
-    /// Directories to put first in the turn's `PATH`, such as `.venv/bin`.
-    #[serde(default)]
-    pub path: Vec<Text<Directory>>,
-}
-
-/// A receipt never holds a command.
-fn hashed<S: serde::Serializer>(command: &str, out: S) -> Result<S::Ok, S::Error> {
-    hex::encode(Sha256::digest(command)).serialize(out)
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct WrittenGrant(pub String);
-
-impl FromText for WrittenGrant {
-    fn from_text(text: &str) -> Result<Self> {
-        Grant::from_text(text).map(|_| Self(text.trim().into()))
-    }
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Directory(pub String);
-
-impl FromText for Directory {
-    fn from_text(text: &str) -> Result<Self> {
-        in_container(text.trim()).map(Self)
-    }
-}

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::Layer;
 use super::value::FIX_MARK;
+use super::{Agent, Layer};
 use crate::error::{Code, Error, Result};
 use crate::text;
 
@@ -39,13 +39,22 @@ pub fn parse(source: &str, origin: &str) -> Result<Layer> {
     Ok(layer)
 }
 
+impl Agent {
+    /// Reads an agent's file of the user's own.
+    pub fn parse(name: &str, source: &str, origin: &str) -> Result<Self> {
+        parse_toml::<Self>(source, origin)?.checked(name, origin)
+    }
+}
+
 pub(super) fn parse_toml<T: serde::de::DeserializeOwned>(source: &str, origin: &str) -> Result<T> {
     // A later format may have keys that we don't know, and its version is the better explanation.
     let version = source
         .parse::<toml::Table>()
         .ok()
         .and_then(|table| table.get("version")?.as_integer());
-    if let Some(version) = version.filter(|version| *version != VERSION) {
+    if let Some(version) = version
+        && version != VERSION
+    {
         return Err(Error::new(
             Code::PolicyInvalid,
             format!("{origin} is in policy format {version}, and this agentnode reads {VERSION}"),
@@ -56,10 +65,13 @@ pub(super) fn parse_toml<T: serde::de::DeserializeOwned>(source: &str, origin: &
         let before = source
             .get(..error.span().map_or(0, |span| span.start))
             .unwrap_or_default();
-        let (line, column) = (
-            before.matches('\n').count() + 1,
-            before.chars().rev().take_while(|it| *it != '\n').count() + 1,
-        );
+        let line = before.matches('\n').count() + 1;
+        let column = before
+            .chars()
+            .rev()
+            .take_while(|letter| *letter != '\n')
+            .count()
+            + 1;
         let (cause, fix) = explain(
             error.message(),
             source.lines().nth(line - 1).unwrap_or_default(),

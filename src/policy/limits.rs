@@ -6,6 +6,8 @@ use crate::error::{Error, Result};
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
+/// In milliseconds.
+const DAY: u64 = 86_400_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
@@ -59,40 +61,42 @@ impl Limits {
 
 /// In milliseconds. A bare number is seconds, and `none` is no limit.
 pub fn parse_timeout(text: &str) -> Result<Option<u64>> {
-    const DAY: u64 = 86_400_000;
     let text = text.trim().to_ascii_lowercase();
     if text == "none" {
         return Ok(None);
     }
-    let mut total = Some(0.0).filter(|_| !text.is_empty());
-    let mut rest = text.as_str();
-    while !rest.is_empty() && total.is_some() {
-        let (number, unit, tail) = split_quantity(rest);
-        let scale = match unit {
-            "ms" => Some(1),
-            "" if rest == text => Some(1000),
-            "s" | "sec" | "second" | "seconds" => Some(1000),
-            "m" | "min" | "minute" | "minutes" => Some(60_000),
-            "h" | "hour" | "hours" => Some(3_600_000),
-            "d" | "day" | "days" => Some(DAY),
-            _ => None,
-        };
-        total = total
-            .zip(number)
-            .zip(scale)
-            .map(|((sum, number), scale)| sum + number * scale as f64);
-        rest = tail;
-    }
-    let milliseconds = total
-        .map(|total| total as u64)
-        .filter(|total| (1..=30 * DAY).contains(total));
-    milliseconds.map(Some).ok_or_else(|| {
-        invalid(
+    match parse_milliseconds(&text) {
+        Some(milliseconds) if (1..=30 * DAY).contains(&milliseconds) => Ok(Some(milliseconds)),
+        _ => Err(invalid(
             "time limit",
             &text,
             "`90s`, `30m` or `1h30m`, up to `30d`, or `none`",
-        )
-    })
+        )),
+    }
+}
+
+fn parse_milliseconds(text: &str) -> Option<u64> {
+    let mut total = 0.0;
+    let mut rest = text;
+    while !rest.is_empty() {
+        let Quantity {
+            number,
+            unit,
+            after,
+        } = split_quantity(rest)?;
+        let scale = match unit {
+            "ms" => 1,
+            "" if rest == text => 1000,
+            "s" | "sec" | "second" | "seconds" => 1000,
+            "m" | "min" | "minute" | "minutes" => 60_000,
+            "h" | "hour" | "hours" => 3_600_000,
+            "d" | "day" | "days" => DAY,
+            _ => return None,
+        };
+        total += number * scale as f64;
+        rest = after;
+    }
+    Some(total as u64)
 }
 
 pub fn parse_memory(text: &str) -> Result<u64> {
@@ -135,7 +139,11 @@ pub fn parse_pids(text: &str) -> Result<u32> {
 /// Units are powers of 1,024, as they are for Docker.
 fn parse_size(text: &str) -> Option<u64> {
     let text = text.trim().to_ascii_lowercase();
-    let (number, unit, rest) = split_quantity(&text);
+    let Quantity {
+        number,
+        unit,
+        after,
+    } = split_quantity(&text)?;
     let power = match unit {
         "" | "b" => 0,
         "k" | "kb" | "ki" | "kib" => 1,
@@ -144,18 +152,28 @@ fn parse_size(text: &str) -> Option<u64> {
         "t" | "tb" | "ti" | "tib" => 4,
         _ => return None,
     };
-    rest.is_empty()
-        .then_some((number? * 1024f64.powi(power)) as u64)
+    after
+        .is_empty()
+        .then_some((number * 1024f64.powi(power)) as u64)
 }
 
-/// A leading number, its unit, and the rest.
-fn split_quantity(text: &str) -> (Option<f64>, &str, &str) {
-    let end_of =
-        |text: &str, part: fn(char) -> bool| text.find(|it| !part(it)).unwrap_or(text.len());
-    let (number, rest) = text.split_at(end_of(text, |it| it.is_ascii_digit() || it == '.'));
+/// The number and the unit that a text starts with.
+struct Quantity<'a> {
+    number: f64,
+    unit: &'a str,
+    after: &'a str,
+}
+
+fn split_quantity(text: &str) -> Option<Quantity<'_>> {
+    let rest = text.trim_start_matches(|next: char| next.is_ascii_digit() || next == '.');
+    let number = text.strip_suffix(rest)?.parse().ok()?;
     let rest = rest.trim_start();
-    let (unit, rest) = rest.split_at(end_of(rest, |it| it.is_ascii_alphabetic()));
-    (number.parse().ok(), unit, rest.trim_start())
+    let after = rest.trim_start_matches(|next: char| next.is_ascii_alphabetic());
+    Some(Quantity {
+        number,
+        unit: rest.strip_suffix(after)?,
+        after: after.trim_start(),
+    })
 }
 
 fn invalid(what: &str, text: &str, examples: &str) -> Error {

@@ -1,7 +1,13 @@
-//! What a turn is granted: parsing, merging and deciding, and the built-in data. No I/O.
+//! What a turn is granted: parsing, merging and deciding, and the built-in data. It does no I/O.
+//!
+//! It trusts the user's files and options, and no name or request that a turn supplies. A policy
+//! is written as a [`Layer`] (`layer.rs`). Layers are stacked (`stack.rs`), resolved into a
+//! [`Policy`] (`resolve.rs`), and held under the user's ceiling (`ceiling.rs`), which gives a
+//! [`Granted`]. Start reading at `granted.rs`. `network/` decides each connection.
 
 mod agent;
 mod boundary;
+mod breakers;
 mod ceiling;
 mod connectors;
 mod copying;
@@ -9,6 +15,7 @@ mod file;
 mod granted;
 mod image;
 mod layer;
+mod learn;
 mod limits;
 mod model;
 mod name;
@@ -17,7 +24,11 @@ mod preset;
 mod price;
 mod provider;
 mod render;
+mod resolve;
 mod secret;
+mod setup;
+mod share;
+mod stack;
 #[cfg(test)]
 pub mod tests;
 mod trigger;
@@ -32,20 +43,24 @@ use sha2::{Digest, Sha256};
 
 pub use agent::{Agent, SettingsFile};
 pub use boundary::{Boundary, EngineLimit};
+pub use breakers::Breakers;
 pub use connectors::{HandOffs, Level, Ruling, Situation};
-pub use copying::{Copying, FileIn, FileOut, Part, Setup, Share};
+pub use copying::{Copying, FileIn, FileOut};
 pub use file::{built_in, built_in_names, parse, schema};
 pub use granted::{Ceiling, Granted};
 pub use image::{ImageChoice, Pin, PullTarget, shipped_pin};
 pub use layer::{Layer, LimitsLayer, NetworkLayer, WorkspaceLayer};
+pub use learn::learn;
 pub use limits::{Limits, parse_timeout};
-pub use model::{Breakers, ModelLayer};
+pub use model::ModelLayer;
 pub use name::Name;
 pub use preset::Preset;
 pub use price::{Money, Price, Prices, Service, Usage, money, usd};
 pub use provider::{Dialect, PLACEHOLDER_KEY, Provider, ProviderSettings, Providers};
-pub use render::{lasting_differences, learn, to_lasting_toml, to_toml, trigger_toml, write_toml};
+pub use render::{lasting_differences, to_lasting_toml, to_toml, trigger_toml, write_toml};
 pub use secret::{Secret, Source};
+pub use setup::Setup;
+pub use share::{Part, Share};
 pub use trigger::{SUMMARY_EXAMPLE, Trigger};
 pub use value::{FromText, Text, Variable};
 pub use verdict::{Trust, Verdict};
@@ -91,10 +106,9 @@ impl Policy {
 
 fn without_nulls<S: serde::Serializer>(table: &impl Serialize, out: S) -> Result<S::Ok, S::Error> {
     let mut table = serde_json::json!(table);
-    table
-        .as_object_mut()
-        .into_iter()
-        .for_each(|table| table.retain(|_, value| !value.is_null()));
+    if let Some(table) = table.as_object_mut() {
+        table.retain(|_, value| !value.is_null());
+    }
     table.serialize(out)
 }
 

@@ -3,37 +3,46 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::value::{FromText, ProviderName, Text};
+use super::value::{FromText, ProviderName, Text, add};
 use crate::error::{Error, Result};
 
 /// The `[model]` table. Once layers are stacked, it is the turn's effective one too.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct ModelLayer {
-    /// The providers that may be called, through the broker.
+    /// The turn may call these providers, through the broker. The default is the agent's provider,
+    /// or none without an agent.
     #[serde(skip_serializing)]
     pub providers: Option<Vec<Text<ProviderName>>>,
-    /// The models that may be named. `*` is any text. Absent means any.
+    /// A request may name only these models, and `*` stands for any text. By default it may name
+    /// any.
     pub models: Option<Vec<Text<NameGlob>>>,
-    /// The tools that the model may be offered and may call. Absent means any.
+    /// The model may be offered, and may call, only these tools; `*` stands for any text. By
+    /// default any is allowed, and an empty list allows none.
     pub tools: Option<Vec<Text<NameGlob>>>,
-    /// The tools that the provider may run itself, such as `web_search`.
+    /// The provider may run these tools itself: `web_search`, `web_fetch`, `code_execution`, `mcp`,
+    /// or its own name for one. By default it may run none.
     pub hosted_tools: Option<Vec<Text<NameGlob>>>,
-    /// Whether the provider may fetch images and documents by URL.
+    /// If `true`, the provider may fetch images and documents by URL. The default is `false`.
     pub url_inputs: Option<bool>,
-    /// Whether a request may use or leave files and conversations in the account.
+    /// If `true`, a request may use or leave files and conversations in your account with the
+    /// provider. The default is `false`.
     pub account_state: Option<bool>,
-    /// The cap for one turn.
+    /// One turn may spend at most this many US dollars. By default there is no cap.
     pub budget_usd: Option<Text<Dollars>>,
-    /// The cap for all turns of a UTC day.
+    /// All turns of a UTC day may spend at most this many US dollars together. By default there is
+    /// no cap.
     pub daily_budget_usd: Option<Text<Dollars>>,
-    /// The cap for all turns of a UTC month.
+    /// All turns of a UTC month may spend at most this many US dollars together. By default there
+    /// is no cap.
     pub monthly_budget_usd: Option<Text<Dollars>>,
-    /// `true` warns at a cap, and goes on.
+    /// If `true`, a turn that passes a cap on spend gets a warning and goes on. The default is
+    /// `false`.
     pub warn_only: Option<bool>,
-    /// The most model calls in one turn.
+    /// The turn may make at most this many model calls. By default there is no limit.
     pub max_calls: Option<u64>,
-    /// Calls past this rate wait.
+    /// A call waits if it would take the turn past this many tokens in a minute, which must be at
+    /// least 1. By default there is no limit.
     pub tokens_per_minute: Option<std::num::NonZeroU64>,
     /// The ceiling's lists, which a name must pass too.
     #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
@@ -54,10 +63,10 @@ fn passes(globs: &Globs, names: &[&str]) -> bool {
 impl ModelLayer {
     pub(super) fn stack(self, above: Self) -> Self {
         Self {
-            providers: super::layer::add(self.providers, above.providers),
+            providers: add(self.providers, above.providers),
             models: above.models.or(self.models),
             tools: above.tools.or(self.tools),
-            hosted_tools: super::layer::add(self.hosted_tools, above.hosted_tools),
+            hosted_tools: add(self.hosted_tools, above.hosted_tools),
             url_inputs: above.url_inputs.or(self.url_inputs),
             account_state: above.account_state.or(self.account_state),
             budget_usd: above.budget_usd.or(self.budget_usd),
@@ -74,7 +83,8 @@ impl ModelLayer {
         fn lower<T: Ord + Clone>(own: &mut Option<T>, most: &Option<T>) {
             *own = [own.clone(), most.clone()].into_iter().flatten().min();
         }
-        // A cap of the ceiling's only warns if the ceiling says so; and then caps of the turn's still hold.
+        // A cap of the ceiling's only warns if the ceiling says so; and then caps of the turn's
+        // still hold.
         if most.has_cap() {
             self.warn_only = Some(
                 most.warn_only == Some(true) && (self.warn_only == Some(true) || !self.has_cap()),
@@ -87,12 +97,14 @@ impl ModelLayer {
         }
         lower(&mut self.max_calls, &most.max_calls);
         lower(&mut self.tokens_per_minute, &most.tokens_per_minute);
-        for (own, most) in [
-            (&mut self.url_inputs, most.url_inputs),
-            (&mut self.account_state, most.account_state),
-            (&mut self.warn_only, most.warn_only),
-        ] {
-            *own = own.filter(|_| most != Some(false));
+        if most.url_inputs == Some(false) {
+            self.url_inputs = None;
+        }
+        if most.account_state == Some(false) {
+            self.account_state = None;
+        }
+        if most.warn_only == Some(false) {
+            self.warn_only = None;
         }
         self.ceiling = Some(Box::new(most.clone()));
     }
@@ -106,18 +118,18 @@ impl ModelLayer {
     }
 
     pub fn allows_model(&self, model: &str) -> bool {
-        self.all_pass(|it| &it.models, &[model])
+        self.all_pass(|layer| &layer.models, &[model])
     }
 
     /// A tool in a namespace may be listed with it or without.
     pub fn allows_tool(&self, namespace: Option<&str>, name: &str) -> bool {
-        self.all_pass(
-            |it| &it.tools,
-            &[
-                name,
-                &namespace.map_or(name.into(), |namespace| format!("{namespace}.{name}")),
-            ],
-        )
+        match namespace {
+            Some(namespace) => self.all_pass(
+                |layer| &layer.tools,
+                &[name, &format!("{namespace}.{name}")],
+            ),
+            None => self.all_pass(|layer| &layer.tools, &[name]),
+        }
     }
 
     pub fn lists_tools(&self) -> bool {
@@ -129,7 +141,7 @@ impl ModelLayer {
     }
 
     pub fn allows_hosted(&self, kind: &str) -> bool {
-        self.hosted_tools.is_some() && self.all_pass(|it| &it.hosted_tools, &[kind])
+        self.hosted_tools.is_some() && self.all_pass(|layer| &layer.hosted_tools, &[kind])
     }
 
     pub fn has_cap(&self) -> bool {
@@ -187,11 +199,13 @@ impl NameGlob {
         let Some(last) = parts.next_back() else {
             return rest.is_empty();
         };
-        parts.all(|part| {
-            rest.split_once(part)
-                .map(|(_, after)| rest = after)
-                .is_some()
-        }) && rest.ends_with(last)
+        for part in parts {
+            let Some((_, after)) = rest.split_once(part) else {
+                return false;
+            };
+            rest = after;
+        }
+        rest.ends_with(last)
     }
 }
 
@@ -201,7 +215,7 @@ impl FromText for NameGlob {
         if name.is_empty()
             || !name
                 .chars()
-                .all(|it| it.is_ascii_alphanumeric() || "*._:/@+-".contains(it))
+                .all(|letter| letter.is_ascii_alphanumeric() || "*._:/@+-".contains(letter))
         {
             return Err(Error::usage(
                 format!("`{text}` is not the name of a model or a tool"),
@@ -237,65 +251,6 @@ impl FromText for Dollars {
 impl Serialize for Dollars {
     fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         out.serialize_f64(super::usd(self.0))
-    }
-}
-
-/// Each ends an unattended turn that has gone wrong. 0 switches one off.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields, expecting = "a table")]
-pub struct Breakers {
-    /// The most tool calls.
-    pub tool_calls: Option<u64>,
-    /// The same failing call, this many times running.
-    pub repeated_failures: Option<u64>,
-    /// This many repeats of a call and its result, with nothing new in between.
-    pub stale_results: Option<u64>,
-    /// The most tokens in a minute, cache reads apart.
-    pub tokens_per_minute: Option<u64>,
-    /// This many refusals by the model running.
-    pub refusals: Option<u64>,
-    /// The most model rounds.
-    pub rounds: Option<u64>,
-}
-
-impl Breakers {
-    const USUAL: Self = Self {
-        tool_calls: Some(10_000),
-        repeated_failures: Some(10),
-        stale_results: Some(30),
-        tokens_per_minute: Some(10_000_000),
-        refusals: Some(5),
-        rounds: Some(5000),
-    };
-
-    fn combine(self, other: Self, pick: fn(Option<u64>, Option<u64>) -> Option<u64>) -> Self {
-        Self {
-            tool_calls: pick(self.tool_calls, other.tool_calls),
-            repeated_failures: pick(self.repeated_failures, other.repeated_failures),
-            stale_results: pick(self.stale_results, other.stale_results),
-            tokens_per_minute: pick(self.tokens_per_minute, other.tokens_per_minute),
-            refusals: pick(self.refusals, other.refusals),
-            rounds: pick(self.rounds, other.rounds),
-        }
-    }
-
-    pub(super) fn stack(self, above: Self) -> Self {
-        self.combine(above, |below, above| above.or(below))
-    }
-
-    pub fn or_usual(self) -> Self {
-        Self::USUAL.stack(self)
-    }
-
-    pub(super) fn under(self, most: Self) -> Self {
-        self.combine(most, |own, most| {
-            [own, most]
-                .into_iter()
-                .flatten()
-                .filter(|limit| *limit > 0)
-                .min()
-                .or(own)
-        })
     }
 }
 

@@ -130,7 +130,7 @@ impl Preset {
             ),
             None => (output, MAX_INDEXES),
         };
-        let words = output.split(|it: char| it.is_whitespace() || "`,|()".contains(it));
+        let words = output.split(|next: char| next.is_whitespace() || "`,|()".contains(next));
         let urls = words.filter_map(|word| {
             let word = self
                 .trim
@@ -140,7 +140,11 @@ impl Preset {
             without_secrets(Url::parse(word).ok()?)
         });
         let mut indexes = Vec::new();
-        urls.for_each(|url| indexes.extend((!indexes.contains(&url)).then_some(url)));
+        for url in urls {
+            if !indexes.contains(&url) {
+                indexes.push(url);
+            }
+        }
         indexes.truncate(most);
         indexes
     }

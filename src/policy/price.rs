@@ -59,7 +59,8 @@ impl Usage {
     }
 }
 
-/// For a tier that the table has no factor for. One that isn't listed here either costs the usual price.
+/// For a tier that the table has no factor for. One that isn't listed here either costs the usual
+/// price.
 const TIER_FACTORS: [(&str, f64); 3] = [("priority", 2.0), ("fast", 2.0), ("ultrafast", 6.0)];
 const REGIONAL_FACTOR: f64 = 1.1;
 
@@ -161,10 +162,8 @@ impl Price {
 
     pub fn cost(&self, usage: &Usage) -> Money {
         let price = self.at(usage.all_input());
-        let (write, long_writes) = (
-            price.cache_write.unwrap_or(price.input),
-            usage.long_cache_write_tokens.min(usage.cache_write_tokens),
-        );
+        let write = price.cache_write.unwrap_or(price.input);
+        let long_writes = usage.long_cache_write_tokens.min(usage.cache_write_tokens);
         let parts = [
             (usage.input_tokens, price.input),
             (
@@ -190,7 +189,11 @@ impl Price {
         let rates = [
             price.cache_read,
             price.cache_write,
-            price.cache_write_long.filter(|_| long_cache),
+            if long_cache {
+                price.cache_write_long
+            } else {
+                None
+            },
         ];
         let dearest = rates.into_iter().flatten().fold(price.input, f64::max);
         (

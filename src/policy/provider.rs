@@ -40,12 +40,14 @@ pub struct Provider {
     pub local: bool,
     #[serde(skip)]
     pub key_optional: bool,
-    /// Fields of a request that the broker doesn't know, and that the user vouches for. Commas separate them.
+    /// Fields of a request that the broker doesn't know, and that the user vouches for. Commas
+    /// separate them.
     #[serde(skip)]
     extra_fields: String,
 }
 
-/// An entry of `llm.providers` in `config.json`: a new OpenAI-compatible provider, or changes to one of ours.
+/// An entry of `llm.providers` in `config.json`: a new OpenAI-compatible provider, or changes to
+/// one of ours.
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct ProviderSettings {
     base_url: Option<String>,
@@ -88,22 +90,7 @@ impl Providers {
             let Some(provider) = all.iter_mut().find(|provider| provider.name == name) else {
                 continue;
             };
-            settings
-                .base_url
-                .iter()
-                .for_each(|url| provider.base_url = url.trim().into());
-            settings
-                .api_key_env
-                .iter()
-                .for_each(|variable| provider.key_env = variable.trim().into());
-            let model = settings.default_model.as_ref().or(settings.model.as_ref());
-            model
-                .iter()
-                .for_each(|model| provider.default_model = model.trim().into());
-            provider.extra_fields = settings.extra_fields.clone().unwrap_or_default();
-            provider.key_optional = settings
-                .requires_key
-                .map_or(provider.key_optional, |required| !required);
+            provider.change(settings);
         }
         Self(all)
     }
@@ -128,7 +115,7 @@ impl Provider {
     fn compatible(name: &str, port: u16) -> Self {
         let prefix = name
             .to_ascii_uppercase()
-            .replace(|it: char| !it.is_ascii_alphanumeric(), "_");
+            .replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
         Self {
             name: name.into(),
             dialect: Dialect::OpenAi,
@@ -144,6 +131,22 @@ impl Provider {
             key_optional: false,
             extra_fields: String::new(),
         }
+    }
+
+    fn change(&mut self, settings: &ProviderSettings) {
+        if let Some(url) = &settings.base_url {
+            self.base_url = url.trim().into();
+        }
+        if let Some(variable) = &settings.api_key_env {
+            self.key_env = variable.trim().into();
+        }
+        if let Some(model) = settings.default_model.as_ref().or(settings.model.as_ref()) {
+            self.default_model = model.trim().into();
+        }
+        if let Some(required) = settings.requires_key {
+            self.key_optional = !required;
+        }
+        self.extra_fields = settings.extra_fields.clone().unwrap_or_default();
     }
 
     pub fn extra_fields(&self) -> impl Iterator<Item = &str> {
@@ -196,7 +199,7 @@ mod tests {
         assert_eq!(
             providers
                 .iter()
-                .map(|it| it.port)
+                .map(|provider| provider.port)
                 .collect::<std::collections::BTreeSet<_>>()
                 .len(),
             9

@@ -1,11 +1,11 @@
-//! Writes policies back as TOML: the effective one, and the smallest that a turn would have needed.
+//! Writes policies back as TOML.
 
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::network::{Grant, Host, Pattern};
-use super::{Layer, Limits, Policy};
+use super::network::Grant;
+use super::{Layer, Policy};
 
 /// A file that grants what `policy` does.
 pub fn to_toml(policy: &Policy) -> String {
@@ -18,19 +18,16 @@ pub fn to_lasting_toml(policy: &Policy, asked: &Layer) -> String {
     if asked.limits.timeout.is_none() {
         layer["limits"]["timeout"] = Value::Null;
     }
-    (layer["breakers"], layer["workspace"]["outputs"]) = (json!(asked.breakers), Value::Null);
+    layer["breakers"] = json!(asked.breakers);
+    layer["workspace"]["outputs"] = Value::Null;
     // The hosts alone would not point a package manager at its mirror.
-    let presets = asked.network.allow.iter().flatten().filter_map(|grant| {
-        if let Grant::Preset(name) = &grant.0 {
-            Some(name)
-        } else {
-            None
+    if let Some(allow) = layer["network"]["allow"].as_array_mut() {
+        for grant in asked.network.allow.iter().flatten() {
+            if let Grant::Preset(name) = &grant.0 {
+                allow.push(format!("@{name}").into());
+            }
         }
-    });
-    layer["network"]["allow"]
-        .as_array_mut()
-        .into_iter()
-        .for_each(|allow| allow.extend(presets.clone().map(|name| format!("@{name}").into())));
+    }
     write_toml(layer)
 }
 
@@ -49,13 +46,10 @@ fn differences(one: &Value, other: &Value, path: &str) -> Vec<String> {
     let keys: BTreeSet<_> = [one, other]
         .into_iter()
         .filter_map(Value::as_object)
-        .flat_map(|it| it.keys())
+        .flat_map(|table| table.keys())
         .collect();
-    if keys.is_empty() {
-        return (one != other)
-            .then(|| path.trim_start_matches('.').into())
-            .into_iter()
-            .collect();
+    if keys.is_empty() && one != other {
+        return vec![path.trim_start_matches('.').into()];
     }
     keys.into_iter()
         .flat_map(|key| differences(&one[key], &other[key], &format!("{path}.{key}")))
@@ -76,11 +70,9 @@ pub fn trigger_toml(head: Value, policy: &Policy, asked: &Layer) -> String {
 
 fn whole_layer(policy: &Policy) -> Value {
     let mut layer = as_layer(&json!(policy));
-    policy
-        .limits
-        .as_written()
-        .into_iter()
-        .for_each(|(name, value)| layer["limits"][name] = value.into());
+    for (name, value) in policy.limits.as_written() {
+        layer["limits"][name] = value.into();
+    }
     if let Some(setup) = &policy.setup {
         layer["setup"] = json!({"run": setup.run, "files": setup.files, "allow": setup.allow, "path": setup.path});
     }
@@ -88,8 +80,9 @@ fn whole_layer(policy: &Policy) -> Value {
 }
 
 /// Rearranges a receipt's `grants` into the keys of a policy file.
-fn as_layer(grants: &Value) -> Value {
-    let (network, dir) = (&grants["network"], &grants["workspace"]);
+pub(super) fn as_layer(grants: &Value) -> Value {
+    let network = &grants["network"];
+    let dir = &grants["workspace"];
     let mut model =
         serde_json::Map::from_iter([("providers".to_owned(), grants["providers"].clone())]);
     model.extend(
@@ -100,6 +93,10 @@ fn as_layer(grants: &Value) -> Value {
             .flatten()
             .filter(|(key, _)| key != "ceiling"),
     );
+    let shared = grants["share"].as_array().into_iter().flatten();
+    let share: Value = shared
+        .filter_map(|part| Some((part.as_str()?, "host")))
+        .collect();
     json!({
         "version": 1,
         "agent": grants["agent"],
@@ -115,7 +112,7 @@ fn as_layer(grants: &Value) -> Value {
             "files": grants["files"],
             "outputs": grants["outputs"],
         },
-        "share": grants["share"].as_array().into_iter().flatten().filter_map(|part| Some((part.as_str()?, "host"))).collect::<Value>(),
+        "share": share,
         "limits": {"waive": grants["waive"]},
         "model": model,
         "breakers": grants["breakers"],
@@ -145,85 +142,9 @@ pub fn write_toml(mut layer: Value) -> String {
 
 fn prune(value: &mut Value, depth: u8) {
     if let (Value::Object(table), 1..) = (value, depth) {
-        table.values_mut().for_each(|inner| prune(inner, depth - 1));
+        for inner in table.values_mut() {
+            prune(inner, depth - 1);
+        }
         table.retain(|_, inner| !(inner.is_null() || *inner == json!([]) || *inner == json!({})));
     }
-}
-
-/// A draft that allows the hosts which the turn reached or was blocked from, and no others.
-pub fn learn(receipt: &Value, chatter: &[String]) -> String {
-    let endpoints = |list: &str, wanted: fn(&Value) -> bool| -> BTreeSet<(Host, u16)> {
-        let entries = receipt["egress"][list]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter(|entry| wanted(entry));
-        let port = |entry: &Value| {
-            entry["port"]
-                .as_u64()
-                .and_then(|port| port.try_into().ok())
-                .unwrap_or(443)
-        };
-        entries
-            .filter_map(|entry| Some((Host::parse(entry["host"].as_str()?).ok()?, port(entry))))
-            .collect()
-    };
-    let mut blocked = endpoints("denied", |entry| entry["reason"] == "not_allowed");
-    blocked.retain(|(host, _)| !chatter.iter().any(|name| name == host.as_str()));
-    let used: BTreeSet<_> = [endpoints("allowed", |_| true), blocked.clone()]
-        .into_iter()
-        .flatten()
-        .collect();
-    let written = |(host, port): &(Host, u16)| Pattern::exact(host.clone(), *port).as_grant();
-    let is_used = |pattern: &Value| {
-        let pattern = pattern.as_str().and_then(|text| Pattern::parse(text).ok());
-        pattern.is_some_and(|pattern| used.iter().any(|(host, port)| pattern.matches(host, *port)))
-    };
-
-    let mut layer = as_layer(&receipt["grants"]);
-    layer["network"]["allow"] = used.iter().map(written).collect();
-    (layer["network"]["ask"], layer["network"]["deny"]) = (Value::Null, Value::Null);
-    layer["network"]["rule"]
-        .as_array_mut()
-        .into_iter()
-        .for_each(|rules| rules.retain(|rule| is_used(&rule["host"])));
-    layer["network"]["resolve"]
-        .as_object_mut()
-        .into_iter()
-        .for_each(|pins| pins.retain(|host, _| is_used(&json!(host))));
-    layer["secrets"]
-        .as_object_mut()
-        .into_iter()
-        .for_each(|secrets| {
-            secrets.retain(|_, secret| {
-                secret["hosts"].as_array_mut().is_some_and(|hosts| {
-                    hosts.retain(is_used);
-                    !hosts.is_empty()
-                })
-            });
-        });
-    if receipt["model"]["calls"] == 0 && layer["agent"].is_null() {
-        (layer["model"], layer["breakers"]) = (Value::Null, Value::Null);
-    }
-    if layer["workspace"]["dir"].is_string() {
-        layer["workspace"]["dir"] = ".".into();
-    }
-    let limits =
-        serde_json::from_value::<Limits>(receipt["grants"]["limits"].clone()).unwrap_or_default();
-    let unusual = limits
-        .as_written()
-        .into_iter()
-        .filter(|limit| !Limits::default().as_written().contains(limit) && limit.1 != "none");
-    unusual.for_each(|(name, value)| layer["limits"][name] = value.into());
-
-    let warnings: String = blocked
-        .iter()
-        .map(|host| {
-            format!(
-                "# {} was blocked. The agent chose that name: check it.\n",
-                written(host)
-            )
-        })
-        .collect();
-    warnings + &write_toml(layer)
 }

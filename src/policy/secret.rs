@@ -16,10 +16,12 @@ use crate::error::{Error, Result};
     expecting = "a table with `hosts`, and `from` if need be; never the secret itself"
 )]
 pub struct Secret {
-    /// `env:NAME` or `store:NAME`. Without it: the host's variable of this name, else the key store.
+    /// The value comes from here: `env:NAME` is a variable of yours, and `store:NAME` is an entry
+    /// of the key store. The default is your variable of the secret's name, or else the key store.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub from: Option<Text<Source>>,
-    /// Where it may be sent. No port means every allowed port.
+    /// The secret is sent only to these hosts, and the key is required. A host without a port means
+    /// every allowed port.
     pub hosts: Vec<Text<SecretHost>>,
 }
 
@@ -72,11 +74,14 @@ pub struct SecretHost(Pattern);
 impl FromText for SecretHost {
     fn from_text(text: &str) -> Result<Self> {
         // A token given in a host's place would pass for a name, and be written into the receipt.
-        let pattern = Pattern::parse(text).and_then(Pattern::narrow).ok();
-        pattern.filter(|_| text.contains('.') || text.trim().starts_with("localhost")).map(Self).ok_or_else(|| {
-            let fix = "give host names, as in `api.github.com` or `*.example.com`; the value comes from a variable or the key store";
-            Error::usage("a secret's host is not a valid name with a dot in it, or covers a public suffix", fix)
-        })
+        let looks_like_a_name = text.contains('.') || text.trim().starts_with("localhost");
+        match Pattern::parse(text).and_then(Pattern::narrow) {
+            Ok(pattern) if looks_like_a_name => Ok(Self(pattern)),
+            _ => Err(Error::usage(
+                "a secret's host is not a valid name with a dot in it, or covers a public suffix",
+                "give host names, as in `api.github.com` or `*.example.com`; the value comes from a variable or the key store",
+            )),
+        }
     }
 }
 

@@ -20,14 +20,10 @@ fn every_built_in_policy_loads() {
         built_in_names().collect::<Vec<_>>(),
         ["ci", "coding", "review", "sealed"]
     );
-    built_in_names().for_each(|name| {
-        assert!(
-            parse(built_in(name).unwrap(), name)
-                .unwrap()
-                .description
-                .is_some()
-        )
-    });
+    for name in built_in_names() {
+        let layer = parse(built_in(name).unwrap(), name).unwrap();
+        assert!(layer.description.is_some());
+    }
 }
 
 #[test]
@@ -174,8 +170,10 @@ proptest! {
 
     #[test]
     fn nothing_exceeds_the_ceiling_and_nothing_within_it_is_lost(base in any_source(), child in any_source(), ceiling in any_source()) {
-        let (asked, bounds) = (policy(&[&base, &child]), parse(&ceiling, "ceiling").unwrap());
-        // As a policy of its own, a ceiling with no `allow` would allow nothing instead of anything.
+let asked = policy(&[&base, &child]);
+let bounds = parse(&ceiling, "ceiling").unwrap();
+        // As a policy of its own, a ceiling with no `allow` would allow nothing instead of
+        // anything.
         let everything = if bounds.network.allow.is_none() { "network.allow = ['@public', 'localhost:80']" } else { "" };
         let most = policy(&[everything, &ceiling]);
         let mut held = asked.clone();

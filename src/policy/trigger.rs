@@ -28,39 +28,44 @@ impl Trigger {
     pub fn parse(source: &str, origin: &str) -> Result<Self> {
         let mut trigger: Self = super::file::parse_toml(source, origin)?;
         trigger.policy.fold_packages();
-        let (policy, workspace) = (&trigger.policy, &trigger.policy.workspace);
-        let fault = if trigger.cron.is_some() == trigger.after_turn {
-            Some((
+        trigger.check(origin)?;
+        // Not stacked whole, since an agent of the user's own has yet to be read.
+        let usual = Self::usual_limits()?;
+        let policy = &mut trigger.policy;
+        policy.model = usual.model.stack(policy.model.clone());
+        policy.breakers = usual.breakers.stack(policy.breakers);
+        Ok(trigger)
+    }
+
+    fn check(&self, origin: &str) -> Result<()> {
+        let refuse = |cause: &str, fix: &str| {
+            Err(Error::new(Code::PolicyInvalid, format!("{origin} {cause}")).fix(fix))
+        };
+        if self.cron.is_some() == self.after_turn {
+            return refuse(
                 "needs one time to run",
                 "give either `cron` or `after_turn = true`",
-            ))
-        } else if policy.agent.is_none() || trigger.prompt.trim().is_empty() {
-            Some(("needs an agent and a prompt", "give both"))
-        } else if policy.extends.is_some() {
-            Some((
+            );
+        }
+        if self.policy.agent.is_none() || self.prompt.trim().is_empty() {
+            return refuse("needs an agent and a prompt", "give both");
+        }
+        if self.policy.extends.is_some() {
+            return refuse(
                 "extends a policy, which could change while it is armed",
                 "write its grants out",
-            ))
-        } else if workspace.enabled != Some(false)
+            );
+        }
+        let workspace = &self.policy.workspace;
+        if workspace.enabled != Some(false)
             && workspace.dir.as_ref().is_none_or(|dir| dir.is_relative())
         {
-            Some((
+            return refuse(
                 "would work wherever it is started",
                 "give the workspace's whole path, or turn it off",
-            ))
-        } else {
-            None
-        };
-        if let Some((cause, fix)) = fault {
-            return Err(Error::new(Code::PolicyInvalid, format!("{origin} {cause}")).fix(fix));
+            );
         }
-        // Not stacked whole, since an agent of the user's own has yet to be read.
-        let (usual, policy) = (Self::usual_limits()?, &mut trigger.policy);
-        (policy.model, policy.breakers) = (
-            usual.model.stack(policy.model.clone()),
-            usual.breakers.stack(policy.breakers),
-        );
-        Ok(trigger)
+        Ok(())
     }
 
     pub fn usual_limits() -> Result<Layer> {
@@ -80,18 +85,19 @@ impl FromText for Schedule {
         let words: Vec<_> = text.split_whitespace().collect();
         let is_by_minute = words.len() == 5 || (words.len() == 1 && words[0].starts_with('@'));
         let text = words.join(" ");
-        let schedule = croner::Cron::from_str(&text).ok().map(|cron| Self {
-            text: text.clone(),
-            cron,
-        });
-        schedule
-            .filter(|it| is_by_minute && it.next_after(Timestamp::UNIX_EPOCH).is_some())
-            .ok_or_else(|| {
-                Error::usage(
-                    format!("`{text}` is not a schedule that ever comes"),
-                    "write minute, hour, day, month and weekday in UTC, as in `30 3 * * MON-FRI`",
-                )
-            })
+        if is_by_minute && let Ok(cron) = croner::Cron::from_str(&text) {
+            let schedule = Self {
+                text: text.clone(),
+                cron,
+            };
+            if schedule.next_after(Timestamp::UNIX_EPOCH).is_some() {
+                return Ok(schedule);
+            }
+        }
+        Err(Error::usage(
+            format!("`{text}` is not a schedule that ever comes"),
+            "write minute, hour, day, month and weekday in UTC, as in `30 3 * * MON-FRI`",
+        ))
     }
 }
 

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Agent, ImageChoice, Name, limits};
+use super::{ImageChoice, Name, limits};
 use crate::error::{Error, Result};
 
 pub trait FromText: Sized {
@@ -119,12 +119,6 @@ limit! {
     Disk(u64) = limits::parse_disk;
 }
 
-impl FromText for Agent {
-    fn from_text(text: &str) -> Result<Self> {
-        Ok(Self::by_name(text))
-    }
-}
-
 impl FromText for ImageChoice {
     fn from_text(text: &str) -> Result<Self> {
         Self::parse(text)
@@ -150,7 +144,7 @@ impl FromText for VariableName {
         if name.is_empty()
             || !name
                 .chars()
-                .all(|it| it.is_ascii_alphanumeric() || "_.".contains(it))
+                .all(|letter| letter.is_ascii_alphanumeric() || "_.".contains(letter))
         {
             // Not quoted: it may be a value that lost its name.
             return Err(Error::usage(
@@ -172,15 +166,16 @@ pub struct Variable {
 impl Variable {
     pub fn parse(text: &OsStr) -> Result<Self> {
         let mut parts = text.as_bytes().splitn(2, |byte| *byte == b'=');
-        let name =
-            VariableName::from_text(&String::from_utf8_lossy(parts.next().unwrap_or_default()));
-        let name = name.ok().filter(|_| !text.as_bytes().contains(&0));
-        let name = name.ok_or_else(|| {
-            Error::usage(
-                "a variable to pass has no valid name",
-                "write `NAME` or `NAME=VALUE`",
-            )
-        })?;
+        let name = String::from_utf8_lossy(parts.next().unwrap_or_default());
+        let name = match VariableName::from_text(&name) {
+            Ok(name) if !text.as_bytes().contains(&0) => name,
+            _ => {
+                return Err(Error::usage(
+                    "a variable to pass has no valid name",
+                    "write `NAME` or `NAME=VALUE`",
+                ));
+            }
+        };
         Ok(Self {
             name: name.0,
             value: parts.next().map(|value| OsStr::from_bytes(value).into()),
@@ -191,5 +186,20 @@ impl Variable {
 impl FromText for Variable {
     fn from_text(text: &str) -> Result<Self> {
         Self::parse(text.as_ref())
+    }
+}
+
+/// Stacks two lists of grants. They add up, and an empty one above takes those below away.
+pub(super) fn add<C, T>(below: Option<C>, above: Option<C>) -> Option<C>
+where
+    C: IntoIterator<Item = T> + Extend<T>,
+    for<'a> &'a C: IntoIterator,
+{
+    match (below, above) {
+        (Some(mut below), Some(above)) if (&above).into_iter().next().is_some() => {
+            below.extend(above);
+            Some(below)
+        }
+        (below, above) => above.or(below),
     }
 }

@@ -48,8 +48,8 @@ pub fn named(state: &State, typed: &str) -> Result<Agent> {
 
 /// A layer can't read the user's agents by itself, and must have its own before it is stacked.
 pub fn resolve(state: &State, layer: &mut Layer) -> Result<()> {
-    layer
-        .agent
-        .iter_mut()
-        .try_for_each(|agent| named(state, &agent.0.name).map(|found| agent.0 = found))
+    if let Some(agent) = &mut layer.agent {
+        agent.0 = named(state, &agent.0.name)?;
+    }
+    Ok(())
 }

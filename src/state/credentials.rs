@@ -93,7 +93,8 @@ pub fn get(state: &State, name: &str) -> Result<Option<String>> {
 
 pub fn set(state: &State, name: &str, secret: &str) -> Result<Storage> {
     let _lock = state.lock("credentials")?;
-    let (mut stored, copy) = (load(state)?, secret.to_owned());
+    let mut stored = load(state)?;
+    let copy = secret.to_owned();
     let in_keyring = matches!(
         in_keychain(name, move |entry| entry.set_password(&copy)),
         Ok(Some(()))

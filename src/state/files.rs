@@ -38,27 +38,23 @@ fn staged(path: &Path, content: &[u8]) -> io::Result<NamedTempFile> {
 }
 
 pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
-    staged(path, content)?
-        .persist(path)
-        .map(drop)
-        .map_err(|failure| failure.error)
+    staged(path, content)?.persist(path)?;
+    Ok(())
 }
 
-/// Whole or not at all if this process is killed, but perhaps empty after a loss of power. It waits for no disk.
+/// Whole or not at all if this process is killed, but perhaps empty after a loss of power. It waits
+/// for no disk.
 pub fn write_unsynced(path: &Path, content: &[u8]) -> io::Result<()> {
     let mut file = NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
     file.write_all(content)?;
-    file.persist(path)
-        .map(drop)
-        .map_err(|failure| failure.error)
+    file.persist(path)?;
+    Ok(())
 }
 
 /// Fails if the file exists.
 pub fn create_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
-    staged(path, content)?
-        .persist_noclobber(path)
-        .map(drop)
-        .map_err(|failure| failure.error)
+    staged(path, content)?.persist_noclobber(path)?;
+    Ok(())
 }
 
 /// A file that the user named: whole or not at all, and with the usual permissions.
@@ -78,7 +74,8 @@ pub fn write_for_user(
         .permissions(usual)
         .tempfile_in(Path::new(".").join(path).with_file_name(""))?;
     write(file.as_file_mut())?;
-    file.persist(path).map(drop).map_err(io::Error::from)
+    file.persist(path)?;
+    Ok(())
 }
 
 pub fn pretty_json(value: &impl Serialize) -> Vec<u8> {
@@ -121,9 +118,10 @@ pub fn read_text_within(path: &Path, limit: u64) -> Result<Option<String>> {
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path, version: u32) -> Result<Option<T>> {
-    read_text(path)?
-        .map(|json| parse_versioned(&json, path, version))
-        .transpose()
+    match read_text(path)? {
+        Some(json) => Ok(Some(parse_versioned(&json, path, version)?)),
+        None => Ok(None),
+    }
 }
 
 pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
@@ -172,7 +170,9 @@ pub fn names_in(dir: &Path) -> Vec<crate::policy::Name> {
 
 /// Copies `from` to `to`, and returns the number of bytes and their SHA-256.
 pub fn copy_hashing(from: &mut dyn Read, to: &mut dyn Write) -> io::Result<(u64, String)> {
-    let (mut hash, mut size, mut buffer) = (Sha256::new(), 0, [0; 32 << 10]);
+    let mut hash = Sha256::new();
+    let mut size = 0;
+    let mut buffer = [0; 32 << 10];
     loop {
         match from.read(&mut buffer)? {
             0 => return Ok((size, hex::encode(hash.finalize()))),

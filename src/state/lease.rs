@@ -6,7 +6,7 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
@@ -32,6 +32,19 @@ fn path(state: &State, turn: &Name) -> PathBuf {
     state.root().join(DIR).join(turn.as_str())
 }
 
+/// `None` if the file exists. It is locked before it has its name, so that it is never seen
+/// unlocked.
+fn create_locked(dir: &Path, path: &Path, note: &[u8]) -> io::Result<Option<File>> {
+    let mut file = tempfile::NamedTempFile::new_in(dir)?;
+    file.as_file().lock()?;
+    file.write_all(note)?;
+    match file.persist_noclobber(path) {
+        Ok(file) => Ok(Some(file)),
+        Err(failure) if failure.error.kind() == io::ErrorKind::AlreadyExists => Ok(None),
+        Err(failure) => Err(failure.error),
+    }
+}
+
 impl Lease {
     fn holding(state: &State, turn: Name, file: File) -> Self {
         Self {
@@ -52,36 +65,27 @@ impl Lease {
     pub fn take(state: &State, turn: &Name, note: &[u8]) -> Result<Option<Self>> {
         let dir = state.dir(DIR)?;
         let path = dir.join(turn.as_str());
-        let take = || {
-            // Locked before it has its name, so that it is never seen unlocked.
-            let mut file = tempfile::NamedTempFile::new_in(&dir)?;
-            file.as_file().lock()?;
-            file.write_all(note)?;
-            match file.persist_noclobber(&path) {
-                Ok(file) => Ok(Some(Self::holding(state, turn.clone(), file))),
-                Err(failure) if failure.error.kind() == io::ErrorKind::AlreadyExists => Ok(None),
-                Err(failure) => Err(failure.error),
-            }
-        };
-        take().context(Code::StateFailed, || {
+        let file = create_locked(&dir, &path, note).context(Code::StateFailed, || {
             format!("cannot write `{}`", path.display())
-        })
+        })?;
+        Ok(file.map(|file| Self::holding(state, turn.clone(), file)))
     }
 
     /// Takes over the leases whose runners died.
     pub fn abandoned(state: &State) -> Vec<Self> {
         let dir = state.root().join(DIR);
-        let take_over = |turn: Name| {
-            let path = dir.join(turn.as_str());
-            let file = File::open(&path).ok()?;
-            file.try_lock().ok()?;
-            // Its runner may have released it between the open and the lock.
-            (file.metadata().ok()?.nlink() > 0).then(|| Self::holding(state, turn, file))
-        };
-        files::names_in(&dir)
-            .into_iter()
-            .filter_map(take_over)
-            .collect()
+        let mut leases = Vec::new();
+        for turn in files::names_in(&dir) {
+            // Its runner may have released it between the open and the lock, and then it has no
+            // link.
+            if let Ok(file) = File::open(dir.join(turn.as_str()))
+                && file.try_lock().is_ok()
+                && file.metadata().is_ok_and(|metadata| metadata.nlink() > 0)
+            {
+                leases.push(Self::holding(state, turn, file));
+            }
+        }
+        leases
     }
 
     /// The notes of the turns whose runners are alive.
@@ -110,23 +114,21 @@ impl Lease {
     /// Puts it where nobody holds it and no sweep takes it.
     pub fn park(mut self, state: &State, note: &[u8]) -> Result<()> {
         let parked = state.dir(PARKED)?.join(self.turn.as_str());
-        let moved = self
-            .file
-            .write_all(note)
-            .and_then(|()| fs::rename(path(state, &self.turn), &parked));
-        moved.context(Code::StateFailed, || {
-            format!("cannot write `{}`", parked.display())
-        })
+        let step = || format!("cannot write `{}`", parked.display());
+        self.file.write_all(note).context(Code::StateFailed, step)?;
+        fs::rename(path(state, &self.turn), &parked).context(Code::StateFailed, step)
     }
 
     /// Each with its note.
     pub fn parked(state: &State) -> Vec<(Name, Vec<u8>)> {
         let dir = state.root().join(PARKED);
-        files::names_in(&dir)
-            .into_iter()
-            .filter_map(|name| Some((fs::read(dir.join(name.as_str())).ok()?, name)))
-            .map(|(note, name)| (name, note))
-            .collect()
+        let mut parked = Vec::new();
+        for name in files::names_in(&dir) {
+            if let Ok(note) = fs::read(dir.join(name.as_str())) {
+                parked.push((name, note));
+            }
+        }
+        parked
     }
 
     /// Of all who try, one gets it, since only one can move it.
@@ -164,11 +166,15 @@ impl Lease {
             .file
             .metadata()
             .and_then(|metadata| metadata.modified());
-        let _ = File::options()
+        let emptied = File::options()
             .write(true)
             .truncate(true)
-            .open(path(&self.state, &self.turn))
-            .and_then(|it| it.set_modified(touched?));
+            .open(path(&self.state, &self.turn));
+        if let Ok(file) = emptied
+            && let Ok(touched) = touched
+        {
+            let _ = file.set_modified(touched);
+        }
     }
 
     /// Marks that a request which makes something is about to go to the engine.
@@ -192,8 +198,8 @@ impl Lease {
         tokio::time::sleep(REQUEST_LANDS_WITHIN.saturating_sub(self.since_touched())).await;
     }
 
-    /// Tells a later sweep which engine to look on. From now until `note_removal`, the lease can't be
-    /// released.
+    /// Tells a later sweep which engine to look on. From now until `note_removal`, the lease can't
+    /// be released.
     pub fn note_engine(&self, address: &str) -> Result<()> {
         let path = self.state.scratch_dir(&self.turn)?.join(ENGINE_NOTE);
         fs::write(&path, address).context(Code::StateFailed, || {
@@ -234,7 +240,8 @@ mod tests {
     #[test]
     fn only_a_lease_that_nobody_holds_is_abandoned() {
         let scratch = tempfile::tempdir().unwrap();
-        let (state, turn) = (State::open(scratch.path()).unwrap(), Name::random());
+        let state = State::open(scratch.path()).unwrap();
+        let turn = Name::random();
         let lease = Lease::take(&state, &turn, b"note").unwrap().unwrap();
         assert!(Lease::take(&state, &turn, b"").unwrap().is_none());
         assert!(Lease::abandoned(&state).is_empty());

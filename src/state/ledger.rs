@@ -152,8 +152,8 @@ impl Month {
         let reserved = self
             .reserved
             .iter()
-            .filter(|it| it.account.day.starts_with(prefix))
-            .map(|it| it.nano_usd);
+            .filter(|held| held.account.day.starts_with(prefix))
+            .map(|held| held.nano_usd);
         (
             spent.fold(0, Money::saturating_add),
             reserved.fold(0, Money::saturating_add),

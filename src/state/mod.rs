@@ -1,8 +1,13 @@
-//! The state directory, which several runs share. `docs/reference/state.md` lists what is in it.
+//! The state directory, which several runs share, and the host's variables.
+//! `docs/reference/state.md` lists what is in it.
+//!
+//! It trusts what is there to be the user's own, since no turn can reach it. It doesn't trust a
+//! file to be whole, or in a format that it knows. Start reading at [`State`], and at `files.rs`,
+//! which writes a file whole or not at all. Keys are in `credentials.rs`.
 
 pub mod agents;
 pub mod audit;
-mod audit_chain;
+
 pub mod config;
 pub mod credentials;
 pub mod files;
@@ -15,6 +20,7 @@ pub mod secret_files;
 pub mod sessions;
 pub mod trees;
 pub mod triggers;
+mod variables;
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -24,44 +30,12 @@ use sha2::{Digest, Sha256};
 
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
+pub use variables::{has_secrets, switched_on, variable};
 
 #[derive(Clone, Debug)]
 pub struct State {
     root: PathBuf,
     owner: String,
-}
-
-/// A variable of the host. Empty means unset.
-pub fn variable(name: &str) -> Option<String> {
-    std::env::var(name)
-        .ok()
-        .map(|value| value.trim().to_owned())
-        .filter(|value| !value.is_empty())
-}
-
-/// A variable that is set to anything but a spelling of "no".
-pub fn switched_on(name: &str) -> bool {
-    variable(name)
-        .is_some_and(|value| !["0", "false", "no", "off"].contains(&value.to_lowercase().as_str()))
-}
-
-/// Whether the host's variables look as if they hold secrets, as the Python SDK judges that.
-pub fn has_secrets() -> bool {
-    const PREFIXES: [&str; 8] = [
-        "AWS_",
-        "OPENAI_",
-        "STRIPE_",
-        "GCP_",
-        "AZURE_",
-        "ANTHROPIC_",
-        "DATABASE_URL",
-        "SECRET",
-    ];
-    std::env::vars_os().any(|(name, _)| {
-        PREFIXES
-            .iter()
-            .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
-    })
 }
 
 /// The time, as the Python SDK writes it.
@@ -76,7 +50,9 @@ impl State {
         let chosen = std::env::var_os("AGENTNODE_CONFIG").filter(|path| !path.is_empty());
         match chosen.map(PathBuf::from) {
             // The Python SDK also takes the path of its config file.
-            Some(file) if file.extension().is_some_and(|it| it == "json") && !file.is_dir() => {
+            Some(file)
+                if file.extension().is_some_and(|ending| ending == "json") && !file.is_dir() =>
+            {
                 Self::open(&Path::new(".").join(file).with_file_name(""))
             }
             Some(dir) => Self::open(&dir),
@@ -94,19 +70,20 @@ impl State {
     }
 
     pub fn open(dir: &Path) -> Result<Self> {
-        let open = || {
-            files::create_private_dir(dir)?;
-            let root = dir.canonicalize()?;
-            Ok::<_, std::io::Error>(Self {
-                owner: owner_of(&root)?,
-                root,
-            })
-        };
-        open()
+        Self::create(dir)
             .context(Code::StateFailed, || {
                 format!("cannot use the state directory `{}`", dir.display())
             })
             .map_err(|error| error.fix("set AGENTNODE_CONFIG to a directory that you can write to"))
+    }
+
+    fn create(dir: &Path) -> std::io::Result<Self> {
+        files::create_private_dir(dir)?;
+        let root = dir.canonicalize()?;
+        Ok(Self {
+            owner: owner_of(&root)?,
+            root,
+        })
     }
 
     pub fn root(&self) -> &Path {
@@ -157,12 +134,18 @@ impl State {
 
     /// Waits for a lock that other runs respect. It is held until the file is dropped.
     pub fn lock(&self, name: &str) -> Result<fs::File> {
-        self.with_lock_file(name, |file| file.lock().map(|()| file))
+        self.with_lock_file(name, |file| {
+            file.lock()?;
+            Ok(file)
+        })
     }
 
     /// `None` if another run holds it.
     pub fn try_lock(&self, name: &str) -> Result<Option<fs::File>> {
-        self.with_lock_file(name, |file| Ok(file.try_lock().ok().map(|()| file)))
+        self.with_lock_file(name, |file| match file.try_lock() {
+            Ok(()) => Ok(Some(file)),
+            Err(_) => Ok(None),
+        })
     }
 
     fn with_lock_file<T>(
@@ -206,7 +189,8 @@ mod tests {
     #[test]
     fn a_directory_keeps_its_owner_and_a_copy_gets_another() {
         let scratch = tempfile::tempdir().unwrap();
-        let (first, copy) = (scratch.path().join("a"), scratch.path().join("b"));
+        let first = scratch.path().join("a");
+        let copy = scratch.path().join("b");
         let owner = State::open(&first).unwrap().owner;
         assert_eq!(State::open(&first).unwrap().owner, owner);
         assert_eq!(fs::metadata(&first).unwrap().mode() & 0o777, 0o700);

@@ -78,10 +78,8 @@ mod tests {
     #[test]
     fn a_damaged_or_later_file_is_reported_and_never_overwritten() {
         let scratch = tempfile::tempdir().unwrap();
-        let (state, path) = (
-            State::open(scratch.path()).unwrap(),
-            scratch.path().join(FILE),
-        );
+        let state = State::open(scratch.path()).unwrap();
+        let path = scratch.path().join(FILE);
         for (content, cause) in [
             ("{", "not valid"),
             (r#"{"version": 2, "pins": 7}"#, "a later format"),

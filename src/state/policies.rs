@@ -89,8 +89,9 @@ pub fn save(state: &State, name: &str, source: &str) -> Result<PathBuf> {
 
 /// The named policy first, then each that it extends.
 fn chain(state: &State, first: PathBuf) -> Result<Vec<Layer>> {
-    let (mut layers, mut origins, mut seen) =
-        (Vec::new(), Vec::new(), std::collections::HashSet::new());
+    let mut layers = Vec::new();
+    let mut origins = Vec::new();
+    let mut seen = std::collections::HashSet::new();
     let mut next = Some((first, PathBuf::new()));
     while let Some((reference, dir)) = next {
         let (source, path) =
@@ -115,19 +116,7 @@ fn chain(state: &State, first: PathBuf) -> Result<Vec<Layer>> {
                 "remove an `extends`, such as the one that leads to {origin}"
             )));
         }
-        let mut layer = policy::parse(&source, &origin)?;
-        super::agents::resolve(state, &mut layer).map_err(|error| {
-            let line = source
-                .lines()
-                .position(|line| line.trim_start().starts_with("agent"))
-                .unwrap_or(0)
-                + 1;
-            Error {
-                code: Code::PolicyInvalid,
-                message: format!("{origin}, line {line}: {error}"),
-                ..error
-            }
-        })?;
+        let layer = parse_with_agent(state, &source, &origin)?;
         let dir = path
             .as_deref()
             .and_then(Path::parent)
@@ -141,6 +130,22 @@ fn chain(state: &State, first: PathBuf) -> Result<Vec<Layer>> {
         origins.push(origin);
     }
     Ok(layers)
+}
+
+fn parse_with_agent(state: &State, source: &str, origin: &str) -> Result<Layer> {
+    let mut layer = policy::parse(source, origin)?;
+    if let Err(error) = super::agents::resolve(state, &mut layer) {
+        let index = source
+            .lines()
+            .position(|line| line.trim_start().starts_with("agent"));
+        let line = index.unwrap_or(0) + 1;
+        return Err(Error {
+            code: Code::PolicyInvalid,
+            message: format!("{origin}, line {line}: {error}"),
+            ..error
+        });
+    }
+    Ok(layer)
 }
 
 /// The text, and the path unless it is built in.

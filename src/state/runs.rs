@@ -1,4 +1,5 @@
-//! What an agent package did in each run, in the Python SDK's `runs/<id>.jsonl`. No input or output is in it.
+//! What an agent package did in each run, in the Python SDK's `runs/<id>.jsonl`. No input or output
+//! is in it.
 
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -34,8 +35,9 @@ impl RunLog {
     }
 
     pub fn add(&mut self, event: &str, mut fields: Value) {
-        (fields["ts"], fields["run_id"], fields["event"]) =
-            (super::now().into(), self.id.as_str().into(), event.into());
+        fields["ts"] = super::now().into();
+        fields["run_id"] = self.id.as_str().into();
+        fields["event"] = event.into();
         self.events.truncate(MAX_EVENTS - 1);
         self.events.push(fields);
     }

@@ -48,7 +48,7 @@ fn is_public_pem(file: &Path) -> bool {
     let is_small_pem = file.extension().is_some_and(|ending| ending == "pem")
         && file
             .symlink_metadata()
-            .is_ok_and(|it| it.is_file() && it.len() < 4 << 20);
+            .is_ok_and(|metadata| metadata.is_file() && metadata.len() < 4 << 20);
     is_small_pem
         && std::fs::read_to_string(file)
             .is_ok_and(|text| text.contains("BEGIN CERTIFICATE") && !text.contains("PRIVATE KEY"))

@@ -30,7 +30,8 @@ pub struct Record {
     pub used_at: Timestamp,
     pub turns: u64,
     pub has_conversation: bool,
-    /// Whether no turn of the conversation has ended by itself, so that the agent may have saved none of it.
+    /// Whether no turn of the conversation has ended by itself, so that the agent may have saved
+    /// none of it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub conversation_was_cut: bool,
     /// Whether the volume may hold changes that were never gathered.

@@ -1,4 +1,5 @@
-//! Built trees: each a bundle named by its hash, and a note of the engine's volume that holds a copy.
+//! Built trees: each a bundle named by its hash, and a note of the engine's volume that holds a
+//! copy.
 
 use std::fs::File;
 use std::io::Seek;
@@ -39,10 +40,10 @@ impl TreeVolume {
 
 impl Tree {
     fn dir(&self, state: &State) -> PathBuf {
-        state
-            .root()
-            .join(DIR)
-            .join(self.sha256.replace(|it: char| !it.is_ascii_hexdigit(), "_"))
+        state.root().join(DIR).join(
+            self.sha256
+                .replace(|digit: char| !digit.is_ascii_hexdigit(), "_"),
+        )
     }
 
     fn bundle(&self, state: &State) -> PathBuf {
@@ -52,26 +53,23 @@ impl Tree {
     /// The bundle, if it still has its hash.
     pub fn open_verified(&self, state: &State) -> Result<File> {
         let path = self.bundle(state);
-        let open = || {
-            let mut file = File::open(&path).ok()?;
-            (files::sha256_of(&mut file).ok()? == self.sha256 && file.rewind().is_ok())
-                .then_some(file)
-        };
-        open().ok_or_else(|| {
-            Error::new(
-                Code::PackageInvalid,
-                format!(
-                    "the built package `{}` is missing or has changed",
-                    path.display()
-                ),
-            )
-            .fix("run `agentnode install`")
-        })
+        if let Ok(mut file) = File::open(&path)
+            && files::sha256_of(&mut file).is_ok_and(|sha256| sha256 == self.sha256)
+            && file.rewind().is_ok()
+        {
+            return Ok(file);
+        }
+        let cause = format!(
+            "the built package `{}` is missing or has changed",
+            path.display()
+        );
+        Err(Error::new(Code::PackageInvalid, cause).fix("run `agentnode install`"))
     }
 
     /// As `open_verified`, off the thread that serves turns.
     pub async fn verified(&self, state: &State) -> Result<File> {
-        let (state, tree) = (state.clone(), self.clone());
+        let state = state.clone();
+        let tree = self.clone();
         tokio::task::spawn_blocking(move || tree.open_verified(&state))
             .await
             .context(Code::StateFailed, || "an internal task failed")?
@@ -79,13 +77,16 @@ impl Tree {
 
     pub fn store(&self, state: &State, bundle: tempfile::NamedTempFile) -> Result<()> {
         state.dir(self.dir(state))?;
-        let stored = bundle
+        let step = || "cannot store the built package";
+        bundle
             .as_file()
             .sync_data()
-            .and_then(|()| Ok(bundle.persist(self.bundle(state))?));
-        stored
-            .map(drop::<File>)
-            .context(Code::StateFailed, || "cannot store the built package")
+            .context(Code::StateFailed, step)?;
+        bundle
+            .persist(self.bundle(state))
+            .map_err(std::io::Error::from)
+            .context(Code::StateFailed, step)?;
+        Ok(())
     }
 
     /// `place` tells engines and guests apart. A note that can't be read is made again.

@@ -1,4 +1,5 @@
-//! Triggers, each in a directory: its file, what was armed, the turns that it has yet to follow, and its answers.
+//! Triggers, each in a directory: its file, what was armed, the turns that it has yet to follow,
+//! and its answers.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -41,7 +42,10 @@ pub enum Cause {
 
 /// Tells the armed triggers that follow turns.
 pub fn note_ended(state: &State, turn: &Name) {
-    for queue in Stored::all(state).iter().map(|it| it.dir().join(QUEUE)) {
+    for queue in Stored::all(state)
+        .iter()
+        .map(|stored| stored.dir().join(QUEUE))
+    {
         if files::names_in(&queue).len() < LONGEST_QUEUE {
             let _ = fs::File::create(queue.join(turn.as_str()));
         }
@@ -58,14 +62,14 @@ impl Stored {
                 state: state.clone(),
                 name,
             })
-            .filter(|it| it.path().exists())
+            .filter(|stored| stored.path().exists())
             .collect()
     }
 
     pub fn find(state: &State, name: &str) -> Result<Self> {
         Self::all(state)
             .into_iter()
-            .find(|it| it.name.as_str() == name.trim())
+            .find(|stored| stored.name.as_str() == name.trim())
             .ok_or_else(|| {
                 Error::new(
                     Code::NothingPending,
@@ -87,10 +91,9 @@ impl Stored {
             .map_err(|error| {
                 error.fix(format!("if it exists, edit {}", stored.path().display()))
             })?;
-        stored
-            .disarm()
-            .and_then(|()| stored.record("added"))
-            .map(|()| stored)
+        stored.disarm()?;
+        stored.record("added")?;
+        Ok(stored)
     }
 
     /// Replaces the trigger, and the settings, with those that a CronJob carries.
@@ -142,7 +145,8 @@ impl Stored {
     }
 
     pub fn record(&self, what: &str) -> Result<()> {
-        let (subject, details) = (audit::Subject::Turn(&self.name), ());
+        let subject = audit::Subject::Turn(&self.name);
+        let details = ();
         audit::append(
             &self.state,
             &audit::Record {
@@ -160,10 +164,9 @@ impl Stored {
         let _lock = self.state.lock("triggers")?;
         if self.armed(&sha256)?.is_none() {
             self.clear()?;
-            trigger
-                .after_turn
-                .then(|| self.state.dir(self.dir().join(QUEUE)))
-                .transpose()?;
+            if trigger.after_turn {
+                self.state.dir(self.dir().join(QUEUE))?;
+            }
             self.record("armed")?;
             files::write_json(
                 &self.dir().join(ARMED),
@@ -213,9 +216,17 @@ impl Stored {
         if !self.dir().join(ARMED).exists() {
             return Ok(None);
         }
-        let (trigger, sha256) = self.load().inspect_err(|_| _ = self.clear())?;
+        let (trigger, sha256) = match self.load() {
+            Ok(loaded) => loaded,
+            Err(error) => {
+                let _ = self.clear();
+                return Err(error);
+            }
+        };
+        // A file that was edited after it was armed is disarmed.
         let Some(armed) = self.armed(&sha256)? else {
-            return self.clear().map(|()| None);
+            self.clear()?;
+            return Ok(None);
         };
         if let Some(schedule) = &trigger.cron {
             if schedule
@@ -236,11 +247,14 @@ impl Stored {
         }
         let path = |turn: &Name| self.dir().join(QUEUE).join(turn.as_str());
         let queued = files::names_in(&self.dir().join(QUEUE)).into_iter();
-        let oldest =
-            queued.min_by_key(|turn| path(turn).metadata().and_then(|it| it.modified()).ok());
-        Ok(oldest
-            .filter(|turn| fs::remove_file(path(turn)).is_ok())
-            .map(|turn| (trigger, Cause::After(turn))))
+        let queued_at = |turn: &Name| path(turn).metadata().ok()?.modified().ok();
+        let Some(oldest) = queued.min_by_key(queued_at) else {
+            return Ok(None);
+        };
+        if fs::remove_file(path(&oldest)).is_err() {
+            return Ok(None);
+        }
+        Ok(Some((trigger, Cause::After(oldest))))
     }
 }
 

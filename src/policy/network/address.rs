@@ -16,7 +16,8 @@ pub enum Class {
     Forbidden,
 }
 
-/// Metadata services outside the link-local range: Alibaba's, Azure's and Oracle's; AWS's and Google's.
+/// Metadata services outside the link-local range: Alibaba's, Azure's and Oracle's; AWS's and
+/// Google's.
 const METADATA_V4: [[u8; 4]; 3] = [[100, 100, 100, 200], [168, 63, 129, 16], [192, 0, 0, 192]];
 const METADATA_V6: [[u16; 2]; 2] = [[0xfd00, 0xec2], [0xfd20, 0xce]];
 

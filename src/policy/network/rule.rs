@@ -20,18 +20,23 @@ const PUSH_SERVICE: &str = "git-receive-pack";
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, remote = "Self", expecting = "a table")]
 pub struct Rule {
-    /// No port means every allowed port.
+    /// The rule is for this host, and the key is required. A host without a port means every
+    /// allowed port.
     pub host: Text<Pattern>,
-    /// Absent means any.
+    /// A request must have one of these methods: `GET`, `HEAD`, `POST`, `PUT`, `PATCH`, `DELETE` or
+    /// `OPTIONS`. By default it may have any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     methods: Option<Vec<Text<Method>>>,
-    /// `*` is part of one segment, and `**` any number of segments. Absent means any.
+    /// A request's path must match one of these, in which `*` is part of one segment and `**` is
+    /// any number of segments. By default any path matches.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     paths: Option<Vec<Text<PathGlob>>>,
-    /// `fetch` or `push`: the rule is for git alone, and `paths` names repositories.
+    /// With `fetch` or `push`, the rule is for git alone, and `paths` names repositories. `push`
+    /// allows fetching too.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     git: Option<Text<Git>>,
-    /// The branches that `git = "push"` may create or move. Absent means any.
+    /// A rule with `git = "push"` may create or move only these branches, in which `*` is any text.
+    /// By default it may push to any branch, and it may never delete one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     branches: Option<Vec<Text<BranchGlob>>>,
 }
@@ -77,7 +82,8 @@ struct GitRequest {
 impl Request {
     pub fn new(method: &str, path: &str, query: &str) -> Self {
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let (path, query) = (decode(path), decode(query));
+        let path = decode(path);
+        let query = decode(query);
         // Servers differ: some decode twice, split at backslashes, or drop `;parameters`.
         let twice = decode(&path);
         let climbs = twice
@@ -121,7 +127,10 @@ impl Request {
 
 /// The rules under which a push goes ahead. Each of its updates must pass `check`.
 #[derive(Default)]
-pub struct PushLimits(Vec<Vec<Rule>>);
+pub struct PushLimits(
+    /// The matching rules of the turn, and those of each bound on it.
+    Vec<Vec<Rule>>,
+);
 
 impl PushLimits {
     pub fn apply(&self) -> bool {
@@ -129,19 +138,21 @@ impl PushLimits {
     }
 
     pub fn check(&self, reference: &str, deletes: bool) -> Result<(), Denial> {
-        let branch = reference
-            .strip_prefix("refs/heads/")
-            .filter(|name| !deletes && !name.contains("..") && !name.contains(['\\', ' ']));
-        let allows = |rule: &Rule| {
-            branch.is_some_and(|name| {
-                any_or_absent(&rule.branches, |glob| glob.0.matcher.is_match(name))
-            })
-        };
-        if self.0.iter().all(|rules| rules.iter().any(allows)) {
-            Ok(())
-        } else {
-            Err(Denial::Push)
+        if !self.apply() {
+            return Ok(());
         }
+        let Some(branch) = reference.strip_prefix("refs/heads/") else {
+            return Err(Denial::Push);
+        };
+        if deletes || branch.contains("..") || branch.contains(['\\', ' ']) {
+            return Err(Denial::Push);
+        }
+        for rules in &self.0 {
+            if !rules.iter().any(|rule| rule.allows_branch(branch)) {
+                return Err(Denial::Push);
+            }
+        }
+        Ok(())
     }
 
     /// Adds the verdict of one policy's rules for a host. With none, anything goes.
@@ -175,6 +186,10 @@ fn any_or_absent<T>(list: &Option<Vec<Text<T>>>, test: impl Fn(&T) -> bool) -> b
 }
 
 impl Rule {
+    fn allows_branch(&self, name: &str) -> bool {
+        any_or_absent(&self.branches, |glob| glob.0.matcher.is_match(name))
+    }
+
     fn matches(&self, request: &Request) -> bool {
         let Some(path) = &request.path else {
             return false;

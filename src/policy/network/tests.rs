@@ -312,7 +312,7 @@ proptest! {
     #[test]
     fn a_parsed_host_is_plain_and_parses_to_itself(text in "[aB1._%*:é\\x00 。-]{0,8}") {
         if let Ok(parsed) = Host::parse(&text) {
-            prop_assert!(parsed.as_str().bytes().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit() || b".-_".contains(&it)));
+            prop_assert!(parsed.as_str().bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b".-_".contains(&byte)));
             prop_assert_eq!(Host::parse(parsed.as_str()).ok(), Some(parsed.clone()));
             prop_assert_eq!(Host::parse(&format!("{}.", parsed.as_str().to_uppercase())).ok(), Some(parsed));
         }

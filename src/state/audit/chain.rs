@@ -1,4 +1,5 @@
-//! Each of our lines in the audit log names the hash of our line before it. `audit.head` names the last.
+//! Each of our lines in the audit log names the hash of our line before it. `audit.head` names the
+//! last.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
@@ -8,7 +9,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::files;
+use crate::state::files;
 
 const HEAD: &str = "audit.head";
 /// It is written in place, so always at this width.
@@ -110,7 +111,8 @@ impl Head {
         Ok(head)
     }
 
-    /// Makes the file before the first line, so that a missing one is never taken for a crash at that line.
+    /// Makes the file before the first line, so that a missing one is never taken for a crash at
+    /// that line.
     pub fn begin(log: &Path) -> io::Result<()> {
         Self {
             version: 1,
@@ -145,7 +147,8 @@ pub fn verify(log: &Path, old_files: u32, anchor: Option<&str>) -> io::Result<Ve
     let old = (1..=old_files)
         .rev()
         .map(|number| log.with_added_extension(number.to_string()));
-    let (mut found, mut is_anchored) = (Verified::default(), anchor.is_none());
+    let mut found = Verified::default();
+    let mut is_anchored = anchor.is_none();
     let mut gap = None;
     for path in old.chain([log.to_owned()]) {
         for (number, line) in (1..).zip(lines_from(&path, 0)?) {
@@ -169,7 +172,8 @@ pub fn verify(log: &Path, old_files: u32, anchor: Option<&str>) -> io::Result<Ve
                 ));
                 return Ok(found);
             }
-            (found.lines, found.head) = (found.lines + 1, hash(&line));
+            found.lines += 1;
+            found.head = hash(&line);
             if anchor.is_some_and(|anchor| anchor.trim().eq_ignore_ascii_case(&found.head)) {
                 is_anchored = true;
                 // The user has vouched for the log up to here.
