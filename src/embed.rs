@@ -36,7 +36,7 @@ pub struct Turn {
     prompt: Option<OsString>,
     words: Vec<OsString>,
     policy: String,
-    keys: BTreeMap<String, String>,
+    keys: BTreeMap<String, secrecy::SecretString>,
     state_dir: Option<PathBuf>,
     engine: Option<String>,
     patch: Option<PathBuf>,
@@ -288,7 +288,7 @@ impl Handle {
             return Err(Error(approvals::not_waiting(question)));
         }
         Question::find(&self.state, question)
-            .and_then(|question| question.settle(&self.state, answer))
+            .and_then(|question| question.give_answer(&self.state, answer))
             .map_err(Error)
     }
 

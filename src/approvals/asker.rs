@@ -63,7 +63,7 @@ struct Waiting<'a>(&'a Asker, &'a Question);
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         let Self(asker, question) = self;
-        let _ = question.settle(&asker.state, Answer::Deny);
+        let _ = question.give_answer(&asker.state, Answer::Deny);
         let allowed = question
             .answer(&asker.state)
             .is_some_and(|answer| answer != Answer::Deny);

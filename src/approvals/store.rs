@@ -128,7 +128,7 @@ impl Question {
     }
 
     /// The first answer stands.
-    pub fn settle(&self, state: &State, answer: Answer) -> Result<()> {
+    pub fn give_answer(&self, state: &State, answer: Answer) -> Result<()> {
         let created =
             files::create_atomically(&self.answer_path(state), &files::pretty_json(&answer));
         created.map_err(|_| not_waiting(self.id.as_str()))

@@ -62,7 +62,8 @@ impl Broker {
         };
         let chunks = futures::stream::poll_fn(move |context| received.poll_recv(context));
         let body = StreamBody::new(chunks.map(|chunk| chunk.map(Frame::data)));
-        Ok(head?.map(|()| body.boxed_unsync()))
+        let (head, ()) = head?.into_parts();
+        Ok(Response::from_parts(head, body.boxed_unsync()))
     }
 
     async fn run_call(

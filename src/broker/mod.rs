@@ -25,6 +25,7 @@ mod gate;
 mod governor;
 mod headers;
 mod json;
+mod key;
 mod media;
 mod provider_reply;
 mod refusal;

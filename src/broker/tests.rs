@@ -22,6 +22,7 @@ use crate::events::Events;
 use crate::policy::tests::policy;
 use crate::policy::{Name, Policy, Provider, Providers};
 use crate::state::State;
+use crate::state::credentials::{Key, KeySource};
 use crate::state::lease::Lease;
 
 const KEY: &str = "sk-real-key-0123456789";
@@ -77,7 +78,7 @@ impl Rig {
             Events::default().warnings_to(move |warning| drop(sender.send(warning.to_owned())));
         let governor =
             Governor::new(&state, &turn, policy, prices, shared_budget, &events).unwrap();
-        let upstream = Upstream::new(provider, &base, KEY, "a test").unwrap();
+        let upstream = Upstream::new(provider, &base, real_key()).unwrap();
         let lease = Lease::take(&state, &turn, b"").unwrap().unwrap();
         Self {
             broker: Broker::new(upstream, &governor),
@@ -151,6 +152,13 @@ impl Rig {
 
     async fn record(&self) -> Record {
         self.broker.governor.close().await
+    }
+}
+
+fn real_key() -> Key {
+    Key {
+        value: KEY.into(),
+        source: KeySource::Variable("a test".into()),
     }
 }
 

@@ -87,7 +87,7 @@ pub fn run(state: &State, command: Option<Command>) -> Result<u8> {
     let settle = |id: &str, answer, verb: &str| {
         let question = Question::find(state, id)?;
         question
-            .settle(state, answer)
+            .give_answer(state, answer)
             .map(|()| console::say(&format!("{verb} {}", described(&question.matter))))
     };
     match command.unwrap_or(Command::List { json: false }) {
@@ -239,7 +239,7 @@ fn converse(state: &State, question: &Question, terminal: &mut File) -> io::Resu
         match answer_named(&String::from_utf8_lossy(&line[..count]))
             .or((count == 0).then_some(Answer::Deny))
         {
-            Some(answer) => drop(question.settle(state, answer)),
+            Some(answer) => drop(question.give_answer(state, answer)),
             None => terminal.write_all(choices.as_bytes())?,
         }
     }

@@ -8,7 +8,7 @@ use super::{FAILED, console};
 use crate::broker::Upstream;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
-use crate::state::credentials::{self, Storage};
+use crate::state::credentials::{self, Listed, Storage};
 use crate::state::{State, config, variable};
 
 const MAX_KEY: u64 = 16 << 10;
@@ -90,7 +90,7 @@ fn set(state: &State, name: &str, from_env: Option<&str>) -> Result<()> {
         )
         .fix("give the key alone; nothing was stored"));
     }
-    let storage = credentials::set(state, name, key)?;
+    let storage = credentials::set(state, name, &key.into())?;
     let ending = key
         .get(key.len().saturating_sub(4)..)
         .filter(|_| key.len() >= 8)
@@ -105,18 +105,21 @@ fn set(state: &State, name: &str, from_env: Option<&str>) -> Result<()> {
 fn list(state: &State, json: bool) -> Result<()> {
     let stored = credentials::list(state)?;
     if json {
-        console::print_json(
-            &stored
-                .iter()
-                .map(|(name, storage, at)| json!({"name": name, "storage": storage, "stored_at": at}))
-                .collect::<Vec<_>>(),
-        );
+        console::print_json(&stored);
     } else if stored.is_empty() {
         console::print("nothing is stored; add a key with `agentnode auth set PROVIDER`");
     } else {
-        stored.iter().for_each(|(name, storage, at)| {
-            console::print(&format!("{name:14} {at:.10}  {}", place(state, *storage)))
-        });
+        for Listed {
+            name,
+            storage,
+            stored_at,
+        } in stored
+        {
+            console::print(&format!(
+                "{name:14} {stored_at:.10}  {}",
+                place(state, storage)
+            ));
+        }
     }
     Ok(())
 }
@@ -125,7 +128,7 @@ fn status(state: &State, json: bool) -> Result<()> {
     let providers = config::llm(state)?.providers;
     let rows = providers.iter().map(|provider| {
         let (source, error) = credentials::key_for(state, provider)
-            .map_or_else(|error| (None, Some(error.message)), |key| (key.map(|(_, source)| source), None));
+            .map_or_else(|error| (None, Some(error.message)), |key| (key.map(|key| key.source.to_string()), None));
         if !json {
             let missing = if provider.key_optional { "needs no key" } else { "no key" };
             console::print(&format!(

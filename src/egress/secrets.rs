@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
+use secrecy::{ExposeSecret, SecretString};
 
 use crate::error::{Code, Error, Result};
 use crate::net::mask::Mask;
 use crate::policy::network::Permit;
 use crate::policy::{Name, Secret, Source};
-use crate::state::{State, credentials, variable};
+use crate::state::{State, credentials, secret_variable};
 
 const MAX_VALUE: usize = 16 << 10;
 /// `Authorization`, `X-Api-Key`, `Private-Token` and their like. Other headers get stored and
@@ -25,22 +26,58 @@ struct Held {
     name: String,
     grant: Secret,
     placeholder: String,
-    value: String,
+    value: SecretString,
 }
 
 impl Secrets {
+    /// Puts the secrets that are for this host into a request, which must go over verified TLS.
+    /// Returns the mask for its reply.
+    pub fn add_to_request(&self, permit: &Permit, headers: &mut HeaderMap) -> Mask {
+        let mut to_mask = Vec::new();
+        for secret in &self.0 {
+            to_mask.extend(spellings(secret.value.expose_secret()));
+        }
+        for (name, header) in headers.iter_mut() {
+            if !is_authentication(name) {
+                continue;
+            }
+            let Ok(sent) = header.to_str() else { continue };
+            let mut swapped = self.swap_placeholders(permit, sent);
+            if let Some(login) = basic_login(sent) {
+                let real = self.swap_placeholders(permit, &login);
+                if real != login {
+                    let encoded = STANDARD.encode(real);
+                    swapped = format!("Basic {encoded}");
+                    to_mask.push(encoded);
+                }
+            }
+            if let Ok(mut swapped) = HeaderValue::from_str(&swapped) {
+                swapped.set_sensitive(true);
+                *header = swapped;
+            }
+        }
+        Mask::new(to_mask.iter().map(String::as_str))
+    }
+
+    fn swap_placeholders(&self, permit: &Permit, text: &str) -> String {
+        let mut text = text.to_owned();
+        for secret in self.held_for(permit) {
+            text = text.replace(&secret.placeholder, secret.value.expose_secret());
+        }
+        text
+    }
+
     pub fn load(state: &State, grants: &BTreeMap<String, Secret>) -> Result<Self> {
-        let held = grants.iter().map(|(name, grant)| {
-            let placeholder = format!("agentnode-placeholder-{}", Name::random());
-            let value = read(state, name, grant)?;
-            Ok(Held {
+        let mut held = Vec::new();
+        for (name, grant) in grants {
+            held.push(Held {
                 name: name.clone(),
                 grant: grant.clone(),
-                placeholder,
-                value,
-            })
-        });
-        held.collect::<Result<_>>().map(Self)
+                placeholder: format!("agentnode-placeholder-{}", Name::random()),
+                value: read(state, name, grant)?,
+            });
+        }
+        Ok(Self(held))
     }
 
     pub fn placeholders(&self) -> impl Iterator<Item = (String, String)> {
@@ -52,7 +89,7 @@ impl Secrets {
     pub fn found_in(&self, bytes: &[u8]) -> Option<&str> {
         self.0
             .iter()
-            .find(|secret| Mask::new([secret.value.as_str()]).finds(bytes))
+            .find(|secret| Mask::new([secret.value.expose_secret()]).finds(bytes))
             .map(|secret| secret.name.as_str())
     }
 
@@ -64,37 +101,6 @@ impl Secrets {
 
     pub fn any_for(&self, permit: &Permit) -> bool {
         self.held_for(permit).next().is_some()
-    }
-
-    /// Only for a request that goes over verified TLS. Returns the mask for its reply.
-    pub fn attach(&self, permit: &Permit, headers: &mut HeaderMap) -> Mask {
-        let swap = |text: &str| {
-            self.held_for(permit).fold(text.to_owned(), |text, secret| {
-                text.replace(&secret.placeholder, &secret.value)
-            })
-        };
-        let mut forms: Vec<_> = self
-            .0
-            .iter()
-            .flat_map(|secret| spellings(&secret.value))
-            .collect();
-        for (_, header) in headers
-            .iter_mut()
-            .filter(|(name, _)| is_authentication(name))
-        {
-            let Ok(sent) = header.to_str() else { continue };
-            let swapped = match basic_login(sent).map(|login| (swap(&login), login)) {
-                Some((real, login)) if real != login => {
-                    format!("Basic {}", forms.push_mut(STANDARD.encode(real)))
-                }
-                _ => swap(sent),
-            };
-            if let Ok(mut swapped) = HeaderValue::from_str(&swapped) {
-                swapped.set_sensitive(true);
-                *header = swapped;
-            }
-        }
-        Mask::new(forms.iter().map(String::as_str))
     }
 }
 
@@ -137,42 +143,40 @@ fn spellings(value: &str) -> std::collections::BTreeSet<String> {
         .collect()
 }
 
-fn read(state: &State, name: &str, grant: &Secret) -> Result<String> {
+fn read(state: &State, name: &str, grant: &Secret) -> Result<SecretString> {
+    let source = grant.from.as_ref().map(|source| &source.0);
+    let found = match source {
+        Some(Source::Env(from)) => secret_variable(from),
+        Some(Source::Store(from)) => credentials::get(state, from)?,
+        None => credentials::variable_or_stored(state, name)?,
+    };
+    let Some(secret) = found else {
+        return Err(missing(name, source));
+    };
+    let value = secret.expose_secret();
+    if value.len() > MAX_VALUE || value.contains(char::is_control) {
+        let cause = format!("the secret {name} can't go in a header");
+        return Err(Error::new(Code::SecretMissing, cause).fix("give it one line of up to 16 KiB"));
+    }
+    Ok(secret)
+}
+
+fn missing(name: &str, source: Option<&Source>) -> Error {
     let stored = name.to_ascii_lowercase();
-    let (value, places, fix) = match grant.from.as_ref().map(|source| &source.0) {
+    let (places, fix) = match source {
         Some(Source::Env(from)) => (
-            variable(from),
             format!("{from} is not set"),
             format!("set {from} in this shell"),
         ),
         Some(Source::Store(from)) => (
-            credentials::get(state, from)?,
             format!("the key store has no `{from}`"),
             format!("run `agentnode auth set {from}`"),
         ),
-        None => {
-            let value = variable(name)
-                .map_or_else(|| credentials::get(state, &stored), |value| Ok(Some(value)))?;
-            (
-                value,
-                format!("{name} is not set, and the key store has no `{stored}`"),
-                format!("set {name}, or run `agentnode auth set {stored}`"),
-            )
-        }
+        None => (
+            format!("{name} is not set, and the key store has no `{stored}`"),
+            format!("set {name}, or run `agentnode auth set {stored}`"),
+        ),
     };
-    let value = value.ok_or_else(|| {
-        Error::new(
-            Code::SecretMissing,
-            format!("the secret {name} has no value: {places}"),
-        )
-        .fix(fix)
-    })?;
-    if value.len() > MAX_VALUE || value.contains(char::is_control) {
-        return Err(Error::new(
-            Code::SecretMissing,
-            format!("the secret {name} can't go in a header"),
-        )
-        .fix("give it one line of up to 16 KiB"));
-    }
-    Ok(value)
+    let cause = format!("the secret {name} has no value: {places}");
+    Error::new(Code::SecretMissing, cause).fix(fix)
 }

@@ -1,22 +1,57 @@
 //! The key store, shared with the Python SDK: the OS keychain, with `credentials.json` as its index
 //! and as the fallback.
 
+use std::fmt;
 use std::path::PathBuf;
-use std::time::Duration;
 
+use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{State, files, variable};
-use crate::error::{Code, Error, Result};
+use super::{State, files, keychain, secret_variable};
+use crate::error::{Error, Result};
 use crate::policy::Provider;
 
 const VERSION: u32 = 1;
-/// The places that a key may come from, besides a variable.
-pub const DOTENV: &str = ".env in the state directory";
-pub const STORE: &str = "the key store";
-/// Time for a person to unlock the keychain.
-const KEYCHAIN_WITHIN: Duration = Duration::from_secs(30);
+
+/// A provider's key. The default is the lack of one, for a server that needs none.
+#[derive(Default)]
+pub struct Key {
+    pub value: SecretString,
+    pub source: KeySource,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub enum KeySource {
+    /// The host's variable of this name.
+    Variable(String),
+    Dotenv,
+    Store,
+    /// A program that embeds us gave it.
+    Given,
+    #[default]
+    NotNeeded,
+}
+
+impl fmt::Display for KeySource {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Variable(name) => name,
+            Self::Dotenv => ".env in the state directory",
+            Self::Store => "the key store",
+            Self::Given => "`Turn::key`",
+            Self::NotNeeded => "none needed",
+        })
+    }
+}
+
+/// What the index says of a stored secret.
+#[derive(Serialize)]
+pub struct Listed {
+    pub name: String,
+    pub storage: Storage,
+    pub stored_at: String,
+}
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -57,59 +92,42 @@ fn storage_of(entry: &Value) -> Storage {
     }
 }
 
-/// `Ok(None)` if there is no such entry. The keychain's own error is dropped: some hold the secret.
-fn in_keychain<T: Send + 'static>(
-    name: &str,
-    action: impl FnOnce(keyring::Entry) -> keyring::Result<T> + Send + 'static,
-) -> Result<Option<T>> {
-    let (sender, answer) = std::sync::mpsc::channel();
-    let service = format!("agentnode:{name}");
-    std::thread::spawn(move || {
-        sender.send(keyring::Entry::new(&service, "token").and_then(action))
-    });
-    match answer.recv_timeout(KEYCHAIN_WITHIN) {
-        Ok(Ok(value)) => Ok(Some(value)),
-        Ok(Err(keyring::Error::NoEntry)) => Ok(None),
-        _ => Err(Error::new(
-            Code::KeyMissing,
-            format!("`{name}` is kept in the OS keychain, which is locked or doesn't answer"),
-        )
-        .fix("unlock it, or give the value in a variable")),
-    }
-}
-
-pub fn get(state: &State, name: &str) -> Result<Option<String>> {
+pub fn get(state: &State, name: &str) -> Result<Option<SecretString>> {
     let Some(entry) = load(state)?.providers.remove(name) else {
         return Ok(None);
     };
-    let secret = match storage_of(&entry) {
-        Storage::File => entry["access_token"].as_str().map(String::from),
-        Storage::Keyring => in_keychain(name, |entry| entry.get_password())?,
+    let stored = match storage_of(&entry) {
+        Storage::File => entry["access_token"].as_str().map(SecretString::from),
+        Storage::Keyring => keychain::get(name)?,
     };
-    Ok(secret
-        .map(|secret| secret.trim().to_owned())
-        .filter(|secret| !secret.is_empty()))
+    match stored.unwrap_or_default().expose_secret().trim() {
+        "" => Ok(None),
+        secret => Ok(Some(secret.into())),
+    }
 }
 
-pub fn set(state: &State, name: &str, secret: &str) -> Result<Storage> {
+/// A secret of a turn or a package, from the variable `name` or else from the store.
+pub fn variable_or_stored(state: &State, name: &str) -> Result<Option<SecretString>> {
+    match secret_variable(name) {
+        Some(secret) => Ok(Some(secret)),
+        None => get(state, &name.to_ascii_lowercase()),
+    }
+}
+
+pub fn set(state: &State, name: &str, secret: &SecretString) -> Result<Storage> {
     let _lock = state.lock("credentials")?;
     let mut stored = load(state)?;
-    let copy = secret.to_owned();
-    let in_keyring = matches!(
-        in_keychain(name, move |entry| entry.set_password(&copy)),
-        Ok(Some(()))
-    );
-    let storage = if in_keyring {
-        Storage::Keyring
-    } else {
-        Storage::File
+    let storage = match keychain::set(name, secret.clone()) {
+        Ok(true) => Storage::Keyring,
+        Ok(false) | Err(_) => Storage::File,
     };
     let mut entry = json!({"auth_type": "api_key", "scopes": [], "stored_at": super::now(), "storage": storage});
     if storage == Storage::File {
-        entry["access_token"] = secret.into();
+        entry["access_token"] = secret.expose_secret().into();
     }
     stored.providers.insert(name.into(), entry);
-    files::write_json(&path(state), &stored).map(|()| storage)
+    files::write_json(&path(state), &stored)?;
+    Ok(storage)
 }
 
 /// Returns whether there was one.
@@ -120,44 +138,42 @@ pub fn remove(state: &State, name: &str) -> Result<bool> {
         return Ok(false);
     };
     if storage_of(&entry) == Storage::Keyring {
-        in_keychain(name, |entry| entry.delete_credential())?;
+        keychain::delete(name)?;
     }
-    files::write_json(&path(state), &stored).map(|()| true)
+    files::write_json(&path(state), &stored)?;
+    Ok(true)
 }
 
-/// Each name, where it is kept, and since when.
-pub fn list(state: &State) -> Result<Vec<(String, Storage, String)>> {
+pub fn list(state: &State) -> Result<Vec<Listed>> {
     let entries = load(state)?.providers.into_iter();
-    Ok(entries
-        .map(|(name, entry)| {
-            (
-                name,
-                storage_of(&entry),
-                entry["stored_at"].as_str().unwrap_or_default().into(),
-            )
-        })
-        .collect())
+    let listed = entries.map(|(name, entry)| Listed {
+        name,
+        storage: storage_of(&entry),
+        stored_at: entry["stored_at"].as_str().unwrap_or_default().into(),
+    });
+    Ok(listed.collect())
 }
 
-/// A provider's key, and the name of the variable or the place that it came from.
-pub fn key_for(state: &State, provider: &Provider) -> Result<Option<(String, String)>> {
-    if let Some(found) = provider
-        .secret_variables()
-        .find_map(|name| Some((variable(name)?, name.to_owned())))
-    {
-        return Ok(Some(found));
+/// Looks in the host's variables, then in `.env`, then in the store.
+pub fn key_for(state: &State, provider: &Provider) -> Result<Option<Key>> {
+    for name in provider.secret_variables() {
+        if let Some(value) = secret_variable(name) {
+            let source = KeySource::Variable(name.into());
+            return Ok(Some(Key { value, source }));
+        }
     }
-    match dotenv(state)?
-        .into_iter()
-        .find(|(name, _)| *name == provider.key_env)
-    {
-        Some((_, key)) => Ok(Some((key, DOTENV.into()))),
-        None => Ok(get(state, &provider.name)?.map(|key| (key, STORE.into()))),
+    for (name, value) in dotenv(state)? {
+        if name == provider.key_env {
+            let source = KeySource::Dotenv;
+            return Ok(Some(Key { value, source }));
+        }
     }
+    let source = KeySource::Store;
+    Ok(get(state, &provider.name)?.map(|value| Key { value, source }))
 }
 
 /// The variables that have a value in the file from which the SDK fills unset ones.
-pub fn dotenv(state: &State) -> Result<Vec<(String, String)>> {
+pub fn dotenv(state: &State) -> Result<Vec<(String, SecretString)>> {
     let text = files::read_text(&state.root().join(".env"))?.unwrap_or_default();
     let mut variables = Vec::new();
     for (name, value) in text

@@ -11,6 +11,7 @@ pub mod audit;
 pub mod config;
 pub mod credentials;
 pub mod files;
+mod keychain;
 pub mod lease;
 pub mod ledger;
 pub mod pins;
@@ -30,7 +31,7 @@ use sha2::{Digest, Sha256};
 
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
-pub use variables::{has_secrets, switched_on, variable};
+pub use variables::{has_secrets, secret_variable, switched_on, variable};
 
 #[derive(Clone, Debug)]
 pub struct State {

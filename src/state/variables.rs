@@ -1,11 +1,17 @@
 //! The host's environment variables.
 
+use secrecy::SecretString;
+
 /// A variable of the host. Empty means unset.
 pub fn variable(name: &str) -> Option<String> {
     std::env::var(name)
         .ok()
         .map(|value| value.trim().to_owned())
         .filter(|value| !value.is_empty())
+}
+
+pub fn secret_variable(name: &str) -> Option<SecretString> {
+    variable(name).map(SecretString::from)
 }
 
 /// A variable that is set to anything but a spelling of "no".

@@ -75,7 +75,7 @@ pub struct Contents {
 #[derive(Clone, Default)]
 pub struct ModelAccess {
     /// By provider. With any, they are the only keys used.
-    pub keys: BTreeMap<String, String>,
+    pub keys: BTreeMap<String, secrecy::SecretString>,
     pub budget: SharedBudget,
     /// The host calls the model for the command, which can't reach the broker itself.
     pub is_host_only: bool,

@@ -178,7 +178,10 @@ impl Found {
         }
         let (stored, providers) = (credentials::list(state)?, config::llm(state)?.providers);
         let is_set = |name: &str| {
-            variable(name).is_some() || stored.iter().any(|(it, ..)| it.eq_ignore_ascii_case(name))
+            variable(name).is_some()
+                || stored
+                    .iter()
+                    .any(|entry| entry.name.eq_ignore_ascii_case(name))
         };
         let is_key = |name: &str| {
             let mut names = providers

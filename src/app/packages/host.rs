@@ -5,13 +5,14 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process_group};
+use secrecy::ExposeSecret;
 
 use super::conversation::{Peer, last_words};
 use super::tool::{CALLER, job_for};
 use super::{Assessment, Call, Dispatcher, Mode, Outcome, interrupted};
 use crate::error::{Code, Context, Error, Result};
 use crate::json::Json;
-use crate::state::{credentials, variable};
+use crate::state::credentials;
 
 /// The SDK's list, without what only Windows has.
 const PASSED: &str = "PATH HOME USER LOGNAME VIRTUAL_ENV PYTHONPATH PYTHONHOME PYTHONDONTWRITEBYTECODE \
@@ -54,26 +55,12 @@ impl Dispatcher {
             std::fs::write(dir.path().join(CALLER.0), CALLER.1).map(|()| dir)
         };
         let dir = unpack().context(Code::StateFailed, || "cannot unpack the package")?;
-        let value_of = |name: &String| {
-            Ok((
-                name.clone(),
-                variable(name)
-                    .map_or_else(
-                        || credentials::get(&self.runner.state, &name.to_lowercase()),
-                        |it| Ok(Some(it)),
-                    )?
-                    .unwrap_or_default(),
-            ))
-        };
-        let secrets = admitted
-            .grants
-            .policy
-            .secrets
-            .keys()
-            .map(value_of)
-            .collect::<Result<Vec<_>>>()?;
-        let mut child = python(call.mode, dir.path())
-            .envs(secrets)
+        let mut command = python(call.mode, dir.path());
+        for name in admitted.grants.policy.secrets.keys() {
+            let secret = credentials::variable_or_stored(&self.runner.state, name)?;
+            command.env(name, secret.unwrap_or_default().expose_secret());
+        }
+        let mut child = command
             .spawn()
             .context(Code::CommandNotFound, || "cannot start python3")
             .map_err(|error| error.fix("install Python 3, or leave `--mode` out"))?;

@@ -167,7 +167,7 @@ async fn a_provider_that_cannot_be_reached_costs_nothing_and_is_reported() {
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let url = format!("http://{}", socket.local_addr().unwrap());
     rig.broker = Broker::new(
-        Upstream::new(&rig.broker.upstream.provider, &url, KEY, "").unwrap(),
+        Upstream::new(&rig.broker.upstream.provider, &url, real_key()).unwrap(),
         &rig.broker.governor,
     );
 

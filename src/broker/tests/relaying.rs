@@ -163,7 +163,7 @@ fn a_base_url_that_would_expose_the_key_is_refused_without_being_quoted() {
         "hidden.test",
         "ftp://hidden.test",
     ] {
-        let error = Upstream::new(provider, url, KEY, "").err().unwrap();
+        let error = Upstream::new(provider, url, real_key()).err().unwrap();
         assert!(
             error.message.contains("OPENAI_BASE_URL") && !error.message.contains("hidden"),
             "{error}"
@@ -175,18 +175,24 @@ fn a_base_url_that_would_expose_the_key_is_refused_without_being_quoted() {
 fn a_bearer_token_is_sent_as_one() {
     let providers = Providers::default();
     for (key, source, flags) in [
-        ("token", "ANTHROPIC_AUTH_TOKEN", None),
+        (
+            "token",
+            KeySource::Variable("ANTHROPIC_AUTH_TOKEN".into()),
+            None,
+        ),
         (
             "sk-ant-oat01-fake",
-            "the key store",
+            KeySource::Store,
             Some("oauth-2025-04-20"),
         ),
     ] {
         let upstream = Upstream::new(
             providers.named("anthropic").unwrap(),
             "http://localhost",
-            key,
-            source,
+            Key {
+                value: key.into(),
+                source,
+            },
         )
         .unwrap();
         let request = upstream

@@ -139,7 +139,11 @@ impl Exchange<'_> {
                 header::ACCEPT_ENCODING,
                 HeaderValue::from_static("identity"),
             );
-            mask = Some(self.egress.secrets.attach(&self.permit, &mut head.headers));
+            mask = Some(
+                self.egress
+                    .secrets
+                    .add_to_request(&self.permit, &mut head.headers),
+            );
         }
 
         let request = Request::from_parts(head, body);

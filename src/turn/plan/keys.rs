@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 
+use secrecy::{ExposeSecret, SecretString};
+
 use crate::error::{Error, Result};
 use crate::policy::Providers;
 use crate::state::State;
-use crate::state::credentials::{self, Storage};
+use crate::state::credentials::{self, KeySource, Listed, Storage};
 
 /// A shorter key, such as a local server's `x`, turns up in harmless values.
 const SHORTEST_RECOGNISED_KEY: usize = 8;
@@ -18,19 +20,20 @@ pub struct Keys<'a> {
     state: &'a State,
     providers: &'a Providers,
     /// What an embedding program gave, by provider.
-    given: &'a BTreeMap<String, String>,
+    given: &'a BTreeMap<String, SecretString>,
 }
 
 struct Key {
     provider: String,
     place: String,
-    value: String,
+    value: SecretString,
 }
 
 impl Key {
     fn is_in(&self, text: &OsStr) -> bool {
-        self.value.len() >= SHORTEST_RECOGNISED_KEY
-            && memchr::memmem::find(text.as_encoded_bytes(), self.value.as_bytes()).is_some()
+        let key = self.value.expose_secret();
+        key.len() >= SHORTEST_RECOGNISED_KEY
+            && memchr::memmem::find(text.as_encoded_bytes(), key.as_bytes()).is_some()
     }
 }
 
@@ -47,7 +50,7 @@ impl<'a> Keys<'a> {
     pub fn new(
         state: &'a State,
         providers: &'a Providers,
-        given: &'a BTreeMap<String, String>,
+        given: &'a BTreeMap<String, SecretString>,
     ) -> Self {
         Self {
             state,
@@ -122,7 +125,7 @@ impl<'a> Keys<'a> {
         }
         for provider in self.providers.iter() {
             for name in provider.secret_variables() {
-                if let Some(value) = crate::state::variable(name) {
+                if let Some(value) = crate::state::secret_variable(name) {
                     keys.push(Key {
                         provider: provider.name.clone(),
                         place: name.into(),
@@ -144,7 +147,7 @@ impl<'a> Keys<'a> {
             {
                 keys.push(Key {
                     provider: provider.name.clone(),
-                    place: credentials::DOTENV.into(),
+                    place: KeySource::Dotenv.to_string(),
                     value,
                 });
             }
@@ -154,14 +157,14 @@ impl<'a> Keys<'a> {
 
     fn in_store(&self, wanted: Storage) -> Result<Vec<Key>> {
         let mut keys = Vec::new();
-        for (name, storage, _) in credentials::list(self.state)? {
+        for Listed { name, storage, .. } in credentials::list(self.state)? {
             if storage == wanted
                 && self.providers.iter().any(|provider| provider.name == name)
                 && let Some(value) = credentials::get(self.state, &name)?
             {
                 keys.push(Key {
                     provider: name,
-                    place: credentials::STORE.into(),
+                    place: KeySource::Store.to_string(),
                     value,
                 });
             }
