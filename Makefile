@@ -5,7 +5,8 @@ LOCAL_STATE := AGENTNODE_CONFIG="$(TARGET)/state"
 
 .PHONY: bench bench-kubernetes build demo dist fuzz images lint setup soak test test-current test-kubernetes test-local-model test-release
 
-build: setup
+build:
+	@scripts/setup.sh --no-tests
 	cargo build --locked
 
 setup:
@@ -36,12 +37,12 @@ test-kubernetes: setup
 	$(LOCAL_STATE) scripts/cluster.sh cargo test --locked --test e2e -- --ignored --test-threads=3 kubernetes
 
 # The conformance suite on today's Docker and rootless Podman, under cgroup v2, in an emulated machine. It needs root.
-test-current: build
+test-current: setup build
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" awkward
 	$(LOCAL_STATE) scripts/machine.sh cargo test --locked --test e2e -- --ignored --test-threads=2 current_
 
 # 1,000 turns under faults, on an engine of its own. It needs root.
-soak: build
+soak: setup build
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" awkward
 	SOAK_TURNS=$(or $(TURNS),1000) unshare --mount cargo test --locked --test e2e -- --ignored --nocapture soak::
 
@@ -54,7 +55,7 @@ dist: setup
 	cargo build --locked --release
 	@scripts/dist.sh "$(TARGET)/release/agentnode"
 
-test-release: build
+test-release: setup build
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude stack
 	@$(LOCAL_STATE) scripts/test-release.sh --debug
 
@@ -70,7 +71,7 @@ bench-kubernetes: setup
 	@$(LOCAL_STATE) scripts/cluster.sh scripts/bench.sh "$(TARGET)/release/agentnode" cluster
 
 # A real model on llama-server, through the broker.
-test-local-model: build
+test-local-model: setup build
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)"
 	@$(LOCAL_STATE) scripts/local-model.sh "$(AGENTNODE)"
 
