@@ -3,7 +3,7 @@ AGENTNODE := $(TARGET)/debug/agentnode
 # The demo and the tests pin their images here, and leave your own state directory alone.
 LOCAL_STATE := AGENTNODE_CONFIG="$(TARGET)/state"
 
-.PHONY: bench bench-kubernetes build demo dist fuzz images lint setup soak test test-current test-kubernetes test-local-model test-release
+.PHONY: bench bench-kubernetes build demo dist docs fuzz images lint setup soak test test-current test-kubernetes test-local-model test-release
 
 build:
 	@scripts/setup.sh --no-tests
@@ -45,6 +45,11 @@ test-current: setup build
 soak: setup build
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" awkward
 	SOAK_TURNS=$(or $(TURNS),1000) unshare --mount cargo test --locked --test e2e -- --ignored --nocapture soak::
+
+# Rewrites the pages of the manual that are generated from the code.
+docs:
+	@scripts/setup.sh --no-tests
+	REWRITE_DOCS=1 cargo test --locked --lib cli::reference::the_page
 
 # Five minutes for each target, or for those in ONLY.
 fuzz: setup

@@ -13,14 +13,11 @@ fn main() -> Result<(), agentnode::Error> {
     for event in turn.by_ref() {
         eprintln!("{event:?}");
         if let Event::Question { id, subject, .. } = event {
-            handle.answer(
-                &id,
-                if subject == "reach example.com:443" {
-                    Answer::Turn
-                } else {
-                    Answer::Deny
-                },
-            )?;
+            let answer = match subject.as_str() {
+                "reach example.com:443" => Answer::Turn,
+                _ => Answer::Deny,
+            };
+            handle.answer(&id, answer)?;
         }
     }
     eprintln!("turn {} exited {}", handle.id(), turn.wait()?);

@@ -17,7 +17,8 @@ use crate::state::State;
 use crate::terminal::Output;
 use crate::turn::{self, Io, Recording, Request};
 
-/// A turn that has yet to start. It is granted nothing but what its policy says, under the user's ceiling.
+/// A turn that has yet to start. It is granted nothing but what its policy says, under the user's
+/// ceiling.
 ///
 /// ```no_run
 /// let mut turn = agentnode::Turn::agent("claude", "fix the failing test")
@@ -25,7 +26,9 @@ use crate::turn::{self, Io, Recording, Request};
 ///     .key("anthropic", "a key")
 ///     .patch("fix.patch")
 ///     .start()?;
-/// turn.by_ref().for_each(|event| println!("{event:?}"));
+/// for event in turn.by_ref() {
+///     println!("{event:?}");
+/// }
 /// println!("it exited {}", turn.wait()?);
 /// # Ok::<(), agentnode::Error>(())
 /// ```
@@ -72,8 +75,8 @@ impl Turn {
         }
     }
 
-    /// Gives the broker a provider's key, for this turn alone. It is not stored, and never enters the container.
-    /// A turn that is given any key uses none of this machine's.
+    /// Gives the broker a provider's key, for this turn alone. It is not stored, and never enters
+    /// the container. A turn that is given any key uses none of this machine's.
     pub fn key(mut self, provider: &str, key: &str) -> Self {
         self.keys
             .insert(provider.trim().to_ascii_lowercase(), key.trim().into());
@@ -114,7 +117,8 @@ impl Turn {
 
     /// Sends the command's stdout and stderr to these files or pipes. Otherwise they are dropped.
     pub fn output(self, stdout: impl AsFd, stderr: impl AsFd) -> Self {
-        let (stdout, stderr) = (Output::to(stdout), Output::to(stderr));
+        let stdout = Output::to(stdout);
+        let stderr = Output::to(stderr);
         Self {
             lacks_descriptors: stdout.discards() || stderr.discards(),
             stdout,
@@ -123,22 +127,23 @@ impl Turn {
         }
     }
 
-    /// Starts it on a thread of its own. A refusal is no error here: it comes as [`Event::End`], with a receipt.
+    /// Starts it on a thread of its own. A refusal is no error here: it comes as [`Event::End`],
+    /// with a receipt.
     pub fn start(mut self) -> Result<Running, Error> {
         if self.lacks_descriptors {
             return Err(cannot_start(std::io::Error::other(
                 "no file descriptor is left for its output",
             )));
         }
-        let state = self
-            .state_dir
-            .as_deref()
-            .map_or_else(State::from_environment, State::open)
-            .map_err(Error)?;
+        let state = match &self.state_dir {
+            Some(dir) => State::open(dir),
+            None => State::from_environment(),
+        };
+        let state = state.map_err(Error)?;
         let mut runner = Runner::new(state.clone()).map_err(Error)?;
         runner.engine.name = self.engine.take().or(runner.engine.name);
-        let ((sender, events), (orders, controls)) =
-            (mpsc::channel(), tokio::sync::mpsc::channel(1));
+        let (sender, events) = mpsc::channel();
+        let (orders, controls) = tokio::sync::mpsc::channel(1);
         let handle = Handle {
             state,
             id: Name::random(),
@@ -165,27 +170,10 @@ impl Turn {
             std::mem::take(&mut self.stdout),
             std::mem::take(&mut self.stderr),
         );
-        let run = move || {
-            let runtime = tokio::runtime::Builder::new_current_thread()
-                .enable_all()
-                .build()
-                .map_err(cannot_start)?;
-            let report = runtime.block_on(Box::pin(async {
-                let request = self.request(&runner).await;
-                run::run(&runner, recording, request, io.controlled_by(controls)).await
-            }));
-            runtime.shutdown_background();
-            let status = report.exit_status();
-            report
-                .errors
-                .into_iter()
-                .next()
-                .filter(|_| status == turn::OUR_FAILURE)
-                .map_or(Ok(status), |it| Err(Error(it)))
-        };
+        let io = io.controlled_by(controls);
         let thread = std::thread::Builder::new()
             .stack_size(8 << 20)
-            .spawn(run)
+            .spawn(move || self.run_to_end(&runner, recording, io))
             .map_err(cannot_start)?;
         Ok(Running {
             handle,
@@ -194,15 +182,30 @@ impl Turn {
         })
     }
 
+    fn run_to_end(self, runner: &Runner, recording: Recording, io: Io) -> Result<u8, Error> {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .map_err(cannot_start)?;
+        let report = runtime.block_on(Box::pin(async {
+            let request = self.request(runner).await;
+            run::run(runner, recording, request, io).await
+        }));
+        runtime.shutdown_background();
+        let status = report.exit_status();
+        match report.errors.into_iter().next() {
+            Some(error) if status == turn::OUR_FAILURE => Err(Error(error)),
+            _ => Ok(status),
+        }
+    }
+
     async fn request(self, runner: &Runner) -> crate::error::Result<Request> {
         let written = policy::parse(self.policy.trim_start_matches('\u{feff}'), "the policy")?;
         let named = written.extends.clone();
-        let agent = self
-            .agent
-            .as_ref()
-            .map(Text::parse)
-            .transpose()?
-            .or(written.agent.clone());
+        let agent = match &self.agent {
+            Some(name) => Some(Text::parse(name)?),
+            None => written.agent.clone(),
+        };
         let grants =
             grants::resolve(runner, named.as_deref(), Layer { agent, ..written }, false).await?;
         if self.words.is_empty() && self.prompt.as_ref().is_none_or(|prompt| prompt.is_empty()) {
@@ -226,7 +229,8 @@ fn cannot_start(cause: std::io::Error) -> Error {
     ))
 }
 
-/// A turn that has started. As an iterator it waits for each [`Event`], up to the last. Dropping it cancels the turn.
+/// A turn that has started. As an iterator it waits for each [`Event`], up to the last. Dropping it
+/// cancels the turn.
 #[must_use = "dropping it cancels the turn"]
 pub struct Running {
     handle: Handle,
@@ -240,7 +244,8 @@ impl Running {
         self.handle.clone()
     }
 
-    /// Waits for its end. The status is that of `agentnode run`; where that would be 125 for an error, this is the error.
+    /// Waits for its end. The status is that of `agentnode run`; where that would be 125 for an
+    /// error, this is the error.
     pub fn wait(mut self) -> Result<u8, Error> {
         let ended = self.thread.take().and_then(|thread| thread.join().ok());
         ended.unwrap_or_else(|| Err(cannot_start(std::io::Error::other("its thread panicked"))))
@@ -277,7 +282,7 @@ impl Handle {
         self.id.as_str()
     }
 
-    /// Answers an [`Event::Question`] of this turn. It fails if that is already settled.
+    /// Answers an [`Event::Question`] of this turn. It fails if that is already answered.
     pub fn answer(&self, question: &str, answer: Answer) -> Result<(), Error> {
         if !self
             .questions
@@ -287,9 +292,8 @@ impl Handle {
         {
             return Err(Error(approvals::not_waiting(question)));
         }
-        Question::find(&self.state, question)
-            .and_then(|question| question.give_answer(&self.state, answer))
-            .map_err(Error)
+        let question = Question::find(&self.state, question).map_err(Error)?;
+        question.give_answer(&self.state, answer).map_err(Error)
     }
 
     /// Kills the command. Its changes so far are kept, and it gets its receipt.

@@ -11,9 +11,12 @@ use crate::engine::{
     has_guest_for,
 };
 use crate::error::{Code, Error, Result};
-use crate::policy::{EngineLimit, ImageChoice, Policy, Provider};
+use crate::policy::{EngineLimit, ImageChoice, Policy};
 use crate::sandbox::{Runner, image, spares};
 use crate::state::{State, config, credentials};
+
+const PROVED: &str =
+    "seen from inside a turn: uid 1000, no capabilities, read-only root, no network";
 
 /// The names and the layout are those of the Python SDK's `sandbox doctor --json`.
 #[derive(Serialize)]
@@ -23,6 +26,35 @@ pub struct Check {
     pub ok: Option<bool>,
     pub detail: String,
     pub fix: Option<String>,
+}
+
+impl Check {
+    fn passed(check: &'static str, detail: String) -> Self {
+        Self {
+            check,
+            ok: Some(true),
+            detail,
+            fix: None,
+        }
+    }
+
+    fn failed(check: &'static str, error: Error) -> Self {
+        Self {
+            check,
+            ok: Some(false),
+            detail: error.message,
+            fix: error.fix,
+        }
+    }
+
+    pub(super) fn note(check: &'static str, detail: impl Into<String>, fix: Option<&str>) -> Self {
+        Self {
+            check,
+            ok: None,
+            detail: detail.into(),
+            fix: fix.map(String::from),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -35,21 +67,9 @@ impl Checks {
         result: Result<T>,
         detail: impl FnOnce(&T) -> String,
     ) -> Option<T> {
-        self.0.push(match &result {
-            Ok(value) => Check {
-                check,
-                ok: Some(true),
-                detail: detail(value),
-                fix: None,
-            },
-            Err(error) => Check {
-                check,
-                ok: Some(false),
-                detail: error.message.clone(),
-                fix: error.fix.clone(),
-            },
-        });
-        result.ok()
+        let value = self.add_failure(check, result)?;
+        self.0.push(Check::passed(check, detail(&value)));
+        Some(value)
     }
 
     /// `None` if anything failed. A check that depends on a failed one is left out.
@@ -74,14 +94,13 @@ impl Checks {
                 format!("Linux containers on {}{cpus}", info.architecture)
             }),
             self.add("version", info.check_version(), |()| info.name()),
-            self.add(
-                "limits",
-                info.check_limits(&runner.boundary),
-                |waived| match waived.is_empty() {
-                    true => "memory, swap, CPUs and processes can be limited".into(),
-                    false => format!("waived: {}", EngineLimit::listed(waived)),
-                },
-            )
+            self.add("limits", info.check_limits(&runner.boundary), |waived| {
+                if waived.is_empty() {
+                    "memory, swap, CPUs and processes can be limited".into()
+                } else {
+                    format!("waived: {}", EngineLimit::listed(waived))
+                }
+            })
             .map(drop),
             self.add("seccomp", info.check_seccomp(), |()| {
                 "the engine's filter applies".into()
@@ -93,27 +112,25 @@ impl Checks {
             }),
         ];
         if let Some(detail) = foreign {
-            self.0.push(Check {
-                check: "platform",
-                ok: None,
-                detail,
-                fix: Some(GET_NATIVE_IMAGE.into()),
-            });
+            self.0
+                .push(Check::note("platform", detail, Some(GET_NATIVE_IMAGE)));
         }
         passed.into_iter().collect()
     }
 
     fn add_failure<T>(&mut self, check: &'static str, result: Result<T>) -> Option<T> {
-        result
-            .map_err(|error| self.add(check, Err::<(), _>(error), |()| String::new()))
-            .ok()
+        match result {
+            Ok(value) => Some(value),
+            Err(error) => {
+                self.0.push(Check::failed(check, error));
+                None
+            }
+        }
     }
 
     async fn socket(&mut self, state: &State, choice: &EngineChoice) -> Option<Engine> {
-        let endpoint = Endpoint::find(state, choice)
-            .await
-            .and_then(|found| found.check_present().map(|()| found));
-        let endpoint = self.add("runtime", endpoint, |endpoint| {
+        let endpoint = self.add_failure("runtime", Endpoint::find(state, choice).await)?;
+        self.add("runtime", endpoint.check_present(), |()| {
             format!("an engine at {}", endpoint.url())
         })?;
         self.add("permission", endpoint.check_permission(), |()| {
@@ -124,8 +141,8 @@ impl Checks {
     }
 
     async fn cluster(&mut self, runner: &Runner) -> Option<Engine> {
-        let engine = self.add("runtime", runner.connect().await, |it| {
-            format!("Kubernetes at {}", it.address())
+        let engine = self.add("runtime", runner.connect().await, |engine| {
+            format!("Kubernetes at {}", engine.address())
         })?;
         self.add("permission", engine.check_rights().await, |()| {
             "this user has each right that turns need".into()
@@ -134,33 +151,27 @@ impl Checks {
     }
 
     fn keys(&mut self, state: &State) {
-        let usable = config::llm(state).and_then(|llm| {
-            let has_key =
-                |provider: &&Provider| !matches!(credentials::key_for(state, provider), Ok(None));
-            let described = |provider: &Provider| {
-                Ok(format!(
-                    "{} from {}",
-                    provider.name,
-                    Upstream::load(state, provider)?.key_source
-                ))
-            };
-            llm.providers
-                .iter()
-                .filter(has_key)
-                .map(described)
-                .collect::<Result<Vec<_>>>()
-        });
+        let usable = usable_keys(state);
         if usable.as_ref().is_ok_and(Vec::is_empty) {
-            let fix = Some("to run an agent, run `agentnode auth set anthropic` or `agentnode auth set openai`".into());
-            return self.0.push(Check {
-                check: "key",
-                ok: None,
-                detail: "no provider has a key".into(),
-                fix,
-            });
+            let fix = "to run an agent, run `agentnode auth set anthropic` or `agentnode auth set openai`";
+            self.0
+                .push(Check::note("key", "no provider has a key", Some(fix)));
+        } else {
+            self.add("key", usable, |keys| keys.join(", "));
         }
-        self.add("key", usable, |keys| keys.join(", "));
     }
+}
+
+/// Each provider that has a key, and where that comes from.
+fn usable_keys(state: &State) -> Result<Vec<String>> {
+    let mut usable = Vec::new();
+    for provider in config::llm(state)?.providers.iter() {
+        if !matches!(credentials::key_for(state, provider), Ok(None)) {
+            let source = Upstream::load(state, provider)?.key_source;
+            usable.push(format!("{} from {source}", provider.name));
+        }
+    }
+    Ok(usable)
 }
 
 pub async fn examine(runner: &Runner, image: ImageChoice) -> Vec<Check> {
@@ -168,32 +179,28 @@ pub async fn examine(runner: &Runner, image: ImageChoice) -> Vec<Check> {
     let mut checks = Checks::default();
     let can_run = checks.engine_and_image(runner, &image).await.is_some();
     checks.keys(state);
-    let detail = format!(
-        "{} ready, of {} at most",
-        spares::ready(state).len(),
-        spares::MOST
-    );
-    checks.0.extend(can_run.then_some(Check {
-        check: "spares",
-        ok: Some(true),
-        detail,
-        fix: None,
-    }));
-    if can_run {
-        let proved = |seal: &Option<NetworkIsolation>| {
-            let how = match seal {
+    if !can_run {
+        return checks.0;
+    }
+    let ready = spares::ready(state).len();
+    checks.0.push(Check::passed(
+        "spares",
+        format!("{ready} ready, of {} at most", spares::MOST),
+    ));
+    checks.add(
+        "isolation",
+        prove_isolation(runner, image).await,
+        |isolation| {
+            let how = match isolation {
                 None => "",
                 Some(NetworkIsolation::InterfacesDown) => " (its interfaces are down)",
                 Some(NetworkIsolation::NetworkPolicy) => {
                     " (a NetworkPolicy, proved against a canary)"
                 }
             };
-            format!(
-                "seen from inside a turn: uid 1000, no capabilities, read-only root, no network{how}"
-            )
-        };
-        checks.add("isolation", prove_isolation(runner, image).await, proved);
-    }
+            format!("{PROVED}{how}")
+        },
+    );
     checks.0
 }
 
@@ -202,10 +209,8 @@ async fn prove_isolation(runner: &Runner, image: ImageChoice) -> Result<Option<N
         image: Some(image),
         ..Policy::default()
     };
-    let (memory, processes) = (
-        policy.limits.memory_bytes.to_string(),
-        policy.limits.pids.to_string(),
-    );
+    let memory = policy.limits.memory_bytes.to_string();
+    let processes = policy.limits.pids.to_string();
     let own_turns::Ran {
         receipt,
         output: report,
@@ -225,7 +230,8 @@ async fn prove_isolation(runner: &Runner, image: ImageChoice) -> Result<Option<N
         ("memory", &memory),
         ("processes", &processes),
     ];
-    // A pod's processes are counted by the guest, and another runtime shows no control group of the kernel's.
+    // A pod's processes are counted by the guest, and another runtime shows no control group of the
+    // kernel's.
     let has_own_runtime = receipt.runtime().is_some();
     let applies = |name: &str| match name {
         "interfaces" => receipt.sealed_by != Some(NetworkIsolation::NetworkPolicy),
@@ -237,17 +243,13 @@ async fn prove_isolation(runner: &Runner, image: ImageChoice) -> Result<Option<N
         }
         _ => true,
     };
-    let wrong = expected
-        .iter()
-        .filter(|(name, value)| applies(name) && found.get(name) != Some(value));
-    let wrong: Vec<_> = wrong
-        .map(|(name, value)| {
-            format!(
-                "{name} is `{}`, not `{value}`",
-                found.get(name).unwrap_or(&"?")
-            )
-        })
-        .collect();
+    let mut wrong = Vec::new();
+    for (name, value) in expected {
+        if applies(name) && found.get(name) != Some(&value) {
+            let seen = found.get(name).unwrap_or(&"?");
+            wrong.push(format!("{name} is `{seen}`, not `{value}`"));
+        }
+    }
     if wrong.is_empty() {
         return Ok(receipt.sealed_by);
     }

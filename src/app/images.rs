@@ -80,7 +80,8 @@ async fn fetch(
     }
 }
 
-/// Builds a recipe and pins it under its name, after `base` if it needs that. Returns what was pinned.
+/// Builds a recipe and pins it under its name, after `base` if it needs that. Returns what was
+/// pinned.
 pub async fn build(
     runner: &Runner,
     recipe: Recipe,
@@ -103,24 +104,15 @@ pub async fn build(
     };
     if recipe.adds_an_agent() {
         // The download needs pip, which our base has, and the user's image may have.
-        let python = match id_of(&ImageChoice::Named(Name::parse(Recipe::BASE.name())?))
-            .await
-            .ok()
-            .or(inputs.base.clone())
-        {
+        let our_base = id_of(&ImageChoice::Named(Name::parse(Recipe::BASE.name())?)).await;
+        let python = match our_base.ok().or(inputs.base.clone()) {
             Some(python) => python,
             None => {
-                let base = build_one(
-                    runner,
-                    &engine,
-                    Recipe::BASE,
-                    RecipeInputs {
-                        base: None,
-                        python: None,
-                    },
-                    progress,
-                )
-                .await?;
+                let nothing = RecipeInputs {
+                    base: None,
+                    python: None,
+                };
+                let base = build_one(runner, &engine, Recipe::BASE, nothing, progress).await?;
                 pinned.push_mut(base).image.clone()
             }
         };
@@ -156,7 +148,9 @@ async fn build_one(
         .map_err(|error| error.fix(fix))?;
     if let Some(agent) = Agent::built_in(recipe.name()) {
         let tried = try_agent(runner, &image, &agent).await;
-        if let (Err(_), Some(base)) = (&tried, &inputs.base) {
+        if tried.is_err()
+            && let Some(base) = &inputs.base
+        {
             engine.remove_layers_above(base, &image).await;
         }
         progress(Progress::Line(tried?));
@@ -170,7 +164,8 @@ async fn build_one(
     )
 }
 
-/// An agent copied into an image that lacks its libraries must fail now, not in the user's first turn.
+/// An agent copied into an image that lacks its libraries must fail now, not in the user's first
+/// turn.
 async fn try_agent(runner: &Runner, image: &Pin, agent: &Agent) -> Result<String> {
     let policy = Policy {
         image: Some(ImageChoice::Pinned(image.clone())),
@@ -212,7 +207,8 @@ async fn ready_engine(runner: &Runner) -> Result<Engine> {
     Ok(engine)
 }
 
-/// Drops volumes that nothing will use again, and compiles a guest if this binary has none that fits.
+/// Drops volumes that nothing will use again, and compiles a guest if this binary has none that
+/// fits.
 async fn finish_set_up(
     state: &State,
     engine: &Engine,

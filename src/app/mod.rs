@@ -3,8 +3,10 @@
 //! A front end reads a request, calls this, and renders the answer. Every policy passes the ceiling
 //! in `grants.rs`. Start reading at `run/mod.rs`.
 
+pub mod auth;
 pub mod batch;
 pub mod collect;
+pub mod config;
 pub mod detached;
 pub mod doctor;
 pub mod gc;
@@ -12,8 +14,11 @@ pub mod grants;
 pub mod images;
 pub mod listing;
 mod own_turns;
+#[cfg(feature = "packages")]
 pub mod packages;
+pub mod policies;
 pub mod presets;
+pub mod receipts;
 pub mod recovery;
 pub mod review;
 pub mod run;

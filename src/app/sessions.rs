@@ -158,7 +158,8 @@ pub(super) async fn remove(state: &State, engine: &Engine, record: &Record) -> R
     sessions::delete(state, &record.name)
 }
 
-/// Removes a session whose record can't be read. Its pending changes stay, and `gc` takes its volumes.
+/// Removes a session whose record can't be read. Its pending changes stay, and `gc` takes its
+/// volumes.
 pub(super) fn discard_damaged(state: &State, name: &Name) -> Result<()> {
     let _lock = sessions::lock(state, name)?;
     if let Some(note) = rescue_note::stranded(state)

@@ -24,21 +24,22 @@ const FIELDS: [&str; 8] = [
 pub struct Options {
     #[command(subcommand)]
     command: Option<Command>,
-    /// Show the last N that match
+    /// Show the last N lines that match
     #[arg(short = 'n', long, default_value_t = 20, value_name = "N")]
     limit: usize,
-    /// Such as turn, apply or lock_seal
+    /// Only lines of this event, such as turn, apply or lock_seal
     #[arg(short, long)]
     event: Option<String>,
-    /// A package's name
+    /// Only lines about this package
     #[arg(short, long)]
     slug: Option<String>,
-    /// Such as allow or deny
+    /// Only lines with this verdict, such as allow or deny
     #[arg(short, long)]
     action: Option<String>,
-    /// A tool's name
+    /// Only lines about this tool
     #[arg(long)]
     tool: Option<String>,
+    /// Print the answer as JSON
     #[arg(long)]
     json: bool,
 }
@@ -50,6 +51,7 @@ enum Command {
         /// A hash that an earlier check printed, which a line must still have
         #[arg(long, value_name = "HASH")]
         head: Option<String>,
+        /// Print the answer as JSON
         #[arg(long)]
         json: bool,
     },
@@ -57,21 +59,26 @@ enum Command {
 
 fn verify(state: &State, anchor: Option<&str>, json: bool) -> Result<u8> {
     let found = audit::verify(state, anchor)?;
-    match &found.fault {
-        _ if json => console::print_json(&found),
-        Some(fault) => console::print(&format!("the audit log is not intact: {fault}")),
-        None if found.lines == 0 => console::print("the audit log has no chained line"),
-        None => console::print(&format!(
-            "verified {}, up to {}",
-            count(found.lines, "line"),
-            found.head
-        )),
-    }
-    if found.unchained > 0 && found.fault.is_none() && !json {
-        console::print(&format!(
-            "not covered: {} that agentnode did not write whole",
-            count(found.unchained, "line")
-        ));
+    if json {
+        console::print_json(&found);
+    } else if let Some(fault) = &found.fault {
+        console::print(&format!("the audit log is not intact: {fault}"));
+    } else {
+        if found.lines == 0 {
+            console::print("the audit log has no chained line");
+        } else {
+            console::print(&format!(
+                "verified {}, up to {}",
+                count(found.lines, "line"),
+                found.head
+            ));
+        }
+        if found.unchained > 0 {
+            let lines = count(found.unchained, "line");
+            console::print(&format!(
+                "not covered: {lines} that agentnode did not write whole"
+            ));
+        }
     }
     Ok(found.fault.is_some().into())
 }
@@ -96,31 +103,34 @@ pub fn run(state: &State, options: &Options) -> Result<u8> {
         // The SDK says this in words even for `--json`.
         console::print("no audit entries match");
     } else if options.json {
-        console::print_json(
-            &lines
-                .iter()
-                .map(|line| {
-                    FIELDS
-                        .into_iter()
-                        .map(|field| (field, line[field].clone()))
-                        .collect()
-                })
-                .collect::<Vec<Value>>(),
-        );
+        console::print_json(&lines.iter().map(sdk_fields).collect::<Vec<_>>());
     } else {
         for line in &lines {
-            let [ts, event, slug, tool, action, _, reason, _] =
-                FIELDS.map(|field| line[field].as_str().unwrap_or_default());
-            let subject = if slug.is_empty() {
-                line["request_id"].as_str().unwrap_or_default().into()
-            } else {
-                [slug, tool].join(":")
-            };
-            console::print(&format!(
-                "{ts:.19}  {action:6} {event:20} {:28} {reason}",
-                subject.trim_end_matches(':')
-            ));
+            console::print(&row(line));
         }
     }
     Ok(0)
+}
+
+fn sdk_fields(line: &Value) -> Value {
+    FIELDS
+        .into_iter()
+        .map(|field| (field, line[field].clone()))
+        .collect()
+}
+
+fn row(line: &Value) -> String {
+    let field = |name: &str| line[name].as_str().unwrap_or_default();
+    let subject = match field("slug") {
+        "" => field("request_id").into(),
+        slug => format!("{slug}:{}", field("tool_name")),
+    };
+    format!(
+        "{:.19}  {:6} {:20} {:28} {}",
+        field("ts"),
+        field("action"),
+        field("event"),
+        subject.trim_end_matches(':'),
+        field("reason")
+    )
 }

@@ -5,13 +5,12 @@ use std::io::{self, IsTerminal, Read};
 use serde_json::json;
 
 use super::{FAILED, console};
+use crate::app::auth::{self, MAX_KEY, Verdict};
 use crate::broker::Upstream;
-use crate::error::{Code, Context, Error, Result};
-use crate::policy::Name;
+use crate::error::{Code, Context, Result};
 use crate::state::credentials::{self, Listed, Storage};
 use crate::state::{State, config, variable};
 
-const MAX_KEY: u64 = 16 << 10;
 /// The Python SDK's statuses for `auth test`.
 const UNSET: u8 = 2;
 const UNREACHABLE: u8 = 3;
@@ -20,44 +19,45 @@ const UNREACHABLE: u8 = 3;
 pub enum Command {
     /// Store a provider's key, or any secret. It is asked for, or read from stdin
     Set {
+        /// A provider, such as anthropic, or the name of a secret
         name: String,
-        /// Take it from this variable
+        /// Take it from this environment variable
         #[arg(long, value_name = "VARIABLE")]
         from_env: Option<String>,
     },
     /// List what is stored, and where
     List {
+        /// Print the answer as JSON
         #[arg(long)]
         json: bool,
     },
     /// Show where each provider's key would come from
     Status {
+        /// Print the answer as JSON
         #[arg(long)]
         json: bool,
     },
     /// Try a provider's key. Exits 0 if valid, 1 if rejected, 2 if unset, 3 if unreachable
-    Test { provider: String },
+    Test {
+        /// The provider's name
+        provider: String,
+    },
     /// Remove what is stored under a name
-    Remove { name: String },
+    Remove {
+        /// The name, as `auth list` shows it
+        name: String,
+    },
 }
 
 pub async fn run(state: &State, command: Option<Command>) -> Result<u8> {
-    let stored_name = |typed: &str| Name::parse(&typed.trim().to_ascii_lowercase());
     match command.unwrap_or(Command::List { json: false }) {
-        Command::Set { name, from_env } => {
-            set(state, stored_name(&name)?.as_str(), from_env.as_deref())?
-        }
+        Command::Set { name, from_env } => set(state, &name, from_env.as_deref())?,
         Command::List { json } => list(state, json)?,
         Command::Status { json } => status(state, json)?,
         Command::Test { provider } => return test(state, &provider).await,
-        Command::Remove { name } if credentials::remove(state, stored_name(&name)?.as_str())? => {
-            console::print(&format!("removed {name}"))
-        }
         Command::Remove { name } => {
-            return Err(
-                Error::new(Code::KeyMissing, format!("nothing is stored as `{name}`"))
-                    .fix("see `agentnode auth list`"),
-            );
+            auth::remove(state, &name)?;
+            console::print(&format!("removed {name}"));
         }
     }
     Ok(0)
@@ -74,6 +74,7 @@ fn place(state: &State, storage: Storage) -> String {
 }
 
 fn set(state: &State, name: &str, from_env: Option<&str>) -> Result<()> {
+    let name = auth::stored_name(name)?;
     let key = match from_env {
         Some(from) => Ok(variable(from).unwrap_or_default()),
         None if io::stdin().is_terminal() => {
@@ -83,18 +84,11 @@ fn set(state: &State, name: &str, from_env: Option<&str>) -> Result<()> {
     };
     let key = key.context(Code::KeyMissing, || "cannot read the key")?;
     let key = key.trim_start_matches('\u{feff}').trim();
-    if key.is_empty() || key.len() as u64 > MAX_KEY || key.contains(char::is_control) {
-        return Err(Error::new(
-            Code::KeyMissing,
-            "the key is empty, or is not one line of up to 16 KiB",
-        )
-        .fix("give the key alone; nothing was stored"));
-    }
-    let storage = credentials::set(state, name, &key.into())?;
-    let ending = key
-        .get(key.len().saturating_sub(4)..)
-        .filter(|_| key.len() >= 8)
-        .map_or(String::new(), |ending| format!(" (…{ending})"));
+    let storage = auth::store(state, &name, key)?;
+    let ending = match key.get(key.len().saturating_sub(4)..) {
+        Some(ending) if key.len() >= 8 => format!(" (…{ending})"),
+        _ => String::new(),
+    };
     console::print(&format!(
         "stored {name}{ending} in {}",
         place(state, storage)
@@ -125,21 +119,29 @@ fn list(state: &State, json: bool) -> Result<()> {
 }
 
 fn status(state: &State, json: bool) -> Result<()> {
-    let providers = config::llm(state)?.providers;
-    let rows = providers.iter().map(|provider| {
-        let (source, error) = credentials::key_for(state, provider)
-            .map_or_else(|error| (None, Some(error.message)), |key| (key.map(|key| key.source.to_string()), None));
-        if !json {
-            let missing = if provider.key_optional { "needs no key" } else { "no key" };
-            console::print(&format!(
-                "{:14} {}",
-                provider.name,
-                source.as_deref().or(error.as_deref()).unwrap_or(missing)
-            ));
+    let mut rows = Vec::new();
+    for provider in config::llm(state)?.providers.iter() {
+        let (source, error) = match credentials::key_for(state, provider) {
+            Ok(key) => (key.map(|key| key.source.to_string()), None),
+            Err(error) => (None, Some(error.message)),
+        };
+        if json {
+            rows.push(json!({
+                "provider": provider.name,
+                "source": source,
+                "needs_key": !provider.key_optional,
+                "error": error,
+            }));
+        } else {
+            let missing = if provider.key_optional {
+                "needs no key"
+            } else {
+                "no key"
+            };
+            let said = source.or(error).unwrap_or(missing.into());
+            console::print(&format!("{:14} {said}", provider.name));
         }
-        json!({"provider": provider.name, "source": source, "needs_key": !provider.key_optional, "error": error})
-    });
-    let rows: Vec<_> = rows.collect();
+    }
     if json {
         console::print_json(&rows);
     }
@@ -151,20 +153,14 @@ async fn test(state: &State, name: &str) -> Result<u8> {
         .providers
         .named(name)
         .and_then(|provider| Upstream::load(state, provider));
-    let Ok(upstream) = upstream.inspect_err(console::report) else {
+    let Some(upstream) = console::reported(upstream) else {
         return Ok(UNSET);
     };
-    let (status, words) = match upstream.try_key().await {
-        Ok(status) if status.is_success() => {
-            (0, format!("the key from {} is valid", upstream.key_source))
-        }
-        // Google answers a bad key with 400.
-        Ok(status) if matches!(status.as_u16(), 400 | 401 | 403) => (
-            FAILED,
-            format!("the key from {} was rejected", upstream.key_source),
-        ),
-        Ok(status) => (UNREACHABLE, format!("it answered {status}")),
-        Err(cause) => (UNREACHABLE, format!("it can't be reached: {cause}")),
+    let source = &upstream.key_source;
+    let (status, words) = match auth::try_key(&upstream).await {
+        Verdict::Valid => (0, format!("the key from {source} is valid")),
+        Verdict::Rejected => (FAILED, format!("the key from {source} was rejected")),
+        Verdict::Unknown(why) => (UNREACHABLE, why),
     };
     console::print(&format!("{name}: {words}"));
     Ok(status)

@@ -1,14 +1,15 @@
 //! `agentnode run --detach`, and `attach`
 
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::io::{self, IsTerminal, Seek, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use super::{console, signals};
 use crate::app::detached::Detached;
-use crate::error::{Code, Context, Error, Result};
+use crate::error::{Code, Context, Result};
 use crate::policy::Name;
 use crate::state::State;
 use crate::turn::{OUR_FAILURE, Recording};
@@ -22,40 +23,14 @@ pub async fn start(
     prompt: Option<&OsStr>,
 ) -> Result<u8> {
     recording.check(state)?;
-    let id = recording
-        .id
-        .as_deref()
-        .map_or(Ok(Name::random()), Name::parse)?;
-    let (turn, messages) = Detached::create(
-        state,
-        id,
-        session.map(|name| Name::parse(name.trim())).transpose()?,
-        terminal,
-    )?;
-    let mut words: Vec<_> = std::env::args_os().skip(1).collect();
-    let after_run = words
-        .iter()
-        .position(|word| word == "run")
-        .map_or(0, |place| place + 1);
-    words.insert(
-        after_run,
-        OsString::from(format!("--in-background={}", turn.id)),
-    );
-    let spawn = || {
-        let mut runner = Command::new(std::env::current_exe()?);
-        let mut stdin = tempfile::tempfile_in(state.root())?;
-        stdin.write_all(prompt.unwrap_or_default().as_encoded_bytes())?;
-        stdin.rewind()?;
-        runner
-            .args(words)
-            .stdin(stdin)
-            .stdout(Stdio::null())
-            .stderr(messages);
-        // SAFETY: a plain system call. Without a session of its own, the runner would end with this terminal.
-        unsafe { runner.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
-        runner.spawn()
+    let id = match &recording.id {
+        Some(id) => Name::parse(id)?,
+        None => Name::random(),
     };
-    let mut runner = spawn().context(Code::StateFailed, || "cannot start the runner")?;
+    let session = session.map(|name| Name::parse(name.trim())).transpose()?;
+    let (turn, messages) = Detached::create(state, id, session, terminal)?;
+    let mut runner = spawn_runner(state, &turn.id, prompt, messages)
+        .context(Code::StateFailed, || "cannot start the runner")?;
     while !turn.has_started() && matches!(runner.try_wait(), Ok(None)) {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
@@ -73,16 +48,53 @@ pub async fn start(
     Ok(0)
 }
 
+fn spawn_runner(
+    state: &State,
+    id: &Name,
+    prompt: Option<&OsStr>,
+    messages: File,
+) -> io::Result<Child> {
+    let mut words: Vec<_> = std::env::args_os().skip(1).collect();
+    let after_run = words
+        .iter()
+        .position(|word| word == "run")
+        .map_or(0, |place| place + 1);
+    words.insert(after_run, OsString::from(format!("--in-background={id}")));
+    let mut stdin = tempfile::tempfile_in(state.root())?;
+    stdin.write_all(prompt.unwrap_or_default().as_encoded_bytes())?;
+    stdin.rewind()?;
+    let mut runner = Command::new(std::env::current_exe()?);
+    runner
+        .args(words)
+        .stdin(stdin)
+        .stdout(Stdio::null())
+        .stderr(messages);
+    // SAFETY: a plain system call. Without a session of its own, the runner would end with this
+    // terminal.
+    unsafe { runner.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+    runner.spawn()
+}
+
+/// Prints a turn's output, until that ends or the user interrupts.
+pub async fn show(turn: &Detached, follows: bool) -> Result<()> {
+    let shown = signals::on_stop()
+        .run_until_cancelled(turn.show(follows))
+        .await;
+    shown.unwrap_or(Ok(()))
+}
+
+/// Shows what an ended turn's runner said, and returns its exit status.
 pub fn finish(turn: &Detached) -> u8 {
     let _ = io::stderr().write_all(&turn.messages());
-    turn.status().unwrap_or_else(|| {
-        console::say(&format!("the runner of turn {} was killed", turn.id));
-        OUR_FAILURE
-    })
+    if let Some(status) = turn.status() {
+        return status;
+    }
+    console::say(&format!("the runner of turn {} was killed", turn.id));
+    OUR_FAILURE
 }
 
 pub async fn attach(state: &State, name: Option<&str>) -> Result<u8> {
-    let turn = find(state, name)?;
+    let turn = Detached::to_attach(state, name)?;
     if turn.is_running()
         && turn.terminal.is_some()
         && io::stdin().is_terminal()
@@ -91,12 +103,10 @@ pub async fn attach(state: &State, name: Option<&str>) -> Result<u8> {
         console::say(&format!("attached to turn {}; Ctrl-] detaches", turn.id));
         turn.attach(state, signals::forward()).await?;
     } else {
-        turn.is_running()
-            .then(|| console::say(&format!("following turn {}; Ctrl-C detaches", turn.id)));
-        signals::on_stop()
-            .run_until_cancelled(turn.show(true))
-            .await
-            .transpose()?;
+        if turn.is_running() {
+            console::say(&format!("following turn {}; Ctrl-C detaches", turn.id));
+        }
+        show(&turn, true).await?;
     }
     if !turn.is_running() {
         return Ok(finish(&turn));
@@ -104,31 +114,4 @@ pub async fn attach(state: &State, name: Option<&str>) -> Result<u8> {
     let _ = writeln!(io::stderr());
     console::say(&format!("detached; turn {} goes on", turn.id));
     Ok(0)
-}
-
-fn find(state: &State, name: Option<&str>) -> Result<Detached> {
-    let missing = |cause: String| {
-        Error::new(Code::NothingPending, cause).fix(
-            "`agentnode ps` lists them; only a turn started with `--detach` can be attached to",
-        )
-    };
-    if let Some(name) = name {
-        return Detached::find(state, &Name::parse(name.trim())?)
-            .ok_or_else(|| missing(format!("there is no detached turn `{name}`")));
-    }
-    let mut running: Vec<_> = Detached::all(state)
-        .into_iter()
-        .filter(Detached::is_running)
-        .collect();
-    if running.len() > 1 {
-        let ids = running.iter().map(|turn| turn.id.to_string());
-        return Err(
-            Error::new(Code::Ambiguous, "several turns are in the background")
-                .details(ids)
-                .fix("name one"),
-        );
-    }
-    running
-        .pop()
-        .ok_or_else(|| missing("no turn is in the background".into()))
 }

@@ -1,14 +1,15 @@
 //! `agentnode batch`
 
+use std::collections::HashSet;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::grants::GrantOptions;
-use super::{FAILED, INTERRUPTED, console, signals};
-use crate::app::batch::{Batch, MOST_AT_ONCE, Order, Tally};
-use crate::app::grants;
-use crate::error::{Error, Result};
+use super::{FAILED, INTERRUPTED, console, signals, startup};
+use crate::app::batch::{self, Batch, MOST_AT_ONCE, Order, Tally};
+use crate::error::Result;
 use crate::policy::Name;
 use crate::sandbox::Runner;
 use crate::text;
@@ -16,17 +17,23 @@ use crate::turn::Report;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Each line is a turn: {\"id\": \"a\", \"prompt\": \"fix the test\"} or {\"command\": [\"make\"]}, \
+    after_help = "Each line is a turn: `{\"id\": \"a\", \"prompt\": \"fix the test\"}` or `{\"command\": [\"make\"]}`, \
     with its own \"agent\", \"workspace\" and \"env\" if need be. The options hold for each turn, and `--budget` for all together."
 )]
 pub struct Options {
-    /// JSON Lines
+    /// The file of turns, with one JSON object on each line
     #[arg(id = "tasks", value_name = "FILE")]
     file: PathBuf,
     /// How many turns run at once
-    #[arg(short = 'j', long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u16).range(1..=i64::from(MOST_AT_ONCE)))]
+    #[arg(
+        short = 'j',
+        long,
+        value_name = "N",
+        default_value_t = 4,
+        value_parser = clap::value_parser!(u16).range(1..=i64::from(MOST_AT_ONCE))
+    )]
     parallel: u16,
-    /// For each turn's receipt, patch and output [default: FILE's name, with .results]
+    /// Where to put each turn's receipt, patch and output [default: FILE's name, with .results]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// Go on after an interrupt: run only the turns that are not finished
@@ -43,32 +50,10 @@ pub struct Options {
 }
 
 pub async fn run(runner: &Runner, options: Options) -> Result<u8> {
-    let state = &runner.state;
-    super::run::raise_descriptor_limit(options.parallel.into());
-    let layer = grants::stack(
-        state,
-        options.grants.policy.as_deref(),
-        options.grants.layer()?,
-    )?;
-    if layer
-        .workspace
-        .outputs
-        .as_ref()
-        .is_some_and(|outputs| !outputs.is_empty())
-    {
-        return Err(Error::usage(
-            "each turn's `--output` would replace the last one's",
-            "have the turns write into the workspace, or to stdout",
-        ));
-    }
-    // A line may bring its own workspace.
-    let mut common = layer.clone();
-    common.workspace.enabled = Some(false);
-    grants::resolve(runner, None, common, false)
-        .await?
-        .notices
-        .iter()
-        .for_each(|notice| console::say(notice));
+    startup::raise_descriptor_limit(options.parallel.into());
+    let named = options.grants.policy.as_deref();
+    let (layer, notices) = batch::common_policy(runner, named, options.grants.layer()?).await?;
+    console::say_each(&notices);
     let order = Order {
         out: options
             .out
@@ -80,45 +65,14 @@ pub async fn run(runner: &Runner, options: Options) -> Result<u8> {
         retries_failed: options.retry_failed,
     };
     let batch = Batch::open(runner, &order)?;
-    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {msg}")
-        .unwrap_or_else(|_| ProgressStyle::default_bar());
-    let total = batch.tally().total;
-    let bar = ProgressBar::new(total as u64)
-        .with_style(style)
-        .with_position((total - batch.due()) as u64);
-    bar.enable_steady_tick(std::time::Duration::from_secs(1));
-    let mut told = std::collections::HashSet::new();
-    let mut show = |id: &Name, report: &Report, cost: f64| {
-        bar.inc(1);
-        bar.set_message(format!("${cost:.4}"));
-        let model = &report.receipt.model;
-        for warning in model.warnings.iter().chain(&model.explanation) {
-            if told.insert(warning.clone()) {
-                bar.suspend(|| console::say(&format!("{id}: {warning}")));
-            }
-        }
-        if report.exit_status() != 0 || bar.is_hidden() {
-            let what = report
-                .errors
-                .first()
-                .map_or_else(|| report.receipt.ending(), ToString::to_string);
-            let fix = report
-                .errors
-                .first()
-                .and_then(|error| error.fix.clone())
-                .filter(|fix| told.insert(fix.clone()));
-            let done = bar.position();
-            bar.suspend(|| {
-                console::say(&format!("[{done}/{total}] {id}: {what}"));
-                fix.into_iter()
-                    .for_each(|fix| console::say(&format!("fix: {fix}")));
-            });
-        }
-    };
+    let mut display = Display::new(batch.tally().total, batch.due());
+    let mut show = |id: &Name, report: &Report, cost| display.turn_ended(id, report, cost);
     let tally = batch.run(signals::forward(), &mut show).await;
-    bar.finish_and_clear();
+    display.bar.finish_and_clear();
     conclude(&order, &tally);
-    options.json.then(|| console::print_json(&tally));
+    if options.json {
+        console::print_json(&tally);
+    }
     Ok(if tally.was_interrupted {
         INTERRUPTED
     } else if tally.succeeded < tally.total {
@@ -126,6 +80,60 @@ pub async fn run(runner: &Runner, options: Options) -> Result<u8> {
     } else {
         0
     })
+}
+
+/// A bar on a terminal, and a line for each turn elsewhere.
+struct Display {
+    bar: ProgressBar,
+    total: usize,
+    /// Each warning and each fix is said once.
+    told: HashSet<String>,
+}
+
+impl Display {
+    fn new(total: usize, due: usize) -> Self {
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {msg}")
+            .unwrap_or_else(|_| ProgressStyle::default_bar());
+        let bar = ProgressBar::new(total as u64)
+            .with_style(style)
+            .with_position((total - due) as u64);
+        bar.enable_steady_tick(Duration::from_secs(1));
+        Self {
+            bar,
+            total,
+            told: HashSet::new(),
+        }
+    }
+
+    fn turn_ended(&mut self, id: &Name, report: &Report, cost: f64) {
+        self.bar.inc(1);
+        self.bar.set_message(format!("${cost:.4}"));
+        let model = &report.receipt.model;
+        for warning in model.warnings.iter().chain(&model.explanation) {
+            if self.told.insert(warning.clone()) {
+                self.say(&format!("{id}: {warning}"));
+            }
+        }
+        if report.exit_status() == 0 && !self.bar.is_hidden() {
+            return;
+        }
+        let error = report.errors.first();
+        let what = error.map_or_else(|| report.receipt.ending(), ToString::to_string);
+        self.say(&format!(
+            "[{}/{}] {id}: {what}",
+            self.bar.position(),
+            self.total
+        ));
+        if let Some(fix) = error.and_then(|error| error.fix.as_ref())
+            && self.told.insert(fix.clone())
+        {
+            self.say(&format!("fix: {fix}"));
+        }
+    }
+
+    fn say(&self, text: &str) {
+        self.bar.suspend(|| console::say(text));
+    }
 }
 
 fn conclude(order: &Order, tally: &Tally) {
@@ -136,11 +144,11 @@ fn conclude(order: &Order, tally: &Tally) {
         cost_usd,
         ..
     } = tally;
-    tally
-        .stopped_by
-        .iter()
-        .for_each(|cause| console::say(&format!("the batch stopped early: {cause}")));
-    let (turns, out) = (text::count(tally.total, "turn"), order.out.display());
+    if let Some(cause) = &tally.stopped_by {
+        console::say(&format!("the batch stopped early: {cause}"));
+    }
+    let turns = text::count(tally.total, "turn");
+    let out = order.out.display();
     console::say(&format!(
         "{turns}: {succeeded} succeeded, {failed} failed, {left} left; ${cost_usd:.4}; the results are in {out}"
     ));

@@ -3,9 +3,8 @@
 use serde_json::Value;
 
 use super::console;
-use crate::engine::EngineChoice;
-use crate::error::{Code, Error, Result};
-use crate::package::gate::Settings;
+use crate::app;
+use crate::error::Result;
 use crate::sandbox::Runner;
 use crate::state::config;
 
@@ -13,14 +12,20 @@ use crate::state::config;
 pub enum Command {
     /// Print every setting
     List {
+        /// Print the answer as JSON
         #[arg(long)]
         json: bool,
     },
     /// Print one setting
-    Get { key: String },
+    Get {
+        /// The setting, as `config list` names it
+        key: String,
+    },
     /// Change one setting
     Set {
+        /// The setting, as `config list` names it
         key: String,
+        /// Its new value
         #[arg(allow_hyphen_values = true)]
         value: String,
     },
@@ -32,45 +37,24 @@ pub fn run(runner: &Runner, command: Option<Command>) -> Result<u8> {
         Command::List { json: true } => console::print_json(&config::load(state)?),
         Command::List { json: false } => {
             list("", &config::load(state)?);
-            let checks = [
-                Settings::load(state).err(),
-                config::llm(state).err(),
-                config::kubernetes(state).err(),
-                runner.engine.choice(state).err(),
-            ];
-            checks.iter().flatten().for_each(|error| {
-                console::say(&format!(
-                    "warning: {error}; {}",
-                    error.fix.as_deref().unwrap_or_default()
-                ))
-            });
-        }
-        Command::Get { key } => {
-            let config = config::load(state)?;
-            let value = config::split(&key)
-                .into_iter()
-                .try_fold(&config, |value, part| value.get(part));
-            let unknown = || {
-                Error::new(Code::ConfigInvalid, format!("there is no setting `{key}`"))
-                    .fix("see `agentnode config list`")
-            };
-            console::print(&spelled(value.ok_or_else(unknown)?));
-        }
-        Command::Set { key, value } => {
-            if key == "engine" {
-                EngineChoice::parse(&value)?;
+            for error in app::config::faults(runner) {
+                let fix = error.fix.as_deref().unwrap_or_default();
+                console::say(&format!("warning: {error}; {fix}"));
             }
-            config::set(state, &key, &value)?;
         }
+        Command::Get { key } => console::print(&spelled(&app::config::get(state, &key)?)),
+        Command::Set { key, value } => app::config::set(state, &key, &value)?,
     }
     Ok(0)
 }
 
 fn list(key: &str, value: &Value) {
     match value {
-        Value::Object(table) => table
-            .iter()
-            .for_each(|(name, inner)| list(format!("{key}.{name}").trim_start_matches('.'), inner)),
+        Value::Object(table) => {
+            for (name, inner) in table {
+                list(format!("{key}.{name}").trim_start_matches('.'), inner);
+            }
+        }
         value => console::print(&format!("{key} = {}", spelled(value))),
     }
 }

@@ -3,10 +3,12 @@
 use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::state::{switched_on, variable};
 use crate::terminal::ci_log::defused;
 use crate::text::escape;
+
+const NAMES_SHOWN: usize = 3;
 
 static COLOUR_WANTED: AtomicBool = AtomicBool::new(true);
 
@@ -42,6 +44,12 @@ pub fn say(text: &str) {
     labelled("agentnode:", "2", text);
 }
 
+pub fn say_each(texts: &[String]) {
+    for text in texts {
+        say(text);
+    }
+}
+
 /// While a turn runs. A thread writes it, since stderr may be a full pipe.
 pub fn warn_now(text: &str) {
     let text = format!("warning: {text}");
@@ -51,19 +59,31 @@ pub fn warn_now(text: &str) {
 
 pub fn report(error: &Error) {
     labelled("agentnode: error:", "1;31", &error.message);
-    error
-        .details
-        .iter()
-        .for_each(|detail| labelled("   ", "0", detail));
-    error
-        .fix
-        .iter()
-        .for_each(|fix| labelled("  fix:", "1;36", fix));
+    for detail in &error.details {
+        labelled("   ", "0", detail);
+    }
+    if let Some(fix) = &error.fix {
+        labelled("  fix:", "1;36", fix);
+    }
+}
+
+/// Reports the error, for a caller that goes on without the value.
+pub fn reported<T>(result: Result<T>) -> Option<T> {
+    if let Err(error) = &result {
+        report(error);
+    }
+    result.ok()
 }
 
 /// A line of a command's result, on stdout.
 pub fn print(text: &str) {
     let _ = io::stdout().write_all(&defused(escape(text) + "\n"));
+}
+
+pub fn print_lines(text: &str) {
+    for line in text.lines() {
+        print(line);
+    }
 }
 
 pub fn print_json(value: &impl serde::Serialize) {
@@ -87,4 +107,25 @@ pub async fn ask(question: &str) -> String {
         .unwrap_or_default()
         .trim()
         .to_lowercase()
+}
+
+/// The first few names, and how many more there are.
+pub fn some_of(names: &[String]) -> String {
+    examples_of(names, names.len() as u64)
+}
+
+/// As `some_of`, where only some of the `total` are known by name.
+pub fn examples_of(names: &[String], total: u64) -> String {
+    let shown = &names[..names.len().min(NAMES_SHOWN)];
+    match total - shown.len() as u64 {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// A string without its quotes, and anything else as JSON.
+pub fn unquoted(value: &serde_json::Value) -> String {
+    value
+        .as_str()
+        .map_or_else(|| value.to_string(), String::from)
 }

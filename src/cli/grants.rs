@@ -1,4 +1,4 @@
-//! The options that grant and limit, which `run` and `policy` share.
+//! The options that grant and limit, which `run`, `batch`, `policy` and `trigger` share.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -13,73 +13,77 @@ use crate::policy::{
 use crate::sandbox::Runner;
 use crate::turn::Grants;
 
+// The headings in `--help`.
+pub const WHAT: &str = "What to run";
+pub const FILES: &str = "Files";
+const NETWORK: &str = "Network";
+const MODELS: &str = "Models";
+const TOOLS: &str = "Tools and other agents";
+const LIMITS: &str = "Limits";
+
 // Values are taken as text and parsed later, so that a bad one still gets its receipt.
 #[derive(clap::Args, Default)]
 pub struct GrantOptions {
-    /// Start from this policy. A file's name has a `/` or ends in `.toml`
-    #[arg(long, value_name = "NAME|FILE")]
-    pub policy: Option<String>,
-    /// Run a known agent (claude, codex, aider, or one of yours), with its image and provider, on the current directory
-    #[arg(long, value_name = "NAME")]
+    /// Run a known agent (claude, codex, aider, or one of yours), with its image and provider, on
+    /// the current directory
+    #[arg(long, value_name = "NAME", help_heading = WHAT)]
     agent: Option<String>,
-    /// A pin's name, REPO@sha256:DIGEST or sha256:ID. Never a tag
-    #[arg(long, value_name = "PIN")]
+    /// Start from this policy. A file's name has a `/` or ends in `.toml`
+    #[arg(long, value_name = "NAME|FILE", help_heading = WHAT)]
+    pub policy: Option<String>,
+    /// The image: a pin's name, REPO@sha256:DIGEST or sha256:ID. Never a tag
+    #[arg(long, value_name = "PIN", help_heading = WHAT)]
     image: Option<String>,
-    /// An OCI runtime of the engine, such as runsc; on Kubernetes, a RuntimeClass
-    #[arg(long, value_name = "NAME")]
+    /// Use this OCI runtime of the engine, such as runsc; on Kubernetes, a RuntimeClass
+    #[arg(long, value_name = "NAME", help_heading = WHAT)]
     runtime: Option<String>,
-    /// Allow model calls to this provider (`auth status` lists them); the key stays on the host
-    #[arg(long, value_name = "NAME")]
-    provider: Vec<String>,
-    /// Pass a variable in
-    #[arg(long, value_name = "NAME[=VALUE]")]
+
+    /// Set a variable in the turn; with no value, pass yours in
+    #[arg(long, value_name = "NAME[=VALUE]", help_heading = WHAT)]
     env: Vec<OsString>,
 
-    /// Share an installed package's tools, at read (the default), ask, write or admin
-    #[arg(long, value_name = "SLUG[=LEVEL]")]
-    connector: Vec<String>,
-    /// Let the turn hand tasks to this agent
-    #[arg(long, value_name = "AGENT")]
-    hand_off: Vec<String>,
+    /// Copy this directory in, and keep the changes for `diff` and `apply`
+    #[arg(long, value_name = "DIR", help_heading = FILES)]
+    workspace: Option<PathBuf>,
+    /// Copy no directory in, even for an agent
+    #[arg(long, conflicts_with = "workspace", help_heading = FILES)]
+    no_workspace: bool,
+    /// Copy these in even if they are ignored, or look like secrets
+    #[arg(long, value_name = "PATTERN", help_heading = FILES)]
+    include: Vec<String>,
+    /// Never copy these in, or back
+    #[arg(long, value_name = "PATTERN", help_heading = FILES)]
+    exclude: Vec<String>,
+    /// Copy one more file or directory in. For a package, a lone PATH holds its input
+    #[arg(long, value_name = "SRC:DEST", help_heading = FILES)]
+    pub file: Vec<String>,
+    /// Copy a file or directory out afterwards
+    #[arg(long, value_name = "SRC:DEST", help_heading = FILES)]
+    output: Vec<String>,
+    /// Copy these parts of your own set-up of the agent in
+    #[arg(
+        long,
+        value_name = "PART",
+        help_heading = FILES,
+        value_delimiter = ',',
+        ignore_case = true
+    )]
+    share: Vec<Part>,
 
-    /// Allow only models that match; an agent is started on one of them
-    #[arg(
-        long,
-        value_name = "GLOB",
-        help_heading = "Models",
-        value_delimiter = ','
-    )]
-    model: Vec<String>,
-    /// Let the model be offered, and call, only these tools; '' means none
-    #[arg(
-        long,
-        value_name = "A,B",
-        help_heading = "Models",
-        value_delimiter = ','
-    )]
-    tools: Option<Vec<String>>,
-    /// End the turn rather than spend more than this
-    #[arg(
-        long,
-        value_name = "USD",
-        help_heading = "Models",
-        allow_hyphen_values = true
-    )]
-    budget: Option<String>,
-
-    /// Allow a host (port 443 unless given), *.HOST, localhost:PORT, or a preset such as @pip
+    /// Allow a host (port 443 unless given), `*.HOST`, `localhost:PORT`, or a preset such as `@pip`
     #[arg(
         long,
         value_name = "HOST[:PORT]|@PRESET",
-        help_heading = "Network",
+        help_heading = NETWORK,
         value_delimiter = ','
     )]
     allow: Vec<String>,
-    /// Ask you before each connection to these, unless they are allowed; @public is any unlisted host
+    /// Ask you before each connection to these, unless they are allowed; `@public` is any unlisted
+    /// host
     #[arg(
         long,
         value_name = "HOST[:PORT]|@PRESET",
-        help_heading = "Network",
+        help_heading = NETWORK,
         value_delimiter = ','
     )]
     ask: Vec<String>,
@@ -87,82 +91,89 @@ pub struct GrantOptions {
     #[arg(
         long,
         value_name = "HOST[:PORT]",
-        help_heading = "Network",
+        help_heading = NETWORK,
         value_delimiter = ','
     )]
     deny: Vec<String>,
     /// Dial this address for an allowed name, even a private one
-    #[arg(long, value_name = "NAME=ADDRESS", help_heading = "Network")]
+    #[arg(long, value_name = "NAME=ADDRESS", help_heading = NETWORK)]
     resolve: Vec<String>,
     /// Give the turn a placeholder in $NAME, which becomes the real value on HTTPS to these hosts
-    #[arg(long, value_name = "NAME=HOST[,HOST]", help_heading = "Network")]
+    #[arg(long, value_name = "NAME=HOST[,HOST]", help_heading = NETWORK)]
     secret: Vec<String>,
 
-    /// Copy this directory in, and keep the changes for `diff` and `apply`
-    #[arg(long, value_name = "DIR", help_heading = "Files")]
-    workspace: Option<PathBuf>,
-    /// Copy nothing in
-    #[arg(long, conflicts_with = "workspace", help_heading = "Files")]
-    no_workspace: bool,
-    /// Copy these in even if they are ignored, or look like secrets
-    #[arg(long, value_name = "PATTERN", help_heading = "Files")]
-    include: Vec<String>,
-    /// Never copy these in, or back
-    #[arg(long, value_name = "PATTERN", help_heading = "Files")]
-    exclude: Vec<String>,
-    /// Copy one more file or directory in. For a package, a lone PATH holds its input
-    #[arg(long, value_name = "SRC:DEST", help_heading = "Files")]
-    pub file: Vec<String>,
-    /// Copy a file or directory out afterwards
-    #[arg(long, value_name = "SRC:DEST", help_heading = "Files")]
-    output: Vec<String>,
-    /// Copy these parts of your own set-up of the agent in
+    /// Allow model calls to this provider (`auth status` lists them); the key stays on the host
+    #[arg(long, value_name = "NAME", help_heading = MODELS)]
+    provider: Vec<String>,
+    /// Allow only models that match; an agent is started on one of them
     #[arg(
         long,
-        value_name = "PART",
-        help_heading = "Files",
-        value_delimiter = ',',
-        ignore_case = true
+        value_name = "GLOB",
+        help_heading = MODELS,
+        value_delimiter = ','
     )]
-    share: Vec<Part>,
+    model: Vec<String>,
+    /// Let the model be offered, and call, only these tools; '' means none
+    #[arg(
+        long,
+        value_name = "A,B",
+        help_heading = MODELS,
+        value_delimiter = ','
+    )]
+    tools: Option<Vec<String>>,
+    /// End the turn rather than spend more than this
+    #[arg(
+        long,
+        value_name = "USD",
+        help_heading = MODELS,
+        allow_hyphen_values = true
+    )]
+    budget: Option<String>,
 
-    /// Such as 90s, 2h or none [default: 30m, and none on a terminal]
+    /// Share an installed package's tools, at read (the default), ask, write or admin
+    #[arg(long, value_name = "SLUG[=LEVEL]", help_heading = TOOLS)]
+    connector: Vec<String>,
+    /// Let the turn hand tasks to this agent
+    #[arg(long, value_name = "AGENT", help_heading = TOOLS)]
+    hand_off: Vec<String>,
+
+    /// End the turn after this long, such as 90s, 2h or none [default: 30m, and none on a terminal]
     #[arg(
         long,
         value_name = "TIME",
-        help_heading = "Limits",
+        help_heading = LIMITS,
         allow_hyphen_values = true
     )]
     timeout: Option<String>,
-    /// [default: 2g]
+    /// The most memory that the turn may use [default: 2g]
     #[arg(
         long,
         value_name = "SIZE",
-        help_heading = "Limits",
+        help_heading = LIMITS,
         allow_hyphen_values = true
     )]
     memory: Option<String>,
-    /// [default: 2]
+    /// How many CPUs the turn may keep busy [default: 2]
     #[arg(
         long,
         value_name = "N",
-        help_heading = "Limits",
+        help_heading = LIMITS,
         allow_hyphen_values = true
     )]
     cpus: Option<String>,
-    /// Processes and threads [default: 512]
+    /// The most processes and threads at once [default: 512]
     #[arg(
         long,
         value_name = "N",
-        help_heading = "Limits",
+        help_heading = LIMITS,
         allow_hyphen_values = true
     )]
     pids: Option<String>,
-    /// [default: 10g]
+    /// The most that the turn may keep on its disk [default: 10g]
     #[arg(
         long,
         value_name = "SIZE",
-        help_heading = "Limits",
+        help_heading = LIMITS,
         allow_hyphen_values = true
     )]
     disk: Option<String>,
@@ -170,7 +181,7 @@ pub struct GrantOptions {
     #[arg(
         long,
         value_name = "LIMIT",
-        help_heading = "Limits",
+        help_heading = LIMITS,
         value_delimiter = ','
     )]
     waive: Vec<String>,
@@ -193,10 +204,7 @@ impl GrantOptions {
             console::is_attended(),
         )
         .await?;
-        grants
-            .notices
-            .iter()
-            .for_each(|notice| console::say(notice));
+        console::say_each(&grants.notices);
         Ok(grants)
     }
 
@@ -206,6 +214,7 @@ impl GrantOptions {
     }
 
     /// Options may limit a package, and grant it nothing that it doesn't declare.
+    #[cfg(feature = "packages")]
     pub fn for_package(&self) -> Result<Layer> {
         let granting = [
             ("agent", self.agent.is_some()),
@@ -229,29 +238,14 @@ impl GrantOptions {
     }
 
     pub fn layer(&self) -> Result<Layer> {
-        let pinned = |text: &String| {
-            let parts = text.split_once('=').ok_or_else(|| {
-                Error::usage(
-                    "`--resolve` needs an address",
-                    "write `--resolve NAME=ADDRESS`",
-                )
-            });
-            parts.and_then(|(name, address)| Ok((Text::parse(name)?, Text::parse(address)?)))
-        };
         let mut model = ModelLayer::default();
-        (model.providers, model.models, model.budget_usd) = (
-            all(&self.provider, Text::parse)?,
-            all(&self.model, Text::parse)?,
-            one(&self.budget)?,
-        );
-        let tools = self.tools.as_ref().map(|names| {
-            names
-                .iter()
-                .filter(|name| !name.trim().is_empty())
-                .map(Text::parse)
-                .collect()
-        });
-        model.tools = tools.transpose()?;
+        model.providers = all(&self.provider, Text::parse)?;
+        model.models = all(&self.model, Text::parse)?;
+        model.budget_usd = one(&self.budget)?;
+        if let Some(names) = &self.tools {
+            let named = names.iter().filter(|name| !name.trim().is_empty());
+            model.tools = Some(named.map(Text::parse).collect::<Result<_>>()?);
+        }
         Ok(Layer {
             agent: one(&self.agent)?,
             image: one(&self.image)?,
@@ -280,7 +274,7 @@ impl GrantOptions {
                 allow: all(&self.allow, Text::parse)?,
                 ask: all(&self.ask, Text::parse)?,
                 deny: all(&self.deny, Text::parse)?.unwrap_or_default(),
-                resolve: all(&self.resolve, pinned)?,
+                resolve: all(&self.resolve, |text| name_and_address(text))?,
                 rule: Vec::new(),
             },
             connectors: crate::policy::Level::parse_options(&self.connector)?,
@@ -294,6 +288,16 @@ impl GrantOptions {
     }
 }
 
+fn name_and_address<N: FromText, A: FromText>(text: &str) -> Result<(Text<N>, Text<A>)> {
+    let Some((name, address)) = text.split_once('=') else {
+        return Err(Error::usage(
+            "`--resolve` needs an address",
+            "write `--resolve NAME=ADDRESS`",
+        ));
+    };
+    Ok((Text::parse(name)?, Text::parse(address)?))
+}
+
 fn one<T: FromText>(text: &Option<String>) -> Result<Option<Text<T>>> {
     text.as_ref().map(Text::parse).transpose()
 }
@@ -303,7 +307,8 @@ fn all<'a, T, U, C: FromIterator<U>>(
     given: &'a [T],
     parse: impl Fn(&'a T) -> Result<U>,
 ) -> Result<Option<C>> {
-    (!given.is_empty())
-        .then(|| given.iter().map(parse).collect())
-        .transpose()
+    if given.is_empty() {
+        return Ok(None);
+    }
+    given.iter().map(parse).collect::<Result<C>>().map(Some)
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::console;
+use super::{background, console};
 use crate::app::detached::Detached;
 use crate::error::{Code, Error, Result};
 use crate::policy::Name;
@@ -10,14 +10,16 @@ use crate::state::{State, runs};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A detached turn, its session, or an agent package's run [default: list the latest runs of agent packages]
+    /// A detached turn, its session, or an agent package's run [default: list the latest runs of
+    /// agent packages]
     id: Option<String>,
-    /// List this many
+    /// List this many runs of agent packages
     #[arg(short = 'n', long, default_value_t = 10, value_name = "N")]
     limit: usize,
     /// Go on until the turn ends
     #[arg(short, long)]
     follow: bool,
+    /// Print the answer as JSON
     #[arg(long)]
     json: bool,
 }
@@ -28,11 +30,10 @@ pub async fn run(state: &State, options: &Options) -> Result<u8> {
         .as_deref()
         .and_then(|id| Detached::find(state, &Name::parse(id.trim()).ok()?))
     {
-        super::signals::on_stop()
-            .run_until_cancelled(turn.show(options.follow))
-            .await
-            .transpose()?;
-        (!turn.is_running()).then(|| super::background::finish(&turn));
+        background::show(&turn, options.follow).await?;
+        if !turn.is_running() {
+            background::finish(&turn);
+        }
         return Ok(0);
     }
     let rows = match &options.id {
@@ -49,34 +50,27 @@ pub async fn run(state: &State, options: &Options) -> Result<u8> {
     };
     if options.json {
         console::print_json(&rows);
-    } else if rows.is_empty() {
+        return Ok(0);
+    }
+    if rows.is_empty() {
         console::print("no agent package has run");
     }
-    for row in rows.iter().filter(|_| !options.json) {
-        let is_shown = |(key, value): &(&String, &Value)| {
-            *key != "ts" && !value.is_null() && (*key != "run_id" || options.id.is_none())
-        };
-        let fields = row.as_object().into_iter().flatten().filter(is_shown);
-        let fields: Vec<_> = fields
-            .map(|(key, value)| {
-                format!(
-                    "{key}={}",
-                    value.as_str().map_or(value.to_string(), String::from)
-                )
-            })
-            .collect();
-        console::print(&format!(
-            "{:.19}  {}",
-            row["ts"].as_str().unwrap_or_default(),
-            fields.join(" ")
-        ));
+    for row in &rows {
+        let mut fields = Vec::new();
+        for (key, value) in row.as_object().into_iter().flatten() {
+            if key != "ts" && !value.is_null() && (key != "run_id" || options.id.is_none()) {
+                fields.push(format!("{key}={}", console::unquoted(value)));
+            }
+        }
+        let time = row["ts"].as_str().unwrap_or_default();
+        console::print(&format!("{time:.19}  {}", fields.join(" ")));
     }
     Ok(0)
 }
 
 fn overview(state: &State, id: &str) -> Option<Value> {
     let events = runs::read(state, &Name::parse(id).ok()?).ok()??;
-    Some(
-        json!({"run_id": id, "ts": events.first()?["ts"], "slug": events.first()?["slug"], "success": events.last()?["success"]}),
-    )
+    let first = events.first()?;
+    let success = &events.last()?["success"];
+    Some(json!({"run_id": id, "ts": first["ts"], "slug": first["slug"], "success": success}))
 }

@@ -1,4 +1,5 @@
-//! Shows a pull or a build on stderr: a bar for each layer on a terminal, and plain lines elsewhere.
+//! Shows a pull or a build on stderr: a bar for each layer on a terminal, and plain lines
+//! elsewhere.
 
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -20,7 +21,8 @@ impl Display {
             Progress::Line(line) if line.trim().is_empty() => {}
             Progress::Line(line) => self.line(&line),
             Progress::Layer { id, status, bytes } => {
-                let (id, status) = (escape(&id), escape(&status));
+                let id = escape(&id);
+                let status = escape(&status);
                 let bar = self
                     .layers
                     .entry(id.clone())

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::console;
-use crate::app::collect::{self, Collected, Wreck};
+use crate::app::collect::{self, Collected};
 use crate::app::gc::Gc;
 use crate::app::listing;
 use crate::error::{Error, Result};
@@ -27,10 +27,12 @@ pub fn list(state: &State, json: bool) -> Result<u8> {
     let rows = listing::rows(state)?;
     if json {
         console::print_json(&rows);
-    } else if rows.is_empty() {
+        return Ok(0);
+    }
+    if rows.is_empty() {
         console::print("nothing is running, kept or pending");
     }
-    for row in rows.iter().filter(|_| !json) {
+    for row in &rows {
         let details = [
             row.agent.clone(),
             row.session.as_ref().map(|session| format!("in {session}")),
@@ -38,17 +40,13 @@ pub fn list(state: &State, json: bool) -> Result<u8> {
             row.pending.map(|counts| format!("pending: {counts}")),
             row.directory.clone(),
         ];
-        let (details, age) = (
-            details.into_iter().flatten().collect::<Vec<_>>().join("; "),
-            row.since.map(age).unwrap_or_default(),
+        let details = details.into_iter().flatten().collect::<Vec<_>>().join("; ");
+        let age = row.since.map(age).unwrap_or_default();
+        let line = format!(
+            "{:8} {:14} {:9} {age:>7}  {details}",
+            row.kind, row.name, row.state
         );
-        console::print(
-            format!(
-                "{:8} {:14} {:9} {age:>7}  {details}",
-                row.kind, row.name, row.state
-            )
-            .trim_end(),
-        );
+        console::print(line.trim_end());
     }
     Ok(0)
 }
@@ -60,33 +58,15 @@ pub async fn collect(runner: &Runner, typed: &str) -> Result<u8> {
         Collected::Turn(pending) => ("turn", pending),
         Collected::Stranded => return Ok(super::FAILED),
     };
-    let changes =
-        pending.map(|it| format!("; pending: {}; see `agentnode diff {name}`", it.counts()));
-    console::say(&format!(
-        "ended the {what} {name}{}",
-        changes.unwrap_or_default()
-    ));
+    let mut line = format!("ended the {what} {name}");
+    if let Some(pending) = pending {
+        line += &format!(
+            "; pending: {}; see `agentnode diff {name}`",
+            pending.counts()
+        );
+    }
+    console::say(&line);
     Ok(0)
-}
-
-/// The part of `discard` for what has no changes that can be read. Returns whether `typed` named such a thing.
-pub async fn discard_wreck(runner: &Runner, typed: &str) -> Result<bool> {
-    let Ok(name) = Name::parse(typed.trim()) else {
-        return Ok(false);
-    };
-    let said = match collect::discard_wreck(runner, &name).await? {
-        Some(Wreck::DamagedSession) => {
-            format!(
-                "removed the damaged session {name}; any changes of its turns are still pending"
-            )
-        }
-        Some(Wreck::CrashedTurn) => {
-            format!("discarded turn {name}, whose changes were never gathered")
-        }
-        None => return Ok(false),
-    };
-    console::say(&said);
-    Ok(true)
 }
 
 #[derive(clap::Args)]
@@ -94,7 +74,7 @@ pub struct GcOptions {
     /// Keep what was used more recently than this, such as 7d or 12h
     #[arg(long, value_name = "TIME", default_value = "7d")]
     older_than: String,
-    /// Whatever its age
+    /// Remove what is unused, whatever its age
     #[arg(long, conflicts_with = "older_than")]
     all: bool,
     /// Also drop changes that were never applied, and the sessions that have them
@@ -103,6 +83,7 @@ pub struct GcOptions {
     /// List what would go, and remove nothing
     #[arg(long)]
     dry_run: bool,
+    /// Print the answer as JSON
     #[arg(long)]
     json: bool,
 }
@@ -119,13 +100,12 @@ pub async fn gc(runner: &Runner, options: &GcOptions) -> Result<u8> {
     } else {
         parse_timeout(&options.older_than)?.map_or(Duration::MAX, Duration::from_millis)
     };
-    let items = Gc {
+    let gc = Gc {
         unused_for,
         drops_unapplied: options.unapplied,
         is_dry_run: options.dry_run,
-    }
-    .run(runner)
-    .await?;
+    };
+    let items = gc.run(runner).await?;
     if options.json {
         console::print_json(&items);
         return Ok(0);
@@ -137,21 +117,15 @@ pub async fn gc(runner: &Runner, options: &GcOptions) -> Result<u8> {
     };
     for item in &items {
         let what = format!("{} {}", item.kind, item.name);
-        let fix = if item.is_kept_for_its_work() {
-            "; `--unapplied` drops them"
-        } else {
-            ""
-        };
-        console::print(&item.kept.map_or(format!("{verb} {what}"), |why| {
-            format!("kept {what}, as {why}{fix}")
-        }));
+        console::print(&match item.kept {
+            Some(why) if item.is_kept_for_its_work() => {
+                format!("kept {what}, as {why}; `--unapplied` drops them")
+            }
+            Some(why) => format!("kept {what}, as {why}"),
+            None => format!("{verb} {what}"),
+        });
     }
-    console::say(&format!(
-        "{verb} {}",
-        count(
-            items.iter().filter(|item| item.kept.is_none()).count(),
-            "item"
-        )
-    ));
+    let removed = items.iter().filter(|item| item.kept.is_none()).count();
+    console::say(&format!("{verb} {}", count(removed, "item")));
     Ok(0)
 }

@@ -7,14 +7,12 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::console;
-use crate::error::{Code, Context, Error, Result};
-use crate::package::keys::PublicKey;
-use crate::policy::Name;
+use crate::app::receipts;
+use crate::error::{Code, Context, Result};
 use crate::receipt::signature;
 use crate::state::{State, files};
 use crate::text::escape;
 
-const MAX_RECEIPT: u64 = 16 << 20;
 /// GitHub takes 1 MiB of summary from a step.
 const MAX_QUOTED: u64 = 64 << 10;
 
@@ -22,15 +20,16 @@ const MAX_QUOTED: u64 = 64 << 10;
 pub enum Command {
     /// Show a turn's receipt
     Show {
+        /// The turn's id, or a receipt's file
         #[arg(value_name = "TURN|FILE")]
         receipt: String,
-        /// The receipt itself
+        /// Print the receipt itself, which is JSON
         #[arg(long, group = "format")]
         json: bool,
-        /// A summary for a CI job
+        /// Print a summary in Markdown, for a CI job
         #[arg(long, group = "format")]
         markdown: bool,
-        /// NAME=VALUE lines, for a CI job's outputs
+        /// Print NAME=VALUE lines, for a CI job's outputs
         #[arg(long, group = "format")]
         outputs: bool,
         /// Add this file's text to the summary, as plain text
@@ -39,6 +38,7 @@ pub enum Command {
     },
     /// Check a receipt's signature. It needs no network and no engine
     Verify {
+        /// The turn's id, or a receipt's file
         #[arg(value_name = "TURN|FILE")]
         receipt: String,
         /// The signer's public key, or a file that holds it [default: this machine's]
@@ -67,76 +67,29 @@ pub fn run(state: &State, command: &Command) -> Result<u8> {
             outputs,
             quote,
         } => {
-            let (text, path) = read(state, receipt)?;
+            let (text, path) = receipts::read(state, receipt)?;
             let receipt: Value = files::parse_versioned(&text, &path, 1)?;
             if *json {
                 let _ = std::io::stdout().write_all(text.as_bytes());
             } else if *markdown {
                 summarise(&receipt, quote)?;
             } else if *outputs {
-                as_outputs(&receipt)
-                    .iter()
-                    .for_each(|(name, value)| console::print(&format!("{name}={value}")));
+                for (name, value) in as_outputs(&receipt) {
+                    console::print(&format!("{name}={value}"));
+                }
             } else {
-                rows(&receipt).iter().for_each(|row| console::print(row));
+                for row in rows(&receipt) {
+                    console::print(&row);
+                }
             }
         }
     }
     Ok(0)
 }
 
-pub fn read(state: &State, named: &str) -> Result<(String, PathBuf)> {
-    let of_turn = Name::parse(named.trim())
-        .ok()
-        .map(|turn| state.receipt_path(&turn))
-        .filter(|path| path.exists());
-    let path = of_turn.unwrap_or(named.into());
-    let text = files::read_text_within(&path, MAX_RECEIPT)?.ok_or_else(|| {
-        Error::new(
-            Code::ReceiptInvalid,
-            format!("there is no turn or file `{named}`"),
-        )
-        .fix("`agentnode audit` lists recent turns")
-    })?;
-    Ok((text, path))
-}
-
 fn verify(state: &State, named: &str, key: Option<&str>, patch: Option<&Path>) -> Result<()> {
-    let key = match key.map(|key| (key, PublicKey::parse(key))) {
-        None => signature::machine_key(state)?.public(),
-        Some((_, Ok(key))) => key,
-        Some((path, Err(_))) => PublicKey::parse(
-            &files::read_text(Path::new(path))?.unwrap_or_default(),
-        )
-        .map_err(|error| {
-            error.fix(
-                "give the 44 characters that `agentnode receipt key` prints, or a file of them",
-            )
-        })?,
-    };
-    let receipt = signature::verify(&read(state, named)?.0, &key)?;
-    if let Some(path) = patch {
-        let hashed = File::open(path).and_then(|mut file| files::sha256_of(&mut file));
-        let hash = hashed.context(Code::ReceiptInvalid, || {
-            format!("cannot read `{}`", path.display())
-        })?;
-        let refuse = |cause: String, fix| Err(Error::new(Code::ReceiptInvalid, cause).fix(fix));
-        match receipt["changes"]["patch_sha256"].as_str() {
-            None => {
-                return refuse(
-                    "the receipt covers no patch".into(),
-                    "run the turn with `--patch FILE`",
-                );
-            }
-            Some(signed) if signed != hash => {
-                return refuse(
-                    format!("`{}` is not the patch that the turn wrote", path.display()),
-                    "use it byte for byte, with its line endings",
-                );
-            }
-            Some(_) => {}
-        }
-    }
+    let key = receipts::signer(state, key)?;
+    let receipt = receipts::verify(state, named, &key, patch)?;
     let what = if patch.is_some() {
         "receipt and the patch"
     } else {
@@ -159,7 +112,8 @@ fn word(value: &Value) -> String {
 }
 
 fn as_outputs(receipt: &Value) -> [(&'static str, String); 6] {
-    let (outcome, changes) = (&receipt["outcome"], &receipt["changes"]);
+    let outcome = &receipt["outcome"];
+    let changes = &receipt["changes"];
     let changed = ["added", "modified", "deleted"]
         .iter()
         .filter_map(|kind| changes[kind].as_u64())
@@ -174,27 +128,21 @@ fn as_outputs(receipt: &Value) -> [(&'static str, String); 6] {
     ]
 }
 
+fn joined(words: impl IntoIterator<Item = String>) -> String {
+    let words: Vec<_> = words.into_iter().filter(|word| !word.is_empty()).collect();
+    words.join(" ")
+}
+
+fn hosts(entries: &Value) -> String {
+    joined(entries.as_array().into_iter().flatten().map(|entry| {
+        let place = format!("{}:{}", word(&entry["host"]), word(&entry["port"]));
+        place.trim_end_matches(':').into()
+    }))
+}
+
 fn rows(receipt: &Value) -> Vec<String> {
-    let joined = |words: Vec<String>| {
-        words
-            .into_iter()
-            .filter(|it| !it.is_empty())
-            .collect::<Vec<_>>()
-            .join(" ")
-    };
-    let hosts = |list: &str| {
-        let entries = receipt["egress"][list].as_array().into_iter().flatten();
-        joined(
-            entries
-                .map(|it| {
-                    format!("{}:{}", word(&it["host"]), word(&it["port"]))
-                        .trim_end_matches(':')
-                        .into()
-                })
-                .collect(),
-        )
-    };
-    let (model, changes) = (&receipt["model"], &receipt["changes"]);
+    let model = &receipt["model"];
+    let changes = &receipt["changes"];
     let cost = model["cost_usd"]
         .as_f64()
         .map_or("cost unknown".into(), |usd| format!("${usd:.4}"));
@@ -204,9 +152,7 @@ fn rows(receipt: &Value) -> Vec<String> {
         (
             "outcome",
             joined(
-                ["kind", "exit_code", "limit", "code"]
-                    .map(|key| word(&receipt["outcome"][key]))
-                    .into(),
+                ["kind", "exit_code", "limit", "code"].map(|key| word(&receipt["outcome"][key])),
             ),
         ),
         ("agent", word(&receipt["grants"]["agent"])),
@@ -219,8 +165,8 @@ fn rows(receipt: &Value) -> Vec<String> {
                 .map(|calls| format!("{}, {cost}", crate::text::count(calls, "call")))
                 .unwrap_or_default(),
         ),
-        ("reached", hosts("allowed")),
-        ("blocked", hosts("denied")),
+        ("reached", hosts(&receipt["egress"]["allowed"])),
+        ("blocked", hosts(&receipt["egress"]["denied"])),
         (
             "changes",
             ["added", "modified", "deleted"]
@@ -247,10 +193,11 @@ fn summarise(receipt: &Value, quoted: &[PathBuf]) -> Result<()> {
     for path in quoted {
         let mut bytes = Vec::new();
         let read = File::open(path).and_then(|file| file.take(MAX_QUOTED).read_to_end(&mut bytes));
-        let is_cut = read.context(Code::Usage, || format!("cannot read `{}`", path.display()))?
-            as u64
-            == MAX_QUOTED;
-        let text = String::from_utf8_lossy(&bytes) + if is_cut { "\n[cut at 64 KiB]" } else { "" };
+        read.context(Code::Usage, || format!("cannot read `{}`", path.display()))?;
+        let mut text = String::from_utf8_lossy(&bytes);
+        if bytes.len() as u64 == MAX_QUOTED {
+            text += "\n[cut at 64 KiB]";
+        }
         if !text.trim().is_empty() {
             print_fenced(text.trim_end());
         }
@@ -260,7 +207,11 @@ fn summarise(receipt: &Value, quoted: &[PathBuf]) -> Result<()> {
 
 /// In a fence that the text can't close, nothing is a link, an image or HTML.
 fn print_fenced(text: &str) {
-    let longest_run = text.split(|it| it != '`').map(str::len).max().unwrap_or(0);
+    let longest_run = text
+        .split(|letter| letter != '`')
+        .map(str::len)
+        .max()
+        .unwrap_or(0);
     // Some renderers stop counting at 255.
     let (text, longest_run) = if longest_run > 100 {
         (text.replace('`', "'"), 0)
@@ -269,9 +220,7 @@ fn print_fenced(text: &str) {
     };
     let fence = "`".repeat(longest_run.max(2) + 1);
     console::print("");
-    [format!("{fence}text").as_str()]
-        .into_iter()
-        .chain(text.lines())
-        .chain([fence.as_str()])
-        .for_each(console::print);
+    console::print(&format!("{fence}text"));
+    console::print_lines(&text);
+    console::print(&fence);
 }

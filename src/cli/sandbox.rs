@@ -6,8 +6,7 @@ use super::progress::Display;
 use super::{FAILED, console};
 use crate::app::doctor::{self, Check};
 use crate::app::images::{self, NewPin};
-use crate::app::packages;
-use crate::engine::{Recipe, kubernetes};
+use crate::engine::Recipe;
 use crate::error::Result;
 use crate::policy::{ImageChoice, Name, PullTarget};
 use crate::sandbox::Runner;
@@ -26,15 +25,16 @@ pub enum Command {
     },
     /// Build an image from a recipe, and pin it under the recipe's name
     Build {
-        /// base (Python, git and curl), claude, codex or aider
+        /// The recipe: base (Python, git and curl), claude, codex or aider
         name: String,
-        /// Add to this image of yours
+        /// Add the agent to this image of yours
         #[arg(long, value_name = "PIN")]
         base: Option<String>,
     },
     /// Check all that a turn needs, then prove the isolation from inside one
     Doctor {
         /// Check this installed package instead
+        #[cfg(feature = "packages")]
         slug: Option<String>,
         #[command(flatten)]
         checked: Checked,
@@ -45,6 +45,7 @@ pub enum Command {
     /// Say in one line whether the sandbox is ready
     Status(Checked),
     /// Print the rights and network policies that a Kubernetes namespace needs
+    #[cfg(feature = "kubernetes")]
     Manifest,
 }
 
@@ -59,35 +60,32 @@ pub async fn run(runner: &Runner, command: Command) -> Result<u8> {
     match command {
         Command::Pull { image, name } => pull(runner, image.as_deref(), &name).await,
         Command::Build { name, base } => {
-            let (recipe, base) = (
-                Recipe::named(&name)?,
-                base.as_deref().map(ImageChoice::parse).transpose()?,
-            );
+            let recipe = Recipe::named(&name)?;
+            let base = base.as_deref().map(ImageChoice::parse).transpose()?;
             let mut display = Display::default();
-            images::build(runner, recipe, base, &mut |progress| display.show(progress))
-                .await?
-                .iter()
-                .for_each(announce);
+            let pins =
+                images::build(runner, recipe, base, &mut |progress| display.show(progress)).await?;
+            for pinned in &pins {
+                announce(pinned);
+            }
             Ok(0)
         }
+        #[cfg(feature = "packages")]
         Command::Doctor {
             slug: Some(slug),
             json,
             ..
         } => {
-            let checks = packages::doctor::examine(runner, &slug, false, true).await;
+            let checks = crate::app::packages::doctor::examine(runner, &slug, false, true).await;
             Ok(show_checks(
                 &checks,
                 json.then(|| json!({"mode": "package", "slug": slug})),
             ))
         }
-        Command::Doctor {
-            slug: None,
-            checked,
-            json,
-        } => examine(runner, &checked.image, json).await,
+        Command::Doctor { checked, json, .. } => examine(runner, &checked.image, json).await,
+        #[cfg(feature = "kubernetes")]
         Command::Manifest => {
-            kubernetes::manifest().lines().for_each(console::print);
+            console::print_lines(&crate::engine::kubernetes::manifest());
             Ok(0)
         }
         Command::Status(checked) => {
@@ -99,10 +97,8 @@ pub async fn run(runner: &Runner, command: Command) -> Result<u8> {
 }
 
 async fn pull(runner: &Runner, image: Option<&str>, name: &str) -> Result<u8> {
-    let (target, name) = (
-        image.map(PullTarget::parse).transpose()?,
-        Name::parse(name)?,
-    );
+    let target = image.map(PullTarget::parse).transpose()?;
+    let name = Name::parse(name)?;
     let mut display = Display::default();
     announce(&images::pull(runner, target, name, &mut |progress| display.show(progress)).await?);
     Ok(0)
@@ -136,7 +132,8 @@ async fn examine(runner: &Runner, image: &str, json: bool) -> Result<u8> {
 pub fn show_checks(checks: &[Check], json: Option<Value>) -> u8 {
     match json {
         Some(mut report) => {
-            (report["ready"], report["checks"]) = ((status(checks) == 0).into(), json!(checks));
+            report["ready"] = (status(checks) == 0).into();
+            report["checks"] = json!(checks);
             console::print_json(&report);
         }
         None => print_checks(checks),
@@ -146,12 +143,15 @@ pub fn show_checks(checks: &[Check], json: Option<Value>) -> u8 {
 
 fn print_checks(checks: &[Check]) {
     for check in checks {
-        let mark = check.ok.map_or("note", |ok| if ok { "ok" } else { "FAIL" });
+        let mark = match check.ok {
+            Some(true) => "ok",
+            Some(false) => "FAIL",
+            None => "note",
+        };
         console::print(&format!("{mark:4}  {:10}  {}", check.check, check.detail));
-        check
-            .fix
-            .iter()
-            .for_each(|fix| console::print(&format!("{:18}fix: {fix}", "")));
+        if let Some(fix) = &check.fix {
+            console::print(&format!("{:18}fix: {fix}", ""));
+        }
     }
     console::print(&verdict(checks));
 }

@@ -36,11 +36,11 @@ fn on(number: Host, action: impl Fn() + Send + 'static) {
 /// From here on, no signal but SIGKILL ends this process: they go to the turn instead.
 pub fn forward() -> mpsc::Receiver<Control> {
     let (sender, controls) = mpsc::channel(16);
-    // `nohup` asks for a hang-up to be ignored, by the command too.
-    for (number, signal) in FORWARDED
-        .into_iter()
-        .filter(|(number, _)| *number != Host::HUP || !is_ignored(Host::HUP))
-    {
+    for (number, signal) in FORWARDED {
+        // `nohup` asks for a hang-up to be ignored, by the command too.
+        if number == Host::HUP && is_ignored(number) {
+            continue;
+        }
         let sender = sender.clone();
         on(number, move || _ = sender.try_send(Control::Signal(signal)));
     }
@@ -50,7 +50,7 @@ pub fn forward() -> mpsc::Receiver<Control> {
     controls
 }
 
-/// For work that must tidy up before it ends.
+/// For work that must clean up before it ends.
 pub fn on_stop() -> CancellationToken {
     let stop = CancellationToken::new();
     for number in [Host::HUP, Host::INT, Host::TERM]
@@ -65,12 +65,13 @@ pub fn on_stop() -> CancellationToken {
 
 /// Lets a short piece of work that changes the user's files run to its end.
 pub fn hold_off() {
-    [Host::HUP, Host::INT, Host::TERM]
-        .into_iter()
-        .for_each(|number| on(number, || ()));
+    for number in [Host::HUP, Host::INT, Host::TERM] {
+        on(number, || ());
+    }
 }
 
-/// Ends this process by SIGINT, if it got one. A shell goes on with its script unless its child died that way.
+/// Ends this process by SIGINT, if it got one. A shell goes on with its script unless its child
+/// died that way.
 pub fn raise_interrupt_again() {
     if WAS_INTERRUPTED.load(Ordering::Relaxed) {
         // SAFETY: plain system calls, with no pointer.
@@ -87,7 +88,8 @@ pub async fn interrupt() {
 }
 
 fn is_ignored(number: Host) -> bool {
-    // SAFETY: with no new action, `sigaction` only fills in `current`, for which all zeros is valid.
+    // SAFETY: with no new action, `sigaction` only fills in `current`, for which all zeros is
+    // valid.
     unsafe {
         let mut current: libc::sigaction = std::mem::zeroed();
         libc::sigaction(number.as_raw(), std::ptr::null(), &mut current) == 0

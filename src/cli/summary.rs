@@ -1,14 +1,14 @@
 //! What is said on stderr when a turn is over.
 
+use super::console::{examples_of, some_of};
 use super::{console, review};
 use crate::policy::network::{Denial, Pattern};
 use crate::receipt::{Kind, Limit, Receipt};
 use crate::state::State;
 use crate::text::{count, size};
 use crate::turn::Report;
-use crate::workspace::{Counts, Pending, Review};
+use crate::workspace::{Pending, Review};
 
-const NAMES_SHOWN: usize = 3;
 const HOSTS_SHOWN: usize = 10;
 
 pub fn show(state: &State, report: &Report, quiet: bool) {
@@ -26,19 +26,23 @@ pub fn show(state: &State, report: &Report, quiet: bool) {
     } else if ran && !quiet && receipt.workspace().is_some() {
         changes(state, report);
     }
-    report.errors.iter().for_each(console::report);
+    for error in &report.errors {
+        console::report(error);
+    }
 }
 
 /// A package's result, or its error, is shown apart.
+#[cfg(feature = "packages")]
 pub fn show_for_package(state: &State, report: &Report) {
     notes(report, true);
-    if report.receipt.changes.counts != Counts::default() {
+    if report.receipt.changes.counts != crate::workspace::Counts::default() {
         changes(state, report);
     }
 }
 
 fn notes(report: &Report, quiet: bool) {
-    let (receipt, gathered) = (&report.receipt, &report.gathered);
+    let receipt = &report.receipt;
+    let gathered = &report.gathered;
     let limits = receipt.limits();
     let ran = matches!(receipt.outcome.kind, Kind::Exited | Kind::Limit);
     for notice in report.notices.iter().chain(&gathered.notices) {
@@ -54,44 +58,37 @@ fn notes(report: &Report, quiet: bool) {
     if let Some(explanation) = &receipt.model.explanation {
         console::say(explanation);
     }
-    receipt
-        .model
-        .warnings
-        .iter()
-        .for_each(|warning| console::say(&format!("warning: {warning}")));
-    if !receipt.model.withheld.is_empty() {
-        console::say(&format!(
-            "the broker withheld: {}",
-            receipt
-                .model
-                .withheld
-                .iter()
-                .cloned()
-                .collect::<Vec<_>>()
-                .join("; ")
-        ));
+    for warning in &receipt.model.warnings {
+        console::say(&format!("warning: {warning}"));
     }
-    egress(report, quiet);
+    if !receipt.model.withheld.is_empty() {
+        let withheld: Vec<_> = receipt.model.withheld.iter().cloned().collect();
+        console::say(&format!("the broker withheld: {}", withheld.join("; ")));
+    }
+    hosts_reached(report, quiet);
+    hosts_blocked(report);
     if ran && !quiet && !report.secrets_kept_out.is_empty() {
-        let names = some_of(
-            &report.secrets_kept_out,
-            report.secrets_kept_out.len() as u64,
-        );
+        let names = some_of(&report.secrets_kept_out);
         console::say(&format!(
             "kept out, as likely secrets that git doesn't track: {names}"
         ));
     }
     if !report.held_back.is_empty() {
-        let names = some_of(&report.held_back, report.held_back.len() as u64);
+        let names = some_of(&report.held_back);
         console::say(&format!(
             "your edits were not sent, as the session's own changes to these are pending: {names}"
         ));
     }
-    report
-        .outputs
-        .iter()
-        .filter(|_| !quiet)
-        .for_each(|path| console::say(&format!("wrote {}", path.display())));
+    if !quiet {
+        for path in &report.outputs {
+            console::say(&format!("wrote {}", path.display()));
+        }
+    }
+    left_out_of_changes(report, quiet);
+}
+
+fn left_out_of_changes(report: &Report, quiet: bool) {
+    let gathered = &report.gathered;
     if gathered.lost_commits {
         console::say("the agent's commits could not be read; what they changed is kept");
     }
@@ -107,14 +104,14 @@ fn notes(report: &Report, quiet: bool) {
         if omitted.count > 0 {
             console::say(&format!(
                 "left out of the changes, {why}: {}",
-                some_of(&omitted.examples, omitted.count)
+                examples_of(&omitted.examples, omitted.count)
             ));
         }
     }
     if !quiet && gathered.ignored.count > 0 {
         console::say(&format!(
             "dropped, as your ignore rules cover them: {}",
-            some_of(&gathered.ignored.examples, gathered.ignored.count)
+            examples_of(&gathered.ignored.examples, gathered.ignored.count)
         ));
     }
 }
@@ -136,18 +133,15 @@ fn headline(receipt: &Receipt) -> String {
     )
 }
 
-fn egress(report: &Report, quiet: bool) {
-    let (receipt, record) = (&report.receipt, &report.receipt.egress);
+fn hosts_reached(report: &Report, quiet: bool) {
+    let record = &report.receipt.egress;
     let reached: Vec<_> = record
         .allowed
         .iter()
-        .map(|it| Pattern::exact(it.host.clone(), it.port).as_grant())
+        .map(|allowed| Pattern::exact(allowed.host.clone(), allowed.port).as_grant())
         .collect();
     if !quiet && !reached.is_empty() {
-        console::say(&format!(
-            "reached {}",
-            some_of(&reached, reached.len() as u64)
-        ));
+        console::say(&format!("reached {}", some_of(&reached)));
     }
     for failed in record.failed.iter().take(HOSTS_SHOWN) {
         console::say(&format!(
@@ -161,34 +155,30 @@ fn egress(report: &Report, quiet: bool) {
             count(more, "more host")
         ));
     }
+}
+
+fn hosts_blocked(report: &Report) {
+    let receipt = &report.receipt;
+    let record = &receipt.egress;
     let denied: Vec<_> = record
         .denied
         .iter()
         .filter(|denied| !report.chatter.contains(&denied.host))
         .collect();
     for denied in denied.iter().take(HOSTS_SHOWN) {
-        let place = denied.port.map_or(denied.host.clone(), |port| {
-            format!("{}:{port}", denied.host)
-        });
-        let remedy = denied
-            .reason
-            .remedy(&denied.host, denied.port)
-            .map(|option| {
-                // A name is refused before the program has named its port.
-                format!(
-                    "; to allow it, add `{option}`{}",
-                    if denied.port.is_none() {
-                        " (with :PORT, unless that is 443)"
-                    } else {
-                        ""
-                    }
-                )
-            });
-        console::say(&format!(
-            "blocked {place}, as {}{}",
-            denied.reason.explanation(),
-            remedy.unwrap_or_default()
-        ));
+        let place = match denied.port {
+            Some(port) => format!("{}:{port}", denied.host),
+            None => denied.host.clone(),
+        };
+        let mut line = format!("blocked {place}, as {}", denied.reason.explanation());
+        if let Some(option) = denied.reason.remedy(&denied.host, denied.port) {
+            line += &format!("; to allow it, add `{option}`");
+            // A name is refused before the program has named its port.
+            if denied.port.is_none() {
+                line += " (with :PORT, unless that is 443)";
+            }
+        }
+        console::say(&line);
     }
     if let more @ 1.. = denied.len().saturating_sub(HOSTS_SHOWN) {
         console::say(&format!(
@@ -216,14 +206,16 @@ fn egress(report: &Report, quiet: bool) {
 }
 
 fn changes(state: &State, report: &Report) {
-    let (receipt, counts) = (&report.receipt, report.receipt.changes.counts);
-    let pending = match Pending::of_turn(state, &receipt.id) {
-        _ if receipt.is_read_only() => {
-            return console::say("the workspace is read-only, so no change came back");
-        }
-        _ if receipt.changes.applied => return console::say(&format!("applied: {counts}")),
-        Ok(Some(pending)) => pending,
-        _ => return console::say(&counts.to_string()),
+    let receipt = &report.receipt;
+    let counts = receipt.changes.counts;
+    if receipt.is_read_only() {
+        return console::say("the workspace is read-only, so no change came back");
+    }
+    if receipt.changes.applied {
+        return console::say(&format!("applied: {counts}"));
+    }
+    let Ok(Some(pending)) = Pending::of_turn(state, &receipt.id) else {
+        return console::say(&counts.to_string());
     };
     let is_default =
         crate::app::review::only_one_here(state).is_ok_and(|pending| pending.turn == receipt.id);
@@ -240,16 +232,9 @@ fn changes(state: &State, report: &Report) {
             "the agent made commits; `agentnode apply{turn} --branch NAME` keeps them"
         ));
     }
-    Review::of(&pending)
-        .iter()
-        .filter(|_| report.errors.is_empty())
-        .for_each(review::flag_sensitive);
-}
-
-pub fn some_of(names: &[String], total: u64) -> String {
-    let shown = &names[..names.len().min(NAMES_SHOWN)];
-    match total - shown.len() as u64 {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
+    if report.errors.is_empty()
+        && let Ok(review) = Review::of(&pending)
+    {
+        review::flag_sensitive(&review);
     }
 }

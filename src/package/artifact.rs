@@ -53,9 +53,11 @@ impl Artifact {
         archive.rewind()?;
         let hash = format!("sha256:{}", crate::state::files::sha256_of(&mut archive)?);
         let mut names = BTreeSet::new();
-        each_file(&archive, |name, _, _| match names.insert(name.to_owned()) {
-            true => Ok(()),
-            false => Err(io::Error::other(format!("it has `{name}` twice"))),
+        each_file(&archive, |name, _, _| {
+            if !names.insert(name.to_owned()) {
+                return Err(io::Error::other(format!("it has `{name}` twice")));
+            }
+            Ok(())
         })?;
         let tops: BTreeSet<_> = names
             .iter()
@@ -67,8 +69,8 @@ impl Artifact {
             .filter(|top| tops.len() == 1 && top.ends_with('/'))
             .unwrap_or_default();
 
-        let (mut files, mut manifest) =
-            (bundle::Writer::new(tempfile::tempfile_in(scratch)?), None);
+        let mut files = bundle::Writer::new(tempfile::tempfile_in(scratch)?);
+        let mut manifest = None;
         each_file(&archive, |name, is_executable, content| {
             let name = &name[top.len()..];
             if name == manifest::FILE {
@@ -103,14 +105,19 @@ impl Artifact {
 }
 
 /// The tar reader keeps long names and extended headers in memory, whatever size they claim.
-struct Rationed<'a, R>(R, &'a Cell<u64>);
+struct Rationed<'a, R> {
+    source: R,
+    /// How many more bytes may be read.
+    left: &'a Cell<u64>,
+}
 
 impl<R: Read> Read for Rationed<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.0.read(buffer)?;
-        let left = self.1.get().checked_sub(count as u64);
-        self.1
-            .set(left.ok_or_else(|| io::Error::other("a member's header is larger than 64 KiB"))?);
+        let count = self.source.read(buffer)?;
+        let Some(left) = self.left.get().checked_sub(count as u64) else {
+            return Err(io::Error::other("a member's header is larger than 64 KiB"));
+        };
+        self.left.set(left);
         Ok(count)
     }
 }
@@ -120,11 +127,13 @@ fn each_file(
     mut visit: impl FnMut(&str, bool, &[u8]) -> io::Result<()>,
 ) -> io::Result<()> {
     archive.rewind()?;
-    let (ration, mut files, mut total) = (Cell::new(MAX_HEADERS), 0, 0);
-    let mut members = tar::Archive::new(Rationed(
-        MultiGzDecoder::new(BufReader::new(archive)),
-        &ration,
-    ));
+    let ration = Cell::new(MAX_HEADERS);
+    let mut files = 0;
+    let mut total = 0;
+    let mut members = tar::Archive::new(Rationed {
+        source: MultiGzDecoder::new(BufReader::new(archive)),
+        left: &ration,
+    });
     for (index, member) in members.entries()?.enumerate() {
         let mut member = member?;
         let name = String::from_utf8_lossy(&member.path_bytes()).into_owned();
@@ -134,10 +143,8 @@ fn each_file(
             .filter(|part| !["", "."].contains(part))
             .collect();
         let kind = member.header().entry_type();
-        (files, total) = (
-            files + usize::from(kind.is_file()),
-            member.size().saturating_add(total),
-        );
+        files += usize::from(kind.is_file());
+        total = member.size().saturating_add(total);
         if name.starts_with('/') || name.contains('\\') || parts.contains(&"..") {
             return refuse("would be outside the package");
         } else if !matches!(
@@ -170,8 +177,8 @@ fn each_file(
     Ok(())
 }
 
-/// Archives a package's directory. The same files give the same bytes, on any machine and at any time.
-/// Also returns the likely secrets that were left out.
+/// Archives a package's directory. The same files give the same bytes, on any machine and at any
+/// time. Also returns the likely secrets that were left out.
 pub fn pack(dir: &Path, scratch: &Path) -> Result<(File, Vec<PathBuf>)> {
     let path = dir.join(manifest::FILE);
     let mut source = Vec::new();
@@ -182,35 +189,7 @@ pub fn pack(dir: &Path, scratch: &Path) -> Result<(File, Vec<PathBuf>)> {
         })
         .map_err(|error| error.fix("name a package's directory"))?;
     let slug = Manifest::parse(&source)?.slug().to_owned();
-    let write = || {
-        let mut members = bundle::Writer::new(tempfile::tempfile_in(scratch)?);
-        let (secrets, names): (Vec<_>, Vec<_>) = files_of(dir, &slug)?
-            .into_iter()
-            .partition(|name| crate::state::secret_files::is_likely_secret(&dir.join(name)));
-        for name in names {
-            let file = dir.join(&name);
-            let metadata = file.symlink_metadata()?;
-            let name = name
-                .to_str()
-                .filter(|_| metadata.is_file() && metadata.len() <= MAX_MEMBER)
-                .ok_or_else(|| {
-                    let limit = text::size(MAX_MEMBER);
-                    io::Error::other(format!(
-                        "`{}` must be a plain file of up to {limit}, named in UTF-8",
-                        name.display()
-                    ))
-                })?;
-            let is_executable = metadata.permissions().mode() & 0o100 != 0;
-            members.add_bytes(
-                &format!("{slug}/{name}"),
-                is_executable,
-                &std::fs::read(file)?,
-            )?;
-        }
-        let archive = tempfile::tempfile_in(scratch)?;
-        gzip_stored(members.finish()?, BufWriter::new(&archive)).map(|()| (archive, secrets))
-    };
-    write()
+    write_archive(dir, &slug, scratch)
         .context(Code::PackageInvalid, || {
             format!("cannot pack `{}`", dir.display())
         })
@@ -220,6 +199,32 @@ pub fn pack(dir: &Path, scratch: &Path) -> Result<(File, Vec<PathBuf>)> {
         })
 }
 
+fn write_archive(dir: &Path, slug: &str, scratch: &Path) -> io::Result<(File, Vec<PathBuf>)> {
+    let mut members = bundle::Writer::new(tempfile::tempfile_in(scratch)?);
+    let mut secrets = Vec::new();
+    for name in files_of(dir, slug)? {
+        let file = dir.join(&name);
+        if crate::state::secret_files::is_likely_secret(&file) {
+            secrets.push(name);
+            continue;
+        }
+        let metadata = file.symlink_metadata()?;
+        if name.to_str().is_none() || !metadata.is_file() || metadata.len() > MAX_MEMBER {
+            let limit = text::size(MAX_MEMBER);
+            return Err(io::Error::other(format!(
+                "`{}` must be a plain file of up to {limit}, named in UTF-8",
+                name.display()
+            )));
+        }
+        let is_executable = metadata.permissions().mode() & 0o100 != 0;
+        let member = format!("{slug}/{}", name.display());
+        members.add_bytes(&member, is_executable, &std::fs::read(file)?)?;
+    }
+    let archive = tempfile::tempfile_in(scratch)?;
+    gzip_stored(members.finish()?, BufWriter::new(&archive))?;
+    Ok((archive, secrets))
+}
+
 fn files_of(dir: &Path, slug: &str) -> io::Result<BTreeSet<PathBuf>> {
     let own_archives = format!("{slug}-");
     let is_packed = move |entry: &ignore::DirEntry| {
@@ -227,8 +232,8 @@ fn files_of(dir: &Path, slug: &str) -> io::Result<BTreeSet<PathBuf>> {
         let is_archive = name.starts_with(&own_archives)
             && [".tar.gz", ".tar.gz.sig"]
                 .iter()
-                .any(|it| name.ends_with(it));
-        !(LEFT_OUT.split_whitespace().any(|it| it == name)
+                .any(|ending| name.ends_with(ending));
+        !(LEFT_OUT.split_whitespace().any(|left_out| left_out == name)
             || (entry.depth() == 1 && (is_archive || LEFT_OUT_AT_TOP.contains(&&*name)))
             || [".pyc", ".egg-info"]
                 .iter()
@@ -258,7 +263,8 @@ fn files_of(dir: &Path, slug: &str) -> io::Result<BTreeSet<PathBuf>> {
     Ok(files)
 }
 
-/// Gzip without compression. A compressor's output changes between versions, and lockfiles hold the hash.
+/// Gzip without compression. A compressor's output changes between versions, and lockfiles hold the
+/// hash.
 fn gzip_stored(mut plain: File, mut out: impl Write) -> io::Result<()> {
     plain.rewind()?;
     out.write_all(&[0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff])?;
@@ -268,23 +274,13 @@ fn gzip_stored(mut plain: File, mut out: impl Write) -> io::Result<()> {
         let size = (&plain).take(u16::MAX.into()).read_to_end(&mut block)? as u16;
         let is_last = size < u16::MAX;
         checksum.update(&block);
-        out.write_all(
-            &[
-                &[u8::from(is_last)][..],
-                &size.to_le_bytes(),
-                &(!size).to_le_bytes(),
-                &block,
-            ]
-            .concat(),
-        )?;
+        out.write_all(&[u8::from(is_last)])?;
+        out.write_all(&size.to_le_bytes())?;
+        out.write_all(&(!size).to_le_bytes())?;
+        out.write_all(&block)?;
         if is_last {
-            out.write_all(
-                &[
-                    checksum.sum().to_le_bytes(),
-                    checksum.amount().to_le_bytes(),
-                ]
-                .concat(),
-            )?;
+            out.write_all(&checksum.sum().to_le_bytes())?;
+            out.write_all(&checksum.amount().to_le_bytes())?;
             return out.flush();
         }
     }

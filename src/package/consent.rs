@@ -57,23 +57,29 @@ fn update<T>(state: &State, change: impl FnOnce(&mut Vec<Consent>) -> T) -> Resu
             schema_version: VERSION,
             grants,
         },
-    )
-    .map(|()| changed)
+    )?;
+    Ok(changed)
 }
 
 /// Returns how many were revoked.
 pub fn revoke(state: &State, chosen: impl Fn(&Consent) -> bool) -> Result<usize> {
     update(state, |grants| {
-        let revoked = grants
-            .iter_mut()
-            .filter(|grant| !grant.revoked && chosen(grant));
-        revoked.map(|grant| grant.revoked = true).count()
+        let mut revoked = 0;
+        for grant in grants {
+            if !grant.revoked && chosen(grant) {
+                grant.revoked = true;
+                revoked += 1;
+            }
+        }
+        revoked
     })
 }
 
 impl Consent {
     pub fn to(
-        [slug, version, fingerprint]: [&str; 3],
+        slug: &str,
+        version: &str,
+        fingerprint: &str,
         mut names: Vec<String>,
         domains: &[String],
     ) -> Self {
@@ -113,8 +119,8 @@ impl Consent {
         let days = lifetime
             .strip_suffix('d')
             .and_then(|days| days.parse::<f64>().ok());
-        (self.lifetime, self.expires_at) =
-            (lifetime.into(), days.map(|days| now() + days * 86_400.0));
+        self.lifetime = lifetime.into();
+        self.expires_at = days.map(|days| now() + days * 86_400.0);
         update(state, |grants| {
             grants.retain(|grant| grant.consent_key != self.consent_key);
             grants.push(self);

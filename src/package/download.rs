@@ -49,10 +49,8 @@ pub async fn get(
             .get(url.clone())
             .headers(std::mem::take(&mut headers));
         let mut reply = request.timeout(WITHIN).send().await.map_err(cut)?;
-        if let Some(next) = reply
-            .headers()
-            .get(LOCATION)
-            .filter(|_| reply.status().is_redirection())
+        if reply.status().is_redirection()
+            && let Some(next) = reply.headers().get(LOCATION)
         {
             url = next
                 .to_str()

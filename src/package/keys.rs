@@ -1,4 +1,5 @@
-//! Ed25519 keys: publishers' public ones, and the user's own in the Python SDK's `signing_key` file.
+//! Ed25519 keys: publishers' public ones, and the user's own in the Python SDK's `signing_key`
+//! file.
 
 use std::path::{Path, PathBuf};
 
@@ -14,7 +15,8 @@ use sha2::{Digest, Sha256};
 use crate::error::{Code, Context, Error, Result};
 use crate::state::{State, files};
 
-/// PKCS#8 version 1, up to the seed. The SDK's library doesn't read the later version, which ring writes.
+/// PKCS#8 version 1, up to the seed. The SDK's library doesn't read the later version, which ring
+/// writes.
 const PKCS8_START: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
 /// In base64.

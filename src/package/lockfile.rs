@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+use super::audit::{NO_PACKAGE, record};
+use super::gate::Decision;
 use super::integrity::{self, Status};
 use super::registry::{KeyStatus, Registry};
 use super::signature::{self, Verdict};
@@ -49,8 +51,9 @@ impl Report {
                 continue;
             };
             let status = registry.key_status(publisher, key).await;
-            self.key_status_failures
-                .extend((status.status != "active").then(|| slug.clone()));
+            if status.status != "active" {
+                self.key_status_failures.push(slug.clone());
+            }
             statuses.insert(slug.clone(), status);
         }
         self.ok &= self.key_status_failures.is_empty();
@@ -82,14 +85,14 @@ impl Seals {
 
 /// The SDK's writers take this lock too.
 fn lock_for_writing(path: &Path) -> Result<File> {
+    let step = || format!("cannot write `{}`", path.display());
     let lock = File::options()
         .append(true)
         .create(true)
-        .open(path.with_added_extension("lk"));
-    lock.and_then(|lock| lock.lock().map(|()| lock))
-        .context(Code::StateFailed, || {
-            format!("cannot write `{}`", path.display())
-        })
+        .open(path.with_added_extension("lk"))
+        .context(Code::StateFailed, step)?;
+    lock.lock().context(Code::StateFailed, step)?;
+    Ok(lock)
 }
 
 impl Lockfile {
@@ -122,14 +125,10 @@ impl Lockfile {
     /// Its real path, and the file if there is one.
     pub fn for_change() -> Result<(PathBuf, Option<Self>)> {
         let path = Path::new(".").join(Self::path());
-        let in_real_dir = || {
-            Ok::<_, std::io::Error>(
-                path.with_file_name("")
-                    .canonicalize()?
-                    .join(path.file_name().unwrap_or_default()),
-            )
-        };
-        let real = path.canonicalize().or_else(|_| in_real_dir());
+        let real = path.canonicalize().or_else(|_| {
+            let dir = path.with_file_name("").canonicalize();
+            dir.map(|dir| dir.join(path.file_name().unwrap_or_default()))
+        });
         let real = real.context(Code::ConfigInvalid, || {
             format!("cannot find the directory of `{}`", path.display())
         })?;
@@ -173,9 +172,9 @@ impl Lockfile {
         let content = Self::read_sound(path)?.map_or_else(empty, |lockfile| lockfile.0);
         let mut packages = content.get("packages").clone();
         let earlier = packages.find(slug).cloned();
-        entry
-            .iter_mut()
-            .for_each(|entry| entry.set("_integrity", integrity::entry_seal(entry)));
+        if let Some(entry) = &mut entry {
+            entry.set("_integrity", integrity::entry_seal(entry));
+        }
         if entry.as_ref().map(Json::canonical) == earlier.as_ref().map(Json::canonical) {
             return Ok(earlier);
         }
@@ -183,7 +182,8 @@ impl Lockfile {
             Some(entry) => packages.set(slug, entry),
             None => drop(packages.take(slug)),
         }
-        Self::write(path, content, packages).map(|()| earlier)
+        Self::write(path, content, packages)?;
+        Ok(earlier)
     }
 
     fn write(path: &Path, mut content: Json, packages: Json) -> Result<()> {
@@ -320,7 +320,8 @@ impl Lockfile {
             return Ok(Some(Vec::new()));
         }
 
-        let (content, mut sealed) = (lockfile.0, Vec::new());
+        let content = lockfile.0;
+        let mut sealed = Vec::new();
         let mut entries = content.get("packages").fields().to_vec();
         for (slug, entry) in entries
             .iter_mut()
@@ -337,29 +338,11 @@ impl Lockfile {
         } else {
             ("entry sealed", "structure sealed")
         };
-        for (slug, reason) in sealed
-            .iter()
-            .map(|slug| (slug.as_str(), of_entry))
-            .chain([("-", of_all)])
-        {
-            let subject = audit::Subject::Package {
-                slug,
-                tool: None,
-                trust: None,
-                source: "lock_integrity",
-                run: None,
-            };
-            audit::append(
-                state,
-                &audit::Record {
-                    event: "lock_seal",
-                    subject,
-                    action: true.into(),
-                    reason: reason.into(),
-                    details: (),
-                },
-            )?;
+        let decision = |reason| Decision::new(true.into(), "lock_integrity", reason);
+        for slug in &sealed {
+            record(state, "lock_seal", slug, None, &decision(of_entry))?;
         }
+        record(state, "lock_seal", NO_PACKAGE, None, &decision(of_all))?;
         Ok(Some(sealed))
     }
 }

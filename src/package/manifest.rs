@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
+use super::metadata::{Metadata, canonical_domains};
+use super::names::check_slug;
 use super::server::Server;
-use super::terms::{Terms, canonical_domains, check_slug};
 use crate::error::{Code, Error, Result};
 use crate::json::Json;
 use crate::text;
@@ -44,24 +45,23 @@ impl Manifest {
         let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
         let manifest =
             Self(serde_saphyr::from_str_with_options(&source, options).map_err(invalid)?);
-        manifest.check().map_err(invalid).map(|()| manifest)
+        manifest.check().map_err(invalid)?;
+        Ok(manifest)
     }
 
     fn check(&self) -> Result<(), String> {
-        let not_a_table = |at: &&str| {
-            self.0
-                .pointer(at)
+        if !self.0.is_object() {
+            return Err("it must be a table of keys and values".into());
+        }
+        for place in TABLES.split_whitespace() {
+            if self
+                .0
+                .pointer(place)
                 .is_some_and(|value| !value.is_object() && !value.is_null())
-        };
-        if let Some(at) = TABLES
-            .split_whitespace()
-            .find(not_a_table)
-            .or((!self.0.is_object()).then_some("/it"))
-        {
-            return Err(format!(
-                "{} must be a table of keys and values",
-                at[1..].replace('/', ".")
-            ));
+            {
+                let name = place[1..].replace('/', ".");
+                return Err(format!("{name} must be a table of keys and values"));
+            }
         }
         let format = self.0["manifest_version"].to_string();
         if !["0.1", "0.2", "0.3"].contains(&format.trim_matches('"')) {
@@ -78,13 +78,12 @@ impl Manifest {
             return Err("capabilities.tools must be a list".into());
         }
         check_slug(self.slug())?;
-        let terms = Terms::of(&self.entry(""))?;
-        terms.check()?;
-        terms
-            .is_server()
-            .then(|| self.server())
-            .transpose()
-            .map(drop)
+        let metadata = Metadata::of(&self.entry(""))?;
+        metadata.check()?;
+        if metadata.is_server() {
+            self.server()?;
+        }
+        Ok(())
     }
 
     pub fn slug(&self) -> &str {
@@ -93,10 +92,6 @@ impl Manifest {
 
     pub fn version(&self) -> &str {
         self.0["version"].as_str().unwrap_or_default()
-    }
-
-    pub fn typos(&self) -> Vec<String> {
-        super::typos::typos(&self.0)
     }
 
     pub fn server(&self) -> Result<Server, String> {
@@ -118,7 +113,11 @@ impl Manifest {
                 .as_str()
                 .or(self.0["summary"].as_str())
                 .unwrap_or_default();
-            json!({"name": tool["name"], "description": description, "inputSchema": schema.unwrap_or(&json!({"type": "object"}))})
+            json!({
+                "name": tool["name"],
+                "description": description,
+                "inputSchema": schema.unwrap_or(&json!({"type": "object"})),
+            })
         };
         self.declared_tools()
             .filter(|tool| tool["name"].is_string())
@@ -128,15 +127,12 @@ impl Manifest {
 
     /// The fields that both kinds of signature share.
     fn common(&self, artifact_hash: &str) -> Value {
-        let or = |key: &str, usual: &str| {
-            Some(&self.0[key])
-                .filter(|value| !value.is_null())
-                .cloned()
-                .unwrap_or(usual.into())
-        };
-        let started = self
-            .declared_tools()
-            .filter(|tool| tool["entrypoint"].as_str().is_some_and(|it| !it.is_empty()));
+        let or = |key: &str, usual: &str| or_else(&self.0[key], usual.into());
+        let started = self.declared_tools().filter(|tool| {
+            tool["entrypoint"]
+                .as_str()
+                .is_some_and(|entrypoint| !entrypoint.is_empty())
+        });
         let tools: Vec<_> = started
             .map(|tool| json!({"name": tool["name"], "entrypoint": tool["entrypoint"]}))
             .collect();
@@ -154,9 +150,11 @@ impl Manifest {
 
     /// What the lockfile gets, in the SDK's layout.
     pub fn entry(&self, artifact_hash: &str) -> Json {
-        let (mut entry, server) = (self.common(artifact_hash), &self.0["mcp_server"]);
+        let mut entry = self.common(artifact_hash);
+        let server = &self.0["mcp_server"];
         entry["permissions"] = flatten(&self.0["permissions"]);
-        (entry["prompts"], entry["resources"]) = (json!([]), json!([]));
+        entry["prompts"] = json!([]);
+        entry["resources"] = json!([]);
         entry["capability_ids"] = self
             .declared_tools()
             .filter_map(|tool| tool["capability_id"].as_str())
@@ -183,46 +181,36 @@ impl Manifest {
     /// What the SDK's `publish` signs.
     pub(super) fn published_view(&self, artifact_hash: &str) -> Json {
         let mut view = self.common(artifact_hash);
-        let or_empty = |value: &Value| {
-            if value.is_null() {
-                json!([])
-            } else {
-                value.clone()
-            }
-        };
+
         view["slug"] = self.slug().into();
-        (view["prompts"], view["resources"]) = (
-            or_empty(&self.0["capabilities"]["prompts"]),
-            or_empty(&self.0["resources"]),
-        );
+        view["prompts"] = or_else(&self.0["capabilities"]["prompts"], json!([]));
+        view["resources"] = or_else(&self.0["resources"], json!([]));
         view["mcp_command"] = self.0["mcp_server"]["command"].clone();
         for key in ["permissions", "remote_endpoint", "assets"] {
             view[key] = self.0[key].clone();
         }
-        view.as_object_mut()
-            .into_iter()
-            .for_each(|view| view.retain(|_, value| !value.is_null()));
+        if let Some(fields) = view.as_object_mut() {
+            fields.retain(|_, value| !value.is_null());
+        }
         (&view).into()
     }
 }
 
+fn or_else(value: &Value, usual: Value) -> Value {
+    if value.is_null() {
+        usual
+    } else {
+        value.clone()
+    }
+}
+
 pub(super) fn flatten(nested: &Value) -> Value {
-    let or = |value: &Value, usual: Value| {
-        if value.is_null() {
-            usual
-        } else {
-            value.clone()
-        }
-    };
-    let levels = PERMISSIONS
-        .map(|(section, key, flat, usual)| (flat, or(&nested[section][key], usual.into())));
-    levels
-        .into_iter()
-        .chain([(
-            "allowed_domains",
-            or(&nested["network"]["allowed_domains"], json!([])),
-        )])
-        .collect()
+    let mut flat = json!({});
+    for (section, key, name, usual) in PERMISSIONS {
+        flat[name] = or_else(&nested[section][key], usual.into());
+    }
+    flat["allowed_domains"] = or_else(&nested["network"]["allowed_domains"], json!([]));
+    flat
 }
 
 pub(super) fn nest(flat: &Value) -> Value {

@@ -1,36 +1,56 @@
-//! Packages, in the Python SDK's formats. Nothing here starts a turn.
+//! Packages, in the Python SDK's formats: archives, manifests, lockfiles, signatures and trust.
+//! Nothing here starts a turn.
+//!
+//! An archive, a lockfile and a registry's reply are hostile until they are checked. Only the
+//! user's own state can raise a package's trust. Start reading at `source.rs`, which gets a
+//! package, and then at `gate/`, which decides whether it may run.
 
-pub mod artifact;
-pub mod consent;
-mod download;
-pub mod gate;
-mod integrity;
+// Receipts are signed with these keys too, so every build has them.
 pub mod keys;
+
+#[cfg(feature = "packages")]
+pub mod artifact;
+#[cfg(feature = "packages")]
+pub mod audit;
+#[cfg(feature = "packages")]
+pub mod consent;
+#[cfg(feature = "packages")]
+mod download;
+#[cfg(feature = "packages")]
+pub mod gate;
+#[cfg(feature = "packages")]
+mod integrity;
+#[cfg(feature = "packages")]
 mod lockfile;
+#[cfg(feature = "packages")]
 mod manifest;
+#[cfg(feature = "packages")]
+pub mod metadata;
+#[cfg(feature = "packages")]
+pub mod names;
+#[cfg(feature = "packages")]
 mod registry;
+#[cfg(feature = "packages")]
 mod server;
+#[cfg(feature = "packages")]
 pub mod signature;
+#[cfg(feature = "packages")]
 mod source;
+#[cfg(feature = "packages")]
 pub mod steps;
+#[cfg(feature = "packages")]
 mod store;
-pub mod terms;
+#[cfg(feature = "packages")]
 pub mod trust;
+#[cfg(feature = "packages")]
 mod typos;
 
-pub use integrity::Status;
-pub use lockfile::{Lockfile, Report, Seals};
-pub use registry::Registry;
-pub use source::{Candidate, SIGNATURE_ENDING, Source};
-pub use store::{Installed, PINS};
-
-/// Splits `SLUG[:TOOL]`.
-pub fn parse_target(text: &str) -> Result<(&str, Option<&str>), String> {
-    let (slug, tool) = text
-        .trim()
-        .split_once(':')
-        .map_or((text.trim(), None), |(slug, tool)| (slug, Some(tool)));
-    terms::check_slug(slug)
-        .and(tool.map_or(Ok(()), terms::check_tool_name))
-        .map(|()| (slug, tool))
-}
+#[cfg(feature = "packages")]
+pub use self::{
+    integrity::Status,
+    lockfile::{Lockfile, Report, Seals},
+    names::parse_target,
+    registry::Registry,
+    source::{Candidate, SIGNATURE_ENDING, Source},
+    store::{Installed, PINS},
+};

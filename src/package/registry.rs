@@ -80,13 +80,15 @@ impl Registry {
 
     /// `None` if the registry has no such thing.
     async fn get(&self, path: &[&str], version: Option<&str>) -> Result<Option<Json>> {
-        let (mut url, mut headers, mut body) = (self.base.clone(), HeaderMap::new(), Vec::new());
-        url.path_segments_mut()
-            .into_iter()
-            .for_each(|mut segments| _ = segments.extend(path));
-        version
-            .into_iter()
-            .for_each(|version| _ = url.query_pairs_mut().append_pair("version", version));
+        let mut url = self.base.clone();
+        let mut headers = HeaderMap::new();
+        let mut body = Vec::new();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.extend(path);
+        }
+        if let Some(version) = version {
+            url.query_pairs_mut().append_pair("version", version);
+        }
         if let Some(key) =
             variable("AGENTNODE_API_KEY").and_then(|key| HeaderValue::from_str(&key).ok())
         {
@@ -105,10 +107,8 @@ impl Registry {
         let header = headers
             .get(SIGNATURE)
             .and_then(|header| header.to_str().ok()?.strip_prefix("ed25519:"));
-        if !header
-            .and_then(|header| header.rsplit_once(':'))
-            .is_some_and(|(_, signature)| self.key.verifies(&body, signature))
-        {
+        let signature = header.and_then(|header| header.rsplit_once(':'));
+        if !signature.is_some_and(|(_, signature)| self.key.verifies(&body, signature)) {
             return Err(Error::new(
                 Code::PackageInvalid,
                 format!(
@@ -122,10 +122,10 @@ impl Registry {
         }
         reply
             .map(Some)
-            .map_err(|cause| self.misspoke(&format!("its reply is not JSON: {cause}")))
+            .map_err(|cause| self.bad_reply(&format!("its reply is not JSON: {cause}")))
     }
 
-    fn misspoke(&self, cause: &str) -> Error {
+    fn bad_reply(&self, cause: &str) -> Error {
         Error::new(
             Code::PackageInvalid,
             format!("{} can't be used: {cause}", self.name()),
@@ -149,10 +149,10 @@ impl Registry {
             })?;
         // A signed reply about one package could be played back for another.
         if info.get("slug").as_str() != Some(slug)
-            || version.is_some_and(|it| info.get("version").as_str() != Some(it))
+            || version.is_some_and(|asked| info.get("version").as_str() != Some(asked))
         {
             return Err(
-                self.misspoke("it answered with another package or version than was asked for")
+                self.bad_reply("it answered with another package or version than was asked for")
             );
         }
         Ok(info)
@@ -165,7 +165,7 @@ impl Registry {
             .await?
             .unwrap_or(Json::Null);
         if page.get("slug").as_str().is_some_and(|named| named != slug) {
-            return Err(self.misspoke("it answered with another package than was asked for"));
+            return Err(self.bad_reply("it answered with another package than was asked for"));
         }
         let publisher = page.get("publisher");
         let level = publisher.get("trust_level").as_str().or(page
@@ -173,14 +173,11 @@ impl Registry {
             .get("trust")
             .get("publisher_trust_level")
             .as_str());
-        let is_revoked = publisher.get("key_status").as_str() == Some("revoked");
-        Ok((
-            level
-                .filter(|_| !is_revoked)
-                .and_then(|level| Trust::parse(level).ok())
-                .unwrap_or_default(),
-            is_revoked,
-        ))
+        if publisher.get("key_status").as_str() == Some("revoked") {
+            return Ok((Trust::default(), true));
+        }
+        let level = level.and_then(|level| Trust::parse(level).ok());
+        Ok((level.unwrap_or_default(), false))
     }
 
     pub async fn key_status(&self, publisher: &str, key: &PublicKey) -> KeyStatus {
@@ -193,13 +190,11 @@ impl Registry {
             Ok(Some(reply)) if reply.get("public_key").as_str() != Some(key.as_str()) => {
                 ("mismatch", None)
             }
-            Ok(Some(reply)) => (
-                ["active", "revoked"]
-                    .into_iter()
-                    .find(|it| reply.get("status").as_str() == Some(it))
-                    .unwrap_or("unknown"),
-                None,
-            ),
+            Ok(Some(reply)) => match reply.get("status").as_str() {
+                Some("active") => ("active", None),
+                Some("revoked") => ("revoked", None),
+                _ => ("unknown", None),
+            },
         };
         KeyStatus {
             status,
@@ -214,8 +209,8 @@ pub(super) fn as_manifest(info: &Json) -> Manifest {
     let mut manifest = Value::Object(info.to_value().as_object().cloned().unwrap_or_default());
     let listed = manifest["capabilities"].as_array().into_iter().flatten();
     let tools: Vec<_> = listed
-        .filter(|it| {
-            it["capability_type"]
+        .filter(|capability| {
+            capability["capability_type"]
                 .as_str()
                 .is_none_or(|kind| kind == "tool")
         })

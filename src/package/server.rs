@@ -17,10 +17,10 @@ impl Server {
             |_| "an MCP server must be pinned: mcp_server.install needs a manager, a package and a version, as text",
         )?;
         let made_of = |text: &str, marks: &str| {
-            text.starts_with(|it: char| it.is_ascii_alphanumeric())
+            text.starts_with(|letter: char| letter.is_ascii_alphanumeric())
                 && text
                     .chars()
-                    .all(|it| it.is_ascii_alphanumeric() || marks.contains(it))
+                    .all(|letter| letter.is_ascii_alphanumeric() || marks.contains(letter))
         };
         let (is_name, is_exact) = match server.manager.as_str() {
             "pypi" => {
@@ -30,7 +30,9 @@ impl Server {
                     .filter(|part| !part.is_empty())
                     .collect();
                 server.package = parts.join("-").to_ascii_lowercase();
-                let is_number = server.version.starts_with(|it: char| it.is_ascii_digit());
+                let is_number = server
+                    .version
+                    .starts_with(|letter: char| letter.is_ascii_digit());
                 (
                     made_of(&server.package, "-"),
                     is_number && made_of(&server.version, ".!+"),
@@ -44,7 +46,7 @@ impl Server {
                 let (scope, name) = scoped.unwrap_or(("none", &server.package));
                 (
                     made_of(scope, "._-") && made_of(name, "._-"),
-                    super::terms::check_version(&server.version).is_ok(),
+                    super::names::check_version(&server.version).is_ok(),
                 )
             }
             _ => return Err("mcp_server.install.manager must be npm or pypi".into()),
@@ -70,11 +72,11 @@ impl Server {
         let like = || {
             programs
                 .iter()
-                .find(|it| *it == short)
-                .or(programs.iter().find(|it| it.contains(short)))
+                .find(|program| *program == short)
+                .or(programs.iter().find(|program| program.contains(short)))
         };
         let program = named.or_else(like).or(programs.first())?;
-        let names_it = |word: &&String| {
+        let names_program = |word: &&String| {
             let word = word.to_ascii_lowercase().replace('_', "-");
             let rest = word.strip_prefix(&self.package.replace('_', "-"));
             word == program.replace('_', "-")
@@ -82,8 +84,8 @@ impl Server {
         };
         let arguments = command
             .iter()
-            .skip_while(|word| !names_it(word))
-            .skip_while(names_it);
+            .skip_while(|word| !names_program(word))
+            .skip_while(names_program);
         Some([program].into_iter().chain(arguments).cloned().collect())
     }
 }

@@ -55,7 +55,8 @@ pub(super) fn record_in(signatures: &Json) -> Option<&Json> {
 pub fn check(slug: &str, entry: &Json) -> Verdict {
     let record = record_in(entry.get("_signatures"));
     let signer = record.map(|record| {
-        // The SDK checks with the build's fields, which it adds only after the publisher has signed.
+        // The SDK checks with the build's fields, which it adds only after the publisher has
+        // signed.
         let own = [&[PUBLISHED_FIELDS][..], &[PUBLISHED_FIELDS, BUILD_FIELDS]]
             .map(|fields| payload(slug, entry, fields));
         let carried = record
@@ -66,9 +67,11 @@ pub fn check(slug: &str, entry: &Json) -> Verdict {
             .find_map(|payload| signer_of(payload, record))
     });
     Verdict {
-        status: signer.as_ref().map_or("missing", |signer| {
-            if signer.is_some() { "valid" } else { "invalid" }
-        }),
+        status: match signer {
+            None => "missing",
+            Some(None) => "invalid",
+            Some(Some(_)) => "valid",
+        },
         key_id: record
             .and_then(|record| record.get("key_id").as_str())
             .map(String::from),
@@ -89,26 +92,22 @@ fn payload(slug: &str, entry: &Json, fields: &[&str]) -> Json {
 }
 
 fn agrees(slug: &str, entry: &Json, view: &Json) -> bool {
-    let flat = |permissions: &serde_json::Value| manifest::flatten(permissions);
     view.get("slug").as_str() == Some(slug)
         && SAME_IN_BOTH
             .iter()
             .all(|field| view.get(field).canonical() == entry.get(field).canonical())
-        && flat(&view.get("permissions").to_value())
-            == flat(&manifest::nest(&entry.get("permissions").to_value()))
+        && manifest::flatten(&view.get("permissions").to_value())
+            == manifest::flatten(&manifest::nest(&entry.get("permissions").to_value()))
 }
 
 fn signer_of(payload: &Json, record: &Json) -> Option<PublicKey> {
-    record
-        .get("algorithm")
-        .as_str()
-        .filter(|algorithm| *algorithm == "ed25519")?;
+    if record.get("algorithm").as_str() != Some("ed25519") {
+        return None;
+    }
     let key = PublicKey::parse(record.get("public_key").as_str()?).ok()?;
-    key.verifies(
-        payload.canonical().as_bytes(),
-        record.get("signature").as_str()?,
-    )
-    .then_some(key)
+    let signature = record.get("signature").as_str()?;
+    key.verifies(payload.canonical().as_bytes(), signature)
+        .then_some(key)
 }
 
 pub fn sign(key: &SigningKey, slug: &str, entry: &Json) -> Json {
@@ -152,10 +151,8 @@ mod tests {
             "../../tests/fixtures/agentnode/publish-signature.json"
         ))
         .unwrap();
-        let (manifest, hash) = (
-            Manifest(fixture.get("manifest").to_value()),
-            fixture.get("artifact_hash").as_str().unwrap(),
-        );
+        let manifest = Manifest(fixture.get("manifest").to_value());
+        let hash = fixture.get("artifact_hash").as_str().unwrap();
         assert_eq!(
             Some(&*manifest.published_view(hash).canonical()),
             fixture.get("signed_payload_utf8").as_str()

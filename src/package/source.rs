@@ -12,9 +12,10 @@ use url::Url;
 use super::artifact::{self, Artifact};
 use super::keys::PublicKey;
 use super::manifest::Manifest;
+use super::metadata::Metadata;
+use super::names::check_slug;
 use super::registry::{self, Registry};
 use super::server::Server;
-use super::terms::{Terms, check_slug};
 use super::trust::TrustedPackage;
 use super::{download, signature};
 use crate::error::{Code, Context, Error, Result};
@@ -38,10 +39,11 @@ pub enum Source {
 pub struct Candidate {
     pub slug: String,
     pub entry: Json,
-    pub terms: Terms,
+    pub metadata: Metadata,
     /// Warnings about its manifest.
     pub typos: Vec<String>,
-    /// What trust and consent are bound to: the archive's hash, or else that of all that describes it.
+    /// What trust and consent are bound to: the archive's hash, or else that of all that describes
+    /// it.
     pub fingerprint: String,
     pub signer: Option<PublicKey>,
     /// The signer, if the signature covers the code that would run.
@@ -59,7 +61,8 @@ impl Source {
                 Error::usage(format!("that is not a URL: {cause}"), "correct it")
             })?)
         } else if check_slug(typed.trim()).is_ok() {
-            // Even if a directory has this name: a cloned repository must not stand in for the registry.
+            // Even if a directory has this name: a cloned repository must not stand in for the
+            // registry.
             return Ok(Self::Registry {
                 slug: typed.trim().into(),
                 version,
@@ -67,12 +70,13 @@ impl Source {
         } else {
             Self::Path(typed.into())
         };
-        version.map_or(Ok(source), |_| {
-            Err(Error::usage(
+        if version.is_some() {
+            return Err(Error::usage(
                 "only the registry has versions to choose from",
                 "leave `--version` out",
-            ))
-        })
+            ));
+        }
+        Ok(source)
     }
 
     /// Where an entry of the lockfile in `dir` came from.
@@ -142,14 +146,11 @@ impl Source {
         let mut entry = manifest.entry(&artifact.hash);
         if let Some(signature) = signature {
             // What can't be read is an invalid signature, not a missing one.
-            signature::attach(
-                &mut entry,
-                Json::parse(&signature)
-                    .ok()
-                    .filter(|it| *it != Json::Null)
-                    .unwrap_or(Json::object([])),
-                &[&manifest],
-            );
+            let record = match Json::parse(&signature) {
+                Ok(Json::Null) | Err(_) => Json::object([]),
+                Ok(record) => record,
+            };
+            signature::attach(&mut entry, record, &[&manifest]);
         }
         Candidate::new(&manifest, entry, Some(artifact))
     }
@@ -160,8 +161,8 @@ impl Candidate {
     pub fn is(&self, listed: &Json) -> bool {
         let program = |of: &Json| ["manager", "package", "version"].map(|key| of.get(key).clone());
         let recorded = listed.find(SERVER).or(listed.find("mcp_preinstall"));
-        Terms::of(listed).is_ok_and(|terms| terms == self.terms)
-            && recorded.is_none_or(|it| program(it) == program(self.entry.get(SERVER)))
+        Metadata::of(listed).is_ok_and(|metadata| metadata == self.metadata)
+            && recorded.is_none_or(|recorded| program(recorded) == program(self.entry.get(SERVER)))
     }
 
     fn new(manifest: &Manifest, mut entry: Json, artifact: Option<Artifact>) -> Result<Self> {
@@ -179,45 +180,41 @@ impl Candidate {
                 "its signature is invalid, so it is not what its publisher signed".into(),
             ));
         }
-        let terms = Terms::of(&entry)
-            .and_then(|terms| terms.check().map(|()| terms))
-            .map_err(refuse)?;
-        let server = terms
-            .is_server()
-            .then(|| manifest.server())
-            .transpose()
-            .map_err(refuse)?;
+        let metadata = Metadata::of(&entry).map_err(refuse)?;
+        metadata.check().map_err(refuse)?;
+        let mut server = None;
+        if metadata.is_server() {
+            server = Some(manifest.server().map_err(refuse)?);
+        }
         let fingerprint = match (&artifact, &server) {
             (Some(artifact), _) => artifact.hash.clone(),
             (None, Some(server)) => {
                 let published =
                     super::integrity::pick(&entry, &[super::integrity::PUBLISHED_FIELDS])
                         .canonical();
-                format!(
-                    "sha256:{}",
-                    hex::encode(Sha256::digest(
-                        serde_json::json!([slug, published, server]).to_string()
-                    ))
-                )
+                let identity = serde_json::json!([slug, published, server]).to_string();
+                format!("sha256:{}", hex::encode(Sha256::digest(identity)))
             }
             (None, None) => return Err(refuse("it has no archive with a SHA-256".into())),
         };
-        server
-            .iter()
-            .for_each(|server| entry.set(SERVER, Json::of(server)));
+        if let Some(server) = &server {
+            entry.set(SERVER, Json::of(server));
+        }
         // Without an archive, only the signed command can say which program the publisher meant.
         let covers_code = artifact.is_some()
             || server
                 .as_ref()
-                .is_some_and(|server| server.is_named_in(&terms.mcp_command));
-        let (tools, vouching_key) = (
-            manifest.described_tools(),
-            verdict.signer.clone().filter(|_| covers_code),
-        );
+                .is_some_and(|server| server.is_named_in(&metadata.mcp_command));
+        let tools = manifest.described_tools();
+        let vouching_key = if covers_code {
+            verdict.signer.clone()
+        } else {
+            None
+        };
         Ok(Self {
             slug,
             entry,
-            terms,
+            metadata,
             typos: manifest.typos(),
             fingerprint,
             signer: verdict.signer,
@@ -274,19 +271,16 @@ async fn from_registry(
     }
     let mut candidate = Candidate::new(&described, entry, artifact)?;
     // The registry leaves out the tools' descriptions and schemas.
-    packed
-        .into_iter()
-        .for_each(|packed| candidate.tools = packed.described_tools());
-    let (slug, registry, checked_at) = (slug.into(), Some(registry.name()), jiff::Timestamp::now());
-    Ok(Candidate {
-        registry_says: Some(TrustedPackage {
-            slug,
-            level,
-            registry,
-            checked_at,
-        }),
-        ..candidate
-    })
+    if let Some(packed) = packed {
+        candidate.tools = packed.described_tools();
+    }
+    candidate.registry_says = Some(TrustedPackage {
+        slug: slug.into(),
+        level,
+        registry: Some(registry.name()),
+        checked_at: jiff::Timestamp::now(),
+    });
+    Ok(candidate)
 }
 
 async fn downloaded(url: &Url, sha256: Option<&str>, scratch: &Path) -> Result<Artifact> {
@@ -296,22 +290,23 @@ async fn downloaded(url: &Url, sha256: Option<&str>, scratch: &Path) -> Result<A
         download::get(url, HeaderMap::new(), artifact::MAX_SIZE, &mut archive).await?;
     download::check_found(url, status)?;
     let artifact = Artifact::read(archive, &download::shown(url), scratch)?;
-    match sha256.map(|hash| {
-        format!(
+    if let Some(hash) = sha256 {
+        let expected = format!(
             "sha256:{}",
             hash.trim_start_matches("sha256:").to_ascii_lowercase()
-        )
-    }) {
-        Some(expected) if expected != artifact.hash => {
+        );
+        if expected != artifact.hash {
             let cause = format!(
                 "{} has the hash {}, and not {expected}",
                 download::shown(url),
                 artifact.hash
             );
-            Err(Error::new(Code::PackageInvalid, cause).fix("don't install it; tell its publisher"))
+            return Err(
+                Error::new(Code::PackageInvalid, cause).fix("don't install it; tell its publisher")
+            );
         }
-        _ => Ok(artifact),
     }
+    Ok(artifact)
 }
 
 /// A pin that was misspelt must not pass for none.
@@ -328,17 +323,16 @@ fn hash_in(fragment: &str) -> Result<&str> {
 }
 
 async fn signature_beside(archive: &Url) -> Result<Option<String>> {
-    let (mut url, mut body) = (archive.clone(), Vec::new());
+    let mut url = archive.clone();
+    let mut body = Vec::new();
     url.set_path(&format!("{}.{SIGNATURE_ENDING}", archive.path()));
-    match download::get(&url, HeaderMap::new(), 64 * MAX_SIGNATURE, &mut body)
-        .await?
-        .0
-    {
-        // Object stores answer 403 for what doesn't exist.
-        StatusCode::NOT_FOUND | StatusCode::FORBIDDEN => Ok(None),
-        status => download::check_found(&url, status)
-            .map(|()| Some(crate::text::decode(&body).unwrap_or_default())),
+    let (status, _) = download::get(&url, HeaderMap::new(), 64 * MAX_SIGNATURE, &mut body).await?;
+    // Object stores answer 403 for what doesn't exist.
+    if matches!(status, StatusCode::NOT_FOUND | StatusCode::FORBIDDEN) {
+        return Ok(None);
     }
+    download::check_found(&url, status)?;
+    Ok(Some(crate::text::decode(&body).unwrap_or_default()))
 }
 
 /// So that a lockfile works in every clone of its repository.

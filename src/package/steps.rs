@@ -3,6 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::names::parse_target;
 use crate::json::Json;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -44,7 +45,7 @@ fn condition(text: &str) -> Option<(&str, Test)> {
         comparison => {
             let (operator, word) = comparison
                 .split_once(' ')
-                .filter(|(it, _)| ["==", "!="].contains(it))?;
+                .filter(|(operator, _)| ["==", "!="].contains(operator))?;
             let word = word.trim();
             let quoted = word
                 .strip_prefix('\'')
@@ -60,28 +61,25 @@ fn condition(text: &str) -> Option<(&str, Test)> {
 
 impl Step {
     pub(super) fn check(&self) -> Result<(), String> {
-        let unreadable = |when| {
-            format!(
-                "the condition `{when}` must be `$REF == VALUE`, `!=`, `is null` or `is not null`"
-            )
-        };
-        let tested = self
-            .when
-            .as_deref()
-            .map(|when| condition(when).ok_or_else(|| unreadable(when)))
-            .transpose()?;
-        let mapped = self
-            .input_mapping
-            .values()
-            .filter_map(Value::as_str)
-            .filter(|text| text.starts_with('$'));
-        let mut references = mapped.chain(tested.map(|(reference, _)| reference));
-        match references.find(|it| !it.starts_with("$input.") && !it.starts_with("$steps.")) {
-            Some(reference) => Err(format!(
-                "`{reference}` must be `$input.KEY` or `$steps.NAME`"
-            )),
-            None => super::parse_target(&self.tool).map(drop),
+        let mapped = self.input_mapping.values().filter_map(Value::as_str);
+        let mut references: Vec<_> = mapped.filter(|text| text.starts_with('$')).collect();
+        if let Some(when) = &self.when {
+            let Some((reference, _)) = condition(when) else {
+                return Err(format!(
+                    "the condition `{when}` must be `$REF == VALUE`, `!=`, `is null` or `is not null`"
+                ));
+            };
+            references.push(reference);
         }
+        for reference in references {
+            if !reference.starts_with("$input.") && !reference.starts_with("$steps.") {
+                return Err(format!(
+                    "`{reference}` must be `$input.KEY` or `$steps.NAME`"
+                ));
+            }
+        }
+        parse_target(&self.tool)?;
+        Ok(())
     }
 
     pub fn is_due(&self, scope: &Scope<'_>) -> bool {
@@ -99,21 +97,18 @@ impl Step {
     }
 
     pub fn arguments(&self, scope: &Scope<'_>) -> Result<Json, String> {
-        let resolve = |(name, value): (&String, &Value)| match value
-            .as_str()
-            .filter(|text| text.starts_with('$'))
-        {
-            Some(reference) => scope
-                .find(reference)
-                .map(|found| (name.clone(), found.clone()))
-                .ok_or(format!("{reference} has no value")),
-            None => Ok((name.clone(), value.into())),
-        };
-        self.input_mapping
-            .iter()
-            .map(resolve)
-            .collect::<Result<_, _>>()
-            .map(Json::Object)
+        let mut arguments = Vec::new();
+        for (name, value) in &self.input_mapping {
+            let argument = match value.as_str() {
+                Some(reference) if reference.starts_with('$') => scope
+                    .find(reference)
+                    .ok_or(format!("{reference} has no value"))?
+                    .clone(),
+                _ => value.into(),
+            };
+            arguments.push((name.clone(), argument));
+        }
+        Ok(Json::Object(arguments))
     }
 }
 

@@ -1,4 +1,5 @@
-//! Built packages in the state directory. A lockfile names one; what runs is what was checked at its install.
+//! Built packages in the state directory. A lockfile names one; what runs is what was checked at
+//! its install.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -8,7 +9,8 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::keys::PublicKey;
-use super::terms::{Terms, check_slug};
+use super::metadata::Metadata;
+use super::names::check_slug;
 use crate::error::{Code, Context, Error, Result};
 use crate::json::Json;
 use crate::state::trees::Tree;
@@ -60,9 +62,11 @@ fn path(state: &State, slug: &str, entry: &Json) -> PathBuf {
 }
 
 fn read(path: &Path) -> Result<Option<Installed>> {
-    let stored = files::read_text_within(path, MAX_SIZE)?
-        .map(|text| files::parse_versioned::<Stored>(&text, path, VERSION));
-    Ok(stored.transpose()?.map(|stored| stored.package))
+    let Some(text) = files::read_text_within(path, MAX_SIZE)? else {
+        return Ok(None);
+    };
+    let stored: Stored = files::parse_versioned(&text, path, VERSION)?;
+    Ok(Some(stored.package))
 }
 
 impl Installed {
@@ -79,8 +83,8 @@ impl Installed {
         Json::parse(&self.entry).unwrap_or(Json::Null)
     }
 
-    pub fn terms(&self) -> Result<Terms> {
-        Terms::of(&self.entry()).map_err(|cause| {
+    pub fn metadata(&self) -> Result<Metadata> {
+        Metadata::of(&self.entry()).map_err(|cause| {
             Error::new(
                 Code::PackageInvalid,
                 format!("the record of {} is damaged: {cause}", self.slug),
@@ -104,14 +108,12 @@ impl Installed {
     pub fn keep_for(mut self, state: &State, lockfile: &Path) -> Result<Option<Tree>> {
         let _lock = state.lock(DIR)?;
         let earlier = read(&path(state, &self.slug, &self.entry())).ok().flatten();
-        self.lockfiles.extend(
-            earlier
-                .iter()
-                .flat_map(|it| it.lockfiles.clone())
-                .chain([lockfile.into()]),
-        );
-        self.write(state)
-            .map(|()| earlier.map(|earlier| earlier.tree))
+        if let Some(earlier) = &earlier {
+            self.lockfiles.extend(earlier.lockfiles.clone());
+        }
+        self.lockfiles.insert(lockfile.into());
+        self.write(state)?;
+        Ok(earlier.map(|earlier| earlier.tree))
     }
 
     /// Forgets the build for `entry`, unless another lockfile still lists it. Returns its tree.
@@ -129,7 +131,8 @@ impl Installed {
             .lockfiles
             .retain(|other| other != lockfile && other.exists());
         if !package.lockfiles.is_empty() {
-            return package.write(state).map(|()| None);
+            package.write(state)?;
+            return Ok(None);
         }
         let file = path(state, slug, entry);
         std::fs::remove_file(&file).context(Code::StateFailed, || {
@@ -153,10 +156,10 @@ impl Installed {
                 .map(|entry| entry.path())
         };
         let mut records = list(state.root().join(DIR)).flat_map(list);
-        records.any(|path| {
-            read(&path).map_or(true, |package| {
-                package.is_some_and(|it| it.tree.sha256 == tree.sha256)
-            })
+        records.any(|path| match read(&path) {
+            Ok(Some(package)) => package.tree.sha256 == tree.sha256,
+            Ok(None) => false,
+            Err(_) => true,
         })
     }
 }

@@ -24,7 +24,8 @@ pub struct TrustStore {
     pub packages: BTreeMap<String, TrustedPackage>,
     /// The key that each package was first installed with.
     pub signers: BTreeMap<String, PublicKey>,
-    /// For each fingerprint, the hashes of the lists of dependencies that it has been built with here.
+    /// For each fingerprint, the hashes of the lists of dependencies that it has been built with
+    /// here.
     pub dependencies: BTreeMap<String, BTreeSet<String>>,
 }
 
@@ -47,11 +48,10 @@ pub struct TrustedPackage {
 impl TrustStore {
     pub fn load(state: &State) -> Result<Self> {
         let path = state.root().join(FILE);
-        let text = files::read_text_within(&path, MAX_SIZE)?;
-        Ok(text
-            .map(|text| files::parse_versioned(&text, &path, VERSION))
-            .transpose()?
-            .unwrap_or_default())
+        match files::read_text_within(&path, MAX_SIZE)? {
+            Some(text) => files::parse_versioned(&text, &path, VERSION),
+            None => Ok(Self::default()),
+        }
     }
 
     pub fn update<T>(state: &State, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
@@ -61,7 +61,8 @@ impl TrustStore {
             ..Self::load(state)?
         };
         let changed = change(&mut store)?;
-        files::write_json(&state.root().join(FILE), &store).map(|()| changed)
+        files::write_json(&state.root().join(FILE), &store)?;
+        Ok(changed)
     }
 
     /// The user's word on the package comes first, then theirs on its signer, then a registry's.
@@ -92,13 +93,14 @@ impl TrustStore {
         }
     }
 
-    /// Forgets a key, by its id, name or value; or a package, by its name or hash. Returns whether any was known.
+    /// Forgets a key, by its id, name or value; or a package, by its name or hash. Returns whether
+    /// any was known.
     pub fn forget(&mut self, what: &str) -> bool {
         let before = self.keys.len() + self.packages.len() + self.signers.len();
-        let is_it = |key: &PublicKey| key.id() == what || key.as_str() == what;
+        let is_named = |key: &PublicKey| key.id() == what || key.as_str() == what;
         self.keys
-            .retain(|_, key| !is_it(&key.public_key) && key.name.as_deref() != Some(what));
-        self.signers.retain(|_, key| !is_it(key));
+            .retain(|_, key| !is_named(&key.public_key) && key.name.as_deref() != Some(what));
+        self.signers.retain(|_, key| !is_named(key));
         self.packages
             .retain(|fingerprint, package| fingerprint != what && package.slug != what);
         before > self.keys.len() + self.packages.len() + self.signers.len()

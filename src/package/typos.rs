@@ -1,8 +1,9 @@
-//! Keys of a manifest that look misspelled. The format is open, so such a key is ignored, and not refused.
+//! Keys of a manifest that look misspelled. The format is open, so such a key is ignored, and not
+//! refused.
 
 use serde_json::Value;
 
-use super::manifest::FILE;
+use super::manifest::{FILE, Manifest};
 
 /// Each table, and the keys of it that are read. `*` is every item of a list.
 const READ: [(&str, &str); 16] = [
@@ -58,8 +59,14 @@ fn is_near(typed: &str, known: &str) -> bool {
     strsim::damerau_levenshtein(&typed.to_lowercase(), known) <= 1 + known.len() / 14
 }
 
-/// A warning for each.
-pub fn typos(manifest: &Value) -> Vec<String> {
+impl Manifest {
+    /// A warning for each key that looks misspelled.
+    pub fn typos(&self) -> Vec<String> {
+        typos(&self.0)
+    }
+}
+
+fn typos(manifest: &Value) -> Vec<String> {
     let mut warnings = Vec::new();
     for (path, read) in READ {
         for table in tables_at(manifest, path)
@@ -76,9 +83,11 @@ pub fn typos(manifest: &Value) -> Vec<String> {
                 } else {
                     format!("{path} of {FILE}")
                 };
-                warnings.extend(absent().find(|known| is_near(key, known)).map(|meant| {
-                    format!("warning: `{key}` in {place} is ignored; did you mean `{meant}`?")
-                }));
+                if let Some(meant) = absent().find(|known| is_near(key, known)) {
+                    warnings.push(format!(
+                        "warning: `{key}` in {place} is ignored; did you mean `{meant}`?"
+                    ));
+                }
             }
         }
     }

@@ -1,4 +1,5 @@
-//! Which of a batch's turns were started, and which are finished. A line is on disk before what it announces.
+//! Which of a batch's turns were started, and which are finished. A line is on disk before what it
+//! announces.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -50,7 +51,8 @@ impl Entry {
     }
 }
 
-/// Not if it never ran, had no budget for its first model call, or lost its changes with its container.
+/// Not if it never ran, had no budget for its first model call, or lost its changes with its
+/// container.
 pub fn has_finished(Receipt { outcome, model, .. }: &Receipt) -> bool {
     let had_no_budget = model.calls == Some(0)
         && model
@@ -85,7 +87,9 @@ impl Journal {
             )
             .fix("wait for it, or choose another `--out`")
         })?;
-        let (mut reader, mut latest, mut length) = (BufReader::new(&file), BTreeMap::new(), 0);
+        let mut reader = BufReader::new(&file);
+        let mut latest = BTreeMap::new();
+        let mut length = 0;
         loop {
             let mut line = Vec::new();
             let count = (&mut reader)
@@ -115,7 +119,9 @@ impl Journal {
             .file
             .write_all(line.as_bytes())
             .and_then(|()| self.file.sync_data());
-        if let (Err(_), Ok(length)) = (&written, length) {
+        if written.is_err()
+            && let Ok(length) = length
+        {
             let _ = self.file.set_len(length);
         }
         self.latest.insert(entry.id.clone(), entry);
@@ -124,35 +130,33 @@ impl Journal {
         })
     }
 
-    /// The turns that a killed runner finished without saying so here, each with its receipt's text.
+    /// The turns that a killed runner finished without saying so here, each with its receipt's
+    /// text.
     pub fn finished_unnoted(&self, state: &State) -> Vec<(Entry, Vec<u8>)> {
-        let finished = |entry: &Entry| {
-            let text = std::fs::read(state.receipt_path(&entry.turn)).ok()?;
-            let outcome = serde_json::from_slice(&text)
-                .ok()
-                .filter(has_finished)?
-                .outcome;
-            let own = outcome.exit_code?;
-            let status = if outcome.kind == Kind::Limit {
-                crate::turn::LIMIT_REACHED
-            } else if outcome.code.is_some() && own == 0 {
-                crate::turn::OUR_FAILURE
-            } else {
-                own
-            };
-            Some((
-                Entry {
+        let mut finished = Vec::new();
+        for entry in self.latest.values() {
+            if entry.progress == Progress::Started
+                && let Ok(text) = std::fs::read(state.receipt_path(&entry.turn))
+                && let Ok(receipt) = serde_json::from_slice(&text)
+                && has_finished(&receipt)
+            {
+                let entry = Entry {
                     progress: Progress::Finished,
-                    exit_status: Some(status),
+                    exit_status: exit_status_of(&receipt),
                     ..entry.clone()
-                },
-                text,
-            ))
-        };
-        self.latest
-            .values()
-            .filter(|entry| entry.progress == Progress::Started)
-            .filter_map(finished)
-            .collect()
+                };
+                finished.push((entry, text));
+            }
+        }
+        finished
+    }
+}
+
+/// The status that its runner would have exited with.
+fn exit_status_of(Receipt { outcome, .. }: &Receipt) -> Option<u8> {
+    match outcome.exit_code? {
+        _ if outcome.kind == Kind::Limit => Some(crate::turn::LIMIT_REACHED),
+        0 if outcome.code.is_some() => Some(crate::turn::OUR_FAILURE),
+        own => Some(own),
     }
 }

@@ -42,18 +42,12 @@ pub struct Asked {
 impl Asked {
     /// What goes on top of the batch's options.
     pub fn layer(&self) -> Result<Layer> {
-        let variables = self
-            .env
-            .iter()
-            .map(|(name, value)| Text::<Variable>::parse(format!("{name}={value}")));
-        let env = (!self.env.is_empty())
-            .then(|| variables.collect())
-            .transpose()?;
-        let mut layer = Layer {
-            agent: self.agent.as_ref().map(Text::parse).transpose()?,
-            env,
-            ..Layer::default()
-        };
+        let mut layer = Layer::default();
+        for (name, value) in &self.env {
+            let variable = Text::<Variable>::parse(format!("{name}={value}"))?;
+            layer.env.get_or_insert_default().push(variable);
+        }
+        layer.agent = self.agent.as_ref().map(Text::parse).transpose()?;
         layer.workspace.dir = self.workspace.clone();
         Ok(layer)
     }
@@ -62,20 +56,14 @@ impl Asked {
 impl Task {
     /// What needs a look at this machine.
     pub fn check(&self, state: &State) -> Result<()> {
-        self.asked
-            .agent
-            .as_ref()
-            .map(|name| agents::named(state, name))
-            .transpose()?;
-        let workspace = self
-            .asked
-            .workspace
-            .as_ref()
-            .map(|dir| crate::workspace::check_directory(dir, state.root()));
-        workspace
-            .transpose()
-            .map(drop)
-            .map_err(|error| error.fix("correct the line's \"workspace\""))
+        if let Some(name) = &self.asked.agent {
+            agents::named(state, name)?;
+        }
+        if let Some(dir) = &self.asked.workspace {
+            crate::workspace::check_directory(dir, state.root())
+                .map_err(|error| error.fix("correct the line's \"workspace\""))?;
+        }
+        Ok(())
     }
 }
 
@@ -97,7 +85,8 @@ pub fn read(path: &Path, has_agent: bool) -> Result<Vec<Task>> {
         )
     })?;
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    let (mut tasks, mut ids) = (Vec::new(), HashSet::new());
+    let mut tasks = Vec::new();
+    let mut ids = HashSet::new();
     // Files that were joined have a byte-order mark in the middle.
     let lines = text
         .lines()
@@ -167,8 +156,9 @@ fn parse(source: &str, line: usize, number: usize, has_agent: bool) -> Result<Ta
         (None, _) if asked.command.is_empty() => {
             return Err(invalid(&"it has neither a prompt nor a command"));
         }
-        _ => drop(asked.layer()?),
+        _ => {}
     }
+    asked.layer()?;
     let sha256 = hex::encode(Sha256::digest(
         serde_json::to_vec(&asked).unwrap_or_default(),
     ));

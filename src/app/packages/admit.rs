@@ -8,7 +8,7 @@ use super::{Assessment, Call, Dispatcher, Outcome, interrupted};
 use crate::error::{Code, Error, Result};
 use crate::json::Json;
 use crate::package::Registry;
-use crate::package::consent::LIFETIMES;
+use crate::package::consent::{Consent, LIFETIMES};
 use crate::package::gate::{Decision, Verdict};
 use crate::package::trust::TrustStore;
 
@@ -23,7 +23,6 @@ impl Dispatcher {
             && self
                 .renew_standing(&assessment.found.package.fingerprint)
                 .await
-                .is_some()
         {
             assessed = self.assess(call).await;
         }
@@ -50,101 +49,71 @@ impl Dispatcher {
         let Err(error) = passed else {
             return Ok(assessment);
         };
-        let (source, mut policy) = (assessment.worst().source, assessment.policy());
-        let mode = match source.as_str() {
-            "lock_integrity" => {
-                let mut integrity = Json::of(&assessment.found.seals);
-                integrity.set("strict", Json::Bool(assessment.settings.strict));
-                integrity.set("allowed", Json::Bool(false));
-                integrity.set("reason", policy.get("reason").clone());
-                policy = Json::object([("integrity", integrity)]);
-                "integrity_denied"
-            }
-            _ if error.code == Code::NeedsConfirmation
-                && !source.starts_with("guard")
-                && source != "input_guard" =>
-            {
-                "policy_prompt"
-            }
-            _ => "policy_denied",
-        };
-        Err(Box::new(Outcome {
-            policy: Some(policy),
-            ..Outcome::new(mode, Err(error))
-        }))
+        Err(Box::new(refusal(&assessment, error)))
     }
 
     async fn pass(&self, call: &Call, assessment: &mut Assessment) -> Result<()> {
-        let (slug, trust) = (&call.slug, Some(assessment.found.trust));
-        if assessment.worst().action != Verdict::Deny {
-            let exceeded = self.count_against_rates(call, assessment).await;
-            assessment
-                .decisions
-                .extend(exceeded.map(|decision| ("guard_rate_limit", decision)));
+        let slug = &call.slug;
+        if assessment.worst().action != Verdict::Deny
+            && let Some(exceeded) = self.count_against_rates(call, assessment).await
+        {
+            assessment.decisions.push(("guard_rate_limit", exceeded));
         }
         let worst = assessment.worst();
-        if !self.person.is_there() {
-            let asking = assessment
-                .decisions
-                .iter_mut()
-                .filter(|(_, decision)| decision.action == Verdict::Prompt);
-            asking.for_each(|(_, decision)| decision.action = Verdict::Deny);
+        for (_, decision) in &mut assessment.decisions {
+            if decision.action == Verdict::Prompt && !self.person.is_there() {
+                decision.action = Verdict::Deny;
+            }
         }
         for (event, decision) in &assessment.decisions {
-            self.record(event, call, trust, decision, ()).await?;
-        }
-        let objections = assessment
-            .decisions
-            .iter()
-            .map(|(_, decision)| decision)
-            .filter(|it| it.action != Verdict::Allow);
-        let refuse = |code, cause: String| {
-            let others = objections
-                .clone()
-                .filter(|it| it.reason != worst.reason)
-                .map(|it| format!("also: {}", it.reason));
-            Err(Error {
-                fix: worst.fix.clone(),
-                ..Error::new(code, cause).details(others)
-            })
-        };
-        match worst.action {
-            Verdict::Deny => {
-                return refuse(
-                    Code::PackageDenied,
-                    format!("{slug} is denied: {}", worst.reason),
-                );
-            }
-            Verdict::Prompt if !self.person.is_there() => {
-                return refuse(
-                    Code::NeedsConfirmation,
-                    format!(
-                        "{slug} needs a yes, and nobody can be asked: {}",
-                        worst.reason
-                    ),
-                );
-            }
-            _ => {}
-        }
-        let tampering = assessment
-            .found
-            .tampering
-            .iter()
-            .map(|fault| format!("{fault}; it runs as it was installed"));
-        tampering
-            .chain(assessment.warnings.clone())
-            .for_each(|warning| self.person.tell(&format!("warning: {slug}: {warning}")));
-        assessment
-            .grants
-            .notices
-            .iter()
-            .for_each(|notice| self.person.tell(notice));
-        if worst.action == Verdict::Allow {
-            return Ok(());
+            self.record(event, call, Some(assessment.found.trust), decision, ())
+                .await?;
         }
 
-        // One question with every reason, so that a yes covers nothing unseen.
-        let reasons: Vec<_> = objections
+        if worst.action == Verdict::Deny {
+            let cause = format!("{slug} is denied: {}", worst.reason);
+            return Err(explained(
+                Error::new(Code::PackageDenied, cause),
+                &worst,
+                assessment,
+            ));
+        }
+        if worst.action == Verdict::Prompt && !self.person.is_there() {
+            let cause = format!(
+                "{slug} needs a yes, and nobody can be asked: {}",
+                worst.reason
+            );
+            return Err(explained(
+                Error::new(Code::NeedsConfirmation, cause),
+                &worst,
+                assessment,
+            ));
+        }
+        self.tell_warnings(slug, assessment);
+        if worst.action == Verdict::Prompt {
+            self.confirm(call, assessment).await?;
+        }
+        Ok(())
+    }
+
+    fn tell_warnings(&self, slug: &str, assessment: &Assessment) {
+        if let Some(fault) = &assessment.found.tampering {
+            self.person.tell(&format!(
+                "warning: {slug}: {fault}; it runs as it was installed"
+            ));
+        }
+        for warning in &assessment.warnings {
+            self.person.tell(&format!("warning: {slug}: {warning}"));
+        }
+        for notice in &assessment.grants.notices {
+            self.person.tell(notice);
+        }
+    }
+
+    /// One question with every reason, so that a yes covers nothing unseen.
+    async fn confirm(&self, call: &Call, assessment: &mut Assessment) -> Result<()> {
+        let slug = &call.slug;
+        let reasons: Vec<_> = objections(assessment)
             .map(|decision| format!("{slug}: {}", decision.reason))
             .collect();
         let agreed = self.person.confirms(&reasons, "Run it?").await;
@@ -153,8 +122,14 @@ impl Dispatcher {
             "guard.user",
             if agreed { "confirmed" } else { "declined" },
         );
-        self.record("guard_confirmation", call, trust, &answer, ())
-            .await?;
+        self.record(
+            "guard_confirmation",
+            call,
+            Some(assessment.found.trust),
+            &answer,
+            (),
+        )
+        .await?;
         if !agreed {
             return Err(Error::new(
                 Code::PackageDenied,
@@ -163,31 +138,36 @@ impl Dispatcher {
         }
         assessment.decisions = vec![("guard_confirmation", answer)];
         if let Some(consent) = assessment.consent.take() {
-            let question = format!(
-                "Remember that for its secrets? [{}, or Enter for this run alone]",
-                LIFETIMES.join(", ")
-            );
-            let answer = self.person.ask(&[], &question).await;
-            let lifetime = if answer.starts_with('y') {
-                "90d".into()
-            } else {
-                answer
-            };
-            if LIFETIMES.contains(&lifetime.as_str()) {
-                self.runner
-                    .state
-                    .on_own_thread(move |state| consent.give(state, &lifetime))
-                    .await?;
-            }
+            self.offer_to_remember(consent).await?;
         }
         Ok(())
+    }
+
+    async fn offer_to_remember(&self, consent: Consent) -> Result<()> {
+        let question = format!(
+            "Remember that for its secrets? [{}, or Enter for this run alone]",
+            LIFETIMES.join(", ")
+        );
+        let answer = self.person.ask(&[], &question).await;
+        let lifetime = if answer.starts_with('y') {
+            "90d".into()
+        } else {
+            answer
+        };
+        if !LIFETIMES.contains(&lifetime.as_str()) {
+            return Ok(());
+        }
+        self.runner
+            .state
+            .on_own_thread(move |state| consent.give(state, &lifetime))
+            .await
     }
 
     /// A burst waits for its turn. Past the longer limits, a call is denied.
     async fn count_against_rates(&self, call: &Call, assessment: &Assessment) -> Option<Decision> {
         let [burst, minute, hour] = assessment
             .settings
-            .rates(&call.slug, assessment.found.terms.agent().is_some());
+            .rates(&call.slug, assessment.found.metadata.agent().is_some());
         loop {
             {
                 let mut recent = self.recent.borrow_mut();
@@ -220,36 +200,76 @@ impl Dispatcher {
         }
     }
 
-    /// Asks the registry again about a package that it vouched for a week ago. `Some` if it answered.
-    async fn renew_standing(&self, fingerprint: &str) -> Option<()> {
+    /// Asks the registry again about a package that it vouched for a week ago. Returns whether the
+    /// stored word on it has changed.
+    async fn renew_standing(&self, fingerprint: &str) -> bool {
+        let state = &self.runner.state;
         let now = Timestamp::now();
-        let mut word = TrustStore::load(&self.runner.state)
-            .ok()?
-            .packages
-            .remove(fingerprint)?;
-        word.registry
-            .as_ref()
-            .filter(|_| word.checked_at + STANDING_KEPT < now)?;
-        let registry = Registry::configured(&self.runner.state)
+        let stored = TrustStore::load(state)
             .ok()
-            .filter(|it| Some(it.name()) == word.registry)?;
-        let standing = tokio::time::timeout(STANDING_WITHIN, registry.standing(&word.slug))
-            .await
-            .ok()
-            .and_then(Result::ok);
-        (word.level, word.checked_at) = standing.map_or(
-            (word.level, now - STANDING_KEPT + RETRY_AFTER),
-            |(level, _)| (level, now),
-        );
+            .and_then(|mut store| store.packages.remove(fingerprint));
+        let Some(mut word) = stored else {
+            return false;
+        };
+        if word.registry.is_none() || word.checked_at + STANDING_KEPT >= now {
+            return false;
+        }
+        let registry = match Registry::configured(state) {
+            Ok(registry) if Some(registry.name()) == word.registry => registry,
+            _ => return false,
+        };
+        match tokio::time::timeout(STANDING_WITHIN, registry.standing(&word.slug)).await {
+            Ok(Ok((level, _))) => {
+                word.level = level;
+                word.checked_at = now;
+            }
+            _ => word.checked_at = now - STANDING_KEPT + RETRY_AFTER,
+        }
         let fingerprint = fingerprint.to_owned();
         let vouch = move |store: &mut TrustStore| {
             store.vouch(&fingerprint, word);
             Ok(())
         };
-        self.runner
-            .state
+        state
             .on_own_thread(|state| TrustStore::update(state, vouch))
             .await
-            .ok()
+            .is_ok()
+    }
+}
+
+fn objections(assessment: &Assessment) -> impl Iterator<Item = &Decision> {
+    let decisions = assessment.decisions.iter().map(|(_, decision)| decision);
+    decisions.filter(|decision| decision.action != Verdict::Allow)
+}
+
+/// Adds the fix for the `worst` objection, and the reasons of the others.
+fn explained(error: Error, worst: &Decision, assessment: &Assessment) -> Error {
+    let others = objections(assessment).filter(|other| other.reason != worst.reason);
+    Error {
+        fix: worst.fix.clone(),
+        ..error.details(others.map(|other| format!("also: {}", other.reason)))
+    }
+}
+
+/// The outcome of a call that did not pass, as the SDK lays it out.
+fn refusal(assessment: &Assessment, error: Error) -> Outcome {
+    let source = assessment.worst().source;
+    let is_by_guard = source.starts_with("guard") || source == "input_guard";
+    let mut policy = assessment.policy();
+    let mode = if source == "lock_integrity" {
+        let mut integrity = Json::of(&assessment.found.seals);
+        integrity.set("strict", Json::Bool(assessment.settings.strict));
+        integrity.set("allowed", Json::Bool(false));
+        integrity.set("reason", policy.get("reason").clone());
+        policy = Json::object([("integrity", integrity)]);
+        "integrity_denied"
+    } else if error.code == Code::NeedsConfirmation && !is_by_guard {
+        "policy_prompt"
+    } else {
+        "policy_denied"
+    };
+    Outcome {
+        policy: Some(policy),
+        ..Outcome::new(mode, Err(error))
     }
 }

@@ -1,20 +1,21 @@
-//! Runs an agent package. Its tools and its model are the host's to call, within the manifest's limits.
+//! Runs an agent package. Its tools and its model are the host's to call, within the manifest's
+//! limits.
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::conversation::{Peer, converse, result_of};
+use super::conversation::{Peer, Refusal, converse, result_of};
 use super::model::Model;
 use super::tool::{CALLER, job, python_request};
-use super::{Assessment, Call, Dispatcher, Outcome, interrupted, serve};
+use super::{Assessment, Call, Dispatcher, Outcome, interrupted, offers};
 use crate::error::{Code, Error, Result};
 use crate::json::Json;
 use crate::package::gate::{Decision, Trust, Verdict};
+use crate::package::metadata::Agent;
 use crate::package::parse_target;
 use crate::package::steps::{Scope, Step};
-use crate::package::terms::Agent;
 use crate::policy::Name;
 use crate::state::runs::RunLog;
 use crate::turn::Recording;
@@ -26,9 +27,6 @@ const MAX_DEPTH: usize = 3;
 /// The rest are only counted, so that an agent can't flood the audit log.
 const REFUSALS_RECORDED: u64 = 50;
 
-/// Why the host won't do what an agent asks: a kind, which picks the exception, and the cause.
-pub type Refusal = (&'static str, String);
-
 struct Run<'a> {
     dispatcher: &'a Dispatcher,
     call: &'a Call,
@@ -37,6 +35,8 @@ struct Run<'a> {
     trust: Trust,
     model: Model,
     log: RunLog,
+    /// Found when it first asks for them.
+    offered: Option<Vec<Value>>,
     told: std::collections::HashSet<String>,
     tool_calls: u64,
     tool_refusals: u64,
@@ -51,17 +51,15 @@ impl Dispatcher {
             model,
             ..
         } = admitted;
-        let agent = &found.terms.agent().cloned().unwrap_or_default();
+        let agent = &found.metadata.agent().cloned().unwrap_or_default();
         let id = call
             .recording
             .id
             .as_deref()
             .and_then(|id| Name::parse(id).ok())
             .unwrap_or_else(Name::random);
-        let (model, log) = (
-            Model::new(model, agent, &settings),
-            RunLog::start(&id, &call.slug),
-        );
+        let model = Model::new(model, agent, &settings);
+        let log = RunLog::start(&id, &call.slug);
         let mut run = Run {
             dispatcher: self,
             call,
@@ -70,6 +68,7 @@ impl Dispatcher {
             trust: found.trust,
             model,
             log,
+            offered: None,
             told: Default::default(),
             tool_calls: 0,
             tool_refusals: 0,
@@ -88,28 +87,38 @@ impl Dispatcher {
                 call,
             );
             request.models.is_host_only = true;
-            let job = run.job(agent.entrypoint.as_ref().unwrap_or(&found.terms.entrypoint));
-            let turn = (call.recording.clone(), request);
-            let (result, report) = converse(&self.runner, turn, &call.cancel, async |peer| {
-                run.serve(peer, &job).await
-            })
+            let job = run.job(
+                agent
+                    .entrypoint
+                    .as_ref()
+                    .unwrap_or(&found.metadata.entrypoint),
+            );
+            let recording = call.recording.clone();
+            let (result, report) = converse(
+                &self.runner,
+                recording,
+                request,
+                &call.cancel,
+                async |peer| run.serve(peer, &job).await,
+            )
             .await;
             self.person.turn_ended(&report);
             ("agent_sandbox", result)
         };
         let recorded = run.finish(result.as_ref().err()).await;
-        Outcome::new(mode, result.and_then(|result| recorded.map(|()| result)))
+        match (result, recorded) {
+            (Ok(_), Err(error)) => Outcome::new(mode, Err(error)),
+            (result, _) => Outcome::new(mode, result),
+        }
     }
 }
 
 impl Run<'_> {
     fn job(&self, entrypoint: &str) -> Json {
-        let (agent, mut arguments, mut job) = (
-            self.agent,
-            self.call.input.clone(),
-            job(TREE, entrypoint, None),
-        );
-        let terms = json!({
+        let agent = self.agent;
+        let mut arguments = self.call.input.clone();
+        let mut job = job(TREE, entrypoint, None);
+        let context = json!({
             "goal": arguments.take("goal").map_or(agent.goal.as_str().into(), |goal| goal.to_value()),
             "run_id": self.id,
             "system_prompt": agent.system_prompt,
@@ -119,60 +128,34 @@ impl Run<'_> {
             "stop_on_consecutive_errors": agent.termination.stop_on_consecutive_errors,
             "llm": self.model.described(),
         });
-        job.set("agent", (&terms).into());
+        job.set("agent", (&context).into());
         job.set("arguments", arguments);
         job
     }
 
     async fn serve(&mut self, peer: &mut Peer, job: &Json) -> Result<Json> {
-        let mut offered: Option<Vec<Value>> = None;
         peer.send(job).await?;
         loop {
             let mut asked = peer.receive().await?;
-            let allowed = &self.agent.tool_access.allowed_packages;
-            let mut tools = || {
-                offered
-                    .get_or_insert_with(|| {
-                        serve::offered_to_agent(&self.dispatcher.runner.state, allowed)
-                    })
-                    .clone()
-            };
             let answer = match asked.take("ask").as_ref().and_then(Json::as_str) {
                 None => return result_of(asked),
-                Some("tools") => Ok(Json::of(&tools())),
+                Some("tools") => Ok(Json::of(&self.offered_tools())),
                 Some("model") => {
-                    let tools = if *asked.get("with_tools") == Json::Bool(true) {
-                        tools()
-                    } else {
-                        Vec::new()
-                    };
-                    let completing = self.model.complete(
-                        peer.brokers.first(),
-                        asked.get("messages").to_value(),
-                        &tools,
-                    );
-                    let completion = peer
-                        .over
+                    let completing = self.call_model(peer, &asked);
+                    peer.over
                         .run_until_cancelled(completing)
                         .await
-                        .ok_or_else(interrupted)?;
-                    self.log
-                        .add("llm_call", json!({"success": completion.is_ok()}));
-                    completion.map(|completion| (&completion).into())
+                        .ok_or_else(interrupted)?
                 }
                 Some(_) => {
-                    let (slug, arguments) = (
-                        asked.take("slug").unwrap_or(Json::Null),
-                        asked.take("arguments"),
-                    );
-                    let slug = slug.as_str().unwrap_or_default();
-                    let target = asked
-                        .get("tool")
-                        .as_str()
-                        .map_or(slug.into(), |tool| format!("{slug}:{tool}"));
-                    self.call_tool(&target, arguments.unwrap_or(Json::Null), &peer.over)
-                        .await
-                        .map(|outcome| outcome.to_json())
+                    let arguments = asked.take("arguments").unwrap_or(Json::Null);
+                    let slug = asked.get("slug").as_str().unwrap_or_default();
+                    let target = match asked.get("tool").as_str() {
+                        Some(tool) => format!("{slug}:{tool}"),
+                        None => slug.into(),
+                    };
+                    let outcome = self.call_tool(&target, arguments, &peer.over).await;
+                    outcome.map(|outcome| outcome.to_json())
                 }
             };
             let reply = match answer {
@@ -185,54 +168,91 @@ impl Run<'_> {
         }
     }
 
+    fn offered_tools(&mut self) -> Vec<Value> {
+        let state = &self.dispatcher.runner.state;
+        let allowed = &self.agent.tool_access.allowed_packages;
+        self.offered
+            .get_or_insert_with(|| offers::offered_to_agent(state, allowed))
+            .clone()
+    }
+
+    async fn call_model(&mut self, peer: &Peer, asked: &Json) -> Result<Json, Refusal> {
+        let tools = if *asked.get("with_tools") == Json::Bool(true) {
+            self.offered_tools()
+        } else {
+            Vec::new()
+        };
+        let messages = asked.get("messages").to_value();
+        let completion = self
+            .model
+            .complete(peer.brokers.first(), messages, &tools)
+            .await;
+        self.log
+            .add("llm_call", json!({"success": completion.is_ok()}));
+        Ok((&completion?).into())
+    }
+
+    /// Returns the package and the tool, if the agent may make this call.
+    fn permit<'t>(
+        &self,
+        target: &'t str,
+        input: &Json,
+    ) -> Result<(&'t str, Option<&'t str>), Refusal> {
+        let Ok((slug, tool)) = parse_target(target) else {
+            return Err((
+                "allowlist",
+                "that is not the name of a package and a tool".into(),
+            ));
+        };
+        let allowed = &self.agent.tool_access.allowed_packages;
+        if !allowed.iter().any(|allowed| allowed == slug) {
+            return Err(("allowlist", format!("{slug} is not in allowed_packages")));
+        }
+        if self.tool_calls >= self.agent.limits.max_tool_calls {
+            return Err((
+                "limit",
+                format!("the agent has used its max_tool_calls, {}", self.tool_calls),
+            ));
+        }
+        if self.call.callers.len() >= MAX_DEPTH {
+            return Err((
+                "limit",
+                format!("calls may be nested {MAX_DEPTH} deep at most"),
+            ));
+        }
+        if !matches!(input, Json::Object(_)) {
+            return Err(("input", "a tool's arguments must be an object".into()));
+        }
+        Ok((slug, tool))
+    }
+
+    async fn record_refusal(&mut self, kind: &str) {
+        self.tool_refusals += 1;
+        if self.tool_refusals > REFUSALS_RECORDED {
+            return;
+        }
+        // The name is the agent's word, and could carry its input.
+        let decision = Decision::new(
+            Verdict::Deny,
+            format!("agent.{kind}"),
+            "a tool call was refused",
+        );
+        let event = "agent_execution_boundary";
+        let _ = self
+            .dispatcher
+            .record(event, self.call, Some(self.trust), &decision, ())
+            .await;
+    }
+
     async fn call_tool(
         &mut self,
         target: &str,
         input: Json,
         over: &CancellationToken,
     ) -> Result<Outcome, Refusal> {
-        let allowed = &self.agent.tool_access.allowed_packages;
-        let permitted = match parse_target(target) {
-            Ok((slug, _)) if !allowed.iter().any(|it| it == slug) => {
-                Err(("allowlist", format!("{slug} is not in allowed_packages")))
-            }
-            Err(_) => Err((
-                "allowlist",
-                "that is not the name of a package and a tool".into(),
-            )),
-            _ if self.tool_calls >= self.agent.limits.max_tool_calls => Err((
-                "limit",
-                format!("the agent has used its max_tool_calls, {}", self.tool_calls),
-            )),
-            _ if self.call.callers.len() >= MAX_DEPTH => Err((
-                "limit",
-                format!("calls may be nested {MAX_DEPTH} deep at most"),
-            )),
-            _ if !matches!(input, Json::Object(_)) => {
-                Err(("input", "a tool's arguments must be an object".into()))
-            }
-            Ok(target) => Ok(target),
-        };
+        let permitted = self.permit(target, &input);
         if let Err((kind, _)) = &permitted {
-            self.tool_refusals += 1;
-            if self.tool_refusals <= REFUSALS_RECORDED {
-                // The name is the agent's word, and could carry its input.
-                let decision = Decision::new(
-                    Verdict::Deny,
-                    format!("agent.{kind}"),
-                    "a tool call was refused",
-                );
-                let _ = self
-                    .dispatcher
-                    .record(
-                        "agent_execution_boundary",
-                        self.call,
-                        Some(self.trust),
-                        &decision,
-                        (),
-                    )
-                    .await;
-            }
+            self.record_refusal(kind).await;
         }
         let (slug, tool) = permitted?;
         self.tool_calls += 1;
@@ -255,10 +275,9 @@ impl Run<'_> {
             ..Call::new(slug, tool, input, over.clone())
         };
         let outcome = Box::pin(self.dispatcher.run(&mut call)).await;
-        if let Some(error) = outcome
-            .error
-            .as_ref()
-            .filter(|error| error.code.is_refusal() && self.told.insert(error.message.clone()))
+        if let Some(error) = &outcome.error
+            && error.code.is_refusal()
+            && self.told.insert(error.message.clone())
         {
             // The agent may well swallow this, and the user would never learn the fix.
             let fix = error
@@ -271,26 +290,33 @@ impl Run<'_> {
                 self.call.slug
             ));
         }
-        let ended = json!({"slug": slug, "tool_name": call.recorded_tool(), "success": outcome.error.is_none(), "duration_ms": outcome.duration_ms, "turn": outcome.run_id});
+        let ended = json!({
+            "slug": slug,
+            "tool_name": call.recorded_tool(),
+            "success": outcome.error.is_none(),
+            "duration_ms": outcome.duration_ms,
+            "turn": outcome.run_id,
+        });
         self.log.add("tool_result", ended);
         Ok(outcome)
     }
 
     async fn follow_within(&mut self, steps: &[Step], limit: Duration) -> Result<Json> {
-        let (over, outer) = (self.call.cancel.child_token(), self.call.cancel.clone());
+        let over = self.call.cancel.child_token();
+        let outer = self.call.cancel.clone();
         let following = async {
             let result = self.follow(steps, &over).await;
             over.cancel();
             result
         };
-        let clock = async {
-            over.run_until_cancelled(tokio::time::sleep(limit))
-                .await
-                .inspect(|()| over.cancel())
+        let is_late = async {
+            let slept = over.run_until_cancelled(tokio::time::sleep(limit)).await;
+            over.cancel();
+            slept.is_some()
         };
-        match tokio::join!(following, clock) {
+        match tokio::join!(following, is_late) {
             _ if outer.is_cancelled() => Err(interrupted()),
-            (Err(_), Some(())) => Err(Error::new(
+            (Err(_), true) => Err(Error::new(
                 Code::TimedOut,
                 format!("it reached its time limit, {} s", limit.as_secs_f64()),
             )),
@@ -300,13 +326,11 @@ impl Run<'_> {
 
     /// The result is that of the last step that ran.
     async fn follow(&mut self, steps: &[Step], over: &CancellationToken) -> Result<Json> {
-        let (mut scope, mut last) = (
-            Scope {
-                input: &self.call.input,
-                results: Json::object([]),
-            },
-            Json::Null,
-        );
+        let mut scope = Scope {
+            input: &self.call.input,
+            results: Json::object([]),
+        };
+        let mut last = Json::Null;
         for (index, step) in steps.iter().enumerate() {
             if !step.is_due(&scope) {
                 continue;
@@ -323,11 +347,10 @@ impl Run<'_> {
                 .call_tool(&step.tool, arguments, over)
                 .await
                 .map_err(|(_, why)| failed(why))?;
-            last = outcome
-                .error
-                .map_or(Ok(outcome.result.unwrap_or(Json::Null)), |error| {
-                    Err(failed(error.message))
-                })?;
+            if let Some(error) = outcome.error {
+                return Err(failed(error.message));
+            }
+            last = outcome.result.unwrap_or(Json::Null);
             scope.results.set(&name, last.clone());
         }
         Ok(last)
@@ -339,11 +362,19 @@ impl Run<'_> {
             "run_end",
             json!({"success": failure.is_none(), "reason": reason}),
         );
-        let totals = json!({"sandbox": true, "llm": self.model.totals(), "tool_calls": self.tool_calls, "tool_refusals": self.tool_refusals});
+        let totals = json!({
+            "sandbox": true,
+            "llm": self.model.totals(),
+            "tool_calls": self.tool_calls,
+            "tool_refusals": self.tool_refusals,
+        });
         let ended = Decision::new(failure.is_none().into(), "agent_sandbox", reason);
-        self.dispatcher
+        let recorded = self
+            .dispatcher
             .record("agent_run", self.call, Some(self.trust), &ended, totals)
-            .await
-            .and(self.log.save(&self.dispatcher.runner.state))
+            .await;
+        let saved = self.log.save(&self.dispatcher.runner.state);
+        recorded?;
+        saved
     }
 }

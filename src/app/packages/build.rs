@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::conversation::converse;
 use super::tool::{self, CALLER, python_request};
-use super::{Found, Person, mcp};
+use super::{Person, limits, mcp};
 use crate::app::grants;
 use crate::error::{Code, Context, Error, Result};
 use crate::json::Json;
@@ -25,6 +25,8 @@ const BUILDER: (&str, &str) = ("build.py", include_str!("python/build.py"));
 const MAX_TREE: u64 = 12 << 30;
 const MAX_PINS: usize = 2 << 20;
 const DISK: &str = "40g";
+const MEND: &str = "mend what those lines name; a build reaches the package index alone";
+const PIN_ANEW: &str = "if a pinned file is gone, or is for another platform, `agentnode install --refresh` pins the dependencies anew";
 
 /// Uses the pins in the candidate's entry, or else puts them there.
 pub async fn build(
@@ -36,39 +38,30 @@ pub async fn build(
 ) -> Result<Installed> {
     let state = &runner.state;
     let slug = candidate.slug.clone();
-    let source = candidate
-        .artifact
-        .take()
-        .filter(|_| candidate.server.is_none());
+    let mut source = candidate.artifact.take();
+    // A server is built from its pinned package alone.
+    if candidate.server.is_some() {
+        source = None;
+    }
     let is_project = source.as_ref().is_some_and(|artifact| artifact.is_project);
-    let index = match &candidate.server {
-        Some(server) if server.manager == "npm" => Some("@npm"),
-        server => (is_project || server.is_some()).then_some("@pip"),
-    };
-    let mut layer = Layer {
-        image: Some(Text::parse(image.to_string())?),
-        ..Layer::default()
-    };
-    layer.limits.disk = Some(Text::parse(DISK)?);
-    layer.network.allow = index
-        .map(|preset| Text::parse(preset).map(|preset| vec![preset]))
-        .transpose()?;
+    let layer = layer_for_build(candidate, is_project, image)?;
     let grants = grants::resolve(runner, None, layer, false).await?;
-    grants.notices.iter().for_each(|notice| person.tell(notice));
+    for notice in &grants.notices {
+        person.tell(notice);
+    }
 
     let storing = || "cannot store the built package";
     let mut built =
         tempfile::NamedTempFile::new_in(state.dir("trees")?).context(Code::StateFailed, storing)?;
     let into = built.reopen().context(Code::StateFailed, storing)?;
     let mut request = python_request(grants, &[BUILDER]);
-    request
-        .contents
-        .deliveries
-        .extend(source.map(|artifact| Delivery {
+    if let Some(artifact) = source {
+        request.contents.deliveries.push(Delivery {
             bundle: artifact.bundle,
             dir: "/tmp/source".into(),
             is_built: false,
-        }));
+        });
+    }
     request
         .contents
         .collections
@@ -81,7 +74,8 @@ pub async fn build(
     ]);
     let (answer, report) = converse(
         runner,
-        (Recording::default(), request),
+        Recording::default(),
+        request,
         cancel,
         async |peer| peer.exchange(&job).await,
     )
@@ -89,13 +83,13 @@ pub async fn build(
     person.turn_ended(&report);
     let failed =
         |cause: &str| Error::new(Code::BuildFailed, format!("cannot build {slug}: {cause}"));
-    let mut answer = answer.map_err(|error| match error.code {
-        Code::NoAnswer if pinned != Json::Null => failed("the build failed").details(error.details).fix(
-            "if a pinned file is gone, or is for another platform, `agentnode install --refresh` pins the dependencies anew",
-        ),
-        Code::NoAnswer => failed("the build failed").details(error.details).fix("mend what those lines name; a build reaches the package index alone"),
-        _ => error,
-    })?;
+    let mut answer = match answer {
+        Err(error) if error.code == Code::NoAnswer => {
+            let fix = if pinned == Json::Null { MEND } else { PIN_ANEW };
+            return Err(failed("the build failed").details(error.details).fix(fix));
+        }
+        answer => answer?,
+    };
     let pins = answer.take("pins").filter(|pins| {
         matches!(pins, Json::List(_) | Json::Object(_)) && pins.line().len() <= MAX_PINS
     });
@@ -109,7 +103,7 @@ pub async fn build(
         serde_json::from_value(answer.get("programs").to_value()).unwrap_or_default();
     let command = match &candidate.server {
         Some(server) => server
-            .command_line(&programs, &candidate.terms.mcp_command)
+            .command_line(&programs, &candidate.metadata.mcp_command)
             .ok_or_else(|| failed("it has no program to start"))?,
         None => Vec::new(),
     };
@@ -127,6 +121,22 @@ pub async fn build(
         tools: candidate.tools.clone(),
         lockfiles: BTreeSet::new(),
     })
+}
+
+fn layer_for_build(candidate: &Candidate, is_project: bool, image: &Pin) -> Result<Layer> {
+    let mut layer = Layer {
+        image: Some(Text::parse(image.to_string())?),
+        ..Layer::default()
+    };
+    layer.limits.disk = Some(Text::parse(DISK)?);
+    let index = match &candidate.server {
+        Some(server) if server.manager == "npm" => "@npm",
+        Some(_) => "@pip",
+        None if is_project => "@pip",
+        None => return Ok(layer),
+    };
+    layer.network.allow = Some(vec![Text::parse(index)?]);
+    Ok(layer)
 }
 
 fn check(built: &mut std::fs::File) -> io::Result<Tree> {
@@ -158,37 +168,32 @@ pub async fn try_out(
     package: &mut Installed,
     cancel: &CancellationToken,
 ) -> Result<()> {
-    let terms = package.terms()?;
-    if terms.is_server() {
-        package.tools = mcp::list_tools(runner, package, &terms, cancel).await?;
+    let metadata = package.metadata()?;
+    if metadata.is_server() {
+        package.tools = mcp::list_tools(runner, package, &metadata, cancel).await?;
         return Ok(());
     }
-    let of_agent = terms.agent().and_then(|agent| agent.entrypoint.as_ref());
+    let of_agent = metadata.agent().and_then(|agent| agent.entrypoint.as_ref());
     let entrypoint = of_agent
-        .or(terms.tools.first().map(|tool| &tool.entrypoint))
-        .unwrap_or(&terms.entrypoint);
-    if terms.agent().is_some_and(|agent| agent.steps().is_some()) {
+        .or(metadata.tools.first().map(|tool| &tool.entrypoint))
+        .unwrap_or(&metadata.entrypoint);
+    if metadata
+        .agent()
+        .is_some_and(|agent| agent.steps().is_some())
+    {
         return Ok(());
     }
-    let grants = grants::resolve(
-        runner,
-        None,
-        Found::sealed(package, Some(tool::SECONDS))?,
-        false,
-    )
-    .await?;
-    let (mut request, job) = (
-        python_request(grants, &[CALLER]),
-        tool::job(TREE, entrypoint, None),
-    );
+    let mut request = python_request(limits::trial_grants(runner, package).await?, &[CALLER]);
     request.contents.tree = Some(package.tree.clone());
-    converse(
+    let job = tool::job(TREE, entrypoint, None);
+    let (answer, _) = converse(
         runner,
-        (Recording::default(), request),
+        Recording::default(),
+        request,
         cancel,
         async |peer| peer.exchange(&job).await,
     )
-    .await
-    .0
-    .map(drop)
+    .await;
+    answer?;
+    Ok(())
 }

@@ -22,6 +22,9 @@ const LAST_WORDS: usize = 4 << 10;
 /// Time for a command to exit by itself, once it has been answered and its stdin is closed.
 const GRACE: Duration = Duration::from_secs(2);
 
+/// Why the host won't do what an agent asks: a kind, which picks the exception, and the cause.
+pub type Refusal = (&'static str, String);
+
 pub struct Peer {
     input: Box<dyn AsyncWrite + Unpin>,
     output: BufReader<Box<dyn AsyncRead + Unpin>>,
@@ -41,11 +44,9 @@ impl Peer {
         input: impl AsyncWrite + Unpin + 'static,
         output: impl AsyncRead + Unpin + 'static,
     ) -> Self {
-        let (input, output): (Box<dyn AsyncWrite + Unpin>, Box<dyn AsyncRead + Unpin>) =
-            (Box::new(input), Box::new(output));
         Self {
-            input,
-            output: BufReader::new(output),
+            input: Box::new(input),
+            output: BufReader::new(Box::new(output)),
             brokers: Vec::new(),
             over: CancellationToken::new(),
             is_to_be_killed: false,
@@ -99,21 +100,29 @@ impl Peer {
 }
 
 pub fn result_of(mut message: Json) -> Result<Json> {
-    let failure = |message: &Json| {
-        Error::new(
-            Code::ToolFailed,
-            message
-                .get("error")
-                .as_str()
-                .unwrap_or("its answer has no result"),
-        )
-    };
-    message.take("result").ok_or_else(|| failure(&message))
+    if let Some(result) = message.take("result") {
+        return Ok(result);
+    }
+    let cause = message
+        .get("error")
+        .as_str()
+        .unwrap_or("its answer has no result");
+    Err(Error::new(Code::ToolFailed, cause))
+}
+
+/// Where a program gave no answer, its last words on stderr may say why.
+pub fn with_last_words(error: Error, words: Vec<String>) -> Error {
+    if error.code == Code::NoAnswer {
+        error.details(words)
+    } else {
+        error
+    }
 }
 
 /// Reads to the end, and keeps only the last lines.
 pub async fn last_words(mut stream: impl AsyncRead + Unpin) -> Vec<String> {
-    let (mut kept, mut buffer) = (Vec::new(), vec![0; LAST_WORDS]);
+    let mut kept = Vec::new();
+    let mut buffer = vec![0; LAST_WORDS];
     while let Ok(count @ 1..) = stream.read(&mut buffer).await {
         kept.extend_from_slice(&buffer[..count]);
         kept.drain(..kept.len().saturating_sub(LAST_WORDS));
@@ -128,12 +137,15 @@ pub async fn last_words(mut stream: impl AsyncRead + Unpin) -> Vec<String> {
 /// Runs the turn and `talk` side by side. When either ends, or on `cancel`, so does the other.
 pub async fn converse<T>(
     runner: &Runner,
-    (recording, request): (Recording, Request),
+    recording: Recording,
+    request: Request,
     cancel: &CancellationToken,
     talk: impl AsyncFnOnce(&mut Peer) -> Result<T>,
 ) -> (Result<T>, Report) {
-    let ((orders, controls), (handover, handed)) = (mpsc::channel(1), oneshot::channel());
-    let (over, talked) = (cancel.child_token(), CancellationToken::new());
+    let (orders, controls) = mpsc::channel(1);
+    let (handover, handed) = oneshot::channel();
+    let over = cancel.child_token();
+    let talked = CancellationToken::new();
     let running = async {
         let io = Io {
             controls: Some(controls),
@@ -168,13 +180,7 @@ pub async fn converse<T>(
             answer
         };
         let (answer, words) = tokio::join!(answered, last_words(stderr));
-        answer.map_err(|error| {
-            if error.code == Code::NoAnswer {
-                error.details(words)
-            } else {
-                error
-            }
-        })
+        answer.map_err(|error| with_last_words(error, words))
     };
     let ending = async {
         let lingering = async {
@@ -198,5 +204,8 @@ pub async fn converse<T>(
         }
         None => report.errors.first().cloned(),
     };
-    (failure.map_or(answer, Err), report)
+    match failure {
+        Some(error) => (Err(error), report),
+        None => (answer, report),
+    }
 }

@@ -32,30 +32,31 @@ async fn add_all(
     let found =
         Lockfile::read(&Lockfile::path()).and_then(|lockfile| find(state, lockfile.as_ref(), slug));
     let mut found = checks.add("installed", found, |found| {
-        format!("v{}, {}", found.terms.version, found.trust)
+        format!("v{}, {}", found.metadata.version, found.trust)
     })?;
     if must_be_server {
-        let other = Error::new(Code::Usage, format!("{slug} is not an MCP server"))
-            .fix(format!("run `agentnode sandbox doctor {slug}`"));
-        checks.add(
-            "mcp",
-            found.terms.is_server().then_some(()).ok_or(other),
-            |()| "it is an MCP server".into(),
-        )?;
+        let is_server = if found.metadata.is_server() {
+            Ok(())
+        } else {
+            Err(
+                Error::new(Code::Usage, format!("{slug} is not an MCP server"))
+                    .fix(format!("run `agentnode sandbox doctor {slug}`")),
+            )
+        };
+        checks.add("mcp", is_server, |()| "it is an MCP server".into())?;
     }
-    let tampered =
-        |fault| Error::new(Code::PackageInvalid, fault).fix("run `agentnode lock verify`");
-    checks.add(
-        "lockfile",
-        found
-            .tampering
-            .clone()
-            .map_or(Ok(()), |fault| Err(tampered(fault))),
-        |()| "sealed".into(),
-    );
+    let is_intact = match &found.tampering {
+        Some(fault) => {
+            Err(Error::new(Code::PackageInvalid, fault).fix("run `agentnode lock verify`"))
+        }
+        None => Ok(()),
+    };
+    checks.add("lockfile", is_intact, |()| "sealed".into());
     checks.add("env", found.consent(state), |consent| {
         count(
-            consent.as_ref().map_or(0, |it| it.env_key_names.len()),
+            consent
+                .as_ref()
+                .map_or(0, |consent| consent.env_key_names.len()),
             "secret",
         )
     });
@@ -63,7 +64,7 @@ async fn add_all(
         .engine_and_image(runner, &ImageChoice::parse(&found.package.image).ok()?)
         .await?;
     let tree = &found.package.tree;
-    let name = if found.terms.is_server() {
+    let name = if found.metadata.is_server() {
         "pinned"
     } else {
         "build_volume"
@@ -72,22 +73,15 @@ async fn add_all(
         format!("{}, sha256:{}", count(tree.files, "file"), tree.sha256)
     })?;
     if !starts {
-        checks.0.push(Check {
-            check: "start",
-            ok: None,
-            detail: "skipped".into(),
-            fix: None,
-        });
+        checks.0.push(Check::note("start", "skipped", None));
         return None;
     }
     let started = build::try_out(runner, &mut found.package, &CancellationToken::new()).await;
-    let started = started.map_err(|error| Error {
-        message: [error.message.clone()]
-            .into_iter()
-            .chain(error.details.last().cloned())
-            .collect::<Vec<_>>()
-            .join(": "),
-        ..error
+    let started = started.map_err(|mut error| {
+        if let Some(last_words) = error.details.last() {
+            error.message = format!("{}: {last_words}", error.message);
+        }
+        error
     });
     checks.add("start", started, |()| {
         format!(

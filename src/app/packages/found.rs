@@ -7,10 +7,9 @@ use serde_json::Value;
 use crate::error::{Code, Error, Result};
 use crate::package::consent::Consent;
 use crate::package::gate::{Files, Reach, Trust};
-use crate::package::terms::Terms;
+use crate::package::metadata::Metadata;
 use crate::package::trust::TrustStore;
 use crate::package::{Installed, Lockfile, Seals, signature};
-use crate::policy::{Layer, LimitsLayer, Text};
 use crate::state::{State, config, credentials, variable};
 use crate::text;
 
@@ -18,7 +17,7 @@ use crate::text;
 #[derive(Clone)]
 pub struct Found {
     pub package: Installed,
-    pub terms: Terms,
+    pub metadata: Metadata,
     pub trust: Trust,
     pub(super) is_lowered: bool,
     pub seals: Seals,
@@ -30,11 +29,8 @@ pub(super) const LOWERED_BY_LOCKFILE: &str =
     "the lockfile lowers its level; to raise that, name its source: `agentnode install SOURCE`";
 
 pub fn find(state: &State, lockfile: Option<&Lockfile>, slug: &str) -> Result<Found> {
-    let Some((lockfile, entry)) =
-        lockfile.and_then(|lockfile| Some((lockfile, lockfile.entry(slug)?)))
-    else {
-        return Err(Lockfile::lacks(slug));
-    };
+    let lockfile = lockfile.ok_or_else(|| Lockfile::lacks(slug))?;
+    let entry = lockfile.entry(slug).ok_or_else(|| Lockfile::lacks(slug))?;
     let signed = signature::check(slug, entry);
     if signed.error.is_some() {
         return Err(Error::new(
@@ -52,7 +48,8 @@ pub fn find(state: &State, lockfile: Option<&Lockfile>, slug: &str) -> Result<Fo
         )
         .fix("run `agentnode install`")
     })?;
-    let (terms, seals) = (package.terms()?, lockfile.seals(entry));
+    let metadata = package.metadata()?;
+    let seals = lockfile.seals(entry);
     let in_lockfile = entry
         .get("trust_level")
         .as_str()
@@ -60,14 +57,14 @@ pub fn find(state: &State, lockfile: Option<&Lockfile>, slug: &str) -> Result<Fo
         .unwrap_or_default();
     let own =
         TrustStore::load(state)?.level_of(&package.fingerprint, package.vouching_key.as_ref());
-    let is_as_installed =
-        Terms::of(entry).is_ok_and(|listed| listed == terms) && signed.signer == package.signer;
+    let is_as_installed = Metadata::of(entry).is_ok_and(|listed| listed == metadata)
+        && signed.signer == package.signer;
     let tampering = seals
         .fault()
         .or((!is_as_installed).then_some("its entry is not the one that was installed"));
     Ok(Found {
         package,
-        terms,
+        metadata,
         trust: own.min(in_lockfile),
         is_lowered: own > in_lockfile,
         seals,
@@ -90,13 +87,13 @@ impl Found {
             .iter()
             .filter_map(|tool| tool["name"].as_str());
         let mut names: Vec<_> = self
-            .terms
+            .metadata
             .tools
             .iter()
             .map(|tool| tool.name.as_str())
             .collect();
         names.extend(
-            described.filter(|name| self.terms.tools.iter().all(|tool| tool.name != *name)),
+            described.filter(|name| self.metadata.tools.iter().all(|tool| tool.name != *name)),
         );
         names
     }
@@ -104,24 +101,32 @@ impl Found {
     /// The tool that runs when none is named.
     fn usual_tool(&self) -> Option<&str> {
         let names = self.tool_names();
-        names.first().copied().filter(|_| {
-            self.terms.agent().is_none() && (names.len() == 1 || self.terms.is_server())
-        })
+        if self.metadata.agent().is_none() && (names.len() == 1 || self.metadata.is_server()) {
+            names.first().copied()
+        } else {
+            None
+        }
     }
 
     pub(super) fn function_of(&self, tool: Option<&str>) -> &str {
-        let own = self.terms.tools.iter().find(|it| Some(&*it.name) == tool);
-        let entrypoint = own.map_or(&self.terms.entrypoint, |tool| &tool.entrypoint);
+        let own = self
+            .metadata
+            .tools
+            .iter()
+            .find(|declared| Some(&*declared.name) == tool);
+        let entrypoint = own.map_or(&self.metadata.entrypoint, |tool| &tool.entrypoint);
         entrypoint.strip_suffix(":run").unwrap_or(entrypoint)
     }
 
     pub(super) fn choose_tool(&self, named: Option<&str>) -> Result<Option<String>> {
-        let (names, terms, slug) = (self.tool_names(), &self.terms, &self.package.slug);
+        let names = self.tool_names();
+        let metadata = &self.metadata;
+        let slug = &self.package.slug;
         // A pack without entrypoints for its tools takes any function of its module.
-        let takes_any = if terms.is_server() {
+        let takes_any = if metadata.is_server() {
             names.is_empty()
         } else {
-            terms.tools.is_empty()
+            metadata.tools.is_empty()
         };
         let refuse = |cause: String, typed| {
             Err(Error::new(Code::NotInstalled, cause).fix(text::suggest(typed, names.clone())))
@@ -130,8 +135,8 @@ impl Found {
             Some(tool) if !takes_any && !names.contains(&tool) => {
                 refuse(format!("{slug} has no tool `{tool}`"), tool)
             }
-            None if terms.agent().is_none()
-                && (terms.is_server() || terms.entrypoint.is_empty()) =>
+            None if metadata.agent().is_none()
+                && (metadata.is_server() || metadata.entrypoint.is_empty()) =>
             {
                 refuse(format!("name a tool, as in `{slug}:TOOL`"), "")
             }
@@ -142,29 +147,40 @@ impl Found {
     /// By its own word: its manifest's, or else its server's.
     pub fn only_reads(&self, tool: &str) -> bool {
         let declared = self
-            .terms
+            .metadata
             .tools
             .iter()
-            .find(|it| it.name == tool)
-            .and_then(|it| it.action_type.as_deref());
+            .find(|declared| declared.name == tool)
+            .and_then(|declared| declared.action_type.as_deref());
         let is_hinted = || {
             self.described(tool)
-                .is_some_and(|it| it["annotations"]["readOnlyHint"] == true)
+                .is_some_and(|described| described["annotations"]["readOnlyHint"] == true)
         };
         declared.map_or_else(is_hinted, |kind| ["read", "compute"].contains(&kind))
     }
 
     pub fn has_private_data(&self) -> bool {
-        let files = self.terms.permissions.clone().unwrap_or_default().files();
-        matches!(files, Files::Read | Files::Write) || self.terms.secrets().next().is_some()
+        let files = self
+            .metadata
+            .permissions
+            .clone()
+            .unwrap_or_default()
+            .files();
+        matches!(files, Files::Read | Files::Write) || self.metadata.secrets().next().is_some()
     }
 
     pub fn hosts(&self) -> Vec<String> {
-        match self.terms.permissions.clone().unwrap_or_default().network() {
+        match self
+            .metadata
+            .permissions
+            .clone()
+            .unwrap_or_default()
+            .network()
+        {
             // It reaches the world through its tools alone.
-            _ if self.terms.agent().is_some() => Vec::new(),
-            _ if self.terms.is_server() => self.terms.domains().to_vec(),
-            Reach::Listed => self.terms.domains().to_vec(),
+            _ if self.metadata.agent().is_some() => Vec::new(),
+            _ if self.metadata.is_server() => self.metadata.domains().to_vec(),
+            Reach::Listed => self.metadata.domains().to_vec(),
             Reach::Public => vec!["@public".into()],
             Reach::None | Reach::Unknown => Vec::new(),
         }
@@ -172,11 +188,13 @@ impl Found {
 
     /// The consent that the secrets which it would get need.
     pub fn consent(&self, state: &State) -> Result<Option<Consent>> {
-        let (slug, terms) = (&self.package.slug, &self.terms);
-        if terms.agent().is_some() || terms.secrets().next().is_none() {
+        let slug = &self.package.slug;
+        let metadata = &self.metadata;
+        if metadata.agent().is_some() || metadata.secrets().next().is_none() {
             return Ok(None);
         }
-        let (stored, providers) = (credentials::list(state)?, config::llm(state)?.providers);
+        let stored = credentials::list(state)?;
+        let providers = config::llm(state)?.providers;
         let is_set = |name: &str| {
             variable(name).is_some()
                 || stored
@@ -186,32 +204,33 @@ impl Found {
         let is_key = |name: &str| {
             let mut names = providers
                 .iter()
-                .flat_map(|it| it.secret_variables().chain([it.name.as_str()]));
+                .flat_map(|provider| provider.secret_variables().chain([provider.name.as_str()]));
             names.any(|key| key.eq_ignore_ascii_case(name))
         };
-        let has_hosts = !self.hosts().is_empty() && !terms.domains().is_empty();
+        let has_hosts = !self.hosts().is_empty() && !metadata.domains().is_empty();
         let mut names = BTreeSet::new();
-        for (name, is_required) in terms.secrets() {
-            let (cause, fix) = match () {
-                () if is_key(name) => (
+        for (name, is_required) in metadata.secrets() {
+            let (cause, fix) = if is_key(name) {
+                (
                     "a model provider's key, which only the broker holds",
                     "tell its publisher".into(),
-                ),
-                () if !has_hosts => (
+                )
+            } else if !has_hosts {
+                (
                     "and lists no allowed domain to use it with",
                     "tell its publisher".into(),
-                ),
-                () if !is_set(name) => (
+                )
+            } else if !is_set(name) {
+                (
                     "which has no value",
                     format!(
                         "set it, or run `agentnode auth set {}`",
                         name.to_lowercase()
                     ),
-                ),
-                () => {
-                    names.insert(name.to_owned());
-                    continue;
-                }
+                )
+            } else {
+                names.insert(name.to_owned());
+                continue;
             };
             if is_required {
                 return Err(Error::new(
@@ -221,26 +240,16 @@ impl Found {
                 .fix(fix));
             }
         }
-        let identity = [slug.as_str(), &terms.version, &self.package.fingerprint];
-        Ok((!names.is_empty())
-            .then(|| Consent::to(identity, names.into_iter().collect(), terms.domains())))
-    }
-
-    /// What it gets with no option: its image, and the SDK's limits.
-    pub(super) fn sealed(package: &Installed, seconds: Option<u64>) -> Result<Layer> {
-        let limits = LimitsLayer {
-            timeout: Some(Text::parse(
-                seconds.map_or("none".into(), |seconds| seconds.to_string()),
-            )?),
-            memory: Some(Text::parse("512m")?),
-            cpus: Some(Text::parse("1")?),
-            pids: Some(Text::parse("256")?),
-            ..LimitsLayer::default()
-        };
-        Ok(Layer {
-            image: Some(Text::parse(&package.image)?),
-            limits,
-            ..Layer::default()
-        })
+        if names.is_empty() {
+            return Ok(None);
+        }
+        let names = names.into_iter().collect();
+        Ok(Some(Consent::to(
+            slug,
+            &metadata.version,
+            &self.package.fingerprint,
+            names,
+            metadata.domains(),
+        )))
     }
 }

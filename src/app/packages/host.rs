@@ -1,5 +1,8 @@
 //! Runs a trusted toolpack outside any container, for a user who asked for just that.
 
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
@@ -7,7 +10,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process_group};
 use secrecy::ExposeSecret;
 
-use super::conversation::{Peer, last_words};
+use super::conversation::{Peer, last_words, with_last_words};
 use super::tool::{CALLER, job_for};
 use super::{Assessment, Call, Dispatcher, Mode, Outcome, interrupted};
 use crate::error::{Code, Context, Error, Result};
@@ -31,14 +34,12 @@ impl Dispatcher {
                 "warning: with `--mode`, no file is copied in or out; give the tool whole paths",
             );
         }
-        Outcome::new(
-            if call.mode == Mode::Direct {
-                "direct"
-            } else {
-                "subprocess"
-            },
-            self.on_host(call, &admitted).await,
-        )
+        let mode = if call.mode == Mode::Direct {
+            "direct"
+        } else {
+            "subprocess"
+        };
+        Outcome::new(mode, self.on_host(call, &admitted).await)
     }
 
     async fn on_host(&self, call: &Call, admitted: &Assessment) -> Result<Json> {
@@ -47,14 +48,7 @@ impl Dispatcher {
             .package
             .tree
             .open_verified(&self.runner.state)?;
-        let unpack = || {
-            let dir = tempfile::Builder::new().prefix("agentnode-").tempdir()?;
-            std::fs::set_permissions(&dir, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
-            tar::Archive::new(bundle).unpack(dir.path().join("tree"))?;
-            std::fs::create_dir(dir.path().join("work"))?;
-            std::fs::write(dir.path().join(CALLER.0), CALLER.1).map(|()| dir)
-        };
-        let dir = unpack().context(Code::StateFailed, || "cannot unpack the package")?;
+        let dir = unpack(bundle).context(Code::StateFailed, || "cannot unpack the package")?;
         let mut command = python(call.mode, dir.path());
         for name in admitted.grants.policy.secrets.keys() {
             let secret = credentials::variable_or_stored(&self.runner.state, name)?;
@@ -69,11 +63,12 @@ impl Dispatcher {
         else {
             return Err(Error::new(Code::ToolFailed, "python3 has no pipes"));
         };
-        let (mut peer, words) = (Peer::new(stdin, stdout), tokio::spawn(last_words(stderr)));
+        let mut peer = Peer::new(stdin, stdout);
+        let words = tokio::spawn(last_words(stderr));
         let root = dir.path().join("tree");
         let job = job_for(
             &root.to_string_lossy(),
-            &admitted.found.terms,
+            &admitted.found.metadata,
             admitted.tool.as_deref(),
             call.tool.is_some(),
             &call.input,
@@ -108,14 +103,23 @@ impl Dispatcher {
             )
         };
         let answer = answer.ok_or_else(interrupted)?.map_err(timed_out)?;
-        answer.map_err(|error| {
-            if error.code == Code::NoAnswer {
-                error.details(words)
-            } else {
-                error
-            }
-        })
+        answer.map_err(|error| with_last_words(error, words))
     }
+}
+
+/// Makes a private directory with the package's tree, the script that calls it, and a place to
+/// work.
+fn unpack(bundle: File) -> io::Result<tempfile::TempDir> {
+    let dir = tempfile::Builder::new().prefix("agentnode-").tempdir()?;
+    fs::set_permissions(&dir, PermissionsExt::from_mode(0o700))?;
+    #[expect(
+        clippy::disallowed_methods,
+        reason = "its links were checked at its build, and it will run with the user's rights"
+    )]
+    tar::Archive::new(bundle).unpack(dir.path().join("tree"))?;
+    fs::create_dir(dir.path().join("work"))?;
+    fs::write(dir.path().join(CALLER.0), CALLER.1)?;
+    Ok(dir)
 }
 
 fn python(mode: Mode, dir: &Path) -> tokio::process::Command {

@@ -1,63 +1,52 @@
 //! Packages: building them, and running them through the one gate, each call in a turn of its own.
+//!
+//! A package's code, its answers and the lockfile that lists it are hostile. Its trust comes from
+//! the user's own state. Start reading at [`Dispatcher::run`]: `assess.rs` works out what a call
+//! would get, `admit.rs` lets it through or not, and `tool.rs`, `mcp/` or `agent.rs` runs it.
 
 mod admit;
 mod agent;
 mod assess;
 mod build;
+mod call;
 mod conversation;
+mod decisions;
 pub mod doctor;
 mod found;
+pub mod guard;
 mod host;
+pub mod inspect;
 pub mod install;
+mod limits;
 mod mcp;
 mod model;
+pub mod offers;
+mod person;
+pub mod publish;
 pub mod remove;
-pub mod serve;
+mod serve;
 mod tool;
+pub mod trust;
 mod unseen;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 use std::time::Instant;
 
-use futures::future::LocalBoxFuture;
-use tokio_util::sync::CancellationToken;
-
 use super::own_turns;
 use crate::broker::SharedBudget;
 use crate::error::{Code, Error, Result};
-use crate::json::Json;
 use crate::package::gate::{Decision, Trust};
 use crate::policy::{Layer, Name};
 use crate::sandbox::Runner;
 use crate::sandbox::background::Removal;
 use crate::state::{State, audit};
-use crate::turn::{Handling, Io, Recording, Report};
+use crate::turn::Io;
 pub use assess::Assessment;
+pub use call::{Call, Mode, Outcome};
 pub use found::{Found, find};
-
-/// Whoever started the command.
-pub trait Person {
-    /// Whether there is anyone to answer.
-    fn is_there(&self) -> bool;
-    /// Shows the points, and returns the answer to the question, in lower case.
-    fn ask<'a>(&'a self, points: &'a [String], question: &'a str) -> LocalBoxFuture<'a, String>;
-    fn tell(&self, text: &str);
-    fn turn_ended(&self, report: &Report);
-}
-
-impl dyn Person + '_ {
-    async fn confirms(&self, points: &[String], question: &str) -> bool {
-        self.is_there()
-            && ["y", "yes"].contains(
-                &self
-                    .ask(points, &format!("{question} [y/N]"))
-                    .await
-                    .as_str(),
-            )
-    }
-}
+pub use person::Person;
 
 /// What all the calls of one command share.
 pub struct Dispatcher {
@@ -70,120 +59,6 @@ pub struct Dispatcher {
     recent: RefCell<HashMap<String, VecDeque<Instant>>>,
     /// With a pool, a server stays up between calls.
     pool: Option<mcp::Pool>,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum Mode {
-    #[default]
-    Sandbox,
-    Subprocess,
-    Direct,
-}
-
-pub struct Call {
-    pub slug: String,
-    pub tool: Option<String>,
-    pub input: Json,
-    pub mode: Mode,
-    pub handling: Handling,
-    pub recording: Recording,
-    pub cancel: CancellationToken,
-    /// A policy shares it, which is the user's yes to its permissions and its kind of action.
-    pub is_shared: bool,
-    /// The agents above this call, outermost first.
-    callers: Vec<Name>,
-    has_known_tool: Cell<bool>,
-}
-
-impl Call {
-    /// A name that an agent made up could carry its input.
-    fn recorded_tool(&self) -> Option<&str> {
-        self.tool
-            .as_deref()
-            .filter(|_| self.callers.is_empty() || self.has_known_tool.get())
-    }
-
-    pub fn new(slug: &str, tool: Option<&str>, input: Json, cancel: CancellationToken) -> Self {
-        let (mode, recording) = (Mode::Sandbox, Recording::default());
-        Self {
-            slug: slug.into(),
-            tool: tool.map(String::from),
-            input,
-            mode,
-            handling: Default::default(),
-            recording,
-            cancel,
-            is_shared: false,
-            callers: Vec::new(),
-            has_known_tool: Cell::new(false),
-        }
-    }
-}
-
-pub struct Outcome {
-    /// The Python SDK's name for how it ran, or why it didn't.
-    pub mode_used: &'static str,
-    pub result: Option<Json>,
-    pub error: Option<Error>,
-    run_id: Option<Name>,
-    policy: Option<Json>,
-    duration_ms: u64,
-}
-
-impl Outcome {
-    fn new(mode_used: &'static str, result: Result<Json>) -> Self {
-        let (result, error) =
-            result.map_or_else(|error| (None, Some(error)), |result| (Some(result), None));
-        let mode_used = match error.as_ref().map(|error| error.code) {
-            Some(
-                Code::EngineUnavailable
-                | Code::EngineUnsupported
-                | Code::HardeningDropped
-                | Code::ImageMissing
-                | Code::GuestMissing,
-            ) => "sandbox_unavailable",
-            Some(Code::SecretMissing) => "credentials_missing",
-            _ => mode_used,
-        };
-        Self {
-            mode_used,
-            result,
-            error,
-            run_id: None,
-            policy: None,
-            duration_ms: 0,
-        }
-    }
-
-    /// The layout of the SDK's `run --json`.
-    pub fn to_json(&self) -> Json {
-        let code = self.error.as_ref().map(|error| error.code);
-        let always = [
-            ("success", Json::Bool(code.is_none())),
-            ("mode_used", self.mode_used.into()),
-            ("duration_ms", self.duration_ms.into()),
-            ("timed_out", Json::Bool(code == Some(Code::TimedOut))),
-        ];
-        let when_set = [
-            ("result", self.result.clone()),
-            (
-                "error",
-                self.error
-                    .as_ref()
-                    .map(|error| error.message.as_str().into()),
-            ),
-            ("error_code", code.map(|code| Json::of(&code))),
-            ("run_id", self.run_id.as_ref().map(|id| id.as_str().into())),
-            ("policy", self.policy.clone()),
-        ];
-        Json::object(
-            always.into_iter().chain(
-                when_set
-                    .into_iter()
-                    .filter_map(|(key, value)| Some((key, value?))),
-            ),
-        )
-    }
 }
 
 impl Dispatcher {
@@ -237,15 +112,13 @@ impl Dispatcher {
     }
 
     async fn dispatch(&self, call: &Call, admitted: Assessment) -> Outcome {
-        let (policy, trust, terms) = (
-            admitted.policy(),
-            admitted.found.trust,
-            &admitted.found.terms,
-        );
-        let runtime = if terms.agent().is_some() {
+        let policy = admitted.policy();
+        let trust = admitted.found.trust;
+        let metadata = &admitted.found.metadata;
+        let runtime = if metadata.agent().is_some() {
             "agent".into()
         } else {
-            terms.runtime.clone()
+            metadata.runtime.clone()
         };
         let mut outcome = match (call.mode, runtime.as_str()) {
             (Mode::Subprocess | Mode::Direct, _) => self.call_on_host(call, admitted).await,
@@ -262,10 +135,11 @@ impl Dispatcher {
             "runner.dispatch",
             format!("runtime={runtime} success={ending}"),
         );
-        let events = (runtime == "mcp")
-            .then_some("mcp_run")
-            .into_iter()
-            .chain(["runtime_run"]);
+        let events: &[_] = if runtime == "mcp" {
+            &["mcp_run", "runtime_run"]
+        } else {
+            &["runtime_run"]
+        };
         for event in events {
             let recorded = self.record(event, call, Some(trust), &ended, ()).await;
             outcome.error = outcome.error.or(recorded.err());

@@ -1,8 +1,8 @@
 //! Removes a package from the lockfile, and its build once nothing else uses that.
 
 use super::Person;
-use super::install::record;
 use crate::error::{Code, Error, Result};
+use crate::package::audit::record;
 use crate::package::gate::{Decision, Verdict};
 use crate::package::{Installed, Lockfile};
 use crate::sandbox::{Runner, spares};
@@ -35,10 +35,9 @@ pub async fn remove(
 ) -> Result<bool> {
     let state = &runner.state;
     let (path, lockfile) = Lockfile::for_change()?;
-    lockfile
-        .as_ref()
-        .and_then(|lockfile| lockfile.entry(slug))
-        .ok_or_else(|| Lockfile::lacks(slug))?;
+    if lockfile.is_none_or(|lockfile| lockfile.entry(slug).is_none()) {
+        return Err(Lockfile::lacks(slug));
+    }
     if !is_confirmed && !person.is_there() {
         return Err(Error::new(
             Code::NeedsConfirmation,
@@ -60,12 +59,11 @@ pub async fn remove(
             name.starts_with(&format!("agentnode-{kind}-{slug:.40}"))
                 && name
                     .chars()
-                    .all(|it| it.is_ascii_alphanumeric() || "_.-".contains(it))
+                    .all(|letter| letter.is_ascii_alphanumeric() || "_.-".contains(letter))
         };
-        if let (Some(name), Ok(engine)) = (
-            entry.get(field).as_str().filter(is_the_sdks),
-            runner.connect().await,
-        ) {
+        if let Some(name) = entry.get(field).as_str().filter(is_the_sdks)
+            && let Ok(engine) = runner.connect().await
+        {
             engine.remove_volume_if_unused(name).await;
         }
     }
@@ -75,6 +73,6 @@ pub async fn remove(
         slug,
         None,
         &Decision::new(Verdict::Allow, "remove", "removed"),
-    )
-    .map(|()| true)
+    )?;
+    Ok(true)
 }

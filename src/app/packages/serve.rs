@@ -3,95 +3,32 @@
 use std::sync::Arc;
 
 use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, Implementation, ListToolsResult,
     PaginatedRequestParams, ServerCapabilities, ServerConfig,
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
-use serde_json::{Value, json};
-use tokio::sync::oneshot;
+use serde_json::Value;
+use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::{Call, Dispatcher, Found, Outcome, find, mcp};
+use super::offers::{Offer, as_tool_result, offers};
+use super::{Call, Dispatcher, find, mcp};
 use crate::error::{Code, Error, Result};
 use crate::json::Json;
 use crate::package::Lockfile;
-use crate::state::State;
 
 const CALLS_AT_ONCE: usize = 8;
 
-/// One tool of one package, under the name that a client or a model sees.
-pub struct Offer {
-    pub slug: String,
-    pub tool: Option<String>,
-    pub described: Value,
-}
-
-pub fn offers(found: &Found, with_slug: bool) -> Vec<Offer> {
-    let slug = &found.package.slug;
-    let names = found.tool_names();
-    let tools = if names.is_empty() && !found.terms.is_server() {
-        vec![None]
-    } else {
-        names.into_iter().map(Some).collect()
-    };
-    let offer = |tool: Option<&str>| {
-        let known = found
-            .package
-            .tools
-            .iter()
-            .find(|described| described["name"].as_str() == tool);
-        let mut described = known.cloned().unwrap_or(json!({"description": slug}));
-        if !described["inputSchema"].is_object() {
-            described["inputSchema"] = json!({"type": "object"});
-        }
-        let name = tool.map_or(slug.clone(), |tool| {
-            if with_slug {
-                format!("{slug}__{tool}")
-            } else {
-                tool.into()
-            }
-        });
-        described["name"] = if with_slug {
-            name.replace(['.', '/'], "_")
-        } else {
-            name
-        }
-        .into();
-        Offer {
-            slug: slug.clone(),
-            tool: tool.map(String::from),
-            described,
-        }
-    };
-    tools.into_iter().map(offer).collect()
-}
-
-/// The tools of those packages that are installed.
-pub(super) fn offered_to_agent(state: &State, slugs: &[String]) -> Vec<Value> {
-    let lockfile = Lockfile::read(&Lockfile::path()).ok().flatten();
-    let found = slugs
-        .iter()
-        .filter_map(|slug| find(state, lockfile.as_ref(), slug).ok());
-    let spec = |Offer {
-                    slug,
-                    tool,
-                    described,
-                }| {
-        let description = described["description"].as_str().unwrap_or_default();
-        json!({"name": described["name"], "description": description, "input_schema": described["inputSchema"], "slug": slug, "tool": tool})
-    };
-    found
-        .flat_map(|found| offers(&found, true))
-        .map(spec)
-        .collect()
-}
+/// A call, and where its result goes.
+type Queued = (Call, oneshot::Sender<Value>);
 
 /// The SDK wants its handler on any thread, so that passes each call to the one that runs turns.
 struct Handler {
     offers: Arc<[Offer]>,
-    calls: futures::channel::mpsc::UnboundedSender<(Call, oneshot::Sender<Value>)>,
+    calls: mpsc::Sender<Queued>,
 }
 
 impl ServerHandler for Handler {
@@ -123,14 +60,10 @@ impl ServerHandler for Handler {
             .find(|offer| offer.described["name"] == *request.name);
         let offer =
             offer.ok_or_else(|| ErrorData::invalid_params("there is no such tool", None))?;
-        let (input, (reply, answer)) = (
-            Json::of(&request.arguments.unwrap_or_default()),
-            oneshot::channel(),
-        );
-        let _ = self.calls.unbounded_send((
-            Call::new(&offer.slug, offer.tool.as_deref(), input, context.ct),
-            reply,
-        ));
+        let input = Json::of(&request.arguments.unwrap_or_default());
+        let call = Call::new(&offer.slug, offer.tool.as_deref(), input, context.ct);
+        let (reply, answer) = oneshot::channel();
+        let _ = self.calls.send((call, reply)).await;
         let result = answer
             .await
             .ok()
@@ -141,35 +74,40 @@ impl ServerHandler for Handler {
     }
 }
 
-/// A `CallToolResult`.
-pub fn as_tool_result(outcome: &Outcome) -> Value {
-    let text = |text: &str, is_error: bool| json!({"content": [{"type": "text", "text": text}], "isError": is_error});
-    match (&outcome.result, &outcome.error) {
-        (Some(result), _) if outcome.mode_used == "mcp" => result.to_value(),
-        (
-            _,
-            Some(Error {
-                message,
-                fix: Some(fix),
-                ..
-            }),
-        ) => text(&format!("{message}; {fix}"), true),
-        (_, Some(error)) => text(&error.message, true),
-        (Some(Json::Text(result)), None) => text(result, false),
-        (result, None) => {
-            let result = result.as_ref().unwrap_or(&Json::Null);
-            let mut reply = text(&result.canonical(), false);
-            if matches!(result, Json::Object(_)) {
-                reply["structuredContent"] = result.to_value();
-            }
-            reply
-        }
-    }
-}
-
 impl Dispatcher {
-    /// Serves on stdin and stdout until the client leaves. With no `slugs`, it serves all that are installed.
+    /// Serves on stdin and stdout until the client leaves. With no `slugs`, it serves all that are
+    /// installed.
     pub async fn serve(mut self, slugs: &[String], stop: &CancellationToken) -> Result<()> {
+        let offered = self.offers_of(slugs)?;
+        self.pool = Some(mcp::Pool::default());
+        let (sender, calls) = mpsc::channel(CALLS_AT_ONCE);
+        let over = stop.child_token();
+        let handler = Handler {
+            offers: offered.into(),
+            calls: sender,
+        };
+        let talking = async {
+            let service = over
+                .run_until_cancelled(
+                    handler.serve_with_ct(rmcp::transport::stdio(), over.child_token()),
+                )
+                .await;
+            if let Some(Ok(service)) = service {
+                let _ = service.waiting().await;
+            }
+            over.cancel();
+        };
+        let serving = async {
+            tokio::join!(talking, self.answer_all(calls, &over));
+            if let Some(pool) = &self.pool {
+                pool.close().await;
+            }
+        };
+        tokio::task::LocalSet::new().run_until(serving).await;
+        Ok(())
+    }
+
+    fn offers_of(&self, slugs: &[String]) -> Result<Vec<Offer>> {
         let lockfile = Lockfile::read(&Lockfile::path())?;
         let all: Vec<_> = lockfile
             .iter()
@@ -185,41 +123,30 @@ impl Dispatcher {
             }
         }
         if offered.is_empty() {
-            return Err(Error::new(
-                Code::NotInstalled,
-                format!("`{}` has no tool to serve", Lockfile::path().display()),
-            )
-            .fix("install a package; or, from another directory, set AGENTNODE_LOCKFILE"));
+            let cause = format!("`{}` has no tool to serve", Lockfile::path().display());
+            return Err(Error::new(Code::NotInstalled, cause)
+                .fix("install a package; or, from another directory, set AGENTNODE_LOCKFILE"));
         }
-        self.pool = Some(mcp::Pool::default());
-        let ((sender, calls), over) = (futures::channel::mpsc::unbounded(), stop.child_token());
-        let handler = Handler {
-            offers: offered.into(),
-            calls: sender.clone(),
-        };
-        let talking = async {
-            let service = over
-                .run_until_cancelled(
-                    handler.serve_with_ct(rmcp::transport::stdio(), over.child_token()),
-                )
-                .await;
-            if let Some(Ok(service)) = service {
-                let _ = service.waiting().await;
+        Ok(offered)
+    }
+
+    /// Once it is `over`, it takes no new call, and ends when those that it has taken have.
+    async fn answer_all(&self, mut calls: mpsc::Receiver<Queued>, over: &CancellationToken) {
+        let mut running = FuturesUnordered::new();
+        loop {
+            tokio::select! {
+                Some(()) = running.next() => {}
+                () = over.cancelled(), if !calls.is_closed() => calls.close(),
+                next = calls.recv(), if running.len() < CALLS_AT_ONCE => match next {
+                    Some(queued) => running.push(self.answer(queued)),
+                    None => return running.collect().await,
+                },
             }
-            over.cancel();
-            sender.close_channel();
-        };
-        let working = calls.for_each_concurrent(
-            CALLS_AT_ONCE,
-            async |(mut call, reply): (Call, oneshot::Sender<Value>)| {
-                let _ = reply.send(as_tool_result(&self.run(&mut call).await));
-            },
-        );
-        let serving = async {
-            tokio::join!(talking, working);
-            futures::future::OptionFuture::from(self.pool.as_ref().map(mcp::Pool::close)).await;
-        };
-        tokio::task::LocalSet::new().run_until(serving).await;
-        Ok(())
+        }
+    }
+
+    async fn answer(&self, (mut call, reply): Queued) {
+        let outcome = self.run(&mut call).await;
+        let _ = reply.send(as_tool_result(&outcome));
     }
 }

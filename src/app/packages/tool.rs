@@ -4,12 +4,12 @@ use super::conversation::converse;
 use super::{Assessment, Call, Dispatcher, Outcome};
 use crate::json::Json;
 use crate::package::Installed;
-use crate::package::terms::{Terms, module_and_function};
+use crate::package::metadata::Metadata;
+use crate::package::names::module_and_function;
 use crate::sandbox::background::Removal;
 use crate::turn::{Contents, Grants, Request};
 use crate::wire::message::{HOME, TREE};
 
-pub const SECONDS: u64 = 30;
 /// For a tool that an agent or a client may call again at once.
 const SPARES_FOR_A_SERIES: usize = 3;
 pub const CALLER: (&str, &str) = ("call.py", include_str!("python/call.py"));
@@ -55,14 +55,22 @@ pub fn job(root: &str, entrypoint: &str, tried_first: Option<&str>) -> Json {
 
 pub fn job_for(
     root: &str,
-    terms: &Terms,
+    metadata: &Metadata,
     tool: Option<&str>,
     is_named: bool,
     input: &Json,
 ) -> Json {
-    let mut job = match terms.tools.iter().find(|it| Some(&*it.name) == tool) {
+    let mut job = match metadata
+        .tools
+        .iter()
+        .find(|declared| Some(&*declared.name) == tool)
+    {
         Some(tool) => job(root, &tool.entrypoint, None),
-        None => job(root, &terms.entrypoint, tool.filter(|_| is_named)),
+        None => job(
+            root,
+            &metadata.entrypoint,
+            if is_named { tool } else { None },
+        ),
     };
     job.set("arguments", input.clone());
     job
@@ -92,28 +100,29 @@ impl Dispatcher {
         request
     }
 
-    pub(super) async fn call_tool(
-        &self,
-        call: &Call,
-        Assessment {
+    pub(super) async fn call_tool(&self, call: &Call, admitted: Assessment) -> Outcome {
+        let Assessment {
             found,
             grants,
             tool,
             ..
-        }: Assessment,
-    ) -> Outcome {
+        } = admitted;
         let job = job_for(
             TREE,
-            &found.terms,
+            &found.metadata,
             tool.as_deref(),
             call.tool.is_some(),
             &call.input,
         );
         let request = self.for_package(python_request(grants, &[CALLER]), &found.package, call);
-        let turn = (call.recording.clone(), request);
-        let (result, report) = converse(&self.runner, turn, &call.cancel, async |peer| {
-            peer.exchange(&job).await
-        })
+        let recording = call.recording.clone();
+        let (result, report) = converse(
+            &self.runner,
+            recording,
+            request,
+            &call.cancel,
+            async |peer| peer.exchange(&job).await,
+        )
         .await;
         self.person.turn_ended(&report);
         Outcome::new("sandbox", result)

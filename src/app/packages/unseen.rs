@@ -1,5 +1,5 @@
-//! Finds the paths in a call's input that mean nothing in its turn. A tool that scans an empty directory reports
-//! success, and a file that it writes is lost, so neither would be noticed.
+//! Finds the paths in a call's input that mean nothing in its turn. A tool that scans an empty
+//! directory reports success, and a file that it writes is lost, so neither would be noticed.
 
 use std::path::{Component, Path, PathBuf};
 

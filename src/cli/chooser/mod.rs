@@ -1,11 +1,15 @@
-//! Bare `agentnode` on a terminal: builds a turn step by step, then runs it or saves it as a profile.
+//! Bare `agentnode` on a terminal: builds a turn step by step, then runs it or saves it as a
+//! profile.
+//!
+//! The answers become options of `run`, and are checked as those are. Start reading at [`run`].
 
 mod widgets;
 
 use std::io;
 use std::path::PathBuf;
 
-use super::{INTERRUPTED, console, run, shim};
+use super::{INTERRUPTED, console, run};
+use crate::app::shim;
 use crate::error::{Code, Context, Result};
 use crate::policy::{self, Preset};
 use crate::sandbox::Runner;
@@ -23,8 +27,14 @@ enum Step {
     Name,
 }
 
-/// A profile, and whether it names its agent.
-type Profile = (String, bool);
+struct Profile {
+    name: String,
+    has_agent: bool,
+}
+
+/// The places of the last question's answers.
+const RUN_IT: usize = 0;
+const SAVE_IT: usize = 1;
 
 struct Chooser<'a> {
     runner: &'a Runner,
@@ -56,7 +66,7 @@ pub async fn run(runner: &Runner) -> Result<u8> {
             Move::Back => drop(path.pop()),
             Move::Forward => match chooser.after(step).await {
                 Ok(Some(next)) => path.push(next),
-                Ok(None) if chooser.action == 0 => {
+                Ok(None) if chooser.action == RUN_IT => {
                     let words: Vec<_> = chooser
                         .words()
                         .iter()
@@ -77,33 +87,35 @@ impl<'a> Chooser<'a> {
     fn new(runner: &'a Runner) -> Self {
         let state = &runner.state;
         let agents = agents::names(state);
-        let (mut profiles, mut labels) = (
-            Vec::new(),
-            agents
-                .iter()
-                .map(|name| format!("{name:14} agent"))
-                .collect::<Vec<_>>(),
-        );
+        let mut profiles = Vec::new();
+        let mut labels = agents
+            .iter()
+            .map(|name| format!("{name:14} agent"))
+            .collect::<Vec<_>>();
         for name in policies::profile_names(state)
             .into_iter()
             .chain(policy::built_in_names().map(String::from))
         {
-            let Ok(layer) = policies::load(state, &name)
-                .inspect_err(|error| console::say(&format!("not listed: {error}")))
-            else {
-                continue;
+            let layer = match policies::load(state, &name) {
+                Ok(layer) => layer,
+                Err(error) => {
+                    console::say(&format!("not listed: {error}"));
+                    continue;
+                }
             };
             labels.push(format!(
                 "{name:14} profile  {}",
                 layer.description.unwrap_or_default()
             ));
-            profiles.push((name, layer.agent.is_some()));
+            profiles.push(Profile {
+                name,
+                has_agent: layer.agent.is_some(),
+            });
         }
         let presets = Preset::all()
             .keys()
             .map(|name| (format!("@{name}"), false))
             .collect();
-        let (directory, budget, name) = Default::default();
         Self {
             runner,
             agents,
@@ -111,11 +123,11 @@ impl<'a> Chooser<'a> {
             labels,
             start: 0,
             agent: 0,
-            directory,
+            directory: String::new(),
             presets,
-            budget,
-            action: 0,
-            name,
+            budget: String::new(),
+            action: RUN_IT,
+            name: String::new(),
         }
     }
 
@@ -148,12 +160,12 @@ impl<'a> Chooser<'a> {
     /// Checks the answer, and returns the next step. `None` if there is none.
     async fn after(&self, step: Step) -> Result<Option<Step>> {
         Ok(Some(match step {
-            Step::Start if self.profile().is_some_and(|(_, has_agent)| !has_agent) => Step::Agent,
+            Step::Start if self.profile().is_some_and(|profile| !profile.has_agent) => Step::Agent,
             Step::Start | Step::Agent => Step::Directory,
             Step::Directory => {
-                self.directory()
-                    .map(|dir| crate::workspace::check_directory(&dir, &self.runner.state.root()))
-                    .transpose()?;
+                if let Some(dir) = self.directory() {
+                    crate::workspace::check_directory(&dir, self.runner.state.root())?;
+                }
                 Step::Network
             }
             Step::Network => Step::Budget,
@@ -162,14 +174,14 @@ impl<'a> Chooser<'a> {
                     .check(self.runner)
                     .await?;
                 console::say("that grants:");
-                policy::to_toml(&policy)
-                    .lines()
-                    .skip(1)
-                    .filter(|line| !line.is_empty())
-                    .for_each(|line| console::print(&format!("  {line}")));
+                for line in policy::to_toml(&policy).lines().skip(1) {
+                    if !line.is_empty() {
+                        console::print(&format!("  {line}"));
+                    }
+                }
                 Step::Review
             }
-            Step::Review if self.action == 1 => Step::Name,
+            Step::Review if self.action == SAVE_IT => Step::Name,
             Step::Review => return Ok(None),
             Step::Name => {
                 let path =
@@ -190,10 +202,11 @@ impl<'a> Chooser<'a> {
     }
 
     fn agent(&self) -> Option<&String> {
-        self.agents
-            .get(self.profile().map_or(Some(self.start), |(_, has_agent)| {
-                (!has_agent).then_some(self.agent)
-            })?)
+        match self.profile() {
+            None => self.agents.get(self.start),
+            Some(profile) if profile.has_agent => None,
+            Some(_) => self.agents.get(self.agent),
+        }
     }
 
     fn directory(&self) -> Option<PathBuf> {
@@ -218,7 +231,7 @@ impl<'a> Chooser<'a> {
 
     fn words(&self) -> Vec<String> {
         let single = [
-            ("policy", self.profile().map(|(name, _)| name.clone())),
+            ("policy", self.profile().map(|profile| profile.name.clone())),
             ("agent", self.agent().cloned()),
             (
                 "workspace",
@@ -229,7 +242,7 @@ impl<'a> Chooser<'a> {
         let options = single
             .into_iter()
             .filter_map(|(option, value)| Some((option, value?)))
-            .chain(self.allowed().map(|it| ("allow", it)));
+            .chain(self.allowed().map(|preset| ("allow", preset)));
         options
             .map(|(option, value)| format!("--{option}={value}"))
             .collect()
@@ -238,7 +251,7 @@ impl<'a> Chooser<'a> {
     fn as_profile(&self) -> String {
         policy::write_toml(serde_json::json!({
             "version": 1,
-            "extends": self.profile().map(|(name, _)| name),
+            "extends": self.profile().map(|profile| &profile.name),
             "agent": self.agent(),
             "workspace": {"dir": self.directory().map(|dir| dir.to_string_lossy().into_owned())},
             "model": {"budget_usd": self.budget()},

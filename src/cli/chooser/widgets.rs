@@ -1,4 +1,5 @@
-//! Three ways to ask on a terminal. Each keeps its answer in what it is given, and clears up after itself.
+//! Three ways to ask on a terminal. Each keeps its answer in what it is given, and clears up after
+//! itself.
 
 use std::io;
 
@@ -24,13 +25,11 @@ fn until_moved<T>(
 ) -> io::Result<Move> {
     let terminal = Term::stderr();
     loop {
-        let (lines, width) = (
-            lines(answer),
-            usize::from(terminal.size().1).saturating_sub(1),
-        );
-        lines.iter().try_for_each(|line| {
-            terminal.write_line(&console::truncate_str(&escape(line), width, "…"))
-        })?;
+        let lines = lines(answer);
+        let width = usize::from(terminal.size().1).saturating_sub(1);
+        for line in &lines {
+            terminal.write_line(&console::truncate_str(&escape(line), width, "…"))?;
+        }
         let key = terminal.read_key_raw()?;
         terminal.clear_last_lines(lines.len())?;
         match key {

@@ -6,41 +6,59 @@ use serde::Deserialize;
 
 use super::{Decision, Permissions, Reach, Settings, Trust, Verdict};
 
-/// Each type, its verdict in strict mode, and the beginnings of tool names that suggest it.
-pub const ACTION_TYPES: [(&str, Verdict, &str); 9] = [
-    (
+pub struct ActionType {
+    pub name: &'static str,
+    in_strict_mode: Verdict,
+    /// The beginnings of tool names that suggest it.
+    suggested_by: &'static str,
+}
+
+const fn action_type(
+    name: &'static str,
+    in_strict_mode: Verdict,
+    suggested_by: &'static str,
+) -> ActionType {
+    ActionType {
+        name,
+        in_strict_mode,
+        suggested_by,
+    }
+}
+
+pub const ACTION_TYPES: [ActionType; 9] = [
+    action_type(
         "delete",
         Verdict::Deny,
         "delete remove drop purge destroy erase",
     ),
-    (
+    action_type(
         "write_external",
         Verdict::Deny,
         "send post publish notify email message alert",
     ),
-    (
+    action_type(
         "write_local",
         Verdict::Prompt,
         "create write update set put insert save store add",
     ),
-    (
+    action_type(
         "read",
         Verdict::Allow,
         "get read list fetch search find query lookup show view describe",
     ),
-    (
+    action_type(
         "execute",
         Verdict::Deny,
         "run exec eval shell spawn invoke launch",
     ),
-    (
+    action_type(
         "compute",
         Verdict::Allow,
         "compute calculate transform parse convert format analyze count",
     ),
-    ("network_egress", Verdict::Allow, ""),
-    ("credential_use", Verdict::Prompt, ""),
-    ("unknown", Verdict::Deny, ""),
+    action_type("network_egress", Verdict::Allow, ""),
+    action_type("credential_use", Verdict::Prompt, ""),
+    action_type("unknown", Verdict::Deny, ""),
 ];
 const HIGH_RISK: [&str; 3] = ["delete", "write_external", "execute"];
 const OUTWARD_CAPABILITIES: [&str; 3] = ["email_sending", "calendar_management", "task_management"];
@@ -67,12 +85,11 @@ impl Settings {
             .by_type
             .get(kind)
             .and_then(|word| Verdict::deserialize(word).ok());
-        let in_strict = ACTION_TYPES
-            .iter()
-            .find(|(name, ..)| self.strict && *name == kind)
-            .map(|row| row.1);
-        set.unwrap_or(Verdict::Deny)
-            .max(in_strict.unwrap_or(Verdict::Allow))
+        let verdict = set.unwrap_or(Verdict::Deny);
+        match ACTION_TYPES.iter().find(|row| row.name == kind) {
+            Some(row) if self.strict => verdict.max(row.in_strict_mode),
+            _ => verdict,
+        }
     }
 }
 
@@ -81,33 +98,26 @@ impl Action<'_> {
         let name = self.tool.unwrap_or_default().to_ascii_lowercase();
         let declared = ACTION_TYPES
             .iter()
-            .find(|(kind, ..)| Some(*kind) == self.declared_type);
-        let suggested = || {
-            ACTION_TYPES.iter().find(|(.., starts)| {
-                starts
-                    .split_whitespace()
-                    .any(|start| name.starts_with(start))
-            })
-        };
-        let implied = [
-            (self.permissions.network() != Reach::None, "network_egress"),
-            (self.permissions.runs_code(), "execute"),
-            (self.has_connector, "credential_use"),
-        ];
-        let implied = implied
-            .into_iter()
-            .filter_map(|(holds, kind)| holds.then_some(kind));
-        let types: BTreeSet<_> = declared
-            .or_else(suggested)
-            .map(|row| row.0)
-            .into_iter()
-            .chain(implied)
-            .collect();
-        if types.is_empty() {
-            ["unknown"].into()
-        } else {
-            types
+            .find(|row| Some(row.name) == self.declared_type);
+        let suggested = ACTION_TYPES.iter().find(|row| {
+            row.suggested_by
+                .split_whitespace()
+                .any(|start| name.starts_with(start))
+        });
+        let mut types = BTreeSet::from_iter(declared.or(suggested).map(|row| row.name));
+        if self.permissions.network() != Reach::None {
+            types.insert("network_egress");
         }
+        if self.permissions.runs_code() {
+            types.insert("execute");
+        }
+        if self.has_connector {
+            types.insert("credential_use");
+        }
+        if types.is_empty() {
+            types.insert("unknown");
+        }
+        types
     }
 
     /// On the SDK's scale.
@@ -156,17 +166,15 @@ impl Action<'_> {
     }
 
     fn check_type(&self, kind: &str, settings: &Settings) -> Decision {
-        let (key, reason) = (
-            format!("{}/{}", self.slug, self.tool.unwrap_or_default()),
-            format!("its action type is `{kind}`"),
-        );
+        let key = format!("{}/{}", self.slug, self.tool.unwrap_or_default());
+        let reason = format!("its action type is `{kind}`");
         let overridden = settings
             .guard
             .tool_overrides
             .get(&key)
             .and_then(|by_type| by_type.get(kind));
-        if let Some(&verdict) =
-            overridden.filter(|verdict| !settings.strict || **verdict == Verdict::Deny)
+        if let Some(&verdict) = overridden
+            && (!settings.strict || verdict == Verdict::Deny)
         {
             return Decision::new(verdict, format!("guard.tool_override.{key}"), reason).fix(
                 format!("to change that, run `agentnode guard unset {kind} --tool {key}`"),
@@ -176,10 +184,13 @@ impl Action<'_> {
             .guard
             .agent_overrides
             .get(self.slug)
-            .and_then(|it| it.pre_approved_actions.as_deref());
-        let is_approved = self
-            .pre_approved
-            .is_some_and(|own| by_user.unwrap_or(own).iter().any(|it| it == kind));
+            .and_then(|agent| agent.pre_approved_actions.as_deref());
+        let is_approved = self.pre_approved.is_some_and(|own| {
+            by_user
+                .unwrap_or(own)
+                .iter()
+                .any(|approved| approved == kind)
+        });
         let is_waived = is_approved
             || self.is_granted_nothing
             || (kind == "credential_use" && self.has_connector);
@@ -205,7 +216,7 @@ impl Action<'_> {
             || self
                 .capabilities
                 .iter()
-                .any(|it| OUTWARD_CAPABILITIES.contains(&&**it));
+                .any(|capability| OUTWARD_CAPABILITIES.contains(&&**capability));
         let verdict = match settings.risk_policies.external_write_capable.as_str() {
             "allow" => return None,
             "log" => Verdict::Allow,

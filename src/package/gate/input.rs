@@ -37,7 +37,9 @@ impl Findings {
             Json::Text(text) => self.read(text),
             Json::List(items) => {
                 self.large_collection |= items.len() > LARGE_COLLECTION;
-                items.iter().for_each(|item| self.visit(item, depth + 1));
+                for item in items {
+                    self.visit(item, depth + 1);
+                }
             }
             Json::Object(fields) => {
                 self.large_collection |= fields.len() > LARGE_COLLECTION;

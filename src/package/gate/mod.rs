@@ -1,4 +1,7 @@
-//! The decisions about a package's run: allow, prompt or deny. What isn't recognised counts as the worst.
+//! The decisions about a package's run: allow, prompt or deny.
+//!
+//! It trusts the user's settings. What a package declares, and a call's input, are hostile, and
+//! what isn't recognised counts as the worst. Start reading at [`check_run`].
 
 mod actions;
 mod input;

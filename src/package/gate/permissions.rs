@@ -5,6 +5,11 @@ use serde::Deserialize;
 use super::settings::CodePolicy;
 use super::{Decision, Settings, Trust, Verdict};
 
+const ONLY_BY_ASKING: &str = "no setting allows that level unasked; a person must confirm it on a \
+    terminal, and the setting not be `deny`";
+const DESPITE_SECRETS: &str = "install it with `--trust trusted`; or run it without variables that \
+    start with AWS_, OPENAI_, ANTHROPIC_, SECRET and the like";
+
 /// As a lockfile has them. An absent level is `none`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
@@ -50,7 +55,8 @@ impl Permissions {
         }
     }
 
-    /// A server's hosts are listed apart from its level, and must not slip past a denial of the network.
+    /// A server's hosts are listed apart from its level, and must not slip past a denial of the
+    /// network.
     pub fn reach_at_least_listed(&mut self) {
         if self.network() == Reach::None {
             self.network_level = Some("restricted".into());
@@ -96,28 +102,28 @@ impl Permissions {
             CodePolicy::Deny if self.runs_code() => Verdict::Deny,
             _ => Verdict::Allow,
         };
-        let rows = [
-            (network, "network", &self.network_level, Some("allow")),
-            (files, "filesystem", &self.filesystem_level, Some("allow")),
-            (
-                code,
-                "code_execution",
-                &self.code_execution_level,
-                (!self.runs_any_code()).then_some("sandboxed"),
-            ),
-        ];
-        let objections = rows
-            .into_iter()
-            .filter(|(verdict, ..)| *verdict != Verdict::Allow);
-        let decide = |(verdict, key, declared, lenient): (_, &str, _, Option<&str>)| {
+        let objection = |verdict, key: &str, declared| {
             let reason = format!("it declares the {key} level `{}`", level(declared));
-            let decision = Decision::new(verdict, format!("permission.{key}"), reason);
-            match lenient {
-                Some(value) => decision.unless_set(&format!("permissions.{key}"), value),
-                None => decision.fix("no setting allows that level unasked; a person must confirm it on a terminal, and the setting not be `deny`"),
-            }
+            Decision::new(verdict, format!("permission.{key}"), reason)
         };
-        objections.map(decide).collect()
+        let mut objections = Vec::new();
+        if network != Verdict::Allow {
+            let decision = objection(network, "network", &self.network_level);
+            objections.push(decision.unless_set("permissions.network", "allow"));
+        }
+        if files != Verdict::Allow {
+            let decision = objection(files, "filesystem", &self.filesystem_level);
+            objections.push(decision.unless_set("permissions.filesystem", "allow"));
+        }
+        if code != Verdict::Allow {
+            let decision = objection(code, "code_execution", &self.code_execution_level);
+            objections.push(if self.runs_any_code() {
+                decision.fix(ONLY_BY_ASKING)
+            } else {
+                decision.unless_set("permissions.code_execution", "sandboxed")
+            });
+        }
+        objections
     }
 }
 
@@ -148,23 +154,24 @@ pub fn check_run(
 ) -> Vec<Decision> {
     let mut objections = check_install(trust, permissions, settings);
     let for_secrets = |what: &str| {
-        Decision::new(Verdict::Prompt, "environment.has_secrets", format!("{what}, and your variables hold secrets"))
-            .fix("install it with `--trust trusted`; or run it without variables that start with AWS_, OPENAI_, ANTHROPIC_, SECRET and the like")
+        let reason = format!("{what}, and your variables hold secrets");
+        Decision::new(Verdict::Prompt, "environment.has_secrets", reason).fix(DESPITE_SECRETS)
     };
-    objections.extend(match permissions {
-        None if trust < Trust::Verified => Some(Decision::new(
-            Verdict::Prompt,
-            "trust_level",
-            "it is unverified, and declares no permissions",
-        )),
-        None => settings
-            .has_secrets
-            .then(|| for_secrets("it declares no permissions")),
-        Some(permissions) => (settings.has_secrets
-            && settings.permissions.network == Verdict::Allow
-            && trust < Trust::Trusted
-            && permissions.network() != Reach::None)
-            .then(|| for_secrets("it uses the network, is less than trusted")),
-    });
+    match permissions {
+        None if trust < Trust::Verified => {
+            let reason = "it is unverified, and declares no permissions";
+            objections.push(Decision::new(Verdict::Prompt, "trust_level", reason));
+        }
+        None if settings.has_secrets => objections.push(for_secrets("it declares no permissions")),
+        Some(permissions)
+            if settings.has_secrets
+                && settings.permissions.network == Verdict::Allow
+                && trust < Trust::Trusted
+                && permissions.network() != Reach::None =>
+        {
+            objections.push(for_secrets("it uses the network, is less than trusted"));
+        }
+        _ => {}
+    }
     objections
 }

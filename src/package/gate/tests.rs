@@ -11,7 +11,8 @@ fn settings(config: &Value) -> Settings {
 /// The SDK's own verdicts, for each row whose levels it knows.
 #[test]
 fn every_sample_gets_the_sdks_verdict_or_a_listed_difference() {
-    let (mut same, mut differing) = (0, 0);
+    let mut same = 0;
+    let mut differing = 0;
     for row in include_str!("../../../tests/fixtures/agentnode/check_run.jsonl").lines() {
         let sample: Value = serde_json::from_str(row).unwrap();
         let verdict_with = |permissions: &str| {
@@ -32,10 +33,8 @@ fn every_sample_gets_the_sdks_verdict_or_a_listed_difference() {
                 json!([decision.action, decision.source])
             })
         };
-        let (declared, recorded) = (
-            sample["entry"]["permissions"].to_string(),
-            json!([sample["action"], sample["source"]]),
-        );
+        let declared = sample["entry"]["permissions"].to_string();
+        let recorded = json!([sample["action"], sample["source"]]);
         if verdict_with(&declared) == recorded {
             same += 1;
             continue;

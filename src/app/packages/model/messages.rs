@@ -12,8 +12,9 @@ const REASONING: [&str; 4] = [
     "extra_content",
 ];
 
-/// The model's messages as the provider sent them. Providers want their reasoning and its signatures back in the
-/// next round. The host keeps them, so that this works however a package copies a reply into its messages.
+/// The model's messages as the provider sent them. Providers want their reasoning and its
+/// signatures back in the next round. The host keeps them, so that this works however a package
+/// copies a reply into its messages.
 #[derive(Default)]
 pub struct Originals(HashMap<String, Value>);
 
@@ -25,7 +26,8 @@ impl Originals {
         }
     }
 
-    /// Some providers give calls no id, or the same one in each round. Such a call gets one of ours.
+    /// Some providers give calls no id, or the same one in each round. Such a call gets one of
+    /// ours.
     pub fn keep(&mut self, completion: &mut Value, original: &Value) {
         let is_taken = self.0.contains_key(&Self::key(completion));
         let round = self.0.len();
@@ -44,10 +46,10 @@ impl Originals {
     }
 
     fn of(&self, message: &Value) -> &Value {
-        self.0
-            .get(&Self::key(message))
-            .filter(|_| message["role"] == "assistant")
-            .unwrap_or(&Value::Null)
+        match self.0.get(&Self::key(message)) {
+            Some(original) if message["role"] == "assistant" => original,
+            _ => &Value::Null,
+        }
     }
 }
 
@@ -65,7 +67,11 @@ fn list(value: &Value) -> impl Iterator<Item = &Value> {
 
 fn tool_call(id: &Value, name: &Value, arguments: &str) -> Value {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    json!({"id": text(id), "type": "function", "function": {"name": text(name), "arguments": arguments}})
+    json!({
+        "id": text(id),
+        "type": "function",
+        "function": {"name": text(name), "arguments": arguments},
+    })
 }
 
 /// A message in OpenAI's shape, with text and tool calls and nothing else.
@@ -131,14 +137,20 @@ pub fn for_chat(
         }
     }
     let mut request = json!({"model": model, "messages": messages});
-    let function = |tool: &Value| json!({"name": tool["name"], "description": tool["description"], "parameters": tool["input_schema"]});
     if !tools.is_empty() {
-        request["tools"] = tools
-            .iter()
-            .map(|tool| json!({"type": "function", "function": function(tool)}))
-            .collect();
+        let offer = |tool| json!({"type": "function", "function": described(tool, "parameters")});
+        request["tools"] = tools.iter().map(offer).collect();
     }
     request
+}
+
+/// Providers differ in what they call a tool's schema.
+fn described(tool: &Value, schema_key: &str) -> Value {
+    json!({
+        "name": tool["name"],
+        "description": tool["description"],
+        schema_key: tool["input_schema"],
+    })
 }
 
 pub fn from_chat(reply: &Value) -> Value {
@@ -172,51 +184,68 @@ pub fn for_anthropic(
     let (system, rest): (Vec<_>, Vec<_>) = messages
         .iter()
         .partition(|message| message["role"] == "system");
-    let convert = |message: &Value| {
-        if message["role"] == "tool" {
-            let result = json!({"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": message["content"]});
-            return json!({"role": "user", "content": [result]});
-        }
-        // Thinking is signed along with its place among the other blocks.
-        let original = originals.of(message);
-        let as_given = from_anthropic(original);
-        if !original.is_null()
-            && ["content", "tool_calls"]
-                .iter()
-                .all(|key| as_given[key] == message[key])
-        {
-            return json!({"role": "assistant", "content": original["content"]});
-        }
-        let thinking = list(&original["content"])
-            .filter(|block| {
-                matches!(
-                    block["type"].as_str(),
-                    Some("thinking" | "redacted_thinking")
-                )
-            })
-            .cloned();
-        let text =
-            (message["content"] != "").then(|| json!({"type": "text", "text": message["content"]}));
-        let uses = list(&message["tool_calls"]).map(|call| {
-            let input = call["function"]["arguments"].as_str().and_then(|text| serde_json::from_str(text).ok());
-            json!({"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": input.unwrap_or(json!({}))})
-        });
-        json!({"role": message["role"], "content": thinking.chain(text).chain(uses).collect::<Vec<_>>()})
-    };
-    let mut request = json!({"model": model, "max_tokens": max_tokens, "messages": rest.into_iter().map(convert).collect::<Vec<_>>()});
+    let messages: Vec<_> = rest
+        .into_iter()
+        .map(|message| as_anthropic(message, originals))
+        .collect();
+    let mut request = json!({"model": model, "max_tokens": max_tokens, "messages": messages});
     if !system.is_empty() {
         request["system"] = system
             .iter()
-            .filter_map(|it| it["content"].as_str())
+            .filter_map(|message| message["content"].as_str())
             .collect::<Vec<_>>()
             .join("\n\n")
             .into();
     }
     if !tools.is_empty() {
-        let offer = |tool: &Value| json!({"name": tool["name"], "description": tool["description"], "input_schema": tool["input_schema"]});
+        let offer = |tool| described(tool, "input_schema");
         request["tools"] = tools.iter().map(offer).collect();
     }
     request
+}
+
+fn as_anthropic(message: &Value, originals: &Originals) -> Value {
+    if message["role"] == "tool" {
+        let result = json!({
+            "type": "tool_result",
+            "tool_use_id": message["tool_call_id"],
+            "content": message["content"],
+        });
+        return json!({"role": "user", "content": [result]});
+    }
+    // Thinking is signed along with its place among the other blocks.
+    let original = originals.of(message);
+    let as_given = from_anthropic(original);
+    if !original.is_null()
+        && ["content", "tool_calls"]
+            .iter()
+            .all(|key| as_given[key] == message[key])
+    {
+        return json!({"role": "assistant", "content": original["content"]});
+    }
+    let thinking = list(&original["content"])
+        .filter(|block| {
+            matches!(
+                block["type"].as_str(),
+                Some("thinking" | "redacted_thinking")
+            )
+        })
+        .cloned();
+    let text =
+        (message["content"] != "").then(|| json!({"type": "text", "text": message["content"]}));
+    let uses = list(&message["tool_calls"]).map(tool_use);
+    let content: Vec<_> = thinking.chain(text).chain(uses).collect();
+    json!({"role": message["role"], "content": content})
+}
+
+fn tool_use(call: &Value) -> Value {
+    let arguments = call["function"]["arguments"].as_str().unwrap_or_default();
+    json!({
+        "type": "tool_use",
+        "id": call["id"],
+        "name": call["function"]["name"],
+        "input": serde_json::from_str(arguments).unwrap_or(json!({})),
+    })
 }
 
 pub fn from_anthropic(reply: &Value) -> Value {
@@ -227,7 +256,11 @@ pub fn from_anthropic(reply: &Value) -> Value {
     let calls: Vec<_> = uses
         .map(|block| tool_call(&block["id"], &block["name"], &block["input"].to_string()))
         .collect();
-    json!({"content": content, "tool_calls": Some(calls).filter(|calls| !calls.is_empty()), "finish_reason": reply["stop_reason"]})
+    json!({
+        "content": content,
+        "tool_calls": Some(calls).filter(|calls| !calls.is_empty()),
+        "finish_reason": reply["stop_reason"],
+    })
 }
 
 #[cfg(test)]

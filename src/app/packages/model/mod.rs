@@ -1,4 +1,8 @@
-//! An agent package's model calls. The host picks the model, writes the request and sends it to the broker.
+//! An agent package's model calls. The host picks the model, writes the request and sends it to the
+//! broker.
+//!
+//! The package's messages are hostile: only their text and their tool calls are passed on. Start
+//! reading at [`Model::complete`].
 
 mod messages;
 
@@ -7,11 +11,11 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::agent::Refusal;
+use super::conversation::Refusal;
 use crate::broker::Broker;
 use crate::error::Result;
 use crate::package::gate::{ModelCaps, Settings};
-use crate::package::terms::Agent;
+use crate::package::metadata::Agent;
 use crate::policy::{Dialect, Layer, Provider};
 use crate::state::{State, config, credentials, variable};
 use messages::{Originals, for_anthropic, for_chat, from_anthropic, from_chat, length, plain};
@@ -24,7 +28,8 @@ pub struct Choice {
     name: String,
 }
 
-/// `None` if the agent gets no model, or no provider has a key. Many agents that ask for one never call it.
+/// `None` if the agent gets no model, or no provider has a key. Many agents that ask for one never
+/// call it.
 pub fn choose(
     state: &State,
     options: &Layer,
@@ -61,9 +66,9 @@ pub fn choose(
         .into_iter()
         .filter_map(|name| providers.named(name).ok());
     let in_order = first
-        .filter(|it| variable(&it.key_env).is_some())
+        .filter(|provider| variable(&provider.key_env).is_some())
         .chain(providers.named(&default_provider).ok());
-    for provider in in_order.chain(providers.iter().filter(|it| !it.key_optional)) {
+    for provider in in_order.chain(providers.iter().filter(|provider| !provider.key_optional)) {
         if provider.key_optional || credentials::key_for(state, provider)?.is_some() {
             return Ok(choice(provider));
         }
@@ -82,14 +87,10 @@ pub struct Model {
 
 impl Model {
     pub fn new(choice: Option<Choice>, agent: &Agent, settings: &Settings) -> Self {
-        let (caps, system_prompt) = (
-            agent.model_access().under(&settings.agent_sandbox.llm),
-            agent.system_prompt.clone(),
-        );
         Self {
             choice,
-            caps,
-            system_prompt,
+            caps: agent.model_access().under(&settings.agent_sandbox.llm),
+            system_prompt: agent.system_prompt.clone(),
             counts: COUNTS.split(' ').map(|count| (count, 0)).collect(),
             originals: Originals::default(),
             tools_need_reasoning_off: false,
@@ -106,9 +107,9 @@ impl Model {
     /// The `llm` of the SDK's `agent_run` record.
     pub fn totals(&self) -> Value {
         let mut totals = json!(self.caps);
-        self.counts
-            .iter()
-            .for_each(|(count, number)| totals[count] = (*number).into());
+        for (count, number) in &self.counts {
+            totals[count] = (*number).into();
+        }
         totals["model"] = self
             .choice
             .as_ref()
@@ -139,12 +140,8 @@ impl Model {
         messages: Value,
         tools: &[Value],
     ) -> Result<Value, Refusal> {
-        let [most_calls, most_input, most_output] = [
-            self.caps.max_calls,
-            self.caps.max_input_chars,
-            self.caps.max_output_chars,
-        ]
-        .map(Option::unwrap_or_default);
+        let most_calls = self.caps.max_calls.unwrap_or_default();
+        let most_output = self.caps.max_output_chars.unwrap_or_default();
         let (Some(choice), Some(broker)) = (&self.choice, broker) else {
             let why = match self.caps.enabled {
                 Some(true) => {
@@ -154,7 +151,8 @@ impl Model {
             };
             return Err(("refused_disabled", why.into()));
         };
-        let (model, dialect) = (choice.name.clone(), choice.provider.dialect);
+        let model = choice.name.clone();
+        let dialect = choice.provider.dialect;
         if model.is_empty()
             || self
                 .caps
@@ -173,31 +171,7 @@ impl Model {
                 format!("the agent has used its {most_calls} model calls"),
             ));
         }
-        let messages = messages
-            .as_array()
-            .filter(|messages| (1..=MAX_MESSAGES).contains(&messages.len()));
-        let mut messages = (messages
-            .and_then(|messages| messages.iter().map(plain).collect::<Option<Vec<_>>>()))
-        .ok_or((
-            "refused_input",
-            "messages must be a list of up to 1,000, each with a role and text".into(),
-        ))?;
-        if messages.iter().map(length).sum::<u64>() > most_input {
-            return Err((
-                "refused_input",
-                format!("the messages are longer than {most_input} characters"),
-            ));
-        }
-        if let Some(prompt) = self
-            .system_prompt
-            .as_ref()
-            .filter(|_| messages.iter().all(|it| it["role"] != "system"))
-        {
-            messages.insert(
-                0,
-                json!({"role": "system", "content": prompt.chars().take(most_input as usize).collect::<String>()}),
-            );
-        }
+        let messages = self.checked(&messages)?;
         self.count("calls");
         let reply = match dialect {
             Dialect::Anthropic => {
@@ -243,7 +217,32 @@ impl Model {
         Ok(completion)
     }
 
-    /// On this route, OpenAI's newer models take tools only with reasoning switched off. Their error says which do.
+    /// The package's messages, with nothing but text and tool calls, after its system prompt.
+    fn checked(&self, messages: &Value) -> Result<Vec<Value>, Refusal> {
+        let most_input = self.caps.max_input_chars.unwrap_or_default();
+        let listed = messages
+            .as_array()
+            .filter(|messages| (1..=MAX_MESSAGES).contains(&messages.len()));
+        let messages: Option<Vec<_>> = listed.and_then(|listed| listed.iter().map(plain).collect());
+        let Some(mut messages) = messages else {
+            let why = "messages must be a list of up to 1,000, each with a role and text";
+            return Err(("refused_input", why.into()));
+        };
+        if messages.iter().map(length).sum::<u64>() > most_input {
+            let why = format!("the messages are longer than {most_input} characters");
+            return Err(("refused_input", why));
+        }
+        if let Some(prompt) = &self.system_prompt
+            && messages.iter().all(|message| message["role"] != "system")
+        {
+            let prompt: String = prompt.chars().take(most_input as usize).collect();
+            messages.insert(0, json!({"role": "system", "content": prompt}));
+        }
+        Ok(messages)
+    }
+
+    /// On this route, OpenAI's newer models take tools only with reasoning switched off. Their
+    /// error says which do.
     async fn chat(
         &mut self,
         broker: &Arc<Broker>,

@@ -6,6 +6,9 @@
 mod caller;
 mod endpoint;
 mod hand_off;
+#[cfg(not(feature = "packages"))]
+mod no_tools;
+#[cfg(feature = "packages")]
 mod tools;
 
 use std::sync::Arc;
@@ -19,6 +22,9 @@ use crate::turn::McpServer;
 pub use caller::Caller;
 use caller::{Remarks, text_result};
 use endpoint::Endpoint;
+#[cfg(not(feature = "packages"))]
+use no_tools::{ToolCalls, Tools};
+#[cfg(feature = "packages")]
 use tools::{ToolCalls, Tools};
 
 pub struct Connectors {

@@ -10,7 +10,7 @@ use futures::future::LocalBoxFuture;
 use serde_json::Value;
 
 use super::caller::{Caller, Remarks};
-use crate::app::packages::serve::{Offer, as_tool_result, offers};
+use crate::app::packages::offers::{Offer, as_tool_result, offers};
 use crate::app::packages::{Call, Dispatcher, Person, find};
 use crate::app::run::lineage::Lineage;
 use crate::egress::Egress;
@@ -48,7 +48,7 @@ impl Tools {
         let lockfile = Lockfile::read(&Lockfile::path())?;
         for (slug, &level) in &policy.connectors {
             let found = find(state, lockfile.as_ref(), slug)?;
-            if found.terms.agent().is_some() {
+            if found.metadata.agent().is_some() {
                 return Err(Error::usage(
                     format!("{slug} is an agent package"),
                     "share an MCP server or a toolpack",

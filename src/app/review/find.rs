@@ -1,0 +1,213 @@
+//! Finds the changes that a user means.
+
+use std::path::{Path, PathBuf};
+
+use tempfile::TempDir;
+
+use crate::error::{Code, Context, Error, Result};
+use crate::policy::Name;
+use crate::receipt::Receipt;
+use crate::state::{State, sessions};
+use crate::text::count;
+use crate::turn::running;
+use crate::workspace::{self, Pending, Review};
+
+/// Changes, as the user has named them.
+pub struct Selection {
+    /// A turn, a session or a patch file. With none, it is what is pending for this directory.
+    pub name: Option<String>,
+    /// With none, it is all of the changes.
+    pub paths: Vec<PathBuf>,
+    /// Hears what the user should know of what was found.
+    pub tell: fn(&str),
+}
+
+/// Changes that can be shown.
+pub struct Shown {
+    pub pending: Pending,
+    /// A patch's changes are kept here.
+    _scratch: Option<TempDir>,
+}
+
+impl Selection {
+    /// `None` if there is nothing to show. As with `git diff`, that is no failure.
+    pub fn to_show(&self, state: &State) -> Result<Option<Shown>> {
+        if let Some(patch) = self.patch(state) {
+            let scratch = scratch_dir(state)?;
+            let failure = format!(
+                "`{}` can't be shown as changes to this directory",
+                patch.display()
+            );
+            let pending = self.read_patch(patch, &failure, &scratch)?;
+            return Ok(pending.map(|pending| Shown {
+                pending,
+                _scratch: Some(scratch),
+            }));
+        }
+        match self.find(state) {
+            Ok(pending) => Ok(Some(Shown {
+                pending,
+                _scratch: None,
+            })),
+            Err(error) if error.code == Code::NothingPending && self.name.is_none() => {
+                (self.tell)(&error.message);
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The chosen paths' part of `pending`. From outside the workspace, paths start at its top.
+    pub fn review<'a>(&self, pending: &'a Pending) -> Result<Review<'a>> {
+        let start = match here() {
+            Ok(here) if here.starts_with(pending.directory()) => here,
+            _ => pending.directory().into(),
+        };
+        let paths: Vec<_> = self.paths.iter().map(|path| start.join(path)).collect();
+        let mut review = Review::of(pending)?;
+        review.narrow_to(&paths)?;
+        Ok(review)
+    }
+
+    /// The file that was named, unless a turn or a session with pending changes has that name.
+    pub(super) fn patch(&self, state: &State) -> Option<&Path> {
+        let typed = self.name.as_deref()?;
+        let path = Path::new(typed);
+        (path.is_file() && named(state, typed).is_err()).then_some(path)
+    }
+
+    /// `None` if it changes nothing. `failure` starts the message of an error.
+    pub(super) fn read_patch(
+        &self,
+        patch: &Path,
+        failure: &str,
+        scratch: &TempDir,
+    ) -> Result<Option<Pending>> {
+        let read = workspace::read_patch(patch, &here()?, scratch.path());
+        let pending = read.map_err(|error| Error {
+            message: format!("{failure}: {}", error.message),
+            ..error
+        })?;
+        if pending.is_none() {
+            (self.tell)(&format!("{} changes nothing", patch.display()));
+        }
+        Ok(pending)
+    }
+
+    pub(super) fn find(&self, state: &State) -> Result<Pending> {
+        let pending = match &self.name {
+            Some(typed) => {
+                self.tell_of_crash(state, typed);
+                named(state, typed)?
+            }
+            None => only_one_here(state)?,
+        };
+        if pending.left_out() > 0 {
+            let files = count(pending.left_out(), "file");
+            (self.tell)(&format!(
+                "these changes are incomplete: {files} went past the limits or found no room on the disk"
+            ));
+        }
+        Ok(pending)
+    }
+
+    fn tell_of_crash(&self, state: &State, typed: &str) {
+        if let Ok(name) = Name::parse(typed.trim())
+            && let Ok(Some(record)) = sessions::Record::load(state, &name)
+            && record.is_unfinished
+            && sessions::lock(state, &name).is_ok()
+        {
+            (self.tell)(&format!(
+                "the last turn of `{name}` crashed; its next turn, or `agentnode collect {name}`, gathers what that changed"
+            ));
+        }
+    }
+}
+
+pub(super) fn scratch_dir(state: &State) -> Result<TempDir> {
+    tempfile::tempdir_in(state.dir("scratch")?)
+        .context(Code::StateFailed, || "cannot make a temporary directory")
+}
+
+fn here() -> Result<PathBuf> {
+    std::env::current_dir()
+        .and_then(|dir| dir.canonicalize())
+        .context(
+            Code::WorkspaceInvalid,
+            || "cannot find the current directory",
+        )
+}
+
+/// Those of a turn, or a session's latest.
+fn named(state: &State, typed: &str) -> Result<Pending> {
+    let unknown = || {
+        Error::new(
+            Code::NothingPending,
+            format!("there is no turn, session or patch `{typed}` with pending changes"),
+        )
+        .fix("`agentnode ps` lists what is pending; paths go after `--`")
+    };
+    let name = Name::parse(typed.trim()).map_err(|_| unknown())?;
+    if let Some(pending) = Pending::of_turn(state, &name)? {
+        return Ok(pending);
+    }
+    let all = Pending::all(state)?;
+    if let Some(pending) = all
+        .into_iter()
+        .rfind(|pending| pending.session() == Some(&name))
+    {
+        return Ok(pending);
+    }
+    let is_named = |turn: &Receipt| turn.id == name || turn.session.as_ref() == Some(&name);
+    if let Some(turn) = running(state).into_iter().find(is_named) {
+        let cause = format!("turn {} is still running", turn.id);
+        return Err(
+            Error::new(Code::NothingPending, cause).fix("its changes are gathered when it ends")
+        );
+    }
+    let mut error = unknown();
+    if state.receipt_path(&name).exists() || sessions::dir(state, &name).exists() {
+        error.message = format!("`{name}` has no pending changes");
+    }
+    Err(error)
+}
+
+/// Among the turns of the nearest workspace that holds the current directory.
+pub fn only_one_here(state: &State) -> Result<Pending> {
+    let here = here()?;
+    let (mut around, elsewhere): (Vec<_>, Vec<_>) = Pending::all(state)?
+        .into_iter()
+        .partition(|pending| pending.is_around(&here));
+    let depth = |pending: &Pending| pending.directory().components().count();
+    let nearest = around.iter().map(depth).max();
+    around.retain(|pending| Some(depth(pending)) == nearest);
+    // Damaged changes were warned of, and must not stand in the way of sound ones.
+    if around.iter().any(|pending| !pending.is_damaged()) {
+        around.retain(|pending| !pending.is_damaged());
+    }
+    if around.len() > 1 {
+        let cause = format!(
+            "{} turns have pending changes for this directory",
+            around.len()
+        );
+        let lines = around.iter().map(|pending| {
+            let time = pending.created_at().strftime("%Y-%m-%d %H:%M:%S UTC");
+            format!("{}  {time}  {}", pending.turn, pending.counts())
+        });
+        return Err(Error::new(Code::Ambiguous, cause)
+            .details(lines)
+            .fix("add the id of one to the command"));
+    }
+    if let Some(pending) = around.pop() {
+        return Ok(pending);
+    }
+    let mut cause = String::from("no changes are pending for this directory");
+    if let Some(latest) = elsewhere.iter().rfind(|pending| !pending.is_damaged()) {
+        cause += &format!(
+            "; turn {} has some for {}",
+            latest.turn,
+            latest.directory().display()
+        );
+    }
+    Err(Error::new(Code::NothingPending, cause))
+}

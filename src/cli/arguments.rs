@@ -1,0 +1,122 @@
+//! The commands and the global options. Their doc comments are the help, and the reference.
+
+use clap::{ArgAction, Parser, Subcommand};
+
+use super::{
+    approvals, audit, auth, batch, config, logs, policy, ps, receipt, review, run, sandbox, shim,
+    spend, trigger,
+};
+
+/// Run an AI agent that you don't trust: each turn in a sealed container, with
+/// your keys kept outside.
+#[derive(Parser)]
+#[command(name = "agentnode", version, after_help = EXAMPLE)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    /// Log what agentnode does, on stderr; twice for more
+    #[arg(short, long, global = true, action = ArgAction::Count, help_heading = "Global options")]
+    pub verbose: u8,
+    /// The container engine: auto, docker, podman, or kubernetes[:NAMESPACE] [default: Docker, or
+    /// else Podman]
+    #[arg(
+        long,
+        global = true,
+        value_name = "ENGINE",
+        help_heading = "Global options"
+    )]
+    pub engine: Option<String>,
+    /// Use no colour
+    #[arg(long, global = true, help_heading = "Global options")]
+    pub no_color: bool,
+}
+
+const EXAMPLE: &str = "\
+To start:
+  agentnode sandbox build claude
+  agentnode run --agent claude \"fix the failing test\"
+  agentnode diff
+  agentnode apply
+
+`agentnode COMMAND --help` describes a command.";
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a command, an agent or a package in a sealed container
+    Run(Box<run::Options>),
+    /// Run many turns from a JSON Lines file
+    Batch(Box<batch::Options>),
+    /// Show the changes that a turn left pending
+    Diff(review::DiffOptions),
+    /// Write a turn's changes, or a patch, into your files
+    Apply(review::ApplyOptions),
+    /// Drop a turn's changes
+    Discard(review::Which),
+    /// List running turns, sessions and pending changes
+    Ps {
+        /// Print the answer as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Join a turn that runs in the background
+    Attach {
+        /// The turn, or its session [default: the only turn in the background]
+        #[arg(value_name = "TURN|SESSION")]
+        name: Option<String>,
+    },
+    /// Show a detached turn's output, or what an agent package did
+    Logs(logs::Options),
+    /// End a session or a detached turn now. Its changes stay pending
+    Collect {
+        /// The session's name, or the turn's id
+        #[arg(value_name = "SESSION|TURN")]
+        name: String,
+    },
+    /// Remove old sessions, logs and caches, but no unapplied change
+    Gc(ps::GcOptions),
+    /// List, check and explain policies
+    #[command(subcommand)]
+    Policy(policy::Command),
+    /// Keep keys and tokens in the OS keychain
+    Auth {
+        #[command(subcommand)]
+        command: Option<auth::Command>,
+    },
+    /// Read and change settings
+    Config {
+        #[command(subcommand)]
+        command: Option<config::Command>,
+    },
+    /// Show what model calls have cost
+    Spend(spend::Options),
+    /// Answer turns' questions, and manage remembered answers
+    Approvals {
+        #[command(subcommand)]
+        command: Option<approvals::Command>,
+    },
+    /// Run prompts on a schedule, or after other turns
+    #[command(subcommand)]
+    Trigger(trigger::Command),
+    /// Show and verify turns' signed receipts
+    #[command(subcommand)]
+    Receipt(receipt::Command),
+    /// Show and verify the audit log
+    Audit(audit::Options),
+    #[cfg(feature = "packages")]
+    #[command(flatten)]
+    Packages(super::packages::Command),
+    /// Get images, and check the engine
+    #[command(subcommand)]
+    Sandbox(sandbox::Command),
+    /// Write an executable that an SDK can use in an agent's place
+    Shim(shim::Options),
+    /// Print a completion script for a shell
+    Completions {
+        /// The shell that will read it
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page
+    Man,
+    #[command(name = crate::sandbox::background::COMMAND, hide = true)]
+    AfterTurn { job: String },
+}
