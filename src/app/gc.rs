@@ -1,21 +1,24 @@
 //! `gc`: removes what nothing will use again. Unapplied changes go only when the user says so.
 
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
 use super::detached::Detached;
 use super::{review, setup};
+use crate::engine::Engine;
 use crate::error::Result;
-use crate::package::Installed;
+use crate::policy::Name;
 use crate::sandbox::{Runner, rescue_note, spares};
+use crate::state::State;
 use crate::state::lease::Lease;
 use crate::state::sessions::{self, Record};
 use crate::state::trees::Tree;
 use crate::workspace::{self, Pending};
 
-/// A younger tree may belong to an install that is under way.
-const BUILD_SETTLES_WITHIN: Duration = Duration::from_secs(3600);
+/// A younger tree or temporary file may belong to a command that is under way.
+const STALE_AFTER: Duration = Duration::from_secs(3600);
 
 pub struct Gc {
     /// What was used more recently stays.
@@ -76,24 +79,56 @@ impl Gc {
             items: Vec::new(),
             is_dry_run: self.is_dry_run,
         };
-        for (name, _) in spares::ready(state)
-            .into_iter()
-            .filter(|_| engine.capabilities().keeps_spares)
-        {
-            list.goes("spare", name.to_string(), None);
+        self.spares(state, &engine, &mut list).await?;
+        let pending = Pending::all(state)?;
+        let in_use = self.sessions(runner, &engine, &pending, &mut list).await?;
+        self.changes(state, &pending, &in_use, &mut list)?;
+        self.logs_and_setups(state, &mut list);
+        #[cfg(feature = "packages")]
+        trees(state, &mut list);
+        self.leases(state, &mut list);
+        containers(state, &engine, &mut list).await?;
+        // After the containers, which may have held some.
+        volumes(state, &engine, &mut list).await?;
+        if !self.is_dry_run {
+            remove_temporary_files(state.root());
+            engine.remove_support(self.unused_for.is_zero()).await?;
         }
-        spares::remove(state, &engine, |_| !self.is_dry_run).await?;
-        let (all_pending, mut busy) = (Pending::all(state)?, Vec::new());
-        for record in Record::all(state)? {
-            let lock = sessions::lock(state, &record.name);
-            let Some(record) = Record::load(state, &record.name)?
-                .filter(|it| lock.is_ok() && self.is_old(it.used_at))
-            else {
-                busy.push(record.name);
-                continue;
+        Ok(list.items)
+    }
+
+    async fn spares(&self, state: &State, engine: &Engine, list: &mut List) -> Result<()> {
+        if engine.capabilities().keeps_spares {
+            for (name, _) in spares::ready(state) {
+                list.goes("spare", name.to_string(), None);
+            }
+        }
+        spares::remove(state, engine, |_| !self.is_dry_run).await?;
+        Ok(())
+    }
+
+    /// Returns those that are running, or were used lately.
+    async fn sessions(
+        &self,
+        runner: &Runner,
+        engine: &Engine,
+        pending: &[Pending],
+        list: &mut List,
+    ) -> Result<Vec<Name>> {
+        let state = &runner.state;
+        let mut in_use = Vec::new();
+        for listed in Record::all(state)? {
+            let lock = sessions::lock(state, &listed.name);
+            // It may have been used between the listing and the lock.
+            let record = match Record::load(state, &listed.name)? {
+                Some(record) if lock.is_ok() && self.is_old(record.used_at) => record,
+                _ => {
+                    in_use.push(listed.name);
+                    continue;
+                }
             };
             let has_changes = record.is_unfinished
-                || all_pending
+                || pending
                     .iter()
                     .any(|pending| pending.session() == Some(&record.name));
             let its_engine = runner.preferring(record.engine.as_ref()).connect().await;
@@ -103,58 +138,68 @@ impl Gc {
                     .is_err(),
                 Err(_) => true,
             };
-            let kept = has_changes
-                .then_some(UNAPPLIED)
-                .or(is_elsewhere.then_some(ELSEWHERE));
-            if list.goes(
-                "session",
-                record.name.to_string(),
-                kept.filter(|_| !self.drops_unapplied),
-            ) {
-                super::sessions::remove(state, its_engine.as_ref().unwrap_or(&engine), &record)
+            let kept = if self.drops_unapplied {
+                None
+            } else if has_changes {
+                Some(UNAPPLIED)
+            } else {
+                is_elsewhere.then_some(ELSEWHERE)
+            };
+            if list.goes("session", record.name.to_string(), kept) {
+                super::sessions::remove(state, its_engine.as_ref().unwrap_or(engine), &record)
                     .await?;
             }
         }
-        for pending in all_pending.iter().filter(|it| {
-            self.is_old(it.created_at()) && it.session().is_none_or(|name| !busy.contains(name))
-        }) {
-            if list.goes(
-                "changes",
-                pending.turn.to_string(),
-                (!self.drops_unapplied).then_some("they are unapplied"),
-            ) {
+        Ok(in_use)
+    }
+
+    fn changes(
+        &self,
+        state: &State,
+        all: &[Pending],
+        sessions_in_use: &[Name],
+        list: &mut List,
+    ) -> Result<()> {
+        for pending in all {
+            let is_in_use = pending
+                .session()
+                .is_some_and(|name| sessions_in_use.contains(name));
+            if is_in_use || !self.is_old(pending.created_at()) {
+                continue;
+            }
+            let kept = (!self.drops_unapplied).then_some("they are unapplied");
+            if list.goes("changes", pending.turn.to_string(), kept) {
                 let dropped = workspace::discard(pending);
-                review::record(state, "discard", pending, &dropped).and(dropped)?;
+                review::record(state, "discard", pending, &dropped)?;
+                dropped?;
             }
         }
-        for turn in Detached::all(state)
-            .iter()
-            .filter(|turn| !turn.is_running() && self.is_old(turn.started_at))
-        {
+        Ok(())
+    }
+
+    fn logs_and_setups(&self, state: &State, list: &mut List) {
+        for turn in Detached::all(state) {
+            if turn.is_running() || !self.is_old(turn.started_at) {
+                continue;
+            }
             if list.goes("log", turn.id.to_string(), None) && !turn.delete() {
                 list.last_stayed();
             }
         }
-        for (dir, _) in setup::cached(state)
-            .into_iter()
-            .filter(|(_, used)| self.is_old(*used))
-        {
+        for (dir, used) in setup::cached(state) {
+            if !self.is_old(used) {
+                continue;
+            }
             let name = dir.file_name().unwrap_or_default().to_string_lossy().into();
             if list.goes("setup", name, None) && std::fs::remove_dir_all(dir).is_err() {
                 list.last_stayed();
             }
         }
-        let is_settled =
-            |built: SystemTime| built.elapsed().is_ok_and(|age| age > BUILD_SETTLES_WITHIN);
-        for (tree, _) in Tree::all(state)
-            .iter()
-            .filter(|(tree, built)| is_settled(*built) && !Installed::any_uses(state, tree))
-        {
-            if list.goes("tree", tree.sha256.clone(), None) && !tree.delete(state) {
-                list.last_stayed();
-            }
-        }
-        // Once its lease is gone, what it left is a stray, and goes with the next turn on that engine.
+    }
+
+    /// Once its lease is gone, what a turn left is a stray, and goes with the next turn on that
+    /// engine.
+    fn leases(&self, state: &State, list: &mut List) {
         for lease in Lease::abandoned(state) {
             let Some(engine) = lease.noted_engine() else {
                 continue;
@@ -171,57 +216,107 @@ impl Gc {
                 lease.release();
             }
         }
-        for turn in engine
-            .turns_present()
-            .await?
+    }
+}
+
+fn is_stale(written: SystemTime) -> bool {
+    written.elapsed().is_ok_and(|age| age > STALE_AFTER)
+}
+
+#[cfg(feature = "packages")]
+fn trees(state: &State, list: &mut List) {
+    for (tree, built) in Tree::all(state) {
+        if !is_stale(built) || crate::package::Installed::any_uses(state, &tree) {
+            continue;
+        }
+        if list.goes("tree", tree.sha256.clone(), None) && !tree.delete(state) {
+            list.last_stayed();
+        }
+    }
+}
+
+async fn containers(state: &State, engine: &Engine, list: &mut List) -> Result<()> {
+    for turn in &engine.turns_present().await? {
+        if !Lease::exists(state, turn) && list.goes("container", turn.to_string(), None) {
+            engine.clean_up(turn).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn volumes(state: &State, engine: &Engine, list: &mut List) -> Result<()> {
+    // Listed before the records are read, so that a new session's are either recorded or in use.
+    let volumes = engine.lasting_volumes().await?;
+    let mut owners: Vec<_> = Tree::all(state)
+        .into_iter()
+        .map(|(tree, _)| tree.sha256)
+        .collect();
+    owners.extend(
+        Record::all(state)?
             .iter()
-            .filter(|turn| !Lease::exists(state, turn))
+            .map(|record| record.id.to_string()),
+    );
+    // A damaged record may be mended, and doesn't say which volumes are its own.
+    let has_damaged = sessions::names(state)
+        .iter()
+        .any(|name| sessions::is_damaged(state, name));
+    for (volume, owner) in &volumes {
+        if owners.contains(owner) || (has_damaged && volume.starts_with("agentnode-session-")) {
+            continue;
+        }
+        if list.goes("volume", volume.clone(), None)
+            && !engine.remove_volume_if_unused(volume).await
         {
-            if list.goes("container", turn.to_string(), None) {
-                engine.clean_up(turn).await?;
-            }
+            list.last_stayed();
         }
-        // After the containers, which may have held some.
-        // Listed before the records are read, so that a new session's volumes are either recorded or in use.
-        let volumes = engine.lasting_volumes().await?;
-        let trees = Tree::all(state).into_iter().map(|(tree, _)| tree.sha256);
-        let owners: Vec<_> = Record::all(state)?
-            .iter()
-            .map(|record| record.id.to_string())
-            .chain(trees)
-            .collect();
-        // A damaged record may be mended, and doesn't say which volumes are its own.
-        let has_damaged = sessions::names(state)
-            .iter()
-            .any(|name| sessions::is_damaged(state, name));
-        let may_be_its = |volume: &str| has_damaged && volume.starts_with("agentnode-session-");
-        for (volume, _) in volumes
-            .iter()
-            .filter(|(volume, owner)| !owners.contains(owner) && !may_be_its(volume))
+    }
+    Ok(())
+}
+
+/// Removes what killed commands were writing in the state directory.
+fn remove_temporary_files(root: &Path) {
+    for dir in ["", "live", "receipts", "spend"] {
+        for file in stale_temporaries(&root.join(dir)) {
+            let _ = std::fs::remove_file(file);
+        }
+    }
+    // `apply` and `diff` each work in a directory of their own.
+    for dir in stale_temporaries(&root.join("scratch")) {
+        let _ = std::fs::remove_dir_all(dir);
+    }
+}
+
+fn stale_temporaries(dir: &Path) -> Vec<PathBuf> {
+    let mut stale = Vec::new();
+    for entry in dir.read_dir().into_iter().flatten().flatten() {
+        let written = entry.metadata().and_then(|metadata| metadata.modified());
+        if entry.file_name().as_encoded_bytes().starts_with(b".tmp") && written.is_ok_and(is_stale)
         {
-            if list.goes("volume", volume.clone(), None)
-                && !engine.remove_volume_if_unused(volume).await
-            {
-                list.last_stayed();
-            }
+            stale.push(entry.path());
         }
-        if !self.is_dry_run {
-            // What a killed command was writing. Nothing takes an hour over one.
-            let written_in = ["", "live", "receipts", "spend"]
-                .into_iter()
-                .flat_map(|dir| state.root().join(dir).read_dir());
-            let staged = written_in
-                .flatten()
-                .flatten()
-                .filter(|file| file.file_name().as_encoded_bytes().starts_with(b".tmp"));
-            let stale = staged.filter(|file| {
-                file.metadata()
-                    .and_then(|it| it.modified())
-                    .is_ok_and(is_settled)
-            });
-            stale.for_each(|file| _ = std::fs::remove_file(file.path()));
-            engine.remove_support(self.unused_for.is_zero()).await?;
+    }
+    stale
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{self, File};
+
+    use super::*;
+
+    #[test]
+    fn only_the_old_temporary_directories_of_scratch_are_removed() {
+        let root = tempfile::tempdir().unwrap();
+        let scratch = root.path().join("scratch");
+        for (name, minutes) in [(".tmpOld", 61), (".tmpNew", 59), ("of-a-lease", 61)] {
+            let dir = scratch.join(name);
+            fs::create_dir_all(dir.join("inner")).unwrap();
+            let written = SystemTime::now() - Duration::from_secs(60 * minutes);
+            File::open(dir).unwrap().set_modified(written).unwrap();
         }
-        Ok(list.items)
+        remove_temporary_files(root.path());
+        assert!(!scratch.join(".tmpOld").exists());
+        assert!(scratch.join(".tmpNew/inner").exists());
+        assert!(scratch.join("of-a-lease/inner").exists());
     }
 }
