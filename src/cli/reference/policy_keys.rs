@@ -23,7 +23,7 @@ fn keys_of(table: &Value, prefix: &str) -> String {
     let mut rows = String::from("\n| Key | Type | Meaning |\n|---|---|---|\n");
     let mut sections = String::new();
     for (key, schema) in table["properties"].as_object().unwrap() {
-        let mut meaning = sentence(schema["description"].as_str().unwrap_or_default());
+        let meaning = sentence(schema["description"].as_str().unwrap_or_default());
         let path = format!("{prefix}{key}");
         let (heading, inner) = if schema["properties"].is_object() {
             (format!("[{path}]"), schema)
@@ -32,12 +32,6 @@ fn keys_of(table: &Value, prefix: &str) -> String {
         } else if schema["additionalProperties"]["properties"].is_object() {
             (format!("[{path}.NAME]"), &schema["additionalProperties"])
         } else {
-            if table["required"]
-                .as_array()
-                .is_some_and(|keys| keys.contains(&key.as_str().into()))
-            {
-                meaning += " Required.";
-            }
             rows += &format!("| `{key}` | {} | {meaning} |\n", type_of(schema));
             continue;
         };
