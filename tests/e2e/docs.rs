@@ -368,3 +368,30 @@ fn every_claim_of_the_threat_model_names_a_test_that_exists() {
         }
     }
 }
+
+#[test]
+fn the_auditing_page_names_real_files_and_functions_with_their_sizes() {
+    let page = read("docs/auditing.md");
+    let mut checked = 0;
+    for row in page.lines().filter(|line| line.contains("](../src/")) {
+        let cells: Vec<_> = row.split('|').map(str::trim).collect();
+        let file = cells[2].split('`').nth(1).unwrap();
+        let source = read(file);
+        let code = source.split("#[cfg(test)]\nmod tests {").next().unwrap();
+
+        let name = cells[4].trim_matches('`');
+        let is_defined = ["fn", "struct"]
+            .iter()
+            .any(|kind| code.contains(&format!("{kind} {name}")));
+        assert!(is_defined, "{file} has no `{name}`");
+
+        let stated: usize = cells[3].parse().unwrap();
+        let lines = code.lines().count();
+        assert!(
+            lines.abs_diff(stated) <= 10 + stated / 5,
+            "{file} has {lines} lines, not {stated}"
+        );
+        checked += 1;
+    }
+    assert!(checked > 20);
+}
