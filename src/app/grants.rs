@@ -1,7 +1,7 @@
 //! Works out what a turn is granted: the named policy, then the options, under the user's ceiling.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::presets;
 use crate::egress::Surroundings;
@@ -132,6 +132,9 @@ impl Asked<'_> {
         if let Some(dir) = &policy.workspace {
             policy.workspace = Some(workspace::check_directory(dir, state.root())?);
         }
+        if let Some(dir) = &policy.copying.workdir {
+            policy.copying.workdir = real_workdir(dir, policy.workspace.as_deref())?;
+        }
         let mut for_presets = Surroundings::default();
         for (name, answer) in answers {
             if self.layer.presets().any(|own| own == *name) {
@@ -194,6 +197,41 @@ fn make_paths_whole(copying: &mut Copying, state: &State) -> Result<()> {
     };
     copying.outputs = copying.outputs.iter().map(as_whole).collect();
     Ok(())
+}
+
+/// Its path from the top of the workspace, through no link. `None` for the top itself.
+fn real_workdir(typed: &str, workspace: Option<&Path>) -> Result<Option<String>> {
+    let Some(workspace) = workspace else {
+        return Err(Error::usage(
+            "`--workdir` has no workspace to be in",
+            "add `--workspace DIR`, or `dir` under the policy's [workspace]",
+        ));
+    };
+    let refuse = |why: &str| {
+        let cause = format!("`{typed}` can't be the working directory: {why}");
+        Error::new(Code::WorkspaceInvalid, cause).fix(format!(
+            "give `--workdir` a directory in {}, by its path from there",
+            workspace.display()
+        ))
+    };
+    let real = workspace
+        .join(typed)
+        .canonicalize()
+        .map_err(|cause| refuse(&cause.to_string()))?;
+    let Ok(inside) = real.strip_prefix(workspace) else {
+        return Err(refuse("it is outside the workspace"));
+    };
+    if !real.is_dir() {
+        return Err(refuse("it is not a directory"));
+    }
+    if inside.iter().any(|part| part.eq_ignore_ascii_case(".git")) {
+        return Err(refuse("it is git's own"));
+    }
+    match inside.to_str() {
+        Some("") => Ok(None),
+        Some(path) if !path.contains(char::is_control) => Ok(Some(path.into())),
+        _ => Err(refuse("its real name is not plain text")),
+    }
 }
 
 fn whole(path: &str) -> PathBuf {
@@ -269,6 +307,10 @@ fn without_effect(policy: &Policy) -> Vec<String> {
     }
     if policy.agent.is_none() && !policy.copying.share.is_empty() {
         notices.push("nothing is shared without an agent".into());
+    }
+    let copying = &policy.copying;
+    if policy.workspace.is_none() && (!copying.refs.is_empty() || copying.history.is_some()) {
+        notices.push("no ref or history is copied without a workspace".into());
     }
     for host in network.resolve.keys() {
         if network

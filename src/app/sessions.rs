@@ -83,7 +83,10 @@ async fn continued(
     let runner = &runner.preferring(record.engine.as_ref());
     let name = &record.name;
     let stored = stored_policy(&runner.state, record)?;
-    let usual = grants::resolve(runner, None, stored.clone(), attended).await?;
+    // A turn may name another working directory, as when the session's own is gone.
+    let mut fixed = stored.clone();
+    fixed.workspace.workdir = None;
+    let usual = grants::resolve(runner, None, fixed, attended).await?;
     let mut grants = grants::resolve(runner, None, stored.stack(asked), attended).await?;
     let differing = policy::lasting_differences(&usual.policy, &grants.policy).join(", ");
     if !differing.is_empty() {
@@ -193,6 +196,7 @@ pub async fn gather_leftovers(runner: &Runner, session: &Arc<Session>) -> Result
         ..Layer::default()
     };
     layer.workspace.files = None;
+    layer.workspace.workdir = None;
     layer.workspace.enabled = Some(record.directory.is_some());
     // A ceiling that names an agent takes this for a step of that agent's.
     let mut grants = grants::resolve_layer(runner, layer, false, &|policy| {

@@ -124,6 +124,7 @@ pub fn adapt(state: &State, layer: &mut Layer, arguments: &mut [OsString]) -> Re
         && matches!(only.to_str(), Some("-v" | "-V" | "--version"))
     {
         layer.workspace.enabled = Some(false);
+        layer.workspace.workdir = None;
         layer.setup = Some(Default::default());
         return Ok(Purpose::Version);
     }

@@ -48,6 +48,20 @@ pub struct GrantOptions {
     /// Copy no directory in, even for an agent
     #[arg(long, conflicts_with = "workspace", help_heading = FILES)]
     no_workspace: bool,
+    /// Copy the whole workspace in, and start the command in this directory of it
+    #[arg(long, value_name = "DIR", help_heading = FILES)]
+    workdir: Option<String>,
+    /// Copy this branch or tag in too
+    #[arg(long = "ref", value_name = "REF", help_heading = FILES)]
+    refs: Vec<String>,
+    /// Copy this many commits of history in [default: 50]
+    #[arg(
+        long,
+        value_name = "N|all",
+        help_heading = FILES,
+        allow_hyphen_values = true
+    )]
+    history: Option<String>,
     /// Copy these in even if they are ignored, or look like secrets
     #[arg(long, value_name = "PATTERN", help_heading = FILES)]
     include: Vec<String>,
@@ -226,6 +240,7 @@ impl GrantOptions {
             ("hand-off", !self.hand_off.is_empty()),
             ("secret", !self.secret.is_empty()),
             ("env", !self.env.is_empty()),
+            ("workdir", self.workdir.is_some()),
             ("share", !self.share.is_empty()),
         ];
         match granting.into_iter().find(|(_, is_given)| *is_given) {
@@ -259,6 +274,9 @@ impl GrantOptions {
                 exclude: all(&self.exclude, Text::parse)?.unwrap_or_default(),
                 files: all(&self.file, Text::parse)?,
                 outputs: all(&self.output, Text::parse)?,
+                refs: all(&self.refs, Text::parse)?,
+                history: one(&self.history)?,
+                workdir: one(&self.workdir)?,
             },
             share: Share::of(&self.share),
             limits: LimitsLayer {

@@ -14,7 +14,7 @@ use crate::channel::{Channel, Direction};
 use crate::inherited;
 use crate::sys::{self, Reaped};
 use crate::wire::frame::{STDERR, STDIN, STDOUT, StreamId};
-use crate::wire::message::{HOME, WORKSPACE};
+use crate::wire::message::HOME;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const EVERY_OTHER_PROCESS: i32 = -1;
@@ -98,13 +98,18 @@ impl Running {
         env: &[(Vec<u8>, Vec<u8>)],
         inherited: &[(String, String)],
         path_prefix: &[u8],
+        workdir: &str,
         stdio: Stdio,
     ) -> io::Result<Self> {
         let (name, arguments) = argv.split_first().ok_or(io::ErrorKind::NotFound)?;
         let name = OsStr::from_bytes(name);
         let search = search_path(env, path_prefix);
 
-        let mut command = Command::new(locate(name, &search)?);
+        // The copy has no directory all of whose files were left out.
+        std::fs::create_dir_all(workdir).map_err(|cause| {
+            io::Error::other(format!("cannot make the directory {workdir}: {cause}"))
+        })?;
+        let mut command = Command::new(locate(name, &search, workdir)?);
         command
             .arg0(name)
             .args(arguments.iter().map(|argument| OsStr::from_bytes(argument)));
@@ -123,7 +128,7 @@ impl Running {
         command.env("PATH", search);
         let [stdin, stdout, stderr] = stdio.theirs;
         command
-            .current_dir(WORKSPACE)
+            .current_dir(workdir)
             .stdin(stdin)
             .stdout(stdout)
             .stderr(stderr);
@@ -217,11 +222,11 @@ fn is_the_engines((name, value): &(OsString, OsString)) -> bool {
 }
 
 /// Unlike `execvp`, this doesn't turn "not found" into "denied" when `PATH` has a closed directory.
-fn locate(name: &OsStr, search: &OsStr) -> io::Result<PathBuf> {
+fn locate(name: &OsStr, search: &OsStr, workdir: &str) -> io::Result<PathBuf> {
     if name.as_bytes().contains(&b'/') {
         return Ok(name.into());
     }
-    let files = std::env::split_paths(search).map(|dir| Path::new(WORKSPACE).join(dir).join(name));
+    let files = std::env::split_paths(search).map(|dir| Path::new(workdir).join(dir).join(name));
     let mut not_executable = None;
     for path in files {
         match path.metadata().ok().filter(|found| found.is_file()) {

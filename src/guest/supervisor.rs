@@ -296,6 +296,7 @@ impl Supervisor {
                     env,
                     inherited,
                     path_prefix,
+                    workdir,
                     listen,
                     terminal,
                     stderr_on_terminal,
@@ -311,7 +312,9 @@ impl Supervisor {
                 self.disk_limit = disk_limit;
                 self.disk = Some(DiskWatch::start(disk_limit)?);
                 let (stdio, channels) = Stdio::open(terminal, stderr_on_terminal)?;
-                let report = match Running::start(&argv, &env, &inherited, &path_prefix, stdio) {
+                let started =
+                    Running::start(&argv, &env, &inherited, &path_prefix, &workdir, stdio);
+                let report = match started {
                     Ok(command) => {
                         self.command = Some(command);
                         GuestMessage::Started

@@ -171,6 +171,23 @@ impl Agent {
         );
     }
 
+    /// Fills in the templates that depend on where it starts, which is `dir` in the container.
+    pub fn start_in(&mut self, dir: &str) {
+        // As it must be between the double quotes of JSON or TOML.
+        let escaped = dir.replace('\\', "\\\\").replace('"', "\\\"");
+        for text in self.files.values_mut() {
+            *text = text.replace("{workdir}", &escaped);
+        }
+        for word in &mut self.continue_through {
+            *word = word.replace("{project}", &Self::project_name(dir));
+        }
+    }
+
+    /// What `{project}` stands for, if the agent works in `dir`.
+    pub fn project_name(dir: &str) -> String {
+        dir.replace(|letter: char| !letter.is_ascii_alphanumeric(), "-")
+    }
+
     pub fn program(&self) -> &str {
         self.command.first().map_or("", String::as_str)
     }

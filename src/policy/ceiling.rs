@@ -4,7 +4,7 @@
 //! beyond it refuses the turn, which would be pointless without that grant.
 
 use super::network::{BoundKind, Pattern};
-use super::{EngineLimit, Layer, Limits, Policy};
+use super::{EngineLimit, History, Layer, Limits, Policy};
 use crate::error::{Code, Error, Result};
 
 impl Policy {
@@ -33,6 +33,12 @@ impl Policy {
         self.read_only |= most.read_only;
         self.boundary.runtime = most.boundary.runtime.or(self.boundary.runtime.take());
         self.copying.exclude.extend(most.copying.exclude);
+        if let Some(longest) = most.copying.history
+            && longest < History::default()
+            && self.workspace.is_some()
+        {
+            self.copying.history.get_or_insert(longest);
+        }
         if let Some(own) = &mut self.hand_offs
             && let Some(most) = &ceiling.hand_offs
         {
@@ -144,6 +150,19 @@ impl Policy {
             && let Some(file) = own.outputs.difference(&allowed.outputs).next()
         {
             return Err(format!("copying {file} out"));
+        }
+        if let Some(globs) = &bounds.refs {
+            for name in &own.refs {
+                if !globs.iter().any(|glob| glob.0.covers(name)) {
+                    return Err(format!("copying the ref `{name}` in"));
+                }
+            }
+        }
+        if let Some(longest) = allowed.history
+            && let Some(asked) = own.history
+            && asked > longest
+        {
+            return Err(format!("`--history {asked}`, as it allows up to {longest}"));
         }
         if let Some(part) = own.share.intersection(&ceiling.share.parts(false)).next() {
             return Err(format!("sharing your {part:?}").to_lowercase());

@@ -5,8 +5,8 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::Part;
 use super::value::FromText;
+use super::{History, Part};
 use crate::error::{Error, Result};
 use crate::wire::message::{HOME, WORKSPACE, WRITABLE};
 
@@ -23,6 +23,44 @@ pub struct Copying {
     /// The parts of the user's own set-up that the agent gets.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub share: BTreeSet<Part>,
+    /// More branches and tags for the copy.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub refs: Vec<String>,
+    /// `None` means `History::default()`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub history: Option<History>,
+    /// Where the command starts. Once granted, it is a real path from the top of the workspace.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workdir: Option<String>,
+}
+
+impl Copying {
+    /// Where the command starts, in the container.
+    pub fn start_dir(&self) -> String {
+        match &self.workdir {
+            Some(dir) => format!("{WORKSPACE}/{dir}"),
+            None => WORKSPACE.into(),
+        }
+    }
+}
+
+/// A directory of the workspace, as it was written.
+#[derive(Clone, Debug)]
+pub struct Workdir(pub String);
+
+impl FromText for Workdir {
+    fn from_text(text: &str) -> Result<Self> {
+        if text.is_empty()
+            || text.contains(char::is_control)
+            || text.split('/').any(|part| part == "..")
+        {
+            return Err(Error::usage(
+                format!("`{text}` can't be the working directory"),
+                "write its path from the top of the workspace, without `..`: `services/api`",
+            ));
+        }
+        Ok(Self(text.into()))
+    }
 }
 
 /// A line of a `.gitignore`.

@@ -8,7 +8,8 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::copying::{FileIn, FileOut, PathPattern};
+use super::copying::{FileIn, FileOut, PathPattern, Workdir};
+use super::history::{History, RefName};
 use super::network::{Denied, Grant, Host, PinnedAddress, Rule};
 use super::value::{Cpus, Disk, Memory, Pids, Text, Timeout, Variable, VariableName};
 use super::{
@@ -103,6 +104,13 @@ pub struct WorkspaceLayer {
     /// Each `SRC:DEST` copies a file of the turn's out, from the workspace, `~/` or `/tmp`. By
     /// default there are none.
     pub outputs: Option<Vec<Text<FileOut>>>,
+    /// These branches and tags are copied in too. By default there are none.
+    pub refs: Option<Vec<Text<RefName>>>,
+    /// The copy has this many commits of history, or `all`. The default is 50.
+    pub history: Option<Text<History>>,
+    /// The command starts in this directory of the workspace, all of which is still copied in. The
+    /// default is its top.
+    pub workdir: Option<Text<Workdir>>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]

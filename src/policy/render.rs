@@ -18,6 +18,10 @@ pub fn to_lasting_toml(policy: &Policy, asked: &Layer) -> String {
     if asked.limits.timeout.is_none() {
         layer["limits"]["timeout"] = Value::Null;
     }
+    // Then it is the ceiling's, which may be lower by the next turn.
+    if asked.workspace.history.is_none() {
+        layer["workspace"]["history"] = Value::Null;
+    }
     layer["breakers"] = json!(asked.breakers);
     layer["workspace"]["outputs"] = Value::Null;
     // The hosts alone would not point a package manager at its mirror.
@@ -31,15 +35,18 @@ pub fn to_lasting_toml(policy: &Policy, asked: &Layer) -> String {
     write_toml(layer)
 }
 
-/// The keys, of those that a session keeps, at which two policies differ.
+/// The keys, of those that are settled when a session is made, at which two policies differ.
 pub fn lasting_differences(one: &Policy, other: &Policy) -> Vec<String> {
-    let [one, other] = [one, other]
-        .map(|policy| to_lasting_toml(policy, &Layer::default()).parse::<toml::Table>());
-    differences(
-        &json!(one.unwrap_or_default()),
-        &json!(other.unwrap_or_default()),
-        "",
-    )
+    differences(&fixed_grants(one), &fixed_grants(other), "")
+}
+
+fn fixed_grants(policy: &Policy) -> Value {
+    let lasting = to_lasting_toml(policy, &Layer::default()).parse::<toml::Table>();
+    let mut layer = json!(lasting.unwrap_or_default());
+    layer["workspace"]["history"] = json!(policy.copying.history.unwrap_or_default());
+    // Where the command starts grants nothing.
+    layer["workspace"]["workdir"] = Value::Null;
+    layer
 }
 
 fn differences(one: &Value, other: &Value, path: &str) -> Vec<String> {
@@ -111,6 +118,9 @@ pub(super) fn as_layer(grants: &Value) -> Value {
             "exclude": grants["exclude"],
             "files": grants["files"],
             "outputs": grants["outputs"],
+            "refs": grants["refs"],
+            "history": grants["history"],
+            "workdir": grants["workdir"],
         },
         "share": share,
         "limits": {"waive": grants["waive"]},

@@ -1,6 +1,8 @@
 //! Turns a finished stack of layers into a policy, with its defaults filled in and its presets
 //! expanded.
 
+use std::collections::BTreeSet;
+
 use super::copying::{Copying, PathPattern};
 use super::layer::{Layer, LimitsLayer, NetworkLayer};
 use super::network::{Denied, Grant, Network, Pattern};
@@ -30,6 +32,9 @@ impl Layer {
                 files: values(&self.workspace.files).cloned().collect(),
                 outputs: values(&self.workspace.outputs).cloned().collect(),
                 share: self.share.parts(true),
+                refs: self.resolve_refs(),
+                history: self.workspace.history.as_ref().map(|history| history.0),
+                workdir: self.workspace.workdir.as_ref().map(|dir| dir.0.0.clone()),
             },
             setup: self.resolve_setup(),
             limits: self.limits.resolve(defaults),
@@ -49,6 +54,12 @@ impl Layer {
                 .filter(|hand_offs| !hand_offs.agents.is_empty()),
             packages: Default::default(),
         }
+    }
+
+    /// Sorted, so that a session's later turn may repeat them in any order.
+    fn resolve_refs(&self) -> Vec<String> {
+        let names: BTreeSet<_> = values(&self.workspace.refs).map(|name| &name.0).collect();
+        names.into_iter().cloned().collect()
     }
 
     fn resolve_setup(&self) -> Option<Setup> {

@@ -49,6 +49,11 @@ impl WorkspaceLayer {
             None if above.dir.is_some() => Some(true),
             None => self.enabled,
         };
+        // It goes with the workspace that it was in.
+        let inherited_workdir = match above.enabled {
+            Some(false) => None,
+            _ => self.workdir,
+        };
         Self {
             enabled,
             dir: above.dir.or(self.dir),
@@ -57,6 +62,9 @@ impl WorkspaceLayer {
             exclude: [self.exclude, above.exclude].concat(),
             files: add(self.files, above.files),
             outputs: add(self.outputs, above.outputs),
+            refs: add(self.refs, above.refs),
+            history: above.history.or(self.history),
+            workdir: above.workdir.or(inherited_workdir),
         }
     }
 }

@@ -39,6 +39,8 @@ pub struct Command {
     pub inherited: Vec<(String, String)>,
     /// Directories to put first in `PATH`, each with its colon.
     pub path_prefix: String,
+    /// Where it starts, in the container. The guest makes it if need be.
+    pub workdir: String,
 }
 
 pub enum Spawned {
@@ -152,6 +154,7 @@ impl Guest {
             env: command.env.iter().map(as_bytes).collect(),
             inherited: command.inherited.clone(),
             path_prefix: command.path_prefix.clone().into(),
+            workdir: command.workdir.clone(),
             listen,
             terminal: terminal.size,
             stderr_on_terminal: terminal.has_stderr,

@@ -35,6 +35,9 @@ pub fn destination(
         place: Pending::place_for(state, turn),
         scratch: state.scratch_dir(lease)?,
         session,
+        session_id: None,
+        agent: None,
+        prompt: None,
         max_bytes: policy.limits.disk_bytes.min(MAX_CHANGES),
     })
 }

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use super::codec::wire_enum;
 
-/// The command's working directory.
+/// The copy of the workspace, and the usual working directory.
 pub const WORKSPACE: &str = "/workspace";
 pub const HOME: &str = "/home/agent";
 /// Where a built package is mounted, read-only.
@@ -30,6 +30,7 @@ wire_enum! {
             env: Vec<(Vec<u8>, Vec<u8>)>,
             inherited: Vec<(String, String)>,
             path_prefix: Vec<u8>,
+            workdir: String,
             listen: Vec<SocketAddrV4>,
             terminal: Option<(u16, u16)>,
             stderr_on_terminal: bool,

@@ -165,6 +165,11 @@ pub struct About {
     /// Files past the limits, which are not among the changes.
     pub left_out: u64,
     pub session: Option<Name>,
+    /// Tells the session from others of its name.
+    pub session_id: Option<Name>,
+    pub agent: Option<String>,
+    /// Only its first line.
+    pub prompt: Option<String>,
     pub origin: Option<Origin>,
     /// The agent's newest commit.
     pub head: Option<String>,

@@ -74,6 +74,9 @@ pub const CHANGE_SETS: Target = Target {
             place: Pending::place_for(&state, &turn),
             scratch: state.root().into(),
             session: None,
+            session_id: None,
+            agent: None,
+            prompt: None,
             max_bytes: 1 << 20,
         };
         let gathered = gather(&mut snapshot, &selection, Reciting(said), destination);

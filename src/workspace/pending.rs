@@ -164,6 +164,32 @@ impl Pending {
         self.header.about.session.as_ref()
     }
 
+    pub fn session_id(&self) -> Option<&Name> {
+        self.header.about.session_id.as_ref()
+    }
+
+    pub fn agent(&self) -> Option<&str> {
+        self.header.about.agent.as_deref()
+    }
+
+    pub fn prompt(&self) -> Option<&str> {
+        self.header.about.prompt.as_deref()
+    }
+
+    /// The one that was checked out when the turn began.
+    pub fn branch(&self) -> Option<&str> {
+        self.origin()?.branch.as_deref()
+    }
+
+    /// The size of the changed files, with a deleted one as it was. No content is read.
+    pub fn bytes(&self) -> Result<u64> {
+        let (changes, _) = self.load()?;
+        let sides = changes
+            .iter()
+            .filter_map(|change| change.after.as_ref().or(change.before.as_ref()));
+        Ok(sides.map(|side| side.content.size).sum())
+    }
+
     pub fn has_commits(&self) -> bool {
         self.header.about.head.is_some()
     }

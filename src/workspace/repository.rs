@@ -26,6 +26,9 @@ pub struct Origin {
     pub start: Option<String>,
     /// The pack of the user's own objects.
     pub pack: Option<String>,
+    /// The short name of the branch that was checked out.
+    #[serde(default)]
+    pub branch: Option<String>,
 }
 
 pub struct Repository {

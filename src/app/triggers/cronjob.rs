@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::engine::kubernetes::cronjob;
 use crate::error::{Error, Result};
-use crate::policy::{self, Agent, ImageChoice, Limits, Policy};
+use crate::policy::{self, Agent, ImageChoice, Limits, Policy, Text};
 use crate::sandbox::image;
 use crate::state::triggers::Stored;
 use crate::state::{State, agents, config, policies};
@@ -49,6 +49,7 @@ pub fn as_cronjob(
         policy.image.as_ref(),
     )?));
     policy.workspace = policy.workspace.map(|_| cronjob::WORKSPACE.into());
+    layer.workspace.history = policy.copying.history.map(Text);
     let source = policy::trigger_toml(
         json!({"cron": schedule.0.text, "prompt": trigger.prompt}),
         &policy,

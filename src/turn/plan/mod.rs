@@ -22,17 +22,12 @@ use crate::policy::{Agent, Dialect, Granted, Name, Part, Provider, Providers, Se
 use crate::sandbox::background::Removal;
 use crate::sandbox::{Command, Services};
 use crate::state::{State, config, variable};
-use crate::wire::message::{HOME, WORKSPACE};
+use crate::wire::message::HOME;
 use keys::Keys;
 
 /// All that a turn gets from the host's variables unasked.
 const INHERITED: [&str; 3] = ["TERM", "LANG", "LC_ALL"];
-const FIXED: [(&str, &str); 4] = [
-    ("HOME", HOME),
-    ("USER", "agent"),
-    ("LOGNAME", "agent"),
-    ("PWD", WORKSPACE),
-];
+const FIXED: [(&str, &str); 3] = [("HOME", HOME), ("USER", "agent"), ("LOGNAME", "agent")];
 const GIT_IDENTITY: &str = "[user]\n\tname = agentnode\n\temail = agentnode@localhost\n";
 
 pub struct Plan {
@@ -151,6 +146,7 @@ impl Plan {
             .setup
             .as_ref()
             .map_or(contents.path_prefix.clone(), path_prefix);
+        let workdir = policy.copying.start_dir();
         Ok(Self {
             policy,
             command: Command {
@@ -158,6 +154,7 @@ impl Plan {
                 env,
                 inherited: inherited_variables(),
                 path_prefix,
+                workdir,
             },
             stdin,
             contents: Arc::new(contents),
@@ -213,6 +210,7 @@ impl<'a> Draft<'a> {
         for (name, value) in FIXED {
             env.insert(name.into(), value.into());
         }
+        env.insert("PWD".into(), policy.copying.start_dir().into());
         for (name, value) in contents.env.drain(..) {
             env.insert(name, value.into());
         }
@@ -275,6 +273,7 @@ impl<'a> Draft<'a> {
             _ => self.providers.named(&agent.provider)?,
         };
         let mut agent = agent.set_up_for(provider, &self.policy.model);
+        agent.start_in(&self.policy.copying.start_dir());
         if let Some(url) = mcp_url {
             agent.connect_to(url);
         }
@@ -285,9 +284,8 @@ impl<'a> Draft<'a> {
         }
         if !parts.is_empty() {
             let scratch = self.state.scratch_dir(self.turn)?;
-            let workspace = self.policy.workspace.as_deref();
             let shared =
-                sharing::share(&mut agent, &parts, workspace, &scratch, &mut self.notices)?;
+                sharing::share(&mut agent, &parts, self.policy, &scratch, &mut self.notices)?;
             self.contents.deliveries.extend(shared);
         }
         for (name, value) in &agent.env {

@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use super::shared_settings;
 use crate::error::{Code, Context, Result};
-use crate::policy::{Agent, Part};
-use crate::wire::message::{HOME, WORKSPACE};
+use crate::policy::{Agent, Part, Policy};
+use crate::wire::message::HOME;
 use crate::workspace::Delivery;
 use crate::workspace::transfer::Packer;
 
@@ -20,7 +20,7 @@ const MAX_SHARED: u64 = 1 << 30;
 pub(super) fn share(
     agent: &mut Agent,
     parts: &BTreeSet<Part>,
-    workspace: Option<&Path>,
+    policy: &Policy,
     scratch: &Path,
     notices: &mut Vec<String>,
 ) -> Result<Option<Delivery>> {
@@ -36,7 +36,7 @@ pub(super) fn share(
             Err(cause) => notices.push(format!("~/{} was not shared: {cause}", file.path)),
         }
     }
-    let bundle = pack(agent, parts, &home, workspace, scratch)
+    let bundle = pack(agent, parts, &home, policy, scratch)
         .context(Code::WorkspaceInvalid, || {
             format!("cannot share your set-up of {}", agent.name)
         })?;
@@ -51,7 +51,7 @@ fn pack(
     agent: &Agent,
     parts: &BTreeSet<Part>,
     home: &Path,
-    workspace: Option<&Path>,
+    policy: &Policy,
     scratch: &Path,
 ) -> io::Result<File> {
     let mut packer = Packer::new(scratch, MAX_SHARED)?;
@@ -70,35 +70,29 @@ fn pack(
     }
     if parts.contains(&Part::Transcripts)
         && let Some(transcripts) = &agent.share.transcripts
-        && let Some(workspace) = workspace
     {
-        add_transcripts(
-            &mut packer,
-            &transcripts.dir,
-            home,
-            &workspace.to_string_lossy(),
-        )?;
+        add_transcripts(&mut packer, &transcripts.dir, home, policy)?;
     }
     packer.finish()
 }
 
 /// Only this project's. An agent keeps them in a directory for each project, or all together.
-fn add_transcripts(packer: &mut Packer, dir: &str, home: &Path, workspace: &str) -> io::Result<()> {
-    let dir_for = |project: &str| {
-        dir.replace(
-            "{project}",
-            &project.replace(|letter: char| !letter.is_ascii_alphanumeric(), "-"),
-        )
+fn add_transcripts(packer: &mut Packer, dir: &str, home: &Path, policy: &Policy) -> io::Result<()> {
+    let Some(mut project) = policy.workspace.clone() else {
+        return Ok(());
     };
-    let source = home.join(dir_for(workspace));
+    project.extend(&policy.copying.workdir);
+    let project = project.to_string_lossy();
+    let dir_for = |project: &str| dir.replace("{project}", &Agent::project_name(project));
+    let source = home.join(dir_for(&project));
     if !source.exists() {
         return Ok(());
     }
     let is_this_projects =
-        |file: &Path| dir.contains("{project}") || starts_by_naming(file, workspace);
+        |file: &Path| dir.contains("{project}") || starts_by_naming(file, &project);
     packer.add_path(
         &source,
-        Path::new(&dir_for(WORKSPACE)),
+        Path::new(&dir_for(&policy.copying.start_dir())),
         false,
         is_this_projects,
     )

@@ -97,6 +97,7 @@ impl CleanCopy<'_> {
             base: Some(base),
             start: Some(start),
             pack,
+            branch: None,
         });
         Ok(())
     }

@@ -78,6 +78,9 @@ pub struct Destination {
     pub place: PathBuf,
     pub scratch: PathBuf,
     pub session: Option<Name>,
+    pub session_id: Option<Name>,
+    pub agent: Option<String>,
+    pub prompt: Option<String>,
     pub max_bytes: u64,
 }
 
@@ -89,6 +92,9 @@ pub fn gather(
         place,
         scratch,
         session,
+        session_id,
+        agent,
+        prompt,
         max_bytes,
     }: Destination,
 ) -> io::Result<Gathered> {
@@ -159,6 +165,9 @@ pub fn gather(
     let mut about = About {
         left_out: 0,
         session,
+        session_id,
+        agent,
+        prompt,
         origin,
         head,
         has_stash: stash.is_some(),

@@ -170,6 +170,9 @@ fn files_for(policy: &Policy, level: Level) -> Result<Layer> {
     if policy.read_only || level == Level::Read {
         layer.workspace.read_only = Some(true);
     }
+    if let Some(history) = policy.copying.history {
+        layer.workspace.history = Some(Text(history.min(Default::default())));
+    }
     layer.workspace.exclude = policy
         .copying
         .exclude
