@@ -9,12 +9,12 @@ use super::detached::Detached;
 use super::{review, setup};
 use crate::engine::Engine;
 use crate::error::Result;
-use crate::policy::Name;
 use crate::sandbox::{Runner, rescue_note, spares};
 use crate::state::State;
 use crate::state::lease::Lease;
 use crate::state::sessions::{self, Record};
 use crate::state::trees::Tree;
+use crate::turn::is_of_session;
 use crate::workspace::{self, Pending};
 
 /// A younger tree or temporary file may belong to a command that is under way.
@@ -114,23 +114,23 @@ impl Gc {
         engine: &Engine,
         pending: &[Pending],
         list: &mut List,
-    ) -> Result<Vec<Name>> {
+    ) -> Result<Vec<Record>> {
         let state = &runner.state;
         let mut in_use = Vec::new();
         for listed in Record::all(state)? {
-            let lock = sessions::lock(state, &listed.name);
+            let lock = listed.lock(state);
             // It may have been used between the listing and the lock.
-            let record = match Record::load(state, &listed.name)? {
+            let record = match listed.reload(state)? {
                 Some(record) if lock.is_ok() && self.is_old(record.used_at) => record,
                 _ => {
-                    in_use.push(listed.name);
+                    in_use.push(listed);
                     continue;
                 }
             };
             let has_changes = record.is_unfinished
                 || pending
                     .iter()
-                    .any(|pending| pending.session() == Some(&record.name));
+                    .any(|pending| is_of_session(pending, &record));
             let its_engine = runner.preferring(record.engine.as_ref()).connect().await;
             let is_elsewhere = match &its_engine {
                 Ok(engine) => crate::turn::check_not_elsewhere(engine, &record)
@@ -157,13 +157,13 @@ impl Gc {
         &self,
         state: &State,
         all: &[Pending],
-        sessions_in_use: &[Name],
+        sessions_in_use: &[Record],
         list: &mut List,
     ) -> Result<()> {
         for pending in all {
-            let is_in_use = pending
-                .session()
-                .is_some_and(|name| sessions_in_use.contains(name));
+            let is_in_use = sessions_in_use
+                .iter()
+                .any(|record| is_of_session(pending, record));
             if is_in_use || !self.is_old(pending.created_at()) {
                 continue;
             }
@@ -257,9 +257,9 @@ async fn volumes(state: &State, engine: &Engine, list: &mut List) -> Result<()> 
             .map(|record| record.id.to_string()),
     );
     // A damaged record may be mended, and doesn't say which volumes are its own.
-    let has_damaged = sessions::names(state)
+    let has_damaged = sessions::keys(state)
         .iter()
-        .any(|name| sessions::is_damaged(state, name));
+        .any(|key| sessions::is_damaged(state, key));
     for (volume, owner) in &volumes {
         if owners.contains(owner) || (has_damaged && volume.starts_with("agentnode-session-")) {
             continue;

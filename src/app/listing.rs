@@ -1,23 +1,32 @@
 //! What `ps` lists: running turns, sessions, pending changes and spares.
 
+use std::fmt;
+
 use jiff::Timestamp;
 use serde::Serialize;
 
 use super::detached::Detached;
+use super::naming::NamedSession;
 use crate::error::Result;
 use crate::policy::Name;
 use crate::receipt::Receipt;
 use crate::sandbox::{rescue_note, spares};
 use crate::state::State;
 use crate::state::sessions::Record;
-use crate::turn;
 use crate::workspace::{Counts, Pending};
+use crate::{text, turn};
+
+/// In characters, so that a list has one line for each turn.
+const PROMPT_SHOWN: usize = 50;
+const BRANCH_SHOWN: usize = 30;
 
 #[derive(Default, Serialize)]
 pub struct Row {
     /// `turn`, `session` or `spare`.
     pub kind: &'static str,
     pub name: String,
+    /// A session's, which names it from any directory.
+    pub id: Option<Name>,
     /// `running`, `detached`, `idle`, `crashed` or `ended`.
     pub state: &'static str,
     pub since: Option<Timestamp>,
@@ -25,7 +34,53 @@ pub struct Row {
     pub agent: Option<String>,
     pub directory: Option<String>,
     pub exit_code: Option<u8>,
+    #[serde(flatten)]
+    pub work: Work,
+}
+
+/// What a list says of pending changes. With none, it is all empty.
+#[derive(Default, Serialize)]
+pub struct Work {
     pub pending: Option<Counts>,
+    pending_bytes: Option<u64>,
+    branch: Option<String>,
+    prompt: Option<String>,
+}
+
+impl Work {
+    pub fn of(pending: &Pending) -> Self {
+        Self {
+            pending: Some(pending.counts()),
+            pending_bytes: pending.bytes().ok(),
+            branch: pending.branch().map(String::from),
+            prompt: pending.prompt().map(String::from),
+        }
+    }
+}
+
+impl fmt::Display for Work {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.pending.unwrap_or_default().fmt(formatter)?;
+        if let Some(bytes) = self.pending_bytes {
+            write!(formatter, " ({})", text::size(bytes))?;
+        }
+        if let Some(branch) = &self.branch {
+            write!(formatter, "; on {}", shortened(branch, BRANCH_SHOWN))?;
+        }
+        if let Some(prompt) = &self.prompt {
+            write!(formatter, "; \"{}\"", shortened(prompt, PROMPT_SHOWN))?;
+        }
+        Ok(())
+    }
+}
+
+/// Escaped first, since an escape is longer than its character.
+fn shortened(whole: &str, most: usize) -> String {
+    let escaped = text::escape(whole).replace('\t', " ");
+    if escaped.chars().count() <= most {
+        return escaped;
+    }
+    escaped.chars().take(most - 1).chain(['…']).collect()
 }
 
 pub fn rows(state: &State) -> Result<Vec<Row>> {
@@ -59,10 +114,11 @@ pub fn rows(state: &State) -> Result<Vec<Row>> {
     for pending in &all_pending {
         if sessions
             .iter()
-            .all(|record| Some(&record.name) != pending.session())
+            .all(|record| !turn::is_of_session(pending, record))
         {
             let mut row = ended(&pending.turn, pending.created_at(), pending.session());
-            row.pending = Some(pending.counts());
+            row.work = Work::of(pending);
+            row.agent = pending.agent().map(String::from);
             row.directory = Some(pending.directory().to_string_lossy().into());
             rows.push(row);
         }
@@ -107,8 +163,11 @@ fn running_turn(turn: &Receipt, is_detached: bool) -> Row {
 }
 
 fn session(record: &Record, running: &[Receipt], all_pending: &[Pending]) -> Row {
-    let name = Some(&record.name);
-    let state = if running.iter().any(|turn| turn.session.as_ref() == name) {
+    let named = Some(NamedSession::of_record(record));
+    let state = if running
+        .iter()
+        .any(|turn| NamedSession::of_turn(turn) == named)
+    {
         "running"
     } else if record.is_unfinished || record.has_crashed {
         "crashed"
@@ -118,14 +177,16 @@ fn session(record: &Record, running: &[Receipt], all_pending: &[Pending]) -> Row
     Row {
         kind: "session",
         name: record.name.to_string(),
+        id: Some(record.id.clone()),
         state,
         since: Some(record.used_at),
         agent: record.agent.clone(),
         directory: record.directory.clone(),
-        pending: all_pending
+        work: all_pending
             .iter()
-            .rfind(|pending| pending.session() == name)
-            .map(Pending::counts),
+            .rfind(|pending| turn::is_of_session(pending, record))
+            .map(Work::of)
+            .unwrap_or_default(),
         ..Row::default()
     }
 }

@@ -13,6 +13,7 @@ pub mod gc;
 pub mod grants;
 pub mod images;
 pub mod listing;
+pub mod naming;
 mod own_turns;
 #[cfg(feature = "packages")]
 pub mod packages;

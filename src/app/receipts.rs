@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::naming;
 use crate::error::{Code, Context, Error, Result};
 use crate::package::keys::PublicKey;
 use crate::policy::Name;
@@ -17,6 +18,10 @@ const MAX_RECEIPT: u64 = 16 << 20;
 pub fn read(state: &State, named: &str) -> Result<(String, PathBuf)> {
     let path = match Name::parse(named.trim()) {
         Ok(turn) if state.receipt_path(&turn).exists() => state.receipt_path(&turn),
+        Ok(short) if !Path::new(named).is_file() => {
+            let turn = naming::expand(state, &short, || Ok(naming::newest_filed(state)))?;
+            state.receipt_path(&turn)
+        }
         _ => named.into(),
     };
     let Some(text) = files::read_text_within(&path, MAX_RECEIPT)? else {

@@ -5,12 +5,13 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::naming::{self, NamedSession, SessionFor};
 use super::{grants, own_turns};
 use crate::engine::{Engine, GUEST_PATH};
 use crate::error::{Code, Error, Result};
 use crate::policy::{self, Layer, Name, Text};
 use crate::sandbox::{Control, Runner, Signal, rescue_note, spares};
-use crate::state::sessions::{self, Record};
+use crate::state::sessions::{self, Key, Record};
 use crate::state::{State, agents};
 use crate::turn::{self, Grants, Io, Recording, Request, Session, remote};
 use crate::workspace::Pending;
@@ -19,45 +20,52 @@ use crate::workspace::Pending;
 const ENDS_WITHIN: Duration = Duration::from_secs(600);
 
 /// The grants of a turn in the session `name`, which they hold. A new session takes them from the
-/// options.
+/// options, and `tell` hears of it once it has been made.
 pub async fn resolve(
     runner: &Runner,
     name: &str,
     named: Option<&str>,
     options: Layer,
     attended: bool,
+    tell: fn(&str),
 ) -> Result<Grants> {
     let state = &runner.state;
     let name = Name::parse(name.trim())?;
-    let lock = sessions::lock(state, &name)?;
     let asked = grants::stack(state, named, options)?;
-    let (mut grants, record) = match Record::load(state, &name)? {
-        Some(record) => (continued(runner, &record, asked, attended).await?, record),
-        None => begin(runner, name, asked, attended).await?,
+    let session = match naming::session_for_turn(state, &name, &asked)? {
+        SessionFor::New(session) => return begin(runner, session, asked, attended, tell).await,
+        SessionFor::Existing(session) => session,
     };
-    grants.session = Some(Arc::new(Session::new(state, record, lock)));
+    // With no record, its first turn is just starting, or it has just been collected.
+    let busy = || sessions::busy(&session.name);
+    let found = session.record(state)?.ok_or_else(busy)?;
+    let lock = found.lock(state)?;
+    let record = found.reload(state)?.ok_or_else(busy)?;
+    let mut grants = continued(runner, &record, asked, attended).await?;
+    grants.session = Some(Arc::new(Session::new(state, record, vec![lock])));
     Ok(grants)
 }
 
 async fn begin(
     runner: &Runner,
-    name: Name,
+    NamedSession { name, directory }: NamedSession,
     asked: Layer,
     attended: bool,
-) -> Result<(Grants, Record)> {
+    tell: fn(&str),
+) -> Result<Grants> {
+    let state = &runner.state;
+    let claim = sessions::claim(state, &name, directory.as_deref())?;
     let mut grants = grants::resolve(runner, None, asked.clone(), attended).await?;
-    let others = Record::all(&runner.state).unwrap_or_default();
-    let near = others
-        .iter()
-        .find(|other| strsim::damerau_levenshtein(other.name.as_str(), name.as_str()) == 1);
-    let hint = near
-        .map(|other| format!(" (there is also `{}`)", other.name))
-        .unwrap_or_default();
-    grants
-        .notices
-        .push(format!("`{name}` is a new session{hint}"));
+    let news = format!(
+        "`{name}` is a new session{}",
+        mention_of_similar(state, &name)
+    );
+    if runner.is_dry_run {
+        grants.notices.push(news.clone());
+    }
 
-    let mut record = Record::new(name, policy::to_lasting_toml(&grants.policy, &asked));
+    let lasting = policy::to_lasting_toml(&grants.policy, &asked);
+    let mut record = Record::new(claim.key, name, lasting);
     for (name, value) in &grants.env_values {
         record
             .env_values
@@ -65,12 +73,24 @@ async fn begin(
     }
     record.agent = grants.policy.agent.clone();
     record.engine = runner.engine.name.clone();
-    record.directory = grants
-        .policy
-        .workspace
-        .as_ref()
-        .map(|dir| dir.to_string_lossy().into());
-    Ok((grants, record))
+    record.directory = directory;
+    let session = Session::new(state, record, claim.locks).when_made(move || tell(&news));
+    grants.session = Some(Arc::new(session));
+    Ok(grants)
+}
+
+/// In case the user meant to continue another session.
+fn mention_of_similar(state: &State, name: &Name) -> String {
+    let others = Record::all(state).unwrap_or_default();
+    let distance = |other: &Record| strsim::damerau_levenshtein(other.name.as_str(), name.as_str());
+    match others.iter().min_by_key(|other| distance(other)) {
+        Some(other) if distance(other) == 0 => {
+            let directory = other.directory.as_deref().unwrap_or_default();
+            format!(" (there is also one of that name in {directory})")
+        }
+        Some(other) if distance(other) == 1 => format!(" (there is also `{}`)", other.name),
+        _ => String::new(),
+    }
 }
 
 /// A later turn can't widen what the session was granted.
@@ -102,9 +122,7 @@ async fn continued(
             .entry(name.clone())
             .or_insert(OsString::from(value));
     }
-    let here = std::env::current_dir()
-        .and_then(|dir| dir.canonicalize())
-        .unwrap_or_default();
+    let here = naming::here().unwrap_or_default();
     if let Some(dir) = &record.directory
         && !here.starts_with(dir)
     {
@@ -123,29 +141,42 @@ fn stored_policy(state: &State, record: &Record) -> Result<Layer> {
 
 /// Ends a session's turn, if one is running, and then the session. Returns its changes, which stay
 /// pending.
-pub async fn end(runner: &Runner, name: &Name) -> Result<Option<Pending>> {
+pub async fn end(runner: &Runner, named: &NamedSession) -> Result<Option<Pending>> {
     let state = &runner.state;
-    for turn in turn::running(state) {
-        if turn.session.as_ref() == Some(name) {
-            let _ = remote::send(state, &turn.id, Control::Signal(Signal::Terminate));
-        }
+    for turn in named.running_turns(state) {
+        let _ = remote::send(state, &turn.id, Control::Signal(Signal::Terminate));
     }
-    let lock = lock_once_idle(state, name).await?;
-    let Some(record) = Record::load(state, name)? else {
+    let Some(found) = record_once_started(state, named).await? else {
+        return Ok(None);
+    };
+    let lock = lock_once_idle(state, &found).await?;
+    let Some(record) = found.reload(state)? else {
         return Ok(None);
     };
     let engine = runner.preferring(record.engine.as_ref()).connect().await?;
     turn::check_not_elsewhere(&engine, &record).await?;
-    let session = Arc::new(Session::new(state, record.clone(), lock));
+    let session = Arc::new(Session::new(state, record.clone(), vec![lock]));
     gather_leftovers(runner, &session).await?;
     remove(state, &engine, &record).await?;
-    Ok(turn::pending_of_session(state, name)?.pop())
+    Ok(turn::pending_of_session(state, &record)?.pop())
 }
 
-async fn lock_once_idle(state: &State, name: &Name) -> Result<File> {
+/// A first turn that is still starting may yet store one.
+async fn record_once_started(state: &State, named: &NamedSession) -> Result<Option<Record>> {
+    let started = Instant::now();
+    while named.record(state)?.is_none() && !named.running_turns(state).is_empty() {
+        if started.elapsed() > ENDS_WITHIN {
+            return Err(sessions::busy(&named.name));
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    named.record(state)
+}
+
+async fn lock_once_idle(state: &State, record: &Record) -> Result<File> {
     let started = Instant::now();
     loop {
-        match sessions::lock(state, name) {
+        match record.lock(state) {
             Err(error) if error.code == Code::SessionBusy && started.elapsed() < ENDS_WITHIN => {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
@@ -158,17 +189,19 @@ pub(super) async fn remove(state: &State, engine: &Engine, record: &Record) -> R
     let _no_new_spare =
         spares::remove(state, engine, |spec| spec.is_for_session(&record.id)).await?;
     engine.remove_session(&record.id).await?;
-    sessions::delete(state, &record.name)
+    sessions::delete(state, &record.key())
 }
 
 /// Removes a session whose record can't be read. Its pending changes stay, and `gc` takes its
 /// volumes.
 pub(super) fn discard_damaged(state: &State, name: &Name) -> Result<()> {
-    let _lock = sessions::lock(state, name)?;
-    if let Some(note) = rescue_note::stranded(state)
-        .iter()
-        .find(|note| note.session.as_ref() == Some(name))
-    {
+    let key = Key::plain(name);
+    let _lock = sessions::lock(state, &key, name)?;
+    if let Some(note) = rescue_note::stranded(state).iter().find(|note| {
+        note.session
+            .as_ref()
+            .is_some_and(|name| key.may_be_for(name))
+    }) {
         let cause =
             format!("the last turn of `{name}` crashed, and its changes are only in the session");
         let fix = format!(
@@ -177,7 +210,7 @@ pub(super) fn discard_damaged(state: &State, name: &Name) -> Result<()> {
         );
         return Err(Error::new(Code::SessionInvalid, cause).fix(fix));
     }
-    sessions::delete(state, name)
+    sessions::delete(state, &key)
 }
 
 /// A turn that runs nothing of the agent's, for the changes of one whose runner died.

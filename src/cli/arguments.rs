@@ -60,7 +60,7 @@ pub enum Command {
     },
     /// Join a turn that runs in the background
     Attach {
-        /// The turn, or its session [default: the only turn in the background]
+        /// The turn's id, a prefix of it, `last`, or its session [default: the only turn in the background]
         #[arg(value_name = "TURN|SESSION")]
         name: Option<String>,
     },
@@ -68,7 +68,7 @@ pub enum Command {
     Logs(logs::Options),
     /// End a session or a detached turn now. Its changes stay pending
     Collect {
-        /// The session's name, or the turn's id
+        /// The session's name; or the turn's id, a prefix of it, or `last`
         #[arg(value_name = "SESSION|TURN")]
         name: String,
     },

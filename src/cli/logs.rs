@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::{background, console};
 use crate::app::detached::Detached;
+use crate::app::naming;
 use crate::error::{Code, Error, Result};
 use crate::policy::Name;
 use crate::state::{State, runs};
@@ -25,10 +26,8 @@ pub struct Options {
 }
 
 pub async fn run(state: &State, options: &Options) -> Result<u8> {
-    if let Some(turn) = options
-        .id
-        .as_deref()
-        .and_then(|id| Detached::find(state, &Name::parse(id.trim()).ok()?))
+    if let Some(id) = &options.id
+        && let Some(turn) = Detached::find(state, &Name::parse(id.trim())?)?
     {
         background::show(&turn, options.follow).await?;
         if !turn.is_running() {
@@ -37,7 +36,7 @@ pub async fn run(state: &State, options: &Options) -> Result<u8> {
         return Ok(0);
     }
     let rows = match &options.id {
-        Some(id) => runs::read(state, &Name::parse(id.trim())?)?.ok_or_else(|| {
+        Some(id) => read_run(state, id)?.ok_or_else(|| {
             Error::new(Code::NothingPending, format!("there is no log of `{id}`")).fix(
                 "only a turn started with `--detach` keeps its output; `agentnode ps` lists those",
             )
@@ -66,6 +65,17 @@ pub async fn run(state: &State, options: &Options) -> Result<u8> {
         console::print(&format!("{time:.19}  {}", fields.join(" ")));
     }
     Ok(0)
+}
+
+fn read_run(state: &State, typed: &str) -> Result<Option<Vec<Value>>> {
+    let newest = || {
+        let runs = runs::all(state);
+        runs.first().map(|(_, id)| Name::parse(id)).transpose()
+    };
+    runs::read(
+        state,
+        &naming::expand(state, &Name::parse(typed.trim())?, newest)?,
+    )
 }
 
 fn overview(state: &State, id: &str) -> Option<Value> {

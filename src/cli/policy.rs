@@ -40,7 +40,7 @@ pub enum Command {
     Explain(Box<Explain>),
     /// Draft the smallest policy for the hosts that a turn reached or was blocked from
     Learn {
-        /// The turn's id, or the path of a receipt
+        /// The turn's id, a prefix of it, `last`, or the path of a receipt
         turn: String,
     },
     /// Show the hosts of each network preset

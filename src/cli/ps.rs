@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::console;
 use crate::app::collect::{self, Collected};
 use crate::app::gc::Gc;
-use crate::app::listing;
+use crate::app::{listing, naming};
 use crate::error::{Error, Result};
 use crate::policy::{Name, parse_timeout};
 use crate::sandbox::Runner;
@@ -37,7 +37,10 @@ pub fn list(state: &State, json: bool) -> Result<u8> {
             row.agent.clone(),
             row.session.as_ref().map(|session| format!("in {session}")),
             row.exit_code.map(|status| format!("exit {status}")),
-            row.pending.map(|counts| format!("pending: {counts}")),
+            row.work
+                .pending
+                .is_some()
+                .then(|| format!("pending: {}", row.work)),
             row.directory.clone(),
         ];
         let details = details.into_iter().flatten().collect::<Vec<_>>().join("; ");
@@ -52,8 +55,8 @@ pub fn list(state: &State, json: bool) -> Result<u8> {
 }
 
 pub async fn collect(runner: &Runner, typed: &str) -> Result<u8> {
-    let name = Name::parse(typed.trim())?;
-    let (what, pending) = match collect::collect(runner, &name).await? {
+    let (name, collected) = collect::collect(runner, &Name::parse(typed.trim())?).await?;
+    let (what, pending) = match collected {
         Collected::Session(pending) => ("session", pending),
         Collected::Turn(pending) => ("turn", pending),
         Collected::Stranded => return Ok(super::FAILED),
@@ -61,8 +64,9 @@ pub async fn collect(runner: &Runner, typed: &str) -> Result<u8> {
     let mut line = format!("ended the {what} {name}");
     if let Some(pending) = pending {
         line += &format!(
-            "; pending: {}; see `agentnode diff {name}`",
-            pending.counts()
+            "; pending: {}; see `agentnode diff {}`",
+            pending.counts(),
+            naming::name_for(&runner.state, &pending)
         );
     }
     console::say(&line);

@@ -20,7 +20,7 @@ const MAX_QUOTED: u64 = 64 << 10;
 pub enum Command {
     /// Show a turn's receipt
     Show {
-        /// The turn's id, or a receipt's file
+        /// The turn's id, a prefix of it, `last`, or a receipt's file
         #[arg(value_name = "TURN|FILE")]
         receipt: String,
         /// Print the receipt itself, which is JSON
@@ -38,7 +38,7 @@ pub enum Command {
     },
     /// Check a receipt's signature. It needs no network and no engine
     Verify {
-        /// The turn's id, or a receipt's file
+        /// The turn's id, a prefix of it, `last`, or a receipt's file
         #[arg(value_name = "TURN|FILE")]
         receipt: String,
         /// The signer's public key, or a file that holds it [default: this machine's]

@@ -222,7 +222,7 @@ fn changes(state: &State, report: &Report) {
     let turn = if is_default {
         String::new()
     } else {
-        format!(" {}", receipt.session.as_ref().unwrap_or(&receipt.id))
+        format!(" {}", crate::app::naming::name_for(state, &pending))
     };
     console::say(&format!(
         "pending: {counts}; see `agentnode diff{turn}`, then `agentnode apply{turn}` or `agentnode discard{turn}`"

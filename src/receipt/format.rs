@@ -19,7 +19,7 @@ const VERSION: u32 = 1;
 pub struct Receipt {
     version: u32,
     pub id: Name,
-    parent_id: Option<Name>,
+    pub parent_id: Option<Name>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub session: Option<Name>,
     pub started_at: String,

@@ -18,6 +18,7 @@ use crate::engine::Engine;
 use crate::error::{Code, Context, Result};
 use crate::policy::{Name, Policy};
 use crate::state::lease::Lease;
+use crate::state::sessions::Record;
 use crate::state::{State, files};
 use crate::workspace::Snapshot;
 
@@ -41,6 +42,11 @@ pub struct RescueNote {
     directory: Vec<u8>,
     include: Vec<String>,
     exclude: Vec<String>,
+    #[serde(default)]
+    agent: Option<String>,
+    /// Only its first line.
+    #[serde(default)]
+    pub prompt: Option<String>,
     /// The length of the stored snapshot, which shows if that was cut short.
     pub spool_bytes: u64,
     pub attempts: u32,
@@ -96,6 +102,8 @@ impl RescueNote {
             directory: directory.as_os_str().as_bytes().into(),
             include: policy.copying.include.clone(),
             exclude: policy.copying.exclude.clone(),
+            agent: policy.agent.clone(),
+            prompt: None,
             spool_bytes: 0,
             attempts: 0,
         }
@@ -130,9 +138,18 @@ impl RescueNote {
         Path::new(OsStr::from_bytes(&self.directory))
     }
 
+    /// The record of its session, if it had one and that goes on.
+    pub fn session_record(&self, state: &State) -> Result<Option<Record>> {
+        match &self.session {
+            Some(name) => Record::find(state, name, self.directory().to_str()),
+            None => Ok(None),
+        }
+    }
+
     /// As much of the turn's policy as gathering needs.
     pub fn policy(&self) -> Policy {
         let mut policy = Policy {
+            agent: self.agent.clone(),
             workspace: Some(self.directory().into()),
             limits: self.spec.limits,
             ..Policy::default()

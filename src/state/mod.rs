@@ -106,7 +106,11 @@ impl State {
     }
 
     pub fn receipt_path(&self, turn: &Name) -> PathBuf {
-        self.root.join("receipts").join(format!("{turn}.json"))
+        self.receipts_dir().join(format!("{turn}.json"))
+    }
+
+    pub fn receipts_dir(&self) -> PathBuf {
+        self.root.join("receipts")
     }
 
     /// A private directory that lasts as long as the lease of this name. It is made if need be.

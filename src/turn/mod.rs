@@ -29,4 +29,4 @@ pub use recording::{Recording, running};
 pub use report::{LIMIT_REACHED, OUR_FAILURE, Report};
 pub use request::{Contents, Grants, Handling, MAX_PROMPT, McpServer, Request, prompt_too_long};
 pub use results::destination;
-pub use session::{Session, check_not_elsewhere, pending_of_session};
+pub use session::{Session, check_not_elsewhere, is_of_session, pending_of_session, session_of};

@@ -130,12 +130,10 @@ async fn remember(
     let mut note = None;
     if snapshot.is_some() && !plan.policy.read_only {
         let receipt = &report.receipt;
-        note = Some(sandbox.rescue_note(
-            runner,
-            &receipt.id,
-            receipt.session.clone(),
-            &plan.policy,
-        )?);
+        let mut made =
+            sandbox.rescue_note(runner, &receipt.id, receipt.session.clone(), &plan.policy)?;
+        made.prompt = plan.headline.clone();
+        note = Some(made);
     }
     if note.is_none() && plan.session.is_none() {
         return Ok(snapshot);

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::plan::Plan;
 use super::report::Report;
+use super::session::Session;
 use super::transfers;
 use crate::blocking;
 use crate::error::{Code, Context, Error, Result};
@@ -28,16 +29,18 @@ pub fn destination(
     state: &State,
     turn: &Name,
     lease: &Name,
-    session: Option<Name>,
+    session: Option<&Session>,
+    prompt: Option<String>,
     policy: &Policy,
 ) -> Result<Destination> {
+    let record = session.map(|session| session.record().clone());
     Ok(Destination {
         place: Pending::place_for(state, turn),
         scratch: state.scratch_dir(lease)?,
-        session,
-        session_id: None,
-        agent: None,
-        prompt: None,
+        session: record.as_ref().map(|record| record.name.clone()),
+        session_id: record.map(|record| record.id),
+        agent: policy.agent.clone(),
+        prompt,
         max_bytes: policy.limits.disk_bytes.min(MAX_CHANGES),
     })
 }
@@ -53,7 +56,8 @@ impl Results<'_> {
             self.state,
             &receipt.id,
             &receipt.id,
-            receipt.session.clone(),
+            self.plan.session.as_deref(),
+            self.plan.headline.clone(),
             &self.plan.policy,
         )?;
         let (gathered, snapshot) = sandbox.gather(snapshot, selection, destination).await?;

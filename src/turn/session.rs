@@ -15,7 +15,9 @@ use crate::workspace::{self, Earlier, Pending, Snapshot};
 pub struct Session {
     state: State,
     record: Mutex<Record>,
-    _lock: File,
+    _locks: Vec<File>,
+    /// Called once it is stored for the first time.
+    on_made: Option<Box<dyn Fn() + Send + Sync>>,
 }
 
 /// How a session's turn ended.
@@ -58,28 +60,54 @@ pub async fn check_not_elsewhere(engine: &Engine, record: &Record) -> Result<()>
     }
 }
 
+/// Those of an ended session are not a later one's, though it may have the same name.
+pub fn is_of_session(pending: &Pending, record: &Record) -> bool {
+    match pending.session_id() {
+        Some(id) => *id == record.id,
+        None => {
+            (!record.marks_changes || pending.is_damaged())
+                && pending.session() == Some(&record.name)
+                && pending.directory().to_str() == record.directory.as_deref()
+        }
+    }
+}
+
 /// Oldest first. There is more than one only after a crash.
-pub fn pending_of_session(state: &State, name: &Name) -> Result<Vec<Pending>> {
+pub fn pending_of_session(state: &State, record: &Record) -> Result<Vec<Pending>> {
     let mut all = Pending::all(state)?;
-    all.retain(|pending| pending.session() == Some(name));
+    all.retain(|pending| is_of_session(pending, record));
     Ok(all)
 }
 
+/// The session that made these changes, if it goes on.
+pub fn session_of(state: &State, pending: &Pending) -> Option<Record> {
+    let mut records = Record::readable(state).into_iter();
+    records.find(|record| is_of_session(pending, record))
+}
+
 impl Session {
-    /// `lock` is that of `state::sessions::lock`.
-    pub fn new(state: &State, record: Record, lock: File) -> Self {
+    /// `locks` has that of the record's key.
+    pub fn new(state: &State, record: Record, locks: Vec<File>) -> Self {
         Self {
             state: state.clone(),
             record: Mutex::new(record),
-            _lock: lock,
+            _locks: locks,
+            on_made: None,
+        }
+    }
+
+    pub fn when_made(self, tell: impl Fn() + Send + Sync + 'static) -> Self {
+        Self {
+            on_made: Some(Box::new(tell)),
+            ..self
         }
     }
 
     /// `None` unless its last turn's changes were never gathered.
-    pub fn unfinished(state: &State, name: &Name) -> Result<Option<Self>> {
-        let lock = sessions::lock(state, name)?;
-        let record = Record::load(state, name)?.filter(|record| record.is_unfinished);
-        Ok(record.map(|record| Self::new(state, record, lock)))
+    pub fn unfinished(state: &State, record: &Record) -> Result<Option<Self>> {
+        let lock = record.lock(state)?;
+        let record = record.reload(state)?.filter(|record| record.is_unfinished);
+        Ok(record.map(|record| Self::new(state, record, vec![lock])))
     }
 
     pub fn record(&self) -> MutexGuard<'_, Record> {
@@ -111,15 +139,10 @@ impl Session {
     }
 
     pub fn earlier(&self) -> Result<Earlier> {
-        let Record {
-            name,
-            turns,
-            is_unfinished,
-            directory,
-            ..
-        } = self.record().clone();
-        let dir = self.state.dir(sessions::dir(&self.state, &name))?;
-        if turns == 0 || directory.is_none() {
+        let record = self.record().clone();
+        let name = &record.name;
+        let dir = self.state.dir(sessions::dir(&self.state, &record.key()))?;
+        if record.turns == 0 || record.directory.is_none() {
             return sent::empty(&dir);
         }
         let mut earlier = sent::load(&dir).map_err(|error| {
@@ -127,15 +150,15 @@ impl Session {
                 "end the session with `agentnode collect {name}`, which keeps its pending changes"
             ))
         })?;
-        if let Some(pending) = pending_of_session(&self.state, &name)?.pop() {
+        if let Some(pending) = pending_of_session(&self.state, &record)?.pop() {
             earlier.pending = Some(pending.paths()?);
         }
-        earlier.is_unfinished = is_unfinished;
+        earlier.is_unfinished = record.is_unfinished;
         Ok(earlier)
     }
 
     fn save_contents(&self, snapshot: &Snapshot) -> Result<()> {
-        let dir = sessions::dir(&self.state, &self.record().name);
+        let dir = sessions::dir(&self.state, &self.record().key());
         sent::save(&dir, snapshot, Outlasts::TheMachine)
     }
 
@@ -169,7 +192,11 @@ impl Session {
                 record.has_conversation = true;
                 record.conversation_was_cut = true;
             }
-        })
+        })?;
+        if let Some(tell) = &self.on_made {
+            tell();
+        }
+        Ok(())
     }
 
     /// Returns what to tell the user.
@@ -203,8 +230,8 @@ impl Session {
     /// A turn's changes include all earlier ones.
     fn keep_only(&self, turn: &Name, snapshot: &Snapshot) -> Result<()> {
         self.save_contents(snapshot)?;
-        let name = self.record().name.clone();
-        for earlier in pending_of_session(&self.state, &name)?
+        let record = self.record().clone();
+        for earlier in pending_of_session(&self.state, &record)?
             .iter()
             .filter(|pending| pending.turn != *turn)
         {

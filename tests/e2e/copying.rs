@@ -1,6 +1,8 @@
 //! What goes in and out besides the usual files, and the setup step.
 
 use crate::harness::packages::Site;
+use crate::harness::provider::{Provider, last_request, with_agent};
+use crate::harness::pty::Terminal;
 use crate::harness::{AGENTNODE, Node, Ran};
 
 #[test]
@@ -166,4 +168,82 @@ fn setup_has_its_own_network_and_is_cached_and_the_turn_then_needs_none() {
         2
     );
     node.assert_nothing_left();
+}
+
+#[test]
+fn workdir_starts_the_command_in_one_part_of_the_whole_workspace() {
+    let node = Node::new().with_repository(&[
+        ("lib/shared", "shared\n"),
+        ("app/run", "#!/bin/sh\necho ran\n"),
+        (".gitignore", "build/\n"),
+    ]);
+    node.host("chmod +x app/run; mkdir build; touch build/x; ln -s app inner; ln -s .. outer");
+    let absolute = node.host("printf %s $PWD/app");
+    for dir in ["app", "./app/", "inner", &absolute] {
+        let printed = node.agentnode(&format!(
+            "run --workspace . --workdir {dir} -- printenv PWD"
+        ));
+        assert_eq!(printed.ok(), "/workspace/app\n");
+        assert_eq!(node.last_receipt()["grants"]["workdir"], "app");
+    }
+    assert_eq!(
+        node.agentnode("run --workspace . --workdir app -- ./run")
+            .ok(),
+        "ran\n"
+    );
+    let ignored = node.sh("--workspace . --workdir build", "pwd; ls");
+    assert_eq!(ignored.fails(0, "no changes").stdout, "/workspace/build\n");
+
+    let options = "--workspace . --workdir app --session part --output lib/shared:../out";
+    node.sh(options, "cp ../lib/shared copy").ok();
+    assert_eq!(
+        node.host("$AGENTNODE apply; cat app/copy ../out"),
+        "shared\nshared\n"
+    );
+    assert_eq!(
+        node.sh("--session part --workdir .", "pwd").ok(),
+        "/workspace\n"
+    );
+    assert_eq!(node.sh("--session part", "pwd").ok(), "/workspace/app\n");
+
+    for (dir, why) in [
+        ("app/../lib", "without `..`"),
+        ("outer", "outside the workspace"),
+        ("/tmp", "outside the workspace"),
+        ("app/run", "not a directory"),
+        ("missing", "No such file"),
+        (".git", "git's own"),
+    ] {
+        node.sh(&format!("--workspace . --workdir {dir}"), "true")
+            .fails(125, why);
+    }
+    node.sh("--workdir app", "true")
+        .fails(125, "has no workspace");
+}
+
+#[test]
+fn real_agents_resume_in_a_workdir_and_claude_code_trusts_it() {
+    for agent in ["claude", "codex"] {
+        let provider = Provider::running("echo turn >> count");
+        let node = with_agent(&provider);
+        node.write("my_app/v1.0/a", "");
+        let options = format!("--agent {agent} --workdir my_app/v1.0");
+        node.agentnode(&format!("run {options} --session talk remember-the-zebra"))
+            .ok();
+        node.agentnode("run --session talk and-the-giraffe").ok();
+        assert!(
+            last_request(&provider).contains("remember-the-zebra"),
+            "{agent}"
+        );
+        assert_eq!(
+            node.host("$AGENTNODE apply; cat my_app/v1.0/count"),
+            "turn\nturn\n"
+        );
+        if agent == "claude" {
+            let terminal = Terminal::run(node.command(format!("run {options}").split(' ')));
+            terminal.expect("shift+tab");
+            crate::harness::signal(&terminal.child, rustix::process::Signal::TERM);
+            terminal.expect("no changes");
+        }
+    }
 }

@@ -33,6 +33,7 @@ mod isolation;
 mod kubernetes;
 mod limits;
 mod mcp;
+mod naming;
 mod pauses;
 mod policies;
 mod presets;

@@ -227,3 +227,53 @@ fn allowed_packages_are_connectors_that_a_ceiling_bounds() {
     node.sh("--policy p.toml", "true")
         .fails(125, "the connector otter");
 }
+
+#[test]
+fn refs_and_history_are_grants_that_a_session_keeps_and_the_ceiling_bounds() {
+    let node = Node::new().with_repository(&[("a", "")]);
+    node.host("git branch release/1; git branch private");
+    let plain = node.agentnode("run --workspace . --dry-run").ok();
+    assert!(
+        !plain.contains("refs") && !plain.contains("history"),
+        "{plain}"
+    );
+    for (option, why) in [
+        ("--ref=--all", "is not the name of a ref"),
+        ("--ref=", "can't be empty"),
+        ("--history 0", "is not a length of history"),
+    ] {
+        node.sh(&format!("--workspace . {option}"), "true")
+            .fails(125, why);
+    }
+
+    node.sh(
+        "--session work --workspace . --ref release/1 --history all",
+        "true",
+    )
+    .ok();
+    node.sh("--session work", "true").ok();
+    let grants = &node.last_receipt()["grants"];
+    assert!(
+        grants["refs"][0] == "release/1" && grants["history"] == "all",
+        "{grants}"
+    );
+    node.sh("--session work --ref private", "true")
+        .fails(125, "would change workspace.refs");
+    node.sh("--session work --history 3", "true")
+        .fails(125, "would change workspace.history");
+
+    node.write(
+        "../state/policy.toml",
+        "workspace = {refs = ['release/*'], history = 10}",
+    );
+    node.sh("--workspace . --ref private", "true")
+        .fails(125, "doesn't allow copying the ref `private`");
+    node.sh("--workspace . --history 11", "true")
+        .fails(125, "allows up to 10");
+    node.sh("--session short --workspace . --ref release/1", "true")
+        .ok();
+    assert_eq!(node.last_receipt()["grants"]["history"], 10);
+    node.write("../state/policy.toml", "workspace.history = 5");
+    let lowered = node.agentnode("run --session short --dry-run").ok();
+    assert!(lowered.contains("history = 5"), "{lowered}");
+}

@@ -13,6 +13,7 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::naming::{self, NamedSession};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
 use crate::state::{State, files};
@@ -75,7 +76,7 @@ impl Detached {
             .open(self.dir.join(name))
     }
 
-    fn load(state: &State, id: &Name) -> Option<Self> {
+    pub fn load(state: &State, id: &Name) -> Option<Self> {
         let dir = state.root().join(DIR).join(id.as_str());
         Some(Self {
             dir: dir.clone(),
@@ -93,13 +94,29 @@ impl Detached {
         all
     }
 
-    /// By its id, or the latest of a session.
-    pub fn find(state: &State, name: &Name) -> Option<Self> {
-        Self::load(state, name).or_else(|| {
-            Self::all(state)
-                .into_iter()
-                .rfind(|turn| turn.session.as_ref() == Some(name))
-        })
+    /// By its id, a prefix or `last`; or the latest of a session.
+    pub fn find(state: &State, name: &Name) -> Result<Option<Self>> {
+        if let Some(turn) = Self::load(state, name) {
+            return Ok(Some(turn));
+        }
+        let mut all = Self::all(state).into_iter();
+        if let Some(session) = naming::session(state, name)? {
+            return Ok(all.rfind(|turn| turn.is_in(state, &session)));
+        }
+        let newest = all.clone().next_back().map(|turn| turn.id);
+        // Its session has ended.
+        if let Some(turn) = all.rfind(|turn| turn.session.as_ref() == Some(name)) {
+            return Ok(Some(turn));
+        }
+        let id = naming::expand(state, name, || Ok(newest))?;
+        Ok(Self::load(state, &id))
+    }
+
+    fn is_in(&self, state: &State, session: &NamedSession) -> bool {
+        match naming::turn(state, &self.id) {
+            Some(turn) => NamedSession::of_turn(&turn).as_ref() == Some(session),
+            None => self.session.as_ref() == Some(&session.name),
+        }
     }
 
     /// The one that is named, or else the only one that runs.
@@ -110,7 +127,7 @@ impl Detached {
             )
         };
         if let Some(name) = name {
-            return Detached::find(state, &Name::parse(name.trim())?)
+            return Detached::find(state, &Name::parse(name.trim())?)?
                 .ok_or_else(|| missing(format!("there is no detached turn `{name}`")));
         }
         let mut running: Vec<_> = Detached::all(state)

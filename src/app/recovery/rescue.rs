@@ -10,7 +10,7 @@ use crate::policy::Policy;
 use crate::sandbox::rescue_note::{self, RescueNote};
 use crate::sandbox::{Launcher, Placement, Runner, Sandbox, sent};
 use crate::state::lease::Lease;
-use crate::state::{State, files, sessions};
+use crate::state::{State, files};
 use crate::turn::{self, Session};
 use crate::warnings::warn;
 use crate::workspace::{Counts, Pending, Selection, Snapshot};
@@ -34,10 +34,7 @@ pub async fn attempt(runner: &Runner, lease: &Arc<Lease>) -> Option<RescueNote> 
         }
     };
     let turn = &note.turn;
-    let has_sound_session = note
-        .session
-        .as_ref()
-        .is_some_and(|name| !sessions::is_damaged(&runner.state, name));
+    let has_sound_session = note.session.is_some() && note.session_record(&runner.state).is_ok();
     match Box::pin(gather(&note.on_its_engine(runner), lease, &note)).await {
         Ok(counts) if counts == Counts::default() => {}
         Ok(counts) => warn(format!(
@@ -75,8 +72,11 @@ async fn gather(runner: &Runner, lease: &Arc<Lease>, note: &RescueNote) -> Resul
         ));
     }
     let mut session = None;
-    if let Some(name) = &note.session {
-        let Some(unfinished) = Session::unfinished(state, name)? else {
+    if note.session.is_some() {
+        let Some(record) = note.session_record(state)? else {
+            return Ok(Counts::default());
+        };
+        let Some(unfinished) = Session::unfinished(state, &record)? else {
             return Ok(Counts::default());
         };
         session = Some(Arc::new(unfinished));
@@ -105,7 +105,8 @@ async fn gather(runner: &Runner, lease: &Arc<Lease>, note: &RescueNote) -> Resul
         state,
         &note.turn,
         &lease.turn,
-        note.session.clone(),
+        session.as_deref(),
+        note.prompt.clone(),
         &policy,
     )?;
     let Some(mut sandbox) = within(REOPENS_WITHIN, Sandbox::recover(&launcher, lease)).await?

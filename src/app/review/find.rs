@@ -1,13 +1,16 @@
 //! Finds the changes that a user means.
 
+use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
+use crate::app::listing;
+use crate::app::naming::{self, NamedSession, here};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
 use crate::receipt::Receipt;
-use crate::state::{State, sessions};
+use crate::state::State;
 use crate::text::count;
 use crate::turn::running;
 use crate::workspace::{self, Pending, Review};
@@ -73,7 +76,11 @@ impl Selection {
     pub(super) fn patch(&self, state: &State) -> Option<&Path> {
         let typed = self.name.as_deref()?;
         let path = Path::new(typed);
-        (path.is_file() && named(state, typed).is_err()).then_some(path)
+        let is_pending = || {
+            Name::parse(typed.trim())
+                .is_ok_and(|name| matches!(naming::pending(state, &name), Ok(Some(_))))
+        };
+        (path.is_file() && !is_pending()).then_some(path)
     }
 
     /// `None` if it changes nothing. `failure` starts the message of an error.
@@ -113,9 +120,10 @@ impl Selection {
 
     fn tell_of_crash(&self, state: &State, typed: &str) {
         if let Ok(name) = Name::parse(typed.trim())
-            && let Ok(Some(record)) = sessions::Record::load(state, &name)
+            && let Ok(Some(session)) = naming::session(state, &name)
+            && let Ok(Some(record)) = session.record(state)
             && record.is_unfinished
-            && sessions::lock(state, &name).is_ok()
+            && record.lock(state).is_ok()
         {
             (self.tell)(&format!(
                 "the last turn of `{name}` crashed; its next turn, or `agentnode collect {name}`, gathers what that changed"
@@ -129,16 +137,7 @@ pub(super) fn scratch_dir(state: &State) -> Result<TempDir> {
         .context(Code::StateFailed, || "cannot make a temporary directory")
 }
 
-fn here() -> Result<PathBuf> {
-    std::env::current_dir()
-        .and_then(|dir| dir.canonicalize())
-        .context(
-            Code::WorkspaceInvalid,
-            || "cannot find the current directory",
-        )
-}
-
-/// Those of a turn, or a session's latest.
+/// Those of a turn, by its id, a prefix or `last`; or a session's latest.
 fn named(state: &State, typed: &str) -> Result<Pending> {
     let unknown = || {
         Error::new(
@@ -147,18 +146,20 @@ fn named(state: &State, typed: &str) -> Result<Pending> {
         )
         .fix("`agentnode ps` lists what is pending; paths go after `--`")
     };
-    let name = Name::parse(typed.trim()).map_err(|_| unknown())?;
-    if let Some(pending) = Pending::of_turn(state, &name)? {
+    let mut name = Name::parse(typed.trim()).map_err(|_| unknown())?;
+    if let Some(pending) = naming::pending(state, &name)? {
         return Ok(pending);
     }
-    let all = Pending::all(state)?;
-    if let Some(pending) = all
-        .into_iter()
-        .rfind(|pending| pending.session() == Some(&name))
-    {
-        return Ok(pending);
+    let session = naming::session(state, &name)?;
+    if session.is_none() && !Path::new(typed).is_file() {
+        name = naming::expand(state, &name, || newest_here(state).map(Some))?;
+        if let Some(pending) = Pending::of_turn(state, &name)? {
+            return Ok(pending);
+        }
     }
-    let is_named = |turn: &Receipt| turn.id == name || turn.session.as_ref() == Some(&name);
+    let is_named = |turn: &Receipt| {
+        turn.id == name || (session.is_some() && NamedSession::of_turn(turn) == session)
+    };
     if let Some(turn) = running(state).into_iter().find(is_named) {
         let cause = format!("turn {} is still running", turn.id);
         return Err(
@@ -166,21 +167,48 @@ fn named(state: &State, typed: &str) -> Result<Pending> {
         );
     }
     let mut error = unknown();
-    if state.receipt_path(&name).exists() || sessions::dir(state, &name).exists() {
+    if state.receipt_path(&name).exists() || session.is_some() {
         error.message = format!("`{name}` has no pending changes");
     }
     Err(error)
 }
 
-/// Among the turns of the nearest workspace that holds the current directory.
-pub fn only_one_here(state: &State) -> Result<Pending> {
+/// The changes of the nearest workspace that holds the current directory. There is at least one.
+fn pending_here(state: &State) -> Result<Vec<Pending>> {
     let here = here()?;
     let (mut around, elsewhere): (Vec<_>, Vec<_>) = Pending::all(state)?
         .into_iter()
         .partition(|pending| pending.is_around(&here));
     let depth = |pending: &Pending| pending.directory().components().count();
-    let nearest = around.iter().map(depth).max();
-    around.retain(|pending| Some(depth(pending)) == nearest);
+    let Some(nearest) = around.iter().map(depth).max() else {
+        let mut cause = String::from("no changes are pending for this directory");
+        if let Some(latest) = elsewhere.iter().rfind(|pending| !pending.is_damaged()) {
+            cause += &format!(
+                "; turn {} has some for {}",
+                latest.turn,
+                latest.directory().display()
+            );
+        }
+        return Err(Error::new(Code::NothingPending, cause));
+    };
+    around.retain(|pending| depth(pending) == nearest);
+    Ok(around)
+}
+
+/// By when their turns began, since applying a part of the changes stores the rest anew.
+fn newest_here(state: &State) -> Result<Name> {
+    let mut around = pending_here(state)?;
+    around.sort_by_cached_key(|pending| {
+        let started =
+            naming::turn(state, &pending.turn).and_then(|turn| turn.started_at.parse().ok());
+        Reverse(started.unwrap_or(pending.created_at()))
+    });
+    Ok(around.swap_remove(0).turn)
+}
+
+/// Among the turns of the nearest workspace that holds the current directory.
+pub fn only_one_here(state: &State) -> Result<Pending> {
+    let mut around = pending_here(state)?;
     // Damaged changes were warned of, and must not stand in the way of sound ones.
     if around.iter().any(|pending| !pending.is_damaged()) {
         around.retain(|pending| !pending.is_damaged());
@@ -192,22 +220,11 @@ pub fn only_one_here(state: &State) -> Result<Pending> {
         );
         let lines = around.iter().map(|pending| {
             let time = pending.created_at().strftime("%Y-%m-%d %H:%M:%S UTC");
-            format!("{}  {time}  {}", pending.turn, pending.counts())
+            format!("{}  {time}  {}", pending.turn, listing::Work::of(pending))
         });
         return Err(Error::new(Code::Ambiguous, cause)
             .details(lines)
-            .fix("add the id of one to the command"));
+            .fix("add the id of one to the command, or `last` for the newest"));
     }
-    if let Some(pending) = around.pop() {
-        return Ok(pending);
-    }
-    let mut cause = String::from("no changes are pending for this directory");
-    if let Some(latest) = elsewhere.iter().rfind(|pending| !pending.is_damaged()) {
-        cause += &format!(
-            "; turn {} has some for {}",
-            latest.turn,
-            latest.directory().display()
-        );
-    }
-    Err(Error::new(Code::NothingPending, cause))
+    Ok(around.swap_remove(0))
 }

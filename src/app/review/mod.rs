@@ -11,7 +11,8 @@ use super::collect::{self, Wreck};
 use crate::error::{Code, Error, Result};
 use crate::policy::Name;
 use crate::sandbox::Runner;
-use crate::state::{State, audit, sessions};
+use crate::state::{State, audit};
+use crate::turn::session_of;
 use crate::workspace::{self, Branch, Counts, Pending, Review};
 pub use find::{Selection, only_one_here};
 
@@ -76,9 +77,10 @@ pub async fn apply(
     recorded(state, "apply", &pending, reviewer, || {
         let branch =
             workspace::apply_as_branch(&pending, name, options.applies_sensitive, scratch.path())?;
-        let session = pending
-            .session()
-            .filter(|session| sessions::dir(state, session).exists());
+        let session = match session_of(state, &pending) {
+            Some(_) => pending.session(),
+            None => None,
+        };
         Ok(Done::Branched {
             name,
             branch,
@@ -180,8 +182,8 @@ fn recorded<'a>(
     action: impl FnOnce() -> Result<Done<'a>>,
 ) -> Result<()> {
     // A running turn would bring the same changes back when it ends.
-    let _idle = match pending.session() {
-        Some(name) => Some(sessions::lock(state, name)?),
+    let _idle = match session_of(state, pending) {
+        Some(session) => Some(session.lock(state)?),
         None => None,
     };
     reviewer.before_writing();

@@ -82,7 +82,7 @@ impl Options {
                 .await;
         }
         let detached = match &self.in_background {
-            Some(id) => Detached::find(state, &Name::parse(id)?),
+            Some(id) => Detached::load(state, &Name::parse(id)?),
             None => None,
         };
         // Somebody will attach to an interactive agent, and can end it.
@@ -122,7 +122,9 @@ impl Options {
         }
         let named = self.grants.policy.as_deref();
         let grants = match &self.session {
-            Some(session) => sessions::resolve(runner, session, named, layer, attended).await?,
+            Some(session) => {
+                sessions::resolve(runner, session, named, layer, attended, console::say).await?
+            }
             None => grants::resolve(runner, named, layer, attended).await?,
         };
         console::say_each(&grants.notices);

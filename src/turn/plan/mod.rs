@@ -7,7 +7,7 @@ mod shared_settings;
 mod sharing;
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
 use super::request::{Contents, Grants, Handling, McpServer, ModelAccess, Request};
@@ -28,6 +28,7 @@ use keys::Keys;
 /// All that a turn gets from the host's variables unasked.
 const INHERITED: [&str; 3] = ["TERM", "LANG", "LC_ALL"];
 const FIXED: [(&str, &str); 3] = [("HOME", HOME), ("USER", "agent"), ("LOGNAME", "agent")];
+const MAX_HEADLINE: usize = 200;
 const GIT_IDENTITY: &str = "[user]\n\tname = agentnode\n\temail = agentnode@localhost\n";
 
 pub struct Plan {
@@ -35,6 +36,8 @@ pub struct Plan {
     pub command: Command,
     /// A prompt that is too long to be an argument.
     pub stdin: Option<Vec<u8>>,
+    /// The start of the prompt, which pending changes keep. No receipt or log may have it.
+    pub headline: Option<String>,
     pub contents: Arc<Contents>,
     pub services: Services,
     pub brokers: Vec<Arc<Broker>>,
@@ -104,6 +107,7 @@ impl Plan {
         let mut services = Services::new(&egress);
         let mcp_url = mcp_server.map(|server| draft.add_mcp_server(server, &mut services));
 
+        let headline = prompt.as_deref().and_then(headline);
         let mut argv = words;
         let mut stdin = None;
         let mut conversation = None;
@@ -157,6 +161,7 @@ impl Plan {
                 workdir,
             },
             stdin,
+            headline,
             contents: Arc::new(contents),
             services,
             brokers,
@@ -181,6 +186,13 @@ pub fn path_prefix(setup: &Setup) -> String {
         .iter()
         .map(|dir| format!("{}:", dir.0.0))
         .collect()
+}
+
+/// The first line that isn't blank.
+fn headline(prompt: &OsStr) -> Option<String> {
+    let prompt = prompt.to_string_lossy();
+    let line = prompt.trim_start().lines().next()?.trim_end();
+    Some(line.chars().take(MAX_HEADLINE).collect())
 }
 
 fn inherited_variables() -> Vec<(String, String)> {
