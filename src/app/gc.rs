@@ -15,7 +15,7 @@ use crate::state::lease::Lease;
 use crate::state::sessions::{self, Record};
 use crate::state::trees::Tree;
 use crate::turn::is_of_session;
-use crate::workspace::{self, Pending};
+use crate::workspace::{self, Pending, undo_stack};
 
 /// A younger tree or temporary file may belong to a command that is under way.
 const STALE_AFTER: Duration = Duration::from_secs(3600);
@@ -83,6 +83,7 @@ impl Gc {
         let pending = Pending::all(state)?;
         let in_use = self.sessions(runner, &engine, &pending, &mut list).await?;
         self.changes(state, &pending, &in_use, &mut list)?;
+        self.undo_records(state, &mut list);
         self.logs_and_setups(state, &mut list);
         #[cfg(feature = "packages")]
         trees(state, &mut list);
@@ -175,6 +176,17 @@ impl Gc {
             }
         }
         Ok(())
+    }
+
+    fn undo_records(&self, state: &State, list: &mut List) {
+        for entry in undo_stack::Entry::all(state) {
+            if !entry.has_expired() && !self.is_old(entry.made_at) {
+                continue;
+            }
+            if list.goes("undo", entry.turn.to_string(), None) && entry.remove().is_err() {
+                list.last_stayed();
+            }
+        }
     }
 
     fn logs_and_setups(&self, state: &State, list: &mut List) {
@@ -280,9 +292,11 @@ fn remove_temporary_files(root: &Path) {
             let _ = std::fs::remove_file(file);
         }
     }
-    // `apply` and `diff` each work in a directory of their own.
-    for dir in stale_temporaries(&root.join("scratch")) {
-        let _ = std::fs::remove_dir_all(dir);
+    // `apply`, `discard` and `diff` each work in directories of their own.
+    for parent in ["scratch", undo_stack::DIR] {
+        for dir in stale_temporaries(&root.join(parent)) {
+            let _ = std::fs::remove_dir_all(dir);
+        }
     }
 }
 

@@ -52,6 +52,8 @@ pub enum Command {
     Apply(review::ApplyOptions),
     /// Drop a turn's changes
     Discard(review::Which),
+    /// Take back the last apply or discard in this directory
+    Undo,
     /// List running turns, sessions and pending changes
     Ps {
         /// Print the answer as JSON

@@ -48,6 +48,7 @@ async fn carry_out(command: Command) -> Result<u8> {
         Command::Diff(options) => review::diff(&state().await?, options),
         Command::Apply(options) => review::apply(&state().await?, options).await,
         Command::Discard(which) => review::discard(&runner().await?, which).await,
+        Command::Undo => review::undo(&state().await?),
         Command::Ps { json } => ps::list(&state().await?, json),
         Command::Attach { name } => background::attach(&state().await?, name.as_deref()).await,
         Command::Logs(options) => logs::run(&state().await?, &options).await,

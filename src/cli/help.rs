@@ -10,7 +10,10 @@ use crate::error::{Code, Context, Result};
 
 /// Each heading of `--help`, with its commands. The daily ones come first.
 pub const GROUPS: &[(&str, &[&str])] = &[
-    ("Run and review", &["run", "diff", "apply", "discard"]),
+    (
+        "Run and review",
+        &["run", "diff", "apply", "discard", "undo"],
+    ),
     (
         "Sessions and background turns",
         &["ps", "attach", "logs", "collect"],

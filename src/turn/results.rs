@@ -165,9 +165,12 @@ impl Results<'_> {
             if !applies_sensitive {
                 review.refuse_sensitive()?;
             }
-            workspace::applying::apply(&state, &review)
+            let drift = workspace::branch_drift(&pending);
+            Ok((workspace::applying::apply(&state, &review)?, drift))
         });
-        for path in applying.await?.merged {
+        let (applied, drift) = applying.await?;
+        self.report.notices.extend(drift);
+        for path in applied.merged {
             self.report
                 .notices
                 .push(format!("merged with your own edit: {path}"));
@@ -188,7 +191,7 @@ fn write_patch(state: &State, turn: &Name, path: &Path) -> Result<Option<String>
         if let Some(review) = review {
             let style = Style::Exact { with_binary: true };
             review
-                .write_diff(None, style, &mut BufWriter::new(&patch))
+                .write_diff(style, &mut BufWriter::new(&patch))
                 .map_err(io::Error::other)?;
         }
         patch.rewind()?;

@@ -1,14 +1,15 @@
 //! Shows pending changes in git's format.
 
-use std::fs::File;
 use std::io::{self, Write};
 
-use similar::{ChangeTag, TextDiff};
+use similar::udiff::UnifiedHunkHeader;
+use similar::{DiffOp, DiffTag};
 
-use super::changes::{Change, Side};
-use super::lines::{TIME_PER_FILE, lines, text_of};
+use super::changes::Side;
+use super::hunks::Hunks;
+use super::lines::lines;
 use super::path::RelPath;
-use super::review::Review;
+use super::review::{Item, Review};
 use crate::error::{Code, Error, Result};
 use crate::text;
 use crate::wire::files::FileKind;
@@ -28,74 +29,151 @@ pub enum Style {
 }
 
 impl Review<'_> {
-    /// All the chosen changes, or the one at this place.
-    pub fn write_diff(&self, only: Option<usize>, style: Style, out: &mut dyn Write) -> Result<()> {
-        let mut printer = Printer {
-            style,
-            out,
-            content: &self.content,
-        };
-        let changes = only.map_or(&self.chosen[..], |place| &self.chosen[place..=place]);
-        self.check(changes)?;
-        match self.print(changes, &mut printer) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::new(
-                Code::OutputFailed,
-                format!("cannot write the changes: {error}"),
-            )),
-            _ => Ok(()),
-        }
-    }
-
-    fn print(&self, changes: &[Change], printer: &mut Printer<'_>) -> io::Result<()> {
-        for change in changes {
-            if matches!(printer.style, Style::Terminal { .. })
-                && self.doubt().is_none()
-                && self.sensitive.has(change, &self.content)
-            {
-                printer.line(
-                    YELLOW,
-                    "",
-                    b"sensitive: your machine would run or obey this file by itself",
-                )?;
-            }
-            printer.change(change)?;
-        }
-        printer.out.flush()
+    /// It shows renames if they were looked for.
+    pub fn write_diff(&self, style: Style, out: &mut dyn Write) -> Result<()> {
+        self.check(&self.chosen)?;
+        written(Printer::new(self, style, out).all())
     }
 }
 
-struct Printer<'a> {
+/// A reader that stops early, as a pager may, is no failure.
+pub(super) fn written(result: io::Result<()>) -> Result<()> {
+    match result {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::new(
+            Code::OutputFailed,
+            format!("cannot write the changes: {error}"),
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// What one `diff --git` heading covers.
+#[derive(Clone, Copy)]
+struct Section<'a> {
+    old_path: &'a RelPath,
+    new_path: &'a RelPath,
+    before: Option<&'a Side>,
+    after: Option<&'a Side>,
+    similarity: Option<u8>,
+}
+
+impl<'a> Section<'a> {
+    fn of(item: Item<'a>) -> Self {
+        Self {
+            old_path: &item.old.path,
+            new_path: &item.new.path,
+            before: item.before(),
+            after: item.after(),
+            similarity: item.similarity,
+        }
+    }
+
+    fn names(&self) -> [String; 2] {
+        [
+            name_of(self.before, self.old_path, "a/"),
+            name_of(self.after, self.new_path, "b/"),
+        ]
+    }
+}
+
+fn name_of(side: Option<&Side>, path: &RelPath, prefix: &str) -> String {
+    match side {
+        Some(_) => path.quoted(prefix),
+        None => "/dev/null".into(),
+    }
+}
+
+pub(super) struct Printer<'a> {
+    review: &'a Review<'a>,
     style: Style,
     out: &'a mut dyn Write,
-    content: &'a File,
 }
 
-impl Printer<'_> {
-    fn change(&mut self, change: &Change) -> io::Result<()> {
-        match (&change.before, &change.after) {
+impl<'a> Printer<'a> {
+    pub fn new(review: &'a Review<'a>, style: Style, out: &'a mut dyn Write) -> Self {
+        Self { review, style, out }
+    }
+
+    fn all(&mut self) -> io::Result<()> {
+        for item in self.review.items() {
+            self.item(item)?;
+        }
+        self.out.flush()
+    }
+
+    pub fn item(&mut self, item: Item<'_>) -> io::Result<()> {
+        self.flag_sensitive(item)?;
+        let section = Section::of(item);
+        match (section.before, section.after) {
             // Git's format has no change from a file to a link.
             (Some(before), Some(after))
                 if (before.kind == FileKind::Link) != (after.kind == FileKind::Link) =>
             {
-                self.file(&change.path, Some(before), None)?;
-                self.file(&change.path, None, Some(after))
+                self.section(Section {
+                    after: None,
+                    ..section
+                })?;
+                self.section(Section {
+                    before: None,
+                    ..section
+                })
             }
-            (before, after) => self.file(&change.path, before.as_ref(), after.as_ref()),
+            _ => self.section(section),
         }
     }
 
-    fn file(
-        &mut self,
-        path: &RelPath,
-        before: Option<&Side>,
-        after: Option<&Side>,
-    ) -> io::Result<()> {
+    /// The first comes with the file's heading.
+    pub fn one_hunk(&mut self, item: Item<'_>, hunks: &Hunks, place: usize) -> io::Result<()> {
+        if place == 0 {
+            self.flag_sensitive(item)?;
+            self.git_heading(Section::of(item))?;
+            self.text_heading(Section::of(item))?;
+        }
+        self.hunks(hunks, &hunks.hunks[place..=place])
+    }
+
+    fn flag_sensitive(&mut self, item: Item<'_>) -> io::Result<()> {
+        if matches!(self.style, Style::Terminal { .. })
+            && self.review.doubt().is_none()
+            && self.review.is_sensitive(item)
+        {
+            let flag = b"sensitive: your machine would run or obey this file by itself";
+            self.line(YELLOW, "", flag)?;
+        }
+        Ok(())
+    }
+
+    fn section(&mut self, section: Section<'_>) -> io::Result<()> {
+        let Section { before, after, .. } = section;
+        let content = &self.review.content;
+        self.git_heading(section)?;
+        if before.map(|side| &side.sha256) == after.map(|side| &side.sha256) {
+            return Ok(());
+        }
+        let Some(hunks) = Hunks::between(before, after, content)? else {
+            if matches!(self.style, Style::Exact { with_binary: true }) {
+                return super::binary_patch::write([before, after], content, self.out);
+            }
+            let [old_name, new_name] = section.names();
+            return self.heading(&format!("Binary files {old_name} and {new_name} differ"));
+        };
+        if hunks.old.is_empty() && hunks.new.is_empty() {
+            return Ok(());
+        }
+        self.text_heading(section)?;
+        self.hunks(&hunks, &hunks.hunks)
+    }
+
+    fn git_heading(&mut self, section: Section<'_>) -> io::Result<()> {
         self.heading(&format!(
             "diff --git {} {}",
-            path.quoted("a/"),
-            path.quoted("b/")
+            section.old_path.quoted("a/"),
+            section.new_path.quoted("b/")
         ))?;
-        match (before.map(Side::mode), after.map(Side::mode)) {
+        match (
+            section.before.map(Side::mode),
+            section.after.map(Side::mode),
+        ) {
             (None, Some(new)) => self.heading(&format!("new file mode {new}"))?,
             (Some(old), None) => self.heading(&format!("deleted file mode {old}"))?,
             (Some(old), Some(new)) if old != new => {
@@ -104,51 +182,46 @@ impl Printer<'_> {
             }
             _ => {}
         }
-        if before.map(|side| &side.sha256) == after.map(|side| &side.sha256) {
-            return Ok(());
+        if let Some(similarity) = section.similarity {
+            self.heading(&format!("similarity index {similarity}%"))?;
+            self.heading(&format!("rename from {}", section.old_path.quoted("")))?;
+            self.heading(&format!("rename to {}", section.new_path.quoted("")))?;
         }
-        let name =
-            |side: Option<&Side>, prefix| side.map_or("/dev/null".into(), |_| path.quoted(prefix));
-        let old_name = name(before, "a/");
-        let new_name = name(after, "b/");
-        let (Some(old), Some(new)) = (
-            text_of(before, self.content)?,
-            text_of(after, self.content)?,
-        ) else {
-            if matches!(self.style, Style::Exact { with_binary: true }) {
-                return super::binary_patch::write([before, after], self.content, self.out);
-            }
-            return self.heading(&format!("Binary files {old_name} and {new_name} differ"));
-        };
-        if old.is_empty() && new.is_empty() {
-            return Ok(());
-        }
-        // A tab marks the end of a name that has a space.
-        let ending = |name: &str| if name.contains(' ') { "\t" } else { "" };
-        self.heading(&format!("--- {old_name}{}", ending(&old_name)))?;
-        self.heading(&format!("+++ {new_name}{}", ending(&new_name)))?;
-        self.hunks(&old, &new)
+        Ok(())
     }
 
-    fn hunks(&mut self, old: &[u8], new: &[u8]) -> io::Result<()> {
-        let old = lines(old);
-        let new = lines(new);
-        let diff = TextDiff::configure()
-            .timeout(TIME_PER_FILE)
-            .diff_slices(&old, &new);
-        for hunk in diff.unified_diff().iter_hunks() {
-            self.line(CYAN, "", hunk.header().to_string().as_bytes())?;
-            for change in hunk.iter_changes() {
-                let (colour, sign) = match change.tag() {
-                    ChangeTag::Equal => ("", " "),
-                    ChangeTag::Delete => (RED, "-"),
-                    ChangeTag::Insert => (GREEN, "+"),
-                };
-                let line: &[u8] = change.value();
-                self.line(colour, sign, line.strip_suffix(b"\n").unwrap_or(line))?;
-                if !line.ends_with(b"\n") {
-                    self.line("", "", b"\\ No newline at end of file")?;
+    fn text_heading(&mut self, section: Section<'_>) -> io::Result<()> {
+        for (signs, name) in ["---", "+++"].into_iter().zip(section.names()) {
+            // A tab marks the end of a name that has a space.
+            let ending = if name.contains(' ') { "\t" } else { "" };
+            self.heading(&format!("{signs} {name}{ending}"))?;
+        }
+        Ok(())
+    }
+
+    fn hunks(&mut self, texts: &Hunks, shown: &[Vec<DiffOp>]) -> io::Result<()> {
+        let old = lines(&texts.old);
+        let new = lines(&texts.new);
+        for hunk in shown {
+            let header = UnifiedHunkHeader::new(hunk).to_string();
+            self.line(CYAN, "", header.as_bytes())?;
+            for step in hunk {
+                if step.tag() == DiffTag::Equal {
+                    self.text("", " ", &old[step.old_range()])?;
+                } else {
+                    self.text(RED, "-", &old[step.old_range()])?;
+                    self.text(GREEN, "+", &new[step.new_range()])?;
                 }
+            }
+        }
+        Ok(())
+    }
+
+    fn text(&mut self, colour_code: &str, sign: &str, lines: &[&[u8]]) -> io::Result<()> {
+        for line in lines {
+            self.line(colour_code, sign, line.strip_suffix(b"\n").unwrap_or(line))?;
+            if !line.ends_with(b"\n") {
+                self.line("", "", b"\\ No newline at end of file")?;
             }
         }
         Ok(())

@@ -85,9 +85,9 @@ pub const CHANGE_SETS: Target = Target {
         };
         let review = Review::of(&pending).unwrap();
         review
-            .write_diff(None, Style::Exact { with_binary: true }, &mut io::sink())
+            .write_diff(Style::Exact { with_binary: true }, &mut io::sink())
             .unwrap();
-        let applied = review.apply();
+        let applied = review.apply(state.root());
         let after = contents(&top);
         assert!(gathered.is_ok() && (applied.is_ok() || after == before));
         let is_guarded = |path: &&PathBuf| {

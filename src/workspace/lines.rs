@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use similar::{ChangeTag, TextDiff};
 
-use super::changes::{Change, Side};
+use super::changes::Side;
 
 /// Larger files are compared as binary ones.
 const MAX_TEXT: u64 = 16 << 20;
@@ -29,10 +29,12 @@ pub(super) fn lines(text: &[u8]) -> Vec<&[u8]> {
 }
 
 /// Added and removed. `None` for a binary file.
-pub(super) fn count_lines(change: &Change, content: &File) -> io::Result<Option<(usize, usize)>> {
-    let Some((old, new)) =
-        text_of(change.before.as_ref(), content)?.zip(text_of(change.after.as_ref(), content)?)
-    else {
+pub(super) fn count_lines(
+    before: Option<&Side>,
+    after: Option<&Side>,
+    content: &File,
+) -> io::Result<Option<(usize, usize)>> {
+    let Some((old, new)) = text_of(before, content)?.zip(text_of(after, content)?) else {
         return Ok(None);
     };
     let old = lines(&old);

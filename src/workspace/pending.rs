@@ -302,15 +302,38 @@ impl Pending {
         if rest.is_empty() {
             return self.remove();
         }
-        write_index(
-            &self.dir,
-            self.directory(),
-            self.header.about.clone(),
-            &rest,
-        )
-        .context(Code::StateFailed, || {
+        self.store(&rest)
+    }
+
+    /// Each of these takes the place of the change at its path.
+    pub(super) fn replace_changes(&self, replacements: &[Change]) -> Result<()> {
+        let (mut changes, _) = self.load()?;
+        for replacement in replacements {
+            if let Ok(place) = changes.binary_search_by_key(&&replacement.path, |old| &old.path) {
+                changes[place] = replacement.clone();
+            }
+        }
+        self.store(&changes)
+    }
+
+    /// Makes them a plain turn's. `changes` are all of them.
+    pub(super) fn leave_session(&mut self, changes: &[Change]) -> Result<()> {
+        self.header.about.session = None;
+        self.header.about.session_id = None;
+        self.store(changes)
+    }
+
+    fn store(&self, changes: &[Change]) -> Result<()> {
+        let about = self.header.about.clone();
+        write_index(&self.dir, self.directory(), about, changes).context(Code::StateFailed, || {
             format!("cannot write in `{}`", self.dir.display())
         })
+    }
+
+    /// Replace a file in it, and never write one in place: `undo` keeps hard links to them. The
+    /// content may grow.
+    pub(super) fn dir(&self) -> &Path {
+        &self.dir
     }
 
     pub(super) fn remove(&self) -> Result<()> {

@@ -15,7 +15,7 @@ const PATH_KEYS: &str =
     r"core\.(hookspath|fsmonitor|attributesfile)|include\.path|includeif\..*\.path";
 const COMMAND_KEYS: &str = concat!(
     r"filter\..*\.(clean|smudge|process)|diff\.external|diff\..*\.(command|textconv)|merge\..*\.driver|",
-    r"hook\..*\.command|credential\.(.*\.)?helper|core\.(sshcommand|editor|pager|askpass)",
+    r"hook\..*\.command|credential\.(.*\.)?helper|core\.(sshcommand|editor|pager|askpass)|pager\..*",
 );
 
 /// Where a copy's history comes from.

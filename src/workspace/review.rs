@@ -1,17 +1,18 @@
 //! A turn's changes as the user goes through them: listed, flagged, and chosen.
 
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::path::{Component, Path, PathBuf};
 
-use serde::Serialize;
-
-use super::changes::Change;
-use super::lines::count_lines;
+use super::changes::{Change, Side};
 use super::path::RelPath;
 use super::pending::Pending;
+use super::renames::{self, Rename};
 use super::sensitive::Sensitive;
 use crate::error::{Code, Context, Error, Result};
+use crate::state::State;
 use crate::text;
+use crate::wire::files::FileKind;
 
 const NAMES_SHOWN: usize = 20;
 const NAMES_ON_A_LINE: usize = 5;
@@ -24,22 +25,57 @@ pub struct Review<'a> {
     pub(super) sensitive: Sensitive,
     /// The paths that the user named, which may be none. `None` if they had no say, as with `run --apply`.
     pub(super) named: Option<Vec<PathBuf>>,
+    /// Empty unless they were looked for.
+    renames: Vec<Rename>,
+    /// The chosen files of which only some hunks are taken.
+    pub(super) partial: HashMap<RelPath, Partial>,
+    /// Whether edits that collide are both written, between markers.
+    pub marks_conflicts: bool,
 }
 
-/// An item of `diff --json`.
-#[derive(Serialize)]
-pub struct Summary {
-    pub path: String,
-    /// `added`, `modified` or `deleted`.
-    pub status: &'static str,
-    pub sensitive: bool,
-    /// `None` for a binary file.
-    pub lines_added: Option<usize>,
-    pub lines_removed: Option<usize>,
-    old_mode: Option<&'static str>,
-    new_mode: Option<&'static str>,
-    pub size: Option<u64>,
-    sha256: Option<String>,
+/// A file as it is with the hunks that were taken.
+pub(super) struct Partial {
+    pub kind: FileKind,
+    pub text: Vec<u8>,
+}
+
+/// What the user sees as one change. `old` and `new` differ only in a rename.
+#[derive(Clone, Copy)]
+pub(super) struct Item<'a> {
+    pub old: &'a Change,
+    pub new: &'a Change,
+    /// `Some` for a rename.
+    pub similarity: Option<u8>,
+}
+
+impl<'a> Item<'a> {
+    pub fn of(change: &'a Change) -> Self {
+        Self {
+            old: change,
+            new: change,
+            similarity: None,
+        }
+    }
+
+    pub fn before(self) -> Option<&'a Side> {
+        self.old.before.as_ref()
+    }
+
+    pub fn after(self) -> Option<&'a Side> {
+        self.new.after.as_ref()
+    }
+
+    pub fn changes(self) -> impl Iterator<Item = &'a Change> {
+        let count = if self.similarity.is_some() { 2 } else { 1 };
+        [self.old, self.new].into_iter().take(count)
+    }
+
+    pub fn name(self) -> String {
+        match self.similarity {
+            Some(_) => format!("{} => {}", self.old.path, self.new.path),
+            None => self.new.path.to_string(),
+        }
+    }
 }
 
 impl<'a> Review<'a> {
@@ -55,11 +91,67 @@ impl<'a> Review<'a> {
             content,
             sensitive,
             named: None,
+            renames: Vec::new(),
+            partial: HashMap::new(),
+            marks_conflicts: false,
         })
     }
 
     pub fn count(&self) -> usize {
         self.chosen.len()
+    }
+
+    /// How many files stay pending, in whole or in part, once the chosen changes are applied.
+    pub fn count_left(&self) -> usize {
+        let all = self.pending.counts();
+        let all = (all.added + all.modified + all.deleted) as usize;
+        all.saturating_sub(self.chosen.len()) + self.partial.len()
+    }
+
+    /// How many of those are applied in part.
+    pub fn count_partial(&self) -> usize {
+        self.partial.len()
+    }
+
+    /// From here on, a rename among the chosen changes is shown, flagged and chosen as one.
+    pub fn find_renames(&mut self, state: &State) {
+        let scratch = state.root().join("scratch");
+        self.renames = renames::find(&self.chosen, &self.content, &scratch);
+    }
+
+    /// Sorted by path, with a rename at its new name.
+    pub(super) fn items(&self) -> Vec<Item<'_>> {
+        let chosen_at = |path| {
+            let place = self
+                .chosen
+                .binary_search_by_key(&path, |change| &change.path);
+            Some(&self.chosen[place.ok()?])
+        };
+        let mut items = Vec::new();
+        let mut renamed = HashSet::new();
+        for rename in &self.renames {
+            if let (Some(old), Some(new)) = (chosen_at(&rename.from), chosen_at(&rename.to)) {
+                renamed.extend([&old.path, &new.path]);
+                items.push(Item {
+                    old,
+                    new,
+                    similarity: Some(rename.similarity),
+                });
+            }
+        }
+        for change in &self.chosen {
+            if !renamed.contains(&change.path) {
+                items.push(Item::of(change));
+            }
+        }
+        items.sort_by_key(|item| &item.new.path);
+        items
+    }
+
+    /// A rename is if either of its names is.
+    pub(super) fn is_sensitive(&self, item: Item<'_>) -> bool {
+        item.changes()
+            .any(|change| self.sensitive.has(change, &self.content))
     }
 
     /// Keeps the changes at or beneath these absolute paths. Each must have one.
@@ -103,13 +195,6 @@ impl<'a> Review<'a> {
         Ok(())
     }
 
-    /// Keeps the changes whose places in the list are wanted.
-    pub fn keep(&mut self, is_wanted: impl Fn(usize) -> bool) {
-        let mut places = 0..;
-        self.chosen
-            .retain(|_| places.next().is_some_and(&is_wanted));
-    }
-
     pub fn sensitive_paths(&self) -> Vec<&RelPath> {
         self.chosen
             .iter()
@@ -125,8 +210,13 @@ impl<'a> Review<'a> {
 
     pub fn skip_sensitive(&mut self) -> Result<()> {
         self.refuse_in_doubt()?;
-        self.chosen
-            .retain(|change| !self.sensitive.has(change, &self.content));
+        let mut skipped = HashSet::new();
+        for item in self.items() {
+            if self.is_sensitive(item) {
+                skipped.extend(item.changes().map(|change| change.path.clone()));
+            }
+        }
+        self.chosen.retain(|change| !skipped.contains(&change.path));
         Ok(())
     }
 
@@ -151,34 +241,6 @@ impl<'a> Review<'a> {
             &self.sensitive_paths(),
             &format!("add `--apply-sensitive`; or apply the rest with `{rest}`"),
         )
-    }
-
-    pub fn summary(&self, place: usize) -> Result<Summary> {
-        let change @ Change {
-            path,
-            before,
-            after,
-        } = &self.chosen[place];
-        self.check([change])?;
-        let lines = count_lines(change, &self.content)
-            .context(Code::StateFailed, || "cannot read the changes")?;
-        Ok(Summary {
-            path: path.to_string(),
-            status: before.as_ref().map_or("added", |_| {
-                if after.is_some() {
-                    "modified"
-                } else {
-                    "deleted"
-                }
-            }),
-            sensitive: self.sensitive.has(change, &self.content),
-            lines_added: lines.map(|lines| lines.0),
-            lines_removed: lines.map(|lines| lines.1),
-            old_mode: before.as_ref().map(|side| side.mode()),
-            new_mode: after.as_ref().map(|side| side.mode()),
-            size: after.as_ref().map(|side| side.content.size),
-            sha256: after.as_ref().map(|side| side.sha256.clone()),
-        })
     }
 }
 

@@ -10,7 +10,7 @@ use crate::harness::provider::Provider;
 const DAY_OF_WORK: &str = "
     a() { $AGENTNODE \"$@\"; }
     a run --agent claude --session s --share instructions,settings,hooks,mcp,transcripts --allow @pip --policy ../state/policies/p.toml go
-    a diff; a apply -- hello; a apply --branch b; a ps; a spend; a collect s
+    a diff; a apply -- hello; a undo; a apply -- hello; a apply --branch b; a ps; a spend; a collect s
     a run --agent codex --share instructions,settings,hooks,mcp,transcripts --apply go
     a attach $(a run --detach -- true)
     echo secret | a auth set token; a config set guard.read allow; a key new; a shim claude

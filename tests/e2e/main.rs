@@ -58,6 +58,7 @@ mod terminal;
 mod tidying;
 mod toolpacks;
 mod triggers;
+mod undo;
 mod untidy_repositories;
 mod workspace;
 

@@ -1,12 +1,14 @@
 //! `diff` and `apply`: by path, merged, flagged, as a branch and as a patch.
 
+use std::time::Duration;
+
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 use serde_json::json;
 
 use crate::harness::pty::Terminal;
-use crate::harness::{Node, Ran};
+use crate::harness::{Node, Ran, eventually, finish};
 
 const LINES: &str = "1\n2\n3\n4\n5\n6\n7\n8\n9\n";
 /// Every file's name, kind, executable bit and content.
@@ -82,6 +84,285 @@ fn the_users_edits_are_merged_and_a_conflict_changes_nothing() {
         node.host("test -x a; cat a"),
         LINES.replace('1', "agent").replace('9', "user")
     );
+}
+
+/// With no program at all on its `PATH`.
+fn without_git(node: &Node, words: &str) -> Ran {
+    Ran::of(
+        node.command(words.split_whitespace())
+            .env("PATH", "/nowhere"),
+    )
+}
+
+#[test]
+fn renames_are_shown_as_git_shows_them_and_exact_ones_need_no_git() {
+    let node = Node::new();
+    node.host("seq 100 > edited; echo same > exact; echo x > plain");
+    node.write(
+        "../home/.gitconfig",
+        "[diff]\nrenames = false\norderFile = /nowhere\n",
+    );
+    edited(
+        &node,
+        "mv exact moved; sed 's/^50$/fifty/' edited > changed; rm edited; mv plain .envrc",
+    );
+    let diff = node.agentnode("diff").ok();
+    for section in [
+        "diff --git a/exact b/moved\nsimilarity index 100%\nrename from exact\nrename to moved\n",
+        "diff --git a/edited b/changed\nsimilarity index 97%\nrename from edited\nrename to changed\n--- a/edited\n+++ b/changed\n@@ -47,7 +47,7 @@\n",
+    ] {
+        assert!(diff.contains(section), "{diff}");
+    }
+    Terminal::run(node.command(["diff", "--no-pager"])).expect("rename to changed");
+    assert!(!node.agentnode("diff --binary").ok().contains("rename"));
+    assert_eq!(
+        node.agentnode("diff --stat").ok(),
+        "renamed  plain => .envrc    +0 -0  sensitive\nrenamed  edited => changed  +1 -1\nrenamed  exact => moved     +0 -0\n3 files, +1 -1\n"
+    );
+    let bare = without_git(&node, "diff --stat").ok();
+    assert!(
+        bare.contains("renamed  exact => moved") && bare.contains("deleted  edited"),
+        "{bare}"
+    );
+    let files = node.agentnode("diff --json -- edited changed").json()["files"].take();
+    let fields = [
+        "path",
+        "status",
+        "lines_added",
+        "renamed_from",
+        "renamed_to",
+    ];
+    assert_eq!(
+        json!([0, 1].map(|place| fields.map(|field| &files[place][field]))),
+        json!([
+            ["changed", "added", 100, "edited", null],
+            ["edited", "deleted", 0, null, "changed"]
+        ])
+    );
+    node.agentnode("apply --skip-sensitive").ok();
+    assert_eq!(node.host("ls -A | xargs"), "changed moved plain\n");
+}
+
+#[test]
+fn a_piped_diff_with_renames_is_taken_by_git_and_by_apply() {
+    let node = Node::new();
+    node.host(
+        r#"n=0; for name in 'a b' $'caf\xe9' $'new\nline' '"q' ' edge ' mode one two file old; do seq $((n += 100)) $((n + 50)) > "$name"; done
+        mkdir dir; echo inner > dir/x; printf '\0\1' > bin; ln -s one link; ln -s two way; : > empty"#,
+    );
+    let node = node.with_repository(&[]);
+    let script = r#"mv 'a b' 'c d'; echo more >> 'c d'; mv $'caf\xe9' é; echo more >> é
+        mv $'new\nline' 'back\slash'; mv '"q' ./-q; mv ' edge ' ' other edge '; mv mode run; chmod +x run
+        mv one swap; mv two one; mv swap two; mv file swap; mkdir file; mv swap file/in; mv dir/x swap; rmdir dir; mv swap dir
+        mv bin bin2; mv link link2; mv way way2; mkdir way; mv old way/old; mv empty empty2"#;
+    edited(&node, script);
+    let diff = node.host("$AGENTNODE diff | tee ../out.patch");
+    assert_eq!(diff.matches("\nrename from ").count(), 13, "{diff}");
+    node.host(script);
+    let expected = node.host(FINGERPRINT);
+    for apply in ["git apply", "$AGENTNODE apply"] {
+        let reset = "git add -A; git reset -q --hard";
+        assert_eq!(
+            node.host(&format!("{reset}; {apply} ../out.patch; {FINGERPRINT}")),
+            expected
+        );
+    }
+}
+
+#[test]
+fn diff_uses_the_pager_that_git_would() {
+    let node = Node::new().with_repository(&[]);
+    edited(&node, r"printf 'text\e[2J\n' > a; touch .envrc");
+    let screen = |words: &str, variables: &[(&str, &str)]| {
+        let mut command = node.command(words.split_whitespace());
+        command.envs(variables.iter().copied());
+        let mut terminal = Terminal::run(command);
+        terminal.expect("need `--apply-sensitive`: .envrc");
+        assert_eq!(terminal.status(), 0);
+        let screen = terminal.screen();
+        assert!(screen.contains(r"+text\u{1b}[2J"), "{screen}");
+        screen
+    };
+    let named = |name: &str| format!("cat; echo by {name} with $LESS");
+    let pager = named("PAGER");
+    let by_pager = ("PAGER", pager.as_str());
+    assert!(screen("diff", &[by_pager]).contains("by PAGER with FRX\r\n\x1b[2magentnode:"));
+    assert!(screen("diff", &[by_pager, ("LESS", "S")]).contains("by PAGER with S"));
+    for key in ["core.pager", "pager.diff"] {
+        node.host(&format!("git config {key} '{}'", named(key)));
+        assert!(screen("diff", &[by_pager]).contains(&format!("by {key}")));
+    }
+    assert!(screen("diff", &[("GIT_PAGER", &named("GIT"))]).contains("by GIT"));
+
+    assert!(!screen("diff --no-pager", &[]).contains("with FRX"));
+    assert!(!node.agentnode("diff").ok().contains("with FRX"));
+    for variable in [
+        ("GIT_PAGER", ""),
+        ("GIT_PAGER", "cat"),
+        ("GIT_PAGER", "no-such-pager -x"),
+        ("GIT_PAGER", "A=1 no-such-pager"),
+        ("CI", "1"),
+        ("AGENTNODE_NON_INTERACTIVE", "1"),
+    ] {
+        assert!(!screen("diff", &[variable]).contains("with FRX"));
+    }
+    node.host("git config pager.diff false");
+    assert!(!screen("diff", &[]).contains("with FRX"));
+}
+
+#[test]
+fn leaving_the_pager_early_or_by_ctrl_c_is_no_error() {
+    let node = Node::new();
+    edited(&node, "seq 100000 > a; touch .envrc");
+    // The first reads on after Ctrl-C, as `less` does. The second dies of it, with the terminal raw.
+    let survivor =
+        "sh -c 'trap \"echo caught\" INT; echo ready; read _ < /dev/tty; read _ < /dev/tty'";
+    let victim = "stty -icanon < /dev/tty; echo ready; sleep 60";
+    for pager in [survivor, victim] {
+        let mut command = node.command(["diff"]);
+        command.env("PAGER", pager);
+        let mut terminal = Terminal::run(command);
+        terminal.expect("ready");
+        if pager == victim {
+            assert!(terminal.is_raw());
+            // A signal that comes before `sleep` has started would miss it.
+            eventually("the end", Duration::from_secs(30), || {
+                terminal.press("\x03");
+                terminal.screen().contains("--apply-sensitive")
+            });
+        } else {
+            terminal.press("\x03");
+            terminal.expect("caught");
+            assert!(terminal.child.try_wait().unwrap().is_none());
+            terminal.press("q\nq\n");
+        }
+        terminal.expect("need `--apply-sensitive`: .envrc");
+        assert_eq!(terminal.status(), 0);
+        assert!(!terminal.is_raw());
+    }
+}
+
+fn answer(node: &Node, answers: &[(&str, &str)]) -> i32 {
+    let mut terminal = Terminal::run(node.command(["apply", "-i"]));
+    for (question, key) in answers {
+        terminal.expect(question);
+        terminal.press(&format!("{key}\n"));
+    }
+    terminal.status()
+}
+
+#[test]
+fn apply_asks_about_each_hunk_and_the_others_apply_later() {
+    let node = Node::new();
+    node.host("seq 50 | tee a b c; seq 100 150 > old");
+    edited(
+        &node,
+        "sed -i 's/^1$/first/; s/^25$/middle/; s/^50$/last/' a b c; chmod +x a; mv old z; sed -i '1d; $d' z",
+    );
+    node.host("sed -i s/^12$/mine/ a");
+    let before = node.host(FINGERPRINT);
+    let quit = [("hunk 1/3 of a", "y"), ("hunk 2/3 of a", "q")];
+    assert_eq!(answer(&node, &quit), 130);
+    assert_eq!(node.host(FINGERPRINT), before);
+
+    let answers = [
+        ("hunk 1/3 of a (1 of 4)", "n"),
+        ("hunk 2/3 of a", "y"),
+        ("hunk 3/3 of a", "n"),
+        ("hunk 1/3 of b", "y"),
+        ("hunk 2/3 of b", "s"),
+        ("hunk 1/3 of c", "n"),
+        ("hunk 2/3 of c", "f"),
+        ("Apply old => z (4 of 4)", "y"),
+    ];
+    assert_eq!(answer(&node, &answers), 0);
+    let words = "for file in a b c; do grep '[a-z]' $file | xargs; done; find . -type f -perm -u+x; ls | xargs";
+    assert_eq!(
+        node.host(words),
+        "mine middle\nfirst\nmiddle last\na b c z\n"
+    );
+    assert_eq!(
+        node.agentnode("diff --stat").ok(),
+        "modified a  +2 -2\nmodified b  +2 -2\nmodified c  +1 -1\n3 files, +5 -5\n"
+    );
+    let first_only = [("hunk 1/2 of a", "y"), ("hunk 2/2 of a", "d")];
+    assert_eq!(answer(&node, &first_only), 0);
+    assert_eq!(answer(&node, &[("Apply a (1 of 3)", "a")]), 0);
+    assert_eq!(
+        node.host(words),
+        "first mine middle last\nfirst middle last\nfirst middle last\n./a\na b c z\n"
+    );
+    assert_eq!(node.agentnode("diff").ok(), "");
+}
+
+#[test]
+fn conflict_markers_are_those_of_git_and_only_text_gets_them() {
+    let node = Node::new().with_repository(&[("a", LINES), ("bin", "\0"), ("gone", "x\n")]);
+    let script = r"sed -i 's/1/agent/; s/9/nine/' a; printf '\0a' > bin; rm gone; echo agent | tee both clean";
+    node.sh("--workspace . --id t", script).ok();
+    node.host(r"sed -i s/1/user/ a; printf '\0u' > bin; echo user | tee both gone");
+    let before = node.host(FINGERPRINT);
+    node.agentnode("apply").fails(1, "`--conflict-markers`");
+    node.agentnode("apply --conflict-markers")
+        .fails(1, "nothing was applied: 2 files")
+        .fails(1, " bin\n    gone\n");
+    assert_eq!(node.host(FINGERPRINT), before);
+
+    node.host("git checkout -q bin gone; git show HEAD:a > ../base; sed 's/1/agent/; s/9/nine/' ../base > ../theirs");
+    for style in ["merge", "diff3"] {
+        let expected = node.host(&format!(
+            "git config merge.conflictStyle {style}; git merge-file -p -L yours -L base -L 'turn t' a ../base ../theirs || true"
+        ));
+        assert_eq!(expected.contains("||||||| base"), style == "diff3");
+        node.agentnode("apply --conflict-markers")
+            .fails(1, "conflict markers in: a\n")
+            .fails(1, "conflict markers in: both\n");
+        assert_eq!(node.read("a").unwrap(), expected);
+        let both = node.read("both").unwrap();
+        assert!(both.starts_with("<<<<<<< yours\nuser\n"), "{both}");
+        assert!(both.ends_with("=======\nagent\n>>>>>>> turn t\n"), "{both}");
+        assert_eq!(node.host("cat clean; $AGENTNODE diff"), "agent\n");
+        node.agentnode("undo").ok();
+    }
+}
+
+#[test]
+fn a_merge_and_its_markers_need_no_git() {
+    let node = Node::new();
+    node.host("seq 9 | tee a b");
+    node.sh("--workspace . --id t", "sed -i s/1/agent/ a b")
+        .ok();
+    node.host("sed -i s/9/user/ a; sed -i s/1/user/ b");
+    without_git(&node, "apply --conflict-markers -- a").fails(0, "merged with your own edit: a");
+    without_git(&node, "apply --conflict-markers").fails(1, "conflict markers in: b");
+    assert_eq!(
+        node.host("grep -hv '^[0-9]' a b | xargs"),
+        "agent user <<<<<<< yours user ======= agent >>>>>>> turn t\n"
+    );
+}
+
+#[test]
+fn apply_warns_if_the_branch_has_changed_since_the_turn_began() {
+    let node = Node::new().with_repository(&[]);
+    node.sh("--workspace . --id t", "touch a b c d").ok();
+    let unchanged = node.agentnode("apply -- a").fails(0, "applied");
+    assert!(!unchanged.stderr.contains("warning"), "{unchanged:#?}");
+    node.host("git checkout -qb other");
+    node.agentnode("apply -- b").fails(
+        0,
+        "warning: turn t began on the branch main, and other is checked out now",
+    );
+    node.host("git checkout -q --detach");
+    node.agentnode("apply -- c")
+        .fails(0, "HEAD is detached now");
+    node.host("git checkout -q main; git commit -q --allow-empty -m later");
+    node.agentnode("apply")
+        .fails(0, "warning: HEAD has moved since turn t began");
+
+    let turn = node.start("--workspace . --apply", "echo started; cat; touch e");
+    node.host("git commit -q --allow-empty -m meanwhile");
+    finish(turn).fails(0, "HEAD has moved since");
+    assert_eq!(node.host("ls | xargs"), "a b c d e\n");
 }
 
 #[test]

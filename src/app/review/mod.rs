@@ -1,9 +1,11 @@
-//! What becomes of pending changes: they are shown, applied, made a branch, or discarded.
+//! What becomes of pending changes: they are shown, applied, made a branch, or discarded;
+//! and that can be undone.
 //!
 //! The changes are an agent's, and so hostile. A file that this machine would run or obey by itself
 //! is written only if the user has said so. Start reading at [`apply`].
 
 mod find;
+mod undo;
 
 use std::path::Path;
 
@@ -13,13 +15,17 @@ use crate::policy::Name;
 use crate::sandbox::Runner;
 use crate::state::{State, audit};
 use crate::turn::session_of;
-use crate::workspace::{self, Branch, Counts, Pending, Review};
+use crate::warnings::warn;
+use crate::workspace::undo_stack::{Action, Effects, Recording};
+use crate::workspace::{self, Branch, Counts, MovedRef, Pending, Review};
 pub use find::{Selection, only_one_here};
+pub use undo::{Undoer, undo};
 
 pub struct ApplyOptions {
     /// Makes this branch, and leaves the user's files alone.
     pub branch: Option<String>,
     pub is_interactive: bool,
+    pub marks_conflicts: bool,
     pub applies_sensitive: bool,
     pub skips_sensitive: bool,
 }
@@ -41,8 +47,11 @@ pub enum Done<'a> {
         counts: Counts,
         /// The files that the user had edited too.
         merged: Vec<String>,
-        /// How many files are still pending.
+        /// Those that now have conflict markers.
+        marked: Vec<String>,
+        /// How many files are still pending, and how many of those were applied in part.
         left: usize,
+        partial: usize,
     },
     Branched {
         name: &'a str,
@@ -53,12 +62,19 @@ pub enum Done<'a> {
     Discarded(Counts),
 }
 
+/// How an apply ended, if it wrote anything or had nothing to write.
+pub enum Outcome {
+    Clean,
+    /// Some files have conflict markers, for the user to resolve.
+    Conflicts,
+}
+
 pub async fn apply(
     state: &State,
     selection: &Selection,
     options: &ApplyOptions,
     reviewer: &impl Reviewer,
-) -> Result<()> {
+) -> Result<Outcome> {
     let scratch = find::scratch_dir(state)?;
     let pending = match selection.patch(state) {
         Some(patch) if options.branch.is_some() => return Err(no_branch_from(patch)),
@@ -66,7 +82,7 @@ pub async fn apply(
             let failure = format!("nothing of `{}` was applied", patch.display());
             match selection.read_patch(patch, &failure, &scratch)? {
                 Some(pending) => pending,
-                None => return Ok(()),
+                None => return Ok(Outcome::Clean),
             }
         }
         None => selection.find(state)?,
@@ -75,8 +91,13 @@ pub async fn apply(
         return apply_to_files(state, &pending, selection, options, reviewer).await;
     };
     recorded(state, "apply", &pending, reviewer, || {
+        let recording = Recording::start(state, &pending);
         let branch =
             workspace::apply_as_branch(&pending, name, options.applies_sensitive, scratch.path())?;
+        match MovedRef::of_new_branch(pending.directory(), name) {
+            Ok(moved) => recording.finish(Action::Apply, Effects::of_refs(vec![moved])),
+            Err(error) => recording.give_up(&error),
+        }
         let session = match session_of(state, &pending) {
             Some(_) => pending.session(),
             None => None,
@@ -86,7 +107,8 @@ pub async fn apply(
             branch,
             session,
         })
-    })
+    })?;
+    Ok(Outcome::Clean)
 }
 
 fn no_branch_from(patch: &Path) -> Error {
@@ -107,12 +129,20 @@ async fn apply_to_files(
     selection: &Selection,
     options: &ApplyOptions,
     reviewer: &impl Reviewer,
-) -> Result<()> {
+) -> Result<Outcome> {
     let mut review = selection.review(pending)?;
     if review.count() == 0 && pending.has_commits() {
         let cause = format!("{} made commits, and changed no file", origin_of(pending));
         return Err(Error::new(Code::ApplyFailed, cause)
             .fix("keep them with `--branch NAME`, or discard them"));
+    }
+    if let Some(drift) = workspace::branch_drift(pending) {
+        warn(drift);
+    }
+    review.marks_conflicts = options.marks_conflicts;
+    // Half of a rename would delete a file, and put nothing in its place.
+    if options.skips_sensitive || options.is_interactive {
+        review.find_renames(state);
     }
     if options.skips_sensitive || (options.is_interactive && !options.applies_sensitive) {
         if review.doubt().is_none() {
@@ -123,20 +153,24 @@ async fn apply_to_files(
     if options.is_interactive {
         reviewer.choose(&mut review).await?;
     }
-    let all = pending.counts();
-    let left = (all.added + all.modified + all.deleted) as usize - review.count();
+    let mut outcome = Outcome::Clean;
     recorded(state, "apply", pending, reviewer, || {
         if !options.applies_sensitive {
             review.refuse_sensitive()?;
         }
         let applied = workspace::applying::apply(state, &review)?;
-        let merged = applied.merged.iter().map(ToString::to_string).collect();
+        if !applied.marked.is_empty() {
+            outcome = Outcome::Conflicts;
+        }
         Ok(Done::Applied {
             counts: applied.counts,
-            merged,
-            left,
+            merged: applied.merged.iter().map(ToString::to_string).collect(),
+            marked: applied.marked.iter().map(ToString::to_string).collect(),
+            left: review.count_left(),
+            partial: review.count_partial(),
         })
-    })
+    })?;
+    Ok(outcome)
 }
 
 /// The turn or the patch, as a message names it.
@@ -163,12 +197,15 @@ pub async fn discard(
     }
     let pending = selection.find(&runner.state)?;
     recorded(&runner.state, "discard", &pending, reviewer, || {
-        if selection.paths.is_empty() {
+        let recording = Recording::start(&runner.state, &pending);
+        let counts = if selection.paths.is_empty() {
             workspace::discard(&pending)?;
-            Ok(Done::Discarded(pending.counts()))
+            pending.counts()
         } else {
-            Ok(Done::Discarded(selection.review(&pending)?.discard()?))
-        }
+            selection.review(&pending)?.discard()?
+        };
+        recording.finish(Action::Discard, Effects::default());
+        Ok(Done::Discarded(counts))
     })?;
     Ok(None)
 }

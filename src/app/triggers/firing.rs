@@ -109,7 +109,7 @@ fn described(state: &State, turn: &Name) -> String {
         && let Ok(review) = Review::of(&pending)
     {
         // It fails when the buffer is full, which is how it is cut.
-        let _ = review.write_diff(None, Style::Exact { with_binary: false }, &mut diff);
+        let _ = review.write_diff(Style::Exact { with_binary: false }, &mut diff);
     }
     let text = |bytes: &[u8]| {
         String::from_utf8_lossy(&bytes[..bytes.len().min(MOST_QUOTED)]).replace('\0', "")

@@ -1,8 +1,10 @@
-//! Joins the user's edit of a file with the turn's, where they touch different lines.
+//! Joins the user's edit of a file with the turn's.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
+use std::path::Path;
 
+use super::three_way::{self, Markers, Versions};
 use crate::state::files::copy_hashing;
 use crate::wire::files::FileKind;
 use crate::workspace::changes::{Change, Side, Span};
@@ -11,82 +13,116 @@ use crate::workspace::tree::{Entry, Parent, Tree, entry_in};
 
 /// A merge holds all three versions in memory, and an index of their lines.
 pub const MAX_TEXT: u64 = 16 << 20;
-const MAX_LINES: usize = 500_000;
 
 /// `None` if the two edits of `base` touch the same lines, or a version has too many.
 pub fn merge_texts(base: &[u8], ours: &[u8], theirs: &[u8]) -> io::Result<Option<Vec<u8>>> {
-    for text in [base, ours, theirs] {
-        let lines = memchr::memchr2_iter(b'\n', b'\r', text).count()
-            - memchr::memmem::find_iter(text, b"\r\n").count();
-        if lines > MAX_LINES {
-            return Ok(None);
-        }
+    let versions = Versions { base, ours, theirs };
+    match three_way::merge(versions, &Markers::default(), &std::env::temp_dir())? {
+        Some(merged) if !merged.has_markers => Ok(Some(merged.text)),
+        _ => Ok(None),
     }
-    let merge = similar::TextMerge::from_lines(base, ours, theirs);
-    if merge.is_conflicted() {
-        return Ok(None);
-    }
-    let mut merged = Vec::new();
-    merge.to_writer(&mut merged)?;
-    Ok(Some(merged))
 }
 
-/// A change from the user's version to the merged one. Both are added to the end of `content`.
-pub fn merge(tree: &Tree, change: &Change, content: &File) -> io::Result<Option<Change>> {
-    let (Some(base), Some(turns), Parent::Open(dir)) =
-        (&change.before, &change.after, tree.parent_of(&change.path)?)
-    else {
-        return Ok(None);
-    };
-    let Entry::File(file) = entry_in(&dir, change.path.name())? else {
-        return Ok(None);
-    };
-    let sides = [
-        (base.kind, base.content.size),
-        (turns.kind, turns.content.size),
-        (file.kind, file.metadata.len()),
-    ];
-    if sides
-        .iter()
-        .any(|(kind, size)| *kind == FileKind::Link || *size > MAX_TEXT)
-    {
-        return Ok(None);
-    }
-    let users = append(content, file.kind, file.content.take(MAX_TEXT))?;
-    let kind = if turns.kind == base.kind {
-        users.kind
-    } else {
-        turns.kind
-    };
-    let merged = if users.sha256 == base.sha256 || users.sha256 == turns.sha256 {
-        Side {
-            kind,
-            ..turns.clone()
-        }
-    } else if turns.sha256 == base.sha256 {
-        Side {
-            kind,
-            ..users.clone()
-        }
-    } else {
-        let text = |side| text_of(Some(side), content);
-        let (Some(base), Some(ours), Some(theirs)) = (text(base)?, text(&users)?, text(turns)?)
-        else {
-            return Ok(None);
-        };
-        let Some(merged) = merge_texts(&base, &ours, &theirs)? else {
-            return Ok(None);
-        };
-        append(content, kind, merged.as_slice())?
-    };
-    Ok(Some(Change {
-        path: change.path.clone(),
-        before: Some(users),
-        after: Some(merged),
-    }))
+pub struct Merger<'a> {
+    /// The user's version and the merged one are added to its end.
+    pub content: &'a File,
+    pub scratch: &'a Path,
+    /// With none, edits that collide are not merged.
+    pub markers: Option<Markers>,
 }
 
-fn append(mut content: &File, kind: FileKind, mut from: impl Read) -> io::Result<Side> {
+pub struct Joined {
+    /// From the user's version to the merged one.
+    pub change: Change,
+    pub has_markers: bool,
+}
+
+impl Merger<'_> {
+    /// `None` if the two can't be joined.
+    pub(super) fn merge(&self, tree: &Tree, change: &Change) -> io::Result<Option<Joined>> {
+        let base = change.before.as_ref();
+        let Some(turns) = &change.after else {
+            return Ok(None);
+        };
+        // Two new files have nothing in common, so they can only be joined with markers.
+        if base.is_none() && self.markers.is_none() {
+            return Ok(None);
+        }
+        let mut stored = base.into_iter().chain([turns]);
+        if !stored.all(|side| is_mergeable(side.kind, side.content.size)) {
+            return Ok(None);
+        }
+        let Some(users) = self.store_users_version(tree, change)? else {
+            return Ok(None);
+        };
+        let kind = if turns.kind == base.map_or(FileKind::File, |base| base.kind) {
+            users.kind
+        } else {
+            turns.kind
+        };
+        let is_as_base = |side: &Side| base.is_some_and(|base| base.sha256 == side.sha256);
+        let mut has_markers = false;
+        let merged = if is_as_base(&users) || users.sha256 == turns.sha256 {
+            turns.clone()
+        } else if is_as_base(turns) {
+            users.clone()
+        } else {
+            let Some(merged) = self.merge_lines(base, &users, turns)? else {
+                return Ok(None);
+            };
+            has_markers = merged.has_markers;
+            append(self.content, kind, merged.text.as_slice())?
+        };
+        let change = Change {
+            path: change.path.clone(),
+            before: Some(users),
+            after: Some(Side { kind, ..merged }),
+        };
+        Ok(Some(Joined {
+            change,
+            has_markers,
+        }))
+    }
+
+    fn store_users_version(&self, tree: &Tree, change: &Change) -> io::Result<Option<Side>> {
+        if let Parent::Open(dir) = tree.parent_of(&change.path)?
+            && let Entry::File(file) = entry_in(&dir, change.path.name())?
+            && is_mergeable(file.kind, file.metadata.len())
+        {
+            return append(self.content, file.kind, file.content.take(MAX_TEXT)).map(Some);
+        }
+        Ok(None)
+    }
+
+    fn merge_lines(
+        &self,
+        base: Option<&Side>,
+        users: &Side,
+        turns: &Side,
+    ) -> io::Result<Option<three_way::Merged>> {
+        let (Some(base), Some(ours), Some(theirs)) = (
+            text_of(base, self.content)?,
+            text_of(Some(users), self.content)?,
+            text_of(Some(turns), self.content)?,
+        ) else {
+            return Ok(None);
+        };
+        let versions = Versions {
+            base: &base,
+            ours: &ours,
+            theirs: &theirs,
+        };
+        let markers = self.markers.clone().unwrap_or_default();
+        let merged = three_way::merge(versions, &markers, self.scratch)?;
+        Ok(merged.filter(|merged| !merged.has_markers || self.markers.is_some()))
+    }
+}
+
+fn is_mergeable(kind: FileKind, size: u64) -> bool {
+    kind != FileKind::Link && size <= MAX_TEXT
+}
+
+pub(super) fn append(mut content: &File, kind: FileKind, mut from: impl Read) -> io::Result<Side> {
     let offset = content.seek(io::SeekFrom::End(0))?;
     copy_hashing(&mut from, &mut content).map(|(size, sha256)| Side {
         kind,

@@ -9,10 +9,11 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
 
 use cap_fs_ext::DirExt;
-use cap_std::fs::{Dir, MetadataExt, OpenOptions, OpenOptionsExt, Permissions, PermissionsExt};
+use cap_std::fs::{Dir, MetadataExt, OpenOptions, OpenOptionsExt, PermissionsExt};
 use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
+use super::permissions::Permissions;
 use super::{Found, kill_point};
 use crate::policy::Name;
 use crate::state::files::copy_hashing;
@@ -72,7 +73,12 @@ impl<'a> Staging<'a> {
         }
     }
 
-    pub fn make(&self, changes: &[Change], content: &File) -> io::Result<()> {
+    pub fn make(
+        &self,
+        changes: &[Change],
+        content: &File,
+        earlier: &Permissions,
+    ) -> io::Result<()> {
         self.dir.write(".gitignore", "*\n")?;
         for (position, change) in changes.iter().enumerate() {
             if let Some(after) = &change.after {
@@ -83,7 +89,8 @@ impl<'a> Staging<'a> {
         }
         self.write_journal(changes)?;
         for (position, change) in changes.iter().enumerate() {
-            self.swap(position, change).map_err(naming(change))?;
+            self.swap(position, change, earlier.of_file(&change.path))
+                .map_err(naming(change))?;
         }
         self.drop_journal()
     }
@@ -139,7 +146,7 @@ impl<'a> Staging<'a> {
         }
     }
 
-    fn swap(&self, position: usize, change: &Change) -> io::Result<()> {
+    fn swap(&self, position: usize, change: &Change, earlier_mode: Option<u32>) -> io::Result<()> {
         kill_point();
         let parent = self.tree.make_parent_of(&change.path)?;
         let name = change.path.name();
@@ -152,7 +159,7 @@ impl<'a> Staging<'a> {
             }
         }
         if let Some(after) = &change.after {
-            self.match_surroundings(position, after, &parent)?;
+            self.match_surroundings(position, after, &parent, earlier_mode)?;
             remove_if_empty_tree(&parent, name);
             move_without_replacing(&self.dir, new(position).as_ref(), &parent, name)?;
         }
@@ -160,7 +167,14 @@ impl<'a> Staging<'a> {
     }
 
     /// A changed file keeps its owner and who may read it. A new one belongs to its directory's owner.
-    fn match_surroundings(&self, position: usize, after: &Side, parent: &Dir) -> io::Result<()> {
+    /// `earlier_mode` is the one that it had before an apply which is being undone.
+    fn match_surroundings(
+        &self,
+        position: usize,
+        after: &Side,
+        parent: &Dir,
+        earlier_mode: Option<u32>,
+    ) -> io::Result<()> {
         let before = self.dir.symlink_metadata(old(position)).ok();
         inherit_owner(
             &self.dir,
@@ -170,17 +184,21 @@ impl<'a> Staging<'a> {
         let Some(mode) = before
             .filter(|before| before.is_file())
             .map(|before| before.mode() & 0o777)
+            .or(earlier_mode)
         else {
             return Ok(());
         };
         let mode = match (after.kind, mode & 0o100 != 0) {
             (FileKind::Link, _) => return Ok(()),
-            (FileKind::Executable, false) => mode | (mode & 0o444) >> 2 | 0o100,
+            (FileKind::Executable, false) => match earlier_mode {
+                Some(earlier) => mode | earlier & 0o111,
+                None => mode | (mode & 0o444) >> 2 | 0o100,
+            },
             (FileKind::File, true) => mode & !0o111,
             _ => mode,
         };
         self.dir
-            .set_permissions(new(position), Permissions::from_mode(mode))
+            .set_permissions(new(position), PermissionsExt::from_mode(mode))
     }
 
     /// Removes the directories that a deletion left empty, as git does.

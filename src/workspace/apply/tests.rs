@@ -49,7 +49,8 @@ struct Scene {
 }
 
 fn apply(pending: &Pending) -> Result<Applied> {
-    Review::of(pending)?.apply()
+    let scratch = tempfile::tempdir().unwrap();
+    Ok(Review::of(pending)?.apply(scratch.path())?.0)
 }
 
 fn files(entries: &[(&str, &str)]) -> Files {
@@ -426,7 +427,7 @@ fn an_edit_that_comes_after_the_survey_is_kept_too() {
     assert!(
         Staging::create(&tree, &scene.pending.turn)
             .unwrap()
-            .commit(changes, &content)
+            .commit(changes, &content, &Permissions::default())
             .is_err()
     );
     assert_eq!(read(&scene.dir), files(&[("a", "1"), ("b", "mine")]));

@@ -27,7 +27,7 @@ fn scene() -> (tempfile::TempDir, Pending, Vec<u8>) {
     let mut patch = Vec::new();
     Review::of(&pending)
         .unwrap()
-        .write_diff(None, Style::Exact { with_binary: true }, &mut patch)
+        .write_diff(Style::Exact { with_binary: true }, &mut patch)
         .unwrap();
     (top, pending, patch)
 }

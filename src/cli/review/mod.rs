@@ -1,0 +1,71 @@
+//! `agentnode diff`, `apply`, `discard` and `undo`.
+//!
+//! All that they show of a turn is the agent's, and is escaped on a terminal. Each command has its
+//! file, and `apply.rs` has `discard` too.
+
+mod apply;
+mod diff;
+mod interactive;
+mod pager;
+mod undo;
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use super::console::{self, some_of};
+use crate::app::review::Selection;
+use crate::workspace::{Review, Style};
+pub use apply::{ApplyOptions, apply, discard};
+pub use diff::{DiffOptions, diff};
+pub use undo::undo;
+
+#[derive(clap::Args)]
+pub struct Which {
+    /// A turn's id or a session; for `diff` and `apply`, also a patch file [default: the one with
+    /// pending changes for this directory]
+    #[arg(value_name = "TURN|SESSION")]
+    turn: Option<String>,
+    /// Only the changes at or beneath these paths
+    #[arg(last = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+}
+
+impl From<Which> for Selection {
+    fn from(which: Which) -> Self {
+        Self {
+            name: which.turn,
+            paths: which.paths,
+            tell: console::say,
+        }
+    }
+}
+
+fn style() -> Style {
+    let stdout = io::stdout();
+    if stdout.is_terminal() {
+        Style::Terminal {
+            colour: console::has_colour(&stdout),
+        }
+    } else {
+        Style::Exact { with_binary: false }
+    }
+}
+
+pub fn flag_sensitive(review: &Review<'_>) {
+    if let Some(doubt) = review.doubt() {
+        return console::say(&format!(
+            "cannot tell which files your machine would run or obey, so all need `--apply-sensitive`: {doubt}"
+        ));
+    }
+    let paths: Vec<_> = review
+        .sensitive_paths()
+        .iter()
+        .map(ToString::to_string)
+        .collect();
+    if !paths.is_empty() {
+        let names = some_of(&paths);
+        console::say(&format!(
+            "your machine would run or obey these by itself, so they need `--apply-sensitive`: {names}"
+        ));
+    }
+}
