@@ -97,7 +97,7 @@ impl CleanCopy<'_> {
             base: Some(base),
             start: Some(start),
             pack,
-            branch: None,
+            branch: branch.and_then(|name| name.strip_prefix("refs/heads/").map(String::from)),
         });
         Ok(())
     }
