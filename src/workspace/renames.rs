@@ -71,6 +71,12 @@ impl<'a> Unpaired<'a> {
                 _ => {}
             }
         }
+        // `git apply` sees that a link makes way for a directory only if the link is deleted.
+        let directories: HashSet<_> = added
+            .iter()
+            .flat_map(|file| file.path.ancestors())
+            .collect();
+        deleted.retain(|file| file.side.kind != FileKind::Link || !directories.contains(file.path));
         Self { deleted, added }
     }
 

@@ -157,7 +157,7 @@ fn a_piped_diff_with_renames_is_taken_by_git_and_by_apply() {
         mv bin bin2; mv link link2; mv way way2; mkdir way; mv old way/old; mv empty empty2"#;
     edited(&node, script);
     let diff = node.host("$AGENTNODE diff | tee ../out.patch");
-    assert_eq!(diff.matches("\nrename from ").count(), 13, "{diff}");
+    assert_eq!(diff.matches("\nrename from ").count(), 12, "{diff}");
     node.host(script);
     let expected = node.host(FINGERPRINT);
     for apply in ["git apply", "$AGENTNODE apply"] {
