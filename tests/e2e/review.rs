@@ -214,7 +214,7 @@ fn diff_uses_the_pager_that_git_would() {
 fn leaving_the_pager_early_or_by_ctrl_c_is_no_error() {
     let node = Node::new();
     edited(&node, "seq 100000 > a; touch .envrc");
-    // The first reads on after Ctrl-C, as `less` does. The second dies of it, with the terminal raw.
+    // One reads on after Ctrl-C, as `less` does. The other dies of it, with the terminal raw.
     let survivor =
         "sh -c 'trap \"echo caught\" INT; echo ready; read _ < /dev/tty; read _ < /dev/tty'";
     let victim = "stty -icanon < /dev/tty; echo ready; sleep 60";
