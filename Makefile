@@ -3,7 +3,7 @@ AGENTNODE := $(TARGET)/debug/agentnode
 # The demo and the tests pin their images here, and leave your own state directory alone.
 LOCAL_STATE := AGENTNODE_CONFIG="$(TARGET)/state"
 
-.PHONY: bench bench-kubernetes build demo dist docs fuzz images lint setup soak test test-current test-kubernetes test-local-model test-release
+.PHONY: bench bench-kubernetes build demo differential dist docs fuzz images lint setup soak test test-current test-kubernetes test-local-model test-release
 
 build:
 	@scripts/setup.sh --no-tests
@@ -46,6 +46,11 @@ soak: setup build
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" awkward
 	SOAK_TURNS=$(or $(TURNS),1000) unshare --mount cargo test --locked --test e2e -- --ignored --nocapture soak::
 
+# A turn against a plain copy, on 2,000 random repositories and scripts. `make test` runs the first 24.
+differential: setup build
+	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)"
+	DIFFERENTIAL_SEEDS=$(or $(SEEDS),0..2000) cargo test --locked --test e2e -- differential::
+
 # Rewrites the pages of the manual that are generated from the code.
 docs:
 	@scripts/setup.sh --no-tests
@@ -82,7 +87,7 @@ test-local-model: setup build
 
 # Pins base and the agents in your own state directory. With apt, it needs no container registry.
 images: build
-	@scripts/images.sh "$(AGENTNODE)" claude codex aider
+	@scripts/images.sh "$(AGENTNODE)" $(or $(RECIPES),claude codex aider)
 
 lint: setup
 	scripts/lint.sh

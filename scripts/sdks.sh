@@ -11,6 +11,9 @@ for_image=(--quiet --disable-pip-version-check --python-version 3.11 --only-bina
 # The providers' SDKs, which a test copies into a turn.
 once sdks python3 -m pip install "${for_image[@]}" --no-compile --no-warn-conflicts --target "$target/sdks" \
   anthropic==2.25.0 openai==3.76.1 google-genai==3.12.0
+# A tool that reads a version from git, which a test runs in a turn and outside.
+once setuptools-scm python3 -m pip install "${for_image[@]}" --no-compile --no-warn-conflicts \
+  --target "$target/setuptools-scm" setuptools-scm==10.3.4
 # Real MCP servers, which a test serves as an index.
 once wheels python3 -m pip download "${for_image[@]}" --dest "$target/wheels" mcp-server-time==2026.10.19
 once git-wheels python3 -m pip download "${for_image[@]}" --dest "$target/git-wheels" mcp-server-git==2026.10.19

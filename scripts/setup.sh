@@ -10,6 +10,8 @@ if [ "${1:-}" != --no-tests ] && [ "$(uname)" = Linux ]; then
   PATH=$PATH:/usr/sbin need ip:iproute2 nsenter:util-linux \
     dbus-run-session:dbus gnome-keyring-daemon:gnome-keyring secret-tool:libsecret-tools strace:strace tmux:tmux \
     podman:podman newuidmap:uidmap runsc:runsc ssh:openssh-client openssl:openssl
+  # Real filters, for the tests of a copy.
+  need git-lfs:git-lfs git-crypt:git-crypt
 fi
 docker compose version >/dev/null 2>&1 || need docker-compose:docker-compose
 if ! docker info >/dev/null; then

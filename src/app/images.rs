@@ -136,7 +136,7 @@ async fn build_one(
     let fix = if recipe.adds_an_agent() {
         "the download needs the Python package index, and pip: if your image has none, run `agentnode sandbox build base` first"
     } else {
-        "this recipe needs a Debian or Ubuntu base; with no registry in reach, `make images` makes one from Debian's packages"
+        "if no registry is in reach, run `make images` in agentnode's checkout; otherwise check that the base is Debian or Ubuntu"
     };
     // Builds of one recipe share their stages, which each removes at its end.
     let _lock = state

@@ -89,16 +89,14 @@ fn notes(report: &Report, quiet: bool) {
 
 fn left_out_of_changes(report: &Report, quiet: bool) {
     let gathered = &report.gathered;
-    if gathered.lost_commits {
-        console::say("the agent's commits could not be read; what they changed is kept");
+    if let Some(cause) = &gathered.lost_commits {
+        console::say(&format!(
+            "the agent's commits could not be read; what they changed is kept: {cause}"
+        ));
     }
     for (omitted, why) in [
         (&gathered.unsafe_paths, "as they can't be applied safely"),
         (&gathered.set_aside, "as setup or `--file` made that place"),
-        (
-            &gathered.other_branches,
-            "as only the checked-out branch comes back",
-        ),
         (&gathered.over_limit, "as they are too large or too many"),
     ] {
         if omitted.count > 0 {
@@ -110,8 +108,8 @@ fn left_out_of_changes(report: &Report, quiet: bool) {
     }
     if !quiet && gathered.ignored.count > 0 {
         console::say(&format!(
-            "dropped, as your ignore rules cover them: {}",
-            examples_of(&gathered.ignored.examples, gathered.ignored.count)
+            "left out of the changes, as ignore rules cover them: {}",
+            gathered.ignored
         ));
     }
 }
@@ -227,7 +225,13 @@ fn changes(state: &State, report: &Report) {
     console::say(&format!(
         "pending: {counts}; see `agentnode diff{turn}`, then `agentnode apply{turn}` or `agentnode discard{turn}`"
     ));
-    if report.gathered.has_commits {
+    let others = &report.gathered.other_branches;
+    if others.count > 0 {
+        console::say(&format!(
+            "the agent's other branches come back with any whole apply: {others}"
+        ));
+    }
+    if pending.head().is_some() {
         console::say(&format!(
             "the agent made commits; `agentnode apply{turn} --branch NAME` keeps them"
         ));

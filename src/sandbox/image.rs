@@ -62,7 +62,7 @@ pub async fn find(state: &State, engine: &Engine, choice: &ImageChoice) -> Resul
     }
     let fix = match (pin.pull_target(), name.as_deref()) {
         (Some(_), Some(DEFAULT)) => {
-            "run `agentnode sandbox pull`, or `agentnode sandbox build base`".into()
+            "run `agentnode sandbox pull`, or `agentnode sandbox build base`; with no registry in reach, run `make images` in agentnode's checkout".into()
         }
         (Some(_), Some(name)) => format!("run `agentnode sandbox pull --as {name}`"),
         (Some(_), None) => format!("run `agentnode sandbox pull {pin} --as NAME`"),

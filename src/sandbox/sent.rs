@@ -38,12 +38,7 @@ pub fn empty(dir: &Path) -> Result<Earlier> {
     let spool = spool.context(Code::StateFailed, || {
         format!("cannot write in `{}`", dir.display())
     })?;
-    Ok(Earlier {
-        spool,
-        contents: Contents::default(),
-        pending: None,
-        is_unfinished: false,
-    })
+    Ok(Earlier::nothing(spool))
 }
 
 pub fn load(dir: &Path) -> Result<Earlier> {

@@ -2,7 +2,7 @@
 //!
 //! Two projects may each have a session of one name, so a session is stored under a [`Key`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::PathBuf;
 
@@ -62,6 +62,12 @@ pub struct Record {
     /// Whether its pending changes have its `id`, as those of earlier releases don't.
     #[serde(default)]
     pub marks_changes: bool,
+    /// The branch that its work last landed on, from which it goes on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub branch: Option<String>,
+    /// The other branches that it has made, which its copy keeps.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub other_branches: BTreeSet<String>,
     /// The key of the setup that it has been given.
     pub setup: Option<String>,
     /// As `--engine` named it.
@@ -183,6 +189,8 @@ impl Record {
             is_unfinished: false,
             has_crashed: false,
             marks_changes: true,
+            branch: None,
+            other_branches: BTreeSet::new(),
             setup: None,
             engine: None,
             engine_address: None,

@@ -69,6 +69,7 @@ pub async fn prepare(
             .iter()
             .map(ToString::to_string)
             .collect();
+        report.notices.extend(snapshot.notices.iter().cloned());
         report.held_back = snapshot.held_back.iter().map(ToString::to_string).collect();
         report.receipt.files_sent = Some(snapshot.files_sent());
     }

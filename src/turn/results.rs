@@ -166,9 +166,18 @@ impl Results<'_> {
                 review.refuse_sensitive()?;
             }
             let drift = workspace::branch_drift(&pending);
-            Ok((workspace::applying::apply(&state, &review)?, drift))
+            Ok((
+                workspace::applying::apply(&state, &review, applies_sensitive)?,
+                drift,
+            ))
         });
-        let (applied, drift) = applying.await?;
+        let ((applied, branches), drift) = applying.await?;
+        if let Some(branches) = branches {
+            self.report.notices.extend(branches.notices());
+            if let Some(session) = self.plan.session.clone() {
+                blocking::run(move || session.note_branches(branches.other_names())).await?;
+            }
+        }
         self.report.notices.extend(drift);
         for path in applied.merged {
             self.report

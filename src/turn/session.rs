@@ -154,6 +154,8 @@ impl Session {
             earlier.pending = Some(pending.paths()?);
         }
         earlier.is_unfinished = record.is_unfinished;
+        earlier.branch = record.branch;
+        earlier.other_branches = Vec::from_iter(record.other_branches);
         Ok(earlier)
     }
 
@@ -217,6 +219,10 @@ impl Session {
         })?;
         let notice = "the agent could not resume its conversation, which was cut short; the next prompt starts afresh";
         Ok(failed_to_resume.then(|| notice.into()))
+    }
+
+    pub(super) fn note_branches(&self, names: Vec<String>) -> Result<()> {
+        self.update(|record| record.other_branches.extend(names))
     }
 
     pub fn end_rescued_turn(&self, turn: &Name, snapshot: &Snapshot) -> Result<()> {

@@ -1,9 +1,10 @@
 //! A turn's changes, and how they are written to `pending/<turn>/`.
 //!
 //! `changes.jsonl` has a header line and then a line for each path. `content` holds both sides of
-//! every change, one after another. `objects.tar` has the objects of the agent's commits.
+//! every change, one after another. `objects.tar` has the objects of the agent's commits, and
+//! `history.json` what else is needed to make a branch of them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Read, Write};
 use std::os::unix::fs::FileExt;
@@ -21,6 +22,7 @@ use crate::wire::files::FileKind;
 pub(super) const INDEX: &str = "changes.jsonl";
 pub(super) const CONTENT: &str = "content";
 pub(super) const OBJECTS: &str = "objects.tar";
+pub(super) const HISTORY: &str = "history.json";
 pub(super) const VERSION: u32 = 1;
 /// The most that a change takes in the index, besides its path.
 const INDEX_LINE: u64 = 330;
@@ -171,11 +173,19 @@ pub struct About {
     /// Only its first line.
     pub prompt: Option<String>,
     pub origin: Option<Origin>,
-    /// The agent's newest commit.
+    /// The commit that the copy ended on, if that isn't the one that it started on.
     pub head: Option<String>,
+    /// The agent's other branches, by their short names.
+    pub branches: BTreeMap<String, String>,
     /// Whether the copy has a stash; and whether this turn made it, and not an earlier one of its session.
     pub has_stash: bool,
     pub has_new_stash: bool,
+}
+
+impl About {
+    pub fn has_commits(&self) -> bool {
+        self.head.is_some() || !self.branches.is_empty()
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -373,18 +383,27 @@ impl Collector {
         &self.content
     }
 
-    pub fn file_for_objects(&self) -> io::Result<File> {
+    /// `name` is [`OBJECTS`] or [`HISTORY`].
+    pub(super) fn create(&self, name: &str) -> io::Result<File> {
         files::private_options()
+            .read(true)
             .write(true)
             .create_new(true)
-            .open(self.dir.path().join(OBJECTS))
+            .open(self.dir.path().join(name))
     }
 
-    pub fn drop_objects(&self) -> io::Result<()> {
-        match fs::remove_file(self.dir.path().join(OBJECTS)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            removed => removed,
+    pub fn drop_commits(&self) -> io::Result<()> {
+        for name in [OBJECTS, HISTORY] {
+            match fs::remove_file(self.dir.path().join(name)) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                removed => removed?,
+            }
         }
+        Ok(())
+    }
+
+    pub fn all(&self) -> &[Change] {
+        &self.changes
     }
 
     pub fn paths(&self) -> BTreeSet<RelPath> {
@@ -396,7 +415,7 @@ impl Collector {
 
     /// Makes them pending at `place`, unless there is nothing. After a failure it may be tried again.
     pub fn finish(&self, place: &Path, directory: &Path, about: About) -> io::Result<Counts> {
-        if !self.changes.is_empty() || about.head.is_some() {
+        if !self.changes.is_empty() || about.has_commits() {
             self.content.sync_data()?;
             write_index(self.dir.path(), directory, about, &self.changes)?;
             files::create_private_dir(&place.with_file_name(""))?;

@@ -1,12 +1,16 @@
 //! The stored list of what was sent into a workspace.
 
 use std::collections::{BTreeSet, HashSet};
+use std::fs::File;
+use std::io;
 
 use serde::{Deserialize, Serialize};
 
+use super::blob::possible_ids;
 use super::changes::{Span, StoredKind};
 use super::path::RelPath;
 use super::repository::Origin;
+use super::tree_entry::Difference;
 use crate::wire::files::FileKind;
 
 /// What a container's workspace was given. A session keeps it between turns.
@@ -24,7 +28,7 @@ pub struct Contents {
     /// Where the container differed when its changes were last gathered.
     pub(super) diverged: BTreeSet<RelPath>,
     pub(super) has_own_commits: bool,
-    /// They exist only in the container's `.git`, so that is not replaced.
+    /// Whether the container's `.git` has something that didn't come back, such as a stash.
     pub(super) has_other_branches: bool,
     /// The id of the container's newest stash, when its changes were last gathered.
     #[serde(default)]
@@ -32,6 +36,28 @@ pub struct Contents {
     /// For the files that have a filter. Sorted by path.
     #[serde(default)]
     pub(super) stored_forms: Vec<StoredForms>,
+    /// Where the index that was sent differs from HEAD.
+    #[serde(default)]
+    pub(super) staged: Vec<Difference>,
+    /// Those that were sent with a `.git`.
+    #[serde(default)]
+    pub(super) submodules: Vec<Submodule>,
+    /// Of what those were made from. Another release may work out another, which only sends them again.
+    #[serde(default)]
+    pub(super) git_fingerprint: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Submodule {
+    pub path: RelPath,
+    /// The commit that its copy started on.
+    pub start: Option<String>,
+}
+
+impl Submodule {
+    pub fn git_dir(&self) -> Vec<u8> {
+        [self.path.as_bytes(), b"/.git"].concat()
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,4 +80,29 @@ pub struct StoredForms {
     pub path: RelPath,
     /// The current version first.
     pub ids: Vec<String>,
+}
+
+impl Contents {
+    pub(super) fn stored_forms_of(&self, path: &RelPath) -> Option<&StoredForms> {
+        let place = self
+            .stored_forms
+            .binary_search_by(|forms| forms.path.cmp(path))
+            .ok()?;
+        Some(&self.stored_forms[place])
+    }
+
+    pub(super) fn position_of(&self, path: &RelPath) -> Option<usize> {
+        self.files.binary_search_by(|sent| sent.path.cmp(path)).ok()
+    }
+}
+
+impl StoredForms {
+    pub fn has(&self, content: Span, file: &File) -> io::Result<bool> {
+        let Some(model) = self.ids.first() else {
+            return Ok(false);
+        };
+        Ok(possible_ids(model, content, file)?
+            .iter()
+            .any(|id| self.ids.contains(id)))
+    }
 }

@@ -1,7 +1,8 @@
 //! Runs git.
 //!
 //! It runs only in the user's own tree, and in directories of our own making. Its settings make it
-//! execute nothing, but for the user's clean filter on a file that `apply --branch` commits.
+//! execute nothing but the user's own filters, where the user's `git status`, `git add` or
+//! `git switch` would run them too.
 
 use std::ffi::OsStr;
 use std::io::{self, Seek, Write};
@@ -84,6 +85,10 @@ pub(super) fn answer(git: &mut Command) -> io::Result<Option<Vec<u8>>> {
     } else {
         stdout_of(output).map(Some)
     }
+}
+
+pub(super) fn answer_line(git: &mut Command) -> io::Result<Option<String>> {
+    Ok(answer(git)?.map(|bytes| String::from_utf8_lossy(&bytes).trim_end().to_owned()))
 }
 
 /// The input goes through a file in `scratch`, so that neither side waits for the other.

@@ -9,10 +9,10 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::ignore_rules::{self, IgnoreRules};
 use super::path::RelPath;
-use super::repository::{Listed, Repository};
+use super::repository::Repository;
 use super::settings::Settings;
 use crate::error::{Code, Context, Error, Result};
-use crate::policy::Policy;
+use crate::policy::{History, Policy};
 use crate::state::State;
 use crate::state::secret_files::is_likely_secret;
 
@@ -26,6 +26,10 @@ pub struct Selection {
     state: PathBuf,
     include: Option<Gitignore>,
     pub(super) exclude: Option<Gitignore>,
+    /// What the copy gets beyond the usual branches and history.
+    pub(super) refs: Vec<String>,
+    pub(super) history: Option<History>,
+    pub(super) disk_bytes: u64,
 }
 
 /// `None` if there are none.
@@ -82,6 +86,9 @@ impl Selection {
             state: state.root().into(),
             include,
             exclude,
+            refs: policy.copying.refs.clone(),
+            history: policy.copying.history,
+            disk_bytes: policy.limits.disk_bytes,
         }))
     }
 
@@ -102,11 +109,6 @@ pub struct Listing {
     pub protected: Vec<PathBuf>,
     pub repository: Option<Repository>,
     pub settings: Settings,
-    pub excludes: Vec<u8>,
-    /// The repository's `.gitattributes`, and the files with these flags in its index.
-    pub attributes_files: Vec<PathBuf>,
-    pub skip_worktree: HashSet<Vec<u8>>,
-    pub assume_unchanged: HashSet<Vec<u8>>,
 }
 
 /// Returns the directory's real path, if it may be a workspace.
@@ -157,18 +159,12 @@ impl Listing {
                 .collect(),
             repository: None,
             settings: Settings::default(),
-            excludes: Vec::new(),
-            attributes_files: Vec::new(),
-            skip_worktree: HashSet::new(),
-            assume_unchanged: HashSet::new(),
         };
         match Repository::around(root)? {
             Some(repository) if !repository.ignores_directory()? => {
                 listing.settings = Settings::of(root)?;
-                listing.excludes = repository.excludes(&listing.settings)?;
-                listing
-                    .rules
-                    .add_repository(&repository.top, &listing.excludes);
+                let excludes = repository.excludes(&listing.settings)?;
+                listing.rules.add_repository(&repository.top, &excludes);
                 for above in root
                     .ancestors()
                     .skip(1)
@@ -176,7 +172,7 @@ impl Listing {
                 {
                     listing
                         .rules
-                        .add(above, &ignore_rules::read_file(&above.join(".gitignore"))?);
+                        .set(above, &ignore_rules::read_file(&above.join(".gitignore"))?);
                 }
                 listing.add_repository(root, Path::new(""), &repository)?;
                 listing.repository = Some(repository);
@@ -257,9 +253,6 @@ impl Listing {
             let path = prefix.join(std::ffi::OsStr::from_bytes(
                 listed.path.strip_suffix(b"/").unwrap_or(&listed.path),
             ));
-            if repository.dir == root {
-                self.note_for_clean_copy(&listed);
-            }
             let absolute = root.join(&path);
             // A submodule, or a repository within this one, is listed as a single entry.
             if Repository::starts_at(&absolute)
@@ -271,19 +264,6 @@ impl Listing {
             }
         }
         Ok(())
-    }
-
-    fn note_for_clean_copy(&mut self, listed: &Listed) {
-        if listed.path.ends_with(b".gitattributes") {
-            self.attributes_files
-                .push(std::ffi::OsStr::from_bytes(&listed.path).into());
-        }
-        if listed.skips_worktree {
-            self.skip_worktree.insert(listed.path.clone());
-        }
-        if listed.is_assumed_unchanged {
-            self.assume_unchanged.insert(listed.path.clone());
-        }
     }
 
     fn add_nested_repository(&mut self, root: &Path, path: &Path) -> io::Result<()> {
@@ -301,7 +281,7 @@ impl Listing {
         let mut dirs = vec![PathBuf::new()];
         while let Some(dir) = dirs.pop() {
             let absolute = root.join(&dir);
-            rules.add(
+            rules.set(
                 &absolute,
                 &ignore_rules::read_file(&absolute.join(".gitignore"))?,
             );

@@ -1,4 +1,4 @@
-//! The references that an apply moved in the user's repository, and how they are moved back.
+//! Moves references in the user's repository, all of them or none, and moves them back.
 
 use std::fs;
 use std::io;
@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::git::{answer, git, output, output_given, path};
+use super::git::{answer_line, git, output, output_given, path};
 use crate::error::{Code, Context, Error, Result};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -16,29 +16,83 @@ pub struct MovedRef {
     /// `None` if the apply made it.
     pub from: Option<String>,
     pub to: String,
+    /// Whether it was checked out in the workspace, so that the index followed it.
+    #[serde(default)]
+    pub has_index: bool,
 }
 
 impl MovedRef {
-    /// For a branch that was made a moment ago.
-    pub fn of_new_branch(root: &Path, name: &str) -> io::Result<Self> {
-        let reference = format!("refs/heads/{name}");
-        let to = commit_at(root, &reference)?.ok_or(io::ErrorKind::NotFound)?;
-        Ok(Self {
-            reference,
-            from: None,
-            to,
-        })
-    }
-
     pub fn branch(&self) -> &str {
         let name = self.reference.strip_prefix("refs/heads/");
         name.unwrap_or(&self.reference)
     }
+
+    fn reversed(&self) -> Option<Self> {
+        Some(Self {
+            from: Some(self.to.clone()),
+            to: self.from.clone()?,
+            ..self.clone()
+        })
+    }
+
+    /// Fails if the user has staged something that the move would overwrite.
+    pub(super) fn check_index(&self, root: &Path) -> io::Result<()> {
+        self.move_index(root, &["--dry-run"])
+    }
+
+    /// As `git switch` does between the two commits: what the user has staged stays staged.
+    fn move_index(&self, root: &Path, options: &[&str]) -> io::Result<()> {
+        if self.has_index
+            && let Some(from) = &self.from
+        {
+            output(
+                git(root)
+                    .args(["read-tree", "-m", "-i"])
+                    .args(options)
+                    .args([from, &self.to]),
+            )?;
+        }
+        Ok(())
+    }
 }
 
 fn commit_at(root: &Path, reference: &str) -> io::Result<Option<String>> {
-    let id = answer(git(root).args(["rev-parse", "--verify", "--quiet", reference]))?;
-    Ok(id.map(|id| String::from_utf8_lossy(&id).trim_end().to_owned()))
+    answer_line(git(root).args(["rev-parse", "--verify", "--quiet", reference]))
+}
+
+/// Fails if one is no longer where it was. `message` goes into each one's log.
+pub(super) fn move_forward(
+    root: &Path,
+    refs: &[MovedRef],
+    message: &str,
+    scratch: &Path,
+) -> io::Result<()> {
+    let mut script = String::new();
+    for moved in refs {
+        script += &match &moved.from {
+            Some(from) => format!("update {} {} {from}\n", moved.reference, moved.to),
+            None => format!("create {} {}\n", moved.reference, moved.to),
+        };
+    }
+    let mut update = git(root);
+    update.args([
+        "update-ref",
+        "--no-deref",
+        "--create-reflog",
+        "-m",
+        message,
+        "--stdin",
+    ]);
+    output_given(&mut update, script.as_bytes(), scratch)?;
+    for moved in refs {
+        moved.move_index(root, &[])?;
+    }
+    Ok(())
+}
+
+pub(super) fn is_current(root: &Path, reference: &str) -> io::Result<bool> {
+    let current = answer_line(git(root).args(["symbolic-ref", "--quiet", "HEAD"]))?;
+    Ok(current.as_deref() == Some(reference))
 }
 
 /// Returns those that aren't back already. Each must be where it was left, and not in use.
@@ -58,19 +112,29 @@ pub(super) fn still_to_move_back(root: &Path, refs: &[MovedRef]) -> Result<Vec<M
                 moved.to
             )));
         }
-        if is_checked_out(root, &moved.reference).context(Code::ApplyFailed, step)? {
+        let has_index = moved.has_index
+            && is_current(root, &moved.reference).context(Code::ApplyFailed, step)?;
+        if has_index && let Some(back) = moved.reversed() {
+            back.check_index(root).context(
+                Code::ApplyConflict,
+                || "nothing was undone: it would overwrite what you have staged",
+            )?;
+        } else if is_checked_out(root, &moved.reference).context(Code::ApplyFailed, step)? {
             let cause = format!("nothing was undone: the branch `{branch}` is checked out");
             return Err(Error::new(Code::ApplyConflict, cause).fix(
                 "switch to another branch where `git worktree list` shows it, and undo again",
             ));
         }
-        due.push(moved.clone());
+        due.push(MovedRef {
+            has_index,
+            ..moved.clone()
+        });
     }
     Ok(due)
 }
 
 /// In any worktree.
-fn is_checked_out(root: &Path, reference: &str) -> io::Result<bool> {
+pub(super) fn is_checked_out(root: &Path, reference: &str) -> io::Result<bool> {
     let listing = output(git(root).args(["worktree", "list", "--porcelain"]))?;
     let wanted = format!("branch {reference}");
     if String::from_utf8_lossy(&listing)
@@ -113,5 +177,8 @@ pub(super) fn move_back(root: &Path, refs: &[MovedRef], scratch: &Path) -> io::R
         "--stdin",
     ]);
     output_given(&mut update, script.as_bytes(), scratch)?;
+    for back in refs.iter().filter_map(MovedRef::reversed) {
+        back.move_index(root, &[])?;
+    }
     Ok(())
 }

@@ -62,20 +62,24 @@ impl RelPath {
 
     /// With `prefix` before it, in git's quoting. The result is printable ASCII.
     pub fn quoted(&self, prefix: &str) -> String {
-        let escaped: String = self
-            .0
-            .iter()
-            .map(|&byte| match byte {
-                b'"' | b'\\' => format!("\\{}", byte as char),
-                b' '..=b'~' => (byte as char).to_string(),
-                _ => format!("\\{byte:03o}"),
-            })
-            .collect();
-        if escaped.len() == self.0.len() {
-            format!("{prefix}{escaped}")
-        } else {
-            format!("\"{prefix}{escaped}\"")
-        }
+        quoted(&[prefix.as_bytes(), &self.0].concat())
+    }
+}
+
+/// As git writes a path. The result is printable ASCII.
+pub fn quoted(path: &[u8]) -> String {
+    let escaped: String = path
+        .iter()
+        .map(|&byte| match byte {
+            b'"' | b'\\' => format!("\\{}", byte as char),
+            b' '..=b'~' => (byte as char).to_string(),
+            _ => format!("\\{byte:03o}"),
+        })
+        .collect();
+    if escaped.len() == path.len() {
+        escaped
+    } else {
+        format!("\"{escaped}\"")
     }
 }
 

@@ -1,15 +1,13 @@
 //! The changes that wait in the state directory: finding, reading and removing them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::changes::{
-    About, CONTENT, Change, Counts, Header, INDEX, OBJECTS, VERSION, write_index,
-};
+use super::changes::{About, CONTENT, Change, Counts, Header, INDEX, VERSION, write_index};
 use super::path::{RelPath, StoredPath};
 use super::repository::Origin;
 use crate::error::{Code, Context, Error, Result};
@@ -191,7 +189,17 @@ impl Pending {
     }
 
     pub fn has_commits(&self) -> bool {
-        self.header.about.head.is_some()
+        self.header.about.has_commits()
+    }
+
+    /// The commit that the copy ended on, if that isn't the one that it started on.
+    pub fn head(&self) -> Option<&str> {
+        self.header.about.head.as_deref()
+    }
+
+    /// The agent's other branches, each with its commit.
+    pub fn other_branches(&self) -> &BTreeMap<String, String> {
+        &self.header.about.branches
     }
 
     pub(super) fn has_stash(&self) -> bool {
@@ -206,14 +214,12 @@ impl Pending {
         self.header.about.origin.as_ref()
     }
 
-    /// The newest one's id, and their objects.
-    pub(super) fn commits(&self) -> io::Result<Option<(&str, File)>> {
-        self.header
-            .about
-            .head
-            .as_deref()
-            .map(|head| Ok((head, File::open(self.dir.join(OBJECTS))?)))
-            .transpose()
+    /// `name` is one of the files that only some turns leave.
+    pub(super) fn open(&self, name: &str) -> io::Result<Option<File>> {
+        match File::open(self.dir.join(name)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            opened => opened.map(Some),
+        }
     }
 
     pub fn paths(&self) -> Result<BTreeSet<RelPath>> {
@@ -294,12 +300,13 @@ impl Pending {
         })
     }
 
-    /// Leaves the others pending. The agent's commits go when the last change does.
+    /// Leaves the others pending. The agent's commits go when the last change does, unless it made
+    /// other branches.
     pub(super) fn remove_changes(&self, done: &[Change]) -> Result<()> {
         let done: BTreeSet<_> = done.iter().map(|change| &change.path).collect();
         let (mut rest, _) = self.load()?;
         rest.retain(|change| !done.contains(&change.path));
-        if rest.is_empty() {
+        if rest.is_empty() && self.other_branches().is_empty() {
             return self.remove();
         }
         self.store(&rest)

@@ -1,5 +1,6 @@
 //! Reads the user's repository with git.
 
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::io::{self};
 use std::os::unix::ffi::OsStrExt;
@@ -7,8 +8,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::git::{answer, git, output, path, unguarded_git};
+use super::git::{answer, answer_line, git, output, output_given, path, unguarded_git};
 use super::settings::Settings;
+use super::tree_entry::is_id;
 
 /// The settings that name a file which git obeys, and those that name a command which it runs unasked.
 const PATH_KEYS: &str =
@@ -29,8 +31,36 @@ pub struct Origin {
     /// The short name of the branch that was checked out.
     #[serde(default)]
     pub branch: Option<String>,
+    /// The copy's branches as they were sent, by their short names.
+    #[serde(default)]
+    pub branches: BTreeMap<String, String>,
+    /// Every commit that was sent is one of these, or lies behind one.
+    #[serde(default)]
+    pub tips: Vec<String>,
+    /// Whether a merge, a rebase or the like was under way.
+    #[serde(default)]
+    pub has_operation: bool,
 }
 
+impl Origin {
+    /// For a patch, which is read against the user's files as they are.
+    pub fn now(repository: &Repository) -> io::Result<Self> {
+        let head = repository.head()?;
+        Ok(Self {
+            base: head.clone(),
+            start: head,
+            branch: repository.branch()?,
+            ..Self::default()
+        })
+    }
+
+    /// Whether the copy had commits of our own, in place of the user's.
+    pub fn has_stand_ins(&self) -> bool {
+        self.start != self.base
+    }
+}
+
+#[derive(Clone)]
 pub struct Repository {
     /// The directory that it was sought from.
     pub dir: PathBuf,
@@ -42,8 +72,6 @@ pub struct Repository {
 pub struct Listed {
     pub path: Vec<u8>,
     pub is_tracked: bool,
-    pub skips_worktree: bool,
-    pub is_assumed_unchanged: bool,
 }
 
 impl Repository {
@@ -104,8 +132,6 @@ impl Repository {
             files.push(Listed {
                 path: path.into(),
                 is_tracked: *tag != b'?',
-                skips_worktree: tag.eq_ignore_ascii_case(&b's'),
-                is_assumed_unchanged: tag.is_ascii_lowercase(),
             });
         }
         Ok(files)
@@ -139,8 +165,43 @@ impl Repository {
 
     /// `None` before the first commit.
     pub fn head(&self) -> io::Result<Option<String>> {
-        let id = answer(git(&self.dir).args(["rev-parse", "--verify", "--quiet", "HEAD"]))?;
-        Ok(id.map(|id| String::from_utf8_lossy(&id).trim_end().to_owned()))
+        answer_line(git(&self.dir).args(["rev-parse", "--verify", "--quiet", "HEAD"]))
+    }
+
+    /// The short name of the one that is checked out. `None` on a detached HEAD.
+    pub fn branch(&self) -> io::Result<Option<String>> {
+        let name = answer_line(git(&self.dir).args(["symbolic-ref", "--quiet", "HEAD"]))?;
+        Ok(name.and_then(|name| name.strip_prefix("refs/heads/").map(String::from)))
+    }
+
+    /// `None` if there is no such branch.
+    pub fn tip_of(&self, branch: &str) -> io::Result<Option<String>> {
+        let reference = format!("refs/heads/{branch}");
+        answer_line(git(&self.dir).args(["rev-parse", "--verify", "--quiet", &reference]))
+    }
+
+    /// Those of these objects that it has.
+    pub fn objects_among<'a>(
+        &self,
+        ids: impl Iterator<Item = &'a str>,
+        scratch: &Path,
+    ) -> io::Result<HashSet<String>> {
+        let input: String = ids.map(|id| format!("{id}\n")).collect();
+        let mut check = git(&self.dir);
+        check.args(["cat-file", "--buffer", "--batch-check=%(objectname)"]);
+        let answers = output_given(&mut check, input.as_bytes(), scratch)?;
+        let answers = String::from_utf8_lossy(&answers);
+        Ok(answers
+            .lines()
+            .filter(|answer| is_id(answer))
+            .map(String::from)
+            .collect())
+    }
+
+    /// A commit is its own ancestor.
+    pub fn is_ancestor(&self, ancestor: &str, commit: &str) -> io::Result<bool> {
+        let question = ["merge-base", "--is-ancestor", ancestor, commit];
+        Ok(ancestor == commit || answer(git(&self.dir).args(question))?.is_some())
     }
 
     /// The hooks, and the other files that git's settings make it run or read.

@@ -3,11 +3,14 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::path::Path;
 
 use super::changes::Span;
 use super::contents::Contents;
 use super::path::RelPath;
 use super::snapshot::Snapshot;
+use super::spool::modified_at;
+use super::tree::{Entry, Tree, entry_in};
 use crate::wire::bundle;
 use crate::wire::codec::{Codec, malformed};
 use crate::wire::files::{FileKind, FileReply, FileRequest};
@@ -33,21 +36,19 @@ pub fn send<'a>(
     // A stamp is shorter than the request for its file.
     let mut out = BufWriter::with_capacity(BUFFER, &mut *guest);
     let mut reply_limit = 8192;
-    if let Some(Snapshot {
-        spool,
-        unsent: (removals, start),
-        contents,
-        ..
-    }) = snapshot.as_deref()
-    {
-        for path in removals.iter() {
+    if let Some(snapshot) = snapshot.as_deref_mut() {
+        for path in &snapshot.unsent.removals {
             FileRequest::Remove { path: path.clone() }.write_to(&mut out)?;
         }
+        let start = snapshot.unsent.start;
         let unsent = Span {
-            offset: *start,
-            size: contents.length - start,
+            offset: start,
+            size: snapshot.contents.length - start,
         };
-        reply_limit += io::copy(&mut unsent.reader(spool), &mut out)?;
+        reply_limit += io::copy(&mut unsent.reader(&snapshot.spool), &mut out)?;
+        for (path, dir) in snapshot.unsent.git_dirs.drain(..) {
+            reply_limit += 8 * send_directory(dir.path(), &path, &mut out)?;
+        }
     }
     for delivery in deliveries {
         reply_limit += 8 * deliver(
@@ -77,10 +78,12 @@ pub fn send<'a>(
     ) {
         (FileReply::Failed { reason }, _) => Err(io::Error::other(reason)),
         (FileReply::Stamps { .. }, None) => Ok(()),
-        (FileReply::Stamps { stamps }, Some(snapshot)) if stamps.len() >= snapshot.fresh.len() => {
+        (FileReply::Stamps { stamps }, Some(snapshot))
+            if stamps.len() >= snapshot.unsent.files.len() =>
+        {
             let mut stamps = stamps.into_iter();
             let contents = &mut snapshot.contents;
-            for (place, stamp) in snapshot.fresh.iter().zip(&mut stamps) {
+            for (place, stamp) in snapshot.unsent.files.iter().zip(&mut stamps) {
                 contents.files[*place].stamp = stamp;
             }
             if !contents.set_aside.is_empty() {
@@ -90,6 +93,39 @@ pub fn send<'a>(
         }
         _ => Err(malformed("a reply out of turn")),
     }
+}
+
+/// Returns the number of files.
+fn send_directory(dir: &Path, to: &[u8], guest: &mut impl Write) -> io::Result<u64> {
+    let tree = Tree::open(dir)?;
+    let mut count = 0;
+    for entry in ignore::WalkBuilder::new(dir)
+        .standard_filters(false)
+        .build()
+        .skip(1)
+    {
+        let entry = entry.map_err(io::Error::other)?;
+        let name = entry
+            .path()
+            .strip_prefix(dir)
+            .map_err(io::Error::other)?
+            .as_os_str();
+        let path = [to, b"/", name.as_encoded_bytes()].concat();
+        let Entry::File(mut file) = entry_in(&tree.root, name)? else {
+            FileRequest::MakeDirectory { path }.write_to(guest)?;
+            continue;
+        };
+        let request = FileRequest::Put {
+            path,
+            kind: file.kind,
+            size: file.metadata.len(),
+            modified: modified_at(&file.metadata),
+        };
+        request.write_to(guest)?;
+        io::copy(&mut file.content, guest)?;
+        count += 1;
+    }
+    Ok(count)
 }
 
 /// Returns the number of files.

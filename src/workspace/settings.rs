@@ -1,4 +1,5 @@
-//! The settings of the user's git that decide how a file on disk relates to what is committed.
+//! The settings of the user's git, above all those that decide how a file on disk relates to what
+//! is committed.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
@@ -19,9 +20,7 @@ impl Settings {
         let mut values = HashMap::new();
         for setting in String::from_utf8_lossy(&listing).split('\0') {
             let (key, value) = setting.split_once('\n').unwrap_or((setting, "true"));
-            if key.starts_with("core.") || key.starts_with("filter.") {
-                values.insert(key.to_owned(), value.to_owned());
-            }
+            values.insert(key.to_owned(), value.to_owned());
         }
         Ok(Self { values })
     }
@@ -53,15 +52,26 @@ impl Settings {
         }
     }
 
-    fn filters(&self) -> BTreeSet<&str> {
+    pub fn is_on(&self, key: &str) -> bool {
+        self.get(key).is_some() && !self.is_off(key)
+    }
+
+    pub fn is_partial_clone(&self) -> bool {
+        let is_promisor = |name: &&str| self.is_on(&format!("remote.{name}.promisor"));
+        self.get("extensions.partialclone").is_some()
+            || self.names_under("remote.").iter().any(is_promisor)
+    }
+
+    /// The `NAME` of each key `section.NAME.key`. `section` ends with its dot.
+    pub fn names_under(&self, section: &str) -> BTreeSet<&str> {
         self.values
             .keys()
-            .filter_map(|key| Some(key.strip_prefix("filter.")?.rsplit_once('.')?.0))
+            .filter_map(|key| Some(key.strip_prefix(section)?.rsplit_once('.')?.0))
             .collect()
     }
 
     pub fn has_filters(&self) -> bool {
-        !self.filters().is_empty()
+        !self.names_under("filter.").is_empty()
     }
 
     fn filter_command(&self, name: &str, step: &str) -> Option<&str> {
@@ -91,7 +101,7 @@ impl Settings {
     /// For a command that reads the files' contents, and so would run their filters.
     pub fn git_without_filters(&self, dir: &Path) -> io::Result<Command> {
         let mut command = git(dir);
-        for name in self.filters() {
+        for name in self.names_under("filter.") {
             // `-c` could not name it.
             if name.contains(['=', char::REPLACEMENT_CHARACTER]) {
                 return Err(io::Error::other(format!(

@@ -45,15 +45,6 @@ pub struct Effects {
     pub refs: Vec<MovedRef>,
 }
 
-impl Effects {
-    pub fn of_refs(refs: Vec<MovedRef>) -> Self {
-        Self {
-            refs,
-            ..Self::default()
-        }
-    }
-}
-
 /// How far the session that made the changes had come.
 #[derive(Serialize, Deserialize)]
 pub(super) struct SessionThen {
@@ -214,7 +205,7 @@ impl<'a> Recording<'a> {
         }
     }
 
-    pub fn give_up(self, cause: &io::Error) {
+    fn give_up(self, cause: &io::Error) {
         warn(format!(
             "`agentnode undo` can't take back what was just done with {}: {cause}",
             self.pending.as_typed()

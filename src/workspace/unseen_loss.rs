@@ -1,11 +1,12 @@
-//! Refuses changes that would cost the user something which they don't seem to touch: work that the turn stashed,
-//! and files outside a sparse checkout.
+//! Refuses changes that would cost the user something which they don't seem to touch: work that the turn stashed
+//! or committed on another branch, and files outside a sparse checkout.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
 
+use super::blob::possible_ids;
 use super::changes::Change;
-use super::clean_copy::possible_ids;
+use super::commits::History;
 use super::git::{git, line, output};
 use super::lines::{lines, text_of};
 use super::path::RelPath;
@@ -26,7 +27,7 @@ impl Review<'_> {
                 "read `agentnode diff {turn}`, and then run `agentnode apply {turn}`"
             )));
         }
-        if !self.pending.has_stash() {
+        if !self.pending.has_stash() && self.pending.other_branches().is_empty() {
             return Ok(());
         }
         let step = || "cannot tell whether the changes take back your uncommitted work";
@@ -35,8 +36,13 @@ impl Review<'_> {
             return Ok(());
         }
         let files = text::count(lost.len(), "file");
+        let left = if self.pending.has_stash() {
+            "a stash"
+        } else {
+            "another branch"
+        };
         let cause = format!(
-            "nothing was applied: the turn left a stash, and your uncommitted work in {files} would be lost"
+            "nothing was applied: the turn left {left}, and your uncommitted work in {files} would be lost"
         );
         Err(Error::new(Code::ApplyConflict, cause).details(listed(&lost)).fix(format!(
             "keep your work with `agentnode discard {turn} -- PATH...`, and apply the rest; or give it up by naming each file: `agentnode apply {turn} -- PATH...`"
@@ -61,8 +67,28 @@ impl Review<'_> {
                 committed.insert(&row[tab + 1..], id);
             }
         }
+        // A branch comes back without the user's lines.
+        let history = History::of(self.pending)?;
+        let mut on_branches: HashSet<_> = history
+            .on_other_branches
+            .iter()
+            .map(|file| &file.path)
+            .collect();
+        if self
+            .pending
+            .origin()
+            .is_some_and(|origin| origin.has_operation)
+        {
+            // These are a merge's work, which a branch keeps.
+            for staged in &history.staged {
+                on_branches.remove(&staged.path);
+            }
+        }
         let mut lost = Vec::new();
         for change in due {
+            if !self.pending.has_stash() && !on_branches.contains(&change.path) {
+                continue;
+            }
             let is_named = self
                 .named
                 .as_ref()

@@ -82,7 +82,7 @@ fn git_works_in_a_submodule_and_above_one_and_neither_repository_is_changed() {
             "git status --porcelain; cat sub/f; echo 3 > sub/f"
         )
         .ok(),
-        "2\n"
+        " M sub\n2\n"
     );
     assert_eq!(
         (node.read("sub/f").unwrap(), node.host(all_of_git)),

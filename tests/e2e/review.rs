@@ -461,7 +461,7 @@ fn a_branch_keeps_the_agents_commits_and_leaves_the_users_files_alone() {
             "2\nhidden\n"
         );
     }
-    assert_eq!(node.host("git status --porcelain; git fsck --strict --no-dangling; git for-each-ref | wc -l; git log -1 --format=%an%b part~"), "3\nagentnodebody\n\n");
+    assert_eq!(node.host("git status --porcelain; git fsck --strict --no-dangling; git for-each-ref | wc -l; git log -1 --format=%an%b part~"), "3\ntestbody\n\nAssisted-by: agentnode\n\n");
 
     edited(
         &node,
@@ -497,10 +497,20 @@ fn a_branch_has_nothing_that_diff_did_not_show_and_line_endings_as_git_stores_th
     )
     .ok();
     node.agentnode("discard -- b").ok();
+    // Only the commit has these versions, so `diff` shows them with it.
+    let diff = node.agentnode("diff").ok();
+    assert!(
+        diff.contains("  | +++ b/a\n") && diff.contains("  | +++ b/hidden\n"),
+        "{diff}"
+    );
     node.agentnode("apply --branch br")
-        .fails(0, "no change to them is pending: a, b, conf and 3 more");
+        .fails(0, "no change to them is pending: b, conf, own, private\n");
     assert_eq!(
-        node.host("git log --format= --name-only main..br; git show br:x.dat"),
+        node.host("git log --format= --name-only main..br | sort -u | xargs"),
+        "a hidden x.dat\n"
+    );
+    assert_eq!(
+        node.host("git diff --name-only main br; git show br:x.dat"),
         "x.dat\n1\n2\n"
     );
 
@@ -589,7 +599,7 @@ fn diff_shows_a_patch_file_as_it_shows_a_turn() {
         "`../out.patch` can't be shown as changes to this directory",
     );
     node.agentnode("apply ../out.patch --branch b")
-        .fails(1, "not a patch");
+        .fails(1, "does not apply");
 }
 
 #[test]

@@ -131,10 +131,10 @@ fn collect_ends_a_session_and_keeps_its_changes_even_after_a_crash() {
 #[test]
 fn a_session_loses_no_work_to_a_crash_an_ignore_rule_or_a_new_commit() {
     let node = Node::new().with_repository(&[("a", "1\n2\n3\n4\n")]);
-    let script = "echo x >> a; git stash -q; mkdir gen; touch gen/x; echo gen > .gitignore";
+    let script = "echo x >> a; git stash -q; mkdir gen; touch gen/x";
     node.sh("--session work --workspace .", script)
-        .fails(0, "only the checked-out branch comes back: the stash");
-    node.agentnode("apply -- .gitignore").ok();
+        .fails(0, "stash doesn't come back");
+    node.host("echo gen > .gitignore");
     let turn = node.start(IN_SESSION, "echo precious >> a; echo; sleep 60");
     node.agentnode("discard work").fails(1, "is busy");
     signal(&turn, Signal::KILL);

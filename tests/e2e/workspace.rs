@@ -27,6 +27,7 @@ fn the_copy_has_the_work_and_the_history_but_no_secret_remote_or_hook() {
     .env.example .gitignore link test.pem tracked untracked
     D deleted M tracked ?? .env.example ?? link ?? untracked
     first
+      main
     * topic/x
     0
     ");
@@ -76,11 +77,13 @@ fn a_change_cannot_be_hidden_from_the_diff() {
     let node = Node::new().with_repository(&[(".gitignore", "build/\n"), ("same-size", "aaaa")]);
     let script = "cp -p same-size /tmp/old; printf bbbb > same-size; touch -r /tmp/old same-size
         mkdir build closed; touch build/output sneaky closed/file; echo sneaky >> .gitignore; chmod 0 closed/file closed";
-    node.sh("--workspace .", script).ok();
+    node.sh("--workspace .", script).fails(0, "sneaky");
     assert_eq!(
         node.host("$AGENTNODE diff | sed -n 's|^diff --git a/\\([^ ]*\\).*|\\1|p' | xargs"),
-        ".gitignore closed/file same-size sneaky\n"
+        ".gitignore closed/file same-size\n"
     );
+    // What the agent's own rule keeps out of the diff is not applied either.
+    node.host("$AGENTNODE apply; test -e closed/file; test ! -e sneaky");
 }
 
 #[test]

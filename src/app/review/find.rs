@@ -13,7 +13,7 @@ use crate::receipt::Receipt;
 use crate::state::State;
 use crate::text::count;
 use crate::turn::running;
-use crate::workspace::{self, Pending, Review};
+use crate::workspace::{self, CommitLog, Pending, Review};
 
 /// Changes, as the user has named them.
 pub struct Selection {
@@ -32,7 +32,31 @@ pub struct Shown {
     _scratch: Option<TempDir>,
 }
 
+pub struct ShownCommits {
+    pub log: CommitLog,
+    _scratch: TempDir,
+}
+
 impl Selection {
+    /// `None` if the agent made none, or the user asked for some paths alone.
+    pub fn commits(&self, state: &State, pending: &Pending) -> Result<Option<ShownCommits>> {
+        if !pending.has_commits() || !self.paths.is_empty() {
+            return Ok(None);
+        }
+        let scratch = scratch_dir(state)?;
+        match CommitLog::of(pending, scratch.path()) {
+            Ok(log) => Ok(log.map(|log| ShownCommits {
+                log,
+                _scratch: scratch,
+            })),
+            // Then no branch can be made of them either, and the files can still be reviewed.
+            Err(error) => {
+                (self.tell)(&format!("the agent's commits can't be shown: {error}"));
+                Ok(None)
+            }
+        }
+    }
+
     /// `None` if there is nothing to show. As with `git diff`, that is no failure.
     pub fn to_show(&self, state: &State) -> Result<Option<Shown>> {
         if let Some(patch) = self.patch(state) {

@@ -4,10 +4,9 @@
 //! The changes are an agent's, and so hostile. A file that this machine would run or obey by itself
 //! is written only if the user has said so. Start reading at [`apply`].
 
+mod batch_result;
 mod find;
 mod undo;
-
-use std::path::Path;
 
 use super::collect::{self, Wreck};
 use crate::error::{Code, Error, Result};
@@ -17,13 +16,15 @@ use crate::state::{State, audit};
 use crate::turn::session_of;
 use crate::warnings::warn;
 use crate::workspace::undo_stack::{Action, Effects, Recording};
-use crate::workspace::{self, Branch, Counts, MovedRef, Pending, Review};
-pub use find::{Selection, only_one_here};
+use crate::workspace::{self, BranchRequest, Branches, Counts, Pending, Review};
+pub use find::{Selection, ShownCommits, only_one_here};
 pub use undo::{Undoer, undo};
 
 pub struct ApplyOptions {
-    /// Makes this branch, and leaves the user's files alone.
+    /// Makes this branch, or adds to it.
     pub branch: Option<String>,
+    pub is_squashed: bool,
+    pub message: Option<String>,
     pub is_interactive: bool,
     pub marks_conflicts: bool,
     pub applies_sensitive: bool,
@@ -52,11 +53,12 @@ pub enum Done<'a> {
         /// How many files are still pending, and how many of those were applied in part.
         left: usize,
         partial: usize,
+        branches: Option<Branches>,
     },
     Branched {
         name: &'a str,
-        branch: Branch,
-        /// The session that made the changes, if it goes on.
+        branches: Branches,
+        /// The session that made the changes, if it goes on from there.
         session: Option<&'a Name>,
     },
     Discarded(Counts),
@@ -76,51 +78,67 @@ pub async fn apply(
     reviewer: &impl Reviewer,
 ) -> Result<Outcome> {
     let scratch = find::scratch_dir(state)?;
-    let pending = match selection.patch(state) {
-        Some(patch) if options.branch.is_some() => return Err(no_branch_from(patch)),
-        Some(patch) => {
+    let patch = selection.patch(state);
+    let mut found = None;
+    if let (Some(patch), Some(_)) = (patch, &options.branch) {
+        found = Some(batch_result::of(state, patch)?);
+    }
+    let with_commits = found.as_mut().and_then(|found| found.pending.take());
+    let pending = match (with_commits, patch) {
+        (Some(pending), _) => pending,
+        (None, Some(patch)) => {
             let failure = format!("nothing of `{}` was applied", patch.display());
             match selection.read_patch(patch, &failure, &scratch)? {
                 Some(pending) => pending,
                 None => return Ok(Outcome::Clean),
             }
         }
-        None => selection.find(state)?,
+        (None, None) => selection.find(state)?,
     };
     let Some(name) = &options.branch else {
         return apply_to_files(state, &pending, selection, options, reviewer).await;
     };
+    let request = BranchRequest {
+        name: Some(name),
+        is_squashed: options.is_squashed,
+        message: options.message.as_deref(),
+        allows_sensitive: options.applies_sensitive,
+        batch: found.as_ref().map(|found| &found.result),
+    };
     recorded(state, "apply", &pending, reviewer, || {
-        let recording = Recording::start(state, &pending);
-        let branch =
-            workspace::apply_as_branch(&pending, name, options.applies_sensitive, scratch.path())?;
-        match MovedRef::of_new_branch(pending.directory(), name) {
-            Ok(moved) => recording.finish(Action::Apply, Effects::of_refs(vec![moved])),
-            Err(error) => recording.give_up(&error),
-        }
-        let session = match session_of(state, &pending) {
-            Some(_) => pending.session(),
-            None => None,
-        };
+        let branches = workspace::applying::apply_as_branch(state, &pending, &request)?;
+        let goes_on = tell_session(state, &pending, Some(name), &branches);
         Ok(Done::Branched {
             name,
-            branch,
-            session,
+            branches,
+            session: pending.session().filter(|_| goes_on),
         })
     })?;
     Ok(Outcome::Clean)
 }
 
-fn no_branch_from(patch: &Path) -> Error {
-    let fix = format!(
-        "make the branch with git, and run `agentnode apply {}` on it",
-        patch.display()
-    );
-    Error::new(
-        Code::ApplyFailed,
-        "`--branch` takes a turn or a session, not a patch",
-    )
-    .fix(fix)
+/// Has the session that made the changes go on from these branches. Returns whether it does.
+fn tell_session(
+    state: &State,
+    pending: &Pending,
+    current: Option<&str>,
+    branches: &Branches,
+) -> bool {
+    let Some(mut session) = session_of(state, pending) else {
+        return false;
+    };
+    if let Some(current) = current {
+        session.branch = Some(current.into());
+    }
+    session.other_branches.extend(branches.other_names());
+    let saved = session.save(state);
+    if let Err(error) = &saved {
+        warn(format!(
+            "the session `{}` will get your files again: {error}",
+            session.name
+        ));
+    }
+    saved.is_ok()
 }
 
 async fn apply_to_files(
@@ -131,7 +149,7 @@ async fn apply_to_files(
     reviewer: &impl Reviewer,
 ) -> Result<Outcome> {
     let mut review = selection.review(pending)?;
-    if review.count() == 0 && pending.has_commits() {
+    if review.count() == 0 && pending.other_branches().is_empty() && pending.has_commits() {
         let cause = format!("{} made commits, and changed no file", origin_of(pending));
         return Err(Error::new(Code::ApplyFailed, cause)
             .fix("keep them with `--branch NAME`, or discard them"));
@@ -158,7 +176,11 @@ async fn apply_to_files(
         if !options.applies_sensitive {
             review.refuse_sensitive()?;
         }
-        let applied = workspace::applying::apply(state, &review)?;
+        let (applied, branches) =
+            workspace::applying::apply(state, &review, options.applies_sensitive)?;
+        if let Some(branches) = &branches {
+            tell_session(state, pending, None, branches);
+        }
         if !applied.marked.is_empty() {
             outcome = Outcome::Conflicts;
         }
@@ -168,6 +190,7 @@ async fn apply_to_files(
             marked: applied.marked.iter().map(ToString::to_string).collect(),
             left: review.count_left(),
             partial: review.count_partial(),
+            branches,
         })
     })?;
     Ok(outcome)

@@ -3,14 +3,13 @@
 use super::{Which, flag_sensitive, interactive};
 use crate::app::collect::Wreck;
 use crate::app::review::{self, Done, Outcome, Reviewer, origin_of};
-use crate::cli::console::{self, some_of};
-use crate::cli::{FAILED, signals};
+use crate::cli::{FAILED, console, signals};
 use crate::error::Result;
 use crate::policy::Name;
 use crate::sandbox::Runner;
 use crate::state::State;
 use crate::text::count;
-use crate::workspace::{Branch, Pending, Review};
+use crate::workspace::{Branches, Pending, Review};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -19,19 +18,27 @@ Examples:
   agentnode apply
   # Apply the changes beneath src, and leave the rest pending.
   agentnode apply -- src
-  # Put the changes on a new branch.
-  agentnode apply --branch fix-tests")]
+  # Put the changes on a branch, ready to push.
+  agentnode apply --branch fix-tests
+  # The same, as one commit.
+  agentnode apply --branch fix-tests --squash -m 'Fix the tests'")]
 pub struct ApplyOptions {
     /// Show each hunk, and ask
     #[arg(short, long)]
     interactive: bool,
-    /// Make a branch with the agent's commits and changes, and leave your files alone
+    /// Commit the agent's work in your name: on a new branch, or on the one that this work made
     #[arg(
         long,
         value_name = "NAME",
         conflicts_with_all = ["interactive", "paths", "skip_sensitive"]
     )]
     branch: Option<String>,
+    /// Make one commit of it all
+    #[arg(long, requires = "branch")]
+    squash: bool,
+    /// The message of that commit, or of the one for what the agent left uncommitted
+    #[arg(short, long, requires = "branch", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    message: Option<String>,
     /// Where your edits and the turn's collide, write both between markers, and exit 1
     #[arg(long, conflicts_with = "branch")]
     conflict_markers: bool,
@@ -48,6 +55,8 @@ pub struct ApplyOptions {
 pub async fn apply(state: &State, given: ApplyOptions) -> Result<u8> {
     let options = review::ApplyOptions {
         branch: given.branch,
+        is_squashed: given.squash,
+        message: given.message,
         is_interactive: given.interactive,
         marks_conflicts: given.conflict_markers,
         applies_sensitive: given.apply_sensitive,
@@ -99,7 +108,11 @@ impl Reviewer for AtTerminal {
                 marked,
                 left,
                 partial,
+                branches,
             } => {
+                for notice in branches.iter().flat_map(Branches::notices) {
+                    console::say(&notice);
+                }
                 for path in merged {
                     console::say(&format!("merged with your own edit: {path}"));
                 }
@@ -123,9 +136,9 @@ impl Reviewer for AtTerminal {
             }
             Done::Branched {
                 name,
-                branch,
+                branches,
                 session,
-            } => announce_branch(name, &branch, session, &origin),
+            } => announce_branch(name, &branches, session, &origin),
             Done::Discarded(counts) => {
                 console::say(&format!(
                     "discarded turn {} in {directory}: {counts}",
@@ -136,26 +149,45 @@ impl Reviewer for AtTerminal {
     }
 }
 
-fn announce_branch(name: &str, branch: &Branch, session: Option<&Name>, origin: &str) {
-    if !branch.unreviewed.is_empty() {
-        let names = some_of(&branch.unreviewed);
+fn announce_branch(name: &str, branches: &Branches, session: Option<&Name>, origin: &str) {
+    for notice in branches.notices() {
+        console::say(&notice);
+    }
+    if branches.is_message_unused {
+        console::say(
+            "your message wasn't used, as the agent had committed everything; `--squash` would use it",
+        );
+    }
+    if branches.is_rewritten && branches.is_new {
         console::say(&format!(
-            "left out of the commits, as no change to them is pending: {names}"
+            "the agent rewrote or left your history, so {name} doesn't have the commit that the turn began on"
+        ));
+    } else if branches.is_rewritten {
+        console::say(&format!(
+            "the agent rewrote the history of {name}; if you have pushed it, push again with `--force-with-lease`"
         ));
     }
-    if !branch.with_unseen_versions.is_empty() {
-        let names = some_of(&branch.with_unseen_versions);
+    if branches.has_operation {
         console::say(&format!(
-            "the agent's commits hold versions that `diff` didn't show, which `git log -p {name}` does: {names}"
+            "{name} has the result; if your own merge or rebase is still under way, you can abort it"
         ));
     }
     if let Some(session) = session {
+        console::say(&format!("the session `{session}` goes on from {name}"));
+    }
+    let commits = count(branches.commits, "commit");
+    let files = if branches.refs.iter().any(|moved| moved.has_index) {
+        "it is checked out, so your files have them too"
+    } else {
+        "your files are as they were"
+    };
+    if branches.is_new {
         console::say(&format!(
-            "the session `{session}` gets your files again: to go on from this work, check out {name} first"
+            "made the branch {name} from {origin}, with {commits}; {files}"
+        ));
+    } else {
+        console::say(&format!(
+            "added {commits} to the branch {name} from {origin}; {files}"
         ));
     }
-    let commits = count(branch.commits, "commit");
-    console::say(&format!(
-        "made the branch {name} from {origin}, with {commits}; your files are as they were"
-    ));
 }

@@ -1,17 +1,17 @@
 //! `agentnode diff`
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 
 use serde_json::json;
 
 use super::{Which, flag_sensitive, pager, style};
-use crate::app::review::Selection;
+use crate::app::review::{Selection, ShownCommits};
 use crate::cli::console;
-use crate::error::Result;
+use crate::error::{Code, Error, Result};
 use crate::state::State;
 use crate::terminal::ci_log::defused;
 use crate::text::{count, escape, size};
-use crate::workspace::{Review, Style, Summary};
+use crate::workspace::{Detail, Review, Style, Summary};
 
 #[derive(clap::Args)]
 pub struct DiffOptions {
@@ -24,6 +24,9 @@ pub struct DiffOptions {
     /// Print a whole patch, binary files included
     #[arg(long, conflicts_with_all = ["stat", "json"])]
     binary: bool,
+    /// Also show what each of the agent's commits changes
+    #[arg(long, conflicts_with_all = ["stat", "json", "binary", "paths"])]
+    commits: bool,
     /// Print straight to the terminal
     #[arg(long)]
     no_pager: bool,
@@ -35,15 +38,17 @@ pub fn diff(state: &State, options: DiffOptions) -> Result<u8> {
     let selection = Selection::from(options.which);
     let Some(shown) = selection.to_show(state)? else {
         if options.json {
-            console::print_json(&json!({"turn": null, "files": []}));
+            console::print_json(&json!({"turn": null, "files": [], "commits": []}));
         }
         return Ok(0);
     };
     let pending = &shown.pending;
     let mut review = selection.review(pending)?;
+    let mut log = None;
     // A whole patch is the one that `run --patch` writes, which has each file's content.
     if !options.binary {
         review.find_renames(state);
+        log = selection.commits(state, pending)?;
     }
     if options.json {
         console::print_json(&json!({
@@ -52,6 +57,7 @@ pub fn diff(state: &State, options: DiffOptions) -> Result<u8> {
             "directory": pending.directory().to_string_lossy(),
             "has_commits": pending.has_commits(),
             "files": review.summaries_by_path()?,
+            "commits": log.as_ref().map(|shown| shown.log.listed()).unwrap_or_default(),
         }));
         return Ok(0);
     }
@@ -63,18 +69,41 @@ pub fn diff(state: &State, options: DiffOptions) -> Result<u8> {
     if options.stat {
         let files = review.summaries()?;
         pager::show(pager, |out| {
+            write_commits(log.as_ref(), Detail::Subjects, out)?;
             write_stat(&files, out);
             Ok(())
         })?;
     } else {
-        pager::show(pager, |out| write_changes(&review, options.binary, out))?;
+        let detail = if options.commits {
+            Detail::Patches
+        } else {
+            Detail::Messages
+        };
+        pager::show(pager, |out| {
+            write_commits(log.as_ref(), detail, out)?;
+            write_changes(&review, options.binary, out)
+        })?;
         // Once the pager has ended, so that it is the last thing on the screen.
         flag_sensitive(&review);
     }
     Ok(0)
 }
 
-/// All that a plain `diff` prints, from its first line on.
+fn write_commits(shown: Option<&ShownCommits>, detail: Detail, out: &mut dyn Write) -> Result<()> {
+    let Some(shown) = shown else {
+        return Ok(());
+    };
+    let colour = matches!(style(), Style::Terminal { colour: true });
+    match shown.log.write(detail, colour, out) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Error::new(
+            Code::OutputFailed,
+            format!("cannot show the agent's commits: {error}"),
+        )
+        .fix("`agentnode diff -- .` shows the files alone")),
+        _ => Ok(()),
+    }
+}
+
 fn write_changes(review: &Review<'_>, with_binary: bool, out: &mut dyn Write) -> Result<()> {
     let style = match style() {
         Style::Exact { .. } => Style::Exact { with_binary },

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::io::{self, BufReader, Read, Write};
 
 use super::crowding::{Census, LeftOut};
+use super::ignoring::{self, IgnoreFiles};
 use super::{Gathered, next_reply};
 use crate::wire::codec::{Codec, malformed};
 use crate::wire::files::{FileKind, FileReply, FileRequest};
@@ -12,6 +13,7 @@ use crate::workspace::path::RelPath;
 use crate::workspace::snapshot::Snapshot;
 
 const MAX_LISTED: usize = 20_000_000;
+const MAX_NAMED_AS_IGNORED: usize = 10_000;
 
 /// A file that is new, or was written to.
 pub struct Touched {
@@ -39,6 +41,10 @@ pub struct Comparison {
 struct Known {
     moved_sizes: HashSet<u64>,
     left_out: Option<LeftOut>,
+    /// Whether the agent changed a `.gitignore`.
+    has_own_rules: bool,
+    /// The new files in the copy's index, which git takes whatever the rules say.
+    tracked: HashSet<RelPath>,
 }
 
 #[derive(Default)]
@@ -48,6 +54,9 @@ struct Listed {
     still_there: Vec<bool>,
     /// The sizes that an ignored file shares with one that was sent.
     ignored_sizes: HashSet<u64>,
+    ignore_files: IgnoreFiles,
+    /// The ignored files and directories that have been named.
+    ignored: HashSet<Vec<u8>>,
     census: Census,
     crowded_out: u64,
     gathered: Gathered,
@@ -66,6 +75,15 @@ pub fn compare(
 ) -> io::Result<Comparison> {
     let mut known = Known::default();
     let mut listed = list(snapshot, selection, guest, &known)?;
+    let deleted: Vec<_> = listed.deleted().collect();
+    known.has_own_rules = listed.ignore_files.take_up(snapshot, &deleted, guest)?;
+    if known.has_own_rules {
+        drop(listed);
+        listed = list(snapshot, selection, guest, &known)?;
+    }
+    if !listed.ignored.is_empty() {
+        known.tracked = ignoring::newly_tracked(snapshot, guest)?;
+    }
     // A file that seems deleted may have been moved among the ignored ones.
     let deleted_sizes = listed
         .deleted()
@@ -73,7 +91,7 @@ pub fn compare(
     known.moved_sizes = deleted_sizes
         .filter(|size| listed.ignored_sizes.contains(size))
         .collect();
-    if !known.moved_sizes.is_empty() {
+    if !known.moved_sizes.is_empty() || !known.tracked.is_empty() {
         drop(listed);
         listed = list(snapshot, selection, guest, &known)?;
     }
@@ -127,6 +145,8 @@ fn list(
         touched,
         still_there,
         ignored_sizes,
+        ignore_files,
+        ignored: named_as_ignored,
         census,
         crowded_out,
         gathered,
@@ -153,7 +173,9 @@ fn list(
         let Some(path) =
             RelPath::new(raw.as_slice()).filter(|path| !is_protected(&snapshot.protected, path))
         else {
-            gathered.unsafe_paths.add(&raw);
+            if !is_in_git_of_submodule(snapshot, &raw) {
+                gathered.unsafe_paths.add(&raw);
+            }
             continue;
         };
         let sent = snapshot.contents.position_of(&path);
@@ -172,14 +194,22 @@ fn list(
             }
             continue;
         }
-        let ignored = sent.is_none()
-            && !snapshot.contents.diverged.contains(&path)
-            && (selection.excludes(&path)
-                || (snapshot.rules.ignores(&path) && !selection.includes(&path)));
+        if let Some((kind, size, stamp)) = file
+            && sent.is_none_or(|place| snapshot.contents.files[place].stamp != stamp)
+        {
+            ignore_files.note(&path, kind, size);
+        }
+        let ignored = sent.is_none() && is_ignored(snapshot, selection, known, &path);
         let size = file.map(|(_, size, _)| size);
         if ignored && !size.is_some_and(|size| known.moved_sizes.contains(&size)) {
             ignored_sizes.extend(size.filter(|size| sent_sizes.contains(size)));
-            gathered.ignored.add(&raw);
+            let name = snapshot.rules.name_of_ignored(&path);
+            if !named_as_ignored.contains(&name) {
+                gathered.ignored.add(&name);
+                if named_as_ignored.len() < MAX_NAMED_AS_IGNORED {
+                    named_as_ignored.insert(name);
+                }
+            }
             continue;
         }
         let Some((kind, size, stamp)) = file else {
@@ -221,4 +251,31 @@ fn list(
     Err(io::Error::other(
         "the workspace has more than 20,000,000 files",
     ))
+}
+
+/// Whether a new file stays out, as it would of `git add -A`.
+fn is_ignored(
+    snapshot: &mut Snapshot,
+    selection: &Selection,
+    known: &Known,
+    path: &RelPath,
+) -> bool {
+    // No rule of the user's drops work that is already pending in a session.
+    if snapshot.contents.diverged.contains(path) && !known.has_own_rules {
+        return false;
+    }
+    selection.excludes(path)
+        || (snapshot.rules.ignores(path)
+            && !selection.includes(path)
+            && !known.tracked.contains(path))
+}
+
+fn is_in_git_of_submodule(snapshot: &Snapshot, path: &[u8]) -> bool {
+    let Some(end) = memchr::memmem::find(path, b"/.git/") else {
+        return false;
+    };
+    let submodules = &snapshot.contents.submodules;
+    submodules
+        .iter()
+        .any(|submodule| *submodule.path.as_bytes() == path[..end])
 }

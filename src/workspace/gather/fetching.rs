@@ -9,13 +9,15 @@ use crate::state::files::sha256_of;
 use crate::wire::bundle::MAX_LINK_TARGET;
 use crate::wire::codec::{Codec, malformed};
 use crate::wire::files::{FileKind, FileReply, FileRequest};
+use crate::workspace::blob::possible_ids;
 use crate::workspace::changes::{Change, Collector, Offered, Side};
-use crate::workspace::clean_copy::possible_ids;
+use crate::workspace::clean_copy::PLACEHOLDER;
 use crate::workspace::contents::Sent;
 use crate::workspace::path::RelPath;
 use crate::workspace::snapshot::Snapshot;
 
 const FETCH_BATCH: usize = 512;
+const MAX_PLACEHOLDER: u64 = 256;
 
 pub struct Fetcher<'a> {
     pub snapshot: &'a Snapshot,
@@ -165,13 +167,22 @@ impl Fetcher<'_> {
         Ok(true)
     }
 
-    /// The copy has none of the user's filters, so there a checkout writes what git stores, not the file.
+    /// The copy has none of the user's filters, so there a checkout writes what git stores, not the
+    /// file. For a large old version, it writes our placeholder.
     fn is_in_stored_form(
         &self,
         path: &RelPath,
         sent: Option<&Sent>,
         after: &Side,
     ) -> io::Result<bool> {
+        if after.content.size < MAX_PLACEHOLDER
+            && after
+                .content
+                .read(self.changes.content())?
+                .starts_with(PLACEHOLDER.as_bytes())
+        {
+            return Ok(true);
+        }
         let Some(forms) = self.snapshot.contents.stored_forms_of(path) else {
             return Ok(false);
         };

@@ -3,6 +3,10 @@
 mod comparing;
 mod crowding;
 mod fetching;
+mod history;
+mod ignoring;
+mod references;
+mod small_files;
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -10,9 +14,7 @@ use std::io::{self, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use super::changes::{About, Collector, Counts, is_disk_full};
-use super::commits;
 use super::listing::Selection;
-use super::repository::Origin;
 use super::review::some_names;
 use super::snapshot::Snapshot;
 use crate::policy::Name;
@@ -23,7 +25,7 @@ use crate::wire::files::FileReply;
 use comparing::{Comparison, compare};
 use fetching::Fetcher;
 
-const EXAMPLES_KEPT: usize = 3;
+const EXAMPLES_KEPT: usize = 8;
 /// Left free on the disk for the turn's receipt and audit line, and for each file's line in a session's record.
 const RESERVE: u64 = 1 << 20;
 const RESERVE_PER_FILE: u64 = 256;
@@ -35,14 +37,15 @@ pub struct Gathered {
     pub unsafe_paths: Omitted,
     /// Files, or directories of new ones, past the limits on a set of changes, which is therefore incomplete.
     pub over_limit: Omitted,
-    /// New files that the ignore rules cover.
+    /// New files and directories that the ignore rules cover.
     pub ignored: Omitted,
     /// Files written where setup or `--file` put theirs.
     pub set_aside: Omitted,
-    /// Branches that aren't checked out, and the stash.
+    /// The names of the agent's other branches, which come back with its commits.
     pub other_branches: Omitted,
     pub has_commits: bool,
-    pub lost_commits: bool,
+    /// Why the agent's commits didn't come back.
+    pub lost_commits: Option<String>,
     /// Whole lines for the closing summary.
     pub notices: Vec<String>,
 }
@@ -99,6 +102,7 @@ pub fn gather(
     }: Destination,
 ) -> io::Result<Gathered> {
     let mut guest = BufReader::with_capacity(64 << 10, guest);
+    ignoring::take_up_excludes(snapshot, &mut guest)?;
     let Comparison {
         touched,
         deleted,
@@ -144,35 +148,29 @@ pub fn gather(
     fetcher.fetch(touched, &moved_hashes, &mut guest)?;
     fetcher.delete(deleted)?;
 
-    let origin = snapshot.contents.origin.clone();
-    let mut head = None;
-    let mut stash = snapshot.contents.stash.clone();
-    if let Some(origin) = &origin {
-        // The files matter more, so they are kept whatever the agent did to its repository.
-        match gather_commits(
-            origin,
-            guest.get_mut(),
-            &mut fetcher,
-            &mut stash,
-            &scratch,
-            max_bytes,
-        ) {
-            Ok(newest) => head = newest,
-            Err(error) => lose_commits(&mut fetcher, &error)?,
-        }
-    }
-    let has_new_stash = stash.is_some() && stash != snapshot.contents.stash;
     let mut about = About {
-        left_out: 0,
         session,
         session_id,
         agent,
         prompt,
-        origin,
-        head,
-        has_stash: stash.is_some(),
-        has_new_stash,
+        origin: snapshot.contents.origin.clone(),
+        ..About::default()
     };
+    let mut stash = snapshot.contents.stash.clone();
+    // The files matter more, so they are kept whatever the agent did to its repository.
+    if let Err(error) = history::gather(
+        &mut fetcher,
+        selection,
+        &mut about,
+        &mut stash,
+        &mut guest,
+        &scratch,
+    ) {
+        lose_commits(&mut fetcher, &mut about, &error)?;
+    }
+    let has_new_stash = stash.is_some() && stash != snapshot.contents.stash;
+    about.has_stash = stash.is_some();
+    about.has_new_stash = has_new_stash;
     fetcher.gathered.counts = make_pending(&mut fetcher, &place, &mut about)?;
 
     let Fetcher {
@@ -198,9 +196,12 @@ pub fn gather(
         let notice = "the turn left a stash, so its changes may take back your own uncommitted work; read the diff";
         gathered.notices.push(notice.into());
     }
+    gathered.has_commits = about.has_commits();
+    for name in about.branches.keys() {
+        gathered.other_branches.add(name.as_bytes());
+    }
+    snapshot.contents.has_other_branches = stash.is_some() || gathered.lost_commits.is_some();
     snapshot.contents.stash = stash;
-    gathered.has_commits = about.head.is_some();
-    snapshot.contents.has_other_branches = gathered.other_branches.count > 0;
     snapshot.contents.has_own_commits = gathered.has_commits;
     snapshot.contents.diverged = changes.paths();
     // So a session's next turn gets the real files again.
@@ -208,48 +209,14 @@ pub fn gather(
     Ok(gathered)
 }
 
-/// Returns the id of the agent's newest commit, if it made any, and sets `stash` to that of its newest stash.
-fn gather_commits(
-    origin: &Origin,
-    guest: &mut (impl Read + Write),
-    fetcher: &mut Fetcher<'_>,
-    stash: &mut Option<String>,
-    scratch: &Path,
-    max_bytes: u64,
-) -> io::Result<Option<String>> {
-    let references = commits::references(origin, guest, scratch)?;
-    *stash = references.stash;
-    if !references.abandoned.is_empty() {
-        let ids: Vec<_> = references
-            .abandoned
-            .iter()
-            .map(|id| format!("{id:.12}"))
-            .collect();
-        let notice = format!(
-            "commits left on a detached HEAD don't come back, unless merged: {}",
-            some_names(&ids)
-        );
-        fetcher.gathered.notices.push(notice);
-    }
-    for name in &references.others {
-        fetcher.gathered.other_branches.add(name.as_bytes());
-    }
-    if references.new_head.is_some() {
-        let objects = fetcher.changes.file_for_objects()?;
-        commits::collect_objects(origin, guest, objects.try_clone()?, max_bytes)?;
-        if objects.metadata()?.len() > fetcher.changes.room_left() {
-            return Err(io::ErrorKind::StorageFull.into());
-        }
-    }
-    Ok(references.new_head)
-}
-
-fn lose_commits(fetcher: &mut Fetcher<'_>, cause: &io::Error) -> io::Result<()> {
-    fetcher.gathered.lost_commits = true;
+fn lose_commits(fetcher: &mut Fetcher<'_>, about: &mut About, cause: &io::Error) -> io::Result<()> {
+    about.head = None;
+    about.branches.clear();
+    fetcher.gathered.lost_commits = Some(cause.to_string());
     if is_disk_full(cause) {
         fetcher.without_room.add(b"the agent's commits");
     }
-    fetcher.changes.drop_objects()
+    fetcher.changes.drop_commits()
 }
 
 /// A quota, or another program, can leave less room than the disk showed. Then the largest things go.
@@ -263,10 +230,11 @@ fn make_pending(fetcher: &mut Fetcher<'_>, place: &Path, about: &mut About) -> i
             Err(error) if is_disk_full(&error) => error,
             finished => return finished,
         };
-        if about.head.take().is_some() {
-            lose_commits(fetcher, &error)?;
+        if about.has_commits() {
+            lose_commits(fetcher, about, &error)?;
             continue;
         }
+        fetcher.changes.drop_commits()?;
         // With no change left there is nothing to write, so this ends.
         for change in fetcher.changes.drop_later_half()? {
             fetcher.leave_out_for_room(&change.path);

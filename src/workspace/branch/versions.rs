@@ -1,0 +1,286 @@
+//! What each of the turn's versions of a file becomes on a branch.
+//!
+//! The copy had the files as they are on disk, which may be decrypted, converted, or edited by the
+//! user. A branch gets the agent's lines alone, on the file as it is committed.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use super::blobs::Blobs;
+use crate::workspace::apply::merge::merge_texts;
+use crate::workspace::blob::possible_ids;
+use crate::workspace::changes::Side;
+use crate::workspace::path::RelPath;
+use crate::workspace::repository::Repository;
+use crate::workspace::tree_entry::{LINK, TreeEntry};
+
+/// Of one of the user's commits, the files that the turn's work touches.
+pub type Files = HashMap<RelPath, TreeEntry>;
+
+#[derive(Clone, PartialEq)]
+pub enum Landed {
+    /// `None` if the file is absent.
+    Version(Option<TreeEntry>),
+    /// The user has not seen it as a change, or has discarded that.
+    Unreviewed,
+    /// It makes no sense without the user's uncommitted work, or collides with the branch's.
+    Entangled,
+}
+
+/// A file as the turn got it.
+#[derive(Clone, Copy)]
+pub struct Sent<'a> {
+    /// Its name then, if the turn renamed it.
+    pub path: &'a RelPath,
+    pub side: Option<&'a Side>,
+}
+
+pub struct Versions<'a> {
+    pub repository: &'a Repository,
+    pub scratch: &'a Path,
+    pub blobs: Blobs<'a>,
+    /// What the sides' spans point into.
+    pub content: &'a File,
+    /// The files that may get a version of the agent's.
+    pub sent: HashMap<&'a RelPath, Sent<'a>>,
+    pub sent_for_other_branches: HashMap<&'a RelPath, Sent<'a>>,
+    pub staged: HashMap<&'a RelPath, Option<&'a TreeEntry>>,
+    /// What was staged is then the work of a merge or a rebase, which the branch may have.
+    pub has_operation: bool,
+    /// The commit that the turn started on, and the one that its work goes on.
+    pub base: Files,
+    pub onto: Files,
+    /// The user's other commits that the agent built on or merged.
+    pub others: HashMap<String, Files>,
+    /// Changed by a commit in a way that the branch doesn't get.
+    pub left_out: BTreeSet<RelPath>,
+}
+
+impl<'a> Versions<'a> {
+    /// The user's uncommitted lines would otherwise reach the branch under the file's new name.
+    pub fn follow_rename(&mut self, path: &'a RelPath, old: Sent<'a>) -> io::Result<()> {
+        let is_empty = old.side.is_none_or(|side| side.content.size == 0);
+        let is_free = !self.onto.contains_key(path);
+        if is_free
+            && !is_empty
+            && !self.is_operations(old.path)
+            && !self.was_sent_as_committed(old)?
+        {
+            self.sent.insert(path, old);
+        }
+        Ok(())
+    }
+
+    pub fn of_commit(
+        &mut self,
+        path: &RelPath,
+        version: Option<&TreeEntry>,
+        is_behind_head: bool,
+    ) -> io::Result<Landed> {
+        if version == self.base.get(path) {
+            return Ok(self.as_it_is(path));
+        }
+        if self.is_inherited(path, version) {
+            return Ok(Landed::Version(version.cloned()));
+        }
+        let is_submodule = version
+            .into_iter()
+            .chain(self.base.get(path))
+            .any(TreeEntry::is_submodule);
+        let mut sent = self.sent.get(path);
+        if !is_behind_head {
+            sent = self.sent_for_other_branches.get(path).or(sent);
+        }
+        let sent = match sent {
+            Some(sent) if !is_submodule => *sent,
+            _ => {
+                self.left_out.insert(path.clone());
+                return Ok(Landed::Unreviewed);
+            }
+        };
+        if !self.is_operations(path) && self.is_users(sent, version)? {
+            if sent.path == path && self.holds_same(sent, version) {
+                self.left_out.insert(path.clone());
+            }
+            return Ok(self.unedited(path, sent, version.map(|version| version.mode.as_str())));
+        }
+        let Some(version) = version else {
+            return self.deleted(path, sent);
+        };
+        let mut stored = version.clone();
+        if version.mode != LINK
+            && self.blobs.is_filtered(path)
+            && !self.is_stored_already(&version.id)?
+        {
+            stored.id = self.blobs.add_filtered(path, &version.id)?;
+        }
+        self.edited(path, sent, stored)
+    }
+
+    /// `side` is the file as the turn left it.
+    pub fn of_disk(&mut self, path: &RelPath, side: Option<&Side>) -> io::Result<Landed> {
+        let Some(sent) = self.sent.get(path).copied() else {
+            return Ok(Landed::Unreviewed);
+        };
+        let Some(side) = side else {
+            return self.deleted(path, sent);
+        };
+        let is_unedited =
+            sent.side.is_some_and(|sent| sent.sha256 == side.sha256) && !self.is_operations(path);
+        if is_unedited && self.others.is_empty() {
+            return Ok(self.unedited(path, sent, Some(side.mode())));
+        }
+        let stored = TreeEntry::new(side.mode(), &self.blobs.add_file(path, side, true)?);
+        if self.is_inherited(path, Some(&stored)) {
+            Ok(Landed::Version(Some(stored)))
+        } else if is_unedited {
+            Ok(self.unedited(path, sent, Some(side.mode())))
+        } else {
+            self.edited(path, sent, stored)
+        }
+    }
+
+    fn as_it_is(&self, path: &RelPath) -> Landed {
+        Landed::Version(self.onto.get(path).cloned())
+    }
+
+    /// Whether it comes from the user's own history, by a merge or a rebase.
+    pub fn is_inherited(&self, path: &RelPath, version: Option<&TreeEntry>) -> bool {
+        let is_merged = self.has_operation && self.staged.get(path) == Some(&version);
+        !self.has_moved_on(path)
+            && (is_merged || self.others.values().any(|files| files.get(path) == version))
+    }
+
+    /// Whether the branch has another version of the file than the commit that the turn started on.
+    pub fn has_moved_on(&self, path: &RelPath) -> bool {
+        self.base.get(path) != self.onto.get(path)
+    }
+
+    fn is_operations(&self, path: &RelPath) -> bool {
+        self.has_operation && self.staged.contains_key(path)
+    }
+
+    /// Whether a commit only took up the file as the user had it, on disk or staged.
+    fn is_users(&self, sent: Sent<'_>, version: Option<&TreeEntry>) -> io::Result<bool> {
+        let Some(version) = version else {
+            return Ok(sent.side.is_none());
+        };
+        if self
+            .staged
+            .get(sent.path)
+            .copied()
+            .flatten()
+            .is_some_and(|staged| staged.id == version.id)
+        {
+            return Ok(true);
+        }
+        match sent.side {
+            Some(side) => {
+                Ok(possible_ids(&version.id, side.content, self.content)?.contains(&version.id))
+            }
+            None => Ok(false),
+        }
+    }
+
+    /// Whether the agent changed nothing of it, not even its mode.
+    fn holds_same(&self, sent: Sent<'_>, version: Option<&TreeEntry>) -> bool {
+        version.is_none_or(|version| !self.is_new_mode(sent, &version.mode))
+    }
+
+    /// Git may not trust the mode on disk, or the user may have changed it.
+    fn is_new_mode(&self, sent: Sent<'_>, mode: &str) -> bool {
+        let staged = self.staged.get(sent.path).copied().flatten();
+        let mut known = self
+            .base
+            .get(sent.path)
+            .into_iter()
+            .chain(staged)
+            .map(|version| version.mode.as_str());
+        sent.side.map(Side::mode) != Some(mode) && !known.any(|known| known == mode)
+    }
+
+    fn mode(&self, sent: Sent<'_>, mode: &str) -> String {
+        match self.onto.get(sent.path) {
+            Some(onto) if !self.is_new_mode(sent, mode) => onto.mode.clone(),
+            _ => mode.into(),
+        }
+    }
+
+    /// The agent left its content as the user had it, so it stays as it is committed.
+    fn unedited(&self, path: &RelPath, sent: Sent<'_>, mode: Option<&str>) -> Landed {
+        let (Some(onto), Some(mode)) = (self.onto.get(sent.path), mode) else {
+            let is_renamed = sent.path != path;
+            return if is_renamed {
+                Landed::Entangled
+            } else {
+                self.as_it_is(path)
+            };
+        };
+        Landed::Version(Some(TreeEntry::new(&self.mode(sent, mode), &onto.id)))
+    }
+
+    fn deleted(&mut self, path: &RelPath, sent: Sent<'_>) -> io::Result<Landed> {
+        let has_moved_on = self.has_moved_on(path) && self.onto.contains_key(path);
+        if self.is_operations(path) || self.is_inherited(path, None) {
+            Ok(Landed::Version(None))
+        } else if sent.side.is_none() || sent.path != path {
+            Ok(self.as_it_is(path))
+        } else if has_moved_on && !self.was_sent_as_committed(sent)? {
+            Ok(Landed::Entangled)
+        } else {
+            Ok(Landed::Version(None))
+        }
+    }
+
+    fn edited(&mut self, path: &RelPath, sent: Sent<'_>, stored: TreeEntry) -> io::Result<Landed> {
+        if self.is_operations(path) {
+            return Ok(Landed::Version(Some(stored)));
+        }
+        let mode = self.mode(sent, &stored.mode);
+        let onto = self.onto.get(sent.path).cloned();
+        if self.was_sent_as_committed(sent)?
+            || onto.as_ref().is_some_and(|onto| onto.id == stored.id)
+        {
+            return Ok(Landed::Version(Some(TreeEntry::new(&mode, &stored.id))));
+        }
+        let (Some(side), Some(onto)) = (sent.side, onto) else {
+            return Ok(Landed::Entangled);
+        };
+        if self.blobs.is_converted(path)
+            || self.blobs.is_converted(sent.path)
+            || [side.mode(), &onto.mode, &stored.mode].contains(&LINK)
+        {
+            return Ok(Landed::Entangled);
+        }
+
+        // The agent's change, from the version that it had to this one, is made to the committed file.
+        let had = self.blobs.add_file(sent.path, side, false)?;
+        if let Some(had) = self.blobs.text(&had)?
+            && let Some(committed) = self.blobs.text(&onto.id)?
+            && let Some(agents) = self.blobs.text(&stored.id)?
+            && let Some(merged) = merge_texts(&had, &committed, &agents)?
+        {
+            let id = self.blobs.add_text(&merged)?;
+            return Ok(Landed::Version(Some(TreeEntry { mode, id })));
+        }
+        Ok(Landed::Entangled)
+    }
+
+    fn was_sent_as_committed(&mut self, sent: Sent<'_>) -> io::Result<bool> {
+        match (sent.side, self.onto.get(sent.path)) {
+            (Some(side), Some(onto)) => Ok(self.blobs.add_unconverted(side)? == onto.id
+                || self.blobs.add_file(sent.path, side, false)? == onto.id),
+            (side, onto) => Ok(side.is_none() && onto.is_none()),
+        }
+    }
+
+    /// As after `git mv`, which keeps what the filter made.
+    fn is_stored_already(&self, id: &str) -> io::Result<bool> {
+        Ok(!self
+            .repository
+            .objects_among([id].into_iter(), self.scratch)?
+            .is_empty())
+    }
+}
