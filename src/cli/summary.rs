@@ -7,7 +7,7 @@ use crate::receipt::{Kind, Limit, Receipt};
 use crate::state::State;
 use crate::text::{count, size};
 use crate::turn::Report;
-use crate::workspace::{Pending, Review};
+use crate::workspace::{Counts, Pending, Review};
 
 const HOSTS_SHOWN: usize = 10;
 
@@ -35,7 +35,7 @@ pub fn show(state: &State, report: &Report, quiet: bool) {
 #[cfg(feature = "packages")]
 pub fn show_for_package(state: &State, report: &Report) {
     notes(report, true);
-    if report.receipt.changes.counts != crate::workspace::Counts::default() {
+    if report.receipt.changes.counts != Counts::default() {
         changes(state, report);
     }
 }
@@ -221,6 +221,11 @@ fn changes(state: &State, report: &Report) {
         String::new()
     } else {
         format!(" {}", crate::app::naming::name_for(state, &pending))
+    };
+    let counts = if counts == Counts::default() {
+        "commits alone".into()
+    } else {
+        counts.to_string()
     };
     console::say(&format!(
         "pending: {counts}; see `agentnode diff{turn}`, then `agentnode apply{turn}` or `agentnode discard{turn}`"

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::git::{answer_line, git, output, output_given, path};
+use super::git::{answer_line, git, line, output, output_given, path};
 use crate::error::{Code, Context, Error, Result};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,33 +27,37 @@ impl MovedRef {
         name.unwrap_or(&self.reference)
     }
 
-    fn reversed(&self) -> Option<Self> {
-        Some(Self {
-            from: Some(self.to.clone()),
-            to: self.from.clone()?,
-            ..self.clone()
-        })
-    }
-
     /// Fails if the user has staged something that the move would overwrite.
     pub(super) fn check_index(&self, root: &Path) -> io::Result<()> {
-        self.move_index(root, &["--dry-run"])
+        self.move_index(root, Direction::Forward, &["--dry-run"])
     }
 
     /// As `git switch` does between the two commits: what the user has staged stays staged.
-    fn move_index(&self, root: &Path, options: &[&str]) -> io::Result<()> {
-        if self.has_index
-            && let Some(from) = &self.from
-        {
-            output(
-                git(root)
-                    .args(["read-tree", "-m", "-i"])
-                    .args(options)
-                    .args([from, &self.to]),
-            )?;
+    fn move_index(&self, root: &Path, direction: Direction, options: &[&str]) -> io::Result<()> {
+        if !self.has_index {
+            return Ok(());
         }
+        let from = match &self.from {
+            Some(from) => from.clone(),
+            None => line(git(root).args(["hash-object", "-t", "tree", "--stdin"]))?,
+        };
+        let trees = match direction {
+            Direction::Forward => [&from, &self.to],
+            Direction::Back => [&self.to, &from],
+        };
+        output(
+            git(root)
+                .args(["read-tree", "-m", "-i"])
+                .args(options)
+                .args(trees),
+        )?;
         Ok(())
     }
+}
+
+enum Direction {
+    Forward,
+    Back,
 }
 
 fn commit_at(root: &Path, reference: &str) -> io::Result<Option<String>> {
@@ -85,7 +89,7 @@ pub(super) fn move_forward(
     ]);
     output_given(&mut update, script.as_bytes(), scratch)?;
     for moved in refs {
-        moved.move_index(root, &[])?;
+        moved.move_index(root, Direction::Forward, &[])?;
     }
     Ok(())
 }
@@ -114,11 +118,13 @@ pub(super) fn still_to_move_back(root: &Path, refs: &[MovedRef]) -> Result<Vec<M
         }
         let has_index = moved.has_index
             && is_current(root, &moved.reference).context(Code::ApplyFailed, step)?;
-        if has_index && let Some(back) = moved.reversed() {
-            back.check_index(root).context(
-                Code::ApplyConflict,
-                || "nothing was undone: it would overwrite what you have staged",
-            )?;
+        if has_index {
+            moved
+                .move_index(root, Direction::Back, &["--dry-run"])
+                .context(
+                    Code::ApplyConflict,
+                    || "nothing was undone: it would overwrite what you have staged",
+                )?;
         } else if is_checked_out(root, &moved.reference).context(Code::ApplyFailed, step)? {
             let cause = format!("nothing was undone: the branch `{branch}` is checked out");
             return Err(Error::new(Code::ApplyConflict, cause).fix(
@@ -177,8 +183,8 @@ pub(super) fn move_back(root: &Path, refs: &[MovedRef], scratch: &Path) -> io::R
         "--stdin",
     ]);
     output_given(&mut update, script.as_bytes(), scratch)?;
-    for back in refs.iter().filter_map(MovedRef::reversed) {
-        back.move_index(root, &[])?;
+    for moved in refs {
+        moved.move_index(root, Direction::Back, &[])?;
     }
     Ok(())
 }

@@ -197,6 +197,11 @@ impl Pending {
         self.header.about.head.as_deref()
     }
 
+    /// Whether the turn began in the middle of a merge or a rebase of the user's.
+    pub fn began_in_operation(&self) -> bool {
+        self.origin().is_some_and(|origin| origin.has_operation)
+    }
+
     /// The agent's other branches, each with its commit.
     pub fn other_branches(&self) -> &BTreeMap<String, String> {
         &self.header.about.branches

@@ -74,11 +74,7 @@ impl Review<'_> {
             .iter()
             .map(|file| &file.path)
             .collect();
-        if self
-            .pending
-            .origin()
-            .is_some_and(|origin| origin.has_operation)
-        {
+        if self.pending.began_in_operation() {
             // These are a merge's work, which a branch keeps.
             for staged in &history.staged {
                 on_branches.remove(&staged.path);

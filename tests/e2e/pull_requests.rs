@@ -284,3 +284,167 @@ fn a_batchs_results_land_on_branches_of_their_own_or_on_one() {
     );
     assert_eq!(node.agentnode("ps --json").json(), serde_json::json!([]));
 }
+
+#[test]
+fn the_users_lines_stay_off_a_branch_however_the_agent_moves_them() {
+    let node = project();
+    node.host("sed -i s/1/mine/ a");
+    node.sh(
+        "--workspace .",
+        "git mv a c; git commit -qam one; git mv c d; git commit -qm two",
+    )
+    .ok();
+    node.agentnode("apply --branch renamed").ok();
+    assert_eq!(
+        node.host("git log --format= --name-status main..renamed | xargs"),
+        "R100 c d R100 a c\n"
+    );
+
+    node.sh(
+        "--workspace .",
+        "head -2 a > top; tail -n +3 a > rest; rm a",
+    )
+    .ok();
+    node.agentnode("apply --branch split")
+        .fails(1, "isn't committed")
+        .fails(1, "  top");
+    node.agentnode("discard").ok();
+    node.sh("--workspace .", "echo mine > c; echo 10 >> a").ok();
+    node.agentnode("apply --branch alike").ok();
+}
+
+#[test]
+fn what_a_filter_hides_stays_hidden_on_a_branch_when_it_is_moved() {
+    let node = Node::new().with_repository(&[("conf/.gitattributes", "*.yml filter=git-crypt\n")]);
+    node.host(
+        "git-crypt init; echo 'password: plain' > conf/p.yml; git add .; git commit -qm secret",
+    );
+    node.sh(
+        "--workspace . --session s",
+        "git mv conf config; git commit -qm moved; echo 'also: plain' > config/q.yml",
+    )
+    .ok();
+    node.agentnode("apply --branch br --apply-sensitive").ok();
+    node.sh(
+        "--session s",
+        "grep -q plain config/p.yml && echo 'more: plain' >> config/p.yml",
+    )
+    .ok();
+    node.agentnode("apply --branch br").ok();
+
+    for script in [
+        "git mv conf/p.yml bare; git commit -qm x",
+        "(seq 50; cat conf/p.yml) > bare; rm conf/p.yml",
+    ] {
+        node.sh("--workspace .", script).ok();
+        node.agentnode("apply --branch bare")
+            .fails(1, "would be committed bare");
+        node.agentnode("discard").ok();
+    }
+    assert!(
+        !node
+            .host("git cat-file --batch-all-objects --batch")
+            .contains("plain")
+    );
+    assert_eq!(
+        node.host("git switch -q br; cat config/*.yml | xargs"),
+        "password: plain more: plain also: plain\n"
+    );
+}
+
+/// On `topic`, whose two commits come after one that collides with that of `main`.
+fn behind_main() -> Node {
+    let node = project();
+    node.host(
+        "git branch topic; sed -i s/1/main/ a b; git commit -qam theirs --author 'Other <other@localhost>'
+        git switch -q topic; sed -i s/1/topic/ a; git commit -qam topic; touch c; git add c; git commit -qm later",
+    );
+    node
+}
+
+#[test]
+fn a_squash_keeps_the_branch_that_the_agent_merged_or_moved_onto() {
+    let node = behind_main();
+    for (script, parents, changed) in [
+        (
+            "git switch -qc hot main; touch hot; git add .; git commit -qm x",
+            "main",
+            "hot",
+        ),
+        (
+            "git merge -q -X ours main; touch new",
+            "topic main",
+            "a c new",
+        ),
+        (
+            "touch new; git add .; git commit -q --amend -m x",
+            "topic",
+            "a c new",
+        ),
+    ] {
+        node.sh("--workspace .", script).ok();
+        node.agentnode("apply --branch br --squash").ok();
+        assert_eq!(
+            node.host("git rev-parse br^@"),
+            node.host(&format!("git rev-parse {parents}"))
+        );
+        assert_eq!(
+            node.host("git diff --name-only main...br | xargs; git branch -qD br"),
+            format!("{changed}\n")
+        );
+    }
+}
+
+#[test]
+fn an_unfinished_rebase_makes_no_branch_and_a_cherry_pick_keeps_its_author() {
+    let node = behind_main();
+    let resolve = "git checkout -q --theirs a; git add a";
+    node.host("! git rebase -q main");
+    node.sh("--workspace .", resolve)
+        .fails(0, "middle of a rebase");
+    node.agentnode("apply --branch br")
+        .fails(1, "middle of a rebase");
+    node.host("$AGENTNODE discard; git rebase --abort; ! git cherry-pick main; sed -i s/9/mine/ b");
+    node.sh("--workspace .", &format!("{resolve}; sed -i s/5/five/ b"))
+        .ok();
+    node.agentnode("apply --branch br").ok();
+    assert_eq!(
+        node.host("git log --format='%an %s' topic..br; git show br:b | xargs"),
+        "Other theirs\nmain 2 3 4 five 6 7 8 9\n"
+    );
+}
+
+#[test]
+fn the_first_commit_of_an_empty_repository_reaches_its_files_and_its_index() {
+    let node = Node::new();
+    node.host("git init -q -b main");
+    node.sh(
+        "--workspace .",
+        "echo 1 > a; git add a; git commit -qm first",
+    )
+    .ok();
+    node.agentnode("apply --branch main").ok();
+    assert_eq!(
+        node.host("git status --short; git log --format=%s; cat a"),
+        "first\n1\n"
+    );
+    assert_eq!(
+        node.host("$AGENTNODE undo; git status --short; git branch; ls"),
+        ""
+    );
+}
+
+#[test]
+fn a_change_in_a_submodule_is_named_as_what_stops_a_branch() {
+    let node = project();
+    node.host("git clone -q . lib; git submodule -q add ./lib lib; git commit -qm lib");
+    node.sh("--workspace . --id t", "echo 10 | tee -a a lib/a")
+        .ok();
+    node.agentnode("apply --branch br")
+        .fails(1, "`agentnode apply t -- lib`");
+    node.host("$AGENTNODE apply t -- lib; $AGENTNODE apply t --branch br");
+    assert_eq!(
+        node.host("git diff --name-only main br; tail -1 lib/a"),
+        "a\n10\n"
+    );
+}

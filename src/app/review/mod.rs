@@ -157,6 +157,11 @@ async fn apply_to_files(
     if let Some(drift) = workspace::branch_drift(pending) {
         warn(drift);
     }
+    if pending.began_in_operation() && pending.head().is_some() {
+        warn(
+            "the agent went on with your merge or rebase, but this changes only your files; for its commits, `agentnode undo` and add `--branch NAME`",
+        );
+    }
     review.marks_conflicts = options.marks_conflicts;
     // Half of a rename would delete a file, and put nothing in its place.
     if options.skips_sensitive || options.is_interactive {

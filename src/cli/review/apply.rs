@@ -172,9 +172,6 @@ fn announce_branch(name: &str, branches: &Branches, session: Option<&Name>, orig
             "{name} has the result; if your own merge or rebase is still under way, you can abort it"
         ));
     }
-    if let Some(session) = session {
-        console::say(&format!("the session `{session}` goes on from {name}"));
-    }
     let commits = count(branches.commits, "commit");
     let files = if branches.refs.iter().any(|moved| moved.has_index) {
         "it is checked out, so your files have them too"
@@ -185,9 +182,16 @@ fn announce_branch(name: &str, branches: &Branches, session: Option<&Name>, orig
         console::say(&format!(
             "made the branch {name} from {origin}, with {commits}; {files}"
         ));
+    } else if branches.is_rewritten {
+        console::say(&format!(
+            "replaced the branch {name} from {origin}, with {commits}; {files}"
+        ));
     } else {
         console::say(&format!(
             "added {commits} to the branch {name} from {origin}; {files}"
         ));
+    }
+    if let Some(session) = session {
+        console::say(&format!("the session `{session}` goes on from {name}"));
     }
 }

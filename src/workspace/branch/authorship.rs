@@ -20,6 +20,8 @@ pub struct Authorship<'a> {
     pub committer: String,
     /// The author lines of the commits that were sent. An amended or rebased commit keeps its own.
     earlier: HashSet<Vec<u8>>,
+    /// The author line and the message of a cherry-pick that is left to be committed.
+    picked: Option<(String, String)>,
     trailer: String,
     /// What the user gave with `-m`.
     given: Option<&'a str>,
@@ -64,8 +66,30 @@ impl<'a> Authorship<'a> {
                     .map(Vec::from),
             );
         }
+        let mut picked = None;
+        if let Some(id) = work
+            .history
+            .picked
+            .as_ref()
+            .filter(|_| !work.origin.has_stand_ins())
+        {
+            let mut log = git(root);
+            log.args([
+                "log",
+                "-1",
+                "--no-show-signature",
+                "--date=raw",
+                "--format=%an <%ae> %ad%n%B",
+                id,
+                "--",
+            ]);
+            picked = line(&mut log)?
+                .split_once('\n')
+                .map(|(author, message)| (author.into(), message.into()));
+        }
         Ok(Self {
             work,
+            picked,
             author: user("GIT_AUTHOR_IDENT"),
             committer: user("GIT_COMMITTER_IDENT"),
             earlier,
@@ -79,8 +103,10 @@ impl<'a> Authorship<'a> {
 
     /// An agent can't put a commit in the name of someone whose work it didn't get.
     pub fn author(&self, kind: &Kind<'_>) -> Vec<u8> {
-        let Kind::Agents(commit) = kind else {
-            return self.author.clone().into();
+        let commit = match (kind, &self.picked) {
+            (Kind::Agents(commit), _) => commit,
+            (Kind::Uncommitted, Some((author, _))) => return author.clone().into(),
+            _ => return self.author.clone().into(),
         };
         if self.earlier.contains(&commit.author) {
             return commit.author.clone();
@@ -106,13 +132,7 @@ impl<'a> Authorship<'a> {
                 .map(|commit| text(commit))
                 .collect::<Vec<_>>()
                 .join("\n\n"),
-            (Kind::Uncommitted, None) => self
-                .work
-                .history
-                .merge_message
-                .clone()
-                .filter(|_| self.is_merging())
-                .unwrap_or_default(),
+            (Kind::Uncommitted, None) => self.message_of_operation().unwrap_or_default(),
         };
         if message.is_empty() {
             message = self.usual_message();
@@ -120,8 +140,13 @@ impl<'a> Authorship<'a> {
         with_trailer(&message, &self.trailer)
     }
 
-    fn is_merging(&self) -> bool {
-        !self.work.history.merge_heads.is_empty()
+    fn message_of_operation(&self) -> Option<String> {
+        let history = &self.work.history;
+        if history.merge_heads.is_empty() {
+            self.picked.as_ref().map(|(_, message)| message.clone())
+        } else {
+            history.merge_message.clone()
+        }
     }
 
     fn usual_message(&self) -> String {

@@ -1,14 +1,16 @@
 //! The contents that new commits may use, each by the id that git will give it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use ring::digest::Algorithm;
 
+use super::filters::Filters;
 use super::line_endings::as_committed;
+use super::work::Work;
 use crate::wire::files::FileKind;
 use crate::workspace::apply::merge::MAX_TEXT;
 use crate::workspace::blob::{algorithm_named, blob_id};
@@ -16,21 +18,14 @@ use crate::workspace::changes::{Side, Span};
 use crate::workspace::commits::{Quarantine, next_size};
 use crate::workspace::git::{git, line};
 use crate::workspace::path::RelPath;
-use crate::workspace::settings::{Settings, attributes};
 
-/// The attributes with which git stores something other than the file, line endings aside.
-const CONVERTING: [&str; 3] = ["filter", "ident", "working-tree-encoding"];
 pub const MAX_CONTENT: u64 = 2 << 30;
 
 pub struct Blobs<'a> {
+    pub filters: Filters<'a>,
     root: &'a Path,
-    scratch: &'a Path,
     quarantine: &'a Quarantine,
     algorithm: &'static Algorithm,
-    settings: Settings,
-    converted: HashSet<Vec<u8>>,
-    /// The name of the filter, for each file that the user's git passes through a program.
-    filters: HashMap<Vec<u8>, String>,
     /// The contents of the pending changes.
     pending: &'a File,
     in_pending: HashMap<String, Span>,
@@ -40,44 +35,20 @@ pub struct Blobs<'a> {
 }
 
 impl<'a> Blobs<'a> {
-    /// `paths` are all that will be asked about.
-    pub fn new<'p>(
-        root: &'a Path,
-        paths: impl Iterator<Item = &'p RelPath>,
-        (pending, quarantine): (&'a File, &'a Quarantine),
-        scratch: &'a Path,
-    ) -> io::Result<Self> {
-        let mut blobs = Self {
+    /// For a branch that goes on the commit `onto`.
+    pub fn new(work: &'a Work<'a>, onto: Option<&str>) -> io::Result<Self> {
+        let root = work.repository.dir.as_path();
+        let object_format = line(git(root).args(["rev-parse", "--show-object-format"]))?;
+        Ok(Self {
+            filters: Filters::of(work, onto)?,
             root,
-            scratch,
-            quarantine,
-            algorithm: algorithm_named(&line(
-                git(root).args(["rev-parse", "--show-object-format"]),
-            )?),
-            settings: Settings::of(root)?,
-            converted: HashSet::new(),
-            filters: HashMap::new(),
-            pending,
+            quarantine: &work.quarantine,
+            algorithm: algorithm_named(&object_format),
+            pending: &work.review.content,
             in_pending: HashMap::new(),
-            made: tempfile::tempfile_in(scratch)?,
+            made: tempfile::tempfile_in(work.scratch)?,
             in_made: HashMap::new(),
-        };
-        let paths = paths.map(RelPath::as_bytes);
-        for attribute in attributes(git(root).arg("check-attr").args(CONVERTING), paths, scratch)? {
-            blobs.converted.insert(attribute.path.clone());
-            if attribute.name == "filter" && blobs.settings.cleans(&attribute.value) {
-                blobs.filters.insert(attribute.path, attribute.value);
-            }
-        }
-        Ok(blobs)
-    }
-
-    pub fn is_converted(&self, path: &RelPath) -> bool {
-        self.converted.contains(path.as_bytes())
-    }
-
-    pub fn is_filtered(&self, path: &RelPath) -> bool {
-        self.filters.contains_key(path.as_bytes())
+        })
     }
 
     /// The id of this file's bytes, as they are.
@@ -94,10 +65,12 @@ impl<'a> Blobs<'a> {
     /// The id of what `git add` would store for this file. Without `is_kept`, a filter's output is
     /// only hashed.
     pub fn add_file(&mut self, path: &RelPath, side: &Side, is_kept: bool) -> io::Result<String> {
-        if side.kind != FileKind::Link && self.is_converted(path) {
-            return self.convert(path, side.content.reader(self.pending), is_kept);
+        if side.kind != FileKind::Link && self.filters.converts(path) {
+            return self
+                .filters
+                .convert(path, side.content.reader(self.pending), is_kept);
         }
-        match as_committed(self.root, &self.settings, path, side, self.pending)? {
+        match as_committed(self.root, &self.filters.settings, path, side, self.pending)? {
             Some(text) => self.add_text(&text),
             None => self.add_unconverted(side),
         }
@@ -107,7 +80,7 @@ impl<'a> Blobs<'a> {
     pub fn add_filtered(&self, path: &RelPath, id: &str) -> io::Result<String> {
         let mut object = self.quarantine.read([id].into_iter(), MAX_CONTENT)?;
         let size = next_size(&mut object)?;
-        self.convert(path, object.take(size), true)
+        self.filters.convert(path, object.take(size), true)
     }
 
     pub fn add_text(&mut self, text: &[u8]) -> io::Result<String> {
@@ -119,28 +92,6 @@ impl<'a> Blobs<'a> {
         let id = blob_id(self.algorithm, span.size, text)?;
         self.in_made.insert(id.clone(), span);
         Ok(id)
-    }
-
-    /// The filter and the attributes are the user's, never the turn's.
-    fn convert(&self, path: &RelPath, mut content: impl Read, is_kept: bool) -> io::Result<String> {
-        let mut command = git(self.root);
-        if let Some(name) = self.filters.get(path.as_bytes()) {
-            // Otherwise git stores the bare file when the filter fails.
-            command.env("AGENTNODE_TRUE", "true");
-            command.arg(format!(
-                "--config-env=filter.{name}.required=AGENTNODE_TRUE"
-            ));
-        }
-        command
-            .args(["hash-object", "--stdin", "--path"])
-            .arg(path.as_path());
-        if is_kept {
-            command.arg("-w");
-        }
-        let mut file = tempfile::tempfile_in(self.scratch)?;
-        io::copy(&mut content, &mut file)?;
-        file.rewind()?;
-        line(command.stdin(file))
     }
 
     /// Where its content is, unless it is an object of the agent's or the user's.

@@ -7,10 +7,14 @@
 mod authorship;
 mod blobs;
 mod checks;
+mod filters;
 mod import;
 mod line_endings;
+mod moved_lines;
 mod names;
 mod plan;
+mod refusals;
+mod sent;
 mod target;
 mod versions;
 mod work;
@@ -18,18 +22,17 @@ mod work;
 use std::io;
 use std::path::Path;
 
-use super::changes::Change;
 use super::moved_ref::MovedRef;
 use super::path::RelPath;
 use super::repository::{Origin, Repository};
-use super::review::{Review, listed, refuse_sensitive, some_names};
-use crate::error::{Code, Context, Error, Result};
+use super::review::{Review, some_names};
+use crate::error::{Code, Error, Result};
 use crate::state::files;
-use crate::text;
 use authorship::Authorship;
 use import::Import;
 use names::Names;
 use plan::{Plan, Tip};
+use refusals::Refusals;
 use target::Target;
 use work::Work;
 
@@ -82,6 +85,7 @@ struct Preparer<'a> {
     request: &'a BranchRequest<'a>,
     work: &'a Work<'a>,
     names: Names<'a>,
+    refuse: Refusals<'a>,
 }
 
 impl Branches {
@@ -92,7 +96,12 @@ impl Branches {
     ) -> Result<Self> {
         let pending = review.pending;
         let root = pending.directory();
-        let failed = |error| failure(review, request, error);
+        let refuse = Refusals {
+            review,
+            name: request.name,
+            is_squashed: request.is_squashed,
+        };
+        let failed = |error| refuse.failure(error);
         files::create_private_dir(scratch).map_err(failed)?;
         let repository = Repository::around(root).map_err(failed)?;
         let Some(repository) =
@@ -118,6 +127,7 @@ impl Branches {
         let mut target = None;
         if let Some(name) = request.name {
             target = Some(Target::of(name, &names)?);
+            refuse.inner_repositories()?;
         }
         review.check(&review.chosen)?;
         let mut work = Work::of(review, &repository, origin.clone(), scratch).map_err(failed)?;
@@ -128,6 +138,7 @@ impl Branches {
             request,
             work: &work,
             names,
+            refuse,
         }
         .prepare(target)
     }
@@ -169,30 +180,13 @@ impl Branches {
     }
 }
 
-fn failure(review: &Review<'_>, request: &BranchRequest<'_>, cause: io::Error) -> Error {
-    let Some(name) = request.name else {
-        return Error::new(
-            Code::ApplyFailed,
-            format!("cannot make the agent's branches: {cause}"),
-        );
-    };
-    let typed = review.pending.as_typed();
-    Error::new(
-        Code::ApplyFailed,
-        format!("cannot make the branch `{name}`: {cause}"),
-    )
-    .fix(format!(
-        "`agentnode apply {typed}` still applies the files, without the commits"
-    ))
-}
-
 impl<'a> Preparer<'a> {
     fn prepare(&self, target: Option<Target>) -> Result<Branches> {
         let Self { request, work, .. } = *self;
-        let failed = |error| self.failed(error);
+        let failed = |error| self.refuse.failure(error);
         if !request.allows_sensitive {
             work.review.refuse_in_doubt()?;
-            self.refuse_sensitive(&work.review.sensitive_paths())?;
+            self.refuse.sensitive(&work.review.sensitive_paths())?;
         }
         let mut branches = Vec::new();
         let plan = match &target {
@@ -203,7 +197,8 @@ impl<'a> Preparer<'a> {
             }
             None => {
                 let plan = self.plan_on_base_or_head(|_| Ok(())).map_err(failed)?.0;
-                self.refuse_entangled(&plan, None)?;
+                self.refuse.decrypted(&plan)?;
+                self.refuse.entangled(&plan, None)?;
                 plan
             }
         };
@@ -212,7 +207,7 @@ impl<'a> Preparer<'a> {
         let places = plan.behind(branches.iter().map(|branch| &branch.tip));
         if !request.allows_sensitive {
             let sensitive = checks::sensitive(work, &plan, &places).map_err(failed)?;
-            self.refuse_sensitive(&Vec::from_iter(sensitive))?;
+            self.refuse.sensitive(&Vec::from_iter(sensitive))?;
         }
         let unseen = checks::with_unseen_versions(work, &plan, &places).map_err(failed)?;
         let agent = request.batch.and_then(|result| result.agent.as_deref());
@@ -234,6 +229,7 @@ impl<'a> Preparer<'a> {
                 .take(target.iter().len())
                 .map(|branch| &branch.tip),
         );
+        let is_rewritten = target.is_some() && !plan.keeps_history(&branches[0].tip);
         let is_agents = |place: &usize| matches!(plan.commits[*place].kind, plan::Kind::Agents(_));
         let refs = branches.into_iter().map(|branch| MovedRef {
             reference: format!("refs/heads/{}", branch.name),
@@ -262,7 +258,7 @@ impl<'a> Preparer<'a> {
             log_message: self.names.log_message(),
             commits: named.len(),
             is_new: target.is_some_and(|target| target.tip.is_none()),
-            is_rewritten: work.is_rewritten && !request.is_squashed,
+            is_rewritten,
             others,
             unreviewed: left_out.map(ToString::to_string).collect(),
             with_unseen_versions: unseen.into_iter().collect(),
@@ -274,10 +270,10 @@ impl<'a> Preparer<'a> {
     /// The branch that the user named, which gets all that the copy ended with.
     fn plan_named(&self, target: &Target) -> Result<(Plan<'a>, Planned)> {
         let work = self.work;
-        let failed = |error| self.failed(error);
-        self.refuse_unresolved()?;
+        let failed = |error| self.refuse.failure(error);
+        self.refuse.unfinished(work)?;
         let (mut plan, mut tip) = if target.tip.is_some() {
-            let onto = target.onto(work, self.request.is_squashed)?;
+            let onto = target.onto(work)?;
             let mut plan = Plan::new(work, onto.as_deref()).map_err(failed)?;
             let tip = plan.add_uncommitted().map_err(failed)?;
             (plan, tip)
@@ -285,9 +281,10 @@ impl<'a> Preparer<'a> {
             self.plan_on_base_or_head(Plan::add_uncommitted)
                 .map_err(failed)?
         };
-        self.refuse_entangled(&plan, Some(target))?;
+        self.refuse.decrypted(&plan)?;
+        self.refuse.entangled(&plan, Some(target))?;
         if self.request.is_squashed {
-            tip = plan.add_squashed(tip.as_ref());
+            tip = plan.add_squashed(tip.as_ref()).map_err(failed)?;
         }
 
         let others = work.review.pending.other_branches();
@@ -373,78 +370,5 @@ impl<'a> Preparer<'a> {
         Ok(self.work.repository.tip_of(name)?.as_ref() == Some(as_sent)
             && self.names.may_add_to(name)?
             && !self.names.is_checked_out(name)?)
-    }
-
-    fn failed(&self, cause: io::Error) -> Error {
-        failure(self.work.review, self.request, cause)
-    }
-
-    /// The command that was refused.
-    fn again(&self) -> String {
-        let typed = self.work.review.pending.as_typed();
-        let branch = self
-            .request
-            .name
-            .map(|name| format!(" --branch {name}"))
-            .unwrap_or_default();
-        let squash = if self.request.is_squashed {
-            " --squash"
-        } else {
-            ""
-        };
-        format!("agentnode apply {typed}{branch}{squash}")
-    }
-
-    fn refuse_sensitive(&self, paths: &[&RelPath]) -> Result<()> {
-        refuse_sensitive(paths, &format!("run `{} --apply-sensitive`", self.again()))
-    }
-
-    fn refuse_unresolved(&self) -> Result<()> {
-        let paths = checks::unresolved(self.work)
-            .context(Code::ApplyFailed, || "cannot read the changes")?;
-        if paths.is_empty() {
-            return Ok(());
-        }
-        let cause = format!(
-            "no branch was made: the turn left a conflict in {}",
-            text::count(paths.len(), "file")
-        );
-        Err(Error::new(Code::ApplyConflict, cause)
-            .details(listed(&paths))
-            .fix("have another turn resolve it; or leave `--branch` out, and resolve it yourself"))
-    }
-
-    fn refuse_entangled(&self, plan: &Plan<'_>, target: Option<&Target>) -> Result<()> {
-        if plan.entangled.is_empty() {
-            return Ok(());
-        }
-        let review = self.work.review;
-        let is_entangled = |change: &&Change| plan.entangled.contains(&change.path);
-        review.refuse_outside_checkout(review.chosen.iter().filter(is_entangled))?;
-        let files = text::count(plan.entangled.len(), "file");
-        let error = if let Some(Target {
-            name, tip: Some(_), ..
-        }) = target
-            && plan
-                .entangled
-                .iter()
-                .any(|path| plan.versions.has_moved_on(path))
-        {
-            let cause = format!(
-                "nothing was added: in {files}, the turn's change collides with a commit on `{name}`"
-            );
-            Error::new(Code::ApplyConflict, cause)
-                .fix("put it on another branch, and merge the two with git")
-        } else {
-            let cause = format!(
-                "no branch was made: in {files}, the turn's change rests on work that isn't committed"
-            );
-            let fix = format!(
-                "commit your own work on them, and run `{}` again; or leave `--branch` out",
-                self.again()
-            );
-            Error::new(Code::ApplyConflict, cause).fix(fix)
-        };
-        Err(error.details(listed(&Vec::from_iter(&plan.entangled))))
     }
 }

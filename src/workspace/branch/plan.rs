@@ -37,6 +37,8 @@ pub struct Plan<'a> {
     pub commits: Vec<NewCommit<'a>>,
     /// The changes that can't be made without the user's uncommitted work.
     pub entangled: BTreeSet<RelPath>,
+    /// The files that would be committed without the filter that hid their content.
+    pub decrypted: BTreeSet<RelPath>,
     work: &'a Work<'a>,
     /// `None` before the repository's first commit.
     pub onto: Option<Tip>,
@@ -48,9 +50,10 @@ impl<'a> Plan<'a> {
     /// Has the agent's commits, with `onto` in place of the one that the turn started on.
     pub fn new(work: &'a Work<'a>, onto: Option<&str>) -> io::Result<Self> {
         let mut plan = Self {
-            versions: work.versions(onto)?,
+            versions: Versions::new(work, onto)?,
             commits: Vec::new(),
             entangled: BTreeSet::new(),
+            decrypted: BTreeSet::new(),
             work,
             onto: onto.map(|id| Tip::Users(id.into())),
             landed: HashMap::new(),
@@ -65,7 +68,8 @@ impl<'a> Plan<'a> {
                 match landed.map_err(naming(&change.path))? {
                     Landed::Version(version) => wanted.push((change.path.clone(), version)),
                     // The file as the turn left it may still land, and is refused if it can't.
-                    Landed::Entangled if is_behind_head => {}
+                    Landed::Entangled | Landed::Decrypted if is_behind_head => {}
+                    Landed::Decrypted => _ = plan.decrypted.insert(change.path.clone()),
                     Landed::Entangled => _ = plan.entangled.insert(change.path.clone()),
                     Landed::Unreviewed => {}
                 }
@@ -123,29 +127,74 @@ impl<'a> Plan<'a> {
             }
             match self.versions.of_disk(path, side).map_err(naming(path))? {
                 Landed::Version(version) => wanted.push((path.clone(), version)),
+                Landed::Decrypted => _ = self.decrypted.insert(path.clone()),
                 Landed::Entangled | Landed::Unreviewed => _ = self.entangled.insert(path.clone()),
             }
         }
         Ok(self.add(parents, wanted, Kind::Uncommitted))
     }
 
-    /// Returns one commit on `onto` that has the files of `tip`.
-    pub fn add_squashed(&mut self, tip: Option<&Tip>) -> Option<Tip> {
+    /// Returns one commit that has the files of `tip`.
+    pub fn add_squashed(&mut self, tip: Option<&Tip>) -> io::Result<Option<Tip>> {
         let paths = self.work.paths.iter();
         let wanted = paths
             .map(|path| (path.clone(), self.version_in(tip, path).cloned()))
             .collect();
         let mut squashed = Vec::new();
+        let mut built_on: Vec<_> = tip.into_iter().collect();
         for place in self.behind(tip) {
+            built_on.extend(&self.commits[place].parents);
             if let Kind::Agents(commit) = self.commits[place].kind {
                 squashed.push(commit);
             }
         }
-        self.add(
-            self.onto.iter().cloned().collect(),
-            wanted,
-            Kind::Squashed(squashed),
-        )
+        let parents = self.parents_of_squash(built_on)?;
+        Ok(self.add(parents, wanted, Kind::Squashed(squashed)))
+    }
+
+    /// The user's newest commits that the work was built on. Without a branch that it merged or was
+    /// rebased on, that branch's changes would pass for its own.
+    fn parents_of_squash<'s>(&'s self, mut built_on: Vec<&'s Tip>) -> io::Result<Vec<Tip>> {
+        let mut ids = Vec::new();
+        let mut follows_only_from_onto = !self.work.history.has_left_branch;
+        built_on.sort_by_key(|tip| Some(*tip) != self.onto.as_ref());
+        for tip in built_on {
+            if let Tip::Users(id) = tip
+                && !ids.contains(&id)
+            {
+                ids.push(id);
+                if let Some(Tip::Users(onto)) = &self.onto {
+                    follows_only_from_onto &= self.work.repository.is_ancestor(id, onto)?;
+                }
+            }
+        }
+        // After an amend, the user's own commit can stay.
+        if follows_only_from_onto {
+            return Ok(self.onto.iter().cloned().collect());
+        }
+        let mut parents = Vec::new();
+        for id in &ids {
+            let mut is_newest = true;
+            for other in ids.iter().filter(|other| *other != id) {
+                is_newest &= !self.work.repository.is_ancestor(id, other)?;
+            }
+            if is_newest {
+                parents.push(Tip::Users(id.to_string()));
+            }
+        }
+        Ok(parents)
+    }
+
+    /// Whether the commit that the work goes on is among those that lead to `tip`.
+    pub fn keeps_history(&self, tip: &Tip) -> bool {
+        let parents = self
+            .behind([tip])
+            .into_iter()
+            .flat_map(|place| &self.commits[place].parents);
+        !self.work.is_rewritten
+            || parents
+                .chain([tip])
+                .any(|tip| Some(tip) == self.onto.as_ref())
     }
 
     fn add(

@@ -31,6 +31,9 @@ impl Target {
             is_checked_out: false,
         };
         if target.tip.is_none() {
+            // Before the first commit, the current branch doesn't exist yet.
+            let current = names.repository.branch().context(Code::ApplyFailed, step)?;
+            target.is_checked_out = current.as_deref() == Some(name);
             return Ok(target);
         }
         if !names.may_add_to(name).context(Code::ApplyFailed, step)? {
@@ -58,7 +61,7 @@ impl Target {
     }
 
     /// The user's commit that takes the place of the one which the turn started on.
-    pub fn onto(&self, work: &Work<'_>, is_squashed: bool) -> Result<Option<String>> {
+    pub fn onto(&self, work: &Work<'_>) -> Result<Option<String>> {
         let base = &work.origin.base;
         let Some(tip) = &self.tip else {
             return Ok(base.clone());
@@ -74,11 +77,11 @@ impl Target {
         {
             return Ok(Some(base.clone()));
         }
-        if work.is_rewritten && !is_squashed {
+        if work.is_rewritten {
             let cause =
                 format!("the agent rewrote the history of `{name}`, which has new commits since");
             return Err(Error::new(Code::ApplyConflict, cause)
-                .fix("add its changes as one commit with `--squash`, or choose another name"));
+                .fix("put it on another branch, and join the two with git"));
         }
         Ok(Some(tip.clone()))
     }

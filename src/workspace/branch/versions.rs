@@ -3,21 +3,19 @@
 //! The copy had the files as they are on disk, which may be decrypted, converted, or edited by the
 //! user. A branch gets the agent's lines alone, on the file as it is committed.
 
-use std::collections::{BTreeSet, HashMap};
-use std::fs::File;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
-use std::path::Path;
 
 use super::blobs::Blobs;
+use super::moved_lines::{MovedLines, Privacy};
+use super::sent::{self, Sent, SentFiles};
+use super::work::{Files, Work};
 use crate::workspace::apply::merge::merge_texts;
 use crate::workspace::blob::possible_ids;
 use crate::workspace::changes::Side;
+use crate::workspace::lines::text_of;
 use crate::workspace::path::RelPath;
-use crate::workspace::repository::Repository;
 use crate::workspace::tree_entry::{LINK, TreeEntry};
-
-/// Of one of the user's commits, the files that the turn's work touches.
-pub type Files = HashMap<RelPath, TreeEntry>;
 
 #[derive(Clone, PartialEq)]
 pub enum Landed {
@@ -27,28 +25,20 @@ pub enum Landed {
     Unreviewed,
     /// It makes no sense without the user's uncommitted work, or collides with the branch's.
     Entangled,
-}
-
-/// A file as the turn got it.
-#[derive(Clone, Copy)]
-pub struct Sent<'a> {
-    /// Its name then, if the turn renamed it.
-    pub path: &'a RelPath,
-    pub side: Option<&'a Side>,
+    /// It has what the user's git stores encrypted, and no filter of its own.
+    Decrypted,
 }
 
 pub struct Versions<'a> {
-    pub repository: &'a Repository,
-    pub scratch: &'a Path,
+    work: &'a Work<'a>,
     pub blobs: Blobs<'a>,
-    /// What the sides' spans point into.
-    pub content: &'a File,
-    /// The files that may get a version of the agent's.
-    pub sent: HashMap<&'a RelPath, Sent<'a>>,
-    pub sent_for_other_branches: HashMap<&'a RelPath, Sent<'a>>,
-    pub staged: HashMap<&'a RelPath, Option<&'a TreeEntry>>,
-    /// What was staged is then the work of a merge or a rebase, which the branch may have.
-    pub has_operation: bool,
+    sent: SentFiles<'a>,
+    sent_for_other_branches: SentFiles<'a>,
+    /// During a merge or a rebase, this is its work and counts as committed.
+    staged: HashMap<&'a RelPath, Option<&'a TreeEntry>>,
+    moved_lines: MovedLines<'a>,
+    /// The new names of files that had a filter and have none.
+    unfiltered: HashSet<&'a RelPath>,
     /// The commit that the turn started on, and the one that its work goes on.
     pub base: Files,
     pub onto: Files,
@@ -59,13 +49,71 @@ pub struct Versions<'a> {
 }
 
 impl<'a> Versions<'a> {
+    /// For a branch that goes on the user's commit `onto`.
+    pub fn new(work: &'a Work<'a>, onto: Option<&str>) -> io::Result<Self> {
+        let staged = work.history.staged.iter();
+        let mut versions = Self {
+            work,
+            blobs: Blobs::new(work, onto)?,
+            sent: sent::for_head(work),
+            sent_for_other_branches: sent::for_other_branches(work),
+            staged: staged
+                .map(|staged| (&staged.path, staged.after.as_ref()))
+                .collect(),
+            moved_lines: MovedLines::default(),
+            unfiltered: HashSet::new(),
+            base: work.files_of(work.origin.base.as_deref())?,
+            onto: work.files_of(onto)?,
+            others: HashMap::new(),
+            left_out: BTreeSet::new(),
+        };
+        for id in work.users_commits() {
+            versions.others.insert(id.clone(), work.files_of(Some(id))?);
+        }
+        for (source, left) in sent::emptied(work) {
+            versions.note_moved_lines(source, left)?;
+        }
+        for (path, old) in sent::renamed(work, &versions.sent) {
+            versions.follow_rename(path, old)?;
+        }
+        Ok(versions)
+    }
+
+    fn note_moved_lines(&mut self, source: Sent<'a>, left: Option<&Side>) -> io::Result<()> {
+        let mut committed = None;
+        let privacy = if self.blobs.filters.hides(source.path) {
+            Privacy::Encrypted
+        } else if self.is_conflict(source.path) || self.was_sent_as_committed(source)? {
+            return Ok(());
+        } else {
+            if let Some(version) = self.committed(source.path) {
+                committed = self.blobs.text(&version.id)?;
+            }
+            Privacy::Uncommitted
+        };
+        let content = &self.work.review.content;
+        if let (Some(sent), Some(left)) = (text_of(source.side, content)?, text_of(left, content)?)
+        {
+            self.moved_lines.add(
+                source.path,
+                privacy,
+                &sent,
+                [&left, &committed.unwrap_or_default()],
+            );
+        }
+        Ok(())
+    }
+
     /// The user's uncommitted lines would otherwise reach the branch under the file's new name.
-    pub fn follow_rename(&mut self, path: &'a RelPath, old: Sent<'a>) -> io::Result<()> {
-        let is_empty = old.side.is_none_or(|side| side.content.size == 0);
-        let is_free = !self.onto.contains_key(path);
-        if is_free
-            && !is_empty
-            && !self.is_operations(old.path)
+    fn follow_rename(&mut self, path: &'a RelPath, old: Sent<'a>) -> io::Result<()> {
+        if old.side.is_none_or(|side| side.content.size == 0) {
+            return Ok(());
+        }
+        if self.blobs.filters.hides(old.path) && !self.blobs.filters.has_filter(path) {
+            self.unfiltered.insert(path);
+        }
+        if !self.onto.contains_key(path)
+            && !self.is_conflict(old.path)
             && !self.was_sent_as_committed(old)?
         {
             self.sent.insert(path, old);
@@ -93,14 +141,20 @@ impl<'a> Versions<'a> {
         if !is_behind_head {
             sent = self.sent_for_other_branches.get(path).or(sent);
         }
-        let sent = match sent {
+        let mut sent = match sent {
             Some(sent) if !is_submodule => *sent,
             _ => {
                 self.left_out.insert(path.clone());
                 return Ok(Landed::Unreviewed);
             }
         };
-        if !self.is_operations(path) && self.is_users(sent, version)? {
+        if sent.side.is_none()
+            && let Some(version) = version
+            && let Some(old) = self.renamed_to(version)?
+        {
+            sent = old;
+        }
+        if !self.is_conflict(path) && self.is_users(sent, version)? {
             if sent.path == path && self.holds_same(sent, version) {
                 self.left_out.insert(path.clone());
             }
@@ -111,7 +165,7 @@ impl<'a> Versions<'a> {
         };
         let mut stored = version.clone();
         if version.mode != LINK
-            && self.blobs.is_filtered(path)
+            && self.blobs.filters.has_filter(path)
             && !self.is_stored_already(&version.id)?
         {
             stored.id = self.blobs.add_filtered(path, &version.id)?;
@@ -128,7 +182,7 @@ impl<'a> Versions<'a> {
             return self.deleted(path, sent);
         };
         let is_unedited =
-            sent.side.is_some_and(|sent| sent.sha256 == side.sha256) && !self.is_operations(path);
+            sent.side.is_some_and(|sent| sent.sha256 == side.sha256) && !self.is_conflict(path);
         if is_unedited && self.others.is_empty() {
             return Ok(self.unedited(path, sent, Some(side.mode())));
         }
@@ -148,7 +202,7 @@ impl<'a> Versions<'a> {
 
     /// Whether it comes from the user's own history, by a merge or a rebase.
     pub fn is_inherited(&self, path: &RelPath, version: Option<&TreeEntry>) -> bool {
-        let is_merged = self.has_operation && self.staged.get(path) == Some(&version);
+        let is_merged = self.work.origin.has_operation && self.staged.get(path) == Some(&version);
         !self.has_moved_on(path)
             && (is_merged || self.others.values().any(|files| files.get(path) == version))
     }
@@ -158,8 +212,17 @@ impl<'a> Versions<'a> {
         self.base.get(path) != self.onto.get(path)
     }
 
-    fn is_operations(&self, path: &RelPath) -> bool {
-        self.has_operation && self.staged.contains_key(path)
+    /// Whether a merge or a rebase of the user's left it unresolved, or deleted it.
+    fn is_conflict(&self, path: &RelPath) -> bool {
+        self.work.origin.has_operation && self.staged.get(path) == Some(&None)
+    }
+
+    /// The file without the user's own uncommitted lines.
+    fn committed(&self, path: &RelPath) -> Option<&TreeEntry> {
+        match self.staged.get(path) {
+            Some(staged) if self.work.origin.has_operation && !self.has_moved_on(path) => *staged,
+            _ => self.onto.get(path),
+        }
     }
 
     /// Whether a commit only took up the file as the user had it, on disk or staged.
@@ -177,11 +240,22 @@ impl<'a> Versions<'a> {
             return Ok(true);
         }
         match sent.side {
-            Some(side) => {
-                Ok(possible_ids(&version.id, side.content, self.content)?.contains(&version.id))
-            }
+            Some(side) => Ok(
+                possible_ids(&version.id, side.content, &self.work.review.content)?
+                    .contains(&version.id),
+            ),
             None => Ok(false),
         }
+    }
+
+    /// The file with uncommitted lines that this is, under a name that it had only for a while.
+    fn renamed_to(&self, version: &TreeEntry) -> io::Result<Option<Sent<'a>>> {
+        for (path, sent) in &self.sent {
+            if sent.path != *path && self.is_users(*sent, Some(version))? {
+                return Ok(Some(*sent));
+            }
+        }
+        Ok(None)
     }
 
     /// Whether the agent changed nothing of it, not even its mode.
@@ -202,7 +276,7 @@ impl<'a> Versions<'a> {
     }
 
     fn mode(&self, sent: Sent<'_>, mode: &str) -> String {
-        match self.onto.get(sent.path) {
+        match self.committed(sent.path) {
             Some(onto) if !self.is_new_mode(sent, mode) => onto.mode.clone(),
             _ => mode.into(),
         }
@@ -210,7 +284,7 @@ impl<'a> Versions<'a> {
 
     /// The agent left its content as the user had it, so it stays as it is committed.
     fn unedited(&self, path: &RelPath, sent: Sent<'_>, mode: Option<&str>) -> Landed {
-        let (Some(onto), Some(mode)) = (self.onto.get(sent.path), mode) else {
+        let (Some(onto), Some(mode)) = (self.committed(sent.path), mode) else {
             let is_renamed = sent.path != path;
             return if is_renamed {
                 Landed::Entangled
@@ -223,7 +297,7 @@ impl<'a> Versions<'a> {
 
     fn deleted(&mut self, path: &RelPath, sent: Sent<'_>) -> io::Result<Landed> {
         let has_moved_on = self.has_moved_on(path) && self.onto.contains_key(path);
-        if self.is_operations(path) || self.is_inherited(path, None) {
+        if self.is_conflict(path) || self.is_inherited(path, None) {
             Ok(Landed::Version(None))
         } else if sent.side.is_none() || sent.path != path {
             Ok(self.as_it_is(path))
@@ -235,11 +309,44 @@ impl<'a> Versions<'a> {
     }
 
     fn edited(&mut self, path: &RelPath, sent: Sent<'_>, stored: TreeEntry) -> io::Result<Landed> {
-        if self.is_operations(path) {
+        let landed = self.without_users_edits(path, sent, stored)?;
+        let Landed::Version(Some(version)) = &landed else {
+            return Ok(landed);
+        };
+        if self.unfiltered.contains(path) && !self.is_stored_already(&version.id)? {
+            return Ok(Landed::Decrypted);
+        }
+        if self.moved_lines.is_empty() {
+            return Ok(landed);
+        }
+        let mut committed = None;
+        if let Some(version) = self.committed(sent.path) {
+            committed = self.blobs.text(&version.id)?;
+        }
+        let text = self.blobs.text(&version.id)?.unwrap_or_default();
+        let found = self
+            .moved_lines
+            .found_in(path, &text, &committed.unwrap_or_default());
+        Ok(if found.contains(&Privacy::Encrypted) {
+            Landed::Decrypted
+        } else if found.contains(&Privacy::Uncommitted) {
+            Landed::Entangled
+        } else {
+            landed
+        })
+    }
+
+    fn without_users_edits(
+        &mut self,
+        path: &RelPath,
+        sent: Sent<'_>,
+        stored: TreeEntry,
+    ) -> io::Result<Landed> {
+        if self.is_conflict(path) || self.onto.get(path) == Some(&stored) {
             return Ok(Landed::Version(Some(stored)));
         }
         let mode = self.mode(sent, &stored.mode);
-        let onto = self.onto.get(sent.path).cloned();
+        let onto = self.committed(sent.path).cloned();
         if self.was_sent_as_committed(sent)?
             || onto.as_ref().is_some_and(|onto| onto.id == stored.id)
         {
@@ -248,8 +355,8 @@ impl<'a> Versions<'a> {
         let (Some(side), Some(onto)) = (sent.side, onto) else {
             return Ok(Landed::Entangled);
         };
-        if self.blobs.is_converted(path)
-            || self.blobs.is_converted(sent.path)
+        if self.blobs.filters.converts(path)
+            || self.blobs.filters.converts(sent.path)
             || [side.mode(), &onto.mode, &stored.mode].contains(&LINK)
         {
             return Ok(Landed::Entangled);
@@ -269,7 +376,7 @@ impl<'a> Versions<'a> {
     }
 
     fn was_sent_as_committed(&mut self, sent: Sent<'_>) -> io::Result<bool> {
-        match (sent.side, self.onto.get(sent.path)) {
+        match (sent.side, self.committed(sent.path).cloned()) {
             (Some(side), Some(onto)) => Ok(self.blobs.add_unconverted(side)? == onto.id
                 || self.blobs.add_file(sent.path, side, false)? == onto.id),
             (side, onto) => Ok(side.is_none() && onto.is_none()),
@@ -279,8 +386,9 @@ impl<'a> Versions<'a> {
     /// As after `git mv`, which keeps what the filter made.
     fn is_stored_already(&self, id: &str) -> io::Result<bool> {
         Ok(!self
+            .work
             .repository
-            .objects_among([id].into_iter(), self.scratch)?
+            .objects_among([id].into_iter(), self.work.scratch)?
             .is_empty())
     }
 }

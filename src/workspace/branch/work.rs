@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;
 use std::path::Path;
 
-use super::blobs::Blobs;
-use super::versions::{Files, Sent, Versions};
 use crate::workspace::changes::{OBJECTS, Side};
 use crate::workspace::commits::{Commit, History, Quarantine, ancestors};
 use crate::workspace::git::{git, output};
 use crate::workspace::path::RelPath;
-use crate::workspace::renames;
 use crate::workspace::repository::{Origin, Repository};
 use crate::workspace::review::Review;
-use crate::workspace::tree_entry::{list_tree, parse_tree};
+use crate::workspace::tree_entry::{TreeEntry, list_tree, parse_tree};
+
+/// Of one of the user's commits, the files that the turn's work touches.
+pub type Files = HashMap<RelPath, TreeEntry>;
 
 pub struct Work<'a> {
     pub review: &'a Review<'a>,
@@ -31,8 +31,6 @@ pub struct Work<'a> {
     pub is_rewritten: bool,
     /// Every path at which any of it differs from that one.
     pub paths: BTreeSet<RelPath>,
-    /// Each file that the turn renamed, by its new name.
-    renamed_from: HashMap<&'a RelPath, Sent<'a>>,
 }
 
 impl<'a> Work<'a> {
@@ -80,7 +78,6 @@ impl<'a> Work<'a> {
             is_rewritten = !origin.has_stand_ins() && quarantine.count(start, &[head])? > 0;
         }
         Ok(Self {
-            renamed_from: renames(review, scratch),
             behind_head: ancestors(&commits, head.iter().chain(&history.merge_heads)),
             head: head.or(origin.start.clone()),
             review,
@@ -110,79 +107,8 @@ impl<'a> Work<'a> {
         unchanged.chain(changed).collect()
     }
 
-    /// For a branch that goes on the user's commit `onto`.
-    pub fn versions(&self, onto: Option<&str>) -> io::Result<Versions<'_>> {
-        let mut sent = HashMap::new();
-        let unchanged = self
-            .history
-            .unchanged
-            .iter()
-            .map(|file| (&file.path, &file.sent));
-        for (path, side) in unchanged.chain(
-            self.review
-                .chosen
-                .iter()
-                .map(|change| (&change.path, &change.before)),
-        ) {
-            sent.insert(
-                path,
-                Sent {
-                    path,
-                    side: side.as_ref(),
-                },
-            );
-        }
-        let base = self.files_of(self.origin.base.as_deref())?;
-        let mut others = HashMap::new();
-        for id in self.users_commits() {
-            others.insert(id.clone(), self.files_of(Some(id))?);
-        }
-        let root = self.review.pending.directory();
-        let sources = (&self.review.content, &self.quarantine);
-        let mut versions = Versions {
-            repository: self.repository,
-            scratch: self.scratch,
-            blobs: Blobs::new(root, self.paths.iter(), sources, self.scratch)?,
-            content: &self.review.content,
-            sent,
-            sent_for_other_branches: self
-                .history
-                .on_other_branches
-                .iter()
-                .map(|file| {
-                    (
-                        &file.path,
-                        Sent {
-                            path: &file.path,
-                            side: file.sent.as_ref(),
-                        },
-                    )
-                })
-                .collect(),
-            staged: self
-                .history
-                .staged
-                .iter()
-                .map(|staged| (&staged.path, staged.after.as_ref()))
-                .collect(),
-            has_operation: self.origin.has_operation,
-            onto: if onto == self.origin.base.as_deref() {
-                base.clone()
-            } else {
-                self.files_of(onto)?
-            },
-            base,
-            others,
-            left_out: BTreeSet::new(),
-        };
-        for (path, old) in &self.renamed_from {
-            versions.follow_rename(path, *old)?;
-        }
-        Ok(versions)
-    }
-
     /// Those that the agent built on or merged, but for the one that it started on.
-    fn users_commits(&self) -> BTreeSet<&String> {
+    pub fn users_commits(&self) -> BTreeSet<&String> {
         let new: HashSet<_> = self.commits.iter().map(|commit| &commit.id).collect();
         let parents = self.commits.iter().flat_map(|commit| &commit.parents);
         let all = parents.chain(&self.head).chain(&self.history.merge_heads);
@@ -190,7 +116,7 @@ impl<'a> Work<'a> {
             .collect()
     }
 
-    fn files_of(&self, commit: Option<&str>) -> io::Result<Files> {
+    pub fn files_of(&self, commit: Option<&str>) -> io::Result<Files> {
         let mut files = Files::new();
         let Some(commit) = commit else {
             return Ok(files);
@@ -206,25 +132,4 @@ impl<'a> Work<'a> {
         }
         Ok(files)
     }
-}
-
-fn renames<'a>(review: &'a Review<'a>, scratch: &Path) -> HashMap<&'a RelPath, Sent<'a>> {
-    let changes: HashMap<_, _> = review
-        .chosen
-        .iter()
-        .map(|change| (&change.path, change))
-        .collect();
-    let mut renamed = HashMap::new();
-    for rename in renames::find(&review.chosen, &review.content, scratch) {
-        if let (Some(old), Some(new)) = (changes.get(&rename.from), changes.get(&rename.to)) {
-            renamed.insert(
-                &new.path,
-                Sent {
-                    path: &old.path,
-                    side: old.before.as_ref(),
-                },
-            );
-        }
-    }
-    renamed
 }

@@ -227,7 +227,10 @@ impl Writer<'_> {
             // Git then allows for the objects that the pack lacks.
             self.store
                 .write(format!("objects/pack/pack-{pack}.promisor"), "")?;
-            self.config.set("extensions.partialclone", "left-out");
+            self.config.set(
+                "extensions.partialclone",
+                "this copy has no remote to fetch from",
+            );
         }
         self.written.origin.pack = Some(pack);
         Ok(())

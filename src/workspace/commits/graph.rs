@@ -126,12 +126,12 @@ impl Quarantine {
 
 /// A stand-in has only a part of the user's commit, so no real history can rest on one. All the
 /// agent's commits are put on top of the one that the turn started on.
-fn graft(commits: &mut [Commit], start: &String) {
+fn graft(commits: &mut [Commit], start: &str) {
     let new: HashSet<_> = commits.iter().map(|commit| commit.id.clone()).collect();
     for commit in commits {
         commit.parents.retain(|parent| new.contains(parent));
         if commit.parents.is_empty() {
-            commit.parents.push(start.clone());
+            commit.parents.push(start.into());
         }
     }
 }

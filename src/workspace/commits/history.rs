@@ -27,6 +27,11 @@ pub struct History {
     pub merge_heads: Vec<String>,
     pub merge_message: Option<String>,
     pub merged: Vec<Difference>,
+    /// The commit of a cherry-pick that the turn left uncommitted.
+    pub picked: Option<String>,
+    pub is_rebasing: bool,
+    /// Whether the copy ended on another branch than it started on.
+    pub has_left_branch: bool,
     /// The files that the copy's git still takes for unresolved.
     pub conflicts: BTreeSet<RelPath>,
 }
@@ -50,6 +55,9 @@ impl Default for History {
             merge_heads: Vec::new(),
             merge_message: None,
             merged: Vec::new(),
+            picked: None,
+            is_rebasing: false,
+            has_left_branch: false,
             conflicts: BTreeSet::new(),
         }
     }

@@ -274,6 +274,9 @@ impl Recorder<'_, '_> {
         history.conflicts = conflicts
             .filter_map(|entry| RelPath::new(entry.path.as_slice()))
             .collect();
+        history.picked = references.picked.filter(|id| self.origin.tips.contains(id));
+        history.is_rebasing = references.is_rebasing;
+        history.has_left_branch = references.branch != self.origin.branch;
         history.merge_heads = references.merge_heads;
         history.merge_message = references.merge_message;
         Ok(history)

@@ -8,7 +8,8 @@ use crate::workspace::tree_entry::is_id;
 
 const MAX_BYTES: u64 = 32 << 20;
 const MAX_MERGE_HEADS: usize = 32;
-const FILES: [&str; 10] = [
+const FILES: [&str; 11] = [
+    "CHERRY_PICK_HEAD",
     "HEAD",
     "MERGE_HEAD",
     "MERGE_MSG",
@@ -35,6 +36,7 @@ pub struct References {
     /// Of a merge that is not committed.
     pub merge_heads: Vec<String>,
     pub merge_message: Option<String>,
+    pub picked: Option<String>,
     pub is_rebasing: bool,
 }
 
@@ -88,6 +90,9 @@ impl References {
                 .lines()
                 .next()
                 .map(|line| line.chars().take(200).collect()),
+            picked: Some(text("CHERRY_PICK_HEAD"))
+                .filter(|id| is_id(id))
+                .map(String::from),
             is_rebasing: files.keys().any(|name| name.starts_with("rebase-")),
         })
     }
