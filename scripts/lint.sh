@@ -27,6 +27,7 @@ cargo fmt --check
 rustfmt --check --edition 2024 fuzz/target.rs
 python3 scripts/licences.py >/dev/null
 cargo clippy --locked --all-targets -- --deny warnings
+cargo clippy --locked --no-default-features -- --deny warnings
 "$linters/bin/ruff" check --no-cache .
 "$linters/bin/ruff" format --no-cache --check benches scripts src tests
 "$linters/bin/mypy" --strict --ignore-missing-imports --cache-dir "$linters/cache" benches scripts src tests/stack

@@ -2,6 +2,15 @@
 //! everything else. `docs/concepts/architecture.md` describes the parts. To run one from a program,
 //! start at [`Turn`].
 
+#![cfg_attr(
+    not(all(feature = "kubernetes", feature = "packages")),
+    allow(
+        dead_code,
+        unused_imports,
+        reason = "shared modules keep the helpers of a feature that is off; the full build checks them"
+    )
+)]
+
 mod app;
 mod approvals;
 mod blocking;
