@@ -79,7 +79,7 @@ fn kill_after_changes(node: &Node, kind: Kind, options: &str) {
 fn with_files(node: Node) -> Node {
     node.with_repository(&[
         ("edited", "old\n"),
-        ("deleted", ""),
+        ("deleted", "gone\n"),
         ("untouched", "same"),
         (".gitignore", "ignored"),
     ])

@@ -12,7 +12,7 @@ pub mod pty;
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader};
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
@@ -167,6 +167,16 @@ impl Node {
                 .env(format!("GIT_{role}_EMAIL"), "test@localhost");
         }
         command.envs(self.env.iter().cloned());
+        // A suite that is run in the background, or under `nohup`, inherits these as ignored.
+        // SAFETY: `signal` is a plain system call, which may be made between fork and exec.
+        unsafe {
+            command.pre_exec(|| {
+                for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+                    libc::signal(signal, libc::SIG_DFL);
+                }
+                Ok(())
+            })
+        };
         command
     }
 
