@@ -38,6 +38,7 @@ mod sensitive;
 mod session_branch;
 mod settings;
 mod snapshot;
+mod sparse;
 mod spool;
 mod summary;
 pub mod transfer;

@@ -12,6 +12,8 @@ use super::lines::{lines, text_of};
 use super::path::RelPath;
 use super::repository::Repository;
 use super::review::{Review, listed};
+use super::sparse::{Outside, PastVersions};
+use super::tree_entry::TreeEntry;
 use crate::error::{Code, Context, Error, Result};
 use crate::text;
 
@@ -138,10 +140,7 @@ impl Review<'_> {
         &self,
         changes: impl Iterator<Item = &'a Change>,
     ) -> Result<()> {
-        let added: Vec<_> = changes
-            .filter(|change| change.before.is_none())
-            .map(|change| &change.path)
-            .collect();
+        let added: Vec<_> = changes.filter(|change| change.before.is_none()).collect();
         let step = || "cannot tell which files are outside your sparse checkout";
         let paths = self
             .outside_checkout(added)
@@ -159,29 +158,36 @@ impl Review<'_> {
         )))
     }
 
-    fn outside_checkout<'a>(&self, mut added: Vec<&'a RelPath>) -> io::Result<Vec<&'a RelPath>> {
+    fn outside_checkout<'a>(&self, mut added: Vec<&'a Change>) -> io::Result<Vec<&'a RelPath>> {
         let root = self.pending.directory();
         if added.is_empty() || Repository::around(root)?.is_none() {
             return Ok(Vec::new());
         }
-        let mut files = HashSet::new();
-        let mut directories = HashSet::new();
-        for row in
-            output(git(root).args(["ls-files", "-z", "-t", "--cached"]))?.split(|byte| *byte == 0)
-        {
-            if let Some(path) = row.strip_prefix(b"S ").and_then(RelPath::new)
-                && root.join(path.as_path()).symlink_metadata().is_err()
-            {
-                directories.extend(path.ancestors());
-                files.insert(path);
+        let outside = Outside::of(root)?;
+        added.retain(|change| outside.collides_with(&change.path));
+        let mut past = PastVersions::new();
+        if let Some(origin) = self.pending.origin() {
+            past = outside.past_versions(root, origin, added.iter().map(|change| &change.path))?;
+        }
+        let mut paths = Vec::new();
+        for change in added {
+            if !self.is_past_version(change, &past)? {
+                paths.push(&change.path);
             }
         }
-        added.retain(|path| {
-            files.contains(*path)
-                || directories.contains(*path)
-                || path.ancestors().any(|dir| files.contains(&dir))
-        });
-        Ok(added)
+        Ok(paths)
+    }
+
+    /// Git brings such a file into the checkout when a merge has a conflict in it.
+    fn is_past_version(&self, change: &Change, past: &PastVersions) -> io::Result<bool> {
+        let model = past.iter().find_map(|(_, version)| version.as_ref());
+        let (Some(after), Some(model)) = (&change.after, model) else {
+            return Ok(false);
+        };
+        let ids = possible_ids(&model.id, after.content, &self.content)?;
+        Ok(ids.iter().any(|id| {
+            past.contains(&(change.path.clone(), Some(TreeEntry::new(after.mode(), id))))
+        }))
     }
 }
 

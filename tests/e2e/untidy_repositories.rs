@@ -120,6 +120,24 @@ fn a_new_file_never_replaces_what_lies_outside_a_sparse_checkout() {
 }
 
 #[test]
+fn a_squash_keeps_the_users_own_change_outside_a_sparse_checkout_and_none_of_the_agents() {
+    let node = with_sparse_checkout();
+    node.host(
+        "git sparse-checkout disable; git switch -qc topic; echo 2 >> a; git commit -qam topic
+        git switch -q main; echo main >> out/c; git commit -qam main
+        git switch -q topic; git sparse-checkout set in",
+    );
+    let script = "git merge -q -m merged main; git reset -q --soft HEAD~; git commit -qm squashed
+        git update-index --cacheinfo 100644,$(git rev-parse HEAD:out/c),out/deep/d
+        git update-index --skip-worktree out/deep/d; git commit -qm unseen";
+    node.sh("--workspace .", script).ok();
+    node.agentnode("apply --branch br")
+        .fails(0, "no change to them is pending: out/deep/d")
+        .fails(0, "`git log -p br` does: out/c");
+    assert_eq!(node.host("git show br:out/c br:out/deep/d"), "c\nmain\nd\n");
+}
+
+#[test]
 fn a_branch_has_none_of_the_users_uncommitted_lines() {
     let node = Node::new().with_repository(&[("a", "1\n2\n3\n4\n5\n")]);
     node.host("sed -i s/1/mine/ a; chmod +x a");

@@ -42,7 +42,8 @@ pub fn sensitive<'p>(
     Ok(found)
 }
 
-/// The pending files of which these commits hold a version that is neither side of the change.
+/// The pending files of which these commits hold a version that is neither side of the change, and
+/// the files that they change outside a sparse checkout.
 pub fn with_unseen_versions(
     work: &Work<'_>,
     plan: &Plan<'_>,
@@ -55,6 +56,13 @@ pub fn with_unseen_versions(
             continue;
         };
         for made in &commit.changes {
+            let version = made.after.as_ref();
+            if plan.versions.is_past_outside(&made.path, version)
+                && !plan.versions.is_inherited(&made.path, version)
+                && version != plan.versions.base.get(&made.path)
+            {
+                found.insert(made.path.to_string());
+            }
             let (Some(version), Ok(at)) = (
                 &made.after,
                 pending.binary_search_by(|change| change.path.cmp(&made.path)),

@@ -15,6 +15,7 @@ use crate::workspace::blob::possible_ids;
 use crate::workspace::changes::Side;
 use crate::workspace::lines::text_of;
 use crate::workspace::path::RelPath;
+use crate::workspace::sparse::{Outside, PastVersions};
 use crate::workspace::tree_entry::{LINK, TreeEntry};
 
 #[derive(Clone, PartialEq)]
@@ -46,6 +47,8 @@ pub struct Versions<'a> {
     pub others: HashMap<String, Files>,
     /// Changed by a commit in a way that the branch doesn't get.
     pub left_out: BTreeSet<RelPath>,
+    /// The user's own versions of the files that the commits change outside a sparse checkout.
+    outside: PastVersions,
 }
 
 impl<'a> Versions<'a> {
@@ -66,7 +69,9 @@ impl<'a> Versions<'a> {
             onto: work.files_of(onto)?,
             others: HashMap::new(),
             left_out: BTreeSet::new(),
+            outside: PastVersions::new(),
         };
+        versions.outside = versions.outside_checkout()?;
         for id in work.users_commits() {
             versions.others.insert(id.clone(), work.files_of(Some(id))?);
         }
@@ -77,6 +82,17 @@ impl<'a> Versions<'a> {
             versions.follow_rename(path, old)?;
         }
         Ok(versions)
+    }
+
+    fn outside_checkout(&self) -> io::Result<PastVersions> {
+        let changes = self.work.commits.iter().flat_map(|commit| &commit.changes);
+        let mut unsent: BTreeSet<_> = changes.map(|change| &change.path).collect();
+        unsent.retain(|path| !self.sent.contains_key(path));
+        if unsent.is_empty() {
+            return Ok(PastVersions::new());
+        }
+        let root = &self.work.repository.dir;
+        Outside::of(root)?.past_versions(root, &self.work.origin, unsent)
     }
 
     fn note_moved_lines(&mut self, source: Sent<'a>, left: Option<&Side>) -> io::Result<()> {
@@ -130,7 +146,7 @@ impl<'a> Versions<'a> {
         if version == self.base.get(path) {
             return Ok(self.as_it_is(path));
         }
-        if self.is_inherited(path, version) {
+        if self.is_inherited(path, version) || self.is_past_outside(path, version) {
             return Ok(Landed::Version(version.cloned()));
         }
         let is_submodule = version
@@ -205,6 +221,11 @@ impl<'a> Versions<'a> {
         let is_merged = self.work.origin.has_operation && self.staged.get(path) == Some(&version);
         !self.has_moved_on(path)
             && (is_merged || self.others.values().any(|files| files.get(path) == version))
+    }
+
+    /// A squash or a rebase carries such a version, with no commit of the user's as its parent.
+    pub fn is_past_outside(&self, path: &RelPath, version: Option<&TreeEntry>) -> bool {
+        !self.has_moved_on(path) && self.outside.contains(&(path.clone(), version.cloned()))
     }
 
     /// Whether the branch has another version of the file than the commit that the turn started on.
@@ -352,7 +373,15 @@ impl<'a> Versions<'a> {
         {
             return Ok(Landed::Version(Some(TreeEntry::new(&mode, &stored.id))));
         }
-        let (Some(side), Some(onto)) = (sent.side, onto) else {
+        let Some(side) = sent.side else {
+            return Ok(Landed::Entangled);
+        };
+        // A checkout in the copy may have changed its line endings, and nothing else.
+        let had = self.blobs.add_file(sent.path, side, false)?;
+        if had == stored.id {
+            return Ok(self.unedited(path, sent, Some(&stored.mode)));
+        }
+        let Some(onto) = onto else {
             return Ok(Landed::Entangled);
         };
         if self.blobs.filters.converts(path)
@@ -363,7 +392,6 @@ impl<'a> Versions<'a> {
         }
 
         // The agent's change, from the version that it had to this one, is made to the committed file.
-        let had = self.blobs.add_file(sent.path, side, false)?;
         if let Some(had) = self.blobs.text(&had)?
             && let Some(committed) = self.blobs.text(&onto.id)?
             && let Some(agents) = self.blobs.text(&stored.id)?

@@ -47,7 +47,12 @@ pub fn gather(
         .filter(|head| Some(head) != origin.start.as_ref());
     about.branches = moved_branches(origin, &references, &mut fetcher.gathered.notices);
     let is_merging = origin.has_operation || !references.merge_heads.is_empty();
-    if !about.has_commits() && (!is_merging || fetcher.changes.paths().is_empty()) {
+    let has_no_changes = fetcher.changes.paths().is_empty();
+    // The agent's merge is work to keep, even if it is uncommitted and changed no file.
+    if is_merging && has_no_changes && !origin.has_operation && !origin.has_stand_ins() {
+        about.head.clone_from(&references.head);
+    }
+    if !about.has_commits() && (!is_merging || has_no_changes) {
         return Ok(());
     }
 

@@ -79,7 +79,7 @@ impl Random {
                 0 => format!("echo {number} >> out/o; git commit -qam c{number}"),
                 1 => format!("echo {number} > new{number}; git add .; git commit -qm c{number}"),
                 2 => format!(
-                    "git switch -qc old{number}; echo x > old{number}; git add .; git commit -qm c{number}
+                    "git switch -qc old{number}; echo old{number} > old{number}; git add .; git commit -qm c{number}
                     git switch -q -; git merge -q --no-ff -m m{number} old{number}"
                 ),
                 _ => format!("{}; git commit -qam c{number}", self.edit()),

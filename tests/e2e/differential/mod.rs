@@ -11,6 +11,9 @@ use crate::harness::{Node, Ran};
 use generating::Case;
 
 const QUICK_SEEDS: &str = "0..24";
+/// Rare cases: line endings that a checkout converts, files outside a sparse checkout, and a merge
+/// that changes nothing.
+const RARE_SEEDS: [u64; 7] = [622, 926, 934, 971, 1122, 1167, 1216];
 /// The user's uncommitted work is in files of this name, so that it can be told from the agent's.
 const USERS_FILES: &str = "mine";
 const ALL_FILES: &str = "find . -name .git -prune -o ! -type d ! -name '*.bak' -printf '%P\\0'";
@@ -182,4 +185,11 @@ fn a_turn_and_a_plain_copy_give_the_same_output_files_and_history() {
         [0; 0],
         "of the seeds {seeds:?}"
     );
+}
+
+#[test]
+fn rare_cases_give_the_same_too() {
+    for seed in RARE_SEEDS {
+        check(seed);
+    }
 }
