@@ -46,7 +46,7 @@ soak: setup build
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" awkward
 	SOAK_TURNS=$(or $(TURNS),1000) unshare --mount cargo test --locked --test e2e -- --ignored --nocapture soak::
 
-# A turn against a plain copy, on 2,000 random repositories and scripts. `make test` runs the first 24.
+# A turn against a plain copy, on 2,000 random repositories and scripts. `make test` runs a few.
 differential: setup build
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)"
 	DIFFERENTIAL_SEEDS=$(or $(SEEDS),0..2000) cargo test --locked --test e2e -- differential::
