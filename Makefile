@@ -17,7 +17,7 @@ demo: build
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude stack
 	@$(LOCAL_STATE) scripts/demo.sh "$(AGENTNODE)"
 
-# SLOW=no leaves out the two largest images and these tests, to keep CI under 20 minutes on two cores.
+# SLOW=no leaves out the two largest images and these tests, to keep CI under 30 minutes on two cores.
 ifeq ($(SLOW),no)
 LEFT_OUT := clients:: over_ssh ordinary_turns_fit an_agent_is_added conformance::rootless_podman
 else
