@@ -7,7 +7,7 @@ agentnode=${1:+$(cd "$(dirname "$1")" && pwd)/$(basename "$1")}
 cd "$(dirname "$0")/.."
 . scripts/common.sh
 
-bootstrap="agentnode-bootstrap:bookworm"
+bootstrap="agentnode-bootstrap:bookworm-tools"
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
@@ -25,6 +25,7 @@ bootstrap_debian() {
   # shellcheck disable=SC2016 # $1 is the hook's own argument
   quietly as_root mmdebstrap --variant=minbase \
     --include=ca-certificates,curl,git,less,openssh-client,procps,python3,python3-pip,python3-venv \
+    --include=g++,gcc,jq,libc6-dev,make,nano,patch,python3-dev,ripgrep \
     --customize-hook='rm -f "$1/etc/resolv.conf" "$1/etc/hostname"' \
     bookworm - >"$scratch/debian.tar"
   docker import --change 'ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin' \

@@ -31,6 +31,10 @@ pub enum Code {
     SessionBusy,
     SessionInvalid,
     SetupFailed,
+    ServiceFailed,
+    TurnEnded,
+    PortUnavailable,
+    CopyFailed,
     ApplyFailed,
     CommandNotFound,
     CommandNotExecutable,
@@ -66,6 +70,9 @@ impl Code {
             Self::ApplyFailed
                 | Self::DownloadFailed
                 | Self::SetupFailed
+                | Self::ServiceFailed
+                | Self::PortUnavailable
+                | Self::CopyFailed
                 | Self::SessionBusy
                 | Self::BuildFailed
                 | Self::ToolFailed
@@ -84,7 +91,7 @@ impl Code {
 }
 
 /// The message may quote an agent, so it is escaped where it is shown.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Error {
     pub code: Code,
     pub message: String,

@@ -1,6 +1,6 @@
 //! Runs an AI agent, a tool or any command in a sealed container, and stands between it and
 //! everything else. `docs/concepts/architecture.md` describes the parts. To run one from a program,
-//! start at [`Turn`].
+//! start at [`Turn`]; to work in one, at [`Sandbox`].
 
 #![cfg_attr(
     not(all(feature = "kubernetes", feature = "packages")),
@@ -45,5 +45,5 @@ mod workspace;
 
 pub use approvals::Answer;
 pub use cli::main;
-pub use embed::{Error, Handle, Running, Turn};
+pub use embed::{Child, Error, Exec, Exit, Finished, Handle, Running, Sandbox, Turn};
 pub use events::Event;

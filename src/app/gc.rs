@@ -6,14 +6,14 @@ use std::time::{Duration, SystemTime};
 use serde::Serialize;
 
 use super::detached::Detached;
-use super::{review, setup};
+use super::{images, review, setup};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::sandbox::{Runner, rescue_note, spares};
-use crate::state::State;
 use crate::state::lease::Lease;
 use crate::state::sessions::{self, Record};
 use crate::state::trees::Tree;
+use crate::state::{State, pins};
 use crate::turn::is_of_session;
 use crate::workspace::{self, Pending, undo_stack};
 
@@ -85,6 +85,7 @@ impl Gc {
         self.changes(state, &pending, &in_use, &mut list)?;
         self.undo_records(state, &mut list);
         self.logs_and_setups(state, &mut list);
+        self.environments(runner, &mut list).await?;
         #[cfg(feature = "packages")]
         trees(state, &mut list);
         self.leases(state, &mut list);
@@ -209,6 +210,23 @@ impl Gc {
         }
     }
 
+    /// One that is needed again is built again.
+    async fn environments(&self, runner: &Runner, list: &mut List) -> Result<()> {
+        let sessions = Record::readable(&runner.state);
+        for (name, pinned) in pins::load(&runner.state)? {
+            let is_a_sessions = sessions
+                .iter()
+                .any(|record| record.built_image.as_ref() == Some(&pinned.image));
+            if pinned.used_at.is_some_and(|used| self.is_old(used))
+                && !is_a_sessions
+                && list.goes("environment", name.to_string(), None)
+            {
+                images::unpin(runner, &name).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// Once its lease is gone, what a turn left is a stray, and goes with the next turn on that
     /// engine.
     fn leases(&self, state: &State, list: &mut List) {
@@ -259,21 +277,18 @@ async fn containers(state: &State, engine: &Engine, list: &mut List) -> Result<(
 async fn volumes(state: &State, engine: &Engine, list: &mut List) -> Result<()> {
     // Listed before the records are read, so that a new session's are either recorded or in use.
     let volumes = engine.lasting_volumes().await?;
-    let mut owners: Vec<_> = Tree::all(state)
+    let trees: Vec<_> = Tree::all(state)
         .into_iter()
         .map(|(tree, _)| tree.sha256)
         .collect();
-    owners.extend(
-        Record::all(state)?
-            .iter()
-            .map(|record| record.id.to_string()),
-    );
+    let records = Record::all(state)?;
     // A damaged record may be mended, and doesn't say which volumes are its own.
     let has_damaged = sessions::keys(state)
         .iter()
         .any(|key| sessions::is_damaged(state, key));
     for (volume, owner) in &volumes {
-        if owners.contains(owner) || (has_damaged && volume.starts_with("agentnode-session-")) {
+        let is_owned = trees.contains(owner) || records.iter().any(|record| record.owns(owner));
+        if is_owned || (has_damaged && volume.starts_with("agentnode-session-")) {
             continue;
         }
         if list.goes("volume", volume.clone(), None)

@@ -43,6 +43,14 @@ pub fn stack(state: &State, named: Option<&str>, mut options: Layer) -> Result<L
     Ok(below.stack(options))
 }
 
+/// With the project's own policy beneath it, if there is one.
+pub fn on_top_of(project: Option<Layer>, asked: Layer) -> Layer {
+    match project {
+        Some(project) => project.stack(asked),
+        None => asked,
+    }
+}
+
 pub async fn resolve_layer(
     runner: &Runner,
     mut layer: Layer,
@@ -85,6 +93,7 @@ pub async fn resolve_layer(
             None => grants.env_values.remove(&variable.0.name),
         };
     }
+    grants.asked = Some(layer);
     Ok(grants)
 }
 

@@ -1,14 +1,15 @@
-//! The two ways to get an image onto the engine and pin it: a pull, and a build.
+//! Pins: those of a pull, of a recipe's build, and of an image that the engine has.
 
 use super::own_turns;
 use crate::engine::{Engine, Progress, Recipe, RecipeInputs, has_guest_for};
 use crate::error::{Code, Error, Result};
 use crate::policy::{Agent, ImageChoice, Name, Pin, Policy, PullTarget};
 use crate::sandbox::image::{find, resolve, warn_if_foreign};
-use crate::sandbox::{Runner, strays};
+use crate::sandbox::{Runner, spares, strays};
 use crate::state::State;
 use crate::state::lease::Lease;
 use crate::state::pins::{self, Pinned};
+use crate::text;
 
 const TOOLCHAIN: &str = "rust";
 
@@ -28,12 +29,10 @@ pub async fn pull(
     let state = &runner.state;
     let engine = ready_engine(runner).await?;
     let pinned = match target {
-        Some(target) => pin(
-            state,
-            name,
-            fetch_target(&engine, &target, progress).await?,
-            target.to_string(),
-        )?,
+        Some(target) => {
+            let image = fetch_target(&engine, &target, progress).await?;
+            pin(state, &engine, name, image, target.to_string()).await?
+        }
         None => NewPin {
             image: fetch(state, &engine, &name, progress).await?,
             name,
@@ -136,7 +135,7 @@ async fn build_one(
     let fix = if recipe.adds_an_agent() {
         "the download needs the Python package index, and pip: if your image has none, run `agentnode sandbox build base` first"
     } else {
-        "if no registry is in reach, run `make images` in agentnode's checkout; otherwise check that the base is Debian or Ubuntu"
+        "if no registry is in reach, run `make images` in agentnode's checkout; otherwise check that the base is Debian or Ubuntu, and that the Python package index is in reach"
     };
     // Builds of one recipe share their stages, which each removes at its end.
     let _lock = state
@@ -158,10 +157,12 @@ async fn build_one(
     engine.keep_built(&image, recipe, &inputs).await?;
     pin(
         state,
+        engine,
         Name::parse(recipe.name())?,
         image,
         format!("recipe {}", recipe.name()),
     )
+    .await
 }
 
 /// An agent copied into an image that lacks its libraries must fail now, not in the user's first
@@ -183,15 +184,64 @@ async fn try_agent(runner: &Runner, image: &Pin, agent: &Agent) -> Result<String
     Ok(ran.output.lines().last().unwrap_or_default().to_owned())
 }
 
-fn pin(state: &State, name: Name, image: Pin, source: String) -> Result<NewPin> {
-    let replaced = pins::set(
-        state,
-        name.clone(),
-        Pinned {
-            image: image.clone(),
-            source,
-        },
-    )?;
+/// Gives a name to an image that the engine has already, as it is now.
+pub async fn name_local(runner: &Runner, typed: &str, name: Name) -> Result<NewPin> {
+    let engine = ready_engine(runner).await?;
+    engine.check_builds_images()?;
+    let (found, source) = match Pin::parse(typed) {
+        Ok(image) => (
+            engine.image(&image).await?.map(|_| image.clone()),
+            image.to_string(),
+        ),
+        Err(_) => {
+            let tag = PullTarget::parse(typed)?;
+            (engine.image_tagged(&tag).await?, tag.to_string())
+        }
+    };
+    let Some(image) = found else {
+        return Err(Error::new(
+            Code::ImageMissing,
+            format!("the engine has no image {source}"),
+        )
+        .fix(format!(
+            "build or load it, or fetch it with `agentnode sandbox pull {source} --as {name}`"
+        )));
+    };
+    pin(&runner.state, &engine, name, image, source).await
+}
+
+/// The image stays on the engine, unless it is an environment, which nothing else would remove.
+pub async fn unpin(runner: &Runner, name: &Name) -> Result<Pin> {
+    let state = &runner.state;
+    let Some(removed) = pins::remove(state, name)? else {
+        let known = pins::load(state)?;
+        let fix = text::suggest(name.as_str(), known.keys().map(Name::as_str));
+        return Err(Error::new(Code::ImageMissing, format!("you have no pin `{name}`")).fix(fix));
+    };
+    let is_still_named = pins::load(state)?
+        .values()
+        .any(|other| other.image == removed.image);
+    if removed.used_at.is_some()
+        && !is_still_named
+        && let Ok(engine) = runner.connect().await
+    {
+        let _no_new_spare =
+            spares::remove(state, &engine, |spec| spec.has_image(&removed.image)).await;
+        engine.forget_committed(&removed.image).await;
+    }
+    Ok(removed.image)
+}
+
+async fn pin(
+    state: &State,
+    engine: &Engine,
+    name: Name,
+    image: Pin,
+    source: String,
+) -> Result<NewPin> {
+    let mut pinned = Pinned::new(image.clone(), source);
+    pinned.config = engine.image(&image).await?.and_then(|image| image.config);
+    let replaced = pins::set(state, name.clone(), pinned)?;
     Ok(NewPin {
         name,
         replaced: replaced.map(|old| old.image).filter(|old| *old != image),

@@ -32,6 +32,9 @@ pub struct Row {
     pub since: Option<Timestamp>,
     pub session: Option<Name>,
     pub agent: Option<String>,
+    /// If the turn is another's service, its name there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<String>,
     pub directory: Option<String>,
     pub exit_code: Option<u8>,
     #[serde(flatten)]
@@ -157,6 +160,7 @@ fn running_turn(turn: &Receipt, is_detached: bool) -> Row {
         since: turn.started_at.parse().ok(),
         session: turn.session.clone(),
         agent: turn.agent().map(String::from),
+        service: turn.service().map(String::from),
         directory: turn.workspace().map(String::from),
         ..Row::default()
     }

@@ -5,13 +5,17 @@
 
 pub mod auth;
 pub mod batch;
+mod carried;
 pub mod collect;
 pub mod config;
 pub mod detached;
 pub mod doctor;
+pub mod environment;
 pub mod gc;
 pub mod grants;
 pub mod images;
+pub mod init;
+pub mod joining;
 pub mod listing;
 pub mod naming;
 mod own_turns;
@@ -19,6 +23,7 @@ mod own_turns;
 pub mod packages;
 pub mod policies;
 pub mod presets;
+pub mod project;
 pub mod receipts;
 pub mod recovery;
 pub mod review;

@@ -2,11 +2,13 @@
 
 use std::io::{Read, Seek};
 
+use tokio::sync::mpsc;
+
 use super::recovery;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Ceiling, Policy};
 use crate::receipt::Receipt;
-use crate::sandbox::Runner;
+use crate::sandbox::{Control, Runner, next_stop};
 use crate::state::policies;
 use crate::terminal::Output;
 use crate::turn::{self, Grants, Io, Recording, Report, Request};
@@ -28,6 +30,32 @@ pub async fn run(
 ) -> Report {
     recovery::before_turn(runner, request.as_ref().ok()).await;
     Box::pin(turn::run(runner, recording, request, io)).await
+}
+
+/// For a wait that comes before a turn's command.
+pub async fn unless_stopped<T>(
+    work: impl Future<Output = T>,
+    controls: &mut mpsc::Receiver<Control>,
+) -> Result<T> {
+    tokio::select! {
+        biased;
+        done = work => Ok(done),
+        _ = next_stop(controls) => Err(Error::new(Code::Interrupted, "interrupted before the command started")),
+    }
+}
+
+/// Each host that a turn was denied, as a line beneath an error.
+pub fn denials_of(receipt: &Receipt) -> Vec<String> {
+    let denied = receipt.egress.denied.iter();
+    denied
+        .map(|denied| {
+            format!(
+                "blocked {}, as {}",
+                denied.host,
+                denied.reason.explanation()
+            )
+        })
+        .collect()
 }
 
 /// Grants for a short command, with `policy`'s image and limits.

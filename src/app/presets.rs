@@ -76,7 +76,11 @@ pub async fn ask(
 }
 
 /// The turn for this is granted nothing but the image.
-async fn ask_in_image(runner: &Runner, of_turn: &Granted, command: &[String]) -> Result<String> {
+pub(super) async fn ask_in_image(
+    runner: &Runner,
+    of_turn: &Granted,
+    command: &[String],
+) -> Result<String> {
     let policy = Policy {
         // A ceiling that names an agent takes this for a step of that agent's.
         agent: of_turn.agent.clone(),

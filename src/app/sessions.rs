@@ -9,7 +9,8 @@ use super::naming::{self, NamedSession, SessionFor};
 use super::{grants, own_turns};
 use crate::engine::{Engine, GUEST_PATH};
 use crate::error::{Code, Error, Result};
-use crate::policy::{self, Layer, Name, Text};
+use crate::policy::{self, Difference, ImageChoice, Layer, Name, Policy, Text};
+use crate::receipt::Widened;
 use crate::sandbox::{Control, Runner, Signal, rescue_note, spares};
 use crate::state::sessions::{self, Key, Record};
 use crate::state::{State, agents};
@@ -20,28 +21,38 @@ use crate::workspace::Pending;
 const ENDS_WITHIN: Duration = Duration::from_secs(600);
 
 /// The grants of a turn in the session `name`, which they hold. A new session takes them from the
-/// options, and `tell` hears of it once it has been made.
+/// options on top of the `project`'s policy, and `tell` hears of it once it has been made.
 pub async fn resolve(
     runner: &Runner,
     name: &str,
-    named: Option<&str>,
-    options: Layer,
+    project: Option<Layer>,
+    asked: Layer,
     attended: bool,
     tell: fn(&str),
 ) -> Result<Grants> {
     let state = &runner.state;
     let name = Name::parse(name.trim())?;
-    let asked = grants::stack(state, named, options)?;
-    let session = match naming::session_for_turn(state, &name, &asked)? {
-        SessionFor::New(session) => return begin(runner, session, asked, attended, tell).await,
-        SessionFor::Existing(session) => session,
-    };
+    let if_new = grants::on_top_of(project, asked.clone());
+    match naming::session_for_turn(state, &name, &if_new)? {
+        SessionFor::New(session) => begin(runner, session, if_new, attended, tell).await,
+        SessionFor::Existing(session) => resume(runner, &session, asked, attended).await,
+    }
+}
+
+/// The grants of a later turn, which hold the session.
+pub async fn resume(
+    runner: &Runner,
+    session: &NamedSession,
+    asked: Layer,
+    attended: bool,
+) -> Result<Grants> {
+    let state = &runner.state;
     // With no record, its first turn is just starting, or it has just been collected.
     let busy = || sessions::busy(&session.name);
     let found = session.record(state)?.ok_or_else(busy)?;
     let lock = found.lock(state)?;
-    let record = found.reload(state)?.ok_or_else(busy)?;
-    let mut grants = continued(runner, &record, asked, attended).await?;
+    let mut record = found.reload(state)?.ok_or_else(busy)?;
+    let mut grants = continued(runner, &mut record, asked, attended).await?;
     grants.session = Some(Arc::new(Session::new(state, record, vec![lock])));
     Ok(grants)
 }
@@ -93,28 +104,52 @@ fn mention_of_similar(state: &State, name: &Name) -> String {
     }
 }
 
-/// A later turn can't widen what the session was granted.
+/// A later turn can change the session's hosts, models, budget and limits, and nothing else. `record` gets
+/// those changes, and keeps them if the turn starts.
 async fn continued(
     runner: &Runner,
-    record: &Record,
+    record: &mut Record,
     asked: Layer,
     attended: bool,
 ) -> Result<Grants> {
     let runner = &runner.preferring(record.engine.as_ref());
-    let name = &record.name;
+    let name = record.name.clone();
     let stored = stored_policy(&runner.state, record)?;
     // A turn may name another working directory, as when the session's own is gone.
     let mut fixed = stored.clone();
     fixed.workspace.workdir = None;
     let usual = grants::resolve(runner, None, fixed, attended).await?;
-    let mut grants = grants::resolve(runner, None, stored.stack(asked), attended).await?;
-    let differing = policy::lasting_differences(&usual.policy, &grants.policy).join(", ");
+    let mut now = stored.clone().stack(asked);
+    let mut grants = grants::resolve(runner, None, now.clone(), attended).await?;
+    let differences = policy::lasting_differences(&usual.policy, &grants.policy);
+    let (changed, settled): (Vec<_>, Vec<_>) =
+        differences.into_iter().partition(Difference::is_changeable);
+    let differing = settled
+        .iter()
+        .map(|difference| difference.key.as_str())
+        .collect::<Vec<_>>()
+        .join(", ");
     if !differing.is_empty() {
         let cause = format!(
             "the grants of the session `{name}` were settled when it was made, and this would change {differing}"
         );
         return Err(Error::new(Code::SessionInvalid, cause)
-            .fix("leave those options out, or start another session"));
+            .fix("leave those options out, or start another session; only hosts, ports, models, the budget and limits can change"));
+    }
+    if !changed.is_empty() {
+        let keys: Vec<_> = changed
+            .iter()
+            .map(|difference| difference.key.as_str())
+            .collect();
+        grants.notices.push(format!(
+            "from this turn on, the session `{name}` has another {}",
+            keys.join(", ")
+        ));
+        let mut lasting = Policy::clone(&grants.policy);
+        lasting.copying.workdir = stored.workspace.workdir.map(|dir| dir.0.0);
+        now.breakers = stored.breakers;
+        record.policy = policy::to_lasting_toml(&lasting, &now);
+        grants.widened = changed.into_iter().map(as_widened).collect();
     }
     for (name, value) in &record.env_values {
         grants
@@ -131,6 +166,19 @@ async fn continued(
             .push(format!("the session `{name}` works in {dir}"));
     }
     Ok(grants)
+}
+
+fn as_widened(
+    Difference {
+        key,
+        before,
+        mut after,
+    }: Difference,
+) -> Widened {
+    if let (Some(before), Some(after)) = (before.as_array(), after.as_array_mut()) {
+        after.retain(|entry| !before.contains(entry));
+    }
+    Widened::now(&key, after)
 }
 
 fn stored_policy(state: &State, record: &Record) -> Result<Layer> {
@@ -189,6 +237,14 @@ pub(super) async fn remove(state: &State, engine: &Engine, record: &Record) -> R
     let _no_new_spare =
         spares::remove(state, engine, |spec| spec.is_for_session(&record.id)).await?;
     engine.remove_session(&record.id).await?;
+    if record.policy.contains("[services.") {
+        for (volume, owner) in engine.lasting_volumes().await? {
+            if record.owns(&owner) {
+                // If it stays, `gc` takes it.
+                engine.remove_volume_if_unused(&volume).await;
+            }
+        }
+    }
     sessions::delete(state, &record.key())
 }
 
@@ -222,7 +278,12 @@ pub async fn gather_leftovers(runner: &Runner, session: &Arc<Session>) -> Result
     }
     let stored = stored_policy(&runner.state, &record)?;
     let mut layer = Layer {
-        image: stored.chosen_image().map(Text),
+        image: record
+            .built_image
+            .clone()
+            .map(ImageChoice::Pinned)
+            .or(stored.chosen_image())
+            .map(Text),
         runtime: stored.runtime,
         workspace: stored.workspace,
         limits: stored.limits,

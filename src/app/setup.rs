@@ -1,5 +1,6 @@
 //! The policy's `setup` step: a turn of its own, whose files are cached and given to the real one.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
@@ -12,12 +13,12 @@ use tokio::sync::mpsc;
 use super::{grants, own_turns};
 use crate::blocking;
 use crate::error::{Code, Context, Error, Result};
-use crate::policy::{Layer, Limits, Name, Policy, Setup, Text};
-use crate::sandbox::{Control, Runner, image, next_stop};
+use crate::policy::{Layer, Limits, Name, Pin, Policy, Setup, Text};
+use crate::sandbox::{Control, Runner, image};
 use crate::state::{State, files};
 use crate::terminal::Output;
 use crate::turn::{self, Io, Plan, Recording, Request, SetUp};
-use crate::wire::bundle::Collection;
+use crate::wire::bundle::{self, Collection};
 use crate::wire::message::{HOME, WORKSPACE};
 use crate::workspace::transfer::Packer;
 use crate::workspace::{Delivery, Selection};
@@ -27,7 +28,13 @@ const DIR: &str = "setup";
 const VERSION: u32 = 1;
 /// Each stored file, and the directory that it holds.
 const PARTS: [(&str, &str); 2] = [("workspace.tar", WORKSPACE), ("home.tar", HOME)];
-const NOT_KEPT: [&str; 4] = [".git/", ".agentnode/", ".cache/pip/", ".npm/_cacache/"];
+const NOT_KEPT: [&str; 5] = [
+    ".git/",
+    ".agentnode/",
+    ".cache/pip/",
+    ".cache/uv/",
+    ".npm/_cacache/",
+];
 
 /// Runs the step, unless its result is cached or the session has it.
 pub async fn provide(
@@ -41,7 +48,7 @@ pub async fn provide(
     let state = &runner.state;
     let (inputs, hash) = pack_inputs(state, turn, &plan.policy, setup).await?;
     let image = image::pin_of(state, plan.policy.image.as_ref())?;
-    let key = hex::encode(&Sha256::digest(json!([VERSION, image, setup, hash]).to_string())[..16]);
+    let key = key_of(&plan.policy, setup, &image, hash);
     if plan
         .session
         .as_ref()
@@ -55,17 +62,29 @@ pub async fn provide(
     let cached = state.dir(DIR)?.join(&key);
     if !cached.exists() {
         let lock_name = format!("setup-{}", &key[..2]);
-        let _lock = tokio::select! {
-            lock = state.wait_for_lock(&lock_name) => lock?,
-            _ = next_stop(controls) => {
-                return Err(Error::new(Code::Interrupted, "interrupted before the command started"));
-            }
-        };
+        let _lock = own_turns::unless_stopped(state.wait_for_lock(&lock_name), controls).await??;
         // Another turn may have made it meanwhile.
         if !cached.exists() {
             let made = state.scratch_dir(turn)?.join(DIR);
             let request = request(runner, &plan.policy, setup, inputs, &made).await?;
+            let users = users_files(state, &plan.policy, setup).await?;
             run(runner, turn, request, output, controls).await?;
+            if let Some(mut users) = users {
+                // The user may have added one since.
+                users.extend(
+                    users_files(state, &plan.policy, setup)
+                        .await?
+                        .unwrap_or_default(),
+                );
+                let bundle = made.join(PARTS[0].0);
+                blocking::run(move || {
+                    leave_out(&bundle, &users).context(
+                        Code::StateFailed,
+                        || "cannot store what the setup step made",
+                    )
+                })
+                .await?;
+            }
             store(&made, &cached).context(
                 Code::StateFailed,
                 || "cannot store what the setup step made",
@@ -76,6 +95,72 @@ pub async fn provide(
         format!("cannot read `{}`", cached.display())
     })?;
     Ok(SetUp { key, deliveries })
+}
+
+fn key_of(of_turn: &Policy, setup: &Setup, image: &Pin, files_hash: String) -> String {
+    let mut inputs = vec![
+        json!(VERSION),
+        json!(image),
+        json!(setup),
+        json!(files_hash),
+    ];
+    for Text(variable) in &setup.env {
+        let value = variable
+            .value
+            .clone()
+            .or_else(|| std::env::var_os(&variable.name));
+        inputs.push(json!(value));
+    }
+    // Its result may hold anything of that project's.
+    if setup.whole_workspace {
+        inputs.push(json!([
+            of_turn.workspace.as_ref().map(|dir| dir.as_os_str()),
+            of_turn.copying.include,
+            of_turn.copying.exclude
+        ]));
+    }
+    hex::encode(&Sha256::digest(json!(inputs).to_string())[..16])
+}
+
+/// `None` unless the step sees the whole workspace.
+async fn users_files(
+    state: &State,
+    of_turn: &Policy,
+    setup: &Setup,
+) -> Result<Option<BTreeSet<Vec<u8>>>> {
+    let Some(selection) = Selection::of(of_turn, state)?.filter(|_| setup.whole_workspace) else {
+        return Ok(None);
+    };
+    blocking::run(move || {
+        selection
+            .paths()
+            .map(Some)
+            .context(Code::WorkspaceInvalid, || "cannot list the workspace")
+    })
+    .await
+}
+
+/// Cached, a file that the user deletes later would come back in every turn. So would a submodule's `.git`.
+fn leave_out(bundle: &Path, users: &BTreeSet<Vec<u8>>) -> io::Result<()> {
+    let is_users_dir = |dir: &[u8]| {
+        users
+            .range(dir.to_vec()..)
+            .next()
+            .is_some_and(|path| path.starts_with(dir))
+    };
+    let kept = tempfile::NamedTempFile::new_in(bundle.parent().unwrap_or(bundle))?;
+    let mut out = bundle::Writer::new(kept.as_file().try_clone()?);
+    bundle::each(&File::open(bundle)?, |member, content| {
+        let git_dir = memchr::memmem::find(&member.name, b"/.git/");
+        if users.contains(&member.name)
+            || git_dir.is_some_and(|end| is_users_dir(&member.name[..=end]))
+        {
+            return Ok(());
+        }
+        out.add(member, content)
+    })?;
+    out.finish()?;
+    kept.persist(bundle).map(drop).map_err(io::Error::from)
 }
 
 /// Each cached result, and when it was last used.
@@ -147,7 +232,7 @@ async fn pack_inputs(
     packing.await
 }
 
-/// The step has the turn's image, limits and denials, its own hosts, and no model or secret.
+/// The step has the turn's image, limits and denials, its own hosts, variables and secrets, and no model.
 async fn request(
     runner: &Runner,
     of_turn: &Policy,
@@ -157,6 +242,8 @@ async fn request(
 ) -> Result<Request> {
     let mut layer = Layer {
         image: of_turn.image.clone().map(Text),
+        env: Some(setup.env.clone()),
+        secrets: Some(setup.secrets.clone()),
         ..Layer::default()
     };
     for grant in &setup.allow {
@@ -169,6 +256,13 @@ async fn request(
     let as_step_of_turn = |policy: &mut Policy| {
         // A ceiling that names an agent takes this for a step of that agent's.
         policy.agent = of_turn.agent.clone();
+        if setup.whole_workspace {
+            policy.workspace = of_turn.workspace.clone();
+            policy.read_only = true;
+            policy.copying.include = of_turn.copying.include.clone();
+            policy.copying.exclude = of_turn.copying.exclude.clone();
+            policy.copying.history = of_turn.copying.history;
+        }
         policy.network.deny = of_turn.network.deny.clone();
         policy.network.resolve = of_turn.network.resolve.clone();
         // A short limit for the turn must not cut a long install off.
@@ -182,11 +276,13 @@ async fn request(
 
     let mut request = Request::for_command(grants, ["sh", "-ec", &setup.run]);
     request.contents.path_prefix = turn::path_prefix(setup);
-    request.contents.deliveries.push(Delivery {
-        bundle: inputs,
-        dir: WORKSPACE.into(),
-        is_built: false,
-    });
+    if !setup.whole_workspace {
+        request.contents.deliveries.push(Delivery {
+            bundle: inputs,
+            dir: WORKSPACE.into(),
+            is_built: false,
+        });
+    }
     request.contents.collections = collections(made, of_turn.limits.disk_bytes)
         .context(Code::StateFailed, || "cannot make a temporary file")?;
     Ok(request)
@@ -235,18 +331,10 @@ async fn run(
         return Ok(());
     }
     report.as_result()?;
-    let denied = report.receipt.egress.denied.iter();
-    let blocked = denied.map(|denied| {
-        format!(
-            "blocked {}, as {}",
-            denied.host,
-            denied.reason.explanation()
-        )
-    });
     Err(Error::new(
         Code::SetupFailed,
         format!("the setup step {}", report.receipt.ending()),
     )
-    .details(blocked)
-    .fix("mend `run` under [setup]; it has only the `files` and the hosts that are listed there"))
+    .details(own_turns::denials_of(&report.receipt))
+    .fix("mend `run` under [setup]; it has only the `files` and the hosts that are listed there, and `whole_workspace = true` gives it every file"))
 }

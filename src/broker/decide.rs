@@ -73,6 +73,11 @@ impl Broker {
             Route::Listing => self.send_unmetered(request).await,
             Route::Count(_) => self.send_unmetered(with_json(request, &body)).await,
             Route::Completion(format) | Route::Compaction(format) => {
+                if let Some(listener) = self.prompt_listener.get()
+                    && format.round(&body).results.is_empty()
+                {
+                    listener.tell().await;
+                }
                 let completion = Completion {
                     format,
                     path,

@@ -27,6 +27,7 @@ mod headers;
 mod json;
 mod key;
 mod media;
+mod prompts;
 mod provider_reply;
 mod refusal;
 mod reply;
@@ -37,14 +38,15 @@ mod upstream;
 mod value;
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use tokio::sync::Semaphore;
 
 pub use governor::{Governor, Record, Stop};
+pub use prompts::PromptListener;
 use refusal::Refusal;
 pub use shared_budget::SharedBudget;
 pub use upstream::Upstream;
@@ -64,6 +66,7 @@ pub struct Broker {
     /// Documents are unpacked one at a time, to bound the memory that this takes.
     unpacking: Arc<tokio::sync::Mutex<()>>,
     failures_running: AtomicU64,
+    prompt_listener: OnceLock<PromptListener>,
 }
 
 impl Broker {
@@ -74,7 +77,12 @@ impl Broker {
             buffered: Arc::new(Semaphore::new(MAX_BUFFERED)),
             unpacking: Arc::default(),
             failures_running: AtomicU64::new(0),
+            prompt_listener: OnceLock::new(),
         })
+    }
+
+    pub fn tell_of_prompts(&self, listener: PromptListener) {
+        let _ = self.prompt_listener.set(listener);
     }
 
     pub fn address(&self) -> std::net::SocketAddrV4 {

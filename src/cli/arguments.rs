@@ -3,8 +3,8 @@
 use clap::{ArgAction, Parser, Subcommand};
 
 use super::{
-    approvals, audit, auth, batch, config, logs, policy, ps, receipt, review, run, sandbox, shim,
-    spend, trigger,
+    approvals, audit, auth, batch, config, exec, init, live, logs, policy, ps, receipt, review,
+    run, sandbox, shim, spend, trigger,
 };
 
 /// Run an AI agent that you don't trust: each turn in a sealed container, with
@@ -34,7 +34,8 @@ pub struct Arguments {
 const EXAMPLE: &str = "\
 To start:
   agentnode sandbox build claude
-  agentnode run --agent claude \"fix the failing test\"
+  agentnode init
+  agentnode run \"fix the failing test\"
   agentnode diff
   agentnode apply
 
@@ -44,9 +45,46 @@ To start:
 pub enum Command {
     /// Run a command, an agent or a package in a sealed container
     Run(Box<run::Options>),
+    /// Write a project's agentnode.toml, from what is in its directory
+    Init(init::Options),
+    /// Start a turn with no command, to work in
+    #[command(override_usage = run::START_USAGE, after_help = run::START_NOTES, mut_args = run::hide_if_not_for_start)]
+    Start(Box<run::Options>),
+    /// Run a command or a shell in a turn, a session, or pending changes
+    Exec(exec::Options),
+    /// Copy files into a running turn, or out of it
+    Cp(live::CopyOptions),
+    /// Publish a port of a running turn, and print its address
+    Port {
+        /// The turn's id, a prefix of it, `last`, or its session
+        #[arg(value_name = "TURN|SESSION")]
+        turn: String,
+        /// The port in the turn, after the one on 127.0.0.1 if that matters
+        #[arg(value_name = "[HOSTPORT:]PORT")]
+        port: String,
+    },
+    /// Let a running turn reach more hosts
+    Allow {
+        /// The turn's id, a prefix of it, `last`, or its session
+        #[arg(value_name = "TURN|SESSION")]
+        turn: String,
+        /// Each as for `run --allow`
+        #[arg(
+            value_name = "HOST[:PORT]|@PRESET",
+            required = true,
+            value_delimiter = ','
+        )]
+        hosts: Vec<String>,
+    },
+    /// End a running turn. Its changes, and its session, are kept
+    Stop {
+        /// The turn's id, a prefix of it, `last`, or its session
+        #[arg(value_name = "TURN|SESSION")]
+        turn: String,
+    },
     /// Run many turns from a JSON Lines file
     Batch(Box<batch::Options>),
-    /// Show the changes that a turn left pending
+    /// Show a turn's changes: those that it left pending, or has made so far
     Diff(review::DiffOptions),
     /// Write a turn's changes, or a patch, into your files
     Apply(review::ApplyOptions),
@@ -60,7 +98,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Join a turn that runs in the background
+    /// See and type in a turn that runs in the background
     Attach {
         /// The turn's id, a prefix of it, `last`, or its session [default: the only turn in the background]
         #[arg(value_name = "TURN|SESSION")]
@@ -107,7 +145,7 @@ pub enum Command {
     #[cfg(feature = "packages")]
     #[command(flatten)]
     Packages(super::packages::Command),
-    /// Get images, and check the engine
+    /// Get and list images, and check the engine
     #[command(subcommand)]
     Sandbox(sandbox::Command),
     /// Write an executable that an SDK can use in an agent's place

@@ -1,4 +1,4 @@
-//! `agentnode run --detach`, and `attach`
+//! `agentnode run --detach`, `start` and `attach`
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -7,8 +7,11 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use super::{console, signals};
+use rustix::process::{Pid, Signal};
+
+use super::{BAD_USAGE, FAILED, INTERRUPTED, console, signals};
 use crate::app::detached::Detached;
+use crate::app::naming;
 use crate::error::{Code, Context, Result};
 use crate::policy::Name;
 use crate::state::State;
@@ -22,15 +25,7 @@ pub async fn start(
     terminal: Option<(u16, u16)>,
     prompt: Option<&OsStr>,
 ) -> Result<u8> {
-    recording.check(state)?;
-    let id = match &recording.id {
-        Some(id) => Name::parse(id)?,
-        None => Name::random(),
-    };
-    let session = session.map(|name| Name::parse(name.trim())).transpose()?;
-    let (turn, messages) = Detached::create(state, id, session, terminal)?;
-    let mut runner = spawn_runner(state, &turn.id, prompt, messages)
-        .context(Code::StateFailed, || "cannot start the runner")?;
+    let (turn, mut runner) = detach(state, recording, session, terminal, prompt)?;
     while !turn.has_started() && matches!(runner.try_wait(), Ok(None)) {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
@@ -48,6 +43,61 @@ pub async fn start(
     Ok(0)
 }
 
+/// As `start`, for a turn with no main command. What it takes to get ready is shown meanwhile.
+pub async fn start_idle(state: &State, recording: &Recording, session: Option<&str>) -> Result<u8> {
+    let (turn, mut runner) = detach(state, recording, session, None, None)?;
+    let id = &turn.id;
+    let shown = signals::on_stop()
+        .run_until_cancelled(turn.show_until_started())
+        .await;
+    if shown.is_none() {
+        let _ = rustix::process::kill_process(Pid::from_child(&runner), Signal::TERM);
+        let _ = runner.wait();
+        turn.delete();
+        return Ok(INTERRUPTED);
+    }
+    if !turn.has_started() {
+        finish(&turn);
+        turn.delete();
+        let is_bad_usage = naming::turn(state, id)
+            .is_some_and(|receipt| receipt.outcome.code == Some(Code::Usage));
+        return Ok(if is_bad_usage { BAD_USAGE } else { FAILED });
+    }
+    let _ = io::stderr().write_all(&turn.messages_around_start().0);
+    console::print(id.as_str());
+    let limits = naming::turn(state, id)
+        .map(|receipt| receipt.limits())
+        .unwrap_or_default();
+    let [(_, timeout), ..] = limits.as_written();
+    let limit = limits
+        .timeout_ms
+        .map(|_| format!(", or its `--timeout` of {timeout}"))
+        .unwrap_or_default();
+    console::say(&format!(
+        "`agentnode exec {id}` opens a shell in it; it runs until `agentnode stop {id}`{limit}"
+    ));
+    Ok(0)
+}
+
+fn detach(
+    state: &State,
+    recording: &Recording,
+    session: Option<&str>,
+    terminal: Option<(u16, u16)>,
+    prompt: Option<&OsStr>,
+) -> Result<(Detached, Child)> {
+    recording.check(state)?;
+    let id = match &recording.id {
+        Some(id) => Name::parse(id)?,
+        None => Name::random(),
+    };
+    let session = session.map(|name| Name::parse(name.trim())).transpose()?;
+    let (turn, messages) = Detached::create(state, id, session, terminal)?;
+    let runner = spawn_runner(state, &turn.id, prompt, messages)
+        .context(Code::StateFailed, || "cannot start the runner")?;
+    Ok((turn, runner))
+}
+
 fn spawn_runner(
     state: &State,
     id: &Name,
@@ -57,7 +107,7 @@ fn spawn_runner(
     let mut words: Vec<_> = std::env::args_os().skip(1).collect();
     let after_run = words
         .iter()
-        .position(|word| word == "run")
+        .position(|word| word == "run" || word == "start")
         .map_or(0, |place| place + 1);
     words.insert(after_run, OsString::from(format!("--in-background={id}")));
     let mut stdin = tempfile::tempfile_in(state.root())?;

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::error::{Error, Result};
 use crate::state::{switched_on, variable};
+use crate::terminal::Output;
 use crate::terminal::ci_log::defused;
 use crate::text::escape;
 
@@ -48,6 +49,11 @@ pub fn say_each(texts: &[String]) {
     for text in texts {
         say(text);
     }
+}
+
+/// While a command has the terminal, which may be in raw mode.
+pub fn say_beside_command(text: &str) {
+    Output::to(io::stderr()).note(&escape(text));
 }
 
 /// While a turn runs. A thread writes it, since stderr may be a full pipe.

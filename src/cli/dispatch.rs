@@ -4,9 +4,9 @@ use std::io::{self, IsTerminal};
 
 use super::arguments::{Arguments, Command};
 use super::{
-    FAILED, INTERRUPTED, approvals, audit, auth, background, batch, chooser, config, console,
-    exit_status, help, logs, policy, ps, receipt, review, run, sandbox, shim, signals, spend,
-    startup, trigger,
+    FAILED, INTERRUPTED, approvals, audit, auth, background, batch, chooser, config, console, exec,
+    exit_status, help, init, live, logs, policy, ps, receipt, review, run, sandbox, shim, signals,
+    spend, startup, trigger,
 };
 use crate::error::{Code, Context, Result};
 use crate::sandbox::Runner;
@@ -20,8 +20,8 @@ pub async fn dispatch(arguments: Arguments) -> u8 {
         startup::choose_engine(engine);
     }
     exit_status(match arguments.command {
-        Some(command @ Command::Sandbox(_)) => tokio::select! {
-            done = Box::pin(carry_out(command)) => done,
+        Some(Command::Sandbox(command)) if !command.runs_turns_of_its_own() => tokio::select! {
+            done = Box::pin(carry_out(Command::Sandbox(command))) => done,
             () = signals::interrupt() => Ok(INTERRUPTED),
         },
         Some(command) => Box::pin(carry_out(command)).await,
@@ -44,6 +44,13 @@ async fn carry_out(command: Command) -> Result<u8> {
     match command {
         // It opens its own runner, so that a refusal gets a receipt.
         Command::Run(options) => Ok(run::run(*options).await),
+        Command::Start(options) => run::start(*options).await,
+        Command::Exec(options) => Ok(exec::run(options).await),
+        Command::Cp(options) => live::copy(&state().await?, &options),
+        Command::Port { turn, port } => live::port(&state().await?, &turn, &port),
+        Command::Allow { turn, hosts } => live::allow(&runner().await?, &turn, &hosts).await,
+        Command::Stop { turn } => live::stop(&state().await?, &turn).await,
+        Command::Init(options) => init::init(&state().await?, &options).await,
         Command::Batch(options) => batch::run(&runner().await?, *options).await,
         Command::Diff(options) => review::diff(&state().await?, options),
         Command::Apply(options) => review::apply(&state().await?, options).await,

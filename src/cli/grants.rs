@@ -112,6 +112,9 @@ pub struct GrantOptions {
     /// Dial this address for an allowed name, even a private one
     #[arg(long, value_name = "NAME=ADDRESS", help_heading = NETWORK)]
     resolve: Vec<String>,
+    /// Lead from 127.0.0.1 to this port in the turn; the same port there if it is free, unless given
+    #[arg(long, value_name = "[HOSTPORT:]PORT", help_heading = NETWORK, value_delimiter = ',')]
+    publish: Vec<String>,
     /// Give the turn a placeholder in $NAME, which becomes the real value on HTTPS to these hosts
     #[arg(long, value_name = "NAME=HOST[,HOST]", help_heading = NETWORK)]
     secret: Vec<String>,
@@ -236,6 +239,7 @@ impl GrantOptions {
             ("image", self.image.is_some()),
             ("allow", !self.allow.is_empty()),
             ("ask", !self.ask.is_empty()),
+            ("publish", !self.publish.is_empty()),
             ("connector", !self.connector.is_empty()),
             ("hand-off", !self.hand_off.is_empty()),
             ("secret", !self.secret.is_empty()),
@@ -293,6 +297,7 @@ impl GrantOptions {
                 ask: all(&self.ask, Text::parse)?,
                 deny: all(&self.deny, Text::parse)?.unwrap_or_default(),
                 resolve: all(&self.resolve, |text| name_and_address(text))?,
+                publish: all(&self.publish, Text::parse)?,
                 rule: Vec::new(),
             },
             connectors: crate::policy::Level::parse_options(&self.connector)?,

@@ -15,10 +15,14 @@ pub const GROUPS: &[(&str, &[&str])] = &[
         &["run", "diff", "apply", "discard", "undo"],
     ),
     (
+        "Work in a turn",
+        &["start", "exec", "cp", "port", "allow", "stop"],
+    ),
+    (
         "Sessions and background turns",
         &["ps", "attach", "logs", "collect"],
     ),
-    ("Set up", &["sandbox", "auth", "config", "gc"]),
+    ("Set up", &["init", "sandbox", "auth", "config", "gc"]),
     ("Decide what turns may do", &["policy", "approvals"]),
     ("See what happened", &["receipt", "spend", "audit"]),
     ("Automate", &["batch", "trigger", "shim"]),

@@ -14,8 +14,11 @@ mod chooser;
 mod config;
 mod console;
 mod dispatch;
+mod exec;
 mod grants;
 mod help;
+mod init;
+mod live;
 mod logs;
 #[cfg(feature = "packages")]
 mod packages;
@@ -79,18 +82,18 @@ fn parse(words: Vec<OsString>) -> Result<Arguments, clap::Error> {
     Arguments::from_arg_matches(&help::command().try_get_matches_from(words)?)
 }
 
-/// The place of the command's name, if that is `run`.
-fn place_of_run(words: &[OsString]) -> Option<usize> {
+/// The place of the command's name, if that is `name`.
+fn place_of(name: &str, words: &[OsString]) -> Option<usize> {
     // The first word that is neither a global option nor its value.
     let command = (1..words.len()).find(|place| {
         !words[*place].as_encoded_bytes().starts_with(b"-") && words[place - 1] != "--engine"
     });
-    command.filter(|place| words[*place] == "run")
+    command.filter(|place| words[*place] == name)
 }
 
 fn command_line() -> Vec<OsString> {
     let mut words: Vec<_> = std::env::args_os().collect();
-    if let Some(place) = place_of_run(&words) {
+    if let Some(place) = place_of("run", &words) {
         let options = words.split_off(place + 1);
         words.extend(run::mark_dashed_text(options));
     }
@@ -118,8 +121,10 @@ async fn explain_usage(error: &clap::Error) -> u8 {
     }
     let mut options = std::env::args_os().take_while(|word| word != "--");
     let is_for_package = options.any(|word| word.as_encoded_bytes().starts_with(b"--input"));
-    if place_of_run(&command_line()).is_some() && !is_for_package {
+    if place_of("run", &command_line()).is_some() && !is_for_package {
         run::record_bad_usage().await
+    } else if place_of("exec", &command_line()).is_some() {
+        OUR_FAILURE
     } else {
         BAD_USAGE
     }

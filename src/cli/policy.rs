@@ -1,9 +1,11 @@
 //! `agentnode policy`
 
+use std::path::PathBuf;
+
 use serde_json::json;
 
 use super::grants::GrantOptions;
-use super::{FAILED, console};
+use super::{FAILED, console, init};
 use crate::app::policies::{Explanation, Target};
 use crate::app::{self, grants, presets};
 use crate::error::Result;
@@ -33,6 +35,14 @@ pub enum Command {
         /// The policies' names, or their files
         #[arg(value_name = "NAME|FILE", required = true)]
         policies: Vec<String>,
+    },
+    /// Approve a project's agentnode.toml as it is now, which makes it the default there
+    Trust {
+        /// The file, or its directory [default: the one for the current directory]
+        path: Option<PathBuf>,
+        /// Take the approval back
+        #[arg(long)]
+        revoke: bool,
     },
     /// Print the JSON Schema of a policy file, for editors
     Schema,
@@ -78,6 +88,11 @@ pub async fn run(runner: &Runner, command: Command) -> Result<u8> {
             show(&grants.policy, json);
         }
         Command::Check { policies } => return check(runner, &policies),
+        Command::Trust {
+            path,
+            revoke: false,
+        } => return init::trust(state, path.as_deref()),
+        Command::Trust { path, revoke: true } => return init::revoke(state, path.as_deref()),
         Command::Schema => console::print_json(&policy::schema()),
         Command::Explain(question) => return explain(runner, &question).await,
         Command::Learn { turn } => console::print_lines(&app::policies::learn(state, &turn)?),

@@ -35,6 +35,9 @@ pub fn list(state: &State, json: bool) -> Result<u8> {
     for row in &rows {
         let details = [
             row.agent.clone(),
+            row.service
+                .as_ref()
+                .map(|name| format!("the service {name}")),
             row.session.as_ref().map(|session| format!("in {session}")),
             row.exit_code.map(|status| format!("exit {status}")),
             row.work

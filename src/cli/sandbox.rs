@@ -3,14 +3,19 @@
 use serde_json::{Value, json};
 
 use super::progress::Display;
-use super::{FAILED, console};
+use super::{FAILED, console, signals};
 use crate::app::doctor::{self, Check};
 use crate::app::images::{self, NewPin};
+use crate::app::{environment, grants, project};
 use crate::engine::Recipe;
-use crate::error::Result;
-use crate::policy::{ImageChoice, Name, PullTarget};
+use crate::error::{Error, Result};
+use crate::policy::{ImageChoice, Layer, Name, PullTarget};
 use crate::sandbox::Runner;
 use crate::sandbox::image::DEFAULT;
+use crate::state::{State, pins};
+use crate::terminal::Output;
+
+const ENVIRONMENT: &str = "environment";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -25,11 +30,34 @@ pub enum Command {
     },
     /// Build an image from a recipe, and pin it under the recipe's name
     Build {
-        /// The recipe: base (Python, git and curl), claude, codex or aider
+        /// The recipe: base (Python, git and a compiler), claude, codex, aider, or a policy's `environment`
         name: String,
         /// Add the agent to this image of yours
         #[arg(long, value_name = "PIN")]
         base: Option<String>,
+        /// The policy whose environment is built [default: the project's own]
+        #[arg(long, value_name = "NAME|FILE", conflicts_with = "base")]
+        policy: Option<String>,
+    },
+    /// Give a name to an image that the engine has, as it is now
+    Pin {
+        /// Its tag, or its ID
+        image: String,
+        /// The pin's name, for `run --image`
+        #[arg(long = "as", value_name = "NAME")]
+        name: String,
+    },
+    /// List your pins
+    List {
+        /// Print the answer as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove pins. Their images stay on the engine, except those of environments
+    Remove {
+        /// The pins' names
+        #[arg(value_name = "NAME", required = true)]
+        names: Vec<String>,
     },
     /// Check all that a turn needs, then prove the isolation from inside one
     Doctor {
@@ -49,6 +77,13 @@ pub enum Command {
     Manifest,
 }
 
+impl Command {
+    /// Otherwise an interrupt can simply drop its work.
+    pub fn runs_turns_of_its_own(&self) -> bool {
+        matches!(self, Self::Build { name, .. } if name.trim().eq_ignore_ascii_case(ENVIRONMENT))
+    }
+}
+
 #[derive(clap::Args)]
 pub struct Checked {
     /// The image to check
@@ -59,7 +94,35 @@ pub struct Checked {
 pub async fn run(runner: &Runner, command: Command) -> Result<u8> {
     match command {
         Command::Pull { image, name } => pull(runner, image.as_deref(), &name).await,
-        Command::Build { name, base } => {
+        Command::Build {
+            name,
+            base: None,
+            policy,
+        } if name.trim().eq_ignore_ascii_case(ENVIRONMENT) => {
+            build_environment(runner, policy.as_deref()).await
+        }
+        Command::Build {
+            policy: Some(_), ..
+        } => Err(Error::usage(
+            "`--policy` is for an environment",
+            "write `agentnode sandbox build environment --policy FILE`",
+        )),
+        Command::Pin { image, name } => {
+            announce(&images::name_local(runner, &image, Name::parse(name.trim())?).await?);
+            Ok(0)
+        }
+        Command::List { json } => list(&runner.state, json),
+        Command::Remove { names } => {
+            for name in names {
+                let name = Name::parse(name.trim())?;
+                console::print(&format!(
+                    "{name} was pinned to {}",
+                    images::unpin(runner, &name).await?
+                ));
+            }
+            Ok(0)
+        }
+        Command::Build { name, base, .. } => {
             let recipe = Recipe::named(&name)?;
             let base = base.as_deref().map(ImageChoice::parse).transpose()?;
             let mut display = Display::default();
@@ -101,6 +164,61 @@ async fn pull(runner: &Runner, image: Option<&str>, name: &str) -> Result<u8> {
     let name = Name::parse(name)?;
     let mut display = Display::default();
     announce(&images::pull(runner, target, name, &mut |progress| display.show(progress)).await?);
+    Ok(0)
+}
+
+async fn build_environment(runner: &Runner, named: Option<&str>) -> Result<u8> {
+    let project = match named {
+        Some(_) => None,
+        None => project::default_policy(&runner.state, console::say)?,
+    };
+    let layer = grants::on_top_of(
+        project,
+        grants::stack(&runner.state, named, Layer::default())?,
+    );
+    let policy = grants::resolve_layer(runner, layer, false, &|_| {})
+        .await?
+        .policy;
+    if policy.environment.is_none() {
+        return Err(Error::usage(
+            "the policy has no [environment] to build",
+            "name one that has with `--policy`, or add it to an approved agentnode.toml",
+        ));
+    }
+    let runner = runner.within(&policy.boundary);
+    announce(
+        &environment::provide(
+            &runner,
+            None,
+            &policy,
+            &Output::to(std::io::stderr()),
+            &mut signals::forward(),
+        )
+        .await?,
+    );
+    Ok(0)
+}
+
+fn list(state: &State, json: bool) -> Result<u8> {
+    let pins = pins::load(state)?;
+    if json {
+        let rows = pins.iter().map(
+            |(name, pinned)| json!({"name": name, "image": pinned.image, "source": pinned.source}),
+        );
+        console::print_json(&rows.collect::<Value>());
+        return Ok(0);
+    }
+    if pins.is_empty() {
+        console::print("you have no pins");
+    }
+    let width = pins
+        .keys()
+        .map(|name| name.as_str().len())
+        .max()
+        .unwrap_or(0);
+    for (name, pinned) in &pins {
+        console::print(format!("{name:width$}  {}  {}", pinned.image, pinned.source).trim_end());
+    }
     Ok(0)
 }
 

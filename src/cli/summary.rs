@@ -31,6 +31,14 @@ pub fn show(state: &State, report: &Report, quiet: bool) {
     }
 }
 
+/// A command that changed nothing needs no summary.
+pub fn show_for_exec(state: &State, report: &Report) {
+    show(state, report, true);
+    if report.receipt.changes.counts != Counts::default() {
+        changes(state, report);
+    }
+}
+
 /// A package's result, or its error, is shown apart.
 #[cfg(feature = "packages")]
 pub fn show_for_package(state: &State, report: &Report) {

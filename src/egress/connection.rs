@@ -23,10 +23,9 @@ impl Egress {
     /// Stops a connection that the policy, or the user, doesn't allow. Nothing is dialled without
     /// the permit that this returns.
     async fn check_connection(&self, host: &Host, port: u16) -> Result<Permit, Denial> {
-        let permit = self.network.connect(host, port)?;
-        if self.unasked.needs_approval(host, port)
-            && !self.asker.allows(&format!("reach {host}:{port}")).await
-        {
+        let permit = self.network().connect(host, port)?;
+        let needs_approval = lock(&self.reach).unasked.needs_approval(host, port);
+        if needs_approval && !self.asker.allows(&format!("reach {host}:{port}")).await {
             return Err(Denial::NotApproved);
         }
         Ok(permit)
@@ -47,7 +46,7 @@ impl Egress {
     }
 
     async fn carry(self: &Arc<Self>, permit: Permit, mut client: Stream) -> Result<(), Stop> {
-        let has_rules = self.network.has_rules(&permit);
+        let has_rules = self.network().has_rules(&permit);
         let has_secrets = self.secrets.any_for(&permit);
         let start = self.read_start(&permit, has_rules, &mut client).await?;
         if let Some(opening) = &start.opening {

@@ -36,8 +36,8 @@ use crate::approvals::Asker;
 use crate::error::Result;
 use crate::events::Events;
 use crate::net::dial::Proxies;
-use crate::policy::Policy;
 use crate::policy::network::{Denial, Host, Network};
+use crate::policy::{Granted, Policy};
 use crate::state::State;
 
 use authority::Authority;
@@ -49,10 +49,7 @@ use secrets::Secrets;
 
 /// Serves one turn.
 pub struct Egress {
-    /// As if every question had got a yes.
-    network: Network,
-    /// What is allowed without a question.
-    unasked: Network,
+    reach: Mutex<Reach>,
     pub asker: Asker,
     secrets: Secrets,
     /// Only if a host has rules or secrets.
@@ -61,6 +58,23 @@ pub struct Egress {
     names: Mutex<Names>,
     log: Mutex<Log>,
     large_buffers: Semaphore,
+}
+
+/// It is replaced when the turn is allowed more.
+struct Reach {
+    /// As if every question had got a yes.
+    if_approved: Arc<Network>,
+    /// What is allowed without a question.
+    unasked: Network,
+}
+
+impl Reach {
+    fn of(network: &Network) -> Self {
+        Self {
+            if_approved: Arc::new(network.if_approved()),
+            unasked: network.clone(),
+        }
+    }
 }
 
 /// Why a connection went no further.
@@ -101,20 +115,17 @@ impl Egress {
             .hosts_with_rules()
             .chain(policy.secrets.values().flat_map(|secret| secret.patterns()))
             .collect();
-        let authority = if inspected.is_empty() || network.allow.is_empty() {
+        let authority = if inspected.is_empty() {
             None
         } else {
             Some(Authority::new(&inspected)?)
         };
-        let mut surroundings = if network.allow.is_empty() {
-            Surroundings::default()
-        } else {
-            trust::surroundings(authority.as_ref())
+        let surroundings = Surroundings {
+            env: Vec::from_iter(secrets.placeholders()),
+            ..Surroundings::default()
         };
-        surroundings.env.extend(secrets.placeholders());
         let egress = Self {
-            network,
-            unasked: policy.network.clone(),
+            reach: Mutex::new(Reach::of(&policy.network)),
             asker,
             secrets,
             authority,
@@ -126,6 +137,26 @@ impl Egress {
         Ok((Arc::new(egress), surroundings))
     }
 
+    fn network(&self) -> Arc<Network> {
+        Arc::clone(&lock(&self.reach).if_approved)
+    }
+
+    pub fn reaches_nothing(&self) -> bool {
+        self.network().allow.is_empty()
+    }
+
+    /// What makes programs in the container trust the servers that the host trusts.
+    pub fn trust(&self) -> Surroundings {
+        trust::surroundings(self.authority.as_ref())
+    }
+
+    /// Takes the turn's grants as they are now. Returns all the addresses that the guest must listen on for them.
+    pub fn widen(&self, granted: &Granted) -> Vec<SocketAddrV4> {
+        *lock(&self.reach) = Reach::of(&granted.network);
+        let named = lock(&self.names).listeners(&self.network());
+        self.local_listeners().chain(named).collect()
+    }
+
     /// The name of a secret whose value is in `bytes`.
     pub fn secret_within(&self, bytes: &[u8]) -> Option<&str> {
         self.secrets.found_in(bytes)
@@ -133,7 +164,10 @@ impl Egress {
 
     /// Where the guest listens from the start, since nothing asks DNS about `localhost`.
     pub fn local_listeners(&self) -> impl Iterator<Item = SocketAddrV4> + use<> {
-        let permits = self.network.look_up(&Host::localhost()).unwrap_or_default();
+        let permits = self
+            .network()
+            .look_up(&Host::localhost())
+            .unwrap_or_default();
         permits
             .into_iter()
             .map(|permit| SocketAddrV4::new(Ipv4Addr::LOCALHOST, permit.port()))
@@ -149,7 +183,7 @@ impl Egress {
             lock(&self.log).denied(&name.escape_ascii().to_string(), None, Denial::InvalidName);
             return None;
         };
-        let assigned = lock(&self.names).assign(&host, &self.network);
+        let assigned = lock(&self.names).assign(&host, &self.network());
         match assigned {
             Ok(answer) => Some(answer),
             Err(denial) => {

@@ -1,7 +1,7 @@
 //! Gives each allowed name an address of its own on the container's loopback.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use crate::policy::network::{self, Denial, HTTP, HTTPS, Host, Network};
 
@@ -69,6 +69,17 @@ impl Names {
             address_at(self.hosts.len() - 1),
             ports.into_iter().collect(),
         ))
+    }
+
+    /// For the names that have an address already.
+    pub fn listeners(&self, network: &Network) -> Vec<SocketAddrV4> {
+        let mut listeners = Vec::new();
+        for (position, host) in self.hosts.iter().enumerate() {
+            for permit in network.look_up(host).unwrap_or_default() {
+                listeners.push(SocketAddrV4::new(address_at(position), permit.port()));
+            }
+        }
+        listeners
     }
 
     pub fn host_at(&self, address: Ipv4Addr) -> Option<Host> {

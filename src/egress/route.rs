@@ -19,7 +19,7 @@ pub enum Route {
 
 impl Egress {
     pub(super) async fn route(&self, permit: &Permit) -> Result<Route, Stop> {
-        let declared = self.network.declared_addresses(permit);
+        let declared = self.network().declared_addresses(permit);
         if !declared.is_empty() {
             return Ok(Route::Direct(declared));
         }
@@ -45,7 +45,7 @@ impl Egress {
     /// One address that may not be reached refuses them all.
     fn check_addresses(&self, permit: &Permit, addresses: &[IpAddr]) -> Result<(), Denial> {
         for address in addresses {
-            self.network.check_answer(permit, *address)?;
+            self.network().check_answer(permit, *address)?;
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ use super::{Confinement, Engine, Image, Launch, Pipe};
 use crate::error::{Code, Error, Result};
 use crate::policy::{Pin, PullTarget};
 use crate::state::lease::Lease;
+use crate::state::pins::ImageConfig;
 use crate::state::trees::{Tree, TreeVolume};
 
 /// There is no default, so a new engine has to answer each.
@@ -151,6 +152,26 @@ impl Engine {
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Pin> {
         self.capable()?.build_recipe(recipe, inputs, progress).await
+    }
+
+    pub async fn image_tagged(&self, tag: &PullTarget) -> Result<Option<Pin>> {
+        self.capable()?.image_tagged(tag).await
+    }
+
+    /// Makes an image of a build's container.
+    pub async fn commit(
+        &self,
+        container: &str,
+        config: &ImageConfig,
+        env: &[(String, String)],
+    ) -> Result<Pin> {
+        self.capable()?.commit(container, config, env).await
+    }
+
+    pub async fn forget_committed(&self, image: &Pin) {
+        if let Ok(docker) = self.capable() {
+            docker.forget_committed(image).await;
+        }
     }
 
     pub async fn keep_built(

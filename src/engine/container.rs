@@ -22,6 +22,10 @@ pub struct Launch<'a> {
     pub tree_volume: Option<&'a TreeVolume>,
     /// The id of the session whose volumes it gets.
     pub session: Option<&'a Name>,
+    /// A service's own directories, besides the usual ones.
+    pub more_writable: &'a [String],
+    /// It runs as root on a writable root, to become an image.
+    pub is_build: bool,
 }
 
 /// Drop both ends of the pipe before removing it: Docker hangs while they are open.

@@ -1,6 +1,7 @@
 //! An image, as its engine describes it.
 
 use crate::policy::Pin;
+use crate::state::pins::ImageConfig;
 
 #[derive(Clone, Debug)]
 pub struct Image {
@@ -8,6 +9,22 @@ pub struct Image {
     pub(super) pin: Pin,
     /// As Rust names it. A cluster doesn't say.
     pub(super) architecture: Option<String>,
-    /// The directories that it declares as `VOLUME`, sorted.
-    pub(super) volumes: Vec<String>,
+    /// A cluster doesn't say.
+    pub config: Option<ImageConfig>,
+    /// Each is `NAME=VALUE`.
+    pub env: Vec<String>,
+}
+
+impl Image {
+    /// All that is known of one that a node will pull.
+    #[cfg(any(test, feature = "kubernetes"))]
+    pub(super) fn undescribed(id: String, pin: &Pin) -> Self {
+        Self {
+            id,
+            pin: pin.clone(),
+            architecture: None,
+            config: None,
+            env: Vec::new(),
+        }
+    }
 }

@@ -4,10 +4,26 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
 use crate::sys::{self, PollFd};
 use crate::wire::frame::{Frame, StreamId};
 use crate::wire::window::{INITIAL_WINDOW, Window};
+
+/// How long a command's output is waited for, if what it left running holds the pipe open.
+const OUTPUT_ENDS_WITHIN: Duration = Duration::from_millis(200);
+/// More than a pipe holds.
+const MOST_AFTER_THAT: usize = 1 << 20;
+
+/// The output of a command that has exited.
+enum Tail {
+    Awaited {
+        until: Instant,
+        bytes_left: usize,
+    },
+    /// What it left running may go on writing, and must not be killed for that.
+    Discarded,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
@@ -44,6 +60,7 @@ pub struct Channel {
     credit: u32,
     host_ended: bool,
     host_gone: bool,
+    tail: Option<Tail>,
 }
 
 impl Channel {
@@ -61,6 +78,7 @@ impl Channel {
             credit: INITIAL_WINDOW,
             host_ended: false,
             host_gone: false,
+            tail: None,
         })
     }
 
@@ -72,6 +90,23 @@ impl Channel {
     pub fn widened(mut self, outbox: &mut Outbox) -> Self {
         outbox.queue(Frame::Credit(self.id, self.window.widen(120 * 1024)));
         self
+    }
+
+    /// For an output whose command has exited.
+    pub fn end_soon(&mut self) {
+        self.tail = Some(Tail::Awaited {
+            until: Instant::now() + OUTPUT_ENDS_WITHIN,
+            bytes_left: MOST_AFTER_THAT,
+        });
+    }
+
+    /// Whether it is to end as soon as nothing more can be read.
+    pub fn is_overdue(&self) -> bool {
+        matches!(self.tail, Some(Tail::Awaited { until, .. }) if until <= Instant::now())
+    }
+
+    fn is_discarded(&self) -> bool {
+        matches!(self.tail, Some(Tail::Discarded))
     }
 
     pub fn interest(&self, outbox: &Outbox) -> PollFd {
@@ -89,7 +124,7 @@ impl Channel {
     }
 
     fn wants_to_read(&self, outbox: &Outbox) -> bool {
-        self.reading && self.credit > 0 && outbox.has_room()
+        self.reading && (self.is_discarded() || (self.credit > 0 && outbox.has_room()))
     }
 
     pub fn receive(&mut self, frame: Frame<'_>, outbox: &mut Outbox) -> io::Result<()> {
@@ -109,7 +144,7 @@ impl Channel {
             }
             Frame::Credit(_, bytes) => self.credit = self.credit.saturating_add(bytes),
             Frame::End(_) => self.host_ended = true,
-            _ => (self.host_gone, self.reading) = (true, false),
+            _ => (self.host_gone, self.reading) = (true, self.reading && self.is_discarded()),
         }
         self.pass_on_the_end();
         Ok(())
@@ -127,25 +162,47 @@ impl Channel {
             self.consumed(written, outbox);
             self.pass_on_the_end();
         }
-        if self.wants_to_read(outbox) {
-            let room = scratch.len().min(self.credit as usize);
-            match self.file.read(&mut scratch[..room]) {
-                Ok(count) if count > 0 => {
-                    self.credit -= count as u32;
-                    outbox.queue(Frame::Data(self.id, &scratch[..count]));
-                }
-                Err(error) if is_transient(&error) => {}
-                Err(_) if self.direction == Direction::Both => {
-                    self.reading = false;
-                    self.writing = false;
-                }
-                // A terminal reports its end as an error.
-                _ => {
-                    self.reading = false;
-                    outbox.queue(Frame::End(self.id));
+        if self.is_discarded() {
+            self.reading = self
+                .file
+                .read(scratch)
+                .map_or_else(|error| is_transient(&error), |count| count > 0);
+        } else if self.wants_to_read(outbox) {
+            self.read(scratch, outbox);
+        }
+    }
+
+    fn read(&mut self, scratch: &mut [u8], outbox: &mut Outbox) {
+        let is_overdue = self.is_overdue();
+        let room = scratch.len().min(self.credit as usize);
+        match self.file.read(&mut scratch[..room]) {
+            Ok(count) if count > 0 => {
+                self.credit -= count as u32;
+                outbox.queue(Frame::Data(self.id, &scratch[..count]));
+                if is_overdue && let Some(Tail::Awaited { bytes_left, .. }) = &mut self.tail {
+                    *bytes_left = bytes_left.saturating_sub(count);
+                    if *bytes_left == 0 {
+                        self.discard_the_rest(outbox);
+                    }
                 }
             }
+            Err(error) if is_transient(&error) && is_overdue => self.discard_the_rest(outbox),
+            Err(error) if is_transient(&error) => {}
+            Err(_) if self.direction == Direction::Both => {
+                self.reading = false;
+                self.writing = false;
+            }
+            // A terminal reports its end as an error.
+            _ => {
+                self.reading = false;
+                outbox.queue(Frame::End(self.id));
+            }
         }
+    }
+
+    fn discard_the_rest(&mut self, outbox: &mut Outbox) {
+        self.tail = Some(Tail::Discarded);
+        outbox.queue(Frame::End(self.id));
     }
 
     fn write(&mut self, data: &[u8]) -> usize {

@@ -1,31 +1,42 @@
-//! Starts the command, signals it, and reaps it and all that it left running.
+//! Starts one command, and signals it.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
+use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use crate::channel::{Channel, Direction};
 use crate::inherited;
-use crate::sys::{self, Reaped};
-use crate::wire::frame::{STDERR, STDIN, STDOUT, StreamId};
-use crate::wire::message::HOME;
+use crate::sys;
+use crate::wire::frame::{FIRST_OF_HOST, StreamId};
+use crate::wire::message::{AGENT_PROGRAMS, HOME};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-const EVERY_OTHER_PROCESS: i32 = -1;
 /// Ctrl-Z, plain and in the two extended keyboard protocols.
 const SUSPEND_KEYS: [&[u8]; 3] = [b"\x1a", b"\x1b[122;5u", b"\x1b[27;5;122~"];
 const RESUME_AFTER: Duration = Duration::from_millis(500);
 
+/// `HostMessage::Start` and `Exec` describe the fields.
+pub struct Program {
+    pub argv: Vec<Vec<u8>>,
+    pub env: Vec<(Vec<u8>, Vec<u8>)>,
+    pub inherited: Vec<(String, String)>,
+    pub path_prefix: Vec<u8>,
+    pub workdir: String,
+    pub keeps_orphans: bool,
+    pub user: Option<(u32, u32)>,
+}
+
 pub struct Running {
-    pid: i32,
+    pub pid: i32,
     terminal: Option<File>,
-    status: Option<u8>,
+    has_keeper: bool,
     resume_at: Option<Instant>,
 }
 
@@ -37,12 +48,15 @@ pub struct Stdio {
 
 impl Stdio {
     pub fn open(
+        [stdin, stdout, stderr]: [StreamId; 3],
         terminal_size: Option<(u16, u16)>,
         stderr_on_terminal: bool,
     ) -> io::Result<(Self, Vec<Channel>)> {
         let mut ours = Vec::new();
         let Some(size) = terminal_size else {
-            let [stdin, stdout, stderr] = [STDIN, STDOUT, STDERR].map(|id| pipe(id, &mut ours));
+            let stdin = pipe(stdin, Direction::FromHost, &mut ours);
+            let [stdout, stderr] =
+                [stdout, stderr].map(|id| pipe(id, Direction::ToHost, &mut ours));
             return Ok((
                 Self {
                     theirs: [stdin?, stdout?, stderr?],
@@ -53,17 +67,17 @@ impl Stdio {
         };
         let (terminal, theirs) = sys::open_terminal(size)?;
         ours.push(Channel::new(
-            STDIN,
+            stdin,
             terminal.try_clone()?,
             Direction::FromHost,
         )?);
         ours.push(Channel::new(
-            STDOUT,
+            stdout,
             terminal.try_clone()?,
             Direction::ToHost,
         )?);
         // Opened either way, so that the host always sees this stream end.
-        let piped_stderr = pipe(STDERR, &mut ours)?;
+        let piped_stderr = pipe(stderr, Direction::ToHost, &mut ours)?;
         let stderr = if stderr_on_terminal {
             theirs.try_clone()?
         } else {
@@ -79,10 +93,13 @@ impl Stdio {
     }
 }
 
-fn pipe(id: StreamId, ours: &mut Vec<Channel>) -> io::Result<File> {
+fn pipe(id: StreamId, direction: Direction, ours: &mut Vec<Channel>) -> io::Result<File> {
     let (reader, writer) = io::pipe()?;
-    sys::enlarge_pipe(&reader);
-    let theirs: std::os::fd::OwnedFd = if id == STDIN {
+    // The kernel gives a user only so much for pipes, which hundreds of joined commands would use up.
+    if id < FIRST_OF_HOST {
+        sys::enlarge_pipe(&reader);
+    }
+    let theirs: std::os::fd::OwnedFd = if direction == Direction::FromHost {
         ours.push(Channel::new(id, writer, Direction::FromHost)?);
         reader.into()
     } else {
@@ -93,22 +110,25 @@ fn pipe(id: StreamId, ours: &mut Vec<Channel>) -> io::Result<File> {
 }
 
 impl Running {
-    pub fn start(
-        argv: &[Vec<u8>],
-        env: &[(Vec<u8>, Vec<u8>)],
-        inherited: &[(String, String)],
-        path_prefix: &[u8],
-        workdir: &str,
-        stdio: Stdio,
-    ) -> io::Result<Self> {
+    /// `wire` has the guest's own descriptors, which no command may get at.
+    pub fn start(program: &Program, stdio: Stdio, wire: [RawFd; 2]) -> io::Result<Self> {
+        let Program {
+            argv,
+            env,
+            inherited,
+            path_prefix,
+            workdir,
+            ..
+        } = program;
         let (name, arguments) = argv.split_first().ok_or(io::ErrorKind::NotFound)?;
         let name = OsStr::from_bytes(name);
         let search = search_path(env, path_prefix);
 
-        // The copy has no directory all of whose files were left out.
-        std::fs::create_dir_all(workdir).map_err(|cause| {
-            io::Error::other(format!("cannot make the directory {workdir}: {cause}"))
-        })?;
+        if !Path::new(workdir).is_dir() {
+            return Err(io::Error::other(format!(
+                "there is no directory {workdir} to start it in"
+            )));
+        }
         let mut command = Command::new(locate(name, &search, workdir)?);
         command
             .arg0(name)
@@ -132,20 +152,32 @@ impl Running {
             .stdin(stdin)
             .stdout(stdout)
             .stderr(stderr);
-        sys::detach_on_exec(&mut command, stdio.terminal.is_some());
+        if let Some((user, group)) = program.user {
+            command.uid(user).gid(group);
+        }
+        sys::detach_on_exec(
+            &mut command,
+            stdio.terminal.is_some(),
+            wire,
+            program.keeps_orphans,
+        );
         let pid = command.spawn()?.id() as i32;
         Ok(Self {
             pid,
             terminal: stdio.terminal,
-            status: None,
+            has_keeper: program.keeps_orphans,
             resume_at: None,
         })
     }
 
     /// As from a terminal, a signal that ends programs reaches the whole process group.
     pub fn signal(&self, number: i32) {
-        let alone = [sys::SIGUSR1, sys::SIGUSR2].contains(&number);
+        let alone = [sys::SIGUSR1, sys::SIGUSR2].contains(&number) && !self.has_keeper;
         sys::signal(if alone { self.pid } else { -self.pid }, number);
+    }
+
+    pub fn has_terminal(&self) -> bool {
+        self.terminal.is_some()
     }
 
     pub fn resize(&self, size: (u16, u16)) {
@@ -174,32 +206,14 @@ impl Running {
             self.signal(sys::SIGCONT);
         }
     }
-
-    pub fn kill_all(&self) {
-        sys::signal(EVERY_OTHER_PROCESS, sys::SIGKILL);
-    }
-
-    /// The command's status, once no process is left that could still change a file.
-    pub fn reap(&mut self) -> Option<u8> {
-        loop {
-            match sys::reap() {
-                Reaped::Child { pid, raw_status } if pid == self.pid => {
-                    let status = ExitStatus::from_raw(raw_status);
-                    self.status = status
-                        .code()
-                        .or(status.signal().map(|n| 128 + n))
-                        .map(|s| s as u8);
-                    self.kill_all();
-                }
-                Reaped::Child { .. } => {}
-                Reaped::NoneEnded => return None,
-                Reaped::NoneLeft => return self.status,
-            }
-        }
-    }
 }
 
-/// Unless `PATH` was granted, it ends with the place where `pip install` puts programs.
+pub fn find_on_path(program: &str) -> io::Result<PathBuf> {
+    locate(program.as_ref(), &search_path(&[], b""), "/")
+}
+
+/// Unless `PATH` was granted, it ends with the place where `pip install` puts programs. After that come those of
+/// an agent that was brought in.
 fn search_path(env: &[(Vec<u8>, Vec<u8>)], prefix: &[u8]) -> OsString {
     let mut search = OsStr::from_bytes(prefix).to_owned();
     match env.iter().rfind(|(key, _)| key == b"PATH") {
@@ -208,6 +222,9 @@ fn search_path(env: &[(Vec<u8>, Vec<u8>)], prefix: &[u8]) -> OsString {
             search.push(std::env::var_os("PATH").unwrap_or(DEFAULT_PATH.into()));
             search.push(format!(":{HOME}/.local/bin"));
         }
+    }
+    if Path::new(AGENT_PROGRAMS).is_dir() {
+        search.push(format!(":{AGENT_PROGRAMS}"));
     }
     search
 }

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use crate::surroundings::NOT_ON_DISK;
 use crate::wire::message::WORKSPACE;
 use crate::{surroundings, sys};
 
@@ -102,7 +103,7 @@ impl Tally {
         self.bytes = self
             .bytes
             .saturating_add((allocated(&metadata) / names).max(MIN_CHARGE));
-        if metadata.is_dir() {
+        if metadata.is_dir() && !NOT_ON_DISK.iter().any(|dir| entry.path() == Path::new(dir)) {
             pending.push(entry.path());
         }
     }

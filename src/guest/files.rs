@@ -38,6 +38,10 @@ pub fn serve_on(input: impl Read, output: impl Write) -> io::Result<()> {
         is_in_workspace: std::env::set_current_dir(WORKSPACE).is_ok(),
     };
     let Err(error) = server.run();
+    // In the middle of a file, a reply would pass for content.
+    if error.kind() == io::ErrorKind::UnexpectedEof {
+        return Ok(());
+    }
     let _ = FileReply::Failed {
         reason: error.to_string(),
     }
@@ -87,6 +91,14 @@ impl<R: Read, W: Write> Server<R, W> {
                     }
                     self.last_parent.clear();
                 }
+                FileRequest::Look { path } => look(&resolve(&path)).write_to(&mut self.output)?,
+                FileRequest::Rename { from, to } => {
+                    let (from, to) = (resolve(&from), resolve(&to));
+                    if let Err(error) = fs::rename(&from, &to) {
+                        let _ = fs::remove_file(from);
+                        return Err(naming(&to)(error));
+                    }
+                }
                 FileRequest::Fetch { paths } => {
                     for path in paths.iter().map(|path| resolve(path)) {
                         self.fetch(&path).map_err(naming(&path))?;
@@ -126,7 +138,10 @@ impl<R: Read, W: Write> Server<R, W> {
                     .mode(mode)
                     .open(near)
             })?;
-            copy_buffered(&mut content, &mut file)?;
+            if let Err(error) = copy_exactly(&mut content, size, &mut file) {
+                let _ = fs::remove_file(path);
+                return Err(error);
+            }
             // Build tools compare these times.
             file.set_modified(UNIX_EPOCH + Duration::from_nanos(modified))?;
             file.metadata()?
@@ -139,6 +154,8 @@ impl<R: Read, W: Write> Server<R, W> {
     }
 
     fn sync(&mut self) -> io::Result<()> {
+        // A command may remove it before the next file comes.
+        self.last_parent.clear();
         // An edit within the clock tick of the copy would leave the stamp as it was.
         let (seconds, nanoseconds) = self.last_change;
         let tick_end = if nanoseconds == 0 {
@@ -235,8 +252,9 @@ impl<R: Read, W: Write> Server<R, W> {
                     .write_all(fs::read_link(path)?.as_os_str().as_bytes());
             }
             open_up(path);
-            copy_buffered(
+            copy_exactly(
                 &mut BufReader::with_capacity(BUFFER, File::open(path)?.take(metadata.len())),
+                metadata.len(),
                 &mut self.output,
             )
         })?;
@@ -256,10 +274,30 @@ impl<R: Read, W: Write> Server<R, W> {
         let file = File::open(path)?;
         let size = file.metadata()?.len();
         FileReply::Content { size }.write_to(&mut self.output)?;
-        copy_buffered(
+        copy_exactly(
             &mut BufReader::with_capacity(BUFFER, file.take(size)),
+            size,
             &mut self.output,
         )
+    }
+}
+
+fn look(path: &Path) -> FileReply {
+    let name = path.as_os_str().as_bytes().to_vec();
+    let metadata = match fs::symlink_metadata(path) {
+        Ok(metadata) => metadata,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return FileReply::Done,
+        Err(_) => return FileReply::Unusable { path: name },
+    };
+    match kind_of(&metadata) {
+        Some(kind) => FileReply::Entry {
+            path: name,
+            kind,
+            size: metadata.len(),
+            stamp: stamp(&metadata),
+        },
+        None if metadata.is_dir() => FileReply::Directory,
+        None => FileReply::Unusable { path: name },
     }
 }
 
@@ -341,16 +379,18 @@ pub fn survey_tree() -> io::Result<(u64, u64)> {
 }
 
 /// `io::copy` would probe both ends with several system calls for every small file.
-fn copy_buffered(from: &mut impl io::BufRead, to: &mut impl Write) -> io::Result<()> {
-    loop {
+fn copy_exactly(from: &mut impl io::BufRead, mut size: u64, to: &mut impl Write) -> io::Result<()> {
+    while size > 0 {
         let chunk = from.fill_buf()?;
         let count = chunk.len();
         if count == 0 {
-            return Ok(());
+            return Err(io::ErrorKind::UnexpectedEof.into());
         }
         to.write_all(chunk)?;
         from.consume(count);
+        size -= count as u64;
     }
+    Ok(())
 }
 
 fn resolve(path: &[u8]) -> PathBuf {
@@ -358,7 +398,7 @@ fn resolve(path: &[u8]) -> PathBuf {
 }
 
 fn naming(path: &Path) -> impl Fn(io::Error) -> io::Error {
-    move |error| io::Error::other(format!("{}: {error}", path.display()))
+    move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 
 fn kind_of(metadata: &Metadata) -> Option<FileKind> {

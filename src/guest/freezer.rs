@@ -1,11 +1,10 @@
-//! Holds the command still while the runner is silent, since nobody then watches its limits.
+//! Holds every command still: while the runner is silent, since nobody then watches the limits, and while
+//! files that keep changing are read.
 
 use std::collections::BTreeSet;
-use std::fs;
 
+use crate::processes::{self, EVERY_OTHER};
 use crate::sys;
-
-const EVERY_OTHER_PROCESS: i32 = -1;
 
 pub struct Frozen {
     /// A shell's suspended jobs, which must stay so.
@@ -14,11 +13,11 @@ pub struct Frozen {
 
 impl Frozen {
     pub fn freeze() -> Self {
+        let stopped = processes::all()
+            .into_iter()
+            .filter(|process| process.is_stopped);
         let frozen = Self {
-            stopped_before: processes()
-                .into_iter()
-                .filter(|pid| is_stopped(*pid))
-                .collect(),
+            stopped_before: stopped.map(|process| process.pid).collect(),
         };
         frozen.hold();
         frozen
@@ -26,14 +25,14 @@ impl Frozen {
 
     /// A process can set a timer that wakes it, so this is repeated.
     pub fn hold(&self) {
-        sys::signal(EVERY_OTHER_PROCESS, sys::SIGSTOP);
+        sys::signal(EVERY_OTHER, sys::SIGSTOP);
     }
 
     /// Children go first, so that no shell sees its job stopped.
     pub fn thaw(self) {
-        for pid in processes().into_iter().rev() {
-            if !self.stopped_before.contains(&pid) {
-                sys::signal(pid, sys::SIGCONT);
+        for process in processes::all().into_iter().rev() {
+            if !self.stopped_before.contains(&process.pid) {
+                sys::signal(process.pid, sys::SIGCONT);
             }
         }
     }
@@ -42,27 +41,11 @@ impl Frozen {
 /// Returns when no process but the guest is left.
 pub fn kill_everything() {
     loop {
-        sys::signal(EVERY_OTHER_PROCESS, sys::SIGKILL);
+        sys::signal(EVERY_OTHER, sys::SIGKILL);
         match sys::reap() {
             sys::Reaped::Child { .. } => {}
             sys::Reaped::NoneEnded => std::thread::sleep(std::time::Duration::from_millis(1)),
             sys::Reaped::NoneLeft => return,
         }
     }
-}
-
-fn processes() -> BTreeSet<i32> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .filter(|pid| *pid != 1)
-        .collect()
-}
-
-fn is_stopped(pid: i32) -> bool {
-    let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
-    // The state follows the program's name, which is in brackets and may hold anything.
-    stat.rsplit(|byte| *byte == b')')
-        .next()
-        .is_some_and(|rest| rest.starts_with(b" T"))
 }

@@ -1,12 +1,14 @@
 //! The guest: the container's first process, and the far end of the wire.
 //!
-//! It shares a uid with the command, so it decides nothing. It has a fixed set of threads, all
-//! started before the command, so a command that uses up the process limit can't starve it.
-//! Start reading at `supervisor.rs`. The system calls that need `unsafe` are in `sys.rs`.
+//! It shares a uid with the command, so it decides nothing. The threads that it can't do without
+//! are started before the command, so a command that uses up the process limit can't starve it.
+//! Start reading at `supervisor/`. The system calls that need `unsafe` are in `sys.rs`.
 #![cfg(target_os = "linux")]
 
 mod channel;
 mod command;
+mod commands;
+mod dialler;
 mod disk;
 mod dns;
 mod files;
@@ -15,6 +17,7 @@ mod freezer;
 mod inherited;
 mod pod;
 mod probe;
+mod processes;
 mod query;
 mod supervisor;
 mod surroundings;
@@ -40,7 +43,8 @@ fn main() -> ExitCode {
     let result = match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["probe"] => probe::report(),
         ["nothing"] => Ok(()),
-        ["prepare", network] => pod::prepare::run(network == "seal"),
+        ["has", program] => command::find_on_path(program).map(drop),
+        ["prepare", network, ref writable @ ..] => pod::prepare::run(network == "seal", writable),
         ["pod", seconds] => pod::supervise(time(seconds)),
         ["hold"] => pod::hold(),
         ["relay"] => pod::relay(),

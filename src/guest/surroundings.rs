@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::{fs, io};
 
-use crate::wire::message::WRITABLE;
+use crate::wire::message::{HAS_CAPABILITIES, WRITABLE};
 
 const INTERFACE_UP: u32 = 0x1;
 
@@ -112,7 +112,7 @@ pub fn lacking() -> Vec<String> {
             status("Seccomp").is_some_and(|mode| mode == "2") || is_gvisor(),
         ),
         (
-            "has capabilities",
+            HAS_CAPABILITIES,
             status("CapBnd").is_some_and(|set| set.bytes().all(|digit| digit == b'0')),
         ),
         ("may gain privileges", crate::sys::has_no_new_privileges()),
@@ -145,27 +145,36 @@ pub fn processes() -> u32 {
     })
 }
 
-/// A cluster's runtime may also mount a writable directory for each `VOLUME` of the image.
+/// The kernel's own, which hold no disk.
+pub const NOT_ON_DISK: [&str; 3] = ["/proc", "/sys", "/dev"];
+
+/// A service has more than the usual ones, and a cluster's runtime may mount one for each `VOLUME` of the image.
+/// A build can write anywhere.
 pub fn writable_dirs() -> Vec<PathBuf> {
     let table = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
-    let mounts = table
-        .lines()
-        .filter_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
-            [_, path, _, options, ..] if options.starts_with("rw") => {
-                Some(PathBuf::from(path.replace("\\040", " ")))
+    let mut dirs = Vec::from(WRITABLE.map(PathBuf::from));
+    for line in table.lines() {
+        let [_, path, kind, options, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
+            continue;
+        };
+        let path = PathBuf::from(path.replace("\\040", " "));
+        if !options.starts_with("rw") {
+            continue;
+        }
+        if path.parent().is_none() {
+            if status("Uid").is_some_and(|user| user == "0") {
+                return vec![path];
             }
-            _ => None,
-        });
-    let is_other = |path: &PathBuf| {
-        path.parent().is_some()
-            && path.is_dir()
-            && !["/proc", "/sys", "/dev", "/run"]
-                .iter()
-                .chain(&WRITABLE)
-                .any(|known| path.starts_with(known))
-    };
-    mounts
-        .filter(is_other)
-        .chain(WRITABLE.map(PathBuf::from))
-        .collect()
+            continue;
+        }
+        let is_in_memory = path.starts_with("/run") && kind == "tmpfs";
+        let is_known = NOT_ON_DISK
+            .iter()
+            .chain(&WRITABLE)
+            .any(|known| path.starts_with(known));
+        if path.is_dir() && !is_in_memory && !is_known {
+            dirs.push(path);
+        }
+    }
+    dirs
 }

@@ -11,9 +11,11 @@ use std::time::Duration;
 
 pub const READABLE: c_short = 0x1;
 pub const WRITABLE: c_short = 0x4;
+pub const SIGHUP: c_int = 1;
 pub const SIGKILL: c_int = 9;
 pub const SIGUSR1: c_int = 10;
 pub const SIGUSR2: c_int = 12;
+pub const SIGTERM: c_int = 15;
 pub const SIGCONT: c_int = 18;
 pub const SIGSTOP: c_int = 19;
 
@@ -23,6 +25,7 @@ const WNOHANG: c_int = 1;
 const PR_SET_DUMPABLE: c_int = 4;
 const PR_SET_SECCOMP: c_int = 22;
 const SECCOMP_MODE_FILTER: c_ulong = 2;
+const PR_SET_CHILD_SUBREAPER: c_int = 36;
 const PR_GET_NO_NEW_PRIVS: c_int = 39;
 const F_SETFL: c_int = 4;
 const F_SETPIPE_SZ: c_int = 1031;
@@ -43,6 +46,9 @@ const SIOCSIFFLAGS: c_ulong = 0x8914;
 const RLIMIT_CORE: c_int = 4;
 const RLIMIT_NOFILE: c_int = 7;
 
+/// More than the guest can have open.
+pub const MAX_DESCRIPTORS: c_int = 2 * crate::wire::frame::MAX_OF_HOST as c_int;
+
 type SignalSet = [u64; 16];
 
 #[repr(C)]
@@ -57,6 +63,9 @@ unsafe extern "C" {
     safe fn setsid() -> c_int;
     safe fn listen(fd: c_int, backlog: c_int) -> c_int;
     safe fn shutdown(fd: c_int, how: c_int) -> c_int;
+    safe fn _exit(status: c_int) -> !;
+    fn fork() -> c_int;
+    fn close(fd: c_int) -> c_int;
     #[link_name = "poll"]
     fn poll_fds(fds: *mut PollFd, count: c_ulong, timeout: c_int) -> c_int;
     fn prctl(option: c_int, ...) -> c_int;
@@ -205,33 +214,75 @@ pub fn signal(pid: c_int, number: c_int) {
 }
 
 /// Gives the command a session of its own and our filter, and makes it the kernel's choice when memory runs out.
-pub fn detach_on_exec(command: &mut Command, stdin_is_terminal: bool) {
+/// With `keeps_orphans`, a keeper stays between the guest and the command.
+pub fn detach_on_exec(
+    command: &mut Command,
+    stdin_is_terminal: bool,
+    wire: [RawFd; 2],
+    keeps_orphans: bool,
+) {
     #[repr(C)]
     struct Program(u16, *const crate::filter::Instruction);
 
     let filter = crate::filter::without_user_namespaces();
     let prepare = move || {
         checked(setsid())?;
-        // SAFETY: every pointer is to a constant or a local that outlives its call.
+        // SAFETY: every pointer is to a constant or a local that outlives its call, and this copy of the
+        // guest never uses the descriptors that it closes.
         unsafe {
-            checked(sigprocmask(SIG_SETMASK, &[0; 16], std::ptr::null_mut()))?;
             if stdin_is_terminal {
                 checked(ioctl(0, TIOCSCTTY, 0 as c_ulong))?;
             }
-            // The file belongs to root while the process is non-dumpable.
-            prctl(PR_SET_DUMPABLE, 1 as c_ulong);
-            let score = open(c"/proc/self/oom_score_adj".as_ptr(), O_WRONLY | O_CLOEXEC);
-            write(score, b"1000".as_ptr().cast(), 4);
             checked(prctl(
                 PR_SET_SECCOMP,
                 SECCOMP_MODE_FILTER,
                 &Program(filter.len() as u16, filter.as_ptr()),
             ))?;
+            // The score belongs to root while the process is non-dumpable. Once it is dumpable, commands
+            // that already run can open its descriptors, so the wire goes first.
+            for fd in wire {
+                close(fd);
+            }
+            prctl(PR_SET_DUMPABLE, 1 as c_ulong);
+            let score = open(c"/proc/self/oom_score_adj".as_ptr(), O_WRONLY | O_CLOEXEC);
+            write(score, b"1000".as_ptr().cast(), 4);
+            if keeps_orphans {
+                leave_a_keeper()?;
+            }
+            checked(sigprocmask(SIG_SETMASK, &[0; 16], std::ptr::null_mut()))?;
         }
         Ok(())
     };
     // SAFETY: the closure makes only async-signal-safe calls, and allocates nothing.
     unsafe { command.pre_exec(prepare) };
+}
+
+/// Forks, and returns in the child. The parent adopts the child's orphans, so that even a daemon stays in its
+/// tree, and exits with the child's status.
+///
+/// # Safety
+///
+/// Only for a process that was just forked, and has one thread.
+unsafe fn leave_a_keeper() -> io::Result<()> {
+    // SAFETY: every pointer is to a local that outlives its call, and the parent never returns.
+    unsafe {
+        checked(prctl(PR_SET_CHILD_SUBREAPER, 1 as c_ulong))?;
+        checked(sigprocmask(
+            SIG_SETMASK,
+            &[u64::MAX; 16],
+            std::ptr::null_mut(),
+        ))?;
+        let child = checked(fork())?;
+        if child == 0 {
+            return Ok(());
+        }
+        for fd in 0..MAX_DESCRIPTORS {
+            close(fd);
+        }
+        let mut raw_status = 0;
+        while ![child, -1].contains(&waitpid(-1, &mut raw_status, 0)) {}
+        _exit(crate::commands::as_in_a_shell(raw_status).into())
+    }
 }
 
 /// Opens a pseudo-terminal: our end, then the command's.

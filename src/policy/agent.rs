@@ -60,6 +60,16 @@ pub struct Agent {
     pub share: Shareable,
     #[serde(default)]
     pub shim: Shim,
+    pub carried: Option<Carried>,
+}
+
+/// What is taken from the agent's own image, to run it in another.
+#[derive(Clone, Debug, Deserialize, serde::Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Carried {
+    pub paths: Vec<String>,
+    /// A shell script that starts it. The paths are beneath `/pack` there.
+    pub launcher: String,
 }
 
 /// Where the user's own set-up of the agent is, under their home directory.
@@ -180,6 +190,15 @@ impl Agent {
         }
         for word in &mut self.continue_through {
             *word = word.replace("{project}", &Self::project_name(dir));
+        }
+    }
+
+    pub fn brief(&mut self, briefing: &str) {
+        let quoted = serde_json::Value::from(briefing).to_string();
+        for text in self.files.values_mut() {
+            *text = text
+                .replace("{briefing}", briefing)
+                .replace("{quoted_briefing}", &quoted);
         }
     }
 

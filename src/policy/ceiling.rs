@@ -3,9 +3,19 @@
 //! A key that it leaves out sets no bound. Limits and hosts are cut down to it. Any other grant
 //! beyond it refuses the turn, which would be pointless without that grant.
 
+use serde_json::json;
+
 use super::network::{BoundKind, Pattern};
 use super::{EngineLimit, History, Layer, Limits, Policy};
 use crate::error::{Code, Error, Result};
+
+pub(super) fn above_ceiling(grant: &str) -> Error {
+    Error::new(
+        Code::AboveCeiling,
+        format!("your ceiling doesn't allow {grant}"),
+    )
+    .fix("leave that out, or change policy.toml in the state directory")
+}
 
 impl Policy {
     /// Returns what the user should be told was cut. `ceiling.workspace.dir` must be a real path.
@@ -24,11 +34,7 @@ impl Policy {
         };
         let most = ceiling.resolve(unbounded, preset_hosts);
         if let Err(grant) = self.check_within(ceiling, &most) {
-            return Err(Error::new(
-                Code::AboveCeiling,
-                format!("your ceiling doesn't allow {grant}"),
-            )
-            .fix("leave that out, or change policy.toml in the state directory"));
+            return Err(above_ceiling(&grant));
         }
         self.read_only |= most.read_only;
         self.boundary.runtime = most.boundary.runtime.or(self.boundary.runtime.take());
@@ -106,6 +112,23 @@ impl Policy {
         if ceiling.image.is_some() && self.image != most.image {
             return Err("any image but the one that it names".into());
         }
+        if self.environment.is_some()
+            && (ceiling.image.is_some() || ceiling.environment.is_some())
+            && json!(self.environment) != json!(most.environment)
+        {
+            return Err("building that environment".into());
+        }
+        if ceiling.image.is_some() || ceiling.services.is_some() {
+            for (name, service) in &self.services {
+                if !most
+                    .services
+                    .values()
+                    .any(|listed| listed.image == service.image)
+                {
+                    return Err(format!("the image of the service `{name}`"));
+                }
+            }
+        }
         if let Some(own) = &self.boundary.runtime
             && let Some(only) = &most.boundary.runtime
             && own != only
@@ -177,6 +200,11 @@ impl Policy {
                     return Err(format!("that address for {host}"));
                 }
             }
+        }
+        if ceiling.network.publish.is_some()
+            && let Some(port) = self.network.published_beyond(&most.network)
+        {
+            return Err(format!("publishing {port}"));
         }
         if ceiling.secrets.is_some() {
             for (name, secret) in &self.secrets {

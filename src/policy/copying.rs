@@ -98,7 +98,7 @@ impl FromText for PathPattern {
 }
 
 /// Relative to the workspace, or to `HOME` after `~/`.
-pub(super) fn in_container(text: &str) -> Result<String> {
+pub fn in_container(text: &str) -> Result<String> {
     let whole = match text.strip_prefix('~') {
         Some(rest) if rest.is_empty() || rest.starts_with('/') => format!("{HOME}{rest}"),
         _ if text.starts_with('/') => text.into(),

@@ -36,6 +36,14 @@ pub fn schema() -> Value {
 pub fn parse(source: &str, origin: &str) -> Result<Layer> {
     let mut layer: Layer = parse_toml(source, origin)?;
     layer.fold_packages();
+    let invalid = |error: Error| Error {
+        code: Code::PolicyInvalid,
+        message: format!("{origin}: {error}"),
+        ..error
+    };
+    if let Some(environment) = &layer.environment {
+        environment.check().map_err(invalid)?;
+    }
     Ok(layer)
 }
 

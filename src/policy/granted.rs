@@ -1,10 +1,15 @@
 //! The proof that a policy has been held against the user's ceiling.
 
+use std::collections::BTreeSet;
 use std::ops::Deref;
 
-use super::network::{BoundKind, Pattern};
-use super::{Agent, Layer, Policy};
-use crate::error::Result;
+use super::ceiling::above_ceiling;
+use super::network::{BoundKind, Host, Network, Pattern, Publish};
+use super::service::{MAX_SERVICES, beyond_the_usual};
+use super::{
+    Agent, Copying, ImageChoice, Layer, Limits, Pin, Policy, ServiceTable, Text, WritableDir,
+};
+use crate::error::{Error, Result};
 
 /// Gives the hosts of a preset such as `pip`.
 pub type PresetHosts<'a> = &'a dyn Fn(&str) -> Vec<Pattern>;
@@ -15,8 +20,8 @@ pub struct Ceiling(Option<Layer>);
 
 /// A policy that the ceiling allows. It can be read, and not changed.
 ///
-/// Only [`Ceiling::check`] makes one, and only [`Granted::narrow`] makes one from another. A
-/// container is described by one, so nothing runs before the check.
+/// Only [`Ceiling::check`] makes one, and only this file makes one from another. A container is
+/// described by one, so nothing runs before the check.
 #[derive(Clone, Debug)]
 pub struct Granted(Policy);
 
@@ -55,6 +60,74 @@ impl Ceiling {
         })
     }
 
+    /// A running turn's grants, with more hosts. Here one that the ceiling forbids is an error.
+    pub fn widen(
+        &self,
+        granted: &Granted,
+        hosts: &[Pattern],
+        mirrors: &[Host],
+        preset_hosts: PresetHosts<'_>,
+    ) -> Result<Checked> {
+        let mut policy = granted.0.clone();
+        policy.network.widen(hosts)?;
+        policy.network.mirrors.extend(mirrors.iter().cloned());
+        let mut notices = Vec::new();
+        if let Some(ceiling) = &self.0 {
+            let most = ceiling.resolve(Limits::default(), preset_hosts).network;
+            notices = policy.network.hold_under(
+                most,
+                ceiling.network.allow.is_some(),
+                BoundKind::Ceiling,
+            );
+        }
+        match hosts
+            .iter()
+            .find(|host| !policy.network.allow.contains(host))
+        {
+            Some(host) => Err(above_ceiling(&host.as_grant())),
+            None => Ok(Checked {
+                granted: Granted(policy),
+                notices,
+            }),
+        }
+    }
+
+    /// Whether a running turn may publish one more port.
+    pub fn check_publish(&self, port: Publish) -> Result<()> {
+        let Some(ceiling) = self
+            .0
+            .as_ref()
+            .filter(|ceiling| ceiling.network.publish.is_some())
+        else {
+            return Ok(());
+        };
+        let mut asked = Network::default();
+        asked.publish.insert(port);
+        match asked.published_beyond(&ceiling.resolve(Limits::default(), &|_| Vec::new()).network) {
+            Some(port) => Err(above_ceiling(&format!("publishing {port}"))),
+            None => Ok(()),
+        }
+    }
+
+    /// For what the owner of a running turn passes in or takes out: variables, and files.
+    pub fn check_joining(&self, env: BTreeSet<String>, copying: Copying) -> Result<()> {
+        let Some(ceiling) = &self.0 else {
+            return Ok(());
+        };
+        let mut bound = Layer {
+            env: ceiling.env.clone(),
+            ..Layer::default()
+        };
+        bound.workspace.files = ceiling.workspace.files.clone();
+        bound.workspace.outputs = ceiling.workspace.outputs.clone();
+        let asked = Policy {
+            env,
+            copying,
+            ..Policy::default()
+        };
+        Self(Some(bound)).check(asked, &|_| Vec::new()).map(drop)
+    }
+
     /// The ceiling for a check of our own, as `sandbox doctor` makes. Such a turn is granted
     /// nothing, and may try any image that the user names. The image may be anyone's, so the
     /// runtime still binds.
@@ -74,6 +147,45 @@ impl Granted {
         policy.hold_under(bound, BoundKind::Narrowing, &|_| Vec::new())?;
         Ok(Self(policy))
     }
+
+    /// For the turn that is one of its services. That has no more than its limits, and lasts as long as it does.
+    pub fn for_service(
+        &self,
+        name: &str,
+        service: &ServiceTable,
+        writable: &[Text<WritableDir>],
+    ) -> Result<Self> {
+        if self.services.len() > MAX_SERVICES {
+            return Err(Error::usage(
+                format!("a turn can have {MAX_SERVICES} services at most"),
+                "leave some out",
+            ));
+        }
+        let memory = service
+            .memory
+            .as_ref()
+            .map_or(u64::MAX, |memory| memory.0.0);
+        Ok(Self(Policy {
+            image: Some(service.image.0.clone()),
+            service: Some(name.into()),
+            writable: beyond_the_usual(writable)?,
+            limits: Limits {
+                timeout_ms: None,
+                memory_bytes: self.limits.memory_bytes.min(memory),
+                ..self.limits
+            },
+            boundary: self.boundary.clone(),
+            ..Policy::default()
+        }))
+    }
+
+    /// The same grants, in an image that its environment or its agent stands for.
+    pub fn in_image(&self, image: Pin) -> Self {
+        Self(Policy {
+            image: Some(ImageChoice::Pinned(image)),
+            ..self.0.clone()
+        })
+    }
 }
 
 impl Deref for Granted {
@@ -88,8 +200,7 @@ impl Deref for Granted {
 mod tests {
     use super::*;
     use crate::error::Code;
-    use crate::policy::network::Host;
-    use crate::policy::{Limits, parse};
+    use crate::policy::parse;
 
     fn layer(source: &str) -> Layer {
         parse(source, "a test").unwrap()

@@ -10,11 +10,12 @@ use serde::Deserialize;
 
 use super::copying::{FileIn, FileOut, PathPattern, Workdir};
 use super::history::{History, RefName};
-use super::network::{Denied, Grant, Host, PinnedAddress, Rule};
+use super::network::{Denied, Grant, Host, PinnedAddress, Publish, Rule};
+use super::service::ServiceName;
 use super::value::{Cpus, Disk, Memory, Pids, Text, Timeout, Variable, VariableName};
 use super::{
-    Agent, Boundary, Breakers, EngineLimit, HandOffs, ImageChoice, Level, ModelLayer, Name, Secret,
-    Setup, Share,
+    Agent, Boundary, Breakers, EngineLimit, Environment, HandOffs, ImageChoice, Level, ModelLayer,
+    Name, Secret, ServiceTable, Setup, Share,
 };
 
 /// An agentnode policy. Every key is optional, and one that is absent is inherited.
@@ -45,8 +46,15 @@ pub struct Layer {
     /// This table says which files are copied into the turn and out of it.
     pub workspace: WorkspaceLayer,
     /// This table describes a step before the turn, such as installing dependencies. The step has
-    /// no model and no secret, and its result is cached.
+    /// no model, and its result is cached.
     pub setup: Option<Setup>,
+    /// This table describes the project's own image, which is built when it is first needed. An
+    /// empty one takes an inherited environment away.
+    pub environment: Option<Environment>,
+    /// Each table here is a service, up to 8, and is named for the host name at which the turn
+    /// reaches it. By default there are none.
+    #[schemars(with = "Option<BTreeMap<String, ServiceTable>>")]
+    pub services: Option<BTreeMap<Text<ServiceName>, ServiceTable>>,
     /// This table says which parts of your own set-up of the agent are copied in.
     pub share: Share,
     /// This table bounds the time and the resources that the turn may use.
@@ -150,6 +158,9 @@ pub struct NetworkLayer {
     /// private one. By default DNS is asked.
     #[schemars(with = "Option<BTreeMap<String, String>>")]
     pub resolve: Option<BTreeMap<Text<Host>, Text<PinnedAddress>>>,
+    /// Each `[HOSTPORT:]PORT` leads from the host's 127.0.0.1 to that port in the turn. By default
+    /// none is published.
+    pub publish: Option<Vec<Text<Publish>>>,
     /// Each table here is a rule for HTTP requests. A host that has rules takes only the requests
     /// that match one.
     pub rule: Vec<Rule>,
@@ -166,6 +177,22 @@ impl Layer {
                     .or_insert(Text(Level::Write));
             }
         }
+    }
+
+    /// For a command that runs in this policy, in place of its agent.
+    pub fn without_agent(mut self) -> Self {
+        if let Some(Text(agent)) = self.agent.take() {
+            self.workspace.enabled.get_or_insert(true);
+            if let Some(providers) = &mut self.model.providers
+                && let Some(place) = providers
+                    .iter()
+                    .rposition(|name| name.0.0 == agent.provider)
+            {
+                providers.remove(place);
+            }
+            self.share = Share::default();
+        }
+        self
     }
 
     /// The presets that this layer names.

@@ -11,6 +11,7 @@ mod breakers;
 mod ceiling;
 mod connectors;
 mod copying;
+mod environment;
 mod file;
 mod granted;
 mod history;
@@ -27,6 +28,7 @@ mod provider;
 mod render;
 mod resolve;
 mod secret;
+mod service;
 mod setup;
 mod share;
 mod stack;
@@ -42,11 +44,12 @@ use std::path::PathBuf;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-pub use agent::{Agent, SettingsFile};
+pub use agent::{Agent, Carried, SettingsFile};
 pub use boundary::{Boundary, EngineLimit};
 pub use breakers::Breakers;
 pub use connectors::{HandOffs, Level, Ruling, Situation};
-pub use copying::{Copying, FileIn, FileOut};
+pub use copying::{Copying, FileIn, FileOut, in_container};
+pub use environment::Environment;
 pub use file::{built_in, built_in_names, parse, schema};
 pub use granted::{Ceiling, Granted};
 pub use history::History;
@@ -59,8 +62,12 @@ pub use name::Name;
 pub use preset::Preset;
 pub use price::{Money, Price, Prices, Service, Usage, money, usd};
 pub use provider::{Dialect, PLACEHOLDER_KEY, Provider, ProviderSettings, Providers};
-pub use render::{lasting_differences, to_lasting_toml, to_toml, trigger_toml, write_toml};
+pub use render::{
+    Difference, lasting_differences, to_lasting_toml, to_toml, toml_of_grants, trigger_toml,
+    with_more_allowed, write_toml,
+};
 pub use secret::{Secret, Source};
+pub use service::{ServiceTable, WritableDir};
 pub use setup::Setup;
 pub use share::{Part, Share};
 pub use trigger::{SUMMARY_EXAMPLE, Trigger};
@@ -82,6 +89,19 @@ pub struct Policy {
     pub copying: Copying,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub setup: Option<Setup>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub environment: Option<Environment>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub services: BTreeMap<String, ServiceTable>,
+    /// Only for the turn that is a service: its name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<String>,
+    /// Only for the turn that is a service: the directories that it may write, besides the usual ones.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub writable: Vec<String>,
+    /// Only for the turn that builds an environment: it runs as root, and may write anywhere.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_build: bool,
     pub limits: Limits,
     #[serde(flatten)]
     pub boundary: Boundary,
@@ -104,6 +124,10 @@ impl Policy {
     pub fn sha256(&self) -> String {
         hex::encode(Sha256::digest(serde_json::to_vec(self).unwrap_or_default()))
     }
+}
+
+fn sha256_of(text: &str) -> String {
+    hex::encode(Sha256::digest(text))
 }
 
 fn without_nulls<S: serde::Serializer>(table: &impl Serialize, out: S) -> Result<S::Ok, S::Error> {

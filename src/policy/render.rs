@@ -35,31 +35,70 @@ pub fn to_lasting_toml(policy: &Policy, asked: &Layer) -> String {
     write_toml(layer)
 }
 
-/// The keys, of those that are settled when a session is made, at which two policies differ.
-pub fn lasting_differences(one: &Policy, other: &Policy) -> Vec<String> {
-    differences(&fixed_grants(one), &fixed_grants(other), "")
+/// What a session's later turn may change. Each is a key, or a table of them.
+const CHANGEABLE: [&str; 12] = [
+    "network.allow",
+    "network.ask",
+    "network.deny",
+    "network.resolve",
+    "network.publish",
+    "model.models",
+    "model.budget_usd",
+    "limits.timeout",
+    "limits.memory",
+    "limits.cpus",
+    "limits.pids",
+    "limits.disk",
+];
+
+/// A key at which two policies differ.
+pub struct Difference {
+    pub key: String,
+    pub before: Value,
+    pub after: Value,
 }
 
-fn fixed_grants(policy: &Policy) -> Value {
+impl Difference {
+    pub fn is_changeable(&self) -> bool {
+        let is_under = |known: &str| {
+            self.key
+                .strip_prefix(known)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        };
+        CHANGEABLE.into_iter().any(is_under)
+    }
+}
+
+/// In what a session keeps of them.
+pub fn lasting_differences(before: &Policy, after: &Policy) -> Vec<Difference> {
+    differences(&lasting_grants(before), &lasting_grants(after), "")
+}
+
+fn lasting_grants(policy: &Policy) -> Value {
     let lasting = to_lasting_toml(policy, &Layer::default()).parse::<toml::Table>();
     let mut layer = json!(lasting.unwrap_or_default());
     layer["workspace"]["history"] = json!(policy.copying.history.unwrap_or_default());
+    layer["limits"]["timeout"] = whole_layer(policy)["limits"]["timeout"].take();
     // Where the command starts grants nothing.
     layer["workspace"]["workdir"] = Value::Null;
     layer
 }
 
-fn differences(one: &Value, other: &Value, path: &str) -> Vec<String> {
-    let keys: BTreeSet<_> = [one, other]
+fn differences(before: &Value, after: &Value, path: &str) -> Vec<Difference> {
+    let keys: BTreeSet<_> = [before, after]
         .into_iter()
         .filter_map(Value::as_object)
         .flat_map(|table| table.keys())
         .collect();
-    if keys.is_empty() && one != other {
-        return vec![path.trim_start_matches('.').into()];
+    if keys.is_empty() && before != after {
+        return vec![Difference {
+            key: path.trim_start_matches('.').into(),
+            before: before.clone(),
+            after: after.clone(),
+        }];
     }
     keys.into_iter()
-        .flat_map(|key| differences(&one[key], &other[key], &format!("{path}.{key}")))
+        .flat_map(|key| differences(&before[key], &after[key], &format!("{path}.{key}")))
         .collect()
 }
 
@@ -81,9 +120,35 @@ fn whole_layer(policy: &Policy) -> Value {
         layer["limits"][name] = value.into();
     }
     if let Some(setup) = &policy.setup {
-        layer["setup"] = json!({"run": setup.run, "files": setup.files, "allow": setup.allow, "path": setup.path});
+        layer["setup"] = setup.as_written();
+    }
+    if let Some(environment) = &policy.environment {
+        layer["environment"] = environment.as_written();
+    }
+    for (name, service) in &policy.services {
+        layer["services"][name] = service.as_written();
     }
     layer
+}
+
+/// The same file, with these added to its `allow`.
+pub fn with_more_allowed(source: &str, grants: &[Value]) -> String {
+    let mut layer = json!(source.parse::<toml::Table>().unwrap_or_default());
+    let mut allow = layer["network"]["allow"]
+        .as_array()
+        .cloned()
+        .unwrap_or_default();
+    allow.extend_from_slice(grants);
+    layer["network"]["allow"] = allow.into();
+    write_toml(layer)
+}
+
+/// A receipt has no command and no value, so this has no setup, environment, service or variable.
+pub fn toml_of_grants(grants: &Value) -> String {
+    let mut layer = as_layer(grants);
+    layer["env"] = Value::Null;
+    layer["workspace"]["outputs"] = Value::Null;
+    write_toml(layer)
 }
 
 /// Rearranges a receipt's `grants` into the keys of a policy file.
@@ -126,7 +191,7 @@ pub(super) fn as_layer(grants: &Value) -> Value {
         "limits": {"waive": grants["waive"]},
         "model": model,
         "breakers": grants["breakers"],
-        "network": {"allow": network["allow"], "ask": network["ask"], "deny": network["deny"], "resolve": network["resolve"], "rule": network["rules"]},
+        "network": {"allow": network["allow"], "ask": network["ask"], "deny": network["deny"], "resolve": network["resolve"], "publish": network["publish"], "rule": network["rules"]},
         "secrets": grants["secrets"],
         "connectors": grants["connectors"],
         "hand_offs": grants["hand_offs"],
@@ -140,7 +205,11 @@ pub fn write_toml(mut layer: Value) -> String {
         .into_iter()
         .filter(|key| layer["model"][key] == json!([]))
         .collect();
+    let build_reaches_nothing = layer["environment"]["allow"] == json!([]);
     prune(&mut layer, 2);
+    if build_reaches_nothing {
+        layer["environment"]["allow"] = json!([]);
+    }
     for key in empty_filters
         .into_iter()
         .chain(agent_lost_provider.then_some("providers"))

@@ -15,6 +15,7 @@ impl Layer {
         let has_workspace = self.workspace.enabled.unwrap_or(self.agent.is_some());
         let secrets = self.secrets.iter().flatten();
         let connectors = self.connectors.iter().flatten();
+        let services = self.services.iter().flatten();
         Policy {
             agent: self.agent.as_ref().map(|agent| agent.0.name.clone()),
             image: self.chosen_image(),
@@ -37,6 +38,16 @@ impl Layer {
                 workdir: self.workspace.workdir.as_ref().map(|dir| dir.0.0.clone()),
             },
             setup: self.resolve_setup(),
+            environment: self
+                .environment
+                .clone()
+                .filter(|environment| !environment.is_empty()),
+            services: services
+                .map(|(name, service)| (name.0.0.clone(), service.clone()))
+                .collect(),
+            service: None,
+            writable: Vec::new(),
+            is_build: false,
             limits: self.limits.resolve(defaults),
             boundary: self.boundary(),
             model: self.model.clone(),
@@ -116,6 +127,7 @@ impl NetworkLayer {
         for (Text(host), Text(address)) in self.resolve.iter().flatten() {
             network.resolve.insert(host.clone(), *address);
         }
+        network.publish = values(&self.publish).copied().collect();
         network.rules = self.rule.clone();
         network
     }

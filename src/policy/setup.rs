@@ -1,16 +1,19 @@
 //! The `[setup]` table: a step that runs before the turn.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
+use serde_json::{Value, json};
 
 use super::copying::{PathPattern, in_container};
 use super::network::Grant;
-use super::value::{FromText, Text};
+use super::value::{FromText, Text, Variable, VariableName};
+use super::{Secret, sha256_of};
 use crate::error::Result;
 
-/// A step before the turn, such as installing dependencies. It has no model and no secret, and its
-/// result is cached.
+/// A step before the turn, such as installing dependencies. It has no model, and its result is
+/// cached.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table")]
 pub struct Setup {
@@ -22,6 +25,23 @@ pub struct Setup {
     /// changes. By default it gets none.
     #[serde(default)]
     pub files: Vec<Text<PathPattern>>,
+    /// If `true`, the step sees the whole workspace, as `pip install -e .` needs to, and `files` only
+    /// says when it runs again. The default is `false`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub whole_workspace: bool,
+    /// The step gets these variables, each as `NAME` for your own value or as `NAME=VALUE`, and runs
+    /// again when one changes. By default it gets none.
+    #[serde(
+        default,
+        skip_serializing_if = "Vec::is_empty",
+        serialize_with = "names_alone"
+    )]
+    pub env: Vec<Text<Variable>>,
+    /// Each table here grants the step a secret, as `[secrets]` does the turn, which doesn't get
+    /// it. By default there are none.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(with = "BTreeMap<String, Secret>")]
+    pub secrets: BTreeMap<Text<VariableName>, Secret>,
     /// The step may reach these hosts and presets, and the turn may not. By default it reaches
     /// none.
     #[serde(default)]
@@ -32,9 +52,30 @@ pub struct Setup {
     pub path: Vec<Text<Directory>>,
 }
 
+impl Setup {
+    pub(super) fn as_written(&self) -> Value {
+        let env: Vec<_> = self
+            .env
+            .iter()
+            .map(|variable| variable.0.as_written())
+            .collect();
+        json!({
+            "run": self.run, "files": self.files, "whole_workspace": self.whole_workspace.then_some(true), "env": env,
+            "allow": self.allow, "path": self.path, "secrets": self.secrets,
+        })
+    }
+}
+
+fn names_alone<S: serde::Serializer>(
+    variables: &[Text<Variable>],
+    out: S,
+) -> Result<S::Ok, S::Error> {
+    out.collect_seq(variables.iter().map(|variable| &variable.0.name))
+}
+
 /// A receipt never holds a command.
 fn hashed<S: serde::Serializer>(command: &str, out: S) -> Result<S::Ok, S::Error> {
-    hex::encode(Sha256::digest(command)).serialize(out)
+    sha256_of(command).serialize(out)
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -12,6 +12,11 @@ impl Layer {
             let provider = Text(ProviderName(agent.provider.clone()));
             self.model.providers.get_or_insert_default().push(provider);
         }
+        // An image that is named later is meant to be used.
+        if above.image.is_some() && above.image != self.image {
+            self.environment
+                .take_if(|environment| environment.has_own_base());
+        }
         Self {
             version: above.version,
             description: above.description,
@@ -22,6 +27,8 @@ impl Layer {
             env: add(self.env, above.env),
             workspace: self.workspace.stack(above.workspace),
             setup: above.setup.or(self.setup),
+            environment: above.environment.or(self.environment),
+            services: add(self.services, above.services),
             share: self.share.stack(above.share),
             limits: self.limits.stack(above.limits),
             model: self.model.stack(above.model),
@@ -91,6 +98,7 @@ impl NetworkLayer {
             ask: add(self.ask, above.ask),
             deny: [self.deny, above.deny].concat(),
             resolve: add(self.resolve, above.resolve),
+            publish: add(self.publish, above.publish),
             rule: [self.rule, above.rule].concat(),
         }
     }

@@ -135,7 +135,7 @@ impl FromText for ProviderName {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 pub struct VariableName(pub String);
 
 impl FromText for VariableName {
@@ -164,6 +164,13 @@ pub struct Variable {
 }
 
 impl Variable {
+    pub(super) fn as_written(&self) -> String {
+        match &self.value {
+            Some(value) => format!("{}={}", self.name, value.to_string_lossy()),
+            None => self.name.clone(),
+        }
+    }
+
     pub fn parse(text: &OsStr) -> Result<Self> {
         let mut parts = text.as_bytes().splitn(2, |byte| *byte == b'=');
         let name = String::from_utf8_lossy(parts.next().unwrap_or_default());

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::approvals::Decided;
 use crate::engine::NetworkIsolation;
 use crate::error::Code;
-use crate::policy::{EngineLimit, Limits, Name, Pin, Policy};
+use crate::policy::{self, EngineLimit, Limits, Name, Pin, Policy};
 use crate::text::size;
 use crate::workspace::Counts;
 use crate::{broker, egress};
@@ -32,6 +32,9 @@ pub struct Receipt {
     pub sealed_by: Option<NetworkIsolation>,
     pub image: Option<Pin>,
     pub image_id: Option<String>,
+    /// The image that the agent's program was brought in from, if that was another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agent_image: Option<Pin>,
     policy_sha256: Option<String>,
     /// The effective policy, as the release that ran the turn wrote it. It is empty if the turn was
     /// refused before it had one.
@@ -42,10 +45,50 @@ pub struct Receipt {
     pub egress: egress::Record,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub approvals: Vec<Decided>,
+    /// The main one, if there was one, and those that joined it. Receipts of earlier releases have 0.
+    #[serde(default)]
+    pub commands: u64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub published: Vec<Published>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub widened: Vec<Widened>,
     /// Of the workspace.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub files_sent: Option<usize>,
     pub changes: Changes,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Published {
+    pub port: u16,
+    pub host_port: u16,
+    pub connections: u64,
+}
+
+/// A grant that was added while the turn ran, or changed since its session's last turn.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Widened {
+    pub at: String,
+    /// As in a policy, such as `network.allow`.
+    pub key: String,
+    /// For a list, what was added to it.
+    pub value: Value,
+}
+
+impl Widened {
+    pub fn now(key: &str, value: Value) -> Self {
+        Self {
+            at: now(),
+            key: key.into(),
+            value,
+        }
+    }
+}
+
+fn now() -> String {
+    jiff::Timestamp::now()
+        .strftime("%Y-%m-%dT%H:%M:%S.%3fZ")
+        .to_string()
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -118,15 +161,14 @@ impl Receipt {
             id,
             parent_id,
             session: None,
-            started_at: jiff::Timestamp::now()
-                .strftime("%Y-%m-%dT%H:%M:%S.%3fZ")
-                .to_string(),
+            started_at: now(),
             duration_ms: None,
             engine: None,
             waived: BTreeSet::new(),
             sealed_by: None,
             image: None,
             image_id: None,
+            agent_image: None,
             policy_sha256: None,
             grants: json!({}),
             outcome: Outcome {
@@ -139,6 +181,9 @@ impl Receipt {
             model: broker::Record::of(&Default::default(), true),
             egress: egress::Record::default(),
             approvals: Vec::new(),
+            commands: 0,
+            published: Vec::new(),
+            widened: Vec::new(),
             files_sent: None,
             changes: Changes::default(),
         }
@@ -149,8 +194,17 @@ impl Receipt {
         self.grants = json!(policy);
     }
 
+    /// Those of its grants that a receipt holds whole, as a policy file.
+    pub fn grants_as_toml(&self) -> String {
+        policy::toml_of_grants(&self.grants)
+    }
+
     pub fn agent(&self) -> Option<&str> {
         self.grants["agent"].as_str()
+    }
+
+    pub fn service(&self) -> Option<&str> {
+        self.grants["service"].as_str()
     }
 
     pub fn workspace(&self) -> Option<&str> {

@@ -8,4 +8,4 @@ mod format;
 pub mod signature;
 
 pub use filing::{check_copy_path, file, file_for_dead_runner, write_copy};
-pub use format::{Kind, Limit, Receipt, Resources};
+pub use format::{Kind, Limit, Published, Receipt, Resources, Widened};

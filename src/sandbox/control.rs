@@ -1,17 +1,20 @@
 //! What reaches a command from outside while it runs.
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Control {
     Signal(Signal),
     /// Rows and columns.
     Resize((u16, u16)),
     Kill,
+    /// The proper end of an idle turn. For any other it is SIGTERM.
+    Stop,
 }
 
 /// With Linux's numbers, whatever the host's are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Signal {
     Hangup = 1,
     Interrupt = 2,
@@ -27,7 +30,7 @@ impl Control {
         match self {
             Self::Signal(Signal::User1 | Signal::User2) | Self::Resize(_) => None,
             Self::Signal(signal) => Some(signal),
-            Self::Kill => Some(Signal::Terminate),
+            Self::Kill | Self::Stop => Some(Signal::Terminate),
         }
     }
 }

@@ -15,7 +15,11 @@ use crate::wire::message::{FROZEN_AFTER_SECONDS, HostMessage};
 /// How long a command has to end after SIGTERM or SIGHUP.
 const GRACE: Duration = Duration::from_secs(10);
 
+/// And what still runs in an idle turn, which may be a daemon that nobody waits for.
+const GRACE_WHEN_IDLE: Duration = Duration::from_secs(2);
+
 pub struct Deadlines {
+    is_idle: bool,
     time_up: Option<Instant>,
     grace_over: Option<Instant>,
     /// By when the guest must have obeyed the order to kill the command.
@@ -28,8 +32,9 @@ pub struct Deadlines {
 }
 
 impl Deadlines {
-    pub fn new(time_limit: Option<Duration>) -> Self {
+    pub fn new(time_limit: Option<Duration>, is_idle: bool) -> Self {
         Self {
+            is_idle,
             time_up: time_limit.map(|limit| Instant::now() + limit),
             grace_over: None,
             dead_by: None,
@@ -45,21 +50,31 @@ impl Deadlines {
     }
 
     pub fn obey(&mut self, link: &Link, control: Control) {
-        self.stopped_by = self.stopped_by.or(control.as_stop());
+        let is_proper_end = self.is_idle && matches!(control, Control::Stop);
+        if !is_proper_end {
+            self.stopped_by = self.stopped_by.or(control.as_stop());
+        }
+        if self.is_idle && control.as_stop().is_some() {
+            self.grace_over
+                .get_or_insert(Instant::now() + GRACE_WHEN_IDLE);
+        }
         match control {
+            Control::Stop => self.signal(link, Signal::Terminate),
             Control::Resize(size) => link.send(&HostMessage::Resize { size }),
             Control::Kill => self.kill(link, None),
             Control::Signal(Signal::Interrupt) if self.was_interrupted => self.kill(link, None),
-            Control::Signal(signal) => {
-                self.was_interrupted |= signal == Signal::Interrupt;
-                if matches!(signal, Signal::Terminate | Signal::Hangup) {
-                    self.grace_over.get_or_insert(Instant::now() + GRACE);
-                }
-                link.send(&HostMessage::Signal {
-                    number: signal as u8,
-                });
-            }
+            Control::Signal(signal) => self.signal(link, signal),
         }
+    }
+
+    fn signal(&mut self, link: &Link, signal: Signal) {
+        self.was_interrupted |= signal == Signal::Interrupt;
+        if matches!(signal, Signal::Terminate | Signal::Hangup) {
+            self.grace_over.get_or_insert(Instant::now() + GRACE);
+        }
+        link.send(&HostMessage::Signal {
+            number: signal as u8,
+        });
     }
 
     pub fn kill(&mut self, link: &Link, limit: Option<Limit>) {

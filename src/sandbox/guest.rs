@@ -5,6 +5,8 @@ use std::ffi::OsString;
 use std::io;
 use std::net::SocketAddrV4;
 use std::os::unix::ffi::OsStringExt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use super::blocking_stream::BlockingStream;
@@ -12,7 +14,7 @@ use crate::engine::{Confinement, NetworkIsolation, Pipe};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Limits;
 use crate::wire::link::{Event, FixedStreams, Link, Stream};
-use crate::wire::message::{GuestMessage, HostMessage};
+use crate::wire::message::{GuestMessage, HAS_CAPABILITIES, HostMessage};
 use crate::{blocking, clock};
 
 /// How long the guest may take over a step that involves no work of the command's.
@@ -23,6 +25,8 @@ pub struct Guest {
     stdio: Option<[Stream; 3]>,
     files: Option<Stream>,
     counts_processes: bool,
+    /// As it last reported.
+    pub disk_used: Arc<AtomicU64>,
 }
 
 /// What the guest found before any command had run. `GuestMessage::Ready` describes the fields.
@@ -31,21 +35,22 @@ pub struct Survey {
     pub limits: Vec<u64>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Command {
+    /// An idle turn has none.
     pub argv: Vec<OsString>,
     pub env: BTreeMap<String, OsString>,
     /// The host's variables that nobody named, which the guest fits to the image. `env` beats them.
     pub inherited: Vec<(String, String)>,
     /// Directories to put first in `PATH`, each with its colon.
     pub path_prefix: String,
-    /// Where it starts, in the container. The guest makes it if need be.
+    /// Where it starts, in the container. For the main command, the guest makes it if need be.
     pub workdir: String,
 }
 
-pub enum Spawned {
+pub enum Spawned<T = [Stream; 3]> {
     /// With its stdin, stdout and stderr.
-    Started([Stream; 3]),
+    Started(T),
     /// `status` is 126 or 127, as in a shell.
     NotStarted { status: u8, cause: Error },
 }
@@ -62,6 +67,7 @@ impl Guest {
         pipe: Pipe,
         confinement: &Confinement,
         has_tree: bool,
+        is_build: bool,
     ) -> Result<(Self, Survey)> {
         let (
             link,
@@ -77,16 +83,18 @@ impl Guest {
             stdio: Some([stdin, stdout, stderr]),
             files: Some(files),
             counts_processes: confinement.counts_processes,
+            disk_used: Arc::default(),
         };
         let GuestMessage::Ready {
             interfaces,
-            faults,
+            mut faults,
             tree,
             limits,
         } = guest.ask(&HostMessage::Hello { has_tree }).await?
         else {
             return Err(failed("it spoke out of turn"));
         };
+        faults.retain(|fault| !(is_build && fault == HAS_CAPABILITIES));
         if !faults.is_empty() {
             let cause = format!("the container {}", faults.join(", and "));
             return Err(
@@ -141,17 +149,9 @@ impl Guest {
         listen: Vec<SocketAddrV4>,
         limits: &Limits,
     ) -> Result<Spawned> {
-        let as_bytes = |(name, value): (&String, &OsString)| {
-            (name.clone().into_bytes(), value.clone().into_vec())
-        };
         let start = HostMessage::Start {
-            argv: command
-                .argv
-                .iter()
-                .cloned()
-                .map(OsString::into_vec)
-                .collect(),
-            env: command.env.iter().map(as_bytes).collect(),
+            argv: command.argv_as_bytes(),
+            env: command.env_as_bytes(),
             inherited: command.inherited.clone(),
             path_prefix: command.path_prefix.clone().into(),
             workdir: command.workdir.clone(),
@@ -185,7 +185,7 @@ impl Guest {
 }
 
 /// Which of the command's streams are a terminal.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub struct TerminalUse {
     /// Rows and columns. `None` gives it pipes.
     pub size: Option<(u16, u16)>,
@@ -193,7 +193,18 @@ pub struct TerminalUse {
 }
 
 impl Command {
-    fn not_started(&self, found: bool, reason: &str) -> Spawned {
+    pub(super) fn argv_as_bytes(&self) -> Vec<Vec<u8>> {
+        self.argv.iter().cloned().map(OsString::into_vec).collect()
+    }
+
+    pub(super) fn env_as_bytes(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
+        let as_bytes = |(name, value): (&String, &OsString)| {
+            (name.clone().into_bytes(), value.clone().into_vec())
+        };
+        self.env.iter().map(as_bytes).collect()
+    }
+
+    pub(super) fn not_started<T>(&self, found: bool, reason: &str) -> Spawned<T> {
         let program = self
             .argv
             .first()

@@ -104,6 +104,8 @@ impl<'a> Launcher<'a> {
             tree: self.spec.tree.as_ref(),
             tree_volume,
             session: self.spec.session.as_ref(),
+            more_writable: &self.spec.writable,
+            is_build: self.spec.is_build,
         }
     }
 
@@ -197,6 +199,7 @@ pub(super) async fn inspect(
         container.pipe,
         &container.confinement,
         tree_volume.is_some(),
+        spec.is_build,
     )
     .await?;
     // Another runtime has control groups of its own.

@@ -1,11 +1,13 @@
 //! The life of one container.
 
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::background::{self, Job};
 use super::blocking_stream::BlockingStream;
 use super::guest::{Command, Guest, Spawned, TerminalUse};
+use super::handle::Handle;
 use super::launcher::{self, Launcher, Placement, Started};
 use super::rescue_note::{self, RescueNote};
 use super::runner::Runner;
@@ -43,6 +45,8 @@ pub struct OwnedContainer {
     lease: Arc<Lease>,
     /// A spare has a lease of its own, which goes with it. Any other has its turn's.
     was_spare: bool,
+    /// Its name doesn't lead to these.
+    has_more_volumes: bool,
 }
 
 impl Sandbox {
@@ -73,7 +77,7 @@ impl Sandbox {
         spec: &ContainerSpec,
         placement: &mut Placement,
     ) -> Option<Self> {
-        if !engine.capabilities().keeps_spares {
+        if !engine.capabilities().keeps_spares || spec.is_build {
             return None;
         }
         let (lease, mut spare) = spares::claim(&runner.state, &spec.key(engine))?;
@@ -142,6 +146,7 @@ impl Sandbox {
             id,
             lease,
             was_spare: false,
+            has_more_volumes: !spec.writable.is_empty(),
         };
         Self {
             guest,
@@ -153,6 +158,19 @@ impl Sandbox {
 
     pub fn was_spare(&self) -> bool {
         self.container.was_spare
+    }
+
+    pub fn handle(&self) -> Handle {
+        Handle::new(
+            self.guest.link.opener(),
+            self.container.id.clone(),
+            Arc::clone(&self.guest.disk_used),
+        )
+    }
+
+    /// Where the copy of what its workspace was sent is stored, outside a session.
+    pub fn rescue_dir(&self, runner: &Runner) -> PathBuf {
+        runner.state.scratch_path(&self.container.lease.turn)
     }
 
     /// Copies files in or out. `step` says which, in an error.
@@ -272,6 +290,9 @@ impl OwnedContainer {
             return Ok(());
         }
         self.engine.remove_container(&self.id).await?;
+        if self.has_more_volumes {
+            self.engine.clean_up(&self.lease.turn).await?;
+        }
         self.lease.note_removal();
         if self.was_spare {
             self.lease.release();

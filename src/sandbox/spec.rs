@@ -20,10 +20,15 @@ pub struct ContainerSpec {
     pub(super) limits: Limits,
     #[serde(default)]
     pub(super) boundary: Boundary,
-    /// A built package, which is mounted read-only.
+    /// A built package, or an agent that is brought in, which is mounted read-only.
     pub(super) tree: Option<Tree>,
     /// The id of the session whose volumes it gets.
     pub(super) session: Option<Name>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) writable: Vec<String>,
+    /// No build is stored, so no stored spec can ask for root.
+    #[serde(skip)]
+    pub(super) is_build: bool,
     /// As the user named the image, for the advice if it is missing.
     #[serde(skip)]
     named_as: Option<ImageChoice>,
@@ -42,12 +47,18 @@ impl ContainerSpec {
             boundary: granted.boundary.clone(),
             tree,
             session,
+            writable: granted.writable.clone(),
+            is_build: granted.is_build,
             named_as: Some(image::or_default(granted.image.as_ref())?),
         })
     }
 
     pub fn is_for_session(&self, id: &Name) -> bool {
         self.session.as_ref() == Some(id)
+    }
+
+    pub fn has_image(&self, image: &Pin) -> bool {
+        self.image == *image
     }
 
     pub fn has_tree(&self, tree: &Tree) -> bool {

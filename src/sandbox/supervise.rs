@@ -1,5 +1,6 @@
 //! Serves a running command, and holds it to its limits.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
@@ -32,6 +33,8 @@ pub struct Supervision<'a> {
     pub must_stop: BoxFuture<'a, ()>,
     /// Time spent waiting for the user's answer doesn't count against the time limit.
     pub asker: &'a Asker,
+    /// Whether the turn has no main command.
+    pub is_idle: bool,
 }
 
 #[derive(Default)]
@@ -55,8 +58,9 @@ pub async fn until_exit(
         controls,
         mut must_stop,
         asker,
+        is_idle,
     } = supervision;
-    let mut deadlines = Deadlines::new(limits.timeout_ms.map(Duration::from_millis));
+    let mut deadlines = Deadlines::new(limits.timeout_ms.map(Duration::from_millis), is_idle);
     let mut connections = JoinSet::new();
     let link = &mut guest.link;
     let (status, resources) = loop {
@@ -69,8 +73,11 @@ pub async fn until_exit(
                 Event::Message(GuestMessage::LookUp { id, name }) => {
                     link.send(&HostMessage::Answer { id, found: services.look_up(&name) });
                 }
-                Event::Message(GuestMessage::DiskUsed { bytes }) if bytes > limits.disk_bytes => {
-                    deadlines.kill(link, Some(Limit::Disk));
+                Event::Message(GuestMessage::DiskUsed { bytes }) => {
+                    guest.disk_used.store(bytes, Ordering::Relaxed);
+                    if bytes > limits.disk_bytes {
+                        deadlines.kill(link, Some(Limit::Disk));
+                    }
                 }
                 Event::Message(GuestMessage::TooManyProcesses) => {
                     deadlines.kill(link, Some(Limit::Pids));

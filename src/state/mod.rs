@@ -21,6 +21,7 @@ pub mod secret_files;
 pub mod sessions;
 pub mod trees;
 pub mod triggers;
+pub mod trusted;
 mod variables;
 
 use std::fs;

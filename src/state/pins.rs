@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{State, files};
@@ -23,6 +24,35 @@ pub struct Pinned {
     /// The tag that was pulled, or the recipe that was built.
     #[serde(default)]
     pub source: String,
+    /// For a service on a cluster, which can't describe an image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub config: Option<ImageConfig>,
+    /// When an environment was last used, to the day. `gc` goes by this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub used_at: Option<Timestamp>,
+}
+
+impl Pinned {
+    pub fn new(image: Pin, source: String) -> Self {
+        Self {
+            image,
+            source,
+            config: None,
+            used_at: None,
+        }
+    }
+}
+
+/// How an image says that it is to be started.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ImageConfig {
+    pub entrypoint: Vec<String>,
+    pub command: Vec<String>,
+    pub workdir: String,
+    pub user: String,
+    /// The directories that it declares as `VOLUME`, sorted.
+    pub volumes: Vec<String>,
 }
 
 pub fn load(state: &State) -> Result<BTreeMap<Name, Pinned>> {
@@ -32,9 +62,18 @@ pub fn load(state: &State) -> Result<BTreeMap<Name, Pinned>> {
 
 /// Returns the pin that the name had before.
 pub fn set(state: &State, name: Name, pinned: Pinned) -> Result<Option<Pinned>> {
+    change(state, |pins| pins.insert(name, pinned))
+}
+
+/// Returns the pin that the name had.
+pub fn remove(state: &State, name: &Name) -> Result<Option<Pinned>> {
+    change(state, |pins| pins.remove(name))
+}
+
+fn change<T>(state: &State, edit: impl FnOnce(&mut BTreeMap<Name, Pinned>) -> T) -> Result<T> {
     let _lock = state.lock("images")?;
     let mut pins = load(state)?;
-    let replaced = pins.insert(name, pinned);
+    let replaced = edit(&mut pins);
     files::write_json(
         &state.root().join(FILE),
         &Stored {
@@ -50,10 +89,10 @@ mod tests {
     use super::*;
 
     fn pinned(digit: usize) -> Pinned {
-        Pinned {
-            image: Pin::parse(&format!("sha256:{}", digit.to_string().repeat(64))).unwrap(),
-            source: String::new(),
-        }
+        Pinned::new(
+            Pin::parse(&format!("sha256:{}", digit.to_string().repeat(64))).unwrap(),
+            String::new(),
+        )
     }
 
     #[test]

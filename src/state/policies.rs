@@ -1,4 +1,5 @@
-//! Finds policies: built in, saved in the state directory, or named by path. Never in a workspace.
+//! Finds policies: built in, saved in the state directory, or named by path. A project's own is read only once it is
+//! trusted (`app/project.rs`).
 
 use std::path::{Path, PathBuf};
 
@@ -14,8 +15,16 @@ const MAX_EXTENDS: usize = 16;
 
 /// A policy with all that it extends beneath it.
 pub fn load(state: &State, reference: &str) -> Result<Layer> {
-    let layers = chain(state, reference.into())?;
-    Ok(layers.into_iter().rfold(Layer::default(), Layer::stack))
+    Ok(load_with_text(state, reference.as_ref())?.0)
+}
+
+/// Also returns the text that was read: the policy's own, and then that of each that it extends.
+pub fn load_with_text(state: &State, reference: &Path) -> Result<(Layer, Vec<String>)> {
+    let (layers, texts): (Vec<_>, _) = chain(state, reference.into())?.into_iter().unzip();
+    Ok((
+        layers.into_iter().rfold(Layer::default(), Layer::stack),
+        texts,
+    ))
 }
 
 pub fn ceiling_path(state: &State) -> PathBuf {
@@ -31,9 +40,7 @@ pub fn ceiling(state: &State) -> Result<Ceiling> {
     {
         return Ok(Ceiling::new(None));
     }
-    let mut ceiling = chain(state, path.clone())?
-        .into_iter()
-        .rfold(Layer::default(), Layer::stack);
+    let mut ceiling = load_with_text(state, &path)?.0;
     // It would move with the current directory, and so bound nothing.
     if ceiling
         .workspace
@@ -88,7 +95,7 @@ pub fn save(state: &State, name: &str, source: &str) -> Result<PathBuf> {
 }
 
 /// The named policy first, then each that it extends.
-fn chain(state: &State, first: PathBuf) -> Result<Vec<Layer>> {
+fn chain(state: &State, first: PathBuf) -> Result<Vec<(Layer, String)>> {
     let mut layers = Vec::new();
     let mut origins = Vec::new();
     let mut seen = std::collections::HashSet::new();
@@ -126,7 +133,7 @@ fn chain(state: &State, first: PathBuf) -> Result<Vec<Layer>> {
             .extends
             .as_ref()
             .map(|parent| (parent.trim().into(), dir));
-        layers.push(layer);
+        layers.push((layer, source));
         origins.push(origin);
     }
     Ok(layers)

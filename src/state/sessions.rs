@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 
 use super::{State, files};
 use crate::error::{Code, Context, Error, Result};
-use crate::policy::Name;
+use crate::policy::{Name, Pin};
 use crate::warnings::warn;
 
 const DIR: &str = "sessions";
@@ -70,6 +70,9 @@ pub struct Record {
     pub other_branches: BTreeSet<String>,
     /// The key of the setup that it has been given.
     pub setup: Option<String>,
+    /// What its environment was last built as.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub built_image: Option<Pin>,
     /// As `--engine` named it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub engine: Option<String>,
@@ -192,6 +195,7 @@ impl Record {
             branch: None,
             other_branches: BTreeSet::new(),
             setup: None,
+            built_image: None,
             engine: None,
             engine_address: None,
         }
@@ -199,6 +203,20 @@ impl Record {
 
     pub fn key(&self) -> Key {
         self.key.clone().unwrap_or(Key::plain(&self.name))
+    }
+
+    /// The id under which the engine keeps the directories of one of its services.
+    pub fn id_for_service(&self, service: &str) -> Result<Name> {
+        Name::parse(&format!(
+            "{}-{:.8}",
+            self.id,
+            hex::encode(Sha256::digest(service))
+        ))
+    }
+
+    /// Whether the engine's volumes of this id are its own, or one of its services'.
+    pub fn owns(&self, id: &str) -> bool {
+        id.split('-').next() == Some(self.id.as_str()) || id == self.id.as_str()
     }
 
     /// It is held until the file is dropped.

@@ -50,6 +50,10 @@ impl Tree {
         self.dir(state).join("tree.tar")
     }
 
+    pub fn is_stored(&self, state: &State) -> bool {
+        self.bundle(state).exists()
+    }
+
     /// The bundle, if it still has its hash.
     pub fn open_verified(&self, state: &State) -> Result<File> {
         let path = self.bundle(state);

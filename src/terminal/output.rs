@@ -7,6 +7,8 @@ use std::os::unix::fs::FileExt;
 
 use rustix::event::{PollFd, PollFlags};
 
+use super::ci_log::defused;
+
 const MAX_LOG: u64 = 64 << 20;
 const KEPT_OF_FULL_LOG: usize = 1 << 20;
 
@@ -64,7 +66,9 @@ impl Output {
     }
 
     pub fn note(&self, words: &str) {
-        let _ = write_all(self, format!("agentnode: {words}\n").as_bytes());
+        // The terminal may be in raw mode.
+        let end = if self.is_terminal { "\r\n" } else { "\n" };
+        let _ = write_all(self, &defused(format!("agentnode: {words}{end}")));
     }
 }
 

@@ -2,7 +2,9 @@
 
 use std::borrow::Cow;
 use std::fs::File;
-use std::io::{self, ErrorKind, IsTerminal, Read};
+use std::io::{self, ErrorKind, IsTerminal, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 
 use futures::executor::block_on;
 use rustix::event::{PollFd, PollFlags};
@@ -19,6 +21,41 @@ use crate::error::{Code, Error, Result};
 use crate::wire::frame::MAX_DATA;
 use crate::wire::link::Stream;
 
+/// One of a command's three streams: of the wire, or of the socket to another runner.
+pub trait CommandStream: Send + 'static {
+    fn receive(&mut self, buffer: &mut [u8]) -> io::Result<usize>;
+    fn send(&mut self, data: &[u8]) -> io::Result<()>;
+    fn end(&mut self) -> io::Result<()>;
+}
+
+impl CommandStream for Stream {
+    fn receive(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        block_on(self.read(buffer))
+    }
+
+    fn send(&mut self, data: &[u8]) -> io::Result<()> {
+        block_on(self.write_all(data))
+    }
+
+    fn end(&mut self) -> io::Result<()> {
+        block_on(self.shutdown())
+    }
+}
+
+impl CommandStream for UnixStream {
+    fn receive(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.read(buffer)
+    }
+
+    fn send(&mut self, data: &[u8]) -> io::Result<()> {
+        self.write_all(data)
+    }
+
+    fn end(&mut self) -> io::Result<()> {
+        self.shutdown(Shutdown::Write)
+    }
+}
+
 #[derive(Default)]
 pub struct Pumps {
     outputs: Vec<oneshot::Receiver<io::Result<()>>>,
@@ -32,7 +69,7 @@ impl Pumps {
         out: Output,
         err: Output,
         is_terminal: bool,
-        streams: [Stream; 3],
+        streams: [impl CommandStream; 3],
     ) -> Self {
         let [stdin, stdout, stderr] = streams;
         let raw_mode = if is_terminal {
@@ -71,7 +108,7 @@ impl Pumps {
     }
 }
 
-fn pump_in(input: Option<File>, mut stream: Stream) {
+fn pump_in(input: Option<File>, mut stream: impl CommandStream) {
     if let Some(file) = &input {
         let mut buffer = vec![0; MAX_DATA];
         let read = if file.is_terminal() {
@@ -80,12 +117,12 @@ fn pump_in(input: Option<File>, mut stream: Stream) {
             read_file
         };
         while let Ok(count @ 1..) = patiently(file, PollFlags::IN, |file| read(file, &mut buffer)) {
-            if block_on(stream.write_all(&buffer[..count])).is_err() {
+            if stream.send(&buffer[..count]).is_err() {
                 break;
             }
         }
     }
-    let _ = block_on(stream.shutdown());
+    let _ = stream.end();
 }
 
 fn read_file(mut file: &File, buffer: &mut [u8]) -> io::Result<usize> {
@@ -102,7 +139,7 @@ fn read_keys(mut terminal: &File, buffer: &mut [u8]) -> io::Result<usize> {
     terminal.read(buffer)
 }
 
-fn pump_out(mut stream: Stream, output: &Output) -> io::Result<()> {
+fn pump_out(mut stream: impl CommandStream, output: &Output) -> io::Result<()> {
     let mut buffer = vec![0; MAX_DATA];
     let mut screen = output.is_terminal.then(ScreenFilter::default);
     let mut defuser = if output.is_saved() {
@@ -111,7 +148,7 @@ fn pump_out(mut stream: Stream, output: &Output) -> io::Result<()> {
         Defuser::if_needed()
     };
     // A broken wire is reported by the turn itself.
-    while let Ok(count @ 1..) = block_on(stream.read(&mut buffer)) {
+    while let Ok(count @ 1..) = stream.receive(&mut buffer) {
         let mut shown = Cow::from(&buffer[..count]);
         if let Some(screen) = &mut screen {
             shown = screen.filter(&shown).into();

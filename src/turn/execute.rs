@@ -1,28 +1,26 @@
 //! The part of a turn for which it has a sandbox.
 
-use std::fs::File;
-use std::io::{Seek, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use tokio::sync::mpsc;
+use tokio::sync::{broadcast, mpsc};
 use tokio_util::sync::CancellationToken;
 
+use super::connect::Connected;
 use super::io::{Handover, Io};
+use super::join::{Joiners, Live, Workspace};
 use super::plan::Plan;
 use super::prepare::{self, Prepared, SetUp};
-use super::remote;
 use super::report::Report;
 use super::results::Results;
 use super::session::TurnEnd;
 use crate::blocking;
 use crate::broker::Stop;
 use crate::engine::Engine;
-use crate::error::{Code, Context, Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::events::Event;
-use crate::policy::Name;
-use crate::receipt::Limit;
+use crate::receipt::{Limit, Published};
 use crate::sandbox::background::Removal;
 use crate::sandbox::{
     Control, Exit, Runner, Sandbox, Spawned, Supervision, TerminalUse, next_stop, strays,
@@ -34,13 +32,6 @@ use crate::workspace::Snapshot;
 
 /// A failure to write the output belongs in the receipt, but a slow reader must not hold that up.
 const OUTPUT_WRITTEN_WITHIN: Duration = Duration::from_millis(250);
-
-/// A turn's engine, and its streams.
-pub struct Connected {
-    engine: Engine,
-    io: Io,
-    pub controls: mpsc::Receiver<Control>,
-}
 
 /// Work of the caller's that goes on while the command runs, as connectors' calls do.
 pub struct Alongside<W> {
@@ -74,38 +65,6 @@ impl Alongside<std::future::Ready<Vec<String>>> {
     }
 }
 
-impl Connected {
-    pub(super) async fn new(runner: &Runner, turn: &Name, plan: &Plan, mut io: Io) -> Result<Self> {
-        let engine = runner.connect().await?;
-        let mut controls = io.controls.take().unwrap_or_else(|| mpsc::channel(1).1);
-        if let Some(prompt) = &plan.stdin {
-            io.stdin = Some(as_file(runner, turn, prompt)?);
-            io.terminal = None;
-        }
-        if io.is_remote || plan.session.is_some() {
-            controls = remote::listen(&runner.state, turn, controls)?;
-        }
-        Ok(Self {
-            engine,
-            io,
-            controls,
-        })
-    }
-
-    pub fn stderr(&self) -> Output {
-        self.io.stderr.again()
-    }
-}
-
-fn as_file(runner: &Runner, turn: &Name, content: &[u8]) -> Result<File> {
-    let step = || "cannot write a temporary file";
-    let mut file =
-        tempfile::tempfile_in(runner.state.scratch_dir(turn)?).context(Code::StateFailed, step)?;
-    file.write_all(content).context(Code::StateFailed, step)?;
-    file.rewind().context(Code::StateFailed, step)?;
-    Ok(file)
-}
-
 /// An error means that the command was never started. Later ones go into the report, since the
 /// steps after them must still be taken.
 pub async fn execute(
@@ -118,6 +77,7 @@ pub async fn execute(
         engine,
         io,
         mut controls,
+        joiners,
     } = connected;
     let Prepared {
         mut sandbox,
@@ -139,9 +99,19 @@ pub async fn execute(
         }
     };
     let working = async {
+        let workspace = turn.open_workspace(&sandbox, snapshot, &io);
         let (pumps, exit) = turn
-            .run_command(&mut sandbox, io, &mut controls, alongside)
+            .run_command(
+                &mut sandbox,
+                io,
+                &mut controls,
+                alongside,
+                joiners,
+                &workspace,
+            )
             .await;
+        let (snapshot, notice) = workspace.close().await;
+        turn.report.notices.extend(notice);
         turn.take_results(&mut sandbox, snapshot, exit).await;
         pumps
     };
@@ -174,6 +144,7 @@ impl Execution<'_> {
             state: &self.runner.state,
             plan: self.plan,
             report: self.report,
+            engine: self.runner.engine.name.as_ref(),
         }
     }
 
@@ -207,6 +178,25 @@ impl Execution<'_> {
         prepared
     }
 
+    fn open_workspace(&self, sandbox: &Sandbox, snapshot: Option<Snapshot>, io: &Io) -> Workspace {
+        let plan = self.plan;
+        let stored_in = match &plan.session {
+            Some(session) => Some(session.dir()),
+            None if plan.policy.read_only => None,
+            None => Some(sandbox.rescue_dir(self.runner)),
+        };
+        // A turn that works on one prompt keeps the files that it was given.
+        let follows_edits = plan.is_idle() || (plan.awaits_prompts && io.terminal.is_some());
+        Workspace::new(
+            &self.runner.state,
+            &self.report.receipt.id,
+            plan,
+            snapshot,
+            stored_in,
+            follows_edits,
+        )
+    }
+
     /// The pumps are returned even after an error, since output that arrived is still owed.
     async fn run_command(
         &mut self,
@@ -214,10 +204,17 @@ impl Execution<'_> {
         io: Io,
         controls: &mut mpsc::Receiver<Control>,
         alongside: Alongside<impl Future<Output = Vec<String>>>,
+        Joiners { listener, ports }: Joiners,
+        workspace: &Workspace,
     ) -> (Option<Pumps>, Option<Exit>) {
         let plan = self.plan;
         let mut pumps = None;
         let mut not_started = None;
+        let published = ports.record();
+        let denials = io
+            .shows_denials
+            .then(|| (io.stderr.again(), plan.denials.subscribe()));
+        let live = Live::new(&self.runner.state, plan, sandbox.handle(), workspace, ports);
         let running = async {
             let _on_any_end = alongside.command_ended.drop_guard();
             let terminal = TerminalUse {
@@ -229,8 +226,26 @@ impl Execution<'_> {
                 .await?
             {
                 Spawned::Started(streams) => {
-                    pumps = Some(attach(plan, io, streams));
-                    supervise(plan, sandbox, controls).await
+                    for Published {
+                        port, host_port, ..
+                    } in published
+                    {
+                        io.stderr.note(&format!(
+                            "port {port} is published at 127.0.0.1:{host_port}"
+                        ));
+                    }
+                    pumps = Some(attach(plan, io, sandbox, streams));
+                    let supervising = async {
+                        let exit = supervise(plan, sandbox, controls).await;
+                        live.end(exit.as_ref().ok().and_then(|exit| exit.limit));
+                        exit
+                    };
+                    let serving =
+                        async { tokio::join!(supervising, Box::pin(live.serve(listener))).0 };
+                    tokio::select! {
+                        exit = serving => exit,
+                        never = tell_of_denials(denials) => never,
+                    }
                 }
                 Spawned::NotStarted { status, cause } => {
                     not_started = Some(cause);
@@ -245,6 +260,8 @@ impl Execution<'_> {
 
         let report = &mut *self.report;
         report.notices.extend(notices);
+        report.receipt.commands = u64::from(pumps.is_some() && !plan.is_idle());
+        live.record_in(report);
         report.receipt.model = plan.governor.close().await;
         report.receipt.egress = plan.egress.record();
         report.receipt.approvals = plan.egress.asker.record();
@@ -342,11 +359,14 @@ impl Execution<'_> {
 }
 
 /// Joins the streams of a command that has started to where they go.
-fn attach(plan: &Plan, io: Io, streams: [Stream; 3]) -> Pumps {
+fn attach(plan: &Plan, io: Io, sandbox: &Sandbox, streams: [Stream; 3]) -> Pumps {
     tracing::debug!("command started");
     plan.events.emit(|| Event::Start {});
     if let Some(tell) = io.on_start {
         tell();
+    }
+    if let Some(wanted) = io.on_handle {
+        let _ = wanted.send((sandbox.handle(), plan.command.clone()));
     }
     match io.handover {
         Some(handover) => {
@@ -366,6 +386,17 @@ fn attach(plan: &Plan, io: Io, streams: [Stream; 3]) -> Pumps {
     }
 }
 
+async fn tell_of_denials<T>(shown_on: Option<(Output, broadcast::Receiver<String>)>) -> T {
+    if let Some((output, mut denials)) = shown_on {
+        while let Ok(denial) = denials.recv().await {
+            // It may be a full pipe.
+            let output = output.again();
+            let _ = tokio::task::spawn_blocking(move || output.note(&denial)).await;
+        }
+    }
+    std::future::pending().await
+}
+
 async fn supervise(
     plan: &Plan,
     sandbox: &mut Sandbox,
@@ -376,6 +407,7 @@ async fn supervise(
         controls,
         must_stop: plan.governor.stopped().boxed(),
         asker: &plan.egress.asker,
+        is_idle: plan.is_idle(),
     };
     let mut exit = sandbox.wait(supervision).await?;
     // The agent may have given up at the broker's refusal, before it could be killed.

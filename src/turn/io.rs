@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::broker::Broker;
-use crate::sandbox::Control;
+use crate::sandbox::{Command, Control, Handle};
 use crate::terminal::Output;
 use crate::wire::link::Stream;
 
@@ -22,6 +22,10 @@ pub struct Io {
     /// Takes the command's streams in place of the three above, once it has started.
     pub handover: Option<oneshot::Sender<Handover>>,
     pub on_start: Option<Box<dyn FnOnce() + Send + Sync>>,
+    /// Gets a way into the sandbox, and the command with its variables, once that has started.
+    pub on_handle: Option<oneshot::Sender<(Handle, Command)>>,
+    /// Whether `stderr` gets a line for each denied host, as that happens.
+    pub shows_denials: bool,
     /// Lets other commands signal and resize it.
     pub is_remote: bool,
 }

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::execute::{self, Alongside, Connected, Execution, Remains};
+use super::connect::Connected;
+use super::execute::{self, Alongside, Execution, Remains};
 use super::io::Io;
 use super::plan::Plan;
 use super::prepare::SetUp;
@@ -14,7 +15,7 @@ use super::request::Request;
 use crate::blocking;
 use crate::error::{Error, Result};
 use crate::events::Events;
-use crate::policy::Name;
+use crate::policy::{Name, Pin};
 use crate::receipt::{self, Receipt, signature};
 use crate::sandbox::{Runner, next_stop};
 use crate::state::audit;
@@ -69,6 +70,7 @@ impl Turn {
         if let Some(Request { grants, .. }) = request {
             runner = grants.runner(&runner);
             report.receipt.set_grants(&grants.policy);
+            report.receipt.widened = grants.widened.clone();
             report.receipt.session = grants
                 .session
                 .as_ref()
@@ -125,6 +127,15 @@ impl Turn {
 
     pub fn runner(&self) -> &Runner {
         &self.runner
+    }
+
+    pub fn note_agent_image(&mut self, image: Pin) {
+        self.report.receipt.agent_image = Some(image);
+    }
+
+    /// For the closing summary.
+    pub fn add_notices(&mut self, notices: Vec<String>) {
+        self.report.notices.extend(notices);
     }
 
     /// Gives the first reason to refuse the turn, if there is one.

@@ -34,16 +34,11 @@ pub async fn prepare(
     set_up: Option<SetUp>,
     report: &mut Report,
 ) -> Result<Prepared> {
-    let session_id = plan
-        .session
-        .as_ref()
-        .map(|session| session.record().id.clone());
-    let spec = ContainerSpec::new(
-        &runner.state,
-        &plan.policy,
-        plan.contents.tree.clone(),
-        session_id,
-    )?;
+    let session_id = match &plan.session {
+        Some(session) => Some(session.record().id.clone()),
+        None => plan.contents.kept_as.clone(),
+    };
+    let spec = ContainerSpec::new(&runner.state, &plan.policy, plan.tree.clone(), session_id)?;
     let may_start = async {
         match &plan.session {
             Some(session) => session.check_volumes(engine).await,
@@ -108,9 +103,13 @@ async fn copy_in(
     built: Vec<Delivery>,
 ) -> Result<Option<Snapshot>> {
     let contents = Arc::clone(&plan.contents);
+    let on_top_of = plan.on_top_of.clone();
     let sending = sandbox.with_files("cannot copy the files in", move |guest| {
         let deliveries = built.iter().chain(&contents.deliveries);
         workspace::send(snapshot.as_mut(), deliveries, &contents.home_files, guest)?;
+        if let Some((snapshot, pending)) = snapshot.as_mut().zip(on_top_of) {
+            workspace::live::put_changes(snapshot, &pending, guest)?;
+        }
         Ok(snapshot)
     });
     let snapshot = sending.await?;
@@ -142,9 +141,14 @@ async fn remember(
     let state = runner.state.clone();
     let session = plan.session.clone();
     let conversation = plan.conversation;
+    let built_image = report
+        .receipt
+        .image
+        .clone()
+        .filter(|_| plan.policy.environment.is_some());
     let storing = blocking::run(move || {
         if let Some(session) = session {
-            session.begin_turn(snapshot.as_ref(), setup_key, conversation)?;
+            session.begin_turn(snapshot.as_ref(), setup_key, conversation, built_image)?;
         }
         if let (Some(note), Some(snapshot)) = (note, &snapshot) {
             note.save_with(&state, snapshot)?;

@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 
 use crate::error::{Code, Context, Result};
 use crate::policy::Name;
-use crate::sandbox::{Control, Signal};
+use crate::sandbox::Control;
 use crate::state::State;
 
 const RESIZE: u8 = 0;
@@ -42,29 +42,21 @@ pub fn open_fifo(path: &Path) -> io::Result<File> {
         .open(path)
 }
 
-/// Adds what other commands send to `own`.
-pub(super) fn listen(
-    state: &State,
-    turn: &Name,
-    mut own: mpsc::Receiver<Control>,
-) -> Result<mpsc::Receiver<Control>> {
-    state.scratch_dir(turn)?;
+/// Passes on what other commands send.
+pub(super) fn listen(state: &State, turn: &Name, controls: mpsc::Sender<Control>) -> Result<()> {
     let fifo = make_fifo(&path(state, turn)).and_then(pipe::Receiver::from_file);
     let mut fifo = fifo.context(Code::StateFailed, || "cannot make the turn's FIFO")?;
-    let (sender, all) = mpsc::channel(16);
     tokio::spawn(async move {
         // Each is written whole, so a read gives a whole one.
         let mut order = [0; 5];
         loop {
-            let control = tokio::select! {
-                Some(control) = own.recv() => control,
-                Ok(1..) = fifo.read(&mut order) => decode(order),
-                () = sender.closed() => return,
-            };
-            let _ = sender.try_send(control);
+            tokio::select! {
+                Ok(1..) = fifo.read(&mut order) => drop(controls.try_send(decode(order))),
+                () = controls.closed() => return,
+            }
         }
     });
-    Ok(all)
+    Ok(())
 }
 
 /// Anything but a resize asks the turn to end.
@@ -86,6 +78,6 @@ fn decode(order: [u8; 5]) -> Control {
         [RESIZE, a, b, c, d] => {
             Control::Resize((u16::from_be_bytes([a, b]), u16::from_be_bytes([c, d])))
         }
-        _ => Control::Signal(Signal::Terminate),
+        _ => Control::Stop,
     }
 }

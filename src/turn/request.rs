@@ -7,17 +7,21 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::session::Session;
 use crate::approvals::Asking;
 use crate::broker::SharedBudget;
 use crate::egress::Surroundings;
 use crate::error::{Error, Result};
-use crate::policy::{Agent, Granted};
+use crate::policy::{Agent, Granted, Layer, Name, to_lasting_toml};
+use crate::receipt::Widened;
 use crate::sandbox::background::Removal;
+use crate::sandbox::relay::Relay;
 use crate::sandbox::{Runner, Service};
 use crate::state::trees::Tree;
 use crate::wire::bundle::Collection;
-use crate::workspace::Delivery;
+use crate::workspace::{Delivery, Pending};
 use crate::{receipt, text};
 
 /// About a million tokens.
@@ -29,6 +33,15 @@ pub struct Request {
     pub prompt: Option<OsString>,
     /// The command; or, for an agent, more arguments.
     pub words: Vec<OsString>,
+    pub main: Main,
+    /// Variables for its command that are no grant of the policy's, as those of `exec` and of a service are.
+    pub extra_env: BTreeMap<String, OsString>,
+    /// Where its command starts, if not where the policy says.
+    pub cwd: Option<String>,
+    /// An earlier turn's changes, to start with.
+    pub on_top_of: Option<Pending>,
+    /// What leads to each of its services, by name.
+    pub relays: Vec<(String, Arc<Relay>)>,
     pub handling: Handling,
     pub contents: Contents,
     pub models: ModelAccess,
@@ -36,6 +49,41 @@ pub struct Request {
     /// Shared with the turn that called for this one, if any.
     pub asking: Asking,
     pub removal: Removal,
+}
+
+/// What a turn's main command is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Main {
+    /// The agent if it has one, and otherwise its words.
+    Usual,
+    /// Its words, with all that its agent would have.
+    Command,
+    /// It waits for commands to join it.
+    Nothing,
+}
+
+/// A turn's grants, as its pending changes keep them for a command that is run on those.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Lasting {
+    version: u32,
+    /// As a policy file.
+    pub policy: String,
+    pub env_values: BTreeMap<String, String>,
+    /// As `--engine` named it.
+    pub engine: Option<String>,
+}
+
+impl Lasting {
+    pub const VERSION: u32 = 1;
+
+    pub fn of(policy: String) -> Self {
+        Self {
+            version: Self::VERSION,
+            policy,
+            env_values: BTreeMap::new(),
+            engine: None,
+        }
+    }
 }
 
 /// A policy that has passed the ceiling, and the values that it only names.
@@ -49,6 +97,10 @@ pub struct Grants {
     /// What the user should hear before the turn.
     pub notices: Vec<String>,
     pub session: Option<Arc<Session>>,
+    /// The policy as it was written, before defaults and presets were filled in.
+    pub asked: Option<Layer>,
+    /// What differs from its session's last turn.
+    pub widened: Vec<Widened>,
 }
 
 /// What becomes of the changes, besides being pending.
@@ -67,6 +119,8 @@ pub struct Contents {
     pub path_prefix: String,
     pub home_files: Vec<(String, Vec<u8>)>,
     pub tree: Option<Tree>,
+    /// For a service of a session: the id under which the engine keeps its directories.
+    pub kept_as: Option<Name>,
     pub deliveries: Vec<Delivery>,
     /// Made if the command succeeds.
     pub collections: Vec<Collection>,
@@ -96,7 +150,23 @@ impl Grants {
             for_presets: Surroundings::default(),
             notices: Vec::new(),
             session: None,
+            asked: None,
+            widened: Vec::new(),
         }
+    }
+
+    /// `None` if no changes come back, or if a session keeps the grants.
+    pub(super) fn lasting(&self) -> Option<Lasting> {
+        let asked = self
+            .asked
+            .as_ref()
+            .filter(|_| self.policy.workspace.is_some() && self.session.is_none())?;
+        let as_text =
+            |(name, value): (&String, &OsString)| (name.clone(), value.to_string_lossy().into());
+        Some(Lasting {
+            env_values: self.env_values.iter().map(as_text).collect(),
+            ..Lasting::of(to_lasting_toml(&self.policy, asked))
+        })
     }
 
     /// The runner of this turn, and of those that work for it.
@@ -115,6 +185,11 @@ impl Request {
             grants,
             prompt: None,
             words: Vec::new(),
+            main: Main::Usual,
+            extra_env: BTreeMap::new(),
+            cwd: None,
+            on_top_of: None,
+            relays: Vec::new(),
             handling: Handling::default(),
             contents: Contents::default(),
             models: ModelAccess::default(),
@@ -137,6 +212,9 @@ impl Request {
     pub(super) fn check(&self) -> Result<()> {
         if let Some(prompt) = &self.prompt {
             check_prompt(prompt.as_bytes())?;
+        }
+        if self.main != Main::Nothing && self.words.is_empty() && self.grants.agent.is_none() {
+            return Err(Error::usage("there is nothing to run", "give a command"));
         }
         if let Some(patch) = &self.handling.patch {
             receipt::check_copy_path(patch)?;

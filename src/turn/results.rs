@@ -11,10 +11,10 @@ use super::session::Session;
 use super::transfers;
 use crate::blocking;
 use crate::error::{Code, Context, Error, Result};
-use crate::policy::{Name, Policy};
+use crate::policy::{Name, Policy, with_more_allowed};
 use crate::sandbox::Sandbox;
 use crate::state::{State, files};
-use crate::workspace::{self, Destination, Pending, Review, Selection, Snapshot, Style};
+use crate::workspace::{self, Counts, Destination, Pending, Review, Selection, Snapshot, Style};
 
 const MAX_CHANGES: u64 = 2 << 30;
 
@@ -22,6 +22,8 @@ pub struct Results<'a> {
     pub state: &'a State,
     pub plan: &'a Plan,
     pub report: &'a mut Report,
+    /// As `--engine` named it.
+    pub engine: Option<&'a String>,
 }
 
 /// Where a turn's changes are stored. Temporary files go with `lease`.
@@ -64,7 +66,44 @@ impl Results<'_> {
         tracing::debug!("changes gathered");
         self.report.receipt.changes.counts = gathered.counts;
         self.report.gathered = gathered;
+        if let Some(pending) = Pending::of_turn(self.state, &self.report.receipt.id)? {
+            self.keep_grants_with(&pending);
+            self.compare_with_earlier(&pending)?;
+        }
         Ok(snapshot)
+    }
+
+    fn keep_grants_with(&self, pending: &Pending) {
+        let Some(mut lasting) = self.plan.lasting.clone() else {
+            return;
+        };
+        lasting.engine = self.engine.cloned();
+        for widened in &self.report.receipt.widened {
+            if let ("network.allow", Some(grants)) =
+                (widened.key.as_str(), widened.value.as_array())
+            {
+                lasting.policy = with_more_allowed(&lasting.policy, grants);
+            }
+        }
+        // Without it, as on a full disk, a command on these changes gets what their receipt lists.
+        let _ = pending.save_note(&lasting);
+    }
+
+    /// Running the tests on a turn's changes must not leave a second copy of them.
+    fn compare_with_earlier(&mut self, pending: &Pending) -> Result<()> {
+        let Some(earlier) = &self.plan.on_top_of else {
+            return Ok(());
+        };
+        if !pending.has_commits() && pending.has_same_files_as(earlier).unwrap_or(false) {
+            self.report.receipt.changes.counts = Counts::default();
+            return workspace::discard(pending);
+        }
+        let notice = format!(
+            "this turn's changes have those of turn {} in them, which are still pending too",
+            earlier.turn
+        );
+        self.report.notices.push(notice);
+        Ok(())
     }
 
     /// Outputs come out however the command ended, since a report matters most after a failure.

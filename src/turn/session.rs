@@ -1,11 +1,12 @@
 //! A turn's part in its session: what the session was sent before, and what it keeps of this turn.
 
 use std::fs::File;
+use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::engine::Engine;
 use crate::error::{Code, Error, Result};
-use crate::policy::Name;
+use crate::policy::{Name, Pin, with_more_allowed};
 use crate::sandbox::sent::{self, Outlasts};
 use crate::state::State;
 use crate::state::sessions::{self, Record};
@@ -160,8 +161,16 @@ impl Session {
     }
 
     fn save_contents(&self, snapshot: &Snapshot) -> Result<()> {
-        let dir = sessions::dir(&self.state, &self.record().key());
-        sent::save(&dir, snapshot, Outlasts::TheMachine)
+        sent::save(&self.dir(), snapshot, Outlasts::TheMachine)
+    }
+
+    pub(super) fn dir(&self) -> PathBuf {
+        sessions::dir(&self.state, &self.record().key())
+    }
+
+    /// For its later turns too.
+    pub(super) fn allow(&self, grants: &[serde_json::Value]) -> Result<()> {
+        self.update(|record| record.policy = with_more_allowed(&record.policy, grants))
     }
 
     /// Changes the record and stores it. The lock is not held while the disk works.
@@ -180,6 +189,7 @@ impl Session {
         snapshot: Option<&Snapshot>,
         setup: Option<String>,
         conversation: Option<Conversation>,
+        built_image: Option<Pin>,
     ) -> Result<()> {
         if let Some(snapshot) = snapshot {
             self.save_contents(snapshot)?;
@@ -189,6 +199,7 @@ impl Session {
             record.is_unfinished = true;
             record.has_crashed = false;
             record.setup = setup;
+            record.built_image = built_image;
             // Noted now, in case the runner dies.
             if conversation == Some(Conversation::New) {
                 record.has_conversation = true;
@@ -215,6 +226,10 @@ impl Session {
                 record.conversation_was_cut = false;
             } else if end.called_a_model && end.own_status.is_some() {
                 record.conversation_was_cut = false;
+            }
+            // The agent was run as a command, and its next prompt goes on from there.
+            if end.conversation.is_none() && end.called_a_model && record.agent.is_some() {
+                record.has_conversation = true;
             }
         })?;
         let notice = "the agent could not resume its conversation, which was cut short; the next prompt starts afresh";

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Seek, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, ErrorKind, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
@@ -155,26 +155,65 @@ pub fn each(
     Ok(())
 }
 
-/// Every name is relative and plain, none is given twice, and none lies beneath a link or a file.
 fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<()> {
+    let export = Export {
+        from: collection.from.as_bytes(),
+        only: &collection.only,
+        except: &collection.except,
+        keeps_times: collection.keeps_times,
+        max_bytes: collection.max_bytes,
+    };
+    let mut out = Writer::new(collection.into.try_clone()?);
+    // The rest is still read then, so that the stream can serve the next request.
+    let mut full_disk = None;
+    receive(&export, guest, |member, content| {
+        if full_disk.is_some() {
+            return Ok(());
+        }
+        match out.add(member, content) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+                ) =>
+            {
+                full_disk = Some(error);
+                Ok(())
+            }
+            added => added,
+        }
+    })?;
+    full_disk.map_or_else(|| out.finish().map(drop), Err)
+}
+
+/// `Collection` describes the fields.
+pub struct Export<'a> {
+    pub from: &'a [u8],
+    pub only: &'a [Vec<u8>],
+    pub except: &'a [Vec<u8>],
+    pub keeps_times: bool,
+    pub max_bytes: u64,
+}
+
+/// Every name is relative and plain, none is given twice, and none lies beneath a link or a file.
+pub fn receive(
+    export: &Export<'_>,
+    guest: impl Read + Write,
+    mut visit: impl FnMut(&Member, &mut dyn BufRead) -> io::Result<()>,
+) -> io::Result<()> {
     let mut guest = BufReader::with_capacity(BUFFER, guest);
-    let only = collection.only.clone();
-    let except = collection.except.clone();
     FileRequest::Export {
-        path: collection.from.clone().into_bytes(),
-        only,
-        except,
+        path: export.from.into(),
+        only: export.only.into(),
+        except: export.except.into(),
     }
     .write_to(guest.get_mut())?;
-    let mut out = Writer::new(collection.into.try_clone()?);
     let mut bytes = 0u64;
     // Hashes, so that long names can't fill the memory.
     let hasher = std::hash::RandomState::new();
     let mut files = HashSet::new();
     let mut dirs = HashSet::new();
     let hash = |path: &Path| std::hash::BuildHasher::hash_one(&hasher, path);
-    // The rest is still read then, so that the stream can serve the next request.
-    let mut full_disk = None;
     loop {
         let member = match FileReply::read_from(&mut guest, MAX_REPLY)? {
             FileReply::Entry {
@@ -182,7 +221,7 @@ fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<()> 
                 kind,
                 size,
                 stamp,
-            } if collection.keeps_times => Member {
+            } if export.keeps_times => Member {
                 name: path,
                 kind,
                 size,
@@ -191,7 +230,7 @@ fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<()> 
             FileReply::Entry {
                 path, kind, size, ..
             } => Member::undated(&path, kind, size),
-            FileReply::Done => return full_disk.map_or_else(|| out.finish().map(drop), Err),
+            FileReply::Done => return Ok(()),
             FileReply::Failed { reason } => return Err(io::Error::other(reason)),
             _ => return Err(malformed("a reply out of turn")),
         };
@@ -206,8 +245,8 @@ fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<()> 
                 .split(|byte| *byte == b'/')
                 .all(|part| !matches!(part, b"" | b"." | b".."));
         let name = Path::new(OsStr::from_bytes(name));
-        let is_asked_for = collection.only.is_empty()
-            || collection
+        let is_asked_for = export.only.is_empty()
+            || export
                 .only
                 .iter()
                 .any(|asked| name.starts_with(OsStr::from_bytes(asked)));
@@ -223,26 +262,14 @@ fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<()> 
         files.insert(hash(name));
         dirs.extend(name.ancestors().skip(1).map(hash));
         bytes = bytes.saturating_add(size);
-        if bytes > collection.max_bytes || (files.len() + dirs.len()) as u64 > MAX_FILES {
-            let limit = text::size(collection.max_bytes);
+        if bytes > export.max_bytes || (files.len() + dirs.len()) as u64 > MAX_FILES {
+            let limit = text::size(export.max_bytes);
             return Err(io::Error::other(format!(
                 "it has more than 500,000 files and directories, or more than {limit}"
             )));
         }
         let mut content = (&mut guest).take(size);
-        if full_disk.is_none() {
-            match out.add(&member, &mut content) {
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        ErrorKind::StorageFull | ErrorKind::QuotaExceeded
-                    ) =>
-                {
-                    full_disk = Some(error)
-                }
-                added => added?,
-            }
-        }
+        visit(&member, &mut content)?;
         io::copy(&mut content, &mut io::sink())?;
     }
 }

@@ -30,6 +30,10 @@ wire_enum! {
         5 Export { path: Vec<u8>, only: Vec<Vec<u8>>, except: Vec<Vec<u8>> },
         /// Has no reply.
         6 Remove { path: Vec<u8> },
+        /// Answered by an `Entry` for a file, `Directory`, `Unusable`, or `Done` if nothing is there.
+        7 Look { path: Vec<u8> },
+        /// Has no reply. It replaces a file, and no directory. If it fails, `from` is removed.
+        8 Rename { from: Vec<u8>, to: Vec<u8> },
     }
 }
 
@@ -46,5 +50,6 @@ wire_enum! {
         4 Content { size: u64 },
         /// May replace any reply.
         5 Failed { reason: String },
+        6 Directory,
     }
 }

@@ -13,6 +13,10 @@ pub const STDERR: StreamId = 3;
 pub const FILES: StreamId = 4;
 /// Streams from here up are connections, opened by the guest in rising order.
 pub const FIRST_CONNECTION: StreamId = 16;
+/// Streams from here up are opened by the host, each by a message that names it.
+pub const FIRST_OF_HOST: StreamId = 1 << 31;
+/// Of those, open at once. A joined command takes four, and a connection two.
+pub const MAX_OF_HOST: usize = 4096;
 /// Connections open at once. Further ones wait in the listener's backlog.
 pub const MAX_CONNECTIONS: usize = 1024;
 /// The most data in one frame.

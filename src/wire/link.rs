@@ -15,7 +15,9 @@ use tokio::sync::{Notify, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::codec::{Codec, malformed};
-use super::frame::{self, Decoder, Frame, MAX_CONNECTIONS, MAX_DATA, StreamId};
+use super::frame::{
+    self, Decoder, FIRST_OF_HOST, Frame, MAX_CONNECTIONS, MAX_DATA, MAX_OF_HOST, StreamId,
+};
 use super::message::{GuestMessage, HostMessage};
 use super::window::{INITIAL_WINDOW, Window};
 
@@ -91,6 +93,10 @@ impl Link {
             .queue(&mut self.shared.lock(), Frame::Message(&message.to_bytes()));
     }
 
+    pub fn opener(&self) -> Opener {
+        Opener(Arc::clone(&self.shared))
+    }
+
     pub async fn next(&mut self) -> io::Result<Event> {
         self.events
             .recv()
@@ -134,6 +140,41 @@ impl Drop for Link {
     }
 }
 
+/// Sends messages and opens streams from any task. It doesn't keep the link open.
+#[derive(Clone)]
+pub struct Opener(Arc<Shared>);
+
+impl Opener {
+    pub fn send(&self, message: &HostMessage) {
+        self.0
+            .queue(&mut self.0.lock(), Frame::Message(&message.to_bytes()));
+    }
+
+    /// Opens streams with ids in a row. `message` gets the first id, and tells the guest what they are for.
+    pub fn open<const N: usize>(
+        &self,
+        message: impl FnOnce(StreamId) -> HostMessage,
+    ) -> io::Result<[Stream; N]> {
+        let state = &mut *self.0.lock();
+        if state.shut_because.is_some() {
+            return Err(state.broken());
+        }
+        let first = FIRST_OF_HOST + state.ever_opened_by_host;
+        if state.open_of_host + N > MAX_OF_HOST || first.checked_add(N as u32).is_none() {
+            return Err(io::Error::other(
+                "the turn has as many commands and connections as it can take",
+            ));
+        }
+        state.ever_opened_by_host += N as u32;
+        state.open_of_host += N;
+        self.0
+            .queue(state, Frame::Message(&message(first).to_bytes()));
+        Ok(std::array::from_fn(|place| {
+            Stream::register_in(state, &self.0, first + place as u32)
+        }))
+    }
+}
+
 struct Shared {
     state: Mutex<State>,
     outbox_filled: Notify,
@@ -158,6 +199,8 @@ struct State {
     outbox: Vec<u8>,
     waiting_for_outbox: VecDeque<StreamId>,
     pool: u32,
+    ever_opened_by_host: u32,
+    open_of_host: usize,
     shut_because: Option<String>,
 }
 
@@ -227,11 +270,11 @@ async fn receive(
                     GuestMessage::Heartbeat => continue,
                     message => Event::Message(message),
                 },
-                Frame::Open(id, address) if id > last_opened => {
+                Frame::Open(id, address) if id > last_opened && id < FIRST_OF_HOST => {
                     last_opened = id;
                     // Twice the guest's own limit, since closed streams linger here a moment.
                     let mut state = shared.lock();
-                    if state.streams.len() >= 2 * MAX_CONNECTIONS {
+                    if state.streams.len() - state.open_of_host >= 2 * MAX_CONNECTIONS {
                         shared.queue(&mut state, Frame::Close(id));
                         continue;
                     }
@@ -321,11 +364,19 @@ pub struct Stream {
 
 impl Stream {
     fn register(shared: &Arc<Shared>, id: StreamId) -> Self {
+        Self::register_in(&mut shared.lock(), shared, id)
+    }
+
+    pub fn id(&self) -> StreamId {
+        self.id
+    }
+
+    fn register_in(state: &mut State, shared: &Arc<Shared>, id: StreamId) -> Self {
         let stream = StreamState {
             credit: INITIAL_WINDOW,
             ..StreamState::default()
         };
-        shared.lock().streams.insert(id, stream);
+        state.streams.insert(id, stream);
         Self {
             id,
             shared: Arc::clone(shared),
@@ -409,6 +460,7 @@ impl Drop for Stream {
     fn drop(&mut self) {
         let state = &mut *self.shared.lock();
         if let Some(mut stream) = state.streams.remove(&self.id) {
+            state.open_of_host -= usize::from(self.id >= FIRST_OF_HOST);
             stream.window.release(&mut state.pool);
             stream.wake_all();
             if !stream.peer_gone {

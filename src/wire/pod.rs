@@ -16,3 +16,8 @@ pub const NOT_SEALED: u8 = 3;
 pub fn part_for(dir: &str) -> String {
     dir.trim_start_matches('/').replace('/', "-")
 }
+
+/// The same for a service's own directory, whose name may be that of another part.
+pub fn part_for_service(dir: &str) -> String {
+    format!("of-{}", part_for(dir))
+}

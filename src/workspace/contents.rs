@@ -1,6 +1,6 @@
 //! The stored list of what was sent into a workspace.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::File;
 use std::io;
 
@@ -14,7 +14,7 @@ use super::tree_entry::Difference;
 use crate::wire::files::FileKind;
 
 /// What a container's workspace was given. A session keeps it between turns.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Contents {
     /// Of the spool.
     pub(super) length: u64,
@@ -47,7 +47,7 @@ pub struct Contents {
     pub(super) git_fingerprint: Option<u64>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Submodule {
     pub path: RelPath,
     /// The commit that its copy started on.
@@ -60,7 +60,7 @@ impl Submodule {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Sent {
     pub path: RelPath,
     #[serde(with = "StoredKind")]
@@ -75,7 +75,7 @@ pub(super) struct Sent {
 }
 
 /// What git has stored for a file that has a filter.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct StoredForms {
     pub path: RelPath,
     /// The current version first.
@@ -89,6 +89,14 @@ impl Contents {
             .binary_search_by(|forms| forms.path.cmp(path))
             .ok()?;
         Some(&self.stored_forms[place])
+    }
+
+    /// `None` takes a path out.
+    pub(super) fn replace(&mut self, replacements: BTreeMap<RelPath, Option<Sent>>) {
+        self.files
+            .retain(|sent| !replacements.contains_key(&sent.path));
+        self.files.extend(replacements.into_values().flatten());
+        self.files.sort_by(|one, other| one.path.cmp(&other.path));
     }
 
     pub(super) fn position_of(&self, path: &RelPath) -> Option<usize> {

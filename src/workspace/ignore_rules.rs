@@ -33,6 +33,7 @@ pub fn read_file(file: &Path) -> io::Result<Vec<u8>> {
     }
 }
 
+#[derive(Clone)]
 pub struct IgnoreRules {
     workspace: PathBuf,
     /// Each `.gitignore`, by its absolute directory.

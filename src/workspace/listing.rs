@@ -92,6 +92,15 @@ impl Selection {
         }))
     }
 
+    /// Of the files that a turn would be sent.
+    pub fn paths(&self) -> io::Result<BTreeSet<Vec<u8>>> {
+        Ok(Listing::of(self)?
+            .files
+            .iter()
+            .map(|path| path.as_bytes().to_vec())
+            .collect())
+    }
+
     pub(super) fn excludes(&self, path: &RelPath) -> bool {
         matches(&self.exclude, path.as_path())
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::changes::{About, CONTENT, Change, Counts, Header, INDEX, VERSION, write_index};
+use super::changes::{About, CONTENT, Change, Counts, Header, INDEX, Side, VERSION, write_index};
 use super::path::{RelPath, StoredPath};
 use super::repository::Origin;
 use crate::error::{Code, Context, Error, Result};
@@ -16,6 +16,7 @@ use crate::state::{State, files};
 use crate::warnings::warn;
 
 const DIR: &str = "pending";
+const NOTE: &str = "grants.json";
 const MAX_LINE: u64 = 1 << 20;
 const MAX_RECEIPT: u64 = 16 << 20;
 
@@ -27,6 +28,8 @@ pub struct Pending {
     damage: Option<Error>,
     /// The file that the changes were read from, if they are not a turn's.
     pub(super) patch: Option<PathBuf>,
+    /// For a running turn's changes: the id under which `undo` makes them pending, as the turn's own is taken.
+    pub(super) undone_as: Option<Name>,
 }
 
 /// Empty at the end of the file.
@@ -100,6 +103,7 @@ impl Pending {
                 header,
                 damage: Some(damage.fix(fix)),
                 patch: None,
+                undone_as: None,
             }))
         })
     }
@@ -111,7 +115,41 @@ impl Pending {
             header,
             damage: None,
             patch: None,
+            undone_as: None,
         }))
+    }
+
+    /// A running turn's changes so far, which its runner gathered into `dir`. Branches land when it has ended.
+    pub fn of_running_turn(dir: &Path, turn: &Name) -> Result<Option<Self>> {
+        let mut pending = Self::at(dir.into(), turn)?;
+        if let Some(pending) = &mut pending {
+            pending.undone_as = Some(Name::random());
+            pending.header.about.branches.clear();
+        }
+        Ok(pending)
+    }
+
+    /// Stores what a later turn needs to work on these changes.
+    pub fn save_note(&self, note: &impl serde::Serialize) -> Result<()> {
+        let path = self.dir.join(NOTE);
+        files::write_unsynced(&path, &files::pretty_json(note)).context(Code::StateFailed, || {
+            format!("cannot write `{}`", path.display())
+        })
+    }
+
+    pub fn note<T: serde::de::DeserializeOwned>(&self, version: u32) -> Result<Option<T>> {
+        files::read_json(&self.dir.join(NOTE), version)
+    }
+
+    /// Whether both leave the files in the same state.
+    pub fn has_same_files_as(&self, other: &Self) -> Result<bool> {
+        let [own, others] = [self.load()?.0, other.load()?.0];
+        let is_same = |(own, other): (&Change, &Change)| {
+            own.path == other.path
+                && own.after.as_ref().map(Side::identity)
+                    == other.after.as_ref().map(Side::identity)
+        };
+        Ok(own.len() == others.len() && own.iter().zip(&others).all(is_same))
     }
 
     /// Oldest first.

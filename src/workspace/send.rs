@@ -95,6 +95,16 @@ pub fn send<'a>(
     }
 }
 
+/// Waits until the guest has carried out all that was asked, which had at most this many `Put`s.
+pub fn await_stamps(guest: &mut BufReader<impl Read + Write>, puts: usize) -> io::Result<Vec<u64>> {
+    FileRequest::Sync.write_to(guest.get_mut())?;
+    match FileReply::read_from(guest, 8192 + 8 * puts as u64)? {
+        FileReply::Stamps { stamps } => Ok(stamps),
+        FileReply::Failed { reason } => Err(io::Error::other(reason)),
+        _ => Err(malformed("a reply out of turn")),
+    }
+}
+
 /// Returns the number of files.
 fn send_directory(dir: &Path, to: &[u8], guest: &mut impl Write) -> io::Result<u64> {
     let tree = Tree::open(dir)?;

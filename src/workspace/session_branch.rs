@@ -65,6 +65,10 @@ impl SessionBranch {
         Ok(Some(branch))
     }
 
+    pub fn differing_paths(&self) -> BTreeSet<Vec<u8>> {
+        self.differing.clone()
+    }
+
     /// With the user's filters and line endings, as `git switch` would write them.
     fn check_out(&self, repository: &Repository) -> io::Result<()> {
         let scratch = self.checkout.path();

@@ -1,6 +1,6 @@
 //! What is sent into a turn. A copy stays on the host, to tell later what the turn changed.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
 use std::io;
@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use cap_std::fs::Dir;
 use tempfile::TempDir;
 
+use super::changes::Side;
 use super::clean_copy::{CleanCopy, Landed};
 use super::contents::{Contents, Sent, Submodule};
 use super::ignore_rules::{self, IgnoreRules};
@@ -33,6 +34,8 @@ pub struct Snapshot {
     pub(super) unsent: Unsent,
     pub(super) rules: IgnoreRules,
     pub(super) protected: Vec<PathBuf>,
+    /// The paths at which the copy follows the session's branch, and not the user's files.
+    pub(super) from_branch: BTreeSet<Vec<u8>>,
 }
 
 /// What the guest doesn't have yet.
@@ -217,6 +220,7 @@ impl Snapshot {
             spool: earlier.spool.try_clone()?,
             rules: std::mem::replace(&mut listing.rules, IgnoreRules::new(&selection.root)),
             protected: listing.protected.clone(),
+            from_branch: BTreeSet::new(),
         };
         if !earlier.is_unfinished {
             snapshot.bring_up_to_date(&mut out, selection, listing, &earlier, scratch)?;
@@ -242,6 +246,7 @@ impl Snapshot {
                 self.notices
                     .push(format!("the session goes on from the branch {name}"));
                 branch_files = Some((branch, Tree::open(&branch.files_dir(repository))?));
+                self.from_branch = branch.differing_paths();
                 branch.replace_files(&mut listing.files, selection);
             }
         }
@@ -365,7 +370,7 @@ impl Snapshot {
     }
 
     /// As they were sent, which in a session may not be as they are now.
-    fn add_ignore_files(&mut self) -> io::Result<()> {
+    pub(super) fn add_ignore_files(&mut self) -> io::Result<()> {
         for sent in &self.contents.files {
             if sent.path.name() == ".gitignore" && sent.kind != FileKind::Link {
                 let file = self.root.join(sent.path.as_path());
@@ -376,6 +381,42 @@ impl Snapshot {
                 );
             }
         }
+        Ok(())
+    }
+
+    /// To gather changes with, while this one stays as it is.
+    pub(super) fn duplicate(&self) -> io::Result<Self> {
+        Ok(Self {
+            root: self.root.clone(),
+            secrets_kept_out: Vec::new(),
+            held_back: Vec::new(),
+            notices: Vec::new(),
+            contents: self.contents.clone(),
+            spool: self.spool.try_clone()?,
+            unsent: Unsent::default(),
+            rules: self.rules.clone(),
+            protected: self.protected.clone(),
+            from_branch: BTreeSet::new(),
+        })
+    }
+
+    /// Takes each of these sides, whose content is in `content`, for what the container was sent. Its files stay
+    /// as they are.
+    pub(super) fn rebase<'a>(
+        &mut self,
+        sides: impl IntoIterator<Item = (&'a RelPath, Option<&'a Side>)>,
+        content: &File,
+    ) -> io::Result<()> {
+        let mut out = Spool::continuing(&self.spool, self.contents.length, u64::MAX)?;
+        let mut replacements = BTreeMap::new();
+        for (path, side) in sides {
+            let sent = side
+                .map(|side| out.add_side(path, side, content))
+                .transpose()?;
+            replacements.insert(path.clone(), sent);
+        }
+        self.contents.length = out.finish()?;
+        self.contents.replace(replacements);
         Ok(())
     }
 

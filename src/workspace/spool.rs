@@ -6,7 +6,7 @@ use std::path::Path;
 
 use cap_std::fs::{Dir, Metadata, MetadataExt};
 
-use super::changes::Span;
+use super::changes::{Side, Span};
 use super::contents::Sent;
 use super::path::RelPath;
 use super::tree::{Entry, Opened, entry_in};
@@ -82,6 +82,27 @@ impl Spool {
         }
         self.length += size;
         Ok(sent)
+    }
+
+    /// One side of a change, whose content is in `content`. No stamp matches it.
+    pub fn add_side(&mut self, path: &RelPath, side: &Side, content: &File) -> io::Result<Sent> {
+        let size = side.content.size;
+        self.request(&FileRequest::Put {
+            path: path.as_bytes().into(),
+            kind: side.kind,
+            size,
+            modified: 0,
+        })?;
+        let offset = self.length;
+        self.length += io::copy(&mut side.content.reader(content), &mut self.out)?;
+        Ok(Sent {
+            path: path.clone(),
+            kind: side.kind,
+            content: Span { offset, size },
+            stamp: 0,
+            seen: 0,
+            modified_seconds: 0,
+        })
     }
 
     pub fn add_directory(&mut self, path: &RelPath) -> io::Result<()> {

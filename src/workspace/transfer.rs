@@ -129,15 +129,26 @@ impl Packer {
 
     /// Adds the workspace's files that match, with no times, so that the bundle's hash is theirs alone.
     pub fn add_matching(&mut self, selection: &Selection, globs: &[String]) -> io::Result<()> {
-        let tree = Tree::open(&selection.root)?;
         let wanted = patterns(globs, &selection.root, false)?;
-        let matches = |path: &&RelPath| {
-            wanted.iter().any(|glob| {
-                glob.matched_path_or_any_parents(path.as_path(), false)
-                    .is_ignore()
-            })
-        };
-        for path in Listing::of(selection)?.files.iter().filter(matches) {
+        self.add_chosen(selection, |path| {
+            wanted
+                .iter()
+                .any(|glob| glob.matched_path_or_any_parents(path, false).is_ignore())
+        })
+    }
+
+    /// The same, for the files of the workspace that `is_wanted` takes.
+    pub fn add_chosen(
+        &mut self,
+        selection: &Selection,
+        is_wanted: impl Fn(&Path) -> bool,
+    ) -> io::Result<()> {
+        let tree = Tree::open(&selection.root)?;
+        for path in Listing::of(selection)?
+            .files
+            .iter()
+            .filter(|path| is_wanted(path.as_path()))
+        {
             let Parent::Open(dir) = tree.parent_of(path)? else {
                 continue;
             };
@@ -168,6 +179,20 @@ pub fn sensitive_in_output(
     destination: &Path,
     root: &Path,
 ) -> io::Result<Vec<String>> {
+    let mut names = Vec::new();
+    bundle::each(collected, |member, _| {
+        names.push(member.name.clone());
+        Ok(())
+    })?;
+    sensitive_among(&names, destination, root)
+}
+
+/// The first part of each name stands for `destination`.
+pub(super) fn sensitive_among(
+    names: &[Vec<u8>],
+    destination: &Path,
+    root: &Path,
+) -> io::Result<Vec<String>> {
     let real = destination.ancestors().skip(1).find_map(|known| {
         Some(
             known
@@ -181,17 +206,16 @@ pub fn sensitive_in_output(
     };
     let mut paths = Vec::new();
     let mut found = Vec::new();
-    bundle::each(collected, |member, _| {
+    for name in names {
         let path: PathBuf = inside
             .iter()
-            .chain(Path::new(OsStr::from_bytes(&member.name)).iter().skip(1))
+            .chain(Path::new(OsStr::from_bytes(name)).iter().skip(1))
             .collect();
         match RelPath::new(path.as_os_str().as_bytes()) {
             Some(path) => paths.push(path),
             None => found.push(path.to_string_lossy().into_owned()),
         }
-        Ok(())
-    })?;
+    }
     let sensitive = Sensitive::in_directory(root, &paths);
     if let Some(doubt) = sensitive.doubt {
         return Err(io::Error::other(doubt));

@@ -215,10 +215,11 @@ impl<'a> Recording<'a> {
     fn store(&self, kept: &Kept, action: Action, effects: Effects) -> io::Result<()> {
         let pending = self.pending;
         let workspace = pending.directory();
+        let turn = pending.undone_as.as_ref().unwrap_or(&pending.turn);
         let record = Record {
             version: VERSION,
             action,
-            turn: pending.turn.clone(),
+            turn: turn.clone(),
             patch: pending
                 .patch
                 .as_ref()
@@ -245,7 +246,7 @@ impl<'a> Recording<'a> {
             .last()
             .map_or(0, |last| last.made_at.as_microsecond());
         let microsecond = Timestamp::now().as_microsecond().max(latest + 1);
-        let name = format!("{}-{microsecond}-{}", hash_of(workspace), pending.turn);
+        let name = format!("{}-{microsecond}-{turn}", hash_of(workspace));
         fs::rename(kept.dir.path(), kept.dir.path().with_file_name(name))?;
         for entry in earlier.iter().rev().skip(MAX_PER_DIRECTORY - 1) {
             // If it stays, `gc` takes it once it has expired.

@@ -6,7 +6,10 @@ use std::net::TcpListener;
 use crate::harness::engines::Kind;
 use crate::harness::provider::{Provider, key};
 use crate::harness::{Node, Ran, finish, signal};
-use crate::{conformance, death, inside, isolation, limits, stdio};
+use crate::{
+    conformance, death, environments, inside, isolation, joining, limits, live_changes,
+    live_copying, ports, services, stdio, widening,
+};
 
 macro_rules! checks {
     ($kind:ident $marks:tt $($file:ident::$check:ident)*) => { $(checks!(@one $kind $marks $file::$check);)* };
@@ -42,6 +45,14 @@ macro_rules! suite {
             limits::time_is_limited
             limits::time_is_limited_while_nobody_reads_the_output
             limits::disk_is_limited_wherever_the_bytes_are_put
+            joining::two_hundred_commands_at_once_each_get_their_own_output_and_status
+            joining::a_timeout_kills_the_commands_whole_tree_and_nothing_else
+            joining::nothing_is_left_after_stop_or_the_runners_death
+            live_changes::changes_are_shown_and_applied_while_the_turn_goes_on
+            live_copying::files_and_directories_are_copied_both_ways
+            ports::a_published_port_leads_from_loopback_alone_to_a_server_on_the_turns_own
+            services::a_service_is_sealed_reached_by_name_and_kept_by_a_session
+            widening::a_running_turn_is_allowed_one_more_host_and_no_other
             death::the_command_dies_with_its_runner_and_another_turn_does_not
             death::a_killed_runners_changes_are_gathered_by_the_next_command
         );
@@ -61,16 +72,19 @@ macro_rules! kernel_limits {
 }
 
 mod docker {
+    checks!(Docker [] environments::an_environment_is_built_under_the_gate_once_and_the_turn_stays_sealed);
     suite!(Docker []);
     kernel_limits!(Docker []);
 }
 
 mod podman {
+    checks!(Podman [] environments::an_environment_is_built_under_the_gate_once_and_the_turn_stays_sealed);
     suite!(Podman []);
     kernel_limits!(Podman []);
 }
 
 mod rootless_podman {
+    checks!(RootlessPodman [] environments::an_environment_is_built_under_the_gate_once_and_the_turn_stays_sealed);
     suite!(RootlessPodman []);
     checks!(RootlessPodman [] conformance::a_limit_that_cannot_be_enforced_is_refused_unless_it_is_waived);
 }

@@ -30,6 +30,19 @@ impl Detached {
         }
     }
 
+    /// Prints the output of the steps before its command, until that has started or its runner has ended.
+    pub async fn show_until_started(&self) -> Result<()> {
+        let mut tails = Tails::of(self, u64::MAX)?;
+        loop {
+            let is_over = self.has_started() || !self.is_running();
+            tails.catch_up()?;
+            if is_over {
+                return Ok(());
+            }
+            tokio::time::sleep(LOOK_AGAIN_AFTER).await;
+        }
+    }
+
     /// Joins this terminal to the turn's. Returns when it ends, or when the user detaches.
     pub async fn attach(
         &self,

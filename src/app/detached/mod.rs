@@ -163,7 +163,12 @@ impl Detached {
             io.stdin = Some(remote::make_fifo(&self.dir.join("input"))?);
         }
         let started = self.dir.join("started");
-        io.on_start = Some(Box::new(move || _ = File::create(started)));
+        let messages = self.log("messages")?;
+        // It holds how much the runner had said by then.
+        io.on_start = Some(Box::new(move || {
+            let said = messages.metadata().map_or(0, |found| found.len());
+            let _ = files::write_unsynced(&started, said.to_string().as_bytes());
+        }));
         io.terminal = self.terminal;
         io.is_remote = true;
         Ok(io)
@@ -192,6 +197,16 @@ impl Detached {
     /// They were escaped when they were written.
     pub fn messages(&self) -> Vec<u8> {
         fs::read(self.dir.join("messages")).unwrap_or_default()
+    }
+
+    /// Those from before its command started, and the later ones.
+    pub fn messages_around_start(&self) -> (Vec<u8>, Vec<u8>) {
+        let mut before = self.messages();
+        let said = fs::read_to_string(self.dir.join("started"))
+            .ok()
+            .and_then(|said| said.parse().ok());
+        let after = before.split_off(said.unwrap_or(0).min(before.len()));
+        (before, after)
     }
 
     /// Whether it is gone.

@@ -13,7 +13,7 @@ use crate::policy::Name;
 use crate::state::State;
 use crate::workspace::Pending;
 pub use sessions::{NamedSession, SessionFor, session, session_for_turn};
-pub use turns::{expand, newest_filed, turn};
+pub use turns::{LAST, expand, newest_filed, turn};
 
 /// The changes of the turn with exactly this id, or else the latest of the session of this name.
 pub fn pending(state: &State, name: &Name) -> Result<Option<Pending>> {

@@ -12,7 +12,7 @@ use crate::state::{State, files, runs};
 use crate::turn;
 use crate::workspace::Pending;
 
-const LAST: &str = "last";
+pub const LAST: &str = "last";
 const SHORTEST_PREFIX: usize = 4;
 const CANDIDATES_SHOWN: usize = 20;
 const MAX_RECEIPT: u64 = 16 << 20;

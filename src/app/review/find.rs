@@ -5,14 +5,16 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
+use crate::app::joining::{self, Target};
 use crate::app::listing;
-use crate::app::naming::{self, NamedSession, here};
+use crate::app::naming::{self, LAST, NamedSession, here};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
 use crate::receipt::Receipt;
 use crate::state::State;
 use crate::text::count;
-use crate::turn::running;
+use crate::turn::join::{Changes, Client};
+use crate::turn::{running, session_of};
 use crate::workspace::{self, CommitLog, Pending, Review};
 
 /// Changes, as the user has named them.
@@ -30,6 +32,8 @@ pub struct Shown {
     pub pending: Pending,
     /// A patch's changes are kept here.
     _scratch: Option<TempDir>,
+    /// And a running turn's are kept by its runner.
+    _lent: Option<Changes>,
 }
 
 pub struct ShownCommits {
@@ -69,12 +73,22 @@ impl Selection {
             return Ok(pending.map(|pending| Shown {
                 pending,
                 _scratch: Some(scratch),
+                _lent: None,
+            }));
+        }
+        if let Some(turn) = self.running_turn(state)? {
+            let changes = self.changes_of(&turn, false)?;
+            return Ok(changes.map(|(pending, lent)| Shown {
+                pending,
+                _scratch: None,
+                _lent: Some(lent),
             }));
         }
         match self.find(state) {
             Ok(pending) => Ok(Some(Shown {
                 pending,
                 _scratch: None,
+                _lent: None,
             })),
             Err(error) if error.code == Code::NothingPending && self.name.is_none() => {
                 (self.tell)(&error.message);
@@ -82,6 +96,61 @@ impl Selection {
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// The turn that is meant, if it still runs. With no name, changes that are pending come first.
+    pub(super) fn running_turn(&self, state: &State) -> Result<Option<Client>> {
+        let here = || {
+            let mut turns = joining::running_here(state);
+            turns.retain(|turn| turn.workspace().is_some() && !turn.is_read_only());
+            turns
+        };
+        let turn = match self.name.as_deref() {
+            Some(LAST) if pending_here(state).is_ok() => None,
+            Some(typed) => match joining::find(state, typed) {
+                Ok(Target::Running(turn)) => Some(turn),
+                _ => None,
+            },
+            None => match (only_one_here(state), &here()[..]) {
+                // A session's running turn has these changes, and more.
+                (Ok(pending), turns) => {
+                    let session =
+                        session_of(state, &pending).map(|record| NamedSession::of_record(&record));
+                    turns
+                        .iter()
+                        .find(|turn| session.is_some() && NamedSession::of_turn(turn) == session)
+                        .map(|turn| turn.id.clone())
+                }
+                (Err(error), [only]) if error.code == Code::NothingPending => Some(only.id.clone()),
+                (Err(error), turns @ [_, _, ..]) if error.code == Code::NothingPending => {
+                    let cause = format!("{} turns are running for this directory", turns.len());
+                    return Err(Error::new(Code::Ambiguous, cause)
+                        .details(turns.iter().map(|turn| turn.id.to_string()))
+                        .fix("add the id of one to the command"));
+                }
+                _ => None,
+            },
+        };
+        let client = turn.map(|turn| Client {
+            state: state.clone(),
+            turn,
+            tell: self.tell,
+        });
+        Ok(client.filter(|client| Client::can_join(state, &client.turn)))
+    }
+
+    /// `None` if it has changed nothing so far.
+    pub(super) fn changes_of(
+        &self,
+        turn: &Client,
+        to_apply: bool,
+    ) -> Result<Option<(Pending, Changes)>> {
+        let changes = turn.changes(to_apply)?;
+        match &changes {
+            Some((pending, _)) => self.tell_if_incomplete(pending),
+            None => (self.tell)(&format!("turn {} has no changes so far", turn.turn)),
+        }
+        Ok(changes)
     }
 
     /// The chosen paths' part of `pending`. From outside the workspace, paths start at its top.
@@ -133,13 +202,17 @@ impl Selection {
             }
             None => only_one_here(state)?,
         };
+        self.tell_if_incomplete(&pending);
+        Ok(pending)
+    }
+
+    fn tell_if_incomplete(&self, pending: &Pending) {
         if pending.left_out() > 0 {
             let files = count(pending.left_out(), "file");
             (self.tell)(&format!(
                 "these changes are incomplete: {files} went past the limits or found no room on the disk"
             ));
         }
-        Ok(pending)
     }
 
     fn tell_of_crash(&self, state: &State, typed: &str) {
@@ -186,9 +259,8 @@ fn named(state: &State, typed: &str) -> Result<Pending> {
     };
     if let Some(turn) = running(state).into_iter().find(is_named) {
         let cause = format!("turn {} is still running", turn.id);
-        return Err(
-            Error::new(Code::NothingPending, cause).fix("its changes are gathered when it ends")
-        );
+        return Err(Error::new(Code::NothingPending, cause)
+            .fix(format!("end it first, with `agentnode stop {}`", turn.id)));
     }
     let mut error = unknown();
     if state.receipt_path(&name).exists() || session.is_some() {

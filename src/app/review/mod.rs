@@ -13,6 +13,7 @@ use crate::error::{Code, Error, Result};
 use crate::policy::Name;
 use crate::sandbox::Runner;
 use crate::state::{State, audit};
+use crate::turn::join::Client;
 use crate::turn::session_of;
 use crate::warnings::warn;
 use crate::workspace::undo_stack::{Action, Effects, Recording};
@@ -20,6 +21,7 @@ use crate::workspace::{self, BranchRequest, Branches, Counts, Pending, Review};
 pub use find::{Selection, ShownCommits, only_one_here};
 pub use undo::{Undoer, undo};
 
+#[derive(Default)]
 pub struct ApplyOptions {
     /// Makes this branch, or adds to it.
     pub branch: Option<String>,
@@ -79,6 +81,11 @@ pub async fn apply(
 ) -> Result<Outcome> {
     let scratch = find::scratch_dir(state)?;
     let patch = selection.patch(state);
+    if patch.is_none()
+        && let Some(turn) = selection.running_turn(state)?
+    {
+        return apply_so_far(&turn, selection, options, reviewer).await;
+    }
     let mut found = None;
     if let (Some(patch), Some(_)) = (patch, &options.branch) {
         found = Some(batch_result::of(state, patch)?);
@@ -115,6 +122,35 @@ pub async fn apply(
         })
     })?;
     Ok(Outcome::Clean)
+}
+
+async fn apply_so_far(
+    turn: &Client,
+    selection: &Selection,
+    options: &ApplyOptions,
+    reviewer: &impl Reviewer,
+) -> Result<Outcome> {
+    if options.branch.is_some() {
+        let cause = format!(
+            "turn {} is still running, and may yet change its commits",
+            turn.turn
+        );
+        return Err(Error::new(Code::SessionBusy, cause).fix(format!(
+            "end it with `agentnode stop {}`, or apply without `--branch`",
+            turn.turn
+        )));
+    }
+    let Some((pending, lent)) = selection.changes_of(turn, true)? else {
+        return Ok(Outcome::Clean);
+    };
+    let outcome = apply_to_files(&turn.state, &pending, selection, options, reviewer).await?;
+    // The files are in place, so the apply has succeeded.
+    if let Err(error) = lent.note_applied() {
+        warn(format!(
+            "the turn's changes may list what was applied again: {error}"
+        ));
+    }
+    Ok(outcome)
 }
 
 /// Has the session that made the changes go on from these branches. Returns whether it does.

@@ -1,20 +1,22 @@
-//! Runs a user's turn, with the turns that work for it: its setup step, its connectors' calls, and
-//! the tasks that it hands on.
+//! Runs a user's turn, with the turns that work for it: its environment's build, its setup step, its
+//! services, its connectors' calls, and the tasks that it hands on.
 
 mod connectors;
 mod lineage;
+mod services;
 
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use tokio_util::sync::CancellationToken;
 
-use super::{recovery, setup};
+use super::{carried, environment, own_turns, recovery, setup};
 use crate::blocking;
 use crate::error::Result;
 use crate::sandbox::Runner;
 use crate::turn::{Alongside, Io, Recording, Report, Request, Turn};
 use connectors::{Caller, Connectors};
 pub use lineage::Lineage;
+use services::Services;
 
 /// Runs a turn, or records why its `request` was refused.
 pub async fn run(
@@ -65,22 +67,38 @@ async fn carry_out(
         request.mcp_server = Some(found.server());
         connectors = Some(found);
     }
-    let plan = turn.plan(request).await?;
+    let agent = request.grants.agent.clone();
+    let (services, relays) = Services::of(&request.grants.policy);
+    request.relays = relays;
+    let mut plan = turn.plan(request).await?;
     let mut connected = turn.connect(&plan, io).await?;
+    let output = connected.stderr();
 
-    let mut set_up = None;
-    if let Some(step) = &plan.policy.setup {
-        let output = connected.stderr();
-        set_up = Some(
-            setup::provide(&runner, &id, &plan, step, &output, &mut connected.controls).await?,
+    if plan.policy.environment.is_some() {
+        let building = environment::provide(
+            &runner,
+            Some(&id),
+            &plan.policy,
+            &output,
+            &mut connected.controls,
         );
+        plan.policy = plan.policy.in_image(Box::pin(building).await?.image);
+    }
+    if let Some(agent) = &agent
+        && let Some((tree, from)) =
+            Box::pin(carried::provide(&runner, &plan.policy, agent, &output)).await?
+    {
+        plan.tree = Some(tree);
+        turn.note_agent_image(from);
     }
 
+    let plan = &plan;
     let command_ended = CancellationToken::new();
+    let (serving, all_ready) = services.start(&runner, &id, plan, command_ended.clone());
     let caller = Caller {
         runner: &runner,
         turn: &id,
-        plan: &plan,
+        plan,
         lineage: &lineage,
         command_ended: command_ended.clone(),
         start_turn: run_in,
@@ -91,14 +109,27 @@ async fn carry_out(
             None => Vec::new(),
         }
     };
-    turn.execute(
-        &plan,
-        connected,
-        set_up,
-        Alongside {
-            work,
-            command_ended,
-        },
-    )
-    .await
+    let working = async {
+        let _on_any_end = command_ended.clone().drop_guard();
+        let mut set_up = None;
+        if let Some(step) = &plan.policy.setup {
+            set_up = Some(
+                setup::provide(&runner, &id, plan, step, &output, &mut connected.controls).await?,
+            );
+        }
+        own_turns::unless_stopped(all_ready, &mut connected.controls).await??;
+        turn.execute(
+            plan,
+            connected,
+            set_up,
+            Alongside {
+                work,
+                command_ended,
+            },
+        )
+        .await
+    };
+    let (notices, done) = tokio::join!(Box::pin(serving), Box::pin(working));
+    turn.add_notices(notices);
+    done
 }

@@ -18,17 +18,17 @@ use super::prompter::Prompter;
 use super::{background, console, policy, signals, startup, summary};
 use crate::app::detached::Detached;
 use crate::app::shim::{self, Purpose};
-use crate::app::{self, grants, sessions, triggers};
+use crate::app::{self, grants, project, sessions, triggers};
 use crate::error::{Error, Result};
 use crate::events::Events;
-use crate::policy::{Agent, Name};
+use crate::policy::{Agent, Layer, Name};
 use crate::sandbox::Runner;
 use crate::sandbox::background::Removal;
 use crate::terminal::{Output, terminal_size};
-use crate::turn::{Grants, Io, OUR_FAILURE, Request};
+use crate::turn::{Grants, Io, Main, OUR_FAILURE, Recording, Report, Request};
 pub use bad_usage::record_bad_usage;
 use event_file::EventFile;
-pub use options::Options;
+pub use options::{Options, START_NOTES, START_USAGE, hide_if_not_for_start};
 pub use prompt::mark_dashed_text;
 
 pub async fn run(options: Options) -> u8 {
@@ -47,6 +47,34 @@ pub async fn run(options: Options) -> u8 {
     };
     let status = run_either(options, file.listen(events)).await;
     console::reported(file.finish()).map_or(OUR_FAILURE, |()| status)
+}
+
+/// `agentnode start`
+pub async fn start(mut options: Options) -> Result<u8> {
+    let has_words = !options.words.is_empty() || !options.command.is_empty();
+    let mut is_for_run = has_words || options.prompt.is_some() || options.prompt_file.is_some();
+    #[cfg(feature = "packages")]
+    {
+        is_for_run |= options.package.any_given();
+    }
+    if is_for_run {
+        return Err(Error::usage(
+            "`start` takes no command and no prompt",
+            "run one in the turn with `agentnode exec`, or use `agentnode run --detach`",
+        ));
+    }
+    options.is_idle = true;
+    options.detach = true;
+    if !options.detaches() {
+        return Ok(run(options).await);
+    }
+    let recording = options.recording(Events::default());
+    background::start_idle(
+        &options.open_runner()?.state,
+        &recording,
+        options.session.as_deref(),
+    )
+    .await
 }
 
 async fn run_either(mut options: Options, events: Events) -> u8 {
@@ -68,9 +96,13 @@ impl Options {
     async fn run_turn(&mut self, events: Events) -> Result<u8> {
         let runner = &self.open_runner()?;
         let state = &runner.state;
-        let prompt = self.read_prompt().await;
+        let prompt = if self.is_idle {
+            Ok(None)
+        } else {
+            self.read_prompt().await
+        };
         let has_prompt = !matches!(prompt, Ok(None));
-        let is_interactive = !has_prompt && self.command.is_empty();
+        let is_interactive = !has_prompt && self.command.is_empty() && !self.is_idle;
         if self.detaches()
             && let Ok(prompt) = &prompt
         {
@@ -94,15 +126,12 @@ impl Options {
         }
 
         let request = grants.and_then(|grants| self.request(grants, prompt?));
-        let io = match &detached {
+        let mut io = match &detached {
             Some(turn) => turn.streams()?,
-            None => standard_streams(request.as_ref().ok()),
+            None => standard_streams(request.as_ref().is_ok_and(reads_stdin)),
         };
-        let prompter = Prompter::default();
-        let recording = self.recording(prompter.listen(state, events));
-        let io = io.controlled_by(signals::forward());
-        let report = app::run::run(runner, recording, request, io).await;
-        drop(prompter);
+        io.shows_denials = !self.quiet;
+        let report = attend(runner, self.recording(events), request, io).await;
         triggers::note_turn_ended(state, &report);
         summary::show(state, &report, self.quiet);
         if let Some(turn) = detached {
@@ -121,11 +150,16 @@ impl Options {
             self.patch = None;
         }
         let named = self.grants.policy.as_deref();
+        let project = self.project_policy(runner, &layer)?;
+        let asked = grants::stack(&runner.state, named, layer)?;
         let grants = match &self.session {
             Some(session) => {
-                sessions::resolve(runner, session, named, layer, attended, console::say).await?
+                sessions::resolve(runner, session, project, asked, attended, console::say).await?
             }
-            None => grants::resolve(runner, named, layer, attended).await?,
+            None => {
+                let layer = grants::on_top_of(project, asked);
+                grants::resolve_layer(runner, layer, attended, &|_| {}).await?
+            }
         };
         console::say_each(&grants.notices);
         if !self.dry_run
@@ -136,9 +170,26 @@ impl Options {
         Ok(grants)
     }
 
+    /// The project's own, unless a policy is named. A command after `--` takes the place of its agent.
+    fn project_policy(&self, runner: &Runner, options: &Layer) -> Result<Option<Layer>> {
+        if self.grants.policy.is_some() || self.shim {
+            return Ok(None);
+        }
+        let has_prompt =
+            !self.words.is_empty() || self.prompt.is_some() || self.prompt_file.is_some();
+        let has_other_agent = options.agent.is_some() || (!self.command.is_empty() && !has_prompt);
+        let project = project::default_policy(&runner.state, console::say)?;
+        Ok(if has_other_agent {
+            project.map(Layer::without_agent)
+        } else {
+            project
+        })
+    }
+
     fn request(&self, mut grants: Grants, prompt: Option<OsString>) -> Result<Request> {
         let has_terminal = self.detach || is_watched();
         match &grants.agent {
+            _ if self.is_idle => {}
             Some(agent)
                 if prompt.is_none() && self.command.is_empty() && !has_terminal && !self.shim =>
             {
@@ -154,7 +205,7 @@ impl Options {
             None if prompt.is_some() => {
                 return Err(Error::usage(
                     "a command goes after `--`, and a prompt needs an agent",
-                    "write `agentnode run -- COMMAND`, or add `--agent NAME`",
+                    "write `agentnode run -- COMMAND`, or add `--agent NAME`; `agentnode init` makes one the project's default",
                 ));
             }
             None if self.command.is_empty() => {
@@ -171,9 +222,32 @@ impl Options {
         let mut request = Request::for_command(grants, &self.command);
         request.prompt = prompt;
         request.handling = self.handling();
-        request.removal = Removal::for_command_line();
+        if self.is_idle {
+            // `stop` returns when nothing is left.
+            request.main = Main::Nothing;
+        } else {
+            request.removal = Removal::for_command_line();
+        }
         Ok(request)
     }
+}
+
+/// Runs a turn that takes this process's signals, and asks its questions on this terminal.
+pub async fn attend(
+    runner: &Runner,
+    mut recording: Recording,
+    request: Result<Request>,
+    io: Io,
+) -> Report {
+    let prompter = Prompter::default();
+    recording.events = prompter.listen(&runner.state, recording.events);
+    app::run::run(
+        runner,
+        recording,
+        request,
+        io.controlled_by(signals::forward()),
+    )
+    .await
 }
 
 /// Whether a person is there, and sees the command's output.
@@ -181,23 +255,25 @@ fn is_watched() -> bool {
     console::is_attended() && io::stdout().is_terminal()
 }
 
-fn standard_streams(request: Option<&Request>) -> Io {
+/// `has_input` is false for an agent that would wait for the end of stdin.
+pub fn standard_streams(has_input: bool) -> Io {
     let stdin = io::stdin();
     // Reading the terminal from a background job would stop the runner.
     let in_background =
         rustix::termios::tcgetpgrp(&stdin).is_ok_and(|group| group != rustix::process::getpgrp());
-    let reads_stdin = !in_background
-        && request.is_some_and(|request| match (&request.grants.agent, &request.prompt) {
-            (Some(agent), Some(_)) => agent.reads_stdin_with_prompt && !stdin.is_terminal(),
-            _ => true,
-        });
-
     let mut streams = Io::detached(Output::to(io::stdout()), Output::to(io::stderr()));
-    if reads_stdin {
+    if has_input && !in_background {
         streams.stdin = stdin.as_fd().try_clone_to_owned().ok().map(Into::into);
         if stdin.is_terminal() && io::stdout().is_terminal() {
             streams.terminal = Some(terminal_size(io::stdout()));
         }
     }
     streams
+}
+
+fn reads_stdin(request: &Request) -> bool {
+    match (&request.grants.agent, &request.prompt) {
+        (Some(agent), Some(_)) => agent.reads_stdin_with_prompt && !io::stdin().is_terminal(),
+        _ => true,
+    }
 }

@@ -68,6 +68,9 @@ pub struct Options {
     /// Take the agent's place for an SDK; `agentnode shim` writes this
     #[arg(long, hide = true)]
     pub(super) shim: bool,
+    /// For `start`, which takes these options too.
+    #[arg(skip)]
+    pub(super) is_idle: bool,
 
     #[command(flatten)]
     pub(super) grants: GrantOptions,
@@ -97,6 +100,32 @@ pub struct Options {
     #[cfg(feature = "packages")]
     #[command(flatten)]
     pub(super) package: crate::cli::packages::CallOptions,
+}
+
+pub const START_USAGE: &str = "agentnode start [OPTIONS]";
+
+pub const START_NOTES: &str = "\
+It takes the grants of `run`, and prints the turn's id once commands can join it.
+
+Examples:
+  # A sandbox on a copy of this directory, and a shell in it.
+  agentnode start --id work --workspace . --allow @pip
+  agentnode exec work
+  # One that keeps its files, with a port for its web server.
+  agentnode start --session dev --workspace . --publish 8000 --timeout 8h";
+
+/// `start` has no command, prompt or package.
+pub fn hide_if_not_for_start(option: clap::Arg) -> clap::Arg {
+    let is_for_run =
+        ["words", "command", "prompt", "prompt_file", "detach"].contains(&option.get_id().as_str());
+    let is_for_package = option
+        .get_help_heading()
+        .is_some_and(|heading| heading.to_lowercase().contains("package"));
+    if is_for_run || is_for_package {
+        option.hide(true)
+    } else {
+        option
+    }
 }
 
 impl Options {

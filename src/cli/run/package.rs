@@ -18,7 +18,9 @@ impl Options {
         let Some(word) = self.words.first() else {
             return false;
         };
-        !self.grants.file.is_empty() || word.to_str().is_some_and(is_in_lockfile)
+        // No package's name has a space, and the project's own policy may name an agent.
+        let is_sentence = word.as_encoded_bytes().contains(&b' ');
+        (!self.grants.file.is_empty() && !is_sentence) || word.to_str().is_some_and(is_in_lockfile)
     }
 
     pub(super) async fn run_package(&mut self, events: Events) -> Result<u8> {

@@ -32,7 +32,7 @@ impl Exchange<'_> {
         if head.method == Method::CONNECT {
             return Err(Denial::NotHttp);
         }
-        let network = &self.egress.network;
+        let network = self.egress.network();
         let is_watched = self.tls || network.has_rules(&self.permit);
         if is_watched && (wants_websocket || head.method == Method::TRACE) {
             return Err(Denial::NotHttp);

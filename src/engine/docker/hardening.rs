@@ -7,13 +7,13 @@ use bollard::models::{
     Mount,
 };
 
-use super::Launch;
+use super::{Launch, environments};
 use crate::engine::info::{Product, Seccomp};
 use crate::engine::{GUEST_PATH, shared_memory};
 use crate::error::{Code, Error, Result};
 use crate::policy::EngineLimit;
 use crate::wire::etc::{HOSTNAME, USER_ID};
-use crate::wire::message::WRITABLE;
+use crate::wire::message::{HOME, WRITABLE};
 
 const NO_NEW_PRIVILEGES: &str = "no-new-privileges";
 const BUILTIN_SECCOMP: &str = "seccomp=builtin";
@@ -52,7 +52,21 @@ pub fn request(launch: &Launch<'_>, mounts: Vec<Mount>) -> ContainerCreateBody {
         tmpfs: is_podman.then(|| [("/run".into(), "mode=755,size=1m,notmpcopyup".into())].into()),
         ..sealed
     });
+    if launch.is_build {
+        environments::make_a_build(&mut request);
+    }
     request
+}
+
+/// Each is a volume. In a build, that keeps what we put in `HOME` out of the image.
+pub fn writable_dirs<'a>(launch: &Launch<'a>) -> Vec<&'a str> {
+    if launch.is_build {
+        return vec![HOME];
+    }
+    WRITABLE
+        .into_iter()
+        .chain(launch.more_writable.iter().map(String::as_str))
+        .collect()
 }
 
 /// What every request has.
@@ -121,7 +135,7 @@ pub fn check(
         .filter(|mount| mount.rw != Some(false))
         .map(|mount| mount.destination.as_deref())
         .collect();
-    let mut allowed = WRITABLE.map(Some);
+    let mut allowed: Vec<_> = writable_dirs(launch).into_iter().map(Some).collect();
     writable.sort_unstable();
     allowed.sort_unstable();
 
@@ -133,6 +147,13 @@ pub fn check(
                 .flatten()
                 .any(|mount| mount.source == *source)
     };
+    let is_asked_for = |capability: &String| {
+        wanted
+            .cap_add
+            .iter()
+            .flatten()
+            .any(|asked| asked == capability.trim_start_matches("CAP_"))
+    };
     let checks = [
         ("the pinned image", created.image == asked.image),
         (
@@ -143,12 +164,15 @@ pub fn check(
             "uid 1000",
             config.user == asked.user && none(&host.group_add),
         ),
-        ("the read-only root", host.readonly_rootfs == Some(true)),
+        (
+            "the read-only root",
+            host.readonly_rootfs == wanted.readonly_rootfs,
+        ),
         // Podman lists each one that it dropped. The guest checks what is left.
         (
             "no capabilities",
             (host.cap_drop == wanted.cap_drop || (is_podman && !none(&host.cap_drop)))
-                && none(&host.cap_add)
+                && host.cap_add.iter().flatten().all(is_asked_for)
                 && host.privileged != Some(true),
         ),
         (

@@ -1,6 +1,6 @@
 //! Looks up, pulls and builds images.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use bollard::auth::DockerCredentials;
@@ -15,6 +15,7 @@ use super::archive::Archive;
 use super::{Docker, Image, failed, found, reason_of, rust_name};
 use crate::error::{Code, Error, Result};
 use crate::policy::{Pin, PullTarget};
+use crate::state::pins::ImageConfig;
 
 /// A credential helper may wait for a keychain to be unlocked.
 const HELPER_WITHIN: Duration = Duration::from_secs(60);
@@ -49,16 +50,11 @@ impl Docker {
         let image = found(self.client.inspect_image(&pin.to_string()).await)
             .map_err(failed("inspect the image"))?;
         Ok(image.and_then(|image| {
-            let declared = image
-                .config
-                .and_then(|config| config.volumes)
-                .unwrap_or_default();
-            let mut volumes: Vec<_> = declared
-                .iter()
+            let config = image.config.unwrap_or_default();
+            let declared = config.volumes.iter().flatten();
+            let volumes: BTreeSet<_> = declared
                 .map(|dir| format!("/{}", dir.trim_matches('/')))
                 .collect();
-            volumes.sort();
-            volumes.dedup();
             let architecture = image
                 .architecture
                 .filter(|name| !name.is_empty())
@@ -67,9 +63,29 @@ impl Docker {
                 id: image.id?,
                 pin: pin.clone(),
                 architecture,
-                volumes,
+                config: Some(ImageConfig {
+                    entrypoint: config
+                        .entrypoint
+                        .filter(|words| words != &[""])
+                        .unwrap_or_default(),
+                    command: config.cmd.unwrap_or_default(),
+                    workdir: config.working_dir.unwrap_or_default(),
+                    user: config.user.unwrap_or_default(),
+                    volumes: Vec::from_iter(volumes),
+                }),
+                env: config.env.unwrap_or_default(),
             })
         }))
+    }
+
+    /// The ID of the image that has this tag now.
+    pub async fn image_tagged(&self, tag: &PullTarget) -> Result<Option<Pin>> {
+        let image = found(self.client.inspect_image(&tag.to_string()).await)
+            .map_err(failed("inspect the image"))?;
+        image
+            .and_then(|image| image.id)
+            .map(|id| Pin::parse(&id))
+            .transpose()
     }
 
     /// Returns the pin of what the registry served.

@@ -12,7 +12,7 @@ use futures::StreamExt;
 
 use super::archive::Archive;
 use super::support::{Support, volume_mount};
-use super::{ClientError, Docker, Image, Launch, failed, found, hardening, podman};
+use super::{ClientError, Docker, Launch, environments, failed, found, hardening, podman};
 use crate::engine::info::Product;
 use crate::engine::{Confinement, Container, Piece, Pipe, wire_of};
 use crate::error::{Code, Error, Result};
@@ -180,11 +180,11 @@ impl Docker {
         let labels = self.labels(role, Some(&launch.lease.turn));
         let name = self.container_name(launch);
         let is_podman = launch.info.product == Product::Podman;
-        let mut mounts = read_only_mounts(launch.image, support);
+        let mut mounts = read_only_mounts(launch, support);
         if is_podman {
-            mounts.extend(support.file_mounts());
+            mounts.extend(support.file_mounts(launch.is_build));
         }
-        mounts.extend(WRITABLE.map(|dir| {
+        mounts.extend(hardening::writable_dirs(launch).into_iter().map(|dir| {
             let kept = launch
                 .session
                 .and_then(|session| self.session_mount(session, dir, support.is_ready(dir)));
@@ -250,16 +250,22 @@ impl Docker {
         container: &str,
         support: &Support,
     ) -> Result<()> {
-        if support.is_all_ready() || launch.info.product == Product::Podman {
+        let dirs = hardening::writable_dirs(launch);
+        if dirs.iter().all(|dir| support.is_ready(dir))
+            || launch.info.product == Product::Podman
+            || launch.is_build
+        {
             return Ok(());
         }
         let mut archive = Archive::default();
-        for dir in WRITABLE {
-            archive.directory(
-                dir,
-                if dir.ends_with("/tmp") { 0o1777 } else { 0o755 },
-                USER_ID.into(),
-            );
+        for dir in dirs {
+            let mode = match dir {
+                // A database refuses a directory that others can read.
+                _ if !WRITABLE.contains(&dir) => 0o700,
+                _ if dir.ends_with("/tmp") => 0o1777,
+                _ => 0o755,
+            };
+            archive.directory(dir, mode, USER_ID.into());
         }
         let shared = HostConfig {
             volumes_from: Some(vec![container.into()]),
@@ -271,20 +277,28 @@ impl Docker {
     }
 }
 
-fn read_only_mounts(image: &Image, support: &Support) -> Vec<Mount> {
+fn read_only_mounts(launch: &Launch<'_>, support: &Support) -> Vec<Mount> {
     let mut mounts = vec![volume_mount(
         Some(&support.volume),
-        "/etc",
+        if launch.is_build {
+            environments::SUPPORT
+        } else {
+            "/etc"
+        },
         true,
         false,
         &support.labels,
     )];
     // Left alone, a VOLUME of the image would be writable, and outside the disk limit.
-    let declared = image
-        .volumes
+    let writable = hardening::writable_dirs(launch);
+    let declared = launch
+        .image
+        .config
         .iter()
+        .flat_map(|config| &config.volumes);
+    let declared = declared
         .enumerate()
-        .filter(|(_, dir)| *dir != "/etc" && !WRITABLE.contains(&dir.as_str()));
+        .filter(|(_, dir)| *dir != "/etc" && !writable.contains(&dir.as_str()));
     mounts.extend(declared.map(|(index, dir)| {
         volume_mount(
             Some(&format!("{}-{index}", support.volume)),

@@ -7,6 +7,7 @@ mod archive;
 mod cleanup;
 mod discovery;
 mod endpoint;
+mod environments;
 mod hardening;
 mod images;
 mod launch;

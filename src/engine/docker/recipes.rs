@@ -73,11 +73,8 @@ impl Recipe {
         format!("agentnode-{}", self.0)
     }
 
-    /// For an agent: names all that its image is made from.
+    /// Names all that its image is made from, if that starts with a pin.
     fn tag_for(self, inputs: &RecipeInputs) -> Option<String> {
-        if !self.adds_an_agent() {
-            return None;
-        }
         let base = inputs.base.as_ref()?;
         let hash = Sha256::digest(format!("{base} {:?}", files_of(self.0)));
         Some(format!("from-{}", hex::encode(&hash[..16])))
@@ -119,12 +116,10 @@ impl Docker {
             .filter_map(|name| Some((name.to_string(), variable(name)?)))
             .collect();
         let mut addresses: Vec<_> = arguments.values().cloned().collect();
-        if recipe.adds_an_agent() {
-            let index = python_index().unwrap_or_default();
-            context.file("host-ca.pem", 0o644, host_certificates());
-            context.file("host-index", 0o600, index.as_str());
-            addresses.push(index);
-        }
+        let index = python_index().unwrap_or_default();
+        context.file("host-ca.pem", 0o644, host_certificates());
+        context.file("host-index", 0o600, index.as_str());
+        addresses.push(index);
         let on_loopback = addresses.iter().any(|address| {
             address
                 .parse()
@@ -138,7 +133,7 @@ impl Docker {
         built
     }
 
-    /// With its download stage gone, the engine's own cache would fetch an agent again.
+    /// With its download stage gone, the engine's own cache would fetch a program again.
     async fn built_before(&self, recipe: Recipe, inputs: &RecipeInputs) -> Result<Option<Pin>> {
         let Some(tag) = recipe.tag_for(inputs) else {
             return Ok(None);

@@ -1,4 +1,4 @@
-//! The two volumes in which a session keeps its workspace and its `HOME`.
+//! The volumes in which a session keeps its workspace, its `HOME`, and its services' directories.
 
 use bollard::models::Mount;
 
@@ -7,7 +7,7 @@ use super::trees::TREE_LABEL;
 use super::{Docker, SESSION_LABEL, failed, found};
 use crate::error::Result;
 use crate::policy::Name;
-use crate::wire::message::{HOME, WORKSPACE};
+use crate::wire::message::{HOME, WORKSPACE, WRITABLE, is_kept_for_service};
 
 const KEPT: [(&str, &str); 2] = [(WORKSPACE, "workspace"), (HOME, "home")];
 
@@ -23,11 +23,17 @@ impl Docker {
         dir: &str,
         copy_from_image: bool,
     ) -> Option<Mount> {
-        let (_, part) = KEPT.iter().find(|(kept, _)| *kept == dir)?;
+        let part = match KEPT.iter().find(|(kept, _)| *kept == dir) {
+            Some((_, part)) => part.to_string(),
+            None if !WRITABLE.contains(&dir) && is_kept_for_service(dir) => {
+                format!("of{}", dir.replace('/', "-"))
+            }
+            None => return None,
+        };
         let mut labels = self.labels("session", None);
         labels.insert(SESSION_LABEL.into(), session.to_string());
         Some(volume_mount(
-            Some(&volume_name(session, part)),
+            Some(&volume_name(session, &part)),
             dir,
             false,
             copy_from_image,

@@ -39,18 +39,23 @@ impl From<bollard::models::Volume> for Support {
 
 impl Support {
     /// Podman covers these with files of its own, and its machine's host names, unless each is a mount.
-    pub fn file_mounts(&self) -> [Mount; 4] {
-        ["passwd", "group", "hosts", "resolv.conf"].map(|file| Mount {
-            typ: Some(MountType::BIND),
-            source: Some(format!("{}/{file}", self.mountpoint)),
-            target: Some(format!("/etc/{file}")),
-            read_only: Some(true),
-            ..Default::default()
-        })
-    }
-
-    pub fn is_all_ready(&self) -> bool {
-        WRITABLE.iter().all(|dir| self.is_ready(dir))
+    /// A build keeps its own accounts, which it may add to.
+    pub fn file_mounts(&self, is_build: bool) -> impl Iterator<Item = Mount> {
+        let accounts = if is_build {
+            &[][..]
+        } else {
+            &["passwd", "group"]
+        };
+        accounts
+            .iter()
+            .chain(&["hosts", "resolv.conf"])
+            .map(|file| Mount {
+                typ: Some(MountType::BIND),
+                source: Some(format!("{}/{file}", self.mountpoint)),
+                target: Some(format!("/etc/{file}")),
+                read_only: Some(true),
+                ..Default::default()
+            })
     }
 
     /// Whether the image has `dir` empty and writable by the turn's user, so that a new volume

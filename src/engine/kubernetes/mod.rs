@@ -133,12 +133,7 @@ impl Cluster {
 
     /// Only a node knows whether it has an image, so the pod finds out.
     pub(super) async fn image(&self, pin: &Pin) -> Result<Option<Image>> {
-        Ok(Some(Image {
-            id: pin.digest().into(),
-            pin: pin.clone(),
-            architecture: None,
-            volumes: Vec::new(),
-        }))
+        Ok(Some(Image::undescribed(pin.digest().into(), pin)))
     }
 
     /// Asks the cluster about each right of the shipped Role.

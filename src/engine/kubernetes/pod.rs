@@ -12,7 +12,7 @@ use crate::engine::{GUEST_PATH, Launch, shared_memory};
 use crate::error::{Code, Error, Result};
 use crate::policy::Name;
 use crate::wire::etc::{HOSTNAME, SETTINGS, USER_ID};
-use crate::wire::message::{LASTING, TREE, WRITABLE};
+use crate::wire::message::{LASTING, TREE, WRITABLE, is_kept_for_service};
 use crate::wire::pod::{self, CLOSED_DIR, GUEST_DIR, SCRATCH, SESSION, TERMINATION_LOG, TREE_DIR};
 
 /// The container that `exec` goes to. The command can't see or signal its processes.
@@ -175,6 +175,11 @@ fn for_command(launch: &Launch<'_>) -> Value {
         mounts.push_mut(mount(&pod::part_for(dir), dir, false))["name"] =
             if is_kept { "session" } else { "scratch" }.into();
     }
+    for dir in launch.more_writable {
+        let is_kept = launch.session.is_some() && is_kept_for_service(dir);
+        mounts.push_mut(mount(&pod::part_for_service(dir), dir, false))["name"] =
+            if is_kept { "session" } else { "scratch" }.into();
+    }
     let mut container = container(launch, "turn", "pod", mounts);
     let limits = launch.limits;
     // The node evicts a pod that passes its own limit, changes and all, so the guest's must come first.
@@ -202,6 +207,9 @@ fn preparing(launch: &Launch<'_>, seals: bool, has_session: bool) -> Value {
         "prepare",
         if seals { "seal" } else { "leave" }
     ]);
+    if !launch.more_writable.is_empty() {
+        container["args"] = json!(launch.more_writable);
+    }
     let mounts = [("parts", PARTS), ("scratch", SCRATCH)]
         .into_iter()
         .chain(has_session.then_some(("session", SESSION)));

@@ -100,6 +100,16 @@ impl Files {
                     }
                     .write_to(&mut output)?;
                 }
+                FileRequest::Look { path } => {
+                    let file = self.0.lock().unwrap().get(&whole(&path)).cloned();
+                    let entry = file.map(|file| file.as_entry(&whole(&path)));
+                    entry.unwrap_or(FileReply::Done).write_to(&mut output)?;
+                }
+                FileRequest::Rename { from, to } => {
+                    let mut files = self.0.lock().unwrap();
+                    let file = files.remove(&whole(&from)).ok_or(io::ErrorKind::NotFound)?;
+                    files.insert(whole(&to), file);
+                }
                 FileRequest::List => self.list(&mut output)?,
                 FileRequest::Fetch { paths } => self.fetch(&paths, &mut output)?,
                 FileRequest::Export { path, only, except } => {

@@ -86,12 +86,7 @@ impl InMemory {
     }
 
     pub(super) async fn image(&self, pin: &Pin) -> Result<Option<Image>> {
-        Ok(Some(Image {
-            id: pin.to_string(),
-            pin: pin.clone(),
-            architecture: None,
-            volumes: Vec::new(),
-        }))
+        Ok(Some(Image::undescribed(pin.to_string(), pin)))
     }
 
     pub(super) async fn launch(&self, launch: &Launch<'_>) -> Result<Container> {

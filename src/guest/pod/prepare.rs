@@ -6,13 +6,14 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
 
 use crate::wire::etc::{self, ACCOUNT_TABLES, MAX_TABLE, SETTINGS, USER_ID};
-use crate::wire::message::{LASTING, WRITABLE};
+use crate::wire::message::{LASTING, WRITABLE, is_kept_for_service};
 use crate::wire::pod::{
     self, CLOSED_DIR, GUEST_DIR, NOT_SEALED, SCRATCH, SESSION, TERMINATION_LOG, TREE_DIR,
 };
 use crate::{surroundings, sys};
 
-pub fn run(takes_network_down: bool) -> io::Result<()> {
+/// `more_writable` are a service's own directories.
+pub fn run(takes_network_down: bool, more_writable: &[&str]) -> io::Result<()> {
     if takes_network_down {
         for name in surroundings::interfaces_up()? {
             if let Err(error) = sys::take_down(&name) {
@@ -27,6 +28,12 @@ pub fn run(takes_network_down: bool) -> io::Result<()> {
         let is_kept = LASTING.contains(&dir) && Path::new(SESSION).exists();
         let path = Path::new(if is_kept { SESSION } else { SCRATCH }).join(pod::part_for(dir));
         make_users(&path, if dir.ends_with("/tmp") { 0o1777 } else { 0o755 })?;
+    }
+    for dir in more_writable {
+        let is_kept = is_kept_for_service(dir) && Path::new(SESSION).exists();
+        let path =
+            Path::new(if is_kept { SESSION } else { SCRATCH }).join(pod::part_for_service(dir));
+        make_users(&path, 0o700)?;
     }
     make_users(&scratch.join(TREE_DIR), 0o755)?;
     for (table, fallback) in ACCOUNT_TABLES {

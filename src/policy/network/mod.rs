@@ -10,6 +10,7 @@ mod denial;
 mod grant;
 mod host;
 mod pattern;
+mod publish;
 mod rule;
 #[cfg(test)]
 mod tests;
@@ -24,6 +25,7 @@ pub use denial::Denial;
 pub use grant::{Denied, Grant};
 pub use host::{HTTP, HTTPS, Host};
 pub use pattern::{Names, Pattern};
+pub use publish::Publish;
 pub use rule::{PushLimits, Request, Rule};
 
 use crate::error::{Code, Error, Result};
@@ -36,6 +38,8 @@ pub struct Network {
     pub deny: BTreeSet<Pattern>,
     pub resolve: BTreeMap<Host, PinnedAddress>,
     pub rules: Vec<Rule>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub publish: BTreeSet<Publish>,
     /// The user's own package mirrors, which may be at private addresses.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub mirrors: BTreeSet<Host>,
@@ -109,6 +113,34 @@ impl Network {
                 .filter(|rule| rule.host.0.matches(permit.host(), permit.port()))
                 .collect()
         })
+    }
+
+    /// Whether a provider or the engine has this port of the host's loopback.
+    pub fn is_reserved(&self, port: u16) -> bool {
+        self.reserved
+            .iter()
+            .any(|(place, _)| place.matches(&Host::localhost(), port))
+    }
+
+    /// The first port to publish that `most` lacks.
+    pub(super) fn published_beyond(&self, most: &Self) -> Option<&Publish> {
+        self.publish
+            .iter()
+            .find(|asked| !most.publish.iter().any(|bound| bound.covers(asked)))
+    }
+
+    /// Allows more hosts. One that is denied or reserved is an error.
+    pub(super) fn widen(&mut self, hosts: &[Pattern]) -> Result<()> {
+        for asked in hosts {
+            if self.deny.iter().any(|denied| denied.covers(asked)) {
+                let cause = format!("the turn's policy denies {}", asked.as_grant());
+                return Err(
+                    Error::new(Code::PolicyInvalid, cause).fix("start a turn without that denial")
+                );
+            }
+            self.allow.insert(asked.clone());
+        }
+        self.reserve(self.reserved.clone())
     }
 
     /// Keeps these from every turn, even under a wildcard. To name one in `allow` is an error.

@@ -46,6 +46,13 @@ fn refusal(what: &str, provider: &str, place: &str) -> Error {
     )
 }
 
+pub fn refuse_secret(variable: &str, secret: &str) -> Error {
+    Error::usage(
+        format!("passing the variable {variable} would put the secret {secret} into the container"),
+        format!("leave it out: the turn gets a placeholder in ${secret}"),
+    )
+}
+
 impl<'a> Keys<'a> {
     pub fn new(
         state: &'a State,

@@ -2,6 +2,9 @@
 //!
 //! This is where the command's variables and home files are chosen. `keys.rs` keeps keys out of them.
 
+pub(super) mod briefing;
+mod denials;
+mod joining;
 mod keys;
 mod shared_settings;
 mod sharing;
@@ -10,7 +13,9 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
-use super::request::{Contents, Grants, Handling, McpServer, ModelAccess, Request};
+use tokio::sync::broadcast;
+
+use super::request::{Contents, Grants, Handling, Lasting, Main, McpServer, ModelAccess, Request};
 use super::session::{Conversation, Session};
 use super::transfers;
 use crate::approvals::Asker;
@@ -21,9 +26,12 @@ use crate::events::Events;
 use crate::policy::{Agent, Dialect, Granted, Name, Part, Provider, Providers, Setup};
 use crate::sandbox::background::Removal;
 use crate::sandbox::{Command, Services};
+use crate::state::trees::Tree;
 use crate::state::{State, config, variable};
 use crate::wire::message::HOME;
-use keys::Keys;
+use crate::workspace::Pending;
+pub use joining::{Joining, start_in};
+use keys::{Keys, refuse_secret};
 
 /// All that a turn gets from the host's variables unasked.
 const INHERITED: [&str; 3] = ["TERM", "LANG", "LC_ALL"];
@@ -39,6 +47,19 @@ pub struct Plan {
     /// The start of the prompt, which pending changes keep. No receipt or log may have it.
     pub headline: Option<String>,
     pub contents: Arc<Contents>,
+    /// A built package, or an agent that is brought in.
+    pub tree: Option<Tree>,
+    /// An earlier turn's changes, which this one starts with.
+    pub on_top_of: Option<Arc<Pending>>,
+    /// What its pending changes keep of its grants.
+    pub lasting: Option<Lasting>,
+    /// Whether it runs an agent that has no prompt yet.
+    pub awaits_prompts: bool,
+    /// Whether it was given the certificates that the host trusts.
+    pub has_trust: bool,
+    pub providers: Arc<Providers>,
+    /// Each is a line for the user. It quotes the agent only if that gave a valid host name.
+    pub denials: broadcast::Sender<String>,
     pub services: Services,
     pub brokers: Vec<Arc<Broker>>,
     pub governor: Arc<Governor>,
@@ -77,6 +98,11 @@ impl Plan {
             grants,
             prompt,
             words,
+            main,
+            extra_env,
+            cwd,
+            on_top_of,
+            relays,
             handling,
             contents,
             models,
@@ -84,6 +110,7 @@ impl Plan {
             asking,
             removal,
         } = request;
+        let lasting = grants.lasting();
         let Grants {
             policy,
             agent,
@@ -92,6 +119,11 @@ impl Plan {
             session,
             ..
         } = grants;
+        let chatter = agent
+            .iter()
+            .flat_map(|agent| agent.chatter.clone())
+            .collect();
+        let (events, denials) = denials::announce(events, chatter);
         let asker = Asker::new(state, turn, &policy, &events, asking);
         let (egress, for_egress) = Egress::new(state, &policy, asker, &events)?;
         let config::Llm {
@@ -104,10 +136,23 @@ impl Plan {
         let granted = draft.granted_providers()?;
         draft.add_surroundings(for_presets.clone());
         draft.add_surroundings(for_egress);
+        // These may well be allowed a host later, when their variables can no longer change.
+        let is_worked_in = agent.is_some() || main == Main::Nothing;
+        let has_trust = is_worked_in || !egress.reaches_nothing();
+        if has_trust {
+            draft.add_surroundings(egress.trust());
+        }
+        if is_worked_in {
+            draft.contents.home_files.push(briefing::as_file(&policy));
+        }
         let mut services = Services::new(&egress);
+        for (name, relay) in relays {
+            services.add_named(&name, relay.port, relay);
+        }
         let mcp_url = mcp_server.map(|server| draft.add_mcp_server(server, &mut services));
 
         let headline = prompt.as_deref().and_then(headline);
+        let awaits_prompts = agent.is_some() && prompt.is_none() && main == Main::Usual;
         let mut argv = words;
         let mut stdin = None;
         let mut conversation = None;
@@ -116,14 +161,16 @@ impl Plan {
             let is_first_turn = record.as_ref().is_none_or(|record| record.turns == 0);
             let continues = record.is_some_and(|record| record.has_conversation);
             let agent = draft.add_agent(agent, mcp_url.as_deref(), is_first_turn)?;
-            let line = agent.command_line(prompt, argv, continues)?;
-            argv = line.words;
-            stdin = line.stdin;
-            conversation = Some(if continues {
-                Conversation::Continued
-            } else {
-                Conversation::New
-            });
+            if main == Main::Usual {
+                let line = agent.command_line(prompt, argv, continues)?;
+                argv = line.words;
+                stdin = line.stdin;
+                conversation = Some(if continues {
+                    Conversation::Continued
+                } else {
+                    Conversation::New
+                });
+            }
         }
         draft.add_named_files()?;
         draft.add_named_variables(env_values, &keys, &egress)?;
@@ -151,17 +198,28 @@ impl Plan {
             .as_ref()
             .map_or(contents.path_prefix.clone(), path_prefix);
         let workdir = policy.copying.start_dir();
-        Ok(Self {
+        let mut command = Command {
+            argv,
+            env,
+            inherited: inherited_variables(),
+            path_prefix,
+            workdir,
+        };
+        start_in(&mut command, cwd.as_deref());
+        let mut plan = Self {
             policy,
-            command: Command {
-                argv,
-                env,
-                inherited: inherited_variables(),
-                path_prefix,
-                workdir,
-            },
+            command,
             stdin,
-            headline,
+            headline: headline.or(on_top_of
+                .as_ref()
+                .and_then(|pending| pending.prompt().map(String::from))),
+            tree: contents.tree.clone(),
+            on_top_of: on_top_of.map(Arc::new),
+            lasting,
+            awaits_prompts,
+            has_trust,
+            providers: Arc::new(providers),
+            denials,
             contents: Arc::new(contents),
             services,
             brokers,
@@ -175,7 +233,16 @@ impl Plan {
             removal,
             events,
             notices,
-        })
+        };
+        if !extra_env.is_empty() {
+            Joining::to(state, &plan).check(&[], &extra_env)?;
+            plan.command.env.extend(extra_env);
+        }
+        Ok(plan)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.command.argv.is_empty()
     }
 }
 
@@ -195,7 +262,7 @@ fn headline(prompt: &OsStr) -> Option<String> {
     Some(line.chars().take(MAX_HEADLINE).collect())
 }
 
-fn inherited_variables() -> Vec<(String, String)> {
+pub fn inherited_variables() -> Vec<(String, String)> {
     INHERITED
         .iter()
         .filter_map(|name| Some((name.to_string(), variable(name)?)))
@@ -286,6 +353,7 @@ impl<'a> Draft<'a> {
         };
         let mut agent = agent.set_up_for(provider, &self.policy.model);
         agent.start_in(&self.policy.copying.start_dir());
+        agent.brief(&briefing::text(self.policy));
         if let Some(url) = mcp_url {
             agent.connect_to(url);
         }
@@ -344,13 +412,7 @@ impl<'a> Draft<'a> {
                 secret = secret.or(Some(name));
             }
             if let Some(secret) = secret {
-                let cause = format!(
-                    "passing the variable {name} would put the secret {secret} into the container"
-                );
-                return Err(Error::usage(
-                    cause,
-                    format!("leave it out: the turn gets a placeholder in ${secret}"),
-                ));
+                return Err(refuse_secret(name, secret));
             }
             self.env.insert(name.clone(), value);
         }

@@ -4,6 +4,7 @@ pub mod engine;
 pub mod engines;
 pub mod impostor;
 pub mod lab;
+pub mod live;
 pub mod locks;
 pub mod packages;
 pub mod provider;

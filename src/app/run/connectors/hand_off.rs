@@ -119,14 +119,17 @@ async fn request(caller: &Caller<'_>, agent: &str, task: &str) -> Result<Request
     let state = &caller.runner.state;
     let parent = &caller.plan.policy;
     let mut layer = policy::parse(&policy::to_toml(parent), "the turn's policy")?;
+    // The parent's image is its environment, already built.
+    let has_environment = layer.environment.take().is_some();
     if parent.agent.as_deref() != Some(agent) {
         layer.agent = Some(Text(agents::named(state, agent)?));
-        layer.image = None;
+        layer.image.take_if(|_| !has_environment);
         layer.share = Default::default();
     }
     agents::resolve(state, &mut layer)?;
     layer.workspace.enabled = Some(parent.workspace.is_some());
     layer.workspace.outputs = None;
+    layer.network.publish = None;
     // The parent's presets were written out as hosts.
     let with_mirrors =
         |policy: &mut Policy| policy.network.mirrors = parent.network.mirrors.clone();

@@ -1,4 +1,10 @@
 //! The API for a program that runs turns itself.
+//!
+//! It trusts its caller as the command line trusts its user. Start reading at [`Turn`]; `sandbox.rs` has the turn
+//! that a program works in.
+
+mod exec;
+mod sandbox;
 
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsString;
@@ -15,7 +21,9 @@ use crate::policy::{self, Layer, Name, Text};
 use crate::sandbox::{Control, Runner};
 use crate::state::State;
 use crate::terminal::Output;
-use crate::turn::{self, Io, Recording, Request};
+use crate::turn::{self, Io, Main, Recording, Request};
+pub use exec::{Child, Exec, Exit, Finished};
+pub use sandbox::Sandbox;
 
 /// A turn that has yet to start. It is granted nothing but what its policy says, under the user's
 /// ceiling.
@@ -47,6 +55,7 @@ pub struct Turn {
     stdout: Output,
     stderr: Output,
     lacks_descriptors: bool,
+    is_idle: bool,
 }
 
 impl Turn {
@@ -63,6 +72,14 @@ impl Turn {
         Self {
             agent: Some(name.into()),
             prompt: Some(prompt.into()),
+            ..Self::default()
+        }
+    }
+
+    /// Runs no command of its own, and waits for those of a [`Sandbox`].
+    pub fn idle() -> Self {
+        Self {
+            is_idle: true,
             ..Self::default()
         }
     }
@@ -140,12 +157,12 @@ impl Turn {
             None => State::from_environment(),
         };
         let state = state.map_err(Error)?;
-        let mut runner = Runner::new(state.clone()).map_err(Error)?;
+        let mut runner = Runner::new(state).map_err(Error)?;
         runner.engine.name = self.engine.take().or(runner.engine.name);
         let (sender, events) = mpsc::channel();
         let (orders, controls) = tokio::sync::mpsc::channel(1);
         let handle = Handle {
-            state,
+            runner: runner.clone(),
             id: Name::random(),
             orders,
             questions: Arc::default(),
@@ -208,7 +225,10 @@ impl Turn {
         };
         let grants =
             grants::resolve(runner, named.as_deref(), Layer { agent, ..written }, false).await?;
-        if self.words.is_empty() && self.prompt.as_ref().is_none_or(|prompt| prompt.is_empty()) {
+        if !self.is_idle
+            && self.words.is_empty()
+            && self.prompt.as_ref().is_none_or(|prompt| prompt.is_empty())
+        {
             return Err(crate::error::Error::usage(
                 "there is nothing to run",
                 "give a command or a prompt",
@@ -216,6 +236,9 @@ impl Turn {
         }
         let mut request = Request::for_command(grants, self.words);
         request.prompt = self.prompt;
+        if self.is_idle {
+            request.main = Main::Nothing;
+        }
         request.handling.patch = self.patch;
         request.models.keys = self.keys;
         Ok(request)
@@ -269,7 +292,7 @@ impl Drop for Running {
 /// Steers a running turn.
 #[derive(Clone)]
 pub struct Handle {
-    state: State,
+    runner: Runner,
     id: Name,
     orders: tokio::sync::mpsc::Sender<Control>,
     /// Those that it has asked. Other turns may share the state directory.
@@ -292,8 +315,10 @@ impl Handle {
         {
             return Err(Error(approvals::not_waiting(question)));
         }
-        let question = Question::find(&self.state, question).map_err(Error)?;
-        question.give_answer(&self.state, answer).map_err(Error)
+        let question = Question::find(&self.runner.state, question).map_err(Error)?;
+        question
+            .give_answer(&self.runner.state, answer)
+            .map_err(Error)
     }
 
     /// Kills the command. Its changes so far are kept, and it gets its receipt.

@@ -1,21 +1,29 @@
-//! The guest's one loop: the wire, the command and every stream, on a single thread.
+//! The guest's one loop: the wire, the commands and every stream, on a single thread.
+//!
+//! It trusts the host, and decides nothing. Start reading at [`run`]; `orders.rs` carries out the host's messages.
+
+mod orders;
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, SocketAddrV4, TcpListener};
+use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
 use crate::channel::{Channel, Direction, Outbox, is_transient};
-use crate::command::{Running, Stdio};
+use crate::commands::Commands;
+use crate::dialler::Dialler;
 use crate::disk::DiskWatch;
 use crate::dns::NameServer;
 use crate::freezer::Frozen;
+use crate::surroundings;
 use crate::sys::{self, PollFd};
 use crate::wire::codec::Codec;
 use crate::wire::frame::{self, Decoder, Frame, MAX_CONNECTIONS, MAX_DATA, StreamId};
-use crate::wire::message::{FROZEN_AFTER_SECONDS, GuestMessage, HostMessage, SPARE_WAITS_SECONDS};
-use crate::{files, surroundings};
+use crate::wire::message::{
+    FROZEN_AFTER_SECONDS, GuestMessage, HostMessage, Progress, SPARE_WAITS_SECONDS,
+};
 
 /// A host that has not said hello by now is gone, even if the engine has not closed the pipe.
 const GREETED_WITHIN: Duration = Duration::from_secs(20);
@@ -33,7 +41,10 @@ struct Supervisor {
     listeners: Vec<TcpListener>,
     names: NameServer,
     next_connection: StreamId,
-    command: Option<Running>,
+    /// From the turn's start until no process of it is left.
+    commands: Option<Commands>,
+    dialler: Dialler,
+    wire: [RawFd; 2],
     disk: Option<DiskWatch>,
     /// The most that the command may have, and when they were last counted.
     process_limit: Option<(u32, Instant)>,
@@ -42,6 +53,8 @@ struct Supervisor {
     holds_files_for: Duration,
     is_greeted: bool,
     frozen: Option<Frozen>,
+    /// For as long as this stream of files is open.
+    held_for: Option<(StreamId, Frozen)>,
 }
 
 /// Returns when the wire closes, with how long to wait for another runner. When the guest exits, the kernel kills
@@ -55,7 +68,7 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<Dura
     }
     sys::become_non_dumpable()?;
     sys::forbid_core_dumps();
-    sys::raise_descriptor_limit(8 * MAX_CONNECTIONS as u64);
+    sys::raise_descriptor_limit(sys::MAX_DESCRIPTORS as u64);
     let mut child_exits = sys::child_exits()?;
     for pipe in [&input, &output] {
         sys::set_nonblocking(pipe)?;
@@ -71,7 +84,9 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<Dura
         listeners: Vec::new(),
         names: NameServer::start()?,
         next_connection: frame::FIRST_CONNECTION,
-        command: None,
+        commands: None,
+        dialler: Dialler::default(),
+        wire: [input.as_raw_fd(), output.as_raw_fd()],
         disk: None,
         process_limit: None,
         disk_limit: u64::MAX,
@@ -79,6 +94,7 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<Dura
         holds_files_for: Duration::ZERO,
         is_greeted: false,
         frozen: None,
+        held_for: None,
     };
     let mut decoder = Decoder::new(MAX_HOST_MESSAGE);
     let mut scratch = vec![0; MAX_DATA];
@@ -113,7 +129,14 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<Dura
             ),
         ];
         guest.add_interests(&mut fds);
-        sys::poll(&mut fds, TICK)?;
+        sys::poll(
+            &mut fds,
+            if guest.dialler.is_waiting() {
+                TICK / 10
+            } else {
+                TICK
+            },
+        )?;
 
         round += 1;
         guest.serve_ready(&fds[4..], round, &mut scratch)?;
@@ -141,7 +164,9 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<Dura
         } else {
             guest.bear_silence(last_heard.elapsed())?;
         }
-        if fds[1].is_ready() {
+        guest.answer_dials();
+        // An idle turn may have no process whose end would wake us.
+        if fds[1].is_ready() || guest.commands.as_ref().is_some_and(Commands::is_ending) {
             let _ = child_exits.read(&mut scratch);
             guest.reap();
         }
@@ -153,12 +178,18 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<Dura
             guest.say(&GuestMessage::Heartbeat);
             last_beat = Instant::now();
         }
-        if let Some(command) = &mut guest.command {
-            command.resume_if_due();
+        if let Some(commands) = &mut guest.commands {
+            commands.resume_those_due();
         }
         guest
             .channels
             .retain(|_, channel| !channel.finish(&mut guest.outbox));
+        if let Some((_, held)) = guest
+            .held_for
+            .take_if(|(stream, _)| !guest.channels.contains_key(stream))
+        {
+            held.thaw();
+        }
         if !guest.outbox.bytes.is_empty() {
             match output.write(&guest.outbox.bytes) {
                 Ok(count) => drop(guest.outbox.bytes.drain(..count)),
@@ -174,6 +205,10 @@ impl Supervisor {
         self.outbox.queue(Frame::Message(&message.to_bytes()));
     }
 
+    fn report(&mut self, stream: StreamId, progress: &Progress) {
+        self.outbox.queue(Frame::Data(stream, &progress.to_bytes()));
+    }
+
     fn bear_silence(&mut self, silence: Duration) -> io::Result<()> {
         if silence
             > if self.is_greeted {
@@ -184,7 +219,7 @@ impl Supervisor {
         {
             return Err(io::Error::other("the runner was silent for too long"));
         }
-        if self.command.is_some() && silence > Duration::from_secs(FROZEN_AFTER_SECONDS) {
+        if self.commands.is_some() && silence > Duration::from_secs(FROZEN_AFTER_SECONDS) {
             self.frozen.get_or_insert_with(Frozen::freeze).hold();
         }
         Ok(())
@@ -195,14 +230,17 @@ impl Supervisor {
         // A command that keeps waking itself must not fill the disk while the host can't answer.
         if bytes > self.disk_limit
             && self.frozen.is_some()
-            && let Some(command) = &self.command
+            && let Some(commands) = &mut self.commands
         {
-            command.kill_all();
+            commands.kill_all();
         }
     }
 
     fn can_accept(&self) -> bool {
-        self.channels.len() < MAX_CONNECTIONS + frame::FILES as usize
+        let connections = self
+            .channels
+            .range(frame::FIRST_CONNECTION..frame::FIRST_OF_HOST);
+        self.channels.len() < MAX_CONNECTIONS || connections.count() < MAX_CONNECTIONS
     }
 
     fn add_interests(&self, fds: &mut Vec<PollFd>) {
@@ -222,7 +260,9 @@ impl Supervisor {
     fn serve_ready(&mut self, fds: &[PollFd], round: usize, scratch: &mut [u8]) -> io::Result<()> {
         let (channel_fds, listener_fds) = fds.split_at(self.channels.len());
         let channels = self.channels.values_mut().zip(channel_fds);
-        let mut ready: Vec<_> = channels.filter(|(_, fd)| fd.is_ready()).collect();
+        let mut ready: Vec<_> = channels
+            .filter(|(channel, fd)| fd.is_ready() || channel.is_overdue())
+            .collect();
         // The outbox may fill part-way, so a different channel goes first each round.
         let first = round.checked_rem(ready.len()).unwrap_or(0);
         ready.rotate_left(first);
@@ -258,100 +298,22 @@ impl Supervisor {
     }
 
     fn receive(&mut self, frame: Frame<'_>) -> io::Result<()> {
-        if let (Frame::Data(frame::STDIN, keys), Some(command)) = (frame, &mut self.command) {
-            command.note_input(keys);
+        if let (Frame::Data(stream, keys), Some(commands)) = (frame, &mut self.commands) {
+            commands.note_input(stream, keys);
         }
         match frame {
             Frame::Message(mut bytes) => self.obey(HostMessage::decode(&mut bytes)?),
             Frame::Open(..) => Ok(()),
             Frame::Data(id, _) | Frame::Credit(id, _) | Frame::End(id) | Frame::Close(id) => {
+                if let Frame::Close(_) = frame {
+                    self.dialler.forget(id);
+                }
                 match self.channels.get_mut(&id) {
                     Some(channel) => channel.receive(frame, &mut self.outbox),
                     None => Ok(()),
                 }
             }
         }
-    }
-
-    fn obey(&mut self, message: HostMessage) -> io::Result<()> {
-        match (message, &self.command) {
-            (HostMessage::Hello { has_tree }, _) => {
-                self.is_greeted = true;
-                let tree = has_tree.then(files::survey_tree).and_then(Result::ok);
-                self.say(&GuestMessage::Ready {
-                    interfaces: surroundings::interfaces_up()?,
-                    faults: surroundings::lacking(),
-                    tree,
-                    limits: surroundings::limits(),
-                });
-                self.adopt(Channel::new(
-                    frame::FILES,
-                    files::serve()?,
-                    Direction::Both,
-                )?);
-            }
-            (
-                HostMessage::Start {
-                    argv,
-                    env,
-                    inherited,
-                    path_prefix,
-                    workdir,
-                    listen,
-                    terminal,
-                    stderr_on_terminal,
-                    disk_limit,
-                    process_limit,
-                },
-                None,
-            ) => {
-                self.process_limit = process_limit.map(|most| (most, Instant::now()));
-                for address in listen {
-                    self.listen(address)?;
-                }
-                self.disk_limit = disk_limit;
-                self.disk = Some(DiskWatch::start(disk_limit)?);
-                let (stdio, channels) = Stdio::open(terminal, stderr_on_terminal)?;
-                let started =
-                    Running::start(&argv, &env, &inherited, &path_prefix, &workdir, stdio);
-                let report = match started {
-                    Ok(command) => {
-                        self.command = Some(command);
-                        GuestMessage::Started
-                    }
-                    Err(error) => GuestMessage::NotStarted {
-                        found: error.kind() != io::ErrorKind::NotFound,
-                        reason: error.to_string(),
-                    },
-                };
-                self.say(&report);
-                for channel in channels {
-                    self.adopt(channel);
-                }
-            }
-            (HostMessage::Answer { id, found }, _) => {
-                for (address, port) in found
-                    .iter()
-                    .flat_map(|(address, ports)| ports.iter().map(|port| (*address, *port)))
-                {
-                    // It fails if the command listens on that port of every address, and so would answer itself.
-                    let _ = self.listen(SocketAddrV4::new(address, port));
-                }
-                self.names.answer(id, found.map(|(address, _)| address));
-            }
-            (HostMessage::Linger { milliseconds }, None) => {
-                self.lingers_for = Duration::from_millis(milliseconds.into());
-                self.say(&GuestMessage::Lingering);
-            }
-            (HostMessage::HoldFiles { seconds }, _) => {
-                self.holds_files_for = Duration::from_secs(seconds.into())
-            }
-            (HostMessage::Signal { number }, Some(command)) => command.signal(number.into()),
-            (HostMessage::Resize { size }, Some(command)) => command.resize(size),
-            (HostMessage::Kill, Some(command)) => command.kill_all(),
-            _ => {}
-        }
-        Ok(())
     }
 
     fn adopt(&mut self, channel: Channel) {
@@ -369,8 +331,8 @@ impl Supervisor {
     }
 
     fn count_processes(&mut self) {
-        let Some(((most, counted), command)) =
-            self.process_limit.as_mut().zip(self.command.as_ref())
+        let Some(((most, counted), commands)) =
+            self.process_limit.as_mut().zip(self.commands.as_mut())
         else {
             return;
         };
@@ -380,15 +342,26 @@ impl Supervisor {
         *counted = Instant::now();
         if surroundings::processes() > *most {
             // A fork bomb doubles while the host is asked.
-            command.kill_all();
+            commands.kill_all();
             self.process_limit = None;
             self.say(&GuestMessage::TooManyProcesses);
         }
     }
 
     fn reap(&mut self) {
-        if let Some(status) = self.command.as_mut().and_then(Running::reap) {
-            self.command = None;
+        let endings = self
+            .commands
+            .as_mut()
+            .map(Commands::reap)
+            .unwrap_or_default();
+        for (stream, status) in endings.joined {
+            self.report(stream, &Progress::Exited { status });
+            for (_, output) in self.channels.range_mut(stream + 2..=stream + 3) {
+                output.end_soon();
+            }
+        }
+        if let Some(status) = endings.turn {
+            self.commands = None;
             self.disk = None;
             let peak_memory = surroundings::peak_memory();
             let oom_kills = surroundings::oom_kills();

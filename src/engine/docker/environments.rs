@@ -1,0 +1,105 @@
+//! The container in which an environment is built, and the image that it becomes.
+//!
+//! It is the only one that runs as root and can write to its root. It has no network either.
+
+use bollard::models::{ContainerConfig, ContainerCreateBody};
+use bollard::query_parameters::{CommitContainerOptionsBuilder, RemoveImageOptions};
+
+use super::{Docker, OWNER_LABEL, ROLE_LABEL, TURN_LABEL, failed};
+use crate::error::Result;
+use crate::policy::Pin;
+use crate::state::pins::ImageConfig;
+
+/// Where a build has the support volume, since its own `/etc` must take changes.
+pub const SUPPORT: &str = "/.agentnode";
+/// What a package manager needs, to give files their owners and to run steps as other users.
+pub const CAPABILITIES: [&str; 8] = [
+    "CHOWN",
+    "DAC_OVERRIDE",
+    "FOWNER",
+    "FSETID",
+    "KILL",
+    "SETFCAP",
+    "SETGID",
+    "SETUID",
+];
+const REPOSITORY: &str = "agentnode-environment";
+const COMMITTED_WITHIN: std::time::Duration = std::time::Duration::from_secs(1800);
+
+pub fn make_a_build(request: &mut ContainerCreateBody) {
+    request.user = Some("0:0".into());
+    request.entrypoint = Some(vec![format!("{SUPPORT}/agentnode/guest")]);
+    if let Some(host) = &mut request.host_config {
+        host.readonly_rootfs = Some(false);
+        host.cap_add = Some(CAPABILITIES.map(String::from).into());
+    }
+}
+
+/// As a word of a Dockerfile, which is how the engine takes changes.
+fn quoted(text: &str) -> String {
+    let escaped = text
+        .replace('\\', "\\\\")
+        .replace('"', "\\\"")
+        .replace('$', "\\$");
+    format!("\"{}\"", escaped.replace(['\n', '\r'], " "))
+}
+
+impl Docker {
+    /// The image would otherwise keep our entrypoint and our labels. It is tagged, so that `docker image prune`
+    /// spares it.
+    pub async fn commit(
+        &self,
+        container: &str,
+        config: &ImageConfig,
+        env: &[(String, String)],
+    ) -> Result<Pin> {
+        let or = |value: &str, usual: &str| quoted(if value.is_empty() { usual } else { value });
+        // Docker takes an empty list to mean the container's own. One empty word means none.
+        let entrypoint = match &config.entrypoint[..] {
+            [] => serde_json::json!([""]),
+            words => serde_json::json!(words),
+        };
+        let mut changes = vec![
+            format!("ENTRYPOINT {entrypoint}"),
+            format!("CMD {}", serde_json::json!(config.command)),
+            format!(
+                "WORKDIR {}",
+                if config.workdir.is_empty() {
+                    "/"
+                } else {
+                    &config.workdir
+                }
+            ),
+            format!("USER {}", or(&config.user, "0").trim_matches('"')),
+        ];
+        changes.extend(
+            [OWNER_LABEL, ROLE_LABEL, TURN_LABEL].map(|label| format!("LABEL {label}=\"\"")),
+        );
+        changes.extend(
+            env.iter()
+                .map(|(name, value)| format!("ENV {name}={}", quoted(value))),
+        );
+        let options = CommitContainerOptionsBuilder::new()
+            .container(container)
+            .pause(false)
+            .changes(&changes.join("\n"))
+            .build();
+        let patient = self.client.clone().with_timeout(COMMITTED_WITHIN);
+        let committed = patient
+            .commit_container(options, ContainerConfig::default())
+            .await;
+        let id = committed.map_err(failed("make an image of the build"))?.id;
+        let image = Pin::parse(&format!("sha256:{}", id.trim_start_matches("sha256:")))?;
+        self.tag(&image, REPOSITORY, image.short_digest()).await?;
+        Ok(image)
+    }
+
+    /// Takes our tag away. The engine then removes the image, unless something else has it.
+    pub async fn forget_committed(&self, image: &Pin) {
+        let tag = format!("{REPOSITORY}:{}", image.short_digest());
+        let _ = self
+            .client
+            .remove_image(&tag, None::<RemoveImageOptions>, None)
+            .await;
+    }
+}

@@ -1,0 +1,207 @@
+//! `init`, a project's approved policy, and the setup step of a real project.
+
+use crate::harness::packages::Site;
+use crate::harness::{Node, Ran};
+
+const SETTING_UP: &str = "running the policy's setup step";
+
+#[test]
+fn a_projects_policy_counts_only_while_it_is_exactly_what_was_approved() {
+    let policy = "extends = './more.toml'\nagent = 'helper'\nenv = ['FROM_PROJECT=yes']";
+    let node = Node::new().with_scripted_agent().with_repository(&[
+        ("agentnode.toml", policy),
+        ("more.toml", ""),
+        ("sub/a", ""),
+    ]);
+    let look = "echo ${FROM_PROJECT-no} ${OPENAI_API_KEY:+model} $PWD $(ls)";
+    assert_eq!(
+        node.sh("", look).fails(0, "you haven't approved it").stdout,
+        "no /workspace\n"
+    );
+    node.agentnode("run pwd")
+        .fails(125, "a prompt needs an agent");
+    node.agentnode("policy trust").ok();
+    assert_eq!(
+        node.sh("", look).ok(),
+        "yes /workspace agentnode.toml more.toml sub\n"
+    );
+    assert_eq!(
+        Ran::of(
+            node.command(["run", look])
+                .current_dir(node.path("project/sub"))
+        )
+        .ok(),
+        "yes model /workspace/sub a\n"
+    );
+    assert_eq!(node.sh("--policy sealed", look).ok(), "no /workspace\n");
+    assert_eq!(
+        node.host(
+            "cp -r . ../clone; cd ../clone; $AGENTNODE run -- sh -c 'echo ${FROM_PROJECT-no}'"
+        ),
+        "no\n"
+    );
+    node.agentnode("run --session s true").ok();
+
+    for file in ["more.toml", "agentnode.toml"] {
+        node.host(&format!(
+            "printf '\\nnetwork.allow = [\"@public\"]' >> {file}"
+        ));
+        node.sh("", "true")
+            .fails(125, "has changed since you approved it");
+        node.agentnode("policy trust .").ok();
+    }
+    node.agentnode("run --session s true").ok();
+    assert_eq!(
+        node.last_receipt()["grants"]["network"]["allow"],
+        serde_json::json!([])
+    );
+    node.agentnode("policy trust --revoke").ok();
+    assert_eq!(node.sh("", look).ok(), "no /workspace\n");
+
+    // Otherwise an agent's edit would wait for the user's next approval, among their own.
+    node.sh("--workspace . --apply", "echo >> agentnode.toml")
+        .fails(125, "--apply-sensitive");
+}
+
+#[test]
+fn init_writes_a_valid_policy_for_each_kind_of_project() {
+    let devcontainer = "\u{feff}{ // a comment\r\n \"build\": {\"dockerfile\": \"Dockerfile\", \"context\": \"..\"},\r\n}";
+    let kinds: [(&[(&str, &str)], &str); 9] = [
+        (&[], "# [setup]"),
+        (
+            &[
+                (
+                    "pyproject.toml",
+                    "[project]\noptional-dependencies.tests = []",
+                ),
+                ("requirements.txt", ""),
+            ],
+            "pip install pytest -e '.[tests]' -r requirements.txt",
+        ),
+        (
+            &[("pyproject.toml", "[project]"), ("uv.lock", "")],
+            "uv sync",
+        ),
+        (
+            &[
+                ("package.json", "{}"),
+                ("package-lock.json", ""),
+                ("go.mod", ""),
+            ],
+            "npm ci\ngo mod download",
+        ),
+        (&[("Cargo.toml", "")], "packages = [\"cargo\"]"),
+        (
+            &[
+                ("Dockerfile", "FROM base"),
+                ("Dockerfile.dev", "FROM python:3.12-slim"),
+            ],
+            "sandbox pull python:3.12-slim --as python-3.12-slim",
+        ),
+        (
+            &[(
+                ".devcontainer.json",
+                "{\"image\": \"a.test/tools/node:22\"}",
+            )],
+            "base = \"node-22\"",
+        ),
+        (
+            &[
+                (".devcontainer/devcontainer.json", devcontainer),
+                (".devcontainer/Dockerfile", "FROM base"),
+            ],
+            "dockerfile = \".devcontainer/Dockerfile\"\nallow",
+        ),
+        (
+            &[(".devcontainer.json", "{\"image\": \"a\\\"\\n[network]\"}")],
+            "passed over",
+        ),
+    ];
+    for (files, expected) in kinds {
+        let node = Node::new().with_repository(files);
+        let ran = node
+            .agentnode("init")
+            .fails(0, "approve it with `agentnode policy trust`");
+        let written = node.read("agentnode.toml").unwrap();
+        assert!(
+            (written.clone() + &ran.stderr).contains(expected) && written.lines().count() < 35,
+            "{ran:#?}"
+        );
+        node.agentnode("policy check agentnode.toml").ok();
+        node.agentnode("init").fails(1, "here already");
+        assert_eq!(node.agentnode("init --dry-run").ok(), written);
+    }
+}
+
+#[test]
+fn after_init_a_prompt_is_all_that_is_typed_and_the_agent_can_run_the_tests() {
+    let provider = crate::harness::provider::Provider::running("python -m pytest > result");
+    let index = Site::start();
+    let node = index.as_index_of(
+        Node::new()
+            .with_provider(&provider.url)
+            .with_repository(&[("test_a.py", "")]),
+    );
+    index.add_wheel(node.wheel("pytest", "1.0", "print('1 passed')"));
+    let mut terminal = crate::harness::pty::Terminal::run(node.command(["init"]));
+    terminal.expect("[y/N]");
+    terminal.press("y\r");
+    assert_eq!(terminal.status(), 0);
+    Ran::of(&mut node.command(["run", "fix the failing test"])).fails(0, SETTING_UP);
+    assert!(node.agentnode("diff").ok().contains("+1 passed"));
+}
+
+#[test]
+fn a_setup_step_can_see_the_whole_workspace_and_be_keyed_by_a_few_files() {
+    let node = Node::new()
+        .with_repository(&[("deps", "1"), ("src/a", "old"), ("src/gone", "")])
+        .with_env("PASSED", "one");
+    let policy = r#"workspace.dir = "."
+[setup]
+run = "ls src > ~/saw; git log --format=%s >> ~/saw; echo $GIVEN $PASSED >> ~/saw; mkdir src/a.egg-info; touch src/a.egg-info/x"
+files = ["deps"]
+whole_workspace = true
+env = ["GIVEN=a-given-value", "PASSED"]"#;
+    node.write("../policy.toml", policy);
+    let turn = || {
+        node.turn(
+            "--policy ../policy.toml",
+            "cat ~/saw src/a; echo ${GIVEN-}; ls src",
+        )
+    };
+    let first = Ran::of(&mut turn())
+        .fails(0, SETTING_UP)
+        .fails(0, "no changes");
+    assert_eq!(
+        first.stdout,
+        "a\ngone\nfirst\na-given-value one\nold\na\na.egg-info\ngone\n"
+    );
+    assert!(!node.last_receipt().to_string().contains("a-given-value"));
+    node.host("echo -n new > src/a; rm src/gone");
+    let second = Ran::of(&mut turn());
+    assert!(
+        !second.stderr.contains(SETTING_UP) && second.stdout.ends_with("new\na\na.egg-info\n"),
+        "{second:#?}"
+    );
+    Ran::of(turn().env("PASSED", "two")).fails(0, SETTING_UP);
+    node.write("deps", "2");
+    Ran::of(&mut turn()).fails(0, SETTING_UP);
+}
+
+#[test]
+fn a_setup_step_logs_in_by_a_placeholder_and_the_turn_gets_neither() {
+    let node = Node::in_lab().with_env("TOKEN", "the-indexs-own-token");
+    let policy = r#"[setup]
+run = 'echo $TOKEN > ~/saw; curl -fsS -o /dev/null -H "Authorization: Bearer $TOKEN" https://a.test/simple'
+allow = ["a.test"]
+secrets.TOKEN.hosts = ["a.test"]"#;
+    node.write("../policy.toml", policy);
+    let seen = node
+        .sh("--policy ../policy.toml", "cat ~/saw; echo ${TOKEN-none}")
+        .ok();
+    assert!(
+        seen.contains("placeholder") && seen.ends_with("\nnone\n"),
+        "{seen}"
+    );
+    assert!(node.events().contains("Bearer the-indexs-own-token"));
+}
