@@ -15,11 +15,13 @@ from typing import Any
 import cluster
 import growth
 import landing
+import live
 import rows
 from measure import Machine
 
 SPEED = [rows.start_up, rows.tool, rows.model_call, rows.download, rows.workspace, rows.many]
-PARTS = {part.__name__: part for part in (*SPEED, growth.memory, growth.growth, landing.landing, cluster.cluster)}
+OTHERS = [growth.memory, growth.growth, landing.landing, live.live, live.setup, cluster.cluster]
+PARTS = {part.__name__: part for part in (*SPEED, *OTHERS)}
 HEAD = "| Work | Median | p99 | Baseline | Median | p99 | Ratio | Target | |\n|---|--:|--:|---|--:|--:|--:|--:|---|"
 
 

@@ -2,6 +2,7 @@
 
 servers.py serve             prints its port; POST is a streamed completion, GET /N is N bytes
 servers.py call URL COUNT    prints the milliseconds of each call
+servers.py get PLACE COUNT   the same, for requests for 1,000 bytes on one connection
 """
 
 from __future__ import annotations
@@ -69,9 +70,20 @@ def call(url: str, count: int) -> list[float]:
     return times
 
 
+def get(place: str, count: int) -> list[float]:
+    connection, times = HTTPConnection(place), []
+    for _ in range(count):
+        started = time.perf_counter()
+        connection.request("GET", "/1000")
+        if len(connection.getresponse().read()) != 1000:
+            sys.exit("the reply was cut")
+        times.append((time.perf_counter() - started) * 1000)
+    return times
+
+
 if __name__ == "__main__":
-    if sys.argv[1] == "call":
-        print(json.dumps(call(sys.argv[2], int(sys.argv[3]))))
+    if client := {"call": call, "get": get}.get(sys.argv[1]):
+        print(json.dumps(client(sys.argv[2], int(sys.argv[3]))))
     else:
         socketserver.ThreadingTCPServer.daemon_threads = True
         with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:

@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 . scripts/common.sh
 
 need pgrep:procps /usr/bin/time:time
-if [ "${*:2}" != cluster ] && [ "${*:2}" != landing ]; then
+if [ $# = 1 ] || [[ "${*:2}" =~ tool|model_call ]]; then
   scripts/sdks.sh
   once litellm in_venv "$target/litellm" 'litellm[proxy]==1.108.22'
 fi
