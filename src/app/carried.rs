@@ -9,14 +9,12 @@ use sha2::{Digest, Sha256};
 
 use super::own_turns;
 use crate::blocking;
-use crate::engine::GUEST_PATH;
 use crate::error::{Code, Context, Error, Result};
-use crate::policy::{Agent, Carried, Granted, ImageChoice, Pin, Policy};
+use crate::policy::{Agent, Carried, Granted, ImageChoice, Pin};
 use crate::sandbox::{Runner, image};
 use crate::state::trees::Tree;
-use crate::state::{State, files, policies};
+use crate::state::{State, files};
 use crate::terminal::Output;
-use crate::turn::Request;
 use crate::wire::bundle::{self, Collection, Writer};
 use crate::wire::message::{AGENT_PROGRAMS, TREE};
 
@@ -77,14 +75,13 @@ pub async fn provide(
     Ok(Some((tree, own)))
 }
 
-/// The guest looks, so nothing of the image runs.
 async fn has_program(runner: &Runner, of_turn: &Granted, program: &str) -> Result<bool> {
     let choice = image::or_default(of_turn.image.as_ref())?;
     let question = json!([image::pin_of(&runner.state, Some(&choice))?, program]);
     if let Some(answer) = recall(&runner.state, &question) {
         return Ok(answer);
     }
-    let request = for_the_guest(runner, of_turn, &choice, &["has", program])?;
+    let request = own_turns::for_the_guest(runner, of_turn, &choice, &["has", program])?;
     let ran = own_turns::run_for_output(runner, request).await?;
     let has_it = match ran.receipt.outcome.exit_code {
         Some(status @ (0 | 1)) => status == 0,
@@ -97,29 +94,6 @@ async fn has_program(runner: &Runner, of_turn: &Granted, program: &str) -> Resul
     };
     remember(&runner.state, &question, &has_it)?;
     Ok(has_it)
-}
-
-fn for_the_guest(
-    runner: &Runner,
-    of_turn: &Granted,
-    image: &ImageChoice,
-    words: &[&str],
-) -> Result<Request> {
-    let policy = Policy {
-        image: Some(image.clone()),
-        limits: of_turn.limits,
-        boundary: of_turn.boundary.clone(),
-        ..Policy::default()
-    };
-    let grants = own_turns::short_grants(
-        runner,
-        &policies::ceiling(&runner.state)?.for_own_checks(),
-        policy,
-    )?;
-    Ok(Request::for_command(
-        grants,
-        [GUEST_PATH].iter().chain(words),
-    ))
 }
 
 async fn take(
@@ -142,7 +116,7 @@ async fn take(
         .iter()
         .map(|path| path.trim_matches('/').into())
         .collect();
-    let mut request = for_the_guest(runner, of_turn, own, &["nothing"])?;
+    let mut request = own_turns::for_the_guest(runner, of_turn, own, &["nothing"])?;
     request.contents.collections.push(collection);
     own_turns::run_for_output(runner, request).await?;
 

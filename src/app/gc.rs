@@ -277,17 +277,15 @@ async fn containers(state: &State, engine: &Engine, list: &mut List) -> Result<(
 async fn volumes(state: &State, engine: &Engine, list: &mut List) -> Result<()> {
     // Listed before the records are read, so that a new session's are either recorded or in use.
     let volumes = engine.lasting_volumes().await?;
-    let trees: Vec<_> = Tree::all(state)
-        .into_iter()
-        .map(|(tree, _)| tree.sha256)
-        .collect();
+    let mut cached = setup::underlay_ids(state);
+    cached.extend(Tree::all(state).into_iter().map(|(tree, _)| tree.sha256));
     let records = Record::all(state)?;
     // A damaged record may be mended, and doesn't say which volumes are its own.
     let has_damaged = sessions::keys(state)
         .iter()
         .any(|key| sessions::is_damaged(state, key));
     for (volume, owner) in &volumes {
-        let is_owned = trees.contains(owner) || records.iter().any(|record| record.owns(owner));
+        let is_owned = cached.contains(owner) || records.iter().any(|record| record.owns(owner));
         if is_owned || (has_damaged && volume.starts_with("agentnode-session-")) {
             continue;
         }

@@ -5,8 +5,9 @@ use std::io::{Read, Seek};
 use tokio::sync::mpsc;
 
 use super::recovery;
+use crate::engine::GUEST_PATH;
 use crate::error::{Code, Context, Error, Result};
-use crate::policy::{Ceiling, Policy};
+use crate::policy::{Ceiling, Granted, ImageChoice, Policy};
 use crate::receipt::Receipt;
 use crate::sandbox::{Control, Runner, next_stop};
 use crate::state::policies;
@@ -100,4 +101,28 @@ pub async fn check(runner: &Runner, policy: Policy, argv: &[&str]) -> Result<Ran
         ));
     }
     Ok(ran)
+}
+
+/// A short turn whose command is the guest itself, with these words. Nothing of the image runs.
+pub fn for_the_guest(
+    runner: &Runner,
+    of_turn: &Granted,
+    image: &ImageChoice,
+    words: &[&str],
+) -> Result<Request> {
+    let policy = Policy {
+        image: Some(image.clone()),
+        limits: of_turn.limits,
+        boundary: of_turn.boundary.clone(),
+        ..Policy::default()
+    };
+    let grants = short_grants(
+        runner,
+        &policies::ceiling(&runner.state)?.for_own_checks(),
+        policy,
+    )?;
+    Ok(Request::for_command(
+        grants,
+        [GUEST_PATH].iter().chain(words),
+    ))
 }

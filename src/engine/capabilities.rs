@@ -14,6 +14,8 @@ pub struct Capabilities {
     pub keeps_spares: bool,
     /// It keeps a built package in a volume. Otherwise the package is copied in for each turn.
     pub keeps_trees: bool,
+    /// It may be able to mount an underlay. Only a trial shows whether it is.
+    pub tries_underlays: bool,
     /// It builds images, and looks up tags.
     pub builds_images: bool,
     /// The guest can read the container's limits from the kernel, and they are checked. Otherwise
@@ -29,6 +31,7 @@ impl Engine {
             Self::Docker(_) => Capabilities {
                 keeps_spares: true,
                 keeps_trees: true,
+                tries_underlays: true,
                 builds_images: true,
                 shows_kernel_limits: true,
                 removes_slowly: true,
@@ -39,6 +42,7 @@ impl Engine {
             Self::Kubernetes(_) => Capabilities {
                 keeps_spares: false,
                 keeps_trees: false,
+                tries_underlays: false,
                 builds_images: false,
                 shows_kernel_limits: false,
                 removes_slowly: false,
@@ -47,6 +51,7 @@ impl Engine {
             Self::InMemory(_) => Capabilities {
                 keeps_spares: false,
                 keeps_trees: false,
+                tries_underlays: false,
                 builds_images: false,
                 shows_kernel_limits: true,
                 removes_slowly: false,

@@ -22,10 +22,19 @@ pub struct Launch<'a> {
     pub tree_volume: Option<&'a TreeVolume>,
     /// The id of the session whose volumes it gets.
     pub session: Option<&'a Name>,
+    pub underlay: Option<&'a Underlay>,
     /// A service's own directories, besides the usual ones.
     pub more_writable: &'a [String],
     /// It runs as root on a writable root, to become an image.
     pub is_build: bool,
+}
+
+/// Files that some of a container's directories start with, and that are not copied. Its writes don't reach them.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Underlay {
+    /// The id of the volumes that hold them, which are like a session's.
+    pub id: Name,
+    pub dirs: Vec<String>,
 }
 
 /// Drop both ends of the pipe before removing it: Docker hangs while they are open.

@@ -20,7 +20,7 @@ mod pipe;
 mod selection;
 
 use container::shared_memory;
-pub use container::{Confinement, Container, Launch, NetworkIsolation};
+pub use container::{Confinement, Container, Launch, NetworkIsolation, Underlay};
 pub use docker::{Docker, Endpoint, Progress, Recipe, RecipeInputs};
 pub use guest::{GUEST_PATH, has_guest_for};
 pub use image::Image;

@@ -1,5 +1,6 @@
 //! Serves the files stream: writes what the host sends, then lists and reads back what changed.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -76,7 +77,7 @@ impl<R: Read, W: Write> Server<R, W> {
                 }
                 FileRequest::MakeDirectory { path } => make_directory(&resolve(&path))?,
                 FileRequest::Sync => self.sync()?,
-                FileRequest::List => self.list()?,
+                FileRequest::List { except } => self.list(except)?,
                 FileRequest::Export { path, only, except } => {
                     self.export(&resolve(&path), &only, &except)?
                 }
@@ -175,7 +176,8 @@ impl<R: Read, W: Write> Server<R, W> {
         .write_to(&mut self.output)
     }
 
-    fn list(&mut self) -> io::Result<()> {
+    fn list(&mut self, except: Vec<Vec<u8>>) -> io::Result<()> {
+        let except: HashSet<_> = except.into_iter().collect();
         let mut pending = vec![PathBuf::new()];
         while let Some(relative) = pending.pop() {
             let dir = Path::new(WORKSPACE).join(&relative);
@@ -196,7 +198,9 @@ impl<R: Read, W: Write> Server<R, W> {
                     continue;
                 }
                 if metadata.is_dir() {
-                    pending.push(path);
+                    if !except.contains(path.as_os_str().as_bytes()) {
+                        pending.push(path);
+                    }
                     continue;
                 }
                 let path = path.into_os_string().into_vec();

@@ -96,6 +96,8 @@ pub struct SettingsFile {
     mcp: Vec<String>,
     never: Vec<String>,
     only_listed: bool,
+    /// Keys whose text is the user's and then ours, where both have one.
+    pub joined: Vec<String>,
 }
 
 impl SettingsFile {

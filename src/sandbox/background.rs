@@ -66,7 +66,8 @@ pub struct Job {
 pub(super) fn delay_ms(state: &State, spec: &ContainerSpec) -> u32 {
     let turns = Lease::count(state);
     // Volumes that a container still has can't be removed.
-    let has_lasting_volumes = spec.session.is_some() || spec.tree.is_some();
+    let has_lasting_volumes =
+        spec.session.is_some() || spec.tree.is_some() || spec.underlay.is_some();
     if turns <= BURST || has_lasting_volumes {
         return 0;
     }
@@ -104,6 +105,9 @@ impl Job {
         let engine = runner.connect().await?;
         let removing = async {
             engine.remove_container(&self.container).await?;
+            if self.spec.has_more_volumes() {
+                engine.clean_up(&lease.turn).await?;
+            }
             lease.release();
             Ok(())
         };

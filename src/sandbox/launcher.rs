@@ -104,6 +104,7 @@ impl<'a> Launcher<'a> {
             tree: self.spec.tree.as_ref(),
             tree_volume,
             session: self.spec.session.as_ref(),
+            underlay: self.spec.underlay.as_ref(),
             more_writable: &self.spec.writable,
             is_build: self.spec.is_build,
         }

@@ -45,7 +45,6 @@ pub struct OwnedContainer {
     lease: Arc<Lease>,
     /// A spare has a lease of its own, which goes with it. Any other has its turn's.
     was_spare: bool,
-    /// Its name doesn't lead to these.
     has_more_volumes: bool,
 }
 
@@ -146,7 +145,7 @@ impl Sandbox {
             id,
             lease,
             was_spare: false,
-            has_more_volumes: !spec.writable.is_empty(),
+            has_more_volumes: spec.has_more_volumes(),
         };
         Self {
             guest,

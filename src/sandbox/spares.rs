@@ -139,10 +139,11 @@ pub(super) async fn keep_ready(
 
 async fn start(runner: &Runner, engine: &Engine, spec: &ContainerSpec, key: &str) -> Result<()> {
     // The engine would make an empty volume in the place of one that is gone.
-    if let Some(session) = &spec.session
-        && !engine.has_session(session).await?
-    {
-        return Ok(());
+    let beneath = spec.underlay.iter().map(|underlay| &underlay.id);
+    for id in spec.session.iter().chain(beneath) {
+        if !engine.has_session(id).await? {
+            return Ok(());
+        }
     }
     let tree_volume = spec
         .tree

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::image;
-use crate::engine::Engine;
+use crate::engine::{Engine, Underlay};
 use crate::error::Result;
 use crate::policy::{Boundary, Granted, ImageChoice, Limits, Name, Pin};
 use crate::state::State;
@@ -24,6 +24,8 @@ pub struct ContainerSpec {
     pub(super) tree: Option<Tree>,
     /// The id of the session whose volumes it gets.
     pub(super) session: Option<Name>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) underlay: Option<Underlay>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) writable: Vec<String>,
     /// No build is stored, so no stored spec can ask for root.
@@ -47,10 +49,20 @@ impl ContainerSpec {
             boundary: granted.boundary.clone(),
             tree,
             session,
+            underlay: None,
             writable: granted.writable.clone(),
             is_build: granted.is_build,
             named_as: Some(image::or_default(granted.image.as_ref())?),
         })
+    }
+
+    pub fn over(self, underlay: Option<Underlay>) -> Self {
+        Self { underlay, ..self }
+    }
+
+    /// Whether its container has volumes of its own that the container's name doesn't lead to.
+    pub(super) fn has_more_volumes(&self) -> bool {
+        !self.writable.is_empty() || self.underlay.is_some()
     }
 
     pub fn is_for_session(&self, id: &Name) -> bool {

@@ -5,19 +5,23 @@ use std::sync::Arc;
 use super::plan::Plan;
 use super::report::Report;
 use crate::blocking;
-use crate::engine::Engine;
+use crate::engine::{Engine, Underlay};
 use crate::error::Result;
 use crate::sandbox::{ContainerSpec, Placement, Runner, Sandbox, sent};
 use crate::state::State;
 use crate::state::lease::Lease;
-use crate::workspace::{self, Delivery, Selection, Snapshot};
+use crate::wire::message::WORKSPACE;
+use crate::workspace::{self, Delivery, Selection, Snapshot, set_aside};
 
 /// What the policy's setup step made.
+#[derive(Default)]
 pub struct SetUp {
     /// Names the step and its inputs.
     pub key: String,
     /// Empty if the session has them already.
     pub deliveries: Vec<Delivery>,
+    /// It has some of those in place, which are then not sent.
+    pub underlay: Option<Underlay>,
 }
 
 pub struct Prepared {
@@ -38,7 +42,11 @@ pub async fn prepare(
         Some(session) => Some(session.record().id.clone()),
         None => plan.contents.kept_as.clone(),
     };
-    let spec = ContainerSpec::new(&runner.state, &plan.policy, plan.tree.clone(), session_id)?;
+    let setup_key = set_up.as_ref().map(|set_up| set_up.key.clone());
+    let set_up = set_up.unwrap_or_default();
+    let underlay = set_up.underlay.clone().or(plan.contents.underlay.clone());
+    let spec = ContainerSpec::new(&runner.state, &plan.policy, plan.tree.clone(), session_id)?
+        .over(underlay);
     let may_start = async {
         match &plan.session {
             Some(session) => session.check_volumes(engine).await,
@@ -68,11 +76,7 @@ pub async fn prepare(
         report.held_back = snapshot.held_back.iter().map(ToString::to_string).collect();
         report.receipt.files_sent = Some(snapshot.files_sent());
     }
-    let (setup_key, built) = match set_up {
-        Some(SetUp { key, deliveries }) => (Some(key), deliveries),
-        None => (None, Vec::new()),
-    };
-    let snapshot = copy_in(&mut sandbox, plan, snapshot, built).await?;
+    let snapshot = copy_in(&mut sandbox, plan, snapshot, set_up).await?;
     let snapshot = remember(runner, &sandbox, plan, report, snapshot, setup_key).await?;
     Ok(Prepared { sandbox, snapshot })
 }
@@ -100,12 +104,24 @@ async fn copy_in(
     sandbox: &mut Sandbox,
     plan: &Plan,
     mut snapshot: Option<Snapshot>,
-    built: Vec<Delivery>,
+    set_up: SetUp,
 ) -> Result<Option<Snapshot>> {
     let contents = Arc::clone(&plan.contents);
     let on_top_of = plan.on_top_of.clone();
     let sending = sandbox.with_files("cannot copy the files in", move |guest| {
-        let deliveries = built.iter().chain(&contents.deliveries);
+        let in_place = set_up
+            .underlay
+            .map(|underlay| underlay.dirs)
+            .unwrap_or_default();
+        let mut built = Vec::new();
+        for delivery in &set_up.deliveries {
+            if !in_place.contains(&delivery.dir) {
+                built.push(delivery);
+            } else if let Some(snapshot) = snapshot.as_mut().filter(|_| delivery.dir == WORKSPACE) {
+                set_aside::take_as_sent(snapshot, &delivery.bundle, &mut *guest)?;
+            }
+        }
+        let deliveries = built.into_iter().chain(&contents.deliveries);
         workspace::send(snapshot.as_mut(), deliveries, &contents.home_files, guest)?;
         if let Some((snapshot, pending)) = snapshot.as_mut().zip(on_top_of) {
             workspace::live::put_changes(snapshot, &pending, guest)?;

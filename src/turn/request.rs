@@ -13,6 +13,7 @@ use super::session::Session;
 use crate::approvals::Asking;
 use crate::broker::SharedBudget;
 use crate::egress::Surroundings;
+use crate::engine::Underlay;
 use crate::error::{Error, Result};
 use crate::policy::{Agent, Granted, Layer, Name, to_lasting_toml};
 use crate::receipt::Widened;
@@ -119,8 +120,10 @@ pub struct Contents {
     pub path_prefix: String,
     pub home_files: Vec<(String, Vec<u8>)>,
     pub tree: Option<Tree>,
-    /// For a service of a session: the id under which the engine keeps its directories.
+    /// The id under which the engine keeps its directories, as for a service of a session.
     pub kept_as: Option<Name>,
+    /// For the trial of one.
+    pub underlay: Option<Underlay>,
     pub deliveries: Vec<Delivery>,
     /// Made if the command succeeds.
     pub collections: Vec<Collection>,

@@ -13,7 +13,7 @@ use crate::text;
 use crate::wire::codec::{Codec, malformed};
 use crate::wire::files::{FileKind, FileReply, FileRequest};
 
-const MAX_FILES: u64 = 500_000;
+pub const MAX_FILES: u64 = 500_000;
 pub const MAX_REPLY: u64 = 16 << 10;
 pub const MAX_LINK_TARGET: u64 = 4095;
 /// 2020-01-01. A zip file, and so a wheel, can't hold a time before 1980.
@@ -153,6 +153,16 @@ pub fn each(
         }
     }
     Ok(())
+}
+
+/// Without reading their content.
+pub fn names(mut bundle: &File) -> io::Result<Vec<Vec<u8>>> {
+    bundle.rewind()?;
+    let mut archive = tar::Archive::new(bundle);
+    archive
+        .entries_with_seek()?
+        .map(|entry| Ok(entry?.path_bytes().into()))
+        .collect()
 }
 
 fn collect(collection: &Collection, guest: impl Read + Write) -> io::Result<()> {

@@ -21,8 +21,8 @@ wire_enum! {
         1 MakeDirectory { path: Vec<u8> },
         /// Answered by `Stamps`.
         2 Sync,
-        /// Answered by an `Entry` or `Unusable` for each file outside `.git`, then `Done`.
-        3 List,
+        /// Answered by an `Entry` or `Unusable` for each file outside `.git` and these directories, then `Done`.
+        3 List { except: Vec<Vec<u8>> },
         /// Answered by a `Content` for each path.
         4 Fetch { paths: Vec<Vec<u8>> },
         /// Answered by an `Entry` and its content for each file beneath `path`, then `Done`. Its `stamp`

@@ -38,6 +38,7 @@ mod scratch_git;
 mod send;
 mod sensitive;
 mod session_branch;
+pub mod set_aside;
 mod settings;
 mod snapshot;
 mod sparse;

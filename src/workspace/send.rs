@@ -1,6 +1,5 @@
 //! Sends a turn's files to its guest: the snapshot, bundles, and our own files for `HOME`.
 
-use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::Path;
@@ -8,6 +7,7 @@ use std::path::Path;
 use super::changes::Span;
 use super::contents::Contents;
 use super::path::RelPath;
+use super::set_aside::{self, UsersDirs};
 use super::snapshot::Snapshot;
 use super::spool::modified_at;
 use super::tree::{Entry, Tree, entry_in};
@@ -144,12 +144,10 @@ fn deliver(
     mut contents: Option<&mut Contents>,
     guest: &mut impl Write,
 ) -> io::Result<u64> {
-    let mut users_dirs = HashSet::new();
-    if delivery.is_built
-        && let Some(contents) = &contents
-    {
-        users_dirs.extend(contents.files.iter().flat_map(|sent| sent.path.ancestors()));
-    }
+    let users_dirs = contents
+        .as_deref()
+        .filter(|_| delivery.is_built)
+        .map(UsersDirs::of);
     let mut count = 0;
     bundle::each(&delivery.bundle, |member, content| {
         let path = [
@@ -162,19 +160,14 @@ fn deliver(
             .strip_prefix(WORKSPACE.as_bytes())
             .and_then(|rest| RelPath::new(rest.strip_prefix(b"/")?));
         if let Some((contents, inside)) = contents.as_mut().zip(inside) {
-            let is_users = |path: &RelPath| contents.position_of(path).is_some();
-            if delivery.is_built
-                && (is_users(&inside)
-                    || users_dirs.contains(&inside)
-                    || inside.ancestors().any(|dir| is_users(&dir)))
-            {
-                return Ok(());
+            match &users_dirs {
+                None => drop(contents.set_aside.insert(inside)),
+                Some(users_dirs) => {
+                    if !set_aside::note_built(contents, users_dirs, inside) {
+                        return Ok(());
+                    }
+                }
             }
-            let made = inside
-                .ancestors()
-                .take_while(|dir| delivery.is_built && !users_dirs.contains(dir))
-                .last();
-            contents.set_aside.insert(made.unwrap_or(inside));
         }
         let modified = member.modified.saturating_mul(1_000_000_000);
         FileRequest::Put {

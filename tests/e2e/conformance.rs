@@ -8,7 +8,7 @@ use crate::harness::provider::{Provider, key};
 use crate::harness::{Node, Ran, finish, signal};
 use crate::{
     conformance, death, environments, inside, isolation, joining, limits, live_changes,
-    live_copying, ports, services, stdio, widening,
+    live_copying, ports, projects, services, stdio, widening,
 };
 
 macro_rules! checks {
@@ -51,6 +51,7 @@ macro_rules! suite {
             live_changes::changes_are_shown_and_applied_while_the_turn_goes_on
             live_copying::files_and_directories_are_copied_both_ways
             ports::a_published_port_leads_from_loopback_alone_to_a_server_on_the_turns_own
+            projects::a_large_setups_result_is_each_turns_own_to_change
             services::a_service_is_sealed_reached_by_name_and_kept_by_a_session
             widening::a_running_turn_is_allowed_one_more_host_and_no_other
             death::the_command_dies_with_its_runner_and_another_turn_does_not

@@ -1,5 +1,6 @@
 //! `init`, a project's approved policy, and the setup step of a real project.
 
+use crate::harness::engines::Kind;
 use crate::harness::packages::Site;
 use crate::harness::{Node, Ran};
 
@@ -186,6 +187,87 @@ env = ["GIVEN=a-given-value", "PASSED"]"#;
     Ran::of(turn().env("PASSED", "two")).fails(0, SETTING_UP);
     node.write("deps", "2");
     Ran::of(&mut turn()).fails(0, SETTING_UP);
+}
+
+const LARGE_SETUP: &str = r#"workspace.dir = "."
+[setup]
+run = """
+mkdir -p deps/lib ~/deps; head -c 20M /dev/zero | tee deps/big > ~/deps/big
+echo built | tee deps/lib/a generated mine > ~/deps/a; ln -s deps src
+"""
+"#;
+
+/// Docker starts such a turn over the result, and the other engines copy it.
+pub fn a_large_setups_result_is_each_turns_own_to_change(kind: Kind) {
+    let node = Node::on(kind).with_repository(&[
+        ("mine", "the user's\n"),
+        ("src/a", ""),
+        (".gitignore", "deps/\n"),
+    ]);
+    node.write("../policy.toml", LARGE_SETUP);
+    let look = "cat deps/lib/a ~/deps/a generated mine; ls src deps; stat -c %u . ~ deps/lib/a";
+    let seen = "built\nbuilt\nbuilt\nthe user's\ndeps:\nbig\nlib\n\nsrc:\na\n1000\n1000\n1000\n";
+    let spoil = "echo spoiled | tee deps/lib/a ~/deps/a > generated; python3 -c 'import os; os.rename(\"deps/lib\", \"deps/b\")'; rm deps/big; touch new";
+    let first = node
+        .sh(
+            "--policy ../policy.toml",
+            &format!("{look}; set -e; {spoil}"),
+        )
+        .fails(0, "pending: 1 added;");
+    assert_eq!(first.fails(0, "made that place: generated\n").stdout, seen);
+    let second = node
+        .sh("--policy ../policy.toml", look)
+        .fails(0, "no changes");
+    assert!(
+        second.stdout == seen
+            && !second.stderr.contains(SETTING_UP)
+            && !second.stderr.contains("generated"),
+        "{second:#?}"
+    );
+    node.assert_nothing_left();
+}
+
+#[test]
+fn a_large_setup_is_not_copied_and_survives_a_crash_a_prune_and_gc() {
+    let node = Node::new().with_repository(&[("a", "")]);
+    node.write("../policy.toml", LARGE_SETUP);
+    let look =
+        "stat -fc %T . ~; cat deps/lib/a; find /.agentnode/layers -writable 2> /dev/null; true";
+    let assert_is_laid_under = |options: &str| {
+        assert_eq!(
+            node.sh(&format!("--policy ../policy.toml {options}"), look)
+                .ok(),
+            "overlayfs\noverlayfs\nbuilt\n"
+        );
+    };
+    assert_is_laid_under("");
+    assert_is_laid_under(&node.awkward());
+    let kept = node.volumes("session");
+    assert!(kept.len() == 4 && !node.agentnode("gc").ok().contains("volume"));
+    node.docker(&format!("volume rm {}", kept.join(" ")));
+    assert_is_laid_under("");
+
+    let turn = node.idle("--policy ../policy.toml");
+    turn.sh("echo work > a").ok();
+    let unused = node.docker("volume ls --quiet --filter dangling=true");
+    assert!(
+        !unused.contains(&turn.id)
+            && !node
+                .volumes("session")
+                .iter()
+                .any(|volume| unused.contains(volume))
+    );
+    turn.kill_runner();
+    crate::harness::eventually("it is dead", std::time::Duration::from_secs(30), || {
+        turn.runner().is_none()
+    });
+    assert_eq!(
+        turn.agentnode("diff $T --stat").ok(),
+        "modified a  +1 -0\n1 file, +1 -0\n"
+    );
+    node.agentnode("gc --all").ok();
+    assert_eq!(node.volumes("session"), [""; 0]);
+    node.assert_nothing_left();
 }
 
 #[test]

@@ -71,12 +71,11 @@ fn a_sessions_grants_are_settled_when_it_is_made_and_it_takes_one_turn_at_a_time
     node.sh("--session work --policy ../p.toml", "true").ok();
     node.sh("--session work --policy ../p.toml --timeout 1m", "true")
         .ok();
-    node.write("../p.toml", "network.allow = ['b.test']");
+    node.write("../p.toml", "env = ['OTHER=1']");
     for (options, key) in [
-        ("--policy ../p.toml", "network.allow"),
-        ("--allow b.test", "network.allow"),
+        ("--policy ../p.toml", "env"),
+        ("--allow b.test --env OTHER=1", "env"),
         ("--workspace .", "workspace"),
-        ("--memory 1g", "limits.memory"),
     ] {
         node.sh(&format!("{IN_SESSION} {options}"), "true")
             .fails(125, &format!("this would change {key}"));
@@ -88,7 +87,7 @@ fn a_sessions_grants_are_settled_when_it_is_made_and_it_takes_one_turn_at_a_time
     node.sh(IN_SESSION, "true")
         .fails(125, "is busy with another turn");
     assert_eq!(node.last_receipt()["outcome"]["code"], "session_busy");
-    node.agentnode("apply work").fails(1, "is still running");
+    node.agentnode("apply work").fails(1, "has no workspace");
     assert_eq!(node.agentnode("ps --json").json()[1]["state"], "running");
     assert_eq!(finish(first).ok(), "kept\n1\n");
 

@@ -6,6 +6,7 @@ use bollard::models::{ContainerConfig, ContainerCreateBody};
 use bollard::query_parameters::{CommitContainerOptionsBuilder, RemoveImageOptions};
 
 use super::{Docker, OWNER_LABEL, ROLE_LABEL, TURN_LABEL, failed};
+use crate::engine::info::Product;
 use crate::error::Result;
 use crate::policy::Pin;
 use crate::state::pins::ImageConfig;
@@ -36,12 +37,16 @@ pub fn make_a_build(request: &mut ContainerCreateBody) {
 }
 
 /// As a word of a Dockerfile, which is how the engine takes changes.
-fn quoted(text: &str) -> String {
-    let escaped = text
-        .replace('\\', "\\\\")
-        .replace('"', "\\\"")
-        .replace('$', "\\$");
-    format!("\"{}\"", escaped.replace(['\n', '\r'], " "))
+fn quoted(text: &str, product: Product) -> String {
+    let mut word = String::from('"');
+    for letter in text.replace(['\n', '\r'], " ").chars() {
+        // Podman only takes the outer quotes off.
+        if matches!(letter, '\\' | '"' | '$') && product != Product::Podman {
+            word.push('\\');
+        }
+        word.push(letter);
+    }
+    word + "\""
 }
 
 impl Docker {
@@ -53,7 +58,12 @@ impl Docker {
         config: &ImageConfig,
         env: &[(String, String)],
     ) -> Result<Pin> {
-        let or = |value: &str, usual: &str| quoted(if value.is_empty() { usual } else { value });
+        let product = self.info().await?.product;
+        let user = if config.user.is_empty() {
+            "0"
+        } else {
+            &config.user
+        };
         // Docker takes an empty list to mean the container's own. One empty word means none.
         let entrypoint = match &config.entrypoint[..] {
             [] => serde_json::json!([""]),
@@ -70,14 +80,14 @@ impl Docker {
                     &config.workdir
                 }
             ),
-            format!("USER {}", or(&config.user, "0").trim_matches('"')),
+            format!("USER {}", quoted(user, product).trim_matches('"')),
         ];
         changes.extend(
             [OWNER_LABEL, ROLE_LABEL, TURN_LABEL].map(|label| format!("LABEL {label}=\"\"")),
         );
         changes.extend(
             env.iter()
-                .map(|(name, value)| format!("ENV {name}={}", quoted(value))),
+                .map(|(name, value)| format!("ENV {name}={}", quoted(value, product))),
         );
         let options = CommitContainerOptionsBuilder::new()
             .container(container)

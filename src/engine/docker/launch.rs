@@ -12,7 +12,9 @@ use futures::StreamExt;
 
 use super::archive::Archive;
 use super::support::{Support, volume_mount};
-use super::{ClientError, Docker, Launch, environments, failed, found, hardening, podman};
+use super::{
+    ClientError, Docker, Launch, environments, failed, found, hardening, podman, underlays,
+};
 use crate::engine::info::Product;
 use crate::engine::{Confinement, Container, Piece, Pipe, wire_of};
 use crate::error::{Code, Error, Result};
@@ -74,7 +76,11 @@ impl Docker {
     pub(in crate::engine) async fn reopen(&self, launch: &Launch<'_>) -> Result<Option<Container>> {
         self.remove_containers_of(&launch.lease.turn).await?;
         // The engine would make an empty one, and every file would seem deleted.
-        let workspace = podman::own_volume(&self.container_name(launch), WORKSPACE);
+        let name = self.container_name(launch);
+        let workspace = match underlays::lower(launch, WORKSPACE) {
+            Some(_) => underlays::upper(&name, WORKSPACE),
+            None => podman::own_volume(&name, WORKSPACE),
+        };
         if found(self.client.inspect_volume(&workspace).await)
             .map_err(failed("inspect a volume"))?
             .is_none()
@@ -180,21 +186,31 @@ impl Docker {
         let labels = self.labels(role, Some(&launch.lease.turn));
         let name = self.container_name(launch);
         let is_podman = launch.info.product == Product::Podman;
+        if is_podman && launch.underlay.is_some() {
+            return Err(Error::new(
+                Code::EngineUnsupported,
+                "Podman is given no underlay",
+            ));
+        }
         let mut mounts = read_only_mounts(launch, support);
         if is_podman {
             mounts.extend(support.file_mounts(launch.is_build));
         }
-        mounts.extend(hardening::writable_dirs(launch).into_iter().map(|dir| {
+        for dir in hardening::writable_dirs(launch) {
+            if let Some(lower) = underlays::lower(launch, dir) {
+                mounts.extend(underlays::mounts(&name, dir, lower, support, &labels));
+                continue;
+            }
             let kept = launch
                 .session
                 .and_then(|session| self.session_mount(session, dir, support.is_ready(dir)));
             // A volume with a name outlives its container, so a killed runner's changes can still be gathered.
             let has_name = dir == WORKSPACE || (is_podman && !support.is_ready(dir));
             let own = has_name.then(|| podman::own_volume(&name, dir));
-            kept.unwrap_or_else(|| {
+            mounts.push(kept.unwrap_or_else(|| {
                 volume_mount(own.as_deref(), dir, false, support.is_ready(dir), &labels)
-            })
-        }));
+            }));
+        }
         mounts.extend(
             launch
                 .tree
@@ -251,7 +267,22 @@ impl Docker {
         support: &Support,
     ) -> Result<()> {
         let dirs = hardening::writable_dirs(launch);
-        if dirs.iter().all(|dir| support.is_ready(dir))
+        // An overlay has its upper part's owner. Unmounting the overlay itself would wait for the whole disk.
+        let mut uppers = Vec::new();
+        for dir in dirs
+            .iter()
+            .filter(|dir| underlays::lower(launch, dir).is_some())
+        {
+            let labels = self.labels("turn", Some(&launch.lease.turn));
+            uppers.push(volume_mount(
+                Some(&underlays::upper(container, dir)),
+                dir,
+                false,
+                false,
+                &labels,
+            ));
+        }
+        if (dirs.iter().all(|dir| support.is_ready(dir)) && uppers.is_empty())
             || launch.info.product == Product::Podman
             || launch.is_build
         {
@@ -269,6 +300,7 @@ impl Docker {
         }
         let shared = HostConfig {
             volumes_from: Some(vec![container.into()]),
+            mounts: Some(uppers),
             ..Default::default()
         };
         let loader = self.loader(launch.lease, &launch.image.id, shared).await?;

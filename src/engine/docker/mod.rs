@@ -19,6 +19,7 @@ mod stages;
 mod support;
 mod transport;
 mod trees;
+mod underlays;
 
 use std::collections::HashMap;
 use std::time::Duration;

@@ -15,25 +15,30 @@ fn volume_name(session: &Name, part: &str) -> String {
     format!("agentnode-session-{session}-{part}")
 }
 
+/// `None` for a directory that a session doesn't keep.
+pub(super) fn volume_for(session: &Name, dir: &str) -> Option<String> {
+    let part = match KEPT.iter().find(|(kept, _)| *kept == dir) {
+        Some((_, part)) => part.to_string(),
+        None if !WRITABLE.contains(&dir) && is_kept_for_service(dir) => {
+            format!("of{}", dir.replace('/', "-"))
+        }
+        None => return None,
+    };
+    Some(volume_name(session, &part))
+}
+
 impl Docker {
-    /// `None` for a directory that a session doesn't keep.
     pub(super) fn session_mount(
         &self,
         session: &Name,
         dir: &str,
         copy_from_image: bool,
     ) -> Option<Mount> {
-        let part = match KEPT.iter().find(|(kept, _)| *kept == dir) {
-            Some((_, part)) => part.to_string(),
-            None if !WRITABLE.contains(&dir) && is_kept_for_service(dir) => {
-                format!("of{}", dir.replace('/', "-"))
-            }
-            None => return None,
-        };
+        let volume = volume_for(session, dir)?;
         let mut labels = self.labels("session", None);
         labels.insert(SESSION_LABEL.into(), session.to_string());
         Some(volume_mount(
-            Some(&volume_name(session, &part)),
+            Some(&volume),
             dir,
             false,
             copy_from_image,

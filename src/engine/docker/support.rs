@@ -58,6 +58,11 @@ impl Support {
             })
     }
 
+    /// Where the engine keeps another volume, or will.
+    pub fn path_of_volume(&self, name: &str) -> String {
+        self.mountpoint.replace(&self.volume, name)
+    }
+
     /// Whether the image has `dir` empty and writable by the turn's user, so that a new volume
     /// there can take its owner from the image.
     pub fn is_ready(&self, dir: &str) -> bool {

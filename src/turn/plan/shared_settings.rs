@@ -48,10 +48,15 @@ pub fn merged(
     if settings.is_empty() {
         return Ok(None);
     }
-    overlay(
-        &mut settings,
-        own.and_then(|own| parse(own, is_toml)).unwrap_or_default(),
-    );
+    let mut own = own.and_then(|own| parse(own, is_toml)).unwrap_or_default();
+    for key in &file.joined {
+        if let (Some(Value::String(users)), Some(Value::String(ours))) =
+            (settings.get(key), own.get_mut(key))
+        {
+            *ours = format!("{users}\n\n{ours}");
+        }
+    }
+    overlay(&mut settings, own);
     if is_toml {
         Ok(toml::to_string(&settings).ok())
     } else {

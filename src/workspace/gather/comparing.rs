@@ -10,6 +10,7 @@ use crate::wire::codec::{Codec, malformed};
 use crate::wire::files::{FileKind, FileReply, FileRequest};
 use crate::workspace::listing::{Selection, is_protected};
 use crate::workspace::path::RelPath;
+use crate::workspace::set_aside;
 use crate::workspace::snapshot::Snapshot;
 
 const MAX_LISTED: usize = 20_000_000;
@@ -136,7 +137,10 @@ fn list(
     guest: &mut BufReader<impl Read + Write>,
     known: &Known,
 ) -> io::Result<Listed> {
-    FileRequest::List.write_to(guest.get_mut())?;
+    FileRequest::List {
+        except: set_aside::not_worth_listing(snapshot),
+    }
+    .write_to(guest.get_mut())?;
     let mut listed = Listed {
         still_there: vec![false; snapshot.contents.files.len()],
         ..Listed::default()

@@ -1,4 +1,8 @@
 //! The policy's `setup` step: a turn of its own, whose files are cached and given to the real one.
+//!
+//! What the step made is as hostile as an agent's work. Start reading at [`provide`].
+
+mod underlay;
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -56,7 +60,7 @@ pub async fn provide(
     {
         return Ok(SetUp {
             key,
-            deliveries: Vec::new(),
+            ..SetUp::default()
         });
     }
     let cached = state.dir(DIR)?.join(&key);
@@ -91,10 +95,21 @@ pub async fn provide(
             )?;
         }
     }
-    let deliveries = open(&cached).context(Code::StateFailed, || {
-        format!("cannot read `{}`", cached.display())
-    })?;
-    Ok(SetUp { key, deliveries })
+    let read = || {
+        open(&cached).context(Code::StateFailed, || {
+            format!("cannot read `{}`", cached.display())
+        })
+    };
+    // A session's volumes keep their copy.
+    let underlay = match plan.session {
+        Some(_) => None,
+        None => underlay::provide(runner, &plan.policy, &cached, read()?).await?,
+    };
+    Ok(SetUp {
+        key,
+        deliveries: read()?,
+        underlay,
+    })
 }
 
 fn key_of(of_turn: &Policy, setup: &Setup, image: &Pin, files_hash: String) -> String {
@@ -171,6 +186,14 @@ pub fn cached(state: &State) -> Vec<(PathBuf, SystemTime)> {
         .flatten();
     entries
         .filter_map(|entry| Some((entry.path(), entry.metadata().ok()?.modified().ok()?)))
+        .collect()
+}
+
+/// The ids of the volumes that hold them on any engine.
+pub fn underlay_ids(state: &State) -> Vec<String> {
+    cached(state)
+        .iter()
+        .flat_map(|(dir, _)| underlay::ids_in(dir))
         .collect()
 }
 
