@@ -22,11 +22,13 @@ bootstrap_debian() {
   echo "Making a Debian image from its packages. This takes about a minute, once." >&2
   need mmdebstrap:mmdebstrap
   [ -e /usr/share/keyrings/debian-archive-keyring.gpg ] || apt_install debian-archive-keyring
+  # Debian's own image has one host for all of its sources too, so a mirror of that one is enough.
   # shellcheck disable=SC2016 # $1 is the hook's own argument
   quietly as_root mmdebstrap --variant=minbase \
     --include=ca-certificates,curl,git,less,openssh-client,procps,python3,python3-pip,python3-venv \
     --include=g++,gcc,jq,libc6-dev,make,nano,patch,python3-dev,ripgrep \
     --customize-hook='rm -f "$1/etc/resolv.conf" "$1/etc/hostname"' \
+    --customize-hook='sed -i s/security.debian.org/deb.debian.org/ "$1/etc/apt/sources.list"' \
     bookworm - >"$scratch/debian.tar"
   docker import --change 'ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin' \
     "$scratch/debian.tar" "$bootstrap" >/dev/null

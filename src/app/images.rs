@@ -188,7 +188,10 @@ async fn try_agent(runner: &Runner, image: &Pin, agent: &Agent) -> Result<String
 pub async fn name_local(runner: &Runner, typed: &str, name: Name) -> Result<NewPin> {
     let engine = ready_engine(runner).await?;
     engine.check_builds_images()?;
-    let (found, source) = match Pin::parse(typed) {
+    let pinned = pins::load(&runner.state)?
+        .into_iter()
+        .find(|(name, _)| name.as_str() == typed);
+    let (found, source) = match pinned.map_or(Pin::parse(typed), |(_, pinned)| Ok(pinned.image)) {
         Ok(image) => (
             engine.image(&image).await?.map(|_| image.clone()),
             image.to_string(),
@@ -221,10 +224,7 @@ pub async fn unpin(runner: &Runner, name: &Name) -> Result<Pin> {
     let is_still_named = pins::load(state)?
         .values()
         .any(|other| other.image == removed.image);
-    if removed.used_at.is_some()
-        && !is_still_named
-        && let Ok(engine) = runner.connect().await
-    {
+    if !is_still_named && let Ok(engine) = runner.connect().await {
         let _no_new_spare =
             spares::remove(state, &engine, |spec| spec.has_image(&removed.image)).await;
         engine.forget_committed(&removed.image).await;

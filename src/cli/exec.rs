@@ -37,6 +37,9 @@ pub struct Options {
     /// Kill the command, and all that it started, after this long
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
     timeout: Option<String>,
+    /// As for `docker exec`. Neither is needed
+    #[arg(short = 'i', short_alias = 't', hide = true, action = clap::ArgAction::Count)]
+    _out_of_habit: u8,
     /// The turn's id, a prefix of it, `last`, or its session
     #[arg(value_name = "TURN|SESSION")]
     turn: String,
@@ -158,7 +161,7 @@ async fn in_new_turn(runner: &Runner, mut request: Request) -> u8 {
         ..Recording::default()
     };
     let mut io = standard_streams(true);
-    io.shows_denials = true;
+    io.shows_news = true;
     let report = Box::pin(attend(runner, recording, Ok(request), io)).await;
     summary::show_for_exec(&runner.state, &report);
     report.exit_status()

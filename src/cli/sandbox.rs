@@ -41,7 +41,7 @@ pub enum Command {
     },
     /// Give a name to an image that the engine has, as it is now
     Pin {
-        /// Its tag, or its ID
+        /// Its tag, its ID, or another pin of it
         image: String,
         /// The pin's name, for `run --image`
         #[arg(long = "as", value_name = "NAME")]

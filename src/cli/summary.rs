@@ -177,7 +177,16 @@ fn hosts_blocked(report: &Report) {
             None => denied.host.clone(),
         };
         let mut line = format!("blocked {place}, as {}", denied.reason.explanation());
-        if let Some(option) = denied.reason.remedy(&denied.host, denied.port) {
+        let is_its =
+            |host: &str, port| host == denied.host && denied.port.is_none_or(|own| own == port);
+        if denied.reason == Denial::NotAllowed
+            && record
+                .allowed
+                .iter()
+                .any(|allowed| is_its(allowed.host.as_str(), allowed.port))
+        {
+            line = format!("blocked {place}, until you allowed it");
+        } else if let Some(option) = denied.reason.remedy(&denied.host, denied.port) {
             line += &format!("; to allow it, add `{option}`");
             // A name is refused before the program has named its port.
             if denied.port.is_none() {

@@ -15,7 +15,7 @@ use crate::channel::{Channel, Direction};
 use crate::inherited;
 use crate::sys;
 use crate::wire::frame::{FIRST_OF_HOST, StreamId};
-use crate::wire::message::{AGENT_PROGRAMS, HOME};
+use crate::wire::message::{AGENT_PROGRAMS, HOME, NO_DIRECTORY};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Ctrl-Z, plain and in the two extended keyboard protocols.
@@ -126,7 +126,7 @@ impl Running {
 
         if !Path::new(workdir).is_dir() {
             return Err(io::Error::other(format!(
-                "there is no directory {workdir} to start it in"
+                "{NO_DIRECTORY} {workdir} to start it in"
             )));
         }
         let mut command = Command::new(locate(name, &search, workdir)?);

@@ -20,6 +20,9 @@ pub struct Environment {
     pub context: Option<Text<InWorkspace>>,
     /// The Dockerfile is built up to this stage. The default is its last.
     pub target: Option<String>,
+    /// If `true`, the Dockerfile is built up to its first `COPY .`, so that an edit of the source
+    /// builds nothing again. The default is `false`.
+    pub without_source: bool,
     /// Without a Dockerfile, the image is built on this pinned one. The default is the image that
     /// the turn would otherwise have.
     pub base: Option<Text<ImageChoice>>,
@@ -52,9 +55,11 @@ impl Environment {
                 "leave one out: a Dockerfile names its base in `FROM`",
             ));
         }
-        if self.dockerfile.is_none() && (self.context.is_some() || self.target.is_some()) {
+        if self.dockerfile.is_none()
+            && (self.context.is_some() || self.target.is_some() || self.without_source)
+        {
             return Err(Error::usage(
-                "[environment] has `context` or `target`, and no `dockerfile`",
+                "[environment] has `context`, `target` or `without_source`, and no `dockerfile`",
                 "add that, or leave them out",
             ));
         }
@@ -64,6 +69,7 @@ impl Environment {
     pub(super) fn as_written(&self) -> Value {
         let mut table = json!({
             "dockerfile": self.dockerfile, "context": self.context, "target": self.target, "base": self.base,
+            "without_source": self.without_source.then_some(true),
             "packages": self.packages, "files": self.files, "run": self.run, "allow": self.allow,
         });
         if let Some(table) = table.as_object_mut() {

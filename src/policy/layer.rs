@@ -179,6 +179,21 @@ impl Layer {
         }
     }
 
+    /// So that a command shares the agent's environment and its cached setup.
+    pub fn in_agents_image(mut self) -> Self {
+        let has_own_base = self
+            .environment
+            .as_ref()
+            .is_some_and(Environment::has_own_base);
+        if let Some(Text(agent)) = &self.agent
+            && self.image.is_none()
+            && !has_own_base
+        {
+            self.image = agent.image.clone();
+        }
+        self
+    }
+
     /// For a command that runs in this policy, in place of its agent.
     pub fn without_agent(mut self) -> Self {
         if let Some(Text(agent)) = self.agent.take() {

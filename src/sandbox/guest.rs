@@ -14,7 +14,7 @@ use crate::engine::{Confinement, NetworkIsolation, Pipe};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Limits;
 use crate::wire::link::{Event, FixedStreams, Link, Stream};
-use crate::wire::message::{GuestMessage, HAS_CAPABILITIES, HostMessage};
+use crate::wire::message::{GuestMessage, HAS_CAPABILITIES, HostMessage, NO_DIRECTORY};
 use crate::{blocking, clock};
 
 /// How long the guest may take over a step that involves no work of the command's.
@@ -211,11 +211,16 @@ impl Command {
             .map(|program| program.to_string_lossy())
             .unwrap_or_default();
         if found {
+            let fix = if reason.starts_with(NO_DIRECTORY) {
+                "name a directory that the turn has"
+            } else {
+                "check that it is a program, and executable by uid 1000"
+            };
             let cause = Error::new(
                 Code::CommandNotExecutable,
                 format!("`{program}` can't be executed: {reason}"),
             )
-            .fix("check that it is a program, and executable by uid 1000");
+            .fix(fix);
             return Spawned::NotStarted { status: 126, cause };
         }
         let cause = format!(
@@ -224,7 +229,7 @@ impl Command {
         let fix = if program.contains(' ') {
             "run a command line with a shell: `-- sh -c '...'`"
         } else {
-            "choose an `--image` that has it"
+            "check its name, or choose an `--image` that has it"
         };
         Spawned::NotStarted {
             status: 127,

@@ -211,9 +211,9 @@ impl Execution<'_> {
         let mut pumps = None;
         let mut not_started = None;
         let published = ports.record();
-        let denials = io
-            .shows_denials
-            .then(|| (io.stderr.again(), plan.denials.subscribe()));
+        let news = io
+            .shows_news
+            .then(|| (io.stderr.again(), plan.news.subscribe()));
         let live = Live::new(&self.runner.state, plan, sandbox.handle(), workspace, ports);
         let running = async {
             let _on_any_end = alongside.command_ended.drop_guard();
@@ -244,7 +244,7 @@ impl Execution<'_> {
                         async { tokio::join!(supervising, Box::pin(live.serve(listener))).0 };
                     tokio::select! {
                         exit = serving => exit,
-                        never = tell_of_denials(denials) => never,
+                        never = tell_of_news(news) => never,
                     }
                 }
                 Spawned::NotStarted { status, cause } => {
@@ -386,12 +386,12 @@ fn attach(plan: &Plan, io: Io, sandbox: &Sandbox, streams: [Stream; 3]) -> Pumps
     }
 }
 
-async fn tell_of_denials<T>(shown_on: Option<(Output, broadcast::Receiver<String>)>) -> T {
-    if let Some((output, mut denials)) = shown_on {
-        while let Ok(denial) = denials.recv().await {
+async fn tell_of_news<T>(shown_on: Option<(Output, broadcast::Receiver<String>)>) -> T {
+    if let Some((output, mut news)) = shown_on {
+        while let Ok(line) = news.recv().await {
             // It may be a full pipe.
             let output = output.again();
-            let _ = tokio::task::spawn_blocking(move || output.note(&denial)).await;
+            let _ = tokio::task::spawn_blocking(move || output.note(&line)).await;
         }
     }
     std::future::pending().await

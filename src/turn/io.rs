@@ -24,8 +24,8 @@ pub struct Io {
     pub on_start: Option<Box<dyn FnOnce() + Send + Sync>>,
     /// Gets a way into the sandbox, and the command with its variables, once that has started.
     pub on_handle: Option<oneshot::Sender<(Handle, Command)>>,
-    /// Whether `stderr` gets a line for each denied host, as that happens.
-    pub shows_denials: bool,
+    /// Whether `stderr` gets a line for each denied host or ended service, as that happens.
+    pub shows_news: bool,
     /// Lets other commands signal and resize it.
     pub is_remote: bool,
 }

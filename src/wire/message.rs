@@ -21,6 +21,8 @@ pub const WRITABLE: [&str; 4] = [WORKSPACE, HOME, "/tmp", "/var/tmp"];
 /// Those of them that a session keeps.
 pub const LASTING: [&str; 2] = [WORKSPACE, HOME];
 /// One of the faults in `GuestMessage::Ready`.
+/// How the reason starts, if a command has no working directory.
+pub const NO_DIRECTORY: &str = "there is no directory";
 pub const HAS_CAPABILITIES: &str = "has capabilities";
 
 wire_enum! {

@@ -132,7 +132,7 @@ pub fn check_directory(dir: &Path, state: &Path) -> Result<PathBuf> {
     let real = dir.canonicalize().map_err(|cause| {
         refuse(
             &cause.to_string(),
-            "give `--workspace` a directory that exists",
+            "give `--workspace`, or `dir` under the policy's [workspace], a directory that exists",
         )
     })?;
     let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());

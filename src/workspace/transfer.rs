@@ -1,11 +1,14 @@
 //! The user's files outside the workspace: those that go into a turn by name, and outputs that come out.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+
+use ignore::gitignore::Gitignore;
 
 use super::listing::{Listing, Selection, patterns};
 use super::path::RelPath;
@@ -128,20 +131,37 @@ impl Packer {
     }
 
     /// Adds the workspace's files that match, with no times, so that the bundle's hash is theirs alone.
-    pub fn add_matching(&mut self, selection: &Selection, globs: &[String]) -> io::Result<()> {
-        let wanted = patterns(globs, &selection.root, false)?;
-        self.add_chosen(selection, |path| {
-            wanted
+    /// Returns the patterns that match no file.
+    pub fn add_matching(
+        &mut self,
+        selection: &Selection,
+        globs: &[String],
+    ) -> io::Result<Vec<String>> {
+        let mut unmatched = BTreeMap::new();
+        for glob in globs.iter().filter(|glob| !glob.starts_with('!')) {
+            unmatched.insert(
+                glob.clone(),
+                patterns(std::slice::from_ref(glob), &selection.root, false)?,
+            );
+        }
+        let matches = |globs: &Option<Gitignore>, path: &Path| {
+            globs
                 .iter()
                 .any(|glob| glob.matched_path_or_any_parents(path, false).is_ignore())
-        })
+        };
+        let wanted = patterns(globs, &selection.root, false)?;
+        self.add_chosen(selection, |path| {
+            unmatched.retain(|_, glob| !matches(glob, path));
+            matches(&wanted, path)
+        })?;
+        Ok(unmatched.into_keys().collect())
     }
 
     /// The same, for the files of the workspace that `is_wanted` takes.
     pub fn add_chosen(
         &mut self,
         selection: &Selection,
-        is_wanted: impl Fn(&Path) -> bool,
+        mut is_wanted: impl FnMut(&Path) -> bool,
     ) -> io::Result<()> {
         let tree = Tree::open(&selection.root)?;
         for path in Listing::of(selection)?

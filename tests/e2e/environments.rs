@@ -261,3 +261,41 @@ fn an_agent_is_brought_into_an_image_that_lacks_it_and_cannot_be_changed_there()
     node.agentnode("run --agent claude --image base hello")
         .fails(125, "agentnode sandbox build claude");
 }
+
+#[test]
+fn a_dockerfile_that_ships_the_source_is_built_without_it_and_an_edit_builds_nothing() {
+    let dockerfile = "FROM base AS built\nCOPY . /src\nRUN touch /src/program\n\
+        FROM base\nCOPY deps /\nCOPY --from=built /src/program /\nRUN /program";
+    let node = Node::new().with_repository(&[("Dockerfile", dockerfile), ("deps", "needed")]);
+    let _built = Built(&node);
+    let drafted = node.agentnode("init --dry-run").ok();
+    assert!(drafted.contains("\nwithout_source = true\n"), "{drafted}");
+    let environment = "dockerfile = 'Dockerfile'\nwithout_source = true\nallow = []";
+    assert_eq!(
+        run_in(&node, environment, "cat /deps; ls /src /program")
+            .fails(2, BUILDING)
+            .stdout,
+        "needed"
+    );
+    node.write("source", "edited");
+    assert!(
+        !run_in(&node, environment, "true")
+            .fails(0, "")
+            .stderr
+            .contains(BUILDING)
+    );
+
+    let image = node.last_receipt()["image"].as_str().unwrap().to_owned();
+    let built = node
+        .agentnode("sandbox build environment --policy ../policy.toml")
+        .ok();
+    node.agentnode(&format!(
+        "sandbox pin {} --as mine",
+        built.split(' ').next().unwrap()
+    ))
+    .ok();
+    node.agentnode("gc --all").ok();
+    node.sh("--image mine", "test -e /deps").ok();
+    node.agentnode("sandbox remove mine").ok();
+    assert!(!node.docker("images --quiet --no-trunc").contains(&image));
+}

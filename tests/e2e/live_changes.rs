@@ -190,3 +190,16 @@ fn exec_on_an_idle_session_is_a_turn_of_it_that_runs_no_agent() {
     node.agentnode("diff s").fails(1, "no pending changes");
     assert_eq!(node.exec("s", "cat by-agent; ls ~").ok(), "more\nkept\n");
 }
+
+#[test]
+fn a_dev_server_gets_the_users_edits_with_no_command() {
+    let node = Node::new().with_repository(&[("page", "old"), ("both", "")]);
+    let turn = node.idle("--workspace .");
+    turn.sh("echo agent > both; python3 -m http.server 8005 &> /dev/null &")
+        .ok();
+    let address = turn.agentnode("port $T 8005").ok();
+    node.host("echo user > both; echo -n new > page");
+    crate::harness::live::assert_serves(&address, "/page", "new");
+    turn.agentnode("exec -it $T true")
+        .fails(0, "`apply` merges them: both");
+}

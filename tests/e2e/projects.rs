@@ -42,6 +42,11 @@ fn a_projects_policy_counts_only_while_it_is_exactly_what_was_approved() {
         "no\n"
     );
     node.agentnode("run --session s true").ok();
+    assert_eq!(node.agentnode("run --session s -- echo $0").ok(), "$0\n");
+    assert_eq!(
+        node.idle("").sh(look).ok(),
+        "yes /workspace agentnode.toml more.toml sub\n"
+    );
 
     for file in ["more.toml", "agentnode.toml"] {
         node.host(&format!(
@@ -150,6 +155,8 @@ fn after_init_a_prompt_is_all_that_is_typed_and_the_agent_can_run_the_tests() {
     assert_eq!(terminal.status(), 0);
     Ran::of(&mut node.command(["run", "fix the failing test"])).fails(0, SETTING_UP);
     assert!(node.agentnode("diff").ok().contains("+1 passed"));
+    let by_hand = node.agentnode("run -- python -m pytest").fails(0, "");
+    assert!(by_hand.stdout == "1 passed\n" && !by_hand.stderr.contains(SETTING_UP));
 }
 
 #[test]
@@ -160,7 +167,7 @@ fn a_setup_step_can_see_the_whole_workspace_and_be_keyed_by_a_few_files() {
     let policy = r#"workspace.dir = "."
 [setup]
 run = "ls src > ~/saw; git log --format=%s >> ~/saw; echo $GIVEN $PASSED >> ~/saw; mkdir src/a.egg-info; touch src/a.egg-info/x"
-files = ["deps"]
+files = ["deps", "mistyped"]
 whole_workspace = true
 env = ["GIVEN=a-given-value", "PASSED"]"#;
     node.write("../policy.toml", policy);
@@ -171,7 +178,10 @@ env = ["GIVEN=a-given-value", "PASSED"]"#;
         )
     };
     let first = Ran::of(&mut turn())
-        .fails(0, SETTING_UP)
+        .fails(
+            0,
+            "`mistyped`, in `files` under [setup], matches no file\nagentnode: running",
+        )
         .fails(0, "no changes");
     assert_eq!(
         first.stdout,

@@ -276,7 +276,7 @@ impl Builder<'_> {
         } else {
             error
                 .details(denials)
-                .fix("add the hosts that it needs to `allow` under [environment]")
+                .fix("add the hosts that it needs to `allow` under [environment]; a private one also needs `resolve` under [network]")
         })
     }
 }

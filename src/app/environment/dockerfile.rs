@@ -53,9 +53,22 @@ pub fn images_named_in(text: &str) -> Vec<String> {
     let mut named = Vec::new();
     let _ = read(text, None, &mut |reference| {
         named.push(reference.to_owned());
-        Pin::parse(&format!("sha256:{:064}", 0))
+        any_pin()
     });
     named
+}
+
+/// False if it can't be read.
+pub fn copies_whole_context(text: &str) -> bool {
+    let stages = read(text, None, &mut |_| any_pin()).unwrap_or_default();
+    stages
+        .iter()
+        .flat_map(|stage| &stage.steps)
+        .any(Step::copies_whole_context)
+}
+
+fn any_pin() -> Result<Pin> {
+    Pin::parse(&format!("sha256:{:064}", 0))
 }
 
 /// Those that `target` needs, in order. `origin` names the file in errors.

@@ -28,7 +28,7 @@ use crate::state::State;
 use crate::state::pins::{self, Pinned};
 use crate::terminal::Output;
 use builder::Builder;
-pub use dockerfile::{images_named_in, pin_for};
+pub use dockerfile::{copies_whole_context, images_named_in, pin_for};
 use recipe::Recipe;
 
 /// Part of every key. Raise it when the same steps would give another image.

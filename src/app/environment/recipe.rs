@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use super::dockerfile;
-use super::steps::{Action, Line, Source, Stage, Step};
+use super::steps::{Action, Line, Source, Stage, Step, without_source};
 use crate::error::{Code, Error, Result};
 use crate::policy::{Environment, Policy};
 use crate::sandbox::image;
@@ -70,6 +70,9 @@ impl Recipe {
                 }]
             }
         };
+        if environment.without_source {
+            stages = without_source(stages);
+        }
         if let Some(last) = stages.last_mut() {
             last.steps.extend(own_steps(&environment));
         }

@@ -59,3 +59,33 @@ pub struct Copy {
     pub owner: Option<String>,
     pub mode: Option<String>,
 }
+
+impl Step {
+    pub fn copies_whole_context(&self) -> bool {
+        let is_top = |source: &String| source.split('/').all(|part| ["", ".", "*"].contains(&part));
+        matches!(&self.action, Action::Copy(Copy { from: None, sources, .. }) if sources.iter().any(is_top))
+    }
+}
+
+/// Ends each stage before its first step that has the whole context, by itself or through an earlier stage.
+pub fn without_source(mut stages: Vec<Stage>) -> Vec<Stage> {
+    let mut cut = Vec::new();
+    for (place, stage) in stages.iter_mut().enumerate() {
+        let has_source = |step: &Step| match &step.action {
+            Action::Copy(Copy {
+                from: Some(from), ..
+            }) => cut.contains(from),
+            _ => step.copies_whole_context(),
+        };
+        let end = if cut.contains(&stage.from) {
+            Some(0)
+        } else {
+            stage.steps.iter().position(has_source)
+        };
+        if let Some(end) = end {
+            stage.steps.truncate(end);
+            cut.push(Source::Stage(place));
+        }
+    }
+    stages
+}

@@ -4,7 +4,7 @@ use std::path::{Component, Path};
 
 use serde_json::Value;
 
-use crate::app::environment::{images_named_in, pin_for};
+use crate::app::environment::{copies_whole_context, images_named_in, pin_for};
 use crate::error::Result;
 use crate::policy::{Name, PullTarget};
 use crate::state::{State, files, pins};
@@ -23,7 +23,7 @@ pub struct Container {
     /// The file that describes it.
     pub origin: String,
     /// Of `[environment]`.
-    pub keys: Vec<(&'static str, String)>,
+    pub keys: Vec<(&'static str, toml::Value)>,
     /// The commands that pin the images that it starts from.
     pub to_pull: Vec<String>,
 }
@@ -72,7 +72,7 @@ fn of_devcontainer(
         };
         return Ok(Some(Container {
             origin: origin.into(),
-            keys: vec![("base", name)],
+            keys: vec![("base", name.into())],
             to_pull,
         }));
     }
@@ -91,7 +91,7 @@ fn of_devcontainer(
             beside(build["context"].as_str().unwrap_or(".")).filter(|context| !context.is_empty());
         container
             .keys
-            .extend(context.map(|context| ("context", context)));
+            .extend(context.map(|context| ("context", context.into())));
         container.keys.extend(
             build["target"]
                 .as_str()
@@ -118,9 +118,13 @@ fn of_dockerfile(
         .map(|tag| pull_command(&tag))
         .collect();
     to_pull.dedup();
+    let mut keys = vec![("dockerfile", path.into())];
+    if copies_whole_context(&text) {
+        keys.push(("without_source", true.into()));
+    }
     Ok(Some(Container {
         origin: origin.into(),
-        keys: vec![("dockerfile", path)],
+        keys,
         to_pull,
     }))
 }

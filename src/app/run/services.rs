@@ -243,7 +243,10 @@ impl Service<'_> {
         })
     }
 
-    fn about(&self, error: Error) -> Error {
+    fn about(&self, mut error: Error) -> Error {
+        if error.code == Code::CommandNotFound {
+            error = error.fix("correct its `command` or its `image`");
+        }
         Error {
             message: format!("the service `{}` can't start: {error}", self.name),
             ..error
@@ -270,7 +273,7 @@ impl Service<'_> {
             |error| format!("failed ({error})"),
         );
         let news = format!("the service `{}` {ending} while the turn ran", self.name);
-        self.plan.events.warn(&news);
+        let _ = self.plan.news.send(news.clone());
         let lines = last_lines(log)
             .into_iter()
             .map(|line| format!("{}: {line}", self.name));

@@ -50,7 +50,11 @@ pub async fn provide(
     controls: &mut mpsc::Receiver<Control>,
 ) -> Result<SetUp> {
     let state = &runner.state;
-    let (inputs, hash) = pack_inputs(state, turn, &plan.policy, setup).await?;
+    let Inputs {
+        bundle: inputs,
+        hash,
+        unmatched,
+    } = pack_inputs(state, turn, &plan.policy, setup).await?;
     let image = image::pin_of(state, plan.policy.image.as_ref())?;
     let key = key_of(&plan.policy, setup, &image, hash);
     if plan
@@ -69,6 +73,11 @@ pub async fn provide(
         let _lock = own_turns::unless_stopped(state.wait_for_lock(&lock_name), controls).await??;
         // Another turn may have made it meanwhile.
         if !cached.exists() {
+            for pattern in unmatched {
+                output.note(&format!(
+                    "`{pattern}`, in `files` under [setup], matches no file"
+                ));
+            }
             let made = state.scratch_dir(turn)?.join(DIR);
             let request = request(runner, &plan.policy, setup, inputs, &made).await?;
             let users = users_files(state, &plan.policy, setup).await?;
@@ -218,22 +227,25 @@ fn open(cached: &Path) -> io::Result<Vec<Delivery>> {
     Ok(deliveries)
 }
 
-/// The files that the step names, and their hash.
-async fn pack_inputs(
-    state: &State,
-    turn: &Name,
-    policy: &Policy,
-    setup: &Setup,
-) -> Result<(File, String)> {
+/// The files that the step names.
+struct Inputs {
+    bundle: File,
+    hash: String,
+    /// The patterns that name none. A mistyped one would leave the cache stale.
+    unmatched: Vec<String>,
+}
+
+async fn pack_inputs(state: &State, turn: &Name, policy: &Policy, setup: &Setup) -> Result<Inputs> {
     let scratch = state.scratch_dir(turn)?;
     let selection = Selection::of(policy, state)?;
     let globs: Vec<_> = setup.files.iter().map(|glob| glob.0.0.clone()).collect();
     let limit = policy.limits.disk_bytes;
     let pack = move || {
         let mut packer = Packer::new(&scratch, limit)?;
+        let mut unmatched = Vec::new();
         if !globs.is_empty() {
             if let Some(selection) = &selection {
-                packer.add_matching(selection, &globs)?;
+                unmatched = packer.add_matching(selection, &globs)?;
             }
             if packer.files == 0 {
                 return Err(io::Error::other("no file of the workspace matches"));
@@ -242,7 +254,11 @@ async fn pack_inputs(
         let mut inputs = packer.finish()?;
         inputs.rewind()?;
         let hash = files::sha256_of(&mut inputs)?;
-        Ok((inputs, hash))
+        Ok(Inputs {
+            bundle: inputs,
+            hash,
+            unmatched,
+        })
     };
     let packing = blocking::run(move || {
         pack()
@@ -354,10 +370,16 @@ async fn run(
         return Ok(());
     }
     report.as_result()?;
+    if report.asked_to_stop {
+        return Err(Error::new(
+            Code::Interrupted,
+            "interrupted during the setup step",
+        ));
+    }
     Err(Error::new(
         Code::SetupFailed,
         format!("the setup step {}", report.receipt.ending()),
     )
     .details(own_turns::denials_of(&report.receipt))
-    .fix("mend `run` under [setup]; it has only the `files` and the hosts that are listed there, and `whole_workspace = true` gives it every file"))
+    .fix("mend `run` under [setup]; it has only the hosts that are listed there, and only the `files` unless `whole_workspace = true`"))
 }

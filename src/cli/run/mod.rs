@@ -52,11 +52,9 @@ pub async fn run(options: Options) -> u8 {
 /// `agentnode start`
 pub async fn start(mut options: Options) -> Result<u8> {
     let has_words = !options.words.is_empty() || !options.command.is_empty();
-    let mut is_for_run = has_words || options.prompt.is_some() || options.prompt_file.is_some();
+    let is_for_run = has_words || options.prompt.is_some() || options.prompt_file.is_some();
     #[cfg(feature = "packages")]
-    {
-        is_for_run |= options.package.any_given();
-    }
+    let is_for_run = is_for_run || options.package.any_given();
     if is_for_run {
         return Err(Error::usage(
             "`start` takes no command and no prompt",
@@ -130,7 +128,7 @@ impl Options {
             Some(turn) => turn.streams()?,
             None => standard_streams(request.as_ref().is_ok_and(reads_stdin)),
         };
-        io.shows_denials = !self.quiet;
+        io.shows_news = !self.quiet;
         let report = attend(runner, self.recording(events), request, io).await;
         triggers::note_turn_ended(state, &report);
         summary::show(state, &report, self.quiet);
@@ -150,7 +148,13 @@ impl Options {
             self.patch = None;
         }
         let named = self.grants.policy.as_deref();
-        let project = self.project_policy(runner, &layer)?;
+        let project = self.project_policy(runner)?;
+        self.replaces_agent = project.is_some() && layer.agent.is_none() && self.wants_no_agent();
+        let project = match project {
+            Some(project) if self.replaces_agent => Some(project.in_agents_image().without_agent()),
+            Some(project) if layer.agent.is_some() => Some(project.without_agent()),
+            project => project,
+        };
         let asked = grants::stack(&runner.state, named, layer)?;
         let grants = match &self.session {
             Some(session) => {
@@ -170,20 +174,23 @@ impl Options {
         Ok(grants)
     }
 
-    /// The project's own, unless a policy is named. A command after `--` takes the place of its agent.
-    fn project_policy(&self, runner: &Runner, options: &Layer) -> Result<Option<Layer>> {
+    /// The project's own, unless a policy is named.
+    fn project_policy(&self, runner: &Runner) -> Result<Option<Layer>> {
         if self.grants.policy.is_some() || self.shim {
             return Ok(None);
         }
+        project::default_policy(&runner.state, console::say)
+    }
+
+    /// A started session may be given a prompt later.
+    fn wants_no_agent(&self) -> bool {
         let has_prompt =
             !self.words.is_empty() || self.prompt.is_some() || self.prompt_file.is_some();
-        let has_other_agent = options.agent.is_some() || (!self.command.is_empty() && !has_prompt);
-        let project = project::default_policy(&runner.state, console::say)?;
-        Ok(if has_other_agent {
-            project.map(Layer::without_agent)
+        if self.is_idle {
+            self.session.is_none()
         } else {
-            project
-        })
+            !self.command.is_empty() && !has_prompt
+        }
     }
 
     fn request(&self, mut grants: Grants, prompt: Option<OsString>) -> Result<Request> {
@@ -222,6 +229,10 @@ impl Options {
         let mut request = Request::for_command(grants, &self.command);
         request.prompt = prompt;
         request.handling = self.handling();
+        if self.replaces_agent {
+            // A session of the project's has that agent still.
+            request.main = Main::Command;
+        }
         if self.is_idle {
             // `stop` returns when nothing is left.
             request.main = Main::Nothing;

@@ -71,6 +71,9 @@ pub struct Options {
     /// For `start`, which takes these options too.
     #[arg(skip)]
     pub(super) is_idle: bool,
+    /// Its command runs in place of the project's agent.
+    #[arg(skip)]
+    pub(super) replaces_agent: bool,
 
     #[command(flatten)]
     pub(super) grants: GrantOptions,

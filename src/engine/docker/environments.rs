@@ -2,10 +2,13 @@
 //!
 //! It is the only one that runs as root and can write to its root. It has no network either.
 
+use std::time::{Duration, Instant};
+
 use bollard::models::{ContainerConfig, ContainerCreateBody};
 use bollard::query_parameters::{CommitContainerOptionsBuilder, RemoveImageOptions};
 
-use super::{Docker, OWNER_LABEL, ROLE_LABEL, TURN_LABEL, failed};
+use super::trees::FREE_WITHIN;
+use super::{Docker, OWNER_LABEL, ROLE_LABEL, TURN_LABEL, failed, status_of};
 use crate::engine::info::Product;
 use crate::error::Result;
 use crate::policy::Pin;
@@ -25,7 +28,7 @@ pub const CAPABILITIES: [&str; 8] = [
     "SETUID",
 ];
 const REPOSITORY: &str = "agentnode-environment";
-const COMMITTED_WITHIN: std::time::Duration = std::time::Duration::from_secs(1800);
+const COMMITTED_WITHIN: Duration = Duration::from_secs(1800);
 
 pub fn make_a_build(request: &mut ContainerCreateBody) {
     request.user = Some("0:0".into());
@@ -107,9 +110,16 @@ impl Docker {
     /// Takes our tag away. The engine then removes the image, unless something else has it.
     pub async fn forget_committed(&self, image: &Pin) {
         let tag = format!("{REPOSITORY}:{}", image.short_digest());
-        let _ = self
+        let started = Instant::now();
+        // Its last container may still be on its way out.
+        while let Err(error) = self
             .client
             .remove_image(&tag, None::<RemoveImageOptions>, None)
-            .await;
+            .await
+            && status_of(&error) == Some(409)
+            && started.elapsed() < FREE_WITHIN
+        {
+            tokio::time::sleep(FREE_WITHIN / 100).await;
+        }
     }
 }

@@ -13,7 +13,7 @@ use crate::state::trees::{Tree, TreeVolume};
 use crate::wire::message::TREE;
 
 pub(super) const TREE_LABEL: &str = "agentnode.tree";
-const FREE_WITHIN: std::time::Duration = std::time::Duration::from_secs(5);
+pub(super) const FREE_WITHIN: std::time::Duration = std::time::Duration::from_secs(5);
 
 impl Docker {
     /// A stamp means something only to the guest that took it, and on that engine.

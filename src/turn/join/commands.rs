@@ -37,7 +37,7 @@ impl Live<'_> {
             keeps_orphans: exec.timeout_ms.is_some(),
             user: None,
         };
-        let denials = self.plan.denials.subscribe();
+        let news = self.plan.news.subscribe();
         let (joined, [stdin, stdout, stderr]) = match self.handle.exec(&command, options).await? {
             Spawned::Started(started) => started,
             Spawned::NotStarted { cause, .. } => return Err(cause),
@@ -48,7 +48,7 @@ impl Live<'_> {
         let _input = AbortOnDropHandle::new(tokio::spawn(pass_on(their_stdin, stdin)));
         let outputs = [(stdout, their_stdout), (stderr, their_stderr)]
             .map(|(from, to)| AbortOnDropHandle::new(tokio::spawn(pass_on(from, to))));
-        let ending = self.attend(joined, exec.timeout_ms, asker, denials).await?;
+        let ending = self.attend(joined, exec.timeout_ms, asker, news).await?;
         let written = futures::future::join_all(outputs);
         tokio::pin!(written);
         loop {
@@ -82,7 +82,7 @@ impl Live<'_> {
         mut joined: Joined,
         timeout_ms: Option<u64>,
         asker: &mut Asker,
-        mut denials: tokio::sync::broadcast::Receiver<String>,
+        mut news: tokio::sync::broadcast::Receiver<String>,
     ) -> Result<Ending> {
         let time_up = clock::timeout(
             timeout_ms.map_or(Duration::MAX, Duration::from_millis),
@@ -95,7 +95,7 @@ impl Live<'_> {
         let status = loop {
             tokio::select! {
                 biased;
-                Ok(denial) = denials.recv() => asker.tell(Answer::Notice(denial)).await,
+                Ok(line) = news.recv() => asker.tell(Answer::Notice(line)).await,
                 status = joined.wait() => break status?,
                 _ = &mut time_up, if cut.is_none() => {
                     cut = Some(Cut::Timeout);

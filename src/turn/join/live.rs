@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -26,6 +26,7 @@ use crate::turn::report::Report;
 
 /// Time for the last output of a command, and for an apply that is under way.
 const REQUESTS_END_WITHIN: Duration = Duration::from_secs(10);
+const EDITS_LOOKED_FOR_EVERY: Duration = Duration::from_millis(500);
 const FILES_BUFFER: usize = 256 << 10;
 
 /// The ways into a turn. They are open before it starts, so that a port in use refuses it early.
@@ -90,11 +91,13 @@ impl<'a> Live<'a> {
         let mut prompts = self.listen_for_prompts();
         let mut answering = FuturesUnordered::new();
         let mut sending_edits = FuturesUnordered::new();
+        let mut following = Box::pin(self.follow_edits());
         loop {
             tokio::select! {
+                () = &mut following => {}
                 Some(request) = async { listener.as_mut()?.requests.recv().await } => answering.push(self.answer(request)),
                 Some(held_call) = prompts.recv() => sending_edits.push(async move {
-                    self.workspace.send_edits(&self.handle, true).await;
+                    self.workspace.send_edits_quietly(&self.handle, true).await;
                     drop(held_call);
                 }),
                 Some(()) = answering.next() => {}
@@ -102,9 +105,24 @@ impl<'a> Live<'a> {
                 _ = self.ended() => break,
             }
         }
-        drop((listener, sending_edits));
+        drop((listener, sending_edits, following));
         self.added().ports.close();
         let _ = tokio::time::timeout(REQUESTS_END_WITHIN, answering.count()).await;
+    }
+
+    /// A dev server in a started turn reloads as the user edits. It never returns.
+    async fn follow_edits(&self) {
+        if !self.plan.is_idle() || !self.workspace.follows_edits() {
+            return std::future::pending().await;
+        }
+        loop {
+            let started = Instant::now();
+            if !self.added().ports.is_empty() {
+                self.workspace.send_edits_quietly(&self.handle, false).await;
+            }
+            // A large workspace must not keep a processor busy.
+            tokio::time::sleep(EDITS_LOOKED_FOR_EVERY.max(started.elapsed() * 10)).await;
+        }
     }
 
     fn listen_for_prompts(&self) -> mpsc::Receiver<oneshot::Sender<()>> {

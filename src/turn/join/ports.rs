@@ -61,6 +61,10 @@ impl Ports {
         found.map(|known| known.host_port)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.ports.is_empty()
+    }
+
     /// On either side.
     pub fn uses(&self, port: u16) -> bool {
         self.ports
@@ -93,6 +97,9 @@ impl Ports {
             Some(host_port) if is_spoken_for(host_port) => Err(io::Error::other(
                 "it is that of a provider, the engine or an allowed server",
             )),
+            Some(host_port) if self.ports.iter().any(|known| known.host_port == host_port) => Err(
+                io::Error::other("this turn already publishes another port there"),
+            ),
             Some(host_port) => listen(host_port),
             None if is_spoken_for(port) => listen(0),
             None => listen(port).or_else(|_| listen(0)),

@@ -41,6 +41,8 @@ struct Open {
     watch: Option<Watch>,
     /// The user's edits that were last found not to be sendable.
     held_back: BTreeSet<String>,
+    /// Those that the user has been told of.
+    told_of: BTreeSet<String>,
 }
 
 impl Workspace {
@@ -62,6 +64,7 @@ impl Workspace {
             shown: None,
             watch: None,
             held_back: BTreeSet::new(),
+            told_of: BTreeSet::new(),
         });
         Self {
             has_files: open.is_some(),
@@ -103,13 +106,24 @@ impl Workspace {
             return Vec::new();
         }
         let sandbox = sandbox.clone();
-        match self
-            .with(move |open| open.send_edits(&sandbox, must_list))
-            .await
-        {
+        let sending = self.with(move |open| {
+            open.send_edits(&sandbox, must_list)?;
+            let is_news = !open.held_back.is_subset(&open.told_of);
+            open.told_of = open.held_back.clone();
+            Ok(held_back_notice(&open.held_back).filter(|_| is_news))
+        });
+        match sending.await {
             Ok(notice) => Vec::from_iter(notice),
             Err(error) => vec![error.message],
         }
+    }
+
+    /// For when nobody is there to be told. What goes wrong is told at the next command.
+    pub(super) async fn send_edits_quietly(&self, sandbox: &Handle, must_list: bool) {
+        let sandbox = sandbox.clone();
+        let _ = self
+            .with(move |open| open.send_edits(&sandbox, must_list))
+            .await;
     }
 
     /// An apply gets what was last shown, if any of that is left, since the agent may have gone on since the
@@ -209,14 +223,14 @@ impl Open {
         gathered.context(Code::WorkspaceFailed, || "cannot gather the changes so far")
     }
 
-    fn send_edits(&mut self, sandbox: &Handle, must_list: bool) -> Result<Option<String>> {
+    fn send_edits(&mut self, sandbox: &Handle, must_list: bool) -> Result<()> {
         if !must_list
             && self
                 .watch
                 .as_ref()
                 .is_some_and(|watch| !watch.may_have_edits(&self.snapshot))
         {
-            return Ok(None);
+            return Ok(());
         }
         let since = SystemTime::now();
         let selection = self.selection()?;
@@ -230,10 +244,8 @@ impl Open {
         if sent.count > 0 {
             self.store()?;
         }
-        let held_back = BTreeSet::from_iter(sent.held_back);
-        let is_news = !held_back.is_subset(&self.held_back);
-        self.held_back = held_back;
-        Ok(held_back_notice(&self.held_back).filter(|_| is_news))
+        self.held_back = BTreeSet::from_iter(sent.held_back);
+        Ok(())
     }
 }
 

@@ -59,7 +59,7 @@ pub struct Plan {
     pub has_trust: bool,
     pub providers: Arc<Providers>,
     /// Each is a line for the user. It quotes the agent only if that gave a valid host name.
-    pub denials: broadcast::Sender<String>,
+    pub news: broadcast::Sender<String>,
     pub services: Services,
     pub brokers: Vec<Arc<Broker>>,
     pub governor: Arc<Governor>,
@@ -123,7 +123,7 @@ impl Plan {
             .iter()
             .flat_map(|agent| agent.chatter.clone())
             .collect();
-        let (events, denials) = denials::announce(events, chatter);
+        let (events, news) = denials::announce(events, chatter);
         let asker = Asker::new(state, turn, &policy, &events, asking);
         let (egress, for_egress) = Egress::new(state, &policy, asker, &events)?;
         let config::Llm {
@@ -219,7 +219,7 @@ impl Plan {
             awaits_prompts,
             has_trust,
             providers: Arc::new(providers),
-            denials,
+            news,
             contents: Arc::new(contents),
             services,
             brokers,

@@ -170,7 +170,7 @@ impl Review<'_> {
             "nothing was applied: {files} that the turn changed would overwrite your own work"
         );
         let mut fix = format!(
-            "set your versions aside and run `agentnode apply {turn}`; or apply other paths with `-- PATH`; or use `--branch NAME`, and merge with git"
+            "set your versions aside and run `agentnode apply {turn}`; or apply other paths with `-- PATH`; or use `--branch NAME` once the turn has ended, and merge with git"
         );
         if self.marks_conflicts {
             cause += ", and markers need a text file on both sides";
