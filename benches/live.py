@@ -46,21 +46,27 @@ def copying(machine: Machine, turn: str, container: str) -> Iterator[Row]:
         machine.run(["/usr/bin/time", "-f%M", f"-o{machine.root}/peak", machine.binary, "cp", source, destination])
         return int((machine.root / "peak").read_text()) / 1000
 
+    def docker_cp(source: str, destination: str) -> float:
+        return machine.milliseconds(lambda: machine.run(["docker", "cp", source, destination]))
+
     for name, size in (("small", GIB // 100), ("large", GIB)):
         machine.run(["sh", "-ec", f"head -c {size} /dev/urandom > {name}"])
-    yield machine.interleave(
-        Row("`cp` of 1 GiB, in", "`docker cp`", "ms", 1.2),
-        3,
-        lambda: copy("large", f"{turn}:/workspace/"),
-        lambda: machine.run(["docker", "cp", "large", f"{container}:/workspace/"]),
-    )
-    yield machine.interleave(
-        Row("`cp` of 1 GiB, out", "`docker cp`", "ms", 1.2),
-        3,
-        lambda: copy(f"{turn}:/workspace/large", "ours"),
-        lambda: machine.run(["docker", "cp", f"{container}:/workspace/large", "theirs"]),
-    )
+
+    def remove_copies() -> None:
+        machine.agentnode("exec", turn, "--", "rm", "-f", "large")
+        machine.run(["docker", "exec", container, "rm", "-f", "/workspace/large"])
+        machine.run(["sh", "-ec", "rm -f ours theirs; sync"])
+
+    inward, outward = (Row(f"`cp` of 1 GiB, {way}", "`docker cp`", "ms", 1.2) for way in ("in", "out"))
+    for _ in range(5):
+        remove_copies()
+        inward.theirs.append(docker_cp("large", f"{container}:/workspace/"))
+        outward.theirs.append(docker_cp(f"{container}:/workspace/large", "theirs"))
+        remove_copies()
+        inward.ours.append(machine.milliseconds(lambda: copy("large", f"{turn}:/workspace/")))
+        outward.ours.append(machine.milliseconds(lambda: copy(f"{turn}:/workspace/large", "ours")))
     machine.run(["cmp", "large", "ours"])
+    yield from (inward, outward)
     small, large = (max(copy(name, f"{turn}:"), copy(f"{turn}:{name}", "ours")) for name in ("small", "large"))
     yield Row("The memory of `cp`, 1 GiB each way", "a hundredth of that", "MB", 1.25, ours=[large], theirs=[small])
 
