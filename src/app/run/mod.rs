@@ -3,6 +3,7 @@
 
 mod connectors;
 mod lineage;
+mod service_log;
 mod services;
 
 use futures::FutureExt;

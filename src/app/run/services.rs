@@ -1,7 +1,5 @@
 //! A turn's services. Each is a turn of its own, which is granted nothing, and to one port of which a relay leads.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -9,22 +7,19 @@ use futures::future::{join_all, try_join_all};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
+use super::service_log::ServiceLog;
 use crate::app::own_turns;
 use crate::clock;
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Name, Policy, ServiceTable, Text};
 use crate::sandbox::relay::Relay;
 use crate::sandbox::{Command, Control, ExecOptions, Handle, Runner, Spawned, image};
-use crate::state::files;
 use crate::state::pins::{self, ImageConfig};
-use crate::terminal::Output;
 use crate::turn::{Grants, Io, Plan, Recording, Report, Request};
 
 const READY_WITHIN: Duration = Duration::from_secs(60);
 const ASKED_EVERY: Duration = Duration::from_millis(50);
 const ONE_CHECK_WITHIN: Duration = Duration::from_secs(10);
-const LAST_LINES: usize = 15;
-const LAST_BYTES: u64 = 4 << 10;
 
 pub struct Services(Vec<(String, Arc<Relay>)>);
 
@@ -97,7 +92,7 @@ impl Service<'_> {
         ready: oneshot::Sender<Result<()>>,
         stop: CancellationToken,
     ) -> Vec<String> {
-        let (request, log, output) = match self.prepare().await {
+        let (request, log, io) = match self.prepare().await {
             Ok(prepared) => prepared,
             Err(error) => {
                 let _ = ready.send(Err(self.about(error)));
@@ -106,7 +101,7 @@ impl Service<'_> {
         };
         let (orders, controls) = mpsc::channel(1);
         let (on_handle, handle) = oneshot::channel();
-        let mut io = Io::detached(output.again(), output).controlled_by(controls);
+        let mut io = io.controlled_by(controls);
         io.on_handle = Some(on_handle);
         let recording = Recording {
             parent: Some(self.parent.clone()),
@@ -119,7 +114,7 @@ impl Service<'_> {
                 let _ = ready.send(Err(self.ended_early(&report, &log)));
                 return Vec::new();
             }
-            waited = self.until_ready(handle) => drop(ready.send(waited.map_err(|error| error.details(last_lines(&log))))),
+            waited = self.until_ready(handle) => drop(ready.send(waited.map_err(|error| error.details(log.last_lines())))),
             () = stop.cancelled() => {}
         }
         tokio::select! {
@@ -136,21 +131,11 @@ impl Service<'_> {
         Vec::new()
     }
 
-    async fn prepare(&self) -> Result<(Request, File, Output)> {
-        let path = self
-            .runner
-            .state
-            .scratch_dir(self.parent)?
-            .join(format!("service-{}", self.name));
-        let step = || "cannot make a file for its output";
-        let log = files::private_options()
-            .read(true)
-            .append(true)
-            .create(true)
-            .open(path)
-            .context(Code::StateFailed, step)?;
-        let output = Output::log(log.try_clone().context(Code::StateFailed, step)?, false);
-        Ok((self.request().await?, log, output))
+    async fn prepare(&self) -> Result<(Request, ServiceLog, Io)> {
+        let dir = self.runner.state.scratch_dir(self.parent)?;
+        let (log, io) = ServiceLog::open(&dir, &self.name)
+            .context(Code::StateFailed, || "cannot make a file for its output")?;
+        Ok((self.request().await?, log, io))
     }
 
     async fn request(&self) -> Result<Request> {
@@ -253,7 +238,7 @@ impl Service<'_> {
         }
     }
 
-    fn ended_early(&self, report: &Report, log: &File) -> Error {
+    fn ended_early(&self, report: &Report, log: &ServiceLog) -> Error {
         if let Err(error) = report.as_result() {
             return self.about(error);
         }
@@ -263,18 +248,19 @@ impl Service<'_> {
             report.receipt.ending()
         );
         Error::new(Code::ServiceFailed, cause)
-            .details(last_lines(log))
+            .details(log.last_lines())
             .fix("check its `command` and `env`; it runs as uid 1000, and can write only in `writable`, its home and /tmp")
     }
 
-    fn tell_of_end(&self, report: &Report, log: &File) -> Vec<String> {
+    fn tell_of_end(&self, report: &Report, log: &ServiceLog) -> Vec<String> {
         let ending = report.errors.first().map_or_else(
             || report.receipt.ending(),
             |error| format!("failed ({error})"),
         );
         let news = format!("the service `{}` {ending} while the turn ran", self.name);
         let _ = self.plan.news.send(news.clone());
-        let lines = last_lines(log)
+        let lines = log
+            .last_lines()
             .into_iter()
             .map(|line| format!("{}: {line}", self.name));
         [news].into_iter().chain(lines).collect()
@@ -297,18 +283,4 @@ async fn succeeds(service: &Handle, check: &Command) -> Result<bool> {
         // It may have just ended, and then its report says more.
         _ => Ok(false),
     }
-}
-
-/// They are the service's words.
-fn last_lines(log: &File) -> Vec<String> {
-    let size = log.metadata().map_or(0, |found| found.len());
-    let mut tail = vec![0; size.min(LAST_BYTES) as usize];
-    let _ = log.read_exact_at(&mut tail, size.saturating_sub(LAST_BYTES));
-    let text = String::from_utf8_lossy(&tail);
-    let lines: Vec<_> = text
-        .lines()
-        .filter(|line| !line.trim().is_empty())
-        .map(String::from)
-        .collect();
-    lines[lines.len().saturating_sub(LAST_LINES)..].into()
 }
