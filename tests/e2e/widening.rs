@@ -36,7 +36,8 @@ pub fn a_running_turn_is_allowed_one_more_host_and_no_other(kind: Kind) {
             .ok()
             .contains(&format!("a.test:{port}"))
     );
-    turn.agentnode("stop $T").ok();
+    turn.agentnode("stop $T")
+        .fails(0, "blocked a.test, until you allowed it");
     let widened = &node.receipt(&turn.id)["widened"][0];
     assert!(
         widened["key"] == "network.allow" && widened["value"][0] == format!("a.test:{port}"),
