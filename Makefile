@@ -12,9 +12,9 @@ build:
 setup:
 	@scripts/setup.sh
 
-# The main job, with no key.
+# The main job, with no key. On Linux it needs no Docker.
 demo: build
-	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude stack
+	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude
 	@$(LOCAL_STATE) scripts/demo.sh "$(AGENTNODE)"
 
 # SLOW=no leaves out the two largest images and these tests, to keep CI under 30 minutes on two cores.
@@ -24,11 +24,13 @@ else
 SLOW_IMAGES := aider clients
 endif
 
+# Turns run on the native engine, unless a test is about another. ENGINE=docker runs them there.
 test: setup
 	cargo build --locked --all-targets
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude codex stack awkward $(SLOW_IMAGES)
+	@$(LOCAL_STATE) scripts/import-images.sh "$(AGENTNODE)"
 	@scripts/sdks.sh
-	cargo test --locked -- --test-threads=3 $(addprefix --skip=,$(LEFT_OUT))
+	TEST_ENGINE=$(ENGINE) cargo test --locked -- --test-threads=3 $(addprefix --skip=,$(LEFT_OUT))
 
 # The conformance suite and the cluster's own tests, on a cluster that it sets up and takes down. It needs root.
 test-kubernetes: setup
@@ -36,19 +38,22 @@ test-kubernetes: setup
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude awkward
 	$(LOCAL_STATE) scripts/cluster.sh cargo test --locked --test e2e -- --ignored --test-threads=3 kubernetes
 
-# The conformance suite on today's Docker and rootless Podman, under cgroup v2, in an emulated machine. It needs root.
+# Under cgroup v2, in an emulated machine: the conformance suite on today's Docker and rootless Podman, and real
+# agents on the native engine. ENGINE=native chooses the last. It needs root.
 test-current: setup build
-	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" awkward
-	$(LOCAL_STATE) scripts/machine.sh cargo test --locked --test e2e -- --ignored --test-threads=2 current_
+	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude codex awkward
+	$(LOCAL_STATE) ENGINE=$(ENGINE) scripts/machine.sh cargo test --locked --test e2e -- --ignored --test-threads=2 current_$(ENGINE)
 
-# 1,000 turns under faults, on an engine of its own. It needs root.
+# 1,000 turns under faults, on the native engine and then on a Docker of its own. ENGINE chooses one. It needs root.
 soak: setup build
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" awkward
-	SOAK_TURNS=$(or $(TURNS),1000) unshare --mount cargo test --locked --test e2e -- --ignored --nocapture soak::
+	@$(LOCAL_STATE) scripts/import-images.sh "$(AGENTNODE)"
+	SOAK_TURNS=$(or $(TURNS),1000) unshare --mount cargo test --locked --test e2e -- --ignored --nocapture --test-threads=1 overspent_on_$(ENGINE)
 
 # A turn against a plain copy, on 2,000 random repositories and scripts. `make test` runs a few.
 differential: setup build
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)"
+	@$(LOCAL_STATE) scripts/import-images.sh "$(AGENTNODE)"
 	DIFFERENTIAL_SEEDS=$(or $(SEEDS),0..2000) cargo test --locked --test e2e -- differential::
 
 # Rewrites the pages of the manual that are generated from the code.
@@ -66,13 +71,14 @@ dist: setup
 	@scripts/dist.sh "$(TARGET)/release/agentnode"
 
 test-release: setup build
-	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude stack
+	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude
 	@$(LOCAL_STATE) scripts/test-release.sh --debug
 
 # ONLY names parts, as in `make bench ONLY="start_up tool"`.
 bench: setup
-	cargo build --locked --release
+	cargo build --locked --release --bins --example first_command
 	@$(LOCAL_STATE) scripts/images.sh "$(TARGET)/release/agentnode"
+	@$(LOCAL_STATE) scripts/import-images.sh "$(TARGET)/release/agentnode"
 	@scripts/bench.sh "$(TARGET)/release/agentnode" $(ONLY)
 
 bench-kubernetes: setup

@@ -1,7 +1,7 @@
-//! Embeds the data directories, and compiles the guest as a static Linux program to embed too.
+//! Embeds the data directories, and compiles the guest and the jailer as static Linux programs to embed too.
 //!
 //! A second binary target would not be linked statically by a plain `cargo install --git`, so
-//! `rustc` is called directly. That is why the guest and the wire use only the standard library.
+//! `rustc` is called directly. That is why they and the wire use only the standard library.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -28,9 +28,13 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         &out.join("guest_sources.rs"),
     )?;
 
+    println!("cargo::rerun-if-changed=src/engine/native/jailer");
+    println!("cargo::rerun-if-changed=src/engine/native/plan.rs");
+
     for (name, source) in [
         ("guest", "src/guest/main.rs"),
         ("assembler", "src/guest/assembler.rs"),
+        ("jailer", "src/engine/native/jailer/main.rs"),
     ] {
         let program = out.join(name);
         if env::var("CARGO_CFG_TARGET_OS")? == "linux" {

@@ -16,12 +16,13 @@ import cluster
 import growth
 import landing
 import live
+import native
 import rows
 from measure import Machine
 
 SPEED = [rows.start_up, rows.tool, rows.model_call, rows.download, rows.workspace, rows.many]
 OTHERS = [growth.memory, growth.growth, landing.landing, live.live, live.setup, cluster.cluster]
-PARTS = {part.__name__: part for part in (*SPEED, *OTHERS)}
+PARTS = {part.__name__: part for part in (*native.PARTS, *SPEED, *OTHERS)}
 HEAD = "| Work | Median | p99 | Baseline | Median | p99 | Ratio | Target | |\n|---|--:|--:|---|--:|--:|--:|--:|---|"
 
 
@@ -69,10 +70,12 @@ def main() -> int:
     for name in sys.argv[3:] or [name for name in PARTS if name != "cluster"]:
         with tempfile.TemporaryDirectory() as root:
             machine = Machine(binary, target / "state/images.json", Path(root))
+            if PARTS[name] in native.PARTS:
+                machine.use_native_engine()
             try:
                 for row in PARTS[name](machine, target):
-                    summaries.append(row.summary())
-                    charted += summaries[-1:] if PARTS[name] in SPEED else []
+                    summaries.append(row.summary() | {"part": name})
+                    charted += summaries[-1:] if PARTS[name] in native.PARTS else []
                     print(line(summaries[-1]), flush=True)
             finally:
                 machine.close()

@@ -67,6 +67,12 @@ class Machine:
         self.env = {name: os.environ[name] for name in ("PATH", "DOCKER_HOST") if name in os.environ}
         self.env |= {"HOME": str(root), "AGENTNODE_CONFIG": str(self.state), "AGENTNODE_WARM": "0"}
 
+    def use_native_engine(self) -> None:
+        images = self.state / "native/images"
+        images.mkdir(parents=True)
+        digest = self.image.removeprefix("sha256:")
+        (images / digest).symlink_to(self.pins.with_name("native") / "images" / digest)
+
     def another(self, name: str) -> Machine:
         return Machine(self.binary, self.pins, self.root / name)
 

@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 . scripts/common.sh
 
-need pgrep:procps /usr/bin/time:time
+need pgrep:procps bwrap:bubblewrap /usr/bin/time:time
 if [ $# = 1 ] || [[ "${*:2}" =~ tool|model_call ]]; then
   scripts/sdks.sh
   once litellm in_venv "$target/litellm" 'litellm[proxy]==1.108.22'

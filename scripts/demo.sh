@@ -3,13 +3,21 @@
 # Usage: demo.sh AGENTNODE
 set -euo pipefail
 PATH=$(cd "$(dirname "$1")" && pwd):$PATH
-compose=("$(cd "$(dirname "$0")" && pwd)/compose.sh" -p "agentnode-demo-$$")
-project=$(mktemp -d)
+provider=$(cd "$(dirname "$0")/.." && pwd)/tests/stack/scripted_provider.py
+scratch=$(mktemp -d)
+project=$scratch/project
+mkdir "$project"
+
+export ANTHROPIC_API_KEY=demo-key-that-stays-on-the-host PYTHONDONTWRITEBYTECODE=1
+mkfifo "$scratch/address"
+python3 "$provider" --key-from=ANTHROPIC_API_KEY --run="sed -i 's/a - b/a + b/' calc.py && python3 -m unittest" \
+  --say='add() subtracted its arguments. I corrected it, and the test passes.' >"$scratch/address" &
+serving=$!
 
 finish() {
   (cd "$project" && agentnode discard) >/dev/null 2>&1 || true
-  "${compose[@]}" down --timeout 1 >/dev/null 2>&1
-  rm -rf "$project"
+  kill "$serving"
+  rm -rf "$scratch"
 }
 trap finish EXIT
 
@@ -18,10 +26,9 @@ show() {
   bash -c "$1" </dev/null
 }
 
-"${compose[@]}" up -d provider >/dev/null 2>&1 || "${compose[@]}" up -d provider
-ANTHROPIC_BASE_URL=http://$("${compose[@]}" port provider 8000)
-export ANTHROPIC_BASE_URL ANTHROPIC_API_KEY=demo-key-that-stays-on-the-host PYTHONDONTWRITEBYTECODE=1
-curl --silent --noproxy '*' --retry 20 --retry-all-errors --retry-delay 1 --output /dev/null "$ANTHROPIC_BASE_URL"
+exec 3<"$scratch/address"
+read -r ANTHROPIC_BASE_URL <&3
+export ANTHROPIC_BASE_URL
 
 cd "$project"
 printf 'def add(a, b):\n    return a - b\n' >calc.py

@@ -2,10 +2,16 @@
 # Builds and pins `base`, then the recipes named: images.sh AGENTNODE [RECIPE|stack|clients|awkward]...
 # With no argument, it only makes the Debian image, which needs no agentnode.
 # Where apt exists, the base is made from Debian's packages and no container registry is contacted.
+# It uses the engine in AGENTNODE_ENGINE; by default Docker, or the native one if no Docker answers.
 set -euo pipefail
 agentnode=${1:+$(cd "$(dirname "$1")" && pwd)/$(basename "$1")}
 cd "$(dirname "$0")/.."
 . scripts/common.sh
+
+if [ -z "${AGENTNODE_ENGINE:-}" ]; then
+  if docker info >/dev/null 2>&1; then AGENTNODE_ENGINE=docker; else AGENTNODE_ENGINE=native; fi
+fi
+export AGENTNODE_ENGINE
 
 bootstrap="agentnode-bootstrap:bookworm-tools"
 scratch=$(mktemp -d)
@@ -30,20 +36,31 @@ bootstrap_debian() {
     --customize-hook='rm -f "$1/etc/resolv.conf" "$1/etc/hostname"' \
     --customize-hook='sed -i s/security.debian.org/deb.debian.org/ "$1/etc/apt/sources.list"' \
     bookworm - >"$scratch/debian.tar"
-  docker import --change 'ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin' \
-    "$scratch/debian.tar" "$bootstrap" >/dev/null
 }
 
-if have apt-get; then
-  docker image inspect "$bootstrap" >/dev/null 2>&1 || bootstrap_debian
-fi
-[ -n "$agentnode" ] || exit 0
+# Prints the Debian image's ID, or the name of its pin.
+debian_image() {
+  if [ "$AGENTNODE_ENGINE" = native ]; then
+    if [[ $("$agentnode" sandbox doctor --image debian || true) != *"ok    image"* ]]; then
+      bootstrap_debian
+      "$agentnode" sandbox import "$scratch/debian.tar" --as debian >&2
+    fi
+    echo debian
+    return
+  fi
+  if ! docker image inspect "$bootstrap" >/dev/null 2>&1; then
+    bootstrap_debian
+    docker import --change 'ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin' \
+      "$scratch/debian.tar" "$bootstrap" >/dev/null
+  fi
+  docker image inspect -f '{{.Id}}' "$bootstrap"
+}
 
-if have apt-get; then
-  pinned=$(quietly "$agentnode" sandbox build base --base "$(docker image inspect -f '{{.Id}}' "$bootstrap")")
-else
-  pinned=$(quietly "$agentnode" sandbox build base)
-fi
+shopt -s inherit_errexit 2>/dev/null || true
+base=
+if have apt-get; then base=$(debian_image); fi
+[ -n "$agentnode" ] || exit 0
+pinned=$(quietly "$agentnode" sandbox build base ${base:+--base "$base"})
 echo "$pinned"
 
 build() {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::own_turns;
 use crate::broker::Upstream;
 use crate::engine::{
-    Docker, Endpoint, Engine, EngineChoice, GET_NATIVE_IMAGE, GUEST_PATH, NetworkIsolation,
+    Docker, Engine, EngineChoice, GET_NATIVE_IMAGE, GUEST_PATH, NATIVE, NetworkIsolation,
     has_guest_for,
 };
 use crate::error::{Code, Error, Result};
@@ -73,14 +73,25 @@ impl Checks {
     }
 
     /// `None` if anything failed. A check that depends on a failed one is left out.
-    pub async fn engine_and_image(&mut self, runner: &Runner, image: &ImageChoice) -> Option<()> {
+    pub async fn engine_and_image(
+        &mut self,
+        runner: &Runner,
+        image: &ImageChoice,
+    ) -> Option<Engine> {
         let state = &runner.state;
+        let runner = &runner.for_images(&Vec::from_iter(image::pin_of(state, Some(image)).ok()));
         let engine = match self.add_failure("runtime", runner.engine.choice(state))? {
             EngineChoice::Kubernetes { .. } => self.cluster(runner).await?,
-            choice => self.socket(state, &choice).await?,
+            EngineChoice::Native => self.native(runner).await?,
+            choice => self.socket(runner, &choice).await?,
         };
-        let info = self.add("daemon", engine.info().await, |_| "it answers".into())?;
+        let answer = match engine.address().as_str() {
+            NATIVE => "none is needed; this user can make a container",
+            _ => "it answers",
+        };
+        let info = self.add("daemon", engine.info().await, |_| answer.into())?;
         let found = image::find(state, &engine, image).await;
+        let is_another = engine.address() != NATIVE;
         let foreign = found
             .as_ref()
             .ok()
@@ -115,7 +126,24 @@ impl Checks {
             self.0
                 .push(Check::note("platform", detail, Some(GET_NATIVE_IMAGE)));
         }
-        passed.into_iter().collect()
+        if is_another && let Some(native) = Engine::native_if_used(state) {
+            self.why_not_native(runner, &native, image).await;
+        }
+        passed.into_iter().collect::<Option<()>>().map(|()| engine)
+    }
+
+    /// For an image that the native engine has, and is passed over for.
+    async fn why_not_native(&mut self, runner: &Runner, native: &Engine, image: &ImageChoice) {
+        if image::find(&runner.state, native, image).await.is_ok()
+            && let Err(error) = native
+                .info()
+                .await
+                .and_then(|info| info.check_for(&runner.boundary))
+        {
+            let detail = format!("the native engine has this image, but {error}");
+            self.0
+                .push(Check::note("native", detail, error.fix.as_deref()));
+        }
     }
 
     fn add_failure<T>(&mut self, check: &'static str, result: Result<T>) -> Option<T> {
@@ -128,8 +156,18 @@ impl Checks {
         }
     }
 
-    async fn socket(&mut self, state: &State, choice: &EngineChoice) -> Option<Engine> {
-        let endpoint = self.add_failure("runtime", Endpoint::find(state, choice).await)?;
+    async fn native(&mut self, runner: &Runner) -> Option<Engine> {
+        self.add("runtime", runner.connect().await, |_| {
+            "the native engine, which is built in".into()
+        })
+    }
+
+    async fn socket(&mut self, runner: &Runner, choice: &EngineChoice) -> Option<Engine> {
+        let state = &runner.state;
+        let found = Engine::endpoint(state, &runner.engine, choice).await;
+        let Some(endpoint) = self.add_failure("runtime", found)? else {
+            return self.native(runner).await;
+        };
         self.add("runtime", endpoint.check_present(), |()| {
             format!("an engine at {}", endpoint.url())
         })?;
@@ -177,12 +215,12 @@ fn usable_keys(state: &State) -> Result<Vec<String>> {
 pub async fn examine(runner: &Runner, image: ImageChoice) -> Vec<Check> {
     let state = &runner.state;
     let mut checks = Checks::default();
-    let can_run = checks.engine_and_image(runner, &image).await.is_some();
+    let engine = checks.engine_and_image(runner, &image).await;
     checks.keys(state);
-    if !can_run {
+    let Some(engine) = engine else {
         return checks.0;
-    }
-    let ready = spares::ready(state).len();
+    };
+    let ready = spares::ready(state, Some(&engine)).len();
     checks.0.push(Check::passed(
         "spares",
         format!("{ready} ready, of {} at most", spares::MOST),

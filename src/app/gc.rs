@@ -8,6 +8,8 @@ use serde::Serialize;
 use super::detached::Detached;
 use super::{images, review, setup};
 use crate::engine::Engine;
+#[cfg(target_os = "linux")]
+use crate::engine::Native;
 use crate::error::Result;
 use crate::sandbox::{Runner, rescue_note, spares};
 use crate::state::lease::Lease;
@@ -75,11 +77,14 @@ impl Gc {
     pub async fn run(&self, runner: &Runner) -> Result<Vec<Item>> {
         let state = &runner.state;
         let engine = runner.connect().await?;
+        let engines = runner.engines().await;
         let mut list = List {
             items: Vec::new(),
             is_dry_run: self.is_dry_run,
         };
-        self.spares(state, &engine, &mut list).await?;
+        for engine in &engines {
+            self.spares(state, engine, &mut list).await?;
+        }
         let pending = Pending::all(state)?;
         let in_use = self.sessions(runner, &engine, &pending, &mut list).await?;
         self.changes(state, &pending, &in_use, &mut list)?;
@@ -89,19 +94,40 @@ impl Gc {
         #[cfg(feature = "packages")]
         trees(state, &mut list);
         self.leases(state, &mut list);
-        containers(state, &engine, &mut list).await?;
-        // After the containers, which may have held some.
-        volumes(state, &engine, &mut list).await?;
+        for engine in &engines {
+            containers(state, engine, &mut list).await?;
+            // After the containers, which may have held some.
+            volumes(state, engine, &mut list).await?;
+            #[cfg(target_os = "linux")]
+            if let Engine::Native(native) = engine {
+                self.copies(native, &mut list).await;
+                images(state, native, &mut list).await?;
+            }
+            if !self.is_dry_run {
+                engine.remove_support(self.unused_for.is_zero()).await?;
+            }
+        }
         if !self.is_dry_run {
             remove_temporary_files(state.root());
-            engine.remove_support(self.unused_for.is_zero()).await?;
         }
         Ok(list.items)
     }
 
+    #[cfg(target_os = "linux")]
+    async fn copies(&self, native: &Native, list: &mut List) {
+        for (name, used) in native.copies() {
+            if self.is_old(used)
+                && list.goes("copy", format!("{name:.16}"), None)
+                && !native.remove_copy(&name).await
+            {
+                list.last_stayed();
+            }
+        }
+    }
+
     async fn spares(&self, state: &State, engine: &Engine, list: &mut List) -> Result<()> {
         if engine.capabilities().keeps_spares {
-            for (name, _) in spares::ready(state) {
+            for (name, _) in spares::ready(state, Some(engine)) {
                 list.goes("spare", name.to_string(), None);
             }
         }
@@ -133,7 +159,7 @@ impl Gc {
                 || pending
                     .iter()
                     .any(|pending| is_of_session(pending, &record));
-            let its_engine = runner.preferring(record.engine.as_ref()).connect().await;
+            let its_engine = runner.for_session(&record).connect().await;
             let is_elsewhere = match &its_engine {
                 Ok(engine) => crate::turn::check_not_elsewhere(engine, &record)
                     .await
@@ -294,6 +320,48 @@ async fn volumes(state: &State, engine: &Engine, list: &mut List) -> Result<()> 
         {
             list.last_stayed();
         }
+    }
+    Ok(())
+}
+
+/// Those of the native engine that nothing names: no pin, no session, and no turn whose changes still wait.
+#[cfg(target_os = "linux")]
+async fn images(state: &State, native: &Native, list: &mut List) -> Result<()> {
+    let Some(_no_new_image) = pins::lock_images_for_gc(state)? else {
+        return Ok(());
+    };
+    let mut named = vec![crate::sandbox::image::pin_of(state, None)?.to_string()];
+    named.extend(
+        pins::load(state)?
+            .values()
+            .map(|pinned| pinned.image.to_string()),
+    );
+    for record in Record::readable(state) {
+        named.extend(record.built_image.map(String::from));
+        named.push(record.policy);
+    }
+    for note in rescue_note::stranded(state) {
+        named.push(note.spec.image().to_string());
+    }
+    let store = native.store();
+    let all = store.all();
+    let is_named = |pin: &crate::policy::Pin| named.iter().any(|text| text.contains(pin.digest()));
+    for (pin, image) in all
+        .iter()
+        .filter(|(pin, image)| *pin == image.id && store.holds(image))
+    {
+        let is_used = all
+            .iter()
+            .any(|(other, same)| same.id == image.id && is_named(other));
+        if !is_used
+            && list.goes("image", pin.to_string(), None)
+            && !native.remove_image(pin, false).await
+        {
+            list.last_stayed();
+        }
+    }
+    if !list.is_dry_run {
+        store.remove_unfinished();
     }
     Ok(())
 }

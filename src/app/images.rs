@@ -1,6 +1,8 @@
 //! Pins: those of a pull, of a recipe's build, and of an image that the engine has.
 
-use super::own_turns;
+use std::path::Path;
+
+use super::{environment, own_turns};
 use crate::engine::{Engine, Progress, Recipe, RecipeInputs, has_guest_for};
 use crate::error::{Code, Error, Result};
 use crate::policy::{Agent, ImageChoice, Name, Pin, Policy, PullTarget};
@@ -8,16 +10,12 @@ use crate::sandbox::image::{find, resolve, warn_if_foreign};
 use crate::sandbox::{Runner, spares, strays};
 use crate::state::State;
 use crate::state::lease::Lease;
-use crate::state::pins::{self, Pinned};
+use crate::state::pins::{self, NewPin, Pinned};
 use crate::text;
 
 const TOOLCHAIN: &str = "rust";
-
-pub struct NewPin {
-    pub name: Name,
-    pub image: Pin,
-    pub replaced: Option<Pin>,
-}
+/// What the recipe `base` starts from, as its Dockerfile has it.
+const PUBLIC_BASE: &str = "debian:bookworm-slim";
 
 /// Pulls `target` and pins it as `name`. With no target, fetches what `name` is pinned to.
 pub async fn pull(
@@ -27,7 +25,10 @@ pub async fn pull(
     progress: &mut dyn FnMut(Progress),
 ) -> Result<NewPin> {
     let state = &runner.state;
-    let engine = ready_engine(runner).await?;
+    let _not_yet_pinned = pins::keep_images_from_gc(state).await?;
+    // A pin that the native engine has stays there when it is pulled anew.
+    let earlier = resolve(state, &ImageChoice::Named(name.clone())).map(|(pin, _)| pin);
+    let engine = ready_engine(&runner.for_images(&Vec::from_iter(earlier.ok()))).await?;
     let pinned = match target {
         Some(target) => {
             let image = fetch_target(&engine, &target, progress).await?;
@@ -44,6 +45,42 @@ pub async fn pull(
     }
     finish_set_up(state, &engine, progress).await?;
     Ok(pinned)
+}
+
+/// Adds an archive's image to the native engine's store, and pins it as `name`.
+#[cfg(target_os = "linux")]
+pub async fn import(runner: &Runner, archive: &Path, name: Name) -> Result<NewPin> {
+    use crate::engine::{EngineChoice, Native};
+
+    let state = &runner.state;
+    if ![EngineChoice::Auto, EngineChoice::Native].contains(&runner.engine.choice(state)?) {
+        return Err(Error::usage(
+            "only the native engine imports an archive",
+            "add `--engine native`; or run `docker load`, and then `agentnode sandbox pin TAG --as NAME`",
+        ));
+    }
+    pins::load(state)?;
+    let _not_yet_pinned = pins::keep_images_from_gc(state).await?;
+    let native = Native::new(state);
+    let image = native.import(archive).await?;
+    let file = archive.file_name().unwrap_or_default().display();
+    pin(
+        state,
+        &Engine::Native(native),
+        name,
+        image,
+        format!("archive {file}"),
+    )
+    .await
+}
+
+#[cfg(not(target_os = "linux"))]
+pub async fn import(_: &Runner, _: &Path, _: Name) -> Result<NewPin> {
+    Err(Error::new(
+        Code::EngineUnsupported,
+        "only the native engine imports an archive, and it needs Linux",
+    )
+    .fix("run `docker load`, and then `agentnode sandbox pin TAG --as NAME`"))
 }
 
 /// A cluster's nodes pull for themselves, by digest.
@@ -88,6 +125,10 @@ pub async fn build(
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Vec<NewPin>> {
     let state = &runner.state;
+    let _not_yet_pinned = pins::keep_images_from_gc(state).await?;
+    let our_base = ImageChoice::Named(Name::parse(Recipe::BASE.name())?);
+    let starts_from = resolve(state, onto.as_ref().unwrap_or(&our_base)).map(|(pin, _)| pin);
+    let runner = &runner.for_images(&Vec::from_iter(starts_from.ok()));
     let engine = ready_engine(runner).await?;
     engine.check_builds_images()?;
     finish_set_up(state, &engine, progress).await?;
@@ -103,8 +144,7 @@ pub async fn build(
     };
     if recipe.adds_an_agent() {
         // The download needs pip, which our base has, and the user's image may have.
-        let our_base = id_of(&ImageChoice::Named(Name::parse(Recipe::BASE.name())?)).await;
-        let python = match our_base.ok().or(inputs.base.clone()) {
+        let python = match id_of(&our_base).await.ok().or(inputs.base.clone()) {
             Some(python) => python,
             None => {
                 let nothing = RecipeInputs {
@@ -141,10 +181,12 @@ async fn build_one(
     let _lock = state
         .wait_for_lock(&format!("build-{}", recipe.name()))
         .await?;
-    let image = engine
-        .build_recipe(recipe, &inputs, progress)
-        .await
-        .map_err(|error| error.fix(fix))?;
+    let image = match engine.built_before(recipe, &inputs).await? {
+        Some(image) => image,
+        None => build_anew(runner, engine, recipe, &inputs, progress)
+            .await
+            .map_err(|error| error.fix(fix))?,
+    };
     if let Some(agent) = Agent::built_in(recipe.name()) {
         let tried = try_agent(runner, &image, &agent).await;
         if tried.is_err()
@@ -163,6 +205,31 @@ async fn build_one(
         format!("recipe {}", recipe.name()),
     )
     .await
+}
+
+async fn build_anew(
+    runner: &Runner,
+    engine: &Engine,
+    recipe: Recipe,
+    inputs: &RecipeInputs,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<Pin> {
+    if engine.capabilities().builds_recipes {
+        return engine.build_recipe(recipe, inputs, progress).await;
+    }
+    let base = match &inputs.base {
+        Some(base) => base.clone(),
+        None => {
+            engine
+                .pull(&PullTarget::parse(PUBLIC_BASE)?, progress)
+                .await?
+        }
+    };
+    let inputs = RecipeInputs {
+        base: Some(base),
+        python: inputs.python.clone(),
+    };
+    Box::pin(environment::build_recipe(runner, engine, recipe, &inputs)).await
 }
 
 /// An agent copied into an image that lacks its libraries must fail now, not in the user's first
@@ -186,12 +253,13 @@ async fn try_agent(runner: &Runner, image: &Pin, agent: &Agent) -> Result<String
 
 /// Gives a name to an image that the engine has already, as it is now.
 pub async fn name_local(runner: &Runner, typed: &str, name: Name) -> Result<NewPin> {
-    let engine = ready_engine(runner).await?;
-    engine.check_builds_images()?;
     let pinned = pins::load(&runner.state)?
         .into_iter()
         .find(|(name, _)| name.as_str() == typed);
-    let (found, source) = match pinned.map_or(Pin::parse(typed), |(_, pinned)| Ok(pinned.image)) {
+    let image = pinned.map_or(Pin::parse(typed), |(_, pinned)| Ok(pinned.image));
+    let engine = ready_engine(&runner.for_images(&Vec::from_iter(image.clone().ok()))).await?;
+    engine.check_builds_images()?;
+    let (found, source) = match image {
         Ok(image) => (
             engine.image(&image).await?.map(|_| image.clone()),
             image.to_string(),
@@ -213,7 +281,7 @@ pub async fn name_local(runner: &Runner, typed: &str, name: Name) -> Result<NewP
     pin(&runner.state, &engine, name, image, source).await
 }
 
-/// The image stays on the engine, unless it is an environment, which nothing else would remove.
+/// The image stays on the engine, unless it is an environment.
 pub async fn unpin(runner: &Runner, name: &Name) -> Result<Pin> {
     let state = &runner.state;
     let Some(removed) = pins::remove(state, name)? else {
@@ -224,10 +292,15 @@ pub async fn unpin(runner: &Runner, name: &Name) -> Result<Pin> {
     let is_still_named = pins::load(state)?
         .values()
         .any(|other| other.image == removed.image);
-    if !is_still_named && let Ok(engine) = runner.connect().await {
+    if is_still_named {
+        return Ok(removed.image);
+    }
+    for engine in runner.engines().await {
         let _no_new_spare =
             spares::remove(state, &engine, |spec| spec.has_image(&removed.image)).await;
-        engine.forget_committed(&removed.image).await;
+        if removed.used_at.is_some() {
+            engine.forget_committed(&removed.image).await;
+        }
     }
     Ok(removed.image)
 }

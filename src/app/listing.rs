@@ -139,7 +139,7 @@ pub fn rows(state: &State) -> Result<Vec<Row>> {
             rows.push(ended(&turn.id, turn.started_at, turn.session.as_ref()));
         }
     }
-    for (name, spare) in spares::ready(state) {
+    for (name, spare) in spares::ready(state, None) {
         let since = Some(spare.started_at);
         rows.push(Row {
             kind: "spare",

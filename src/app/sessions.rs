@@ -112,7 +112,7 @@ async fn continued(
     asked: Layer,
     attended: bool,
 ) -> Result<Grants> {
-    let runner = &runner.preferring(record.engine.as_ref());
+    let runner = &runner.for_session(record);
     let name = record.name.clone();
     let stored = stored_policy(&runner.state, record)?;
     // A turn may name another working directory, as when the session's own is gone.
@@ -201,7 +201,7 @@ pub async fn end(runner: &Runner, named: &NamedSession) -> Result<Option<Pending
     let Some(record) = found.reload(state)? else {
         return Ok(None);
     };
-    let engine = runner.preferring(record.engine.as_ref()).connect().await?;
+    let engine = runner.for_session(&record).connect().await?;
     turn::check_not_elsewhere(&engine, &record).await?;
     let session = Arc::new(Session::new(state, record.clone(), vec![lock]));
     gather_leftovers(runner, &session).await?;
@@ -272,7 +272,7 @@ pub(super) fn discard_damaged(state: &State, name: &Name) -> Result<()> {
 /// A turn that runs nothing of the agent's, for the changes of one whose runner died.
 pub async fn gather_leftovers(runner: &Runner, session: &Arc<Session>) -> Result<()> {
     let record = session.record().clone();
-    let runner = &runner.preferring(record.engine.as_ref());
+    let runner = &runner.for_session(&record);
     if !record.is_unfinished || !runner.connect().await?.has_session(&record.id).await? {
         return Ok(());
     }

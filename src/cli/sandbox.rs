@@ -1,18 +1,20 @@
 //! `agentnode sandbox`
 
+use std::path::{Path, PathBuf};
+
 use serde_json::{Value, json};
 
 use super::progress::Display;
 use super::{FAILED, console, signals};
 use crate::app::doctor::{self, Check};
-use crate::app::images::{self, NewPin};
-use crate::app::{environment, grants, project};
+use crate::app::{environment, grants, images, project};
 use crate::engine::Recipe;
 use crate::error::{Error, Result};
 use crate::policy::{ImageChoice, Layer, Name, PullTarget};
 use crate::sandbox::Runner;
 use crate::sandbox::image::DEFAULT;
-use crate::state::{State, pins};
+use crate::state::State;
+use crate::state::pins::{self, NewPin};
 use crate::terminal::Output;
 
 const ENVIRONMENT: &str = "environment";
@@ -26,6 +28,14 @@ pub enum Command {
         image: Option<String>,
         /// The pin's name, for `run --image`
         #[arg(long = "as", value_name = "NAME", default_value = DEFAULT)]
+        name: String,
+    },
+    /// Add an archive's image to the native engine, and pin it
+    Import {
+        /// A tar archive, plain or by gzip or zstd: of a root's files, from `docker save`, or of an OCI layout. `-` is stdin
+        file: PathBuf,
+        /// The pin's name, for `run --image`
+        #[arg(long = "as", value_name = "NAME")]
         name: String,
     },
     /// Build an image from a recipe, and pin it under the recipe's name
@@ -53,7 +63,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Remove pins. Their images stay on the engine, except those of environments
+    /// Remove pins. Their images stay, except those of environments; `gc` frees the native engine's
     Remove {
         /// The pins' names
         #[arg(value_name = "NAME", required = true)]
@@ -109,6 +119,15 @@ pub async fn run(runner: &Runner, command: Command) -> Result<u8> {
         )),
         Command::Pin { image, name } => {
             announce(&images::name_local(runner, &image, Name::parse(name.trim())?).await?);
+            Ok(0)
+        }
+        Command::Import { file, name } => {
+            let file = if file == Path::new("-") {
+                "/dev/stdin".into()
+            } else {
+                file
+            };
+            announce(&images::import(runner, &file, Name::parse(name.trim())?).await?);
             Ok(0)
         }
         Command::List { json } => list(&runner.state, json),
@@ -185,7 +204,9 @@ async fn build_environment(runner: &Runner, named: Option<&str>) -> Result<u8> {
             "name one that has with `--policy`, or add it to an approved agentnode.toml",
         ));
     }
-    let runner = runner.within(&policy.boundary);
+    let runner = runner
+        .within(&policy.boundary)
+        .for_images(&environment::images_of(&runner.state, &policy));
     announce(
         &environment::provide(
             &runner,

@@ -18,6 +18,7 @@ use crate::app::{grants, run};
 use crate::approvals::{self, Answer, Question};
 use crate::events::{Event, Events};
 use crate::policy::{self, Layer, Name, Text};
+use crate::sandbox::background::Removal;
 use crate::sandbox::{Control, Runner};
 use crate::state::State;
 use crate::terminal::Output;
@@ -239,6 +240,7 @@ impl Turn {
         if self.is_idle {
             request.main = Main::Nothing;
         }
+        request.removal = Removal::for_library();
         request.handling.patch = self.patch;
         request.models.keys = self.keys;
         Ok(request)

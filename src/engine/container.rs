@@ -11,6 +11,18 @@ use crate::policy::{Boundary, EngineLimit, Limits, Name};
 use crate::state::lease::Lease;
 use crate::state::trees::{Tree, TreeVolume};
 
+/// What a package manager needs, to give files their owners and to run steps as other users. Each has its number.
+pub(super) const BUILD_CAPABILITIES: [(&str, u8); 8] = [
+    ("CHOWN", 0),
+    ("DAC_OVERRIDE", 1),
+    ("FOWNER", 3),
+    ("FSETID", 4),
+    ("KILL", 5),
+    ("SETFCAP", 31),
+    ("SETGID", 6),
+    ("SETUID", 7),
+];
+
 pub struct Launch<'a> {
     pub lease: &'a Lease,
     pub info: &'a Info,

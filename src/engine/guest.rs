@@ -13,7 +13,7 @@ pub const GUEST_HASH: &str = env!("GUEST_HASH");
 #[derive(Clone, Copy)]
 pub struct Program {
     pub name: &'static str,
-    embedded: &'static [u8],
+    pub(super) embedded: &'static [u8],
 }
 
 pub const GUEST: Program = Program {
@@ -23,6 +23,12 @@ pub const GUEST: Program = Program {
 pub const ASSEMBLER: Program = Program {
     name: "assembler",
     embedded: include_bytes!(concat!(env!("OUT_DIR"), "/assembler")),
+};
+/// It runs on the host, for the native engine.
+#[cfg(target_os = "linux")]
+pub const JAILER: Program = Program {
+    name: "jailer",
+    embedded: include_bytes!(concat!(env!("OUT_DIR"), "/jailer")),
 };
 
 impl Program {

@@ -22,6 +22,7 @@ pub enum Product {
     Docker,
     Podman,
     Kubernetes,
+    Native,
 }
 
 /// How a container gets its seccomp filter.
@@ -38,6 +39,7 @@ pub(super) enum Seccomp {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Info {
     pub(super) product: Product,
+    /// For the native engine, the kernel's.
     pub version: String,
     /// As Rust names it.
     pub architecture: String,
@@ -46,6 +48,9 @@ pub struct Info {
     pub(super) os: String,
     pub(super) is_rootless: bool,
     pub(super) missing_limits: BTreeSet<EngineLimit>,
+    /// How to get those, if the engine knows.
+    #[serde(skip)]
+    pub(super) fix_for_limits: Option<String>,
     /// `None` if it finds out only when it is asked for one.
     pub(super) runtimes: Option<BTreeSet<String>>,
     pub(super) seccomp: Seccomp,
@@ -168,10 +173,11 @@ impl Info {
 
     /// Older engines lack settings that the sandbox needs.
     pub fn check_version(&self) -> Result<()> {
-        let oldest = match self.product {
-            Product::Docker => (20, 10),
-            Product::Podman => (4, 3),
-            Product::Kubernetes => (1, 25),
+        let (name, oldest) = match self.product {
+            Product::Docker => ("Docker", (20, 10)),
+            Product::Podman => ("Podman", (4, 3)),
+            Product::Kubernetes => ("Kubernetes", (1, 25)),
+            Product::Native => ("Linux", (5, 12)),
         };
         let mut numbers = self
             .version
@@ -182,10 +188,7 @@ impl Info {
                 Code::EngineUnsupported,
                 format!("the engine is version {}", self.version),
             )
-            .fix(format!(
-                "use {:?} {}.{} or later",
-                self.product, oldest.0, oldest.1
-            ))),
+            .fix(format!("use {name} {}.{} or later", oldest.0, oldest.1))),
             _ => Ok(()),
         }
     }
@@ -193,7 +196,9 @@ impl Info {
     /// Returns those that it lacks, which are waived.
     pub fn check_limits(&self, boundary: &Boundary) -> Result<&BTreeSet<EngineLimit>> {
         let missing = &self.missing_limits;
-        let repair = if self.is_rootless {
+        let repair = if let Some(fix) = &self.fix_for_limits {
+            fix
+        } else if self.is_rootless {
             DELEGATE
         } else {
             "boot its machine with cgroup v2, or with `cgroup_enable=memory swapaccount=1`"
@@ -204,6 +209,11 @@ impl Info {
 
     fn check_runtime(&self, boundary: &Boundary) -> Result<()> {
         match boundary.runtime.as_ref().zip(self.runtimes.as_ref()) {
+            Some((wanted, _)) if self.product == Product::Native => Err(Error::new(
+                Code::EngineUnsupported,
+                format!("the native engine has no runtime `{wanted}`"),
+            )
+            .fix("use `--engine docker`, with that runtime in its daemon.json")),
             Some((wanted, known)) if !known.contains(wanted.as_str()) => {
                 let others = text::suggest(wanted.as_str(), known.iter().map(String::as_str));
                 Err(Error::new(Code::EngineUnsupported, format!("the engine has no runtime `{wanted}`"))

@@ -8,15 +8,19 @@ use super::image::Image;
 use super::info::Info;
 #[cfg(feature = "kubernetes")]
 use super::kubernetes::{self, Cluster};
-use super::selection::{EngineChoice, EngineSelection};
+#[cfg(target_os = "linux")]
+use super::native::Native;
+use super::selection::{EngineChoice, EngineSelection, Leaning, NATIVE};
 use crate::error::{Code, Error, Result};
-use crate::policy::{Name, Pin};
+use crate::policy::{Boundary, Name, Pin};
 use crate::state::State;
 
 #[derive(Clone)]
 pub enum Engine {
     /// Podman speaks its API too.
     Docker(Docker),
+    #[cfg(target_os = "linux")]
+    Native(Native),
     #[cfg(feature = "kubernetes")]
     Kubernetes(Cluster),
     #[cfg(test)]
@@ -31,6 +35,8 @@ macro_rules! every_engine {
             pub async fn $name(&self $(, $argument: $kind)*) -> $answer {
                 match self {
                     Self::Docker(engine) => Box::pin(engine.$name($($argument),*)).await,
+                    #[cfg(target_os = "linux")]
+                    Self::Native(engine) => Box::pin(engine.$name($($argument),*)).await,
                     #[cfg(feature = "kubernetes")]
                     Self::Kubernetes(engine) => Box::pin(engine.$name($($argument),*)).await,
                     #[cfg(test)]
@@ -73,13 +79,16 @@ impl Engine {
             return Ok(Self::InMemory(engine.clone()));
         }
         let engine = match selection.choice(state)? {
+            EngineChoice::Native => Self::native(state)?,
             EngineChoice::Kubernetes { namespace } => Self::cluster(state, namespace).await?,
-            choice => Self::Docker(Docker::connect(
-                state,
-                Endpoint::find(state, &choice).await?,
-            )?),
+            choice => match Self::endpoint(state, selection, &choice).await? {
+                Some(endpoint) => Self::Docker(Docker::connect(state, endpoint)?),
+                None => Self::native(state)?,
+            },
         };
+        // The native engine has no context that could change.
         if let Some(earlier) = &selection.address
+            && ![earlier, &engine.address()].contains(&&NATIVE.into())
             && *earlier != engine.address()
         {
             let cause = format!(
@@ -90,6 +99,47 @@ impl Engine {
                 .fix("switch the context back, or resume to use the new one"));
         }
         Ok(engine)
+    }
+
+    /// Where the daemon is. `None` if the user named none, and the native engine is to be used.
+    pub async fn endpoint(
+        state: &State,
+        selection: &EngineSelection,
+        choice: &EngineChoice,
+    ) -> Result<Option<Endpoint>> {
+        let is_open = *choice == EngineChoice::Auto && cfg!(target_os = "linux");
+        if is_open && selection.leaning == Leaning::Native {
+            return Ok(None);
+        }
+        let endpoint = Endpoint::find(state, choice).await?;
+        let has_no_daemon = is_open
+            && selection.leaning == Leaning::None
+            && Endpoint::named(choice)?.is_none()
+            && !endpoint.is_listening();
+        Ok((!has_no_daemon).then_some(endpoint))
+    }
+
+    #[cfg(target_os = "linux")]
+    fn native(state: &State) -> Result<Self> {
+        Ok(Self::Native(Native::new(state)))
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn native(_: &State) -> Result<Self> {
+        Err(
+            Error::new(Code::EngineUnsupported, "the native engine needs Linux")
+                .fix("use `--engine docker`"),
+        )
+    }
+
+    /// `None` unless this state directory has something of the native engine's.
+    pub fn native_if_used(state: &State) -> Option<Self> {
+        let engine = Self::native(state).ok()?;
+        match &engine {
+            #[cfg(target_os = "linux")]
+            Self::Native(native) if native.was_used() => Some(engine),
+            _ => None,
+        }
     }
 
     #[cfg(feature = "kubernetes")]
@@ -108,6 +158,8 @@ impl Engine {
     pub fn address(&self) -> String {
         match self {
             Self::Docker(docker) => docker.endpoint().url().into(),
+            #[cfg(target_os = "linux")]
+            Self::Native(_) => NATIVE.into(),
             #[cfg(feature = "kubernetes")]
             Self::Kubernetes(cluster) => cluster.address(),
             #[cfg(test)]
@@ -119,6 +171,8 @@ impl Engine {
     pub async fn recent_info(&self, state: &State) -> Result<Info> {
         let identity = match self {
             Self::Docker(docker) => docker.endpoint().identity(),
+            #[cfg(target_os = "linux")]
+            Self::Native(native) => return native.recent_info(),
             #[cfg(feature = "kubernetes")]
             Self::Kubernetes(_) => self.address(),
             #[cfg(test)]
@@ -140,6 +194,23 @@ impl Engine {
         }
         Ok(())
     }
+}
+
+/// Whether the native engine has each of these images, and can hold a turn to `boundary`.
+#[cfg(target_os = "linux")]
+pub fn runs_natively(state: &State, images: &[Pin], boundary: &Boundary) -> bool {
+    let native = Native::new(state);
+    let is_stored = |image| matches!(native.store().find(image), Ok(Some(_)));
+    !images.is_empty()
+        && images.iter().all(is_stored)
+        && native
+            .recent_info()
+            .is_ok_and(|info| info.check_for(boundary).is_ok())
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn runs_natively(_: &State, _: &[Pin], _: &Boundary) -> bool {
+    false
 }
 
 /// The URLs at which this turn's engine, or another that is set up here, is reached. No turn may be

@@ -5,6 +5,8 @@ use crate::state::{State, config, variable};
 use crate::text;
 
 pub const ENGINE_VARIABLE: &str = "AGENTNODE_ENGINE";
+/// The built-in engine's name, and its address.
+pub const NATIVE: &str = "native";
 
 /// What one command has said about its engine.
 #[derive(Clone, Debug, Default)]
@@ -13,14 +15,27 @@ pub struct EngineSelection {
     pub name: Option<String>,
     /// The address that it must have, for work that began on it. A context can change meanwhile.
     pub address: Option<String>,
+    pub leaning: Leaning,
     #[cfg(test)]
     pub in_memory: Option<super::memory::InMemory>,
 }
 
+/// What the work at hand says of its engine. It counts only where the user named none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Leaning {
+    #[default]
+    None,
+    /// Its images or its files are on the native engine.
+    Native,
+    /// Its files are on Docker or Podman.
+    Daemon,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum EngineChoice {
-    /// Docker, or else Podman.
+    /// By the work's `Leaning`. With none: Docker, or else Podman, or else the native engine.
     Auto,
+    Native,
     Docker,
     Podman,
     Kubernetes {
@@ -56,6 +71,7 @@ impl EngineChoice {
         };
         match (kind, namespace) {
             ("auto", None) => Ok(Self::Auto),
+            (NATIVE, None) => Ok(Self::Native),
             ("docker", None) => Ok(Self::Docker),
             ("podman", None) => Ok(Self::Podman),
             ("kubernetes" | "k8s", _) => Ok(Self::Kubernetes {
@@ -70,6 +86,7 @@ impl EngineChoice {
                     &lower,
                     [
                         "auto",
+                        NATIVE,
                         "docker",
                         "podman",
                         "kubernetes",

@@ -12,10 +12,9 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use crate::channel::{Channel, Direction};
-use crate::inherited;
-use crate::sys;
 use crate::wire::frame::{FIRST_OF_HOST, StreamId};
 use crate::wire::message::{AGENT_PROGRAMS, HOME, NO_DIRECTORY};
+use crate::{inherited, surroundings, sys};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Ctrl-Z, plain and in the two extended keyboard protocols.
@@ -152,8 +151,12 @@ impl Running {
             .stdin(stdin)
             .stdout(stdout)
             .stderr(stderr);
-        if let Some((user, group)) = program.user {
-            command.uid(user).gid(group);
+        match program.user {
+            Some(ids) if surroundings::has_one_user() => {
+                sys::rename_user_on_exec(&mut command, ids)
+            }
+            Some((user, group)) => _ = command.uid(user).gid(group),
+            None => {}
         }
         sys::detach_on_exec(
             &mut command,

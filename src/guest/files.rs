@@ -1,11 +1,10 @@
 //! Serves the files stream: writes what the host sends, then lists and reads back what changed.
 
-use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -13,6 +12,7 @@ use std::thread;
 use std::time::{Duration, UNIX_EPOCH};
 
 use crate::disk::open_up;
+use crate::listing::{self, kind_of, naming, stamp};
 use crate::sys;
 use crate::wire::codec::Codec;
 use crate::wire::files::{FileKind, FileReply, FileRequest};
@@ -77,7 +77,8 @@ impl<R: Read, W: Write> Server<R, W> {
                 }
                 FileRequest::MakeDirectory { path } => make_directory(&resolve(&path))?,
                 FileRequest::Sync => self.sync()?,
-                FileRequest::List { except } => self.list(except)?,
+                FileRequest::List { except } => listing::list(except, &mut self.output)?,
+                FileRequest::Survey => listing::survey(&mut self.output)?,
                 FileRequest::Export { path, only, except } => {
                     self.export(&resolve(&path), &only, &except)?
                 }
@@ -174,51 +175,6 @@ impl<R: Read, W: Write> Server<R, W> {
             stamps: std::mem::take(&mut self.stamps),
         }
         .write_to(&mut self.output)
-    }
-
-    fn list(&mut self, except: Vec<Vec<u8>>) -> io::Result<()> {
-        let except: HashSet<_> = except.into_iter().collect();
-        let mut pending = vec![PathBuf::new()];
-        while let Some(relative) = pending.pop() {
-            let dir = Path::new(WORKSPACE).join(&relative);
-            open_up(&dir);
-            let entries = match fs::read_dir(&dir) {
-                Err(error) if error.kind() == io::ErrorKind::InvalidFilename => {
-                    let path = relative.into_os_string().into_vec();
-                    FileReply::Unusable { path }.write_to(&mut self.output)?;
-                    continue;
-                }
-                entries => entries.map_err(naming(&dir))?,
-            };
-            for entry in entries {
-                let entry = entry?;
-                let path = relative.join(entry.file_name());
-                let metadata = entry.metadata()?;
-                if path == Path::new(".git") {
-                    continue;
-                }
-                if metadata.is_dir() {
-                    if !except.contains(path.as_os_str().as_bytes()) {
-                        pending.push(path);
-                    }
-                    continue;
-                }
-                let path = path.into_os_string().into_vec();
-                let size = metadata.len();
-                let stamp = stamp(&metadata);
-                let reply = match kind_of(&metadata) {
-                    Some(kind) => FileReply::Entry {
-                        path,
-                        kind,
-                        size,
-                        stamp,
-                    },
-                    None => FileReply::Unusable { path },
-                };
-                reply.write_to(&mut self.output)?;
-            }
-        }
-        FileReply::Done.write_to(&mut self.output)
     }
 
     fn export(&mut self, top: &Path, only: &[Vec<u8>], except: &[Vec<u8>]) -> io::Result<()> {
@@ -399,33 +355,4 @@ fn copy_exactly(from: &mut impl io::BufRead, mut size: u64, to: &mut impl Write)
 
 fn resolve(path: &[u8]) -> PathBuf {
     Path::new(WORKSPACE).join(OsStr::from_bytes(path))
-}
-
-fn naming(path: &Path) -> impl Fn(io::Error) -> io::Error {
-    move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
-}
-
-fn kind_of(metadata: &Metadata) -> Option<FileKind> {
-    if metadata.is_symlink() {
-        return Some(FileKind::Link);
-    }
-    let kind = if metadata.mode() & 0o100 == 0 {
-        FileKind::File
-    } else {
-        FileKind::Executable
-    };
-    metadata.is_file().then_some(kind)
-}
-
-/// Built on the change time, which no unprivileged process can set.
-fn stamp(metadata: &Metadata) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    (
-        metadata.ino(),
-        metadata.ctime(),
-        metadata.ctime_nsec(),
-        metadata.len(),
-    )
-        .hash(&mut hasher);
-    hasher.finish()
 }

@@ -15,6 +15,7 @@ mod files;
 mod filter;
 mod freezer;
 mod inherited;
+mod listing;
 mod pod;
 mod probe;
 mod processes;

@@ -98,6 +98,15 @@ pub fn status(name: &str) -> Option<String> {
     line.split_whitespace().next().map(String::from)
 }
 
+/// Whether root is the only user that this container's namespace has.
+pub fn has_one_user() -> bool {
+    let map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    matches!(
+        map.split_whitespace().collect::<Vec<_>>()[..],
+        ["0", _, "1"]
+    )
+}
+
 /// gVisor is a kernel of its own, which always gives this date, and filters its own calls to the host's.
 pub fn is_gvisor() -> bool {
     fs::read_to_string("/proc/version")

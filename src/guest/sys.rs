@@ -43,6 +43,7 @@ const SO_LINGER: c_int = 13;
 const SHUT_WR: c_int = 1;
 const SIOCGIFFLAGS: c_ulong = 0x8913;
 const SIOCSIFFLAGS: c_ulong = 0x8914;
+const CLONE_NEWUSER: c_int = 0x1000_0000;
 const RLIMIT_CORE: c_int = 4;
 const RLIMIT_NOFILE: c_int = 7;
 
@@ -64,7 +65,10 @@ unsafe extern "C" {
     safe fn listen(fd: c_int, backlog: c_int) -> c_int;
     safe fn shutdown(fd: c_int, how: c_int) -> c_int;
     safe fn _exit(status: c_int) -> !;
+    safe fn unshare(flags: c_int) -> c_int;
     fn fork() -> c_int;
+    fn llistxattr(path: *const c_char, names: *mut u8, size: usize) -> isize;
+    fn lremovexattr(path: *const c_char, name: *const c_char) -> c_int;
     fn close(fd: c_int) -> c_int;
     #[link_name = "poll"]
     fn poll_fds(fds: *mut PollFd, count: c_ulong, timeout: c_int) -> c_int;
@@ -211,6 +215,48 @@ pub fn reap() -> Reaped {
 /// A target that has already ended is no error.
 pub fn signal(pid: c_int, number: c_int) {
     kill(pid, number);
+}
+
+/// For a build that has one user. The command gets a namespace in which that user has these ids.
+pub fn rename_user_on_exec(command: &mut Command, (user, group): (u32, u32)) {
+    let maps = [
+        (c"/proc/self/uid_map", format!("{user} 0 1")),
+        (c"/proc/self/gid_map", format!("{group} 0 1")),
+    ];
+    let prepare = move || {
+        checked(unshare(CLONE_NEWUSER))?;
+        for (path, map) in &maps {
+            // SAFETY: the path is a constant, and the pointer and the length describe one live string.
+            unsafe {
+                let file = checked(open(path.as_ptr(), O_WRONLY | O_CLOEXEC))?;
+                checked(write(file, map.as_ptr().cast(), map.len()) as c_int)?;
+            }
+        }
+        Ok(())
+    };
+    // SAFETY: the closure makes only async-signal-safe calls, and allocates nothing.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Removes the extended attributes that a command can set, access lists among them.
+pub fn remove_attributes(path: &std::path::Path) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_encoded_bytes())?;
+    // SAFETY: with no buffer it only gives the length. Then the pointer and the length describe one live buffer,
+    // and each name in that ends with its zero.
+    unsafe {
+        let Ok(length @ 1..) = usize::try_from(llistxattr(path.as_ptr(), std::ptr::null_mut(), 0))
+        else {
+            return Ok(());
+        };
+        let mut names = vec![0; length + 1];
+        checked(llistxattr(path.as_ptr(), names.as_mut_ptr(), length) as c_int)?;
+        for name in names.split_inclusive(|byte| *byte == 0) {
+            if name.starts_with(b"user.") || name.starts_with(b"system.posix_acl") {
+                checked(lremovexattr(path.as_ptr(), name.as_ptr().cast()))?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Gives the command a session of its own and our filter, and makes it the kernel's choice when memory runs out.

@@ -1,6 +1,6 @@
 //! What nobody need wait for: removing a finished turn's container, and starting the next spare.
 //!
-//! A short-lived process does it. If that dies, the lease that it was given is swept as any other.
+//! On Docker and Podman, a short-lived process does it. If that dies, the lease that it was given is swept as any other.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::runner::Runner;
 use super::spec::ContainerSpec;
 use super::{spares, strays};
-use crate::engine::ENGINE_VARIABLE;
+use crate::engine::{ENGINE_VARIABLE, Engine};
 use crate::error::{Code, Context, Result};
 use crate::policy::Name;
 use crate::state::lease::Lease;
@@ -35,9 +35,31 @@ pub enum Removal {
     Awaited,
     /// Another `agentnode` process, which then keeps this many spares ready.
     InBackground { spares: usize },
+    /// As `InBackground`, on an engine that needs no other `agentnode` process for that. Otherwise as `Awaited`.
+    InBackgroundIfQuick { spares: usize },
 }
 
 impl Removal {
+    /// A program that embeds us leaves nothing running, unless its user asks for spares.
+    pub fn for_library() -> Self {
+        if switched_on("AGENTNODE_WARM") {
+            Self::InBackgroundIfQuick { spares: 1 }
+        } else {
+            Self::Awaited
+        }
+    }
+
+    /// How many spares follow, or `None` if the turn waits for the removal.
+    pub fn spares_on(self, engine: &Engine) -> Option<usize> {
+        let capabilities = engine.capabilities();
+        match self {
+            _ if !capabilities.keeps_spares => None,
+            Self::InBackground { spares } => Some(spares),
+            Self::InBackgroundIfQuick { spares } if !capabilities.removes_slowly => Some(spares),
+            Self::InBackgroundIfQuick { .. } | Self::Awaited => None,
+        }
+    }
+
     /// Only for the `agentnode` program itself, which is what is started. A CI job ends with its last
     /// command, so there nothing is left for later unless the user asks for spares.
     pub fn for_command_line() -> Self {

@@ -15,7 +15,7 @@ use super::services::Services;
 use super::spares;
 use super::spec::ContainerSpec;
 use super::supervise::{self, Exit, Supervision};
-use crate::engine::{Container, Engine};
+use crate::engine::{Container, Engine, NATIVE};
 use crate::error::Result;
 use crate::policy::{Name, Policy};
 use crate::state::lease::Lease;
@@ -59,7 +59,10 @@ impl Sandbox {
         placement: &mut Placement,
         may_start: impl Future<Output = Result<()>>,
     ) -> Result<Self> {
-        if let Some(spare) = Self::from_spare(runner, engine, spec, placement).await {
+        // A lease that is on the engine already has a workspace there.
+        if !lease.is_on_engine()
+            && let Some(spare) = Self::from_spare(runner, engine, spec, placement).await
+        {
             return Ok(spare);
         }
         let launcher = Launcher::check(runner, engine, spec, placement).await?;
@@ -79,7 +82,7 @@ impl Sandbox {
         if !engine.capabilities().keeps_spares || spec.is_build {
             return None;
         }
-        let (lease, mut spare) = spares::claim(&runner.state, &spec.key(engine))?;
+        let (lease, mut spare) = spares::claim(&runner.state, engine, spec)?;
         let greeting = async {
             let container = Container {
                 pipe: engine.attach(&spare.container).await?,
@@ -126,7 +129,7 @@ impl Sandbox {
         if !lease.is_on_engine() {
             return;
         }
-        if was_cancelled {
+        if was_cancelled && engine.address() != NATIVE {
             lease.let_requests_land().await;
         }
         if engine.clean_up(&lease.turn).await.is_ok() {
@@ -251,9 +254,27 @@ impl Sandbox {
         self.container
     }
 
-    /// Closes it, and has another process remove it and start `spares` more like it. Only for one in
-    /// which no process of a command is left.
-    pub async fn close_in_background(mut self, runner: &Runner, spares: usize) {
+    /// Closes it, and starts `spares` more like it, with no wait for the engine. Only for one in which no
+    /// process of a command is left.
+    pub async fn close_in_background(self, runner: &Runner, spares: usize) {
+        if self.container.engine.capabilities().removes_slowly {
+            return self.leave_to_helper(runner, spares).await;
+        }
+        self.guest.link.close().await;
+        let container = self.container;
+        if !rescue_note::exists(&runner.state, &container.lease.turn)
+            && container
+                .engine
+                .discard_container(&container.id)
+                .await
+                .is_ok()
+        {
+            container.note_removal();
+        }
+        let _ = spares::keep_ready(runner, &container.engine, &self.spec, spares).await;
+    }
+
+    async fn leave_to_helper(mut self, runner: &Runner, spares: usize) {
         let delay_ms = background::delay_ms(&runner.state, &self.spec);
         if delay_ms > 0 {
             let _ = self
@@ -292,10 +313,14 @@ impl OwnedContainer {
         if self.has_more_volumes {
             self.engine.clean_up(&self.lease.turn).await?;
         }
+        self.note_removal();
+        Ok(())
+    }
+
+    fn note_removal(&self) {
         self.lease.note_removal();
         if self.was_spare {
             self.lease.release();
         }
-        Ok(())
     }
 }

@@ -161,7 +161,7 @@ impl RescueNote {
 
     /// The runner, with the engine that the turn ran on.
     pub fn on_its_engine(&self, runner: &Runner) -> Runner {
-        let mut runner = runner.clone();
+        let mut runner = runner.at(&self.engine_address);
         runner.engine.name = self.engine.clone();
         runner
     }

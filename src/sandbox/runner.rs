@@ -1,8 +1,9 @@
 //! What one command has chosen about where its turns run.
 
-use crate::engine::{Engine, EngineSelection};
+use crate::engine::{self, Engine, EngineSelection, Leaning, NATIVE};
 use crate::error::{Error, Result};
-use crate::policy::{Boundary, EngineLimit, FromText};
+use crate::policy::{Boundary, EngineLimit, FromText, Pin};
+use crate::state::sessions::Record;
 use crate::state::{State, variable};
 
 /// The process that runs turns: its state directory, and its choices.
@@ -57,7 +58,53 @@ impl Runner {
         runner
     }
 
+    /// For work whose files are on the engine that has this address.
+    pub fn at(&self, address: &str) -> Self {
+        self.leaning(if address == NATIVE {
+            Leaning::Native
+        } else {
+            Leaning::Daemon
+        })
+    }
+
+    /// A session stays on the engine of its first turn.
+    pub fn for_session(&self, record: &Record) -> Self {
+        let runner = self.preferring(record.engine.as_ref());
+        match &record.engine_address {
+            Some(address) => runner.at(address),
+            // A release that noted no address had no native engine.
+            None if record.turns > 0 => runner.leaning(Leaning::Daemon),
+            None => runner,
+        }
+    }
+
+    /// The native engine is the default for work whose images it has, if it can enforce the limits.
+    pub fn for_images(&self, images: &[Pin]) -> Self {
+        let is_native = self.engine.name.is_none()
+            && engine::runs_natively(&self.state, images, &self.boundary);
+        self.leaning(if is_native {
+            Leaning::Native
+        } else {
+            Leaning::None
+        })
+    }
+
+    fn leaning(&self, leaning: Leaning) -> Self {
+        let mut runner = self.clone();
+        runner.engine.leaning = leaning;
+        runner
+    }
+
     pub async fn connect(&self) -> Result<Engine> {
         Engine::connect(&self.state, &self.engine).await
+    }
+
+    /// For clearing up: the chosen engine if it is there, and the native one if that was ever used.
+    pub async fn engines(&self) -> Vec<Engine> {
+        let mut engines = Vec::from_iter(self.connect().await.ok());
+        if engines.iter().all(|engine| engine.address() != NATIVE) {
+            engines.extend(Engine::native_if_used(&self.state));
+        }
+        engines
     }
 }

@@ -9,7 +9,7 @@ use crate::error::{Code, Context, Result};
 use crate::state::files;
 use crate::workspace::{Contents, Earlier, Snapshot};
 
-const CONTENTS: &str = "contents.json";
+pub const CONTENTS: &str = "contents.json";
 /// The files, one after another.
 pub const SPOOL: &str = "sent";
 const VERSION: u32 = 1;

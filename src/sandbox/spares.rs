@@ -3,6 +3,7 @@
 //! A spare is a lease that has been parked. Whoever moves it back has it, and must remove its
 //! container.
 
+use std::cell::LazyCell;
 use std::fs::File;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::launcher::{Launcher, Placement};
 use super::runner::Runner;
 use super::spec::ContainerSpec;
-use crate::engine::Engine;
+use crate::engine::{Engine, NATIVE};
 use crate::error::Result;
 use crate::policy::Name;
 use crate::state::lease::Lease;
@@ -20,7 +21,7 @@ use crate::state::trees::TreeVolume;
 use crate::state::{State, files};
 use crate::wire::message::SPARE_WAITS_SECONDS;
 
-/// For one state directory, of all specs together.
+/// For one state directory and engine, of all specs together.
 pub const MOST: usize = 8;
 pub(super) const ANSWERS_WITHIN: Duration = Duration::from_secs(3);
 const VERSION: u32 = 1;
@@ -34,6 +35,8 @@ pub struct Spare {
     #[serde(rename = "shape")]
     spec: ContainerSpec,
     pub started_at: Timestamp,
+    #[serde(default)]
+    is_native: bool,
     pub(super) container: String,
     #[serde(rename = "copy")]
     pub(super) tree_volume: Option<TreeVolume>,
@@ -48,29 +51,35 @@ impl Spare {
     }
 }
 
-/// Oldest first. `None` is one that can't be used.
-fn parked(state: &State) -> Vec<(Name, Option<Spare>)> {
+/// Those of `engine`, or of all. Oldest first. `None` is one that can't be used.
+fn parked(state: &State, engine: Option<&Engine>) -> Vec<(Name, Option<Spare>)> {
     let mut all = Vec::new();
     for (name, note) in Lease::parked(state) {
-        all.push((
-            name,
-            serde_json::from_slice(&note).ok().filter(Spare::is_usable),
-        ));
+        let spare = serde_json::from_slice::<Spare>(&note).ok();
+        let both = spare.as_ref().zip(engine);
+        if both.is_none_or(|(spare, engine)| spare.is_native == (engine.address() == NATIVE)) {
+            all.push((name, spare.filter(Spare::is_usable)));
+        }
     }
     all.sort_by_key(|(_, spare)| spare.as_ref().map(|spare| spare.started_at));
     all
 }
 
-pub fn ready(state: &State) -> Vec<(Name, Spare)> {
-    parked(state)
+pub fn ready(state: &State, engine: Option<&Engine>) -> Vec<(Name, Spare)> {
+    parked(state, engine)
         .into_iter()
         .filter_map(|(name, spare)| Some((name, spare?)))
         .collect()
 }
 
-pub(super) fn claim(state: &State, key: &str) -> Option<(Lease, Spare)> {
-    for (name, spare) in ready(state) {
-        if spare.key == key
+pub(super) fn claim(
+    state: &State,
+    engine: &Engine,
+    spec: &ContainerSpec,
+) -> Option<(Lease, Spare)> {
+    let key = LazyCell::new(|| spec.key(engine));
+    for (name, spare) in ready(state, Some(engine)) {
+        if spare.key == *key
             && let Some(lease) = Lease::unpark(state, &name)
         {
             return Some((lease, spare));
@@ -88,7 +97,7 @@ pub async fn remove(
 ) -> Result<File> {
     let lock = state.wait_for_lock("spares").await?;
     if engine.capabilities().keeps_spares {
-        let mut unwanted = parked(state);
+        let mut unwanted = parked(state, Some(engine));
         unwanted.retain(|(_, spare)| spare.as_ref().is_none_or(|spare| is_chosen(&spare.spec)));
         let removals = unwanted
             .iter()
@@ -113,14 +122,14 @@ pub(super) async fn keep_ready(
     spec: &ContainerSpec,
     wanted: usize,
 ) -> Result<()> {
-    if !engine.capabilities().keeps_spares {
+    if !engine.capabilities().keeps_spares || wanted == 0 {
         return Ok(());
     }
     let state = &runner.state;
     let key = spec.key(engine);
     for _ in 0..wanted {
         let _lock = state.wait_for_lock("spares").await?;
-        let all = parked(state);
+        let all = parked(state, Some(engine));
         let usable = all.iter().filter_map(|(_, spare)| spare.as_ref());
         if usable.filter(|spare| spare.key == key).count() >= wanted {
             break;
@@ -165,6 +174,7 @@ async fn start(runner: &Runner, engine: &Engine, spec: &ContainerSpec, key: &str
         key: key.into(),
         spec: spec.clone(),
         started_at,
+        is_native: engine.address() == NATIVE,
         container,
         tree_volume,
         placement,

@@ -69,6 +69,10 @@ impl ContainerSpec {
         self.session.as_ref() == Some(id)
     }
 
+    pub fn image(&self) -> &Pin {
+        &self.image
+    }
+
     pub fn has_image(&self, image: &Pin) -> bool {
         self.image == *image
     }

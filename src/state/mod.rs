@@ -146,6 +146,11 @@ impl State {
         })
     }
 
+    /// As `lock`, for one that several runs may hold at once.
+    pub fn share_lock(&self, name: &str) -> Result<fs::File> {
+        self.with_lock_file(name, |file| file.lock_shared().map(|()| file))
+    }
+
     /// `None` if another run holds it.
     pub fn try_lock(&self, name: &str) -> Result<Option<fs::File>> {
         self.with_lock_file(name, |file| match file.try_lock() {
@@ -161,6 +166,7 @@ impl State {
     ) -> Result<T> {
         let path = self.dir("locks")?.join(name);
         let file = files::private_options()
+            .read(true)
             .write(true)
             .create(true)
             .open(&path);

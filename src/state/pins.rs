@@ -1,6 +1,7 @@
 //! The images that the user has pinned, by name, in `images.json`.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -10,6 +11,7 @@ use crate::error::Result;
 use crate::policy::{Name, Pin};
 
 const FILE: &str = "images.json";
+const NEW_IMAGES: &str = "new-images";
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -30,6 +32,13 @@ pub struct Pinned {
     /// When an environment was last used, to the day. `gc` goes by this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub used_at: Option<Timestamp>,
+}
+
+/// A pin that was just set.
+pub struct NewPin {
+    pub name: Name,
+    pub image: Pin,
+    pub replaced: Option<Pin>,
 }
 
 impl Pinned {
@@ -58,6 +67,18 @@ pub struct ImageConfig {
 pub fn load(state: &State) -> Result<BTreeMap<Name, Pinned>> {
     let stored: Option<Stored> = files::read_json(&state.root().join(FILE), VERSION)?;
     Ok(stored.map(|stored| stored.pins).unwrap_or_default())
+}
+
+/// For as long as the file is held, `gc` removes no image, since one may be about to be pinned.
+pub async fn keep_images_from_gc(state: &State) -> Result<File> {
+    state
+        .on_own_thread(|state| state.share_lock(NEW_IMAGES))
+        .await
+}
+
+/// `None` while an image may be about to be pinned.
+pub fn lock_images_for_gc(state: &State) -> Result<Option<File>> {
+    state.try_lock(NEW_IMAGES)
 }
 
 /// Returns the pin that the name had before.

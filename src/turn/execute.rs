@@ -21,7 +21,6 @@ use crate::engine::Engine;
 use crate::error::{Code, Error, Result};
 use crate::events::Event;
 use crate::receipt::{Limit, Published};
-use crate::sandbox::background::Removal;
 use crate::sandbox::{
     Control, Exit, Runner, Sandbox, Spawned, Supervision, TerminalUse, next_stop, strays,
 };
@@ -82,19 +81,17 @@ pub async fn execute(
     let Prepared {
         mut sandbox,
         snapshot,
+        copy,
     } = turn
         .prepare_unless_stopped(&engine, set_up, &mut controls)
         .await?;
-    let removal = if engine.capabilities().removes_slowly {
-        turn.plan.removal
-    } else {
-        Removal::Awaited
-    };
+    let mut spares = turn.plan.removal.spares_on(&engine);
+    let has_helper = spares.is_some() && engine.capabilities().removes_slowly;
 
     let runner = turn.runner;
     let removing_strays = async {
         // Otherwise the background process does this.
-        if let Removal::Awaited = removal {
+        if !has_helper {
             strays::remove(&runner.state, &engine).await;
         }
     };
@@ -112,17 +109,24 @@ pub async fn execute(
             .await;
         let (snapshot, notice) = workspace.close().await;
         turn.report.notices.extend(notice);
+        let has_exited = exit.is_some();
         turn.take_results(&mut sandbox, snapshot, exit).await;
-        pumps
+        (pumps, has_exited)
     };
-    let (mut pumps, ()) = tokio::join!(working, removing_strays);
+    let ((mut pumps, has_exited), ()) = tokio::join!(working, removing_strays);
+    if let Some(copy) = copy.filter(|_| has_exited && !turn.report.lost_changes)
+        && copy.keep(&engine, &sandbox.handle())
+    {
+        // The next turn there takes the copy, which a spare can't.
+        spares = spares.map(|_| 0);
+    }
     let written = turn.results().write_patch().await;
     turn.report.note(written);
 
     let mut remains = Remains::default();
-    match removal {
+    match spares {
         // Only once the guest has said that no process of the command is left.
-        Removal::InBackground { spares } if turn.report.has_result() => {
+        Some(spares) if turn.report.has_result() => {
             remains.idle_sandbox = Some((sandbox, spares));
         }
         _ => turn.remove(sandbox).await,

@@ -67,8 +67,8 @@ impl Turn {
         let started = Instant::now();
         let mut runner = runner.clone();
         let mut report = Report::new(Receipt::begin(Name::random(), recording.parent));
-        if let Some(Request { grants, .. }) = request {
-            runner = grants.runner(&runner);
+        if let Some(request @ Request { grants, .. }) = request {
+            runner = request.runner(&runner);
             report.receipt.set_grants(&grants.policy);
             report.receipt.widened = grants.widened.clone();
             report.receipt.session = grants
@@ -127,6 +127,11 @@ impl Turn {
 
     pub fn runner(&self) -> &Runner {
         &self.runner
+    }
+
+    /// For a turn whose engine depends on more than its request shows. It must not have connected yet.
+    pub fn move_to(&mut self, runner: Runner) {
+        self.runner = runner;
     }
 
     pub fn note_agent_image(&mut self, image: Pin) {

@@ -7,6 +7,7 @@ mod connect;
 mod execute;
 mod io;
 pub mod join;
+mod kept_copy;
 mod lifecycle;
 mod plan;
 mod prepare;

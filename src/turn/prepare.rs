@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::kept_copy::KeptCopy;
 use super::plan::Plan;
 use super::report::Report;
 use crate::blocking;
@@ -11,7 +12,7 @@ use crate::sandbox::{ContainerSpec, Placement, Runner, Sandbox, sent};
 use crate::state::State;
 use crate::state::lease::Lease;
 use crate::wire::message::WORKSPACE;
-use crate::workspace::{self, Delivery, Selection, Snapshot, set_aside};
+use crate::workspace::{self, Delivery, Selection, Snapshot, Survey, set_aside};
 
 /// What the policy's setup step made.
 #[derive(Default)]
@@ -28,6 +29,7 @@ pub struct Prepared {
     pub sandbox: Sandbox,
     /// What the workspace was sent, if there is one.
     pub snapshot: Option<Snapshot>,
+    pub copy: Option<KeptCopy>,
 }
 
 pub async fn prepare(
@@ -47,18 +49,40 @@ pub async fn prepare(
     let underlay = set_up.underlay.clone().or(plan.contents.underlay.clone());
     let spec = ContainerSpec::new(&runner.state, &plan.policy, plan.tree.clone(), session_id)?
         .over(underlay);
-    let may_start = async {
-        match &plan.session {
-            Some(session) => session.check_volumes(engine).await,
-            None => Ok(()),
-        }
+    let may_start = async || match &plan.session {
+        Some(session) => session.check_volumes(engine).await,
+        None => Ok(()),
     };
+    let mut copy = KeptCopy::claim(&runner.state, engine, lease, plan, setup_key.as_ref()).await?;
     let mut placement = Placement::default();
-    let acquiring = Sandbox::acquire(runner, engine, &spec, lease, &mut placement, may_start);
-    let (sandbox, snapshot) = tokio::join!(acquiring, take_snapshot(&runner.state, lease, plan));
+    let acquiring = async {
+        let mut sandbox =
+            Sandbox::acquire(runner, engine, &spec, lease, &mut placement, may_start()).await?;
+        if copy.as_ref().is_some_and(|copy| copy.was_claimed) {
+            match sandbox
+                .with_files("cannot look at the kept workspace", |guest| {
+                    Survey::take(guest)
+                })
+                .await
+            {
+                Ok(survey) => return Ok((sandbox, survey)),
+                // An earlier turn must not be able to fail this one.
+                Err(error) => tracing::debug!(%error, "the turn starts with an empty one"),
+            }
+            sandbox.close().await.remove(runner).await?;
+            sandbox =
+                Sandbox::acquire(runner, engine, &spec, lease, &mut placement, may_start()).await?;
+        }
+        Ok((sandbox, Survey::default()))
+    };
+    let taking = take_snapshot(&runner.state, lease, plan, copy.clone());
+    let (snapshot, acquired): (_, Result<_>) = tokio::join!(taking, acquiring);
     report.set_placement(&plan.policy, placement);
-    let mut sandbox = sandbox?;
-    let snapshot = snapshot?;
+    let (mut sandbox, survey) = acquired?;
+    let mut snapshot = snapshot?;
+    if let Some(snapshot) = &mut snapshot {
+        snapshot.plan_repairs(survey);
+    }
     tracing::debug!(spare = sandbox.was_spare(), "the container is ready");
 
     if sandbox.was_refilled {
@@ -77,11 +101,24 @@ pub async fn prepare(
         report.receipt.files_sent = Some(snapshot.files_sent());
     }
     let snapshot = copy_in(&mut sandbox, plan, snapshot, set_up).await?;
-    let snapshot = remember(runner, &sandbox, plan, report, snapshot, setup_key).await?;
-    Ok(Prepared { sandbox, snapshot })
+    let mut snapshot = remember(runner, &sandbox, plan, report, snapshot, setup_key).await?;
+    if let Some((copy, snapshot)) = copy.as_mut().zip(snapshot.as_mut()) {
+        let stored_in = (!plan.policy.read_only).then(|| sandbox.rescue_dir(runner));
+        copy.note(snapshot, stored_in.as_deref());
+    }
+    Ok(Prepared {
+        sandbox,
+        snapshot,
+        copy,
+    })
 }
 
-async fn take_snapshot(state: &State, lease: &Lease, plan: &Plan) -> Result<Option<Snapshot>> {
+async fn take_snapshot(
+    state: &State,
+    lease: &Lease,
+    plan: &Plan,
+    copy: Option<KeptCopy>,
+) -> Result<Option<Snapshot>> {
     let Some(selection) = Selection::of(&plan.policy, state)? else {
         return Ok(None);
     };
@@ -89,9 +126,10 @@ async fn take_snapshot(state: &State, lease: &Lease, plan: &Plan) -> Result<Opti
     let scratch = state.scratch_dir(&lease.turn)?;
     let limit = plan.policy.limits.disk_bytes;
     let taking = blocking::run(move || {
-        let earlier = match session {
-            Some(session) => session.earlier()?,
-            None => sent::empty(&scratch)?,
+        let earlier = match (session, copy) {
+            (Some(session), _) => session.earlier()?,
+            (None, Some(copy)) => copy.earlier()?,
+            (None, None) => sent::empty(&scratch)?,
         };
         Snapshot::take(&selection, &scratch, limit, Some(earlier))
     });
@@ -107,6 +145,12 @@ async fn copy_in(
     set_up: SetUp,
 ) -> Result<Option<Snapshot>> {
     let contents = Arc::clone(&plan.contents);
+    let has_files = !(set_up.deliveries.is_empty()
+        && contents.deliveries.is_empty()
+        && contents.home_files.is_empty());
+    if snapshot.is_none() && !has_files {
+        return Ok(None);
+    }
     let on_top_of = plan.on_top_of.clone();
     let sending = sandbox.with_files("cannot copy the files in", move |guest| {
         let in_place = set_up

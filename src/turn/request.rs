@@ -15,11 +15,11 @@ use crate::broker::SharedBudget;
 use crate::egress::Surroundings;
 use crate::engine::Underlay;
 use crate::error::{Error, Result};
-use crate::policy::{Agent, Granted, Layer, Name, to_lasting_toml};
+use crate::policy::{Agent, Granted, Layer, Name, Pin, to_lasting_toml};
 use crate::receipt::Widened;
 use crate::sandbox::background::Removal;
 use crate::sandbox::relay::Relay;
-use crate::sandbox::{Runner, Service};
+use crate::sandbox::{Runner, Service, image};
 use crate::state::trees::Tree;
 use crate::wire::bundle::Collection;
 use crate::workspace::{Delivery, Pending};
@@ -174,11 +174,26 @@ impl Grants {
 
     /// The runner of this turn, and of those that work for it.
     pub fn runner(&self, runner: &Runner) -> Runner {
+        let image = image::pin_of(&runner.state, self.policy.image.as_ref());
+        self.runner_with(runner, Vec::from_iter(image.ok()))
+    }
+
+    /// As `runner`, for a turn whose container is made from these images.
+    pub fn runner_with(&self, runner: &Runner, mut images: Vec<Pin>) -> Runner {
         let runner = runner.within(&self.policy.boundary);
-        match &self.session {
-            Some(session) => runner.preferring(session.record().engine.as_ref()),
-            None => runner,
+        let Some(session) = &self.session else {
+            return runner.for_images(&images);
+        };
+        let record = session.record().clone();
+        let runner = runner.for_session(&record);
+        if record.turns > 0 {
+            return runner;
         }
+        // A session keeps its services' files on its own engine.
+        for service in self.policy.services.values() {
+            images.extend(image::pin_of(&runner.state, Some(&service.image.0)).ok());
+        }
+        runner.for_images(&images)
     }
 }
 
@@ -200,6 +215,15 @@ impl Request {
             asking: Asking::default(),
             removal: Removal::Awaited,
         }
+    }
+
+    /// A turn whose files another turn will use stays on the engine that its `runner` has.
+    pub fn runner(&self, runner: &Runner) -> Runner {
+        let policy = &self.grants.policy;
+        if self.contents.kept_as.is_some() || self.contents.underlay.is_some() || policy.is_build {
+            return runner.within(&policy.boundary);
+        }
+        self.grants.runner(runner)
     }
 
     pub fn for_command(

@@ -34,6 +34,8 @@ wire_enum! {
         7 Look { path: Vec<u8> },
         /// Has no reply. It replaces a file, and no directory. If it fails, `from` is removed.
         8 Rename { from: Vec<u8>, to: Vec<u8> },
+        /// As `List`, with `.git` too. It removes the empty directories, and makes the others as new ones are.
+        9 Survey,
     }
 }
 

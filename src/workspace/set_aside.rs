@@ -27,6 +27,10 @@ impl UsersDirs {
                 .collect(),
         )
     }
+
+    pub fn iter(&self) -> impl Iterator<Item = &RelPath> {
+        self.0.iter()
+    }
 }
 
 /// Sets aside a file that was built, or the highest directory that holds only such files. Returns false if it

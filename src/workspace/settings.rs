@@ -1,23 +1,23 @@
 //! The settings of the user's git, above all those that decide how a file on disk relates to what
 //! is committed.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 use std::process::Command;
 
 use super::git::{git, output, output_given};
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Hash)]
 pub struct Settings {
     /// The last value of each key. A key without a value is true.
-    values: HashMap<String, String>,
+    values: BTreeMap<String, String>,
 }
 
 impl Settings {
     pub fn of(dir: &Path) -> io::Result<Self> {
         let listing = output(git(dir).args(["config", "-z", "--list"]))?;
-        let mut values = HashMap::new();
+        let mut values = BTreeMap::new();
         for setting in String::from_utf8_lossy(&listing).split('\0') {
             let (key, value) = setting.split_once('\n').unwrap_or((setting, "true"));
             values.insert(key.to_owned(), value.to_owned());

@@ -9,10 +9,11 @@ use std::path::{Path, PathBuf};
 use cap_std::fs::Dir;
 use tempfile::TempDir;
 
-use super::changes::Side;
+use super::changes::{Side, Span};
 use super::clean_copy::{CleanCopy, Landed};
 use super::contents::{Contents, Sent, Submodule};
 use super::ignore_rules::{self, IgnoreRules};
+use super::kept::{Kept, Survey};
 use super::listing::{Listing, Selection};
 use super::path::RelPath;
 use super::session_branch::SessionBranch;
@@ -29,6 +30,8 @@ pub struct Snapshot {
     /// What the user should know of the copy.
     pub notices: Vec<String>,
     pub contents: Contents,
+    /// For a workspace that may be kept for a later turn.
+    pub kept: Option<Kept>,
     /// The requests for the guest, contents included.
     pub(super) spool: File,
     pub(super) unsent: Unsent,
@@ -46,6 +49,8 @@ pub(super) struct Unsent {
     pub start: u64,
     /// The places in `contents.files` of the files in that part.
     pub files: Vec<usize>,
+    /// Earlier requests of the spool that are sent again, each with its file's place.
+    pub again: Vec<(usize, Span)>,
     /// Each `.git`, by its path in the workspace. No change is worked out against these.
     pub git_dirs: Vec<(Vec<u8>, TempDir)>,
 }
@@ -61,6 +66,8 @@ pub struct Earlier {
     /// The branch that its work last landed on, and the other branches that it has landed.
     pub branch: Option<String>,
     pub other_branches: Vec<String>,
+    /// With this, the container is no session's. It is to get just what a fresh one would.
+    pub kept: Option<Kept>,
 }
 
 impl Earlier {
@@ -73,6 +80,7 @@ impl Earlier {
             is_unfinished: false,
             branch: None,
             other_branches: Vec::new(),
+            kept: None,
         }
     }
 }
@@ -144,7 +152,11 @@ impl Update<'_> {
         if !self.outdated.contains(path)
             && let Some(sent) = &mut earlier
             && let Some(dir) = dir
-            && sent.is_still(dir, &self.snapshot.spool)?
+            && match self.snapshot.kept {
+                // A fresh copy would have the file's new time.
+                Some(_) => sent.is_untouched(dir),
+                None => sent.is_still(dir, &self.snapshot.spool)?,
+            }
         {
             return Ok(earlier);
         }
@@ -172,6 +184,14 @@ impl Update<'_> {
         }
         Ok(None)
     }
+}
+
+fn fingerprint_of(copies: &[CleanCopy<'_>]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for copy in copies {
+        copy.fingerprint(&mut hasher);
+    }
+    hasher.finish()
 }
 
 impl Snapshot {
@@ -205,7 +225,11 @@ impl Snapshot {
             None => Earlier::nothing(tempfile::tempfile_in(scratch)?),
         };
         let mut listing = Listing::of(selection)?;
-        let contents = std::mem::take(&mut earlier.contents);
+        let mut contents = std::mem::take(&mut earlier.contents);
+        if earlier.kept.is_some() {
+            contents.set_aside.clear();
+            contents.delivered.clear();
+        }
         let mut out = Spool::continuing(&earlier.spool, contents.length, limit)?;
         let mut snapshot = Self {
             root: selection.root.clone(),
@@ -217,6 +241,7 @@ impl Snapshot {
                 ..Unsent::default()
             },
             contents,
+            kept: earlier.kept.take(),
             spool: earlier.spool.try_clone()?,
             rules: std::mem::replace(&mut listing.rules, IgnoreRules::new(&selection.root)),
             protected: listing.protected.clone(),
@@ -270,23 +295,76 @@ impl Snapshot {
             &copies,
         )?;
 
+        if self.kept.is_some() {
+            return self.update_kept_git(out, &copies, scratch);
+        }
         // Pending commits lie on the history that the container has, and a stash exists only there.
         let keeps_stash = self.contents.has_other_branches && earlier.branch.is_none();
         if earlier.pending.is_some() || keeps_stash || copies.is_empty() {
             return Ok(());
         }
-        let mut hasher = DefaultHasher::new();
-        for copy in &copies {
-            copy.fingerprint(&mut hasher);
-        }
+        let fingerprint = Some(fingerprint_of(&copies));
         let has_old_times =
             !self.unsent.files.is_empty() && copies.iter().any(CleanCopy::has_file_times);
-        if was_worked_in || has_old_times || self.contents.git_fingerprint != Some(hasher.finish())
-        {
+        if was_worked_in || has_old_times || self.contents.git_fingerprint != fingerprint {
             self.add_git(out, &copies, scratch)?;
-            self.contents.git_fingerprint = Some(hasher.finish());
+            self.contents.git_fingerprint = fingerprint;
         }
         Ok(())
+    }
+
+    /// The host has each `.git` as it was made, so one is made anew only if the user's has changed.
+    fn update_kept_git(
+        &mut self,
+        out: &mut Spool,
+        copies: &[CleanCopy<'_>],
+        scratch: &Path,
+    ) -> io::Result<()> {
+        let fingerprint = Some(fingerprint_of(copies));
+        let Some(mut kept) = self.kept.take() else {
+            return Ok(());
+        };
+        if self.contents.git_fingerprint == fingerprint {
+            self.notices.clone_from(&kept.git_notices);
+            for (number, copy) in copies
+                .iter()
+                .enumerate()
+                .filter(|(_, copy)| copy.has_file_times())
+            {
+                copy.write_index(&kept.git_dir(number), &self.contents)?;
+                kept.forget_index(number);
+            }
+        } else {
+            kept.forget_git()?;
+            self.contents.origin = None;
+            self.contents.staged.clear();
+            self.add_git(out, copies, scratch)?;
+            self.contents.git_fingerprint = fingerprint;
+            kept.git_notices.clone_from(&self.notices);
+            for (place, made) in self.unsent.git_dirs.drain(..) {
+                kept.add_git(place, made.path())?;
+            }
+        }
+        self.kept = Some(kept);
+        Ok(())
+    }
+
+    /// For a kept workspace. What it has is then known from `survey` alone.
+    pub fn plan_repairs(&mut self, survey: Survey) {
+        if let Some(kept) = &mut self.kept {
+            let repairs = kept.repairs(survey, &self.contents, &self.unsent.files);
+            self.unsent.removals = repairs.removals;
+            self.unsent.again = repairs.resent;
+        }
+    }
+
+    /// The bytes of the user's files, and those of the spool, which also has their earlier versions.
+    pub fn sizes(&self) -> (u64, u64) {
+        let files = self.contents.files.iter();
+        (
+            files.map(|sent| sent.content.size).sum(),
+            self.contents.length,
+        )
     }
 
     fn add_files(
@@ -392,6 +470,7 @@ impl Snapshot {
             held_back: Vec::new(),
             notices: Vec::new(),
             contents: self.contents.clone(),
+            kept: None,
             spool: self.spool.try_clone()?,
             unsent: Unsent::default(),
             rules: self.rules.clone(),

@@ -144,13 +144,32 @@ impl Spool {
 }
 
 impl Sent {
-    /// Whether the user's file in `dir` is what was sent.
-    pub fn is_still(&mut self, dir: &Dir, spool: &File) -> io::Result<bool> {
-        if self.seen != 0
+    /// Where the spool has the request that sends it, with its content.
+    pub fn request(&self) -> Span {
+        let put = FileRequest::Put {
+            path: self.path.as_bytes().into(),
+            kind: self.kind,
+            size: 0,
+            modified: 0,
+        };
+        let length = put.to_bytes().len() as u64;
+        Span {
+            offset: self.content.offset.saturating_sub(length),
+            size: self.content.size + length,
+        }
+    }
+
+    /// Whether nobody has touched the user's file in `dir` since it was sent.
+    pub fn is_untouched(&self, dir: &Dir) -> bool {
+        self.seen != 0
             && dir
                 .symlink_metadata(self.path.name())
                 .is_ok_and(|metadata| seen(&metadata) == self.seen)
-        {
+    }
+
+    /// Whether the user's file in `dir` is what was sent.
+    pub fn is_still(&mut self, dir: &Dir, spool: &File) -> io::Result<bool> {
+        if self.is_untouched(dir) {
             return Ok(true);
         }
         let Entry::File(mut file) = entry_in(dir, self.path.name())? else {

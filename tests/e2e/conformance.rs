@@ -72,6 +72,12 @@ macro_rules! kernel_limits {
     };
 }
 
+mod native {
+    checks!(Native [] environments::an_environment_is_built_under_the_gate_once_and_the_turn_stays_sealed);
+    suite!(Native []);
+    kernel_limits!(Native []);
+}
+
 mod docker {
     checks!(Docker [] environments::an_environment_is_built_under_the_gate_once_and_the_turn_stays_sealed);
     suite!(Docker []);
@@ -215,6 +221,7 @@ pub fn the_doctor_proves_the_isolation(kind: Kind) {
         "kubernetes ",
         "docker ",
         "podman ",
+        "native ",
     ][kind as usize];
     assert!(
         node.last_receipt()["engine"]

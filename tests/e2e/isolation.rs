@@ -97,7 +97,7 @@ pub fn the_network_is_loopback_alone_and_not_the_hosts(kind: Kind) {
 
 #[test]
 fn nothing_of_the_host_is_mounted_or_logged() {
-    let node = Node::new().with_repository(&[("given", "yes")]);
+    let node = Node::on_docker().with_repository(&[("given", "yes")]);
     let script = format!(
         "echo up; read; cat given; test -e {} || test -e /var/run/docker.sock",
         node.path("project").display()
@@ -183,7 +183,7 @@ fn an_image_with_no_shell_and_no_libc_runs_a_static_program() {
 
 #[test]
 fn an_engine_that_drops_a_setting_is_refused() {
-    let node = Node::new();
+    let node = Node::on_docker();
     let through = |from, to| {
         Ran::of(
             node.turn("", "echo ran")

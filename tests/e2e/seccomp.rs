@@ -68,7 +68,7 @@ fn the_built_in_filter_is_asked_for_unless_the_engine_is_old_or_has_its_own() {
         ),
         (json!(["name=apparmor"]), None),
     ] {
-        let node = Node::new();
+        let node = Node::on_docker();
         let socket = node.path("engine.sock");
         let listener = UnixListener::bind(&socket).unwrap();
         let (sender, requests) = mpsc::channel();

@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -184,7 +184,7 @@ fn work(
             2 => (
                 "an apply",
                 format!("--apply --workspace {tree}"),
-                format!("for file in *; do echo {number} > $file; done"),
+                format!("for file in *; do echo {number} > $file || exit; done"),
             ),
             3 => (
                 "a session",
@@ -237,7 +237,7 @@ fn work(
 
 fn cause_faults(
     node: &Node,
-    engine: &OwnEngine,
+    engine: Option<&OwnEngine>,
     next: &AtomicUsize,
     turns: usize,
     counts: &Counts,
@@ -247,8 +247,11 @@ fn cause_faults(
             next.load(Ordering::Relaxed) >= turns * step / 12
         });
         if step % 4 == 2 {
-            engine.restart();
-            counts.add("fault: the engine was killed and restarted");
+            match engine {
+                Some(engine) => engine.restart(),
+                None => node.kill_jailers(),
+            }
+            counts.add("fault: the engine was killed, with all its containers");
         } else {
             let ballast = node.path("state/ballast");
             let mut file = fs::File::create(&ballast).unwrap();
@@ -295,6 +298,7 @@ fn assert_whole(dir: &Path) -> usize {
             )
         };
         match name.as_str() {
+            _ if path.is_symlink() => return 0,
             _ if path.is_dir() => return assert_whole(&path),
             name if name.contains(".jsonl") => {
                 for line in fs::read_to_string(&path).unwrap().lines() {
@@ -313,20 +317,28 @@ fn assert_whole(dir: &Path) -> usize {
 
 #[test]
 #[ignore = "`make soak` runs it"]
-fn nothing_is_leaked_lost_torn_or_overspent() {
+fn nothing_is_leaked_lost_torn_or_overspent_on_docker() {
+    soak(Some(OwnEngine::start("docker")));
+}
+
+/// There a full disk is the containers' own too.
+#[test]
+#[ignore = "`make soak` runs it"]
+fn nothing_is_leaked_lost_torn_or_overspent_on_native() {
+    let groups = || Ran::of(Command::new("find").args(["/sys/fs/cgroup", "-type", "d", "-path", "*/agentnode-*/*"])).stdout;
+    let before = groups();
+    soak(None);
+    assert_eq!(groups(), before);
+}
+
+fn soak(engine: Option<OwnEngine>) {
     let turns: usize = std::env::var("SOAK_TURNS")
         .expect("run `make soak`")
         .parse()
         .unwrap();
-    let (engine, counts, started) = (
-        OwnEngine::start("docker"),
-        Arc::new(Counts::default()),
-        Instant::now(),
-    );
+    let (counts, started) = (Arc::new(Counts::default()), Instant::now());
     let [provider, server] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-    let node = Node::new()
-        .at(&engine.url())
-        .with_provider(&format!("http://{}", provider.local_addr().unwrap()));
+    let node = Node::on_docker().with_provider(&format!("http://{}", provider.local_addr().unwrap()));
     let (port, billing, cap_in_cents) = (
         server.local_addr().unwrap().port(),
         Arc::clone(&counts),
@@ -348,12 +360,16 @@ fn nothing_is_leaked_lost_torn_or_overspent() {
         echo 'model.daily_budget_usd = {}' > state/policy.toml; $AGENTNODE config set llm.prices.soak '{PRICE}'",
         cap_in_cents as f64 / 100.0
     ));
+    let node = match &engine {
+        Some(engine) => node.at(&engine.url()),
+        None => node.with_native_images().with_env("AGENTNODE_ENGINE", "native"),
+    };
     node.write("small/file", "");
 
     let next = AtomicUsize::new(0);
     let pending: Vec<_> = thread::scope(|scope| {
         let (node, next, counts) = (&node, &next, &counts);
-        scope.spawn(|| cause_faults(node, &engine, next, turns, counts));
+        scope.spawn(|| cause_faults(node, engine.as_ref(), next, turns, counts));
         let workers: Vec<_> = (0..AT_ONCE)
             .map(|worker| scope.spawn(move || work(node, worker, next, turns, port, counts)))
             .collect();
@@ -377,7 +393,10 @@ fn nothing_is_leaked_lost_torn_or_overspent() {
         .collect();
     node.agentnode("gc --all").ok();
     let (left, audit) = (
-        left_on_engine(&node, &counts),
+        match engine {
+            Some(_) => left_on_engine(&node, &counts),
+            None => ["containers", "volumes", "copies", "trash"].map(|dir| node.native(dir)).concat().join(" "),
+        },
         node.agentnode("audit verify"),
     );
     let unfiled: Vec<_> = (0..turns)

@@ -31,6 +31,8 @@ pub struct Builder<'a> {
     pub engine: &'a Engine,
     pub parent: Option<&'a Name>,
     pub of_turn: &'a Granted,
+    /// The hosts that it may reach. `None` is the usual ones.
+    pub allow: Option<Vec<String>>,
     pub context: &'a Arc<BuildContext>,
     pub output: &'a Output,
 }
@@ -158,14 +160,7 @@ impl Builder<'_> {
 
     /// `@apt` is the host's own sources. An image has others, which are taken on its word, and so must be public.
     async fn hosts(&self, image: &Pin) -> Result<Vec<String>> {
-        let listed = self
-            .of_turn
-            .environment
-            .as_ref()
-            .and_then(|environment| environment.allow.as_ref());
-        let mut hosts: Vec<String> = listed.map_or(vec![USUAL_HOSTS.into()], |grants| {
-            grants.iter().map(|grant| grant.0.0.clone()).collect()
-        });
+        let mut hosts = self.allow.clone().unwrap_or(vec![USUAL_HOSTS.into()]);
         if !hosts
             .iter()
             .any(|grant| grant.eq_ignore_ascii_case(USUAL_HOSTS))
@@ -221,7 +216,11 @@ impl Builder<'_> {
             .contents
             .env
             .push(("APT_CONFIG".into(), format!("{HOME}/{APT_SETTINGS}")));
-        let settings = format!("Acquire::https::CaInfo \"{HOME}/.agentnode/ca.pem\";\n");
+        let mut settings = format!("Acquire::https::CaInfo \"{HOME}/.agentnode/ca.pem\";\n");
+        if self.engine.capabilities().has_one_user {
+            // apt checks that its change of user worked.
+            settings += "APT::Sandbox::User \"root\";\n";
+        }
         request
             .contents
             .home_files

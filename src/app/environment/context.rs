@@ -81,6 +81,15 @@ impl SourceGlob {
 }
 
 impl BuildContext {
+    /// With all of this bundle's files.
+    pub fn of_bundle(files: File) -> Self {
+        Self {
+            files,
+            dir: PathBuf::new(),
+            ignored: Vec::new(),
+        }
+    }
+
     /// A file's name for `COPY`, if that can see it.
     pub fn name_of<'a>(&self, path: &'a Path) -> Option<&'a Path> {
         let name = path.strip_prefix(&self.dir).ok()?;

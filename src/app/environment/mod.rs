@@ -4,6 +4,7 @@
 //! run here, under the egress gate. Start reading at [`provide`]. `recipe.rs` finds the steps, and `stage.rs` runs them.
 
 mod builder;
+mod built_in;
 mod context;
 mod copying;
 mod dockerfile;
@@ -17,17 +18,17 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 
-use super::images::NewPin;
 use super::own_turns;
 use crate::blocking;
 use crate::engine::Engine;
 use crate::error::{Code, Error, Result};
-use crate::policy::{Granted, Name, Pin};
+use crate::policy::{Granted, Name, Pin, Policy};
 use crate::sandbox::{Control, Runner};
 use crate::state::State;
-use crate::state::pins::{self, Pinned};
+use crate::state::pins::{self, NewPin, Pinned};
 use crate::terminal::Output;
 use builder::Builder;
+pub use built_in::build_recipe;
 pub use dockerfile::{copies_whole_context, images_named_in, pin_for};
 use recipe::Recipe;
 
@@ -74,11 +75,17 @@ pub async fn provide(
         return Ok(pinned(image));
     }
     output.note("building the policy's environment; it is kept until its inputs change");
+    let _not_yet_pinned = pins::keep_images_from_gc(state).await?;
+    let allow = policy
+        .environment
+        .as_ref()
+        .and_then(|environment| environment.allow.as_ref());
     let builder = Builder {
         runner,
         engine: &engine,
         parent,
         of_turn: policy,
+        allow: allow.map(|grants| grants.iter().map(|grant| grant.0.0.clone()).collect()),
         context: &context.bundle,
         output,
     };
@@ -96,6 +103,11 @@ pub async fn provide(
     };
     pins::set(state, name.clone(), record)?;
     Ok(pinned(image))
+}
+
+/// Those that the policy's environment is built from. None if it can't be read, which its build then says.
+pub fn images_of(state: &State, policy: &Policy) -> Vec<Pin> {
+    Recipe::of(state, policy).map_or(Vec::new(), |recipe| recipe.images())
 }
 
 async fn built_before(state: &State, engine: &Engine, name: &Name) -> Result<Option<Pin>> {

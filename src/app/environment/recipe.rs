@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::dockerfile;
 use super::steps::{Action, Line, Source, Stage, Step, without_source};
 use crate::error::{Code, Error, Result};
-use crate::policy::{Environment, Policy};
+use crate::policy::{Environment, Pin, Policy};
 use crate::sandbox::image;
 use crate::state::{State, files};
 
@@ -80,6 +80,21 @@ impl Recipe {
             stages,
             context: environment.context.map_or(".".into(), |dir| dir.0.0),
         })
+    }
+
+    /// Those that a stage starts from, or copies from.
+    pub fn images(&self) -> Vec<Pin> {
+        let mut sources: Vec<_> = self.stages.iter().map(|stage| &stage.from).collect();
+        for step in self.steps() {
+            if let Action::Copy(copy) = &step.action {
+                sources.extend(&copy.from);
+            }
+        }
+        let pin_of = |source: &Source| match source {
+            Source::Image(pin) => Some(pin.clone()),
+            Source::Stage(_) => None,
+        };
+        sources.into_iter().filter_map(pin_of).collect()
     }
 
     pub fn steps(&self) -> impl Iterator<Item = &Step> {

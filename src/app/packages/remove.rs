@@ -17,10 +17,10 @@ pub(super) async fn drop_trees(runner: &Runner, trees: impl IntoIterator<Item = 
         .filter(|tree| !Installed::any_uses(state, tree))
     {
         tree.delete(state);
-        if let Ok(engine) = runner.connect().await {
+        for engine in runner.engines().await {
             let _no_new_spare = spares::remove(state, &engine, |spec| spec.has_tree(&tree)).await;
             if engine.capabilities().keeps_trees {
-                let _ = engine.remove_tree_volumes(&tree).await;
+                let _ = engine.remove_volumes_of_tree(&tree, true).await;
             }
         }
     }

@@ -11,6 +11,7 @@ use std::time::Duration;
 use futures::StreamExt;
 
 use crate::blocking;
+use crate::engine::{Engine, NATIVE};
 use crate::error::{Code, Context, Result};
 use crate::receipt::{self, Receipt};
 use crate::sandbox::{Runner, rescue_note};
@@ -23,7 +24,7 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(10);
 
 /// Sweeps on the engine that the turn will use.
 pub async fn before_turn(runner: &Runner, request: Option<&Request>) {
-    let runner = request.map_or_else(|| runner.clone(), |request| request.grants.runner(runner));
+    let runner = request.map_or_else(|| runner.clone(), |request| request.runner(runner));
     Box::pin(sweep(&runner)).await;
 }
 
@@ -80,14 +81,19 @@ async fn clear_up(runner: &Runner, lease: &Arc<Lease>) -> Result<()> {
         return filed;
     }
     let removing = async {
-        let engine = runner.connect().await?;
-        if lease
-            .noted_engine()
-            .is_some_and(|noted| noted != engine.address())
-        {
+        let noted = lease.noted_engine();
+        let engine = match noted.as_deref() {
+            Some(NATIVE) if let Some(native) = Engine::native_if_used(&runner.state) => native,
+            Some(address) => runner.at(address).connect().await?,
+            None => runner.connect().await?,
+        };
+        if noted.is_some_and(|noted| noted != engine.address()) {
             return filed;
         }
-        lease.let_requests_land().await;
+        // Only a daemon finishes a request whose sender has died.
+        if engine.address() != NATIVE {
+            lease.let_requests_land().await;
+        }
         engine.clean_up(&lease.turn).await?;
         filed?;
         lease.release();

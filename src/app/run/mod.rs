@@ -55,9 +55,13 @@ async fn carry_out(
     request: Result<Request>,
     io: Io,
 ) -> Result<()> {
-    let runner = turn.runner().clone();
     let id = turn.id().clone();
     let mut request = turn.admit(request)?;
+    if request.grants.policy.environment.is_some() {
+        let images = environment::images_of(&turn.runner().state, &request.grants.policy);
+        turn.move_to(request.grants.runner_with(turn.runner(), images));
+    }
+    let runner = turn.runner().clone();
     request.asking = lineage.asking.clone();
 
     let mut connectors = None;

@@ -182,8 +182,14 @@ impl Service<'_> {
     /// A cluster can't describe an image, so there the pin's own record is used.
     async fn image_config(&self) -> Result<ImageConfig> {
         let state = &self.runner.state;
+        let runner = match self.plan.session {
+            Some(_) => self.runner.clone(),
+            None => self
+                .runner
+                .for_images(&[image::pin_of(state, Some(&self.table.image.0))?]),
+        };
         let (pin, image) =
-            image::find(state, &self.runner.connect().await?, &self.table.image.0).await?;
+            image::find(state, &runner.connect().await?, &self.table.image.0).await?;
         let recorded = pins::load(state)?
             .into_values()
             .filter(|pinned| pinned.image == pin)

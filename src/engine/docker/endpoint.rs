@@ -104,7 +104,7 @@ impl Endpoint {
             .is_some_and(|socket| socket.uid() != 0)
     }
 
-    pub(super) fn is_listening(&self) -> bool {
+    pub(in crate::engine) fn is_listening(&self) -> bool {
         self.socket_error().is_none()
     }
 

@@ -9,6 +9,7 @@ use bollard::query_parameters::{CommitContainerOptionsBuilder, RemoveImageOption
 
 use super::trees::FREE_WITHIN;
 use super::{Docker, OWNER_LABEL, ROLE_LABEL, TURN_LABEL, failed, status_of};
+use crate::engine::BUILD_CAPABILITIES;
 use crate::engine::info::Product;
 use crate::error::Result;
 use crate::policy::Pin;
@@ -16,17 +17,6 @@ use crate::state::pins::ImageConfig;
 
 /// Where a build has the support volume, since its own `/etc` must take changes.
 pub const SUPPORT: &str = "/.agentnode";
-/// What a package manager needs, to give files their owners and to run steps as other users.
-pub const CAPABILITIES: [&str; 8] = [
-    "CHOWN",
-    "DAC_OVERRIDE",
-    "FOWNER",
-    "FSETID",
-    "KILL",
-    "SETFCAP",
-    "SETGID",
-    "SETUID",
-];
 const REPOSITORY: &str = "agentnode-environment";
 const COMMITTED_WITHIN: Duration = Duration::from_secs(1800);
 
@@ -35,7 +25,7 @@ pub fn make_a_build(request: &mut ContainerCreateBody) {
     request.entrypoint = Some(vec![format!("{SUPPORT}/agentnode/guest")]);
     if let Some(host) = &mut request.host_config {
         host.readonly_rootfs = Some(false);
-        host.cap_add = Some(CAPABILITIES.map(String::from).into());
+        host.cap_add = Some(BUILD_CAPABILITIES.map(|(name, _)| name.into()).into());
     }
 }
 

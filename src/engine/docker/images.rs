@@ -1,34 +1,21 @@
 //! Looks up, pulls and builds images.
 
 use std::collections::{BTreeSet, HashMap};
-use std::time::Duration;
 
 use bollard::auth::DockerCredentials;
 use bollard::models::ProgressDetail;
 use bollard::query_parameters::{
     BuildImageOptionsBuilder, CreateImageOptionsBuilder, TagImageOptionsBuilder,
 };
-use docker_credential::{CredentialRetrievalError, DockerCredential};
+use docker_credential::DockerCredential;
 use futures::TryStreamExt;
 
 use super::archive::Archive;
 use super::{Docker, Image, failed, found, reason_of, rust_name};
+use crate::engine::{Progress, logins};
 use crate::error::{Code, Error, Result};
 use crate::policy::{Pin, PullTarget};
 use crate::state::pins::ImageConfig;
-
-/// A credential helper may wait for a keychain to be unlocked.
-const HELPER_WITHIN: Duration = Duration::from_secs(60);
-
-/// News of a pull or a build. The text comes from a registry or a recipe's commands.
-pub enum Progress {
-    Layer {
-        id: String,
-        status: String,
-        bytes: Option<(u64, u64)>,
-    },
-    Line(String),
-}
 
 impl Progress {
     fn of(id: Option<String>, status: String, detail: Option<ProgressDetail>) -> Self {
@@ -200,45 +187,23 @@ impl Docker {
     }
 }
 
-/// What `docker login` stored. Without any, the pull is anonymous.
 async fn credentials_for(
     registry: &str,
     progress: &mut dyn FnMut(Progress),
 ) -> Option<DockerCredentials> {
-    // Docker keeps the Hub's login under its old address.
-    let server = if registry.ends_with("docker.io") {
-        "https://index.docker.io/v1/"
-    } else {
-        registry
-    }
-    .to_owned();
-    let (sender, answer) = tokio::sync::oneshot::channel();
-    let asked = server.clone();
-    std::thread::spawn(move || sender.send(docker_credential::get_credential(&asked)));
     let base = DockerCredentials {
-        serveraddress: Some(server),
+        serveraddress: Some(logins::server_of(registry).into()),
         ..Default::default()
     };
-    match tokio::time::timeout(HELPER_WITHIN, answer).await {
-        Ok(Ok(Ok(DockerCredential::IdentityToken(token)))) => Some(DockerCredentials {
+    Some(match logins::stored_for(registry, progress).await? {
+        DockerCredential::IdentityToken(token) => DockerCredentials {
             identitytoken: Some(token),
             ..base
-        }),
-        Ok(Ok(Ok(DockerCredential::UsernamePassword(user, password)))) => Some(DockerCredentials {
+        },
+        DockerCredential::UsernamePassword(user, password) => DockerCredentials {
             username: Some(user),
             password: Some(password),
             ..base
-        }),
-        Ok(Ok(Err(
-            CredentialRetrievalError::NoCredentialConfigured
-            | CredentialRetrievalError::ConfigNotFound,
-        ))) => None,
-        // The error is not shown: it may hold the helper's output.
-        _ => {
-            progress(Progress::Line(format!(
-                "Docker's settings gave no login for {registry}; pulling without one"
-            )));
-            None
-        }
-    }
+        },
+    })
 }

@@ -34,8 +34,6 @@ use crate::error::{Code, Error, Result, causes};
 use crate::policy::{EngineLimit, Name};
 use crate::state::State;
 pub use endpoint::Endpoint;
-pub use images::Progress;
-pub use recipes::{Recipe, RecipeInputs};
 
 /// An engine that doesn't answer a simple question in this time is treated as absent.
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
@@ -46,7 +44,7 @@ const DESCRIBED_WITHIN: Duration = Duration::from_secs(60);
 pub struct Docker {
     client: bollard::Docker,
     endpoint: Endpoint,
-    state: State,
+    pub(super) state: State,
 }
 
 impl Docker {
@@ -125,6 +123,7 @@ impl Docker {
                 .filter(|(_, claimed)| !works(*claimed))
                 .map(|(limit, _)| limit)
                 .collect(),
+            fix_for_limits: None,
             runtimes: Some(info.runtimes.unwrap_or_default().into_keys().collect()),
         })
     }

@@ -1,21 +1,18 @@
-//! The recipes in `images/`, and what their builds get from the host.
+//! Builds recipes with the engine's own builder, and gives them what they need from the host.
 
 use std::collections::HashMap;
 use std::process::{Command, Stdio};
 
-use sha2::{Digest, Sha256};
-
 use super::archive::Archive;
-use super::images::Progress;
 use super::{Docker, failed, found};
 use crate::engine::guest::{ASSEMBLER, GUEST};
+use crate::engine::recipe::files_of;
+use crate::engine::{Progress, Recipe, RecipeInputs};
 use crate::error::{Code, Error, Result};
 use crate::policy::Pin;
 use crate::state::lease::Lease;
 use crate::state::variable;
-use crate::text;
 
-const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
 const GUEST_SOURCES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/guest_sources.rs"));
 const MAX_GUEST: usize = 32 << 20;
 const PROXY_VARIABLES: [&str; 6] = [
@@ -32,68 +29,6 @@ const SYSTEM_BUNDLES: [&str; 3] = [
     "/etc/ssl/cert.pem",
 ];
 
-#[derive(Clone, Copy)]
-pub struct Recipe(&'static str);
-
-pub struct RecipeInputs {
-    /// The image to add to. Without one, `base` starts from its public base.
-    pub base: Option<Pin>,
-    /// An image with pip, in which an agent is downloaded.
-    pub python: Option<Pin>,
-}
-
-impl Recipe {
-    pub const BASE: Self = Self("base");
-
-    pub fn named(typed: &str) -> Result<Self> {
-        let names = || {
-            FILES
-                .iter()
-                .filter_map(|(path, _)| path.strip_suffix("/Dockerfile"))
-                .filter(|name| *name != "guest")
-        };
-        let name = names().find(|name| name.eq_ignore_ascii_case(typed.trim()));
-        name.map(Self).ok_or_else(|| {
-            Error::usage(
-                format!("there is no recipe `{typed}`"),
-                text::suggest(typed, names()),
-            )
-        })
-    }
-
-    pub fn name(self) -> &'static str {
-        self.0
-    }
-
-    pub fn adds_an_agent(self) -> bool {
-        self.0 != Self::BASE.0
-    }
-
-    fn repository(self) -> String {
-        format!("agentnode-{}", self.0)
-    }
-
-    /// Names all that its image is made from, if that starts with a pin.
-    fn tag_for(self, inputs: &RecipeInputs) -> Option<String> {
-        let base = inputs.base.as_ref()?;
-        let hash = Sha256::digest(format!("{base} {:?}", files_of(self.0)));
-        Some(format!("from-{}", hex::encode(&hash[..16])))
-    }
-}
-
-/// Each has its name in the build's context, and its content.
-fn files_of(recipe: &str) -> Vec<(&'static str, &'static str)> {
-    let dir = format!("{recipe}/");
-    let name_of = |path: &'static str| {
-        path.strip_prefix(&dir)
-            .or((path == "fetch.sh").then_some(path))
-    };
-    FILES
-        .iter()
-        .filter_map(|(path, content)| Some((name_of(path)?, *content)))
-        .collect()
-}
-
 impl Docker {
     pub async fn build_recipe(
         &self,
@@ -101,9 +36,6 @@ impl Docker {
         inputs: &RecipeInputs,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Pin> {
-        if let Some(image) = self.built_before(recipe, inputs).await? {
-            return Ok(image);
-        }
         let stage = format!("{}-{}", self.state.owner(), recipe.name());
         let mut context = Archive::default();
         for (name, content) in files_of(recipe.name()) {
@@ -134,7 +66,7 @@ impl Docker {
     }
 
     /// With its download stage gone, the engine's own cache would fetch a program again.
-    async fn built_before(&self, recipe: Recipe, inputs: &RecipeInputs) -> Result<Option<Pin>> {
+    pub async fn built_before(&self, recipe: Recipe, inputs: &RecipeInputs) -> Result<Option<Pin>> {
         let Some(tag) = recipe.tag_for(inputs) else {
             return Ok(None);
         };

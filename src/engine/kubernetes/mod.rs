@@ -126,6 +126,7 @@ impl Cluster {
             os: "linux".into(),
             is_rootless: false,
             missing_limits: BTreeSet::new(),
+            fix_for_limits: None,
             runtimes: None,
             seccomp: Seccomp::ByDefault,
         })

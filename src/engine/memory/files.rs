@@ -110,7 +110,7 @@ impl Files {
                     let file = files.remove(&whole(&from)).ok_or(io::ErrorKind::NotFound)?;
                     files.insert(whole(&to), file);
                 }
-                FileRequest::List { .. } => self.list(&mut output)?,
+                FileRequest::List { .. } | FileRequest::Survey => self.list(&mut output)?,
                 FileRequest::Fetch { paths } => self.fetch(&paths, &mut output)?,
                 FileRequest::Export { path, only, except } => {
                     self.export(&whole(&path), &only, &except, &mut output)?;

@@ -80,6 +80,7 @@ impl InMemory {
             os: "linux".into(),
             is_rootless: false,
             missing_limits: BTreeSet::new(),
+            fix_for_limits: None,
             runtimes: Some(BTreeSet::new()),
             seccomp: Seccomp::ByDefault,
         })

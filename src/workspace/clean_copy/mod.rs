@@ -210,6 +210,8 @@ impl<'a> CleanCopy<'a> {
             &self.refs,
             &self.operation,
             &self.checkout.outer_rules,
+            &self.checkout.settings,
+            self.has_file_times(),
         )
             .hash(hasher);
         for entry in &self.checkout.index {
@@ -218,6 +220,8 @@ impl<'a> CleanCopy<'a> {
                 &entry.version,
                 entry.stage,
                 entry.skips_worktree,
+                entry.is_assumed_unchanged,
+                entry.is_intent_to_add,
             )
                 .hash(hasher);
         }

@@ -47,8 +47,7 @@ struct Writer<'a> {
 impl CleanCopy<'_> {
     /// Fills the empty directory `dir`, for the files of `contents`.
     pub fn write(&self, dir: &Path, contents: &Contents) -> io::Result<Written> {
-        let object_format =
-            line(git(&self.repository.dir).args(["rev-parse", "--show-object-format"]))?;
+        let object_format = self.object_format()?;
         let config = Config::new(&object_format);
         let mut writer = Writer {
             copy: self,
@@ -71,10 +70,49 @@ impl CleanCopy<'_> {
         };
         writer.write_objects(&roots)?;
         writer.write_refs()?;
-        writer.write_index(&object_format, contents)?;
+        self.write_index_as(&object_format, dir, contents)?;
         writer.write_settings()?;
         writer.note_staged()?;
         Ok(writer.written)
+    }
+
+    fn object_format(&self) -> io::Result<String> {
+        line(git(&self.repository.dir).args(["rev-parse", "--show-object-format"]))
+    }
+
+    /// Replaces the index of a `dir` that `write` has filled.
+    pub fn write_index(&self, dir: &Path, contents: &Contents) -> io::Result<()> {
+        self.write_index_as(&self.object_format()?, dir, contents)
+    }
+
+    fn write_index_as(
+        &self,
+        object_format: &str,
+        dir: &Path,
+        contents: &Contents,
+    ) -> io::Result<()> {
+        let mut entries = self.checkout.index.clone();
+        let mut changed = HashSet::new();
+        if self.has_file_times() {
+            changed = self.checkout.changed(&self.repository, self.session, dir)?;
+        }
+        for entry in &mut entries {
+            entry.stat = Stat::default();
+            // A file that the user's git calls unchanged is then unchanged for the copy's git too.
+            if self.has_file_times()
+                && entry.stage == 0
+                && !changed.contains(&entry.path)
+                && let Some(path) = self.in_workspace(&entry.path)
+                && let Some(place) = contents.position_of(&path)
+            {
+                entry.stat.seconds = contents.files[place].modified_seconds as u32;
+                entry.stat.size = contents.files[place].content.size as u32;
+            }
+        }
+        std::fs::write(
+            dir.join("index"),
+            index::to_bytes(&entries, algorithm_named(object_format))?,
+        )
     }
 }
 
@@ -320,34 +358,6 @@ impl Writer<'_> {
             "{id} {id} agentnode <agentnode@localhost> {time} +0000\tcheckout: moving from HEAD to {name}\n"
         );
         self.store.write("logs/HEAD", entry)
-    }
-
-    fn write_index(&self, object_format: &str, contents: &Contents) -> io::Result<()> {
-        let copy = self.copy;
-        let mut entries = copy.checkout.index.clone();
-        let mut changed = HashSet::new();
-        if copy.has_file_times() {
-            changed = copy
-                .checkout
-                .changed(&copy.repository, copy.session, self.store.dir)?;
-        }
-        for entry in &mut entries {
-            entry.stat = Stat::default();
-            // A file that the user's git calls unchanged is then unchanged for the copy's git too.
-            if copy.has_file_times()
-                && entry.stage == 0
-                && !changed.contains(&entry.path)
-                && let Some(path) = copy.in_workspace(&entry.path)
-                && let Some(place) = contents.position_of(&path)
-            {
-                entry.stat.seconds = contents.files[place].modified_seconds as u32;
-                entry.stat.size = contents.files[place].content.size as u32;
-            }
-        }
-        self.store.write(
-            "index",
-            index::to_bytes(&entries, algorithm_named(object_format))?,
-        )
     }
 
     fn write_settings(&mut self) -> io::Result<()> {

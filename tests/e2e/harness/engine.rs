@@ -71,6 +71,10 @@ impl Drop for TestImage {
 
 impl Node {
     fn owner_filter(&self) -> Option<String> {
+        // A node that has only run natively has not asked a daemon about itself.
+        if !self.native("images").is_empty() && !self.path("state/engine.json").exists() {
+            return None;
+        }
         let file = self.path("state/owner").canonicalize().ok()?;
         let inode = fs::metadata(&file).ok()?.ino().to_be_bytes();
         let hash = Sha256::digest(
@@ -116,6 +120,7 @@ impl Node {
 
     /// Waits for the processes that remove finished turns' containers, and start spares.
     pub fn settle(&self) {
+        self.wait_for_deletions();
         let own = [
             b"AGENTNODE_CONFIG=",
             self.path("state").as_os_str().as_encoded_bytes(),
@@ -140,7 +145,7 @@ impl Node {
 
     pub fn containers(&self) -> Vec<String> {
         self.settle();
-        self.list("ps --all")
+        [self.list("ps --all"), self.native("containers")].concat()
     }
 
     pub fn volumes(&self, role: &str) -> Vec<String> {
@@ -153,7 +158,9 @@ impl Node {
             ))
             .contains(name)
         };
-        own.into_iter().filter(of_role).collect()
+        let mut native = self.native("volumes");
+        native.retain(|name| name.starts_with(&format!("agentnode-{role}-")));
+        own.into_iter().filter(of_role).chain(native).collect()
     }
 
     /// The one container that is running.
@@ -168,7 +175,7 @@ impl Node {
     #[track_caller]
     pub fn assert_nothing_left(&self) {
         self.settle();
-        let files = ["live", "scratch"]
+        let files = ["live", "scratch", "native/trash"]
             .into_iter()
             .flat_map(|dir| fs::read_dir(self.path("state").join(dir)))
             .flatten();

@@ -22,6 +22,7 @@ pub enum Kind {
     CurrentDocker,
     /// Likewise, without root.
     CurrentPodman,
+    Native,
 }
 
 /// See `scripts/engine.sh`. It ends when this is dropped, or when the tests do.
@@ -79,7 +80,7 @@ pub fn podman(kind: Kind) -> &'static OwnEngine {
     }
 }
 
-fn machine_dir() -> String {
+pub fn machine_dir() -> String {
     std::env::var("MACHINE_DIR").expect("there is no machine: run `make test-current`")
 }
 
@@ -90,7 +91,7 @@ pub fn machine_url(socket: &str) -> String {
 fn base_tag() -> String {
     format!(
         "agentnode-base:{}",
-        &Node::new().pin("base")["sha256:".len()..][..12]
+        &Node::on_docker().pin("base")["sha256:".len()..][..12]
     )
 }
 
@@ -120,19 +121,22 @@ impl Kind {
 impl Node {
     pub fn on(kind: Kind) -> Self {
         match kind {
-            Kind::Docker => Self::new(),
-            Kind::Podman => Self::new().at(&podman(kind).url()),
-            Kind::RootlessPodman => Self::new()
+            Kind::Docker => Self::on_docker(),
+            Kind::Native => Self::on_docker()
+                .with_native_images()
+                .with_env("AGENTNODE_ENGINE", "native"),
+            Kind::Podman => Self::on_docker().at(&podman(kind).url()),
+            Kind::RootlessPodman => Self::on_docker()
                 .at(&podman(kind).url())
                 .with_env("AGENTNODE_WAIVE", "memory,swap,cpus,pids"),
             Kind::Kubernetes => Self::in_namespace(""),
             Kind::RestrictedKubernetes => {
                 Self::in_namespace("pod-security.kubernetes.io/enforce=restricted enforced=yes")
             }
-            Kind::CurrentPodman => Self::new().at(&machine_url("podman")),
+            Kind::CurrentPodman => Self::on_docker().at(&machine_url("podman")),
             Kind::CurrentDocker => {
                 // containerd's store gives an image another ID.
-                let node = Self::new().at(&machine_url("docker"));
+                let node = Self::on_docker().at(&machine_url("docker"));
                 let pins = node.path("state/images.json");
                 let text = std::fs::read_to_string(&pins).unwrap();
                 std::fs::write(
@@ -155,6 +159,7 @@ impl Node {
     }
 
     pub fn at(mut self, url: &str) -> Self {
+        let _ = std::fs::remove_dir_all(self.path("state/native"));
         self.engine_url = Some(url.into());
         self.with_env("DOCKER_HOST", url)
     }
@@ -167,7 +172,7 @@ impl Node {
             std::process::id(),
             MADE.fetch_add(1, Ordering::Relaxed)
         );
-        let mut node = Self::new()
+        let mut node = Self::on_docker()
             .with_env(
                 "KUBECONFIG",
                 cluster_dir().join("admin.yaml").to_str().unwrap(),

@@ -6,15 +6,17 @@ pub mod impostor;
 pub mod lab;
 pub mod live;
 pub mod locks;
+pub mod native;
 pub mod packages;
 pub mod provider;
 pub mod pty;
+pub mod registry;
 
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -94,12 +96,20 @@ impl Node {
         node
     }
 
-    /// With `base`, `claude` and `codex` pinned.
+    /// With `base`, `claude` and `codex` pinned. Their turns run on the native engine, unless `TEST_ENGINE` is
+    /// `docker`. An image that a test makes with Docker runs there.
     pub fn new() -> Self {
+        let node = Self::on_docker();
+        if std::env::var("TEST_ENGINE").is_ok_and(|engine| engine == "docker") {
+            return node;
+        }
+        node.with_native_images()
+    }
+
+    /// With the same pins, and no image in its native store.
+    pub fn on_docker() -> Self {
         let node = Self::bare();
-        let pins = Path::new(env!("CARGO_TARGET_TMPDIR"))
-            .with_file_name("state")
-            .join("images.json");
+        let pins = native::shared_state().join("images.json");
         fs::copy(pins, node.path("state/images.json"))
             .expect("the images are missing: run `make test`");
         node
@@ -269,6 +279,7 @@ impl Node {
 impl Drop for Node {
     fn drop(&mut self) {
         self.settle();
+        self.remove_native_containers();
         self.remove_everything_owned();
     }
 }
