@@ -27,7 +27,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         let theirs = started.elapsed();
         assert!(status.success());
         std::thread::sleep(PAUSE);
-        println!("{} {}", ours.as_secs_f64() * 1e3, theirs.as_secs_f64() * 1e3);
+        println!(
+            "{} {}",
+            ours.as_secs_f64() * 1e3,
+            theirs.as_secs_f64() * 1e3
+        );
     }
     Ok(())
 }

@@ -120,7 +120,8 @@ fn the_key_reaches_the_provider_and_nowhere_else() {
         "-vv --provider anthropic --provider openai --workspace .",
         &script,
     );
-    let outside = [node.inspect().to_string(), command_lines().join("\n")].concat();
+    let outside = [node.description(), command_lines().join("\n")].concat();
+    assert!(node.description().contains("/workspace"));
     let ran = finish(turn);
     assert_eq!(
         ran.stdout, "the placeholder is found\nsearched\n",
@@ -129,7 +130,7 @@ fn the_key_reaches_the_provider_and_nowhere_else() {
 
     let stored = node.host("find $AGENTNODE_CONFIG -type f -exec cat {} +");
     for (place, expected) in [
-        (outside, "agentnode.role"),
+        (outside, "/etc/agentnode/guest"),
         (ran.stderr, "model call"),
         (stored, "\"calls\":3"),
     ] {

@@ -195,7 +195,7 @@ fn an_interrupt_stops_the_batch_and_a_failure_is_not_run_again_unasked() {
 
 #[test]
 fn a_bad_line_is_named_before_anything_runs_and_a_dead_engine_stops_the_batch() {
-    let node = Node::new();
+    let node = Node::on_docker();
     for (line, cause) in [
         ("{", "line 3"),
         ("[]", "not an object"),
@@ -251,7 +251,7 @@ fn a_line_brings_its_own_agent_workspace_and_variables() {
 
 #[test]
 fn a_batch_does_not_follow_a_context_to_another_engine() {
-    let node = Node::new().with_env("DOCKER_HOST", "");
+    let node = Node::on_docker().with_env("DOCKER_HOST", "");
     let [first, second] = ["first", "second"].map(|name| node.forgetful_engine(name, name));
     node.host(&format!(
         "docker context create one --docker host={first}; docker context create two --docker host={second}
@@ -274,7 +274,7 @@ fn a_batch_does_not_follow_a_context_to_another_engine() {
 
 #[test]
 fn a_turn_whose_container_cannot_be_removed_still_counts_as_done() {
-    let node = Node::new();
+    let node = Node::on_docker();
     node.sh("", "true").ok();
     write_batch(&node, [shell("true")]);
     let mut batch = node.command(["batch", "../b.jsonl", "--json"]);

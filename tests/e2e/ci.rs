@@ -12,7 +12,7 @@ const STEP: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/ci/step.sh");
 fn a_ci_job_keeps_its_token_out_and_a_second_one_verifies_and_applies_its_patch() {
     let look = "echo fixed > a; grep -rs 'ghs_[c]heckout' .git /proc/self/environ ~ > found; touch '```\n![x](y) ##[error]'";
     let provider = Provider::running(look);
-    let node = Node::new()
+    let node = Node::on_docker()
         .with_provider(&provider.url)
         .with_repository(&[("a", "broken\n")]);
     node.host("git clone -q . ../second; git config http.extraheader 'Authorization: ghs_checkout'; mkdir ../temp");

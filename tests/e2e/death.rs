@@ -4,7 +4,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use crate::harness::engine::docker;
-use crate::harness::engines::Kind;
+use crate::harness::engines::{Kind, LOCAL};
 use crate::harness::{Node, Ran, eventually, finish};
 
 const DEAD_WITHIN: Duration = Duration::from_secs(2);
@@ -38,23 +38,27 @@ pub fn the_command_dies_with_its_runner_and_another_turn_does_not(kind: Kind) {
 
 #[test]
 fn a_kill_at_any_moment_leaves_nothing_after_the_next_command() {
-    let marker = marker("any-moment");
-    // A new node's first turn also fills the support volume, so these moments cover that too.
-    for delay in [15, 40, 70, 110, 160, 220, 300, 400, 550, 750, 1000] {
-        let node = Node::new().with_repository(&[("file", "x")]);
-        let mut turn = node
-            .turn("--workspace .", &format!("exec -a {marker} sleep 600"))
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap();
-        std::thread::sleep(Duration::from_millis(delay));
-        turn.kill().unwrap();
-        turn.wait().unwrap();
-        eventually("the command is dead", DEAD_WITHIN, || {
-            !Kind::Docker.runs(&marker)
-        });
-        assert_eq!(node.sh("", "whoami").ok(), "agent\n");
-        node.assert_nothing_left();
+    for kind in LOCAL {
+        let marker = marker("any-moment");
+        // A new node's first turn also fills the support volume, so these moments cover that too.
+        let delays = match kind {
+            Kind::Native => [5, 10, 15, 20, 25, 30, 40, 50, 70, 100, 200],
+            _ => [15, 40, 70, 110, 160, 220, 300, 400, 550, 750, 1000],
+        };
+        for delay in delays {
+            let node = Node::on(kind).with_repository(&[("file", "x")]);
+            let mut turn = node
+                .turn("--workspace .", &format!("exec -a {marker} sleep 600"))
+                .stderr(Stdio::null())
+                .spawn()
+                .unwrap();
+            std::thread::sleep(Duration::from_millis(delay));
+            turn.kill().unwrap();
+            turn.wait().unwrap();
+            eventually("the command is dead", DEAD_WITHIN, || !kind.runs(&marker));
+            assert_eq!(node.sh("", "whoami").ok(), "agent\n");
+            node.assert_nothing_left();
+        }
     }
 }
 
@@ -113,34 +117,36 @@ pub fn a_killed_runners_changes_are_gathered_by_the_next_command(kind: Kind) {
 
 #[test]
 fn changes_are_gathered_from_a_spare_and_from_a_session_too() {
-    let node = with_files(Node::new().with_env("AGENTNODE_WARM", "1"));
-    node.sh("", "true").ok();
-    let spare = node.containers();
-    kill_after_changes(&node, Kind::Docker, "");
-    eventually(
-        "the spare was taken, and is gone",
-        Duration::from_secs(20),
-        || node.containers().is_empty(),
-    );
-    assert_eq!(
-        (
-            spare.len(),
-            node.agentnode("diff cut --stat").ok().lines().count()
-        ),
-        (1, 4)
-    );
-    node.assert_nothing_left();
+    for kind in LOCAL {
+        let node = with_files(Node::on(kind).with_env("AGENTNODE_WARM", "1"));
+        node.sh("", "true").ok();
+        let spare = node.containers();
+        kill_after_changes(&node, kind, "");
+        eventually(
+            "the spare was taken, and is gone",
+            Duration::from_secs(20),
+            || node.jailers().is_empty() && (kind == Kind::Native || node.containers().is_empty()),
+        );
+        assert_eq!(
+            (
+                spare.len(),
+                node.agentnode("diff cut --stat").ok().lines().count()
+            ),
+            (1, 4)
+        );
+        node.assert_nothing_left();
 
-    let node = with_files(Node::new());
-    kill_after_changes(&node, Kind::Docker, "--session work");
-    node.agentnode("apply work").ok();
-    assert_eq!(
-        node.sh("--session work", "cat edited")
-            .fails(0, "no changes")
-            .stdout,
-        "new\n"
-    );
-    node.assert_nothing_left();
+        let node = with_files(Node::on(kind));
+        kill_after_changes(&node, kind, "--session work");
+        node.agentnode("apply work").ok();
+        assert_eq!(
+            node.sh("--session work", "cat edited")
+                .fails(0, "no changes")
+                .stdout,
+            "new\n"
+        );
+        node.assert_nothing_left();
+    }
 }
 
 #[test]
@@ -158,12 +164,12 @@ fn a_damaged_session_is_not_discarded_with_a_crashed_turns_changes_in_it() {
 
 #[test]
 fn changes_outlive_a_lost_container_an_absent_engine_and_gc() {
-    let node = with_files(Node::new());
+    let node = with_files(Node::on_docker());
     let turn = node.start(
         "--id cut --workspace .",
         "echo new > edited; echo up; sleep 600",
     );
-    docker(&format!("kill {}", node.containers()[0]));
+    node.kill_containers();
     let ran = finish(turn).fails(125, "`agentnode diff cut` tries again");
     assert!(!ran.stderr.contains("no changes"), "{ran:#?}");
 
@@ -185,31 +191,34 @@ fn changes_outlive_a_lost_container_an_absent_engine_and_gc() {
 
 #[test]
 fn changes_that_cannot_be_gathered_are_never_taken_for_deletions_and_can_be_dropped() {
-    let node = with_files(Node::new());
-    kill_after_changes(&node, Kind::Docker, "");
-    eventually("its container is gone", Duration::from_secs(20), || {
-        node.volumes("turn").len() == 1
-    });
-    docker(&format!("volume rm {}", node.volumes("turn")[0]));
-    assert_eq!(
-        node.agentnode("diff")
-            .fails(0, "the engine no longer has its files")
-            .stdout,
-        ""
-    );
-    node.assert_nothing_left();
+    for kind in LOCAL {
+        let node = with_files(Node::on(kind));
+        kill_after_changes(&node, kind, "");
+        eventually("its container is gone", Duration::from_secs(20), || {
+            node.volumes("turn").len() <= 1 && node.jailers().is_empty()
+        });
+        node.lose_volumes("turn");
+        node.host("rm -rf ../state/native/containers/*/copy");
+        assert_eq!(
+            node.agentnode("diff")
+                .fails(0, "the engine no longer has its files")
+                .stdout,
+            ""
+        );
+        node.assert_nothing_left();
 
-    let node = with_files(Node::new());
-    kill_after_changes(&node, Kind::Docker, "");
-    node.host("truncate -s 1 ../state/scratch/cut/sent");
-    assert_eq!(
-        node.agentnode("diff")
-            .fails(0, "`agentnode discard cut` drops them")
-            .stdout,
-        ""
-    );
-    node.agentnode("discard cut").ok();
-    node.assert_nothing_left();
+        let node = with_files(Node::on(kind));
+        kill_after_changes(&node, kind, "");
+        node.host("truncate -s 1 ../state/scratch/cut/sent");
+        assert_eq!(
+            node.agentnode("diff")
+                .fails(0, "`agentnode discard cut` drops them")
+                .stdout,
+            ""
+        );
+        node.agentnode("discard cut").ok();
+        node.assert_nothing_left();
+    }
 }
 
 #[test]
@@ -242,7 +251,7 @@ fn an_audit_line_that_could_not_be_written_is_added_once_by_a_later_command() {
 
 #[test]
 fn a_support_volume_that_was_left_empty_is_filled() {
-    let node = Node::new();
+    let node = Node::on_docker();
     node.sh("", "true").ok();
     let volume = node.volumes("support").remove(0);
     let owner = docker(&format!("volume inspect {volume}"));
@@ -261,7 +270,7 @@ fn a_support_volume_that_was_left_empty_is_filled() {
 
 #[test]
 fn a_volume_that_outlived_its_container_and_its_lease_is_removed() {
-    let node = Node::new();
+    let node = Node::on_docker();
     let turn = node.start("", "echo up; read");
     let owner = node.inspect()["Config"]["Labels"]["agentnode.owner"]
         .as_str()

@@ -365,8 +365,8 @@ assert all(len(flood.read(1 << 20)) == 1 << 20 for _ in range(200))
 print("done")
 sys.stdin.read()'"#;
     let turn = node.start("--allow a.test:7001 --allow a.test:7003", script);
-    let guest = node.inspect()["State"]["Pid"].clone();
-    for (pid, most_kilobytes) in [(json!(turn.id()), 60_000), (guest, 8_000)] {
+    let guest = node.guest_pid();
+    for (pid, most_kilobytes) in [(turn.id().to_string(), 60_000), (guest, 8_000)] {
         assert!(
             peak_resident(&pid) < most_kilobytes,
             "{} kB",

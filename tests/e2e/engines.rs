@@ -180,7 +180,7 @@ fn current_podman_is_refused_where_it_accepts_limits_and_applies_none() {
 #[test]
 fn a_busy_engine_is_waited_for_and_a_silent_one_is_not() {
     let behind_delay = |slow_path: &'static str| {
-        let node = Node::new();
+        let node = Node::on_docker();
         let socket = node.path("slow.sock");
         let listener = UnixListener::bind(&socket).unwrap();
         let engine = SECOND_DOCKER.url().replace("unix://", "");

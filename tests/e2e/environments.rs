@@ -151,7 +151,7 @@ fn a_dockerfile_is_built_as_docker_would_build_it() {
         ("conf", "settings\n"),
         (".dockerignore", "**/*.log\r\n"),
     ];
-    let node = Node::new().with_repository(&files);
+    let node = Node::on_docker().with_repository(&files);
     let _built = Built(&node);
     node.write("src/.env", "KEY=1");
     node.write(
@@ -212,7 +212,7 @@ fn a_build_that_fails_says_why_and_leaves_nothing() {
 
 #[test]
 fn a_local_image_is_named_listed_and_unnamed() {
-    let node = Node::new();
+    let node = Node::on_docker();
     let image = TestImage::on_base(&node, "RUN touch /mine");
     let tag = format!("agentnode-test-{}:one", std::process::id());
     node.docker(&format!("tag {} {tag}", image.0));

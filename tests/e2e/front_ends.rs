@@ -179,7 +179,7 @@ fn a_session_goes_on_with_the_engine_that_it_was_made_on() {
 #[test]
 fn a_dry_run_and_a_refusal_by_the_ceiling_start_no_container() {
     // With no package manager on the host, only the image's could say where the index is.
-    let node = Node::new();
+    let node = Node::on_docker();
     node.host("mkdir ../bin");
     let path = node.path("bin").display().to_string();
     let run = |options: &str| {

@@ -103,7 +103,7 @@ fn a_tag_is_resolved_once_and_the_pin_outlasts_its_moving() {
 
 #[test]
 fn an_agent_is_added_to_the_users_own_image_if_it_can_run_there() {
-    let mut node = Node::new();
+    let mut node = Node::on_docker();
     for name in [
         "PIP_CERT",
         "PIP_INDEX_URL",
@@ -169,7 +169,7 @@ fn an_agent_is_added_to_the_users_own_image_if_it_can_run_there() {
 
 #[test]
 fn an_image_for_another_processor_is_named_with_its_fix() {
-    let node = Node::new();
+    let node = Node::on_docker();
     // Its one file is no program, which is what another processor's is to this kernel.
     node.write("image/program", "\x7fELF");
     let load = r#"cd image; chmod +x program; tar -cf layer.tar program; hash=$(sha256sum < layer.tar | cut -c-64)
@@ -217,7 +217,7 @@ fn examine(command: &mut Command) -> (String, Option<Value>) {
 
 #[test]
 fn the_doctor_ends_with_a_real_turn() {
-    let node = Node::new().with_provider("http://127.0.0.1:9");
+    let node = Node::on_docker().with_provider("http://127.0.0.1:9");
     let all =
         "runtime permission daemon engine version limits seccomp image guest key spares isolation";
     assert_eq!(examine(&mut node.program(AGENTNODE)), (all.into(), None));

@@ -5,7 +5,7 @@ use base64::engine::general_purpose::STANDARD;
 use ring::signature::{Ed25519KeyPair, KeyPair};
 use serde_json::{Value, json};
 
-use crate::harness::engine::docker;
+use crate::harness::engines::LOCAL;
 use crate::harness::packages::{Site, downloaded};
 use crate::harness::{Node, Ran};
 
@@ -81,46 +81,43 @@ fn a_build_reaches_the_index_alone_and_another_machine_gets_the_pinned_bytes() {
 
 #[test]
 fn the_built_tree_is_read_only_and_is_checked_before_each_run() {
-    let node = Node::new();
-    node.install(
-        "otter",
-        "",
-        "import os\ndef run(): return [os.access(d, os.W_OK) for d in ('/pack', '/tmp')]",
-    );
-    assert_eq!(node.result("otter", "{}"), json!([false, true]));
-    let [volume] = &node.volumes("tree")[..] else {
-        panic!("not one volume")
-    };
-    docker(&format!(
-        "run --rm --network none -v {volume}:/v {} cp /etc/hostname /v/toy.py",
-        node.pin("base")
-    ));
-    let ran = node.call("otter --raw", "{}");
-    assert!(
-        ran.stderr.contains("filled again") && ran.stdout == "[false,true]\n",
-        "{ran:?}"
-    );
+    for kind in LOCAL {
+        let node = Node::on(kind);
+        node.install(
+            "otter",
+            "",
+            "import os\ndef run(): return [os.access(d, os.W_OK) for d in ('/pack', '/tmp')]",
+        );
+        assert_eq!(node.result("otter", "{}"), json!([false, true]));
+        assert_eq!(node.volumes("tree").len(), 1);
+        node.tamper_with_volume("tree", "", "cp /etc/passwd toy.py");
+        let ran = node.call("otter --raw", "{}");
+        assert!(
+            ran.stderr.contains("filled again") && ran.stdout == "[false,true]\n",
+            "{ran:?}"
+        );
 
-    docker(&format!("volume rm {}", node.volumes("tree").join(" ")));
-    node.host("echo x >> ../state/trees/*/tree.tar");
-    node.call("otter", "{}")
-        .fails(1, "is missing or has changed");
-    node.agentnode("install").ok();
-    node.result("otter", "{}");
+        node.lose_volumes("tree");
+        node.host("echo x >> ../state/trees/*/tree.tar");
+        node.call("otter", "{}")
+            .fails(1, "is missing or has changed");
+        node.agentnode("install").ok();
+        node.result("otter", "{}");
 
-    node.agentnode("remove otter").fails(1, "add `--yes`");
-    node.agentnode("remove otter -y").ok();
-    assert_eq!(
-        (
-            node.volumes("tree"),
-            node.host("find ../state/trees ../state/packages -type f")
-        ),
-        (vec![], String::new())
-    );
-    node.agentnode("remove otter -y")
-        .fails(1, "is not installed");
-    node.agentnode("lock verify --strict").ok();
-    node.assert_nothing_left();
+        node.agentnode("remove otter").fails(1, "add `--yes`");
+        node.agentnode("remove otter -y").ok();
+        assert_eq!(
+            (
+                node.volumes("tree"),
+                node.host("find ../state/trees ../state/packages -type f")
+            ),
+            (vec![], String::new())
+        );
+        node.agentnode("remove otter -y")
+            .fails(1, "is not installed");
+        node.agentnode("lock verify --strict").ok();
+        node.assert_nothing_left();
+    }
 }
 
 #[test]

@@ -10,7 +10,15 @@ const LOOK: &str = r#"find . -printf '%p %y %m %l\n' | sort; find . -type f -not
 const IDENTITY: &str = "stat -c '%i %z' untouched .git/objects/pack/*.pack";
 
 fn project() -> Node {
-    let files = [("untouched", "1"), ("edited", "1"), ("gone", "1"), ("a/same", "a"), ("b/same", "b"), ("c/d/e", ""), (".gitignore", "*.log\n")];
+    let files = [
+        ("untouched", "1"),
+        ("edited", "1"),
+        ("gone", "1"),
+        ("a/same", "a"),
+        ("b/same", "b"),
+        ("c/d/e", ""),
+        (".gitignore", "*.log\n"),
+    ];
     let node = Node::on(Kind::Native).with_repository(&files);
     node.write("ignored.log", "private");
     // A file as new as the copy is sent again, since its next edit might not show.
@@ -35,12 +43,22 @@ fn only_what_differs_is_sent_again_and_nothing_of_the_earlier_turn_is_left() {
         python3 -c 'import os; os.rename("a", "was-a"); os.rename("b", "a"); os.setxattr("c", "user.note", b"x")'
         ln -s a b; ln gone linked; mkfifo fifo; mkdir -p empty/too .git/hooks; echo x | tee left.log .git/hooks/pre-commit
         git config core.pager evil; git commit -qam mine; chmod 0 c/d; chmod 700 ."#;
-    let first = node.sh("--workspace .", &format!("{IDENTITY}; {spoil}")).ok();
-    assert_eq!(node.sh("--workspace .", IDENTITY).fails(0, "no changes").stdout, first);
+    let first = node
+        .sh("--workspace .", &format!("{IDENTITY}; {spoil}"))
+        .ok();
+    assert_eq!(
+        node.sh("--workspace .", IDENTITY)
+            .fails(0, "no changes")
+            .stdout,
+        first
+    );
     node.sh("--workspace .", spoil).ok();
     node.host("rm b/same; echo new > new; touch gone");
     let seen = assert_is_as_a_fresh_copy(&node, "--workspace .");
-    assert!(seen.contains("./a/same") && seen.contains("?? new") && !seen.contains(".log"), "{seen}");
+    assert!(
+        seen.contains("./a/same") && seen.contains("?? new") && !seen.contains(".log"),
+        "{seen}"
+    );
     node.assert_nothing_left();
 }
 
@@ -56,11 +74,16 @@ fn the_copy_follows_the_users_repository_and_what_they_leave_out() {
         "rm -r c; echo now a file > c",
         "rm -rf .git",
     ] {
-        node.sh("--workspace .", "git status").fails(0, "no changes");
+        node.sh("--workspace .", "git status")
+            .fails(0, "no changes");
         node.host(change);
         assert_is_as_a_fresh_copy(&node, "--workspace .");
         if change.contains("-rf .git") {
-            node.sh("--workspace . --exclude edited", "ls untouched && ! ls edited").ok();
+            node.sh(
+                "--workspace . --exclude edited",
+                "ls untouched && ! ls edited",
+            )
+            .ok();
         }
     }
 }
@@ -69,13 +92,21 @@ fn the_copy_follows_the_users_repository_and_what_they_leave_out() {
 fn turns_at_once_share_no_copy_and_see_no_later_edit() {
     let node = project();
     node.sh("--workspace .", "true").ok();
-    let first = node.start("--workspace .", "echo first > made; echo up; read; cat edited made");
+    let first = node.start(
+        "--workspace .",
+        "echo first > made; echo up; read; cat edited made",
+    );
     node.write("edited", "2");
-    assert_eq!(node.sh("--workspace .", "cat edited; ls made || echo second > made").ok(), "2");
+    assert_eq!(
+        node.sh("--workspace .", "cat edited; ls made || echo second > made")
+            .ok(),
+        "2"
+    );
     assert_eq!(finish(first).ok(), "1first\n");
     assert_eq!(node.native("copies").len(), 2);
     for number in 0..9 {
-        node.sh(&format!("--workspace . --exclude other-{number}"), "true").ok();
+        node.sh(&format!("--workspace . --exclude other-{number}"), "true")
+            .ok();
     }
     assert_eq!(node.native("copies").len(), 8);
     node.assert_nothing_left();
@@ -97,15 +128,29 @@ fn a_copy_that_cannot_be_put_right_or_has_lost_its_record_fails_no_turn() {
 fn a_setups_files_stay_unless_a_turn_touched_them_or_the_step_changed() {
     let node = project();
     let with_step = |made: &str| {
-        let step = format!("mkdir -p deps.log; echo {made} | tee deps.log/one deps.log/two > deps.log/{made}");
-        node.write("../p.toml", &format!("workspace.dir = '.'\nsetup.run = '{step}'"));
+        let step = format!(
+            "mkdir -p deps.log; echo {made} | tee deps.log/one deps.log/two > deps.log/{made}"
+        );
+        node.write(
+            "../p.toml",
+            &format!("workspace.dir = '.'\nsetup.run = '{step}'"),
+        );
     };
     with_step("old");
     let identity = "stat -c '%i %z' deps.log/one";
-    let first = node.sh("--policy ../p.toml", &format!("{identity}; echo spoiled | tee deps.log/two > deps.log/new"));
+    let first = node.sh(
+        "--policy ../p.toml",
+        &format!("{identity}; echo spoiled | tee deps.log/two > deps.log/new"),
+    );
     let second = node.sh("--policy ../p.toml", &format!("{identity}; cat deps.log/*"));
-    assert_eq!(second.fails(0, "no changes").stdout, first.ok() + "old\nold\nold\n");
+    assert_eq!(
+        second.fails(0, "no changes").stdout,
+        first.ok() + "old\nold\nold\n"
+    );
     with_step("later");
-    assert_eq!(node.sh("--policy ../p.toml", "cat deps.log/*").ok(), "later\n".repeat(3));
+    assert_eq!(
+        node.sh("--policy ../p.toml", "cat deps.log/*").ok(),
+        "later\n".repeat(3)
+    );
     node.sh("--workspace .", "! ls deps.log").ok();
 }

@@ -18,7 +18,8 @@ fn engine_of_last_turn(node: &Node) -> String {
 #[test]
 fn it_is_the_default_for_its_own_images_and_a_session_stays_where_it_began() {
     let node = Node::on_docker().with_repository(&[("a", "")]);
-    node.sh("--session old --workspace .", "echo kept > ~/note").ok();
+    node.sh("--session old --workspace .", "echo kept > ~/note")
+        .ok();
     assert_eq!(engine_of_last_turn(&node), "docker");
 
     let node = node.with_native_images();
@@ -32,8 +33,12 @@ fn it_is_the_default_for_its_own_images_and_a_session_stays_where_it_began() {
         node.sh(options, script).ok();
         assert_eq!(engine_of_last_turn(&node), engine, "{options}");
     }
-    node.sh("--engine native --session old", "true").fails(125, "is on the engine at unix://");
-    node.sh("--engine native --runtime runsc", "true").fails(125, "the native engine has no runtime `runsc`");
+    node.sh("--engine native --session old", "true")
+        .fails(125, "is on the engine at unix://");
+    node.sh("--engine native --runtime runsc", "true")
+        .fails(125, "the native engine has no runtime `runsc`");
+    let mut far = node.turn("", "true");
+    Ran::of(far.env("DOCKER_HOST", "tcp://127.0.0.1:1")).fails(125, "tcp://127.0.0.1:1");
     for session in ["old", "new"] {
         node.agentnode(&format!("collect {session}")).ok();
     }
@@ -44,16 +49,29 @@ fn it_is_the_default_for_its_own_images_and_a_session_stays_where_it_began() {
 #[test]
 fn without_control_groups_it_refuses_and_says_how_to_get_them() {
     let node = Node::on(Kind::Native).with_env("AGENTNODE_CGROUP", NO_GROUP);
-    let refused = node.sh("", "echo ran").fails(125, "can't limit memory, swap, cpus, pids");
+    let refused = node
+        .sh("", "echo ran")
+        .fails(125, "can't limit memory, swap, cpus, pids");
     assert_eq!(refused.fails(125, NO_GROUP).stdout, "");
-    assert!(node.agentnode("sandbox doctor").stdout.contains("FAIL  limits"));
-    assert_eq!(node.sh("--waive memory,swap,cpus,pids", "echo ran").ok(), "ran\n");
+    assert!(
+        node.agentnode("sandbox doctor")
+            .stdout
+            .contains("FAIL  limits")
+    );
+    assert_eq!(
+        node.sh("--waive memory,swap,cpus,pids", "echo ran").ok(),
+        "ran\n"
+    );
     assert_eq!(node.last_receipt()["waived"].as_array().unwrap().len(), 4);
 
     let node = node.with_env("AGENTNODE_ENGINE", "");
     node.sh("", "true").ok();
     assert_eq!(engine_of_last_turn(&node), "docker");
-    assert!(node.agentnode("sandbox doctor").ok().contains("note  native      the native engine has this image, but"));
+    assert!(
+        node.agentnode("sandbox doctor")
+            .ok()
+            .contains("note  native      the native engine has this image, but")
+    );
 }
 
 #[test]
@@ -61,12 +79,28 @@ fn where_user_namespaces_are_forbidden_nothing_runs_and_the_doctor_names_the_set
     let node = Node::on(Kind::Native).with_env("AGENTNODE_WAIVE", "memory,swap,cpus,pids");
     // The setting is that of the test's own namespace.
     let with_most = |most: u32| {
-        let script = format!("echo {most} > /proc/sys/user/max_user_namespaces; $AGENTNODE sandbox doctor; $AGENTNODE run -- echo ran");
-        Ran::of(node.program("unshare").args(["--map-root-user", "bash", "-c", &script]))
+        let script = format!(
+            "echo {most} > /proc/sys/user/max_user_namespaces; $AGENTNODE sandbox doctor; $AGENTNODE run -- echo ran"
+        );
+        Ran::of(
+            node.program("unshare")
+                .args(["--map-root-user", "bash", "-c", &script]),
+        )
     };
-    let refused = with_most(0).fails(125, "can't make a container here").stdout;
-    assert!(refused.contains("fix: allow user namespaces: `sudo sysctl user.max_user") && !refused.contains("ran"), "{refused}");
-    assert!(Node::on(Kind::Native).agentnode("sandbox doctor").ok().contains("ok    daemon      none is needed"));
+    let refused = with_most(0)
+        .fails(125, "can't make a container here")
+        .stdout;
+    assert!(
+        refused.contains("fix: allow user namespaces: `sudo sysctl user.max_user")
+            && !refused.contains("ran"),
+        "{refused}"
+    );
+    assert!(
+        Node::on(Kind::Native)
+            .agentnode("sandbox doctor")
+            .ok()
+            .contains("ok    daemon      none is needed")
+    );
 }
 
 #[test]
@@ -75,7 +109,10 @@ fn a_container_shares_no_namespace_and_inherits_nothing() {
     let namespaces = "cd /proc/self/ns; readlink user mnt pid net ipc uts cgroup";
     let outside = node.host(namespaces);
     let inside = node.sh("", namespaces).ok();
-    assert!(inside.lines().count() == 7 && inside.lines().all(|line| !outside.contains(line)), "{inside}");
+    assert!(
+        inside.lines().count() == 7 && inside.lines().all(|line| !outside.contains(line)),
+        "{inside}"
+    );
 
     let project = node.path("project").display().to_string();
     node.write(
@@ -121,24 +158,34 @@ fn its_seccomp_filter_lets_nothing_through_that_dockers_denies() {
         let passed = Node::on(kind).sh("", TRY_EVERY_CALL).ok();
         BTreeSet::from_iter(passed.lines().map(String::from))
     });
-    assert!(native.len() > 200 && docker.len() < 420, "{native:?} {docker:?}");
+    assert!(
+        native.len() > 200 && docker.len() < 420,
+        "{native:?} {docker:?}"
+    );
     assert_eq!(&native - &docker, BTreeSet::new());
 }
 
 #[test]
 fn a_container_dies_with_its_jailer_and_its_changes_and_its_groups_are_not_lost() {
     let node = Node::on(Kind::Native).with_repository(&[("a", "")]);
-    let turn = node.start("--workspace . --id cut", "echo made > new; echo up; sleep 6172");
-    let [(jailer, _)] = node.jailers()[..] else { panic!("not one jailer") };
-    let guest = fs::read_to_string(format!("/proc/{jailer}/task/{jailer}/children")).unwrap();
-    let groups = fs::read_to_string(format!("/proc/{}/cgroup", guest.trim())).unwrap();
-    let group = groups.lines().find_map(|line| line.split_once(":pids:")).map(|(_, path)| format!("/sys/fs/cgroup/pids{path}"));
-    let group = group.unwrap_or_else(|| format!("/sys/fs/cgroup{}", groups.trim().trim_start_matches("0::")));
+    let turn = node.start(
+        "--workspace . --id cut",
+        "echo made > new; echo up; sleep 6172",
+    );
+    let groups = fs::read_to_string(format!("/proc/{}/cgroup", node.guest_pid())).unwrap();
+    let group = groups
+        .lines()
+        .find_map(|line| line.split_once(":pids:"))
+        .map(|(_, path)| format!("/sys/fs/cgroup/pids{path}"));
+    let group = group
+        .unwrap_or_else(|| format!("/sys/fs/cgroup{}", groups.trim().trim_start_matches("0::")));
     assert!(fs::exists(&group).unwrap());
 
     node.kill_jailers();
     finish(turn).fails(125, "the container failed");
-    eventually("its command is gone", Duration::from_secs(5), || !Kind::Native.runs("sleep 6172"));
+    eventually("its command is gone", Duration::from_secs(5), || {
+        !Kind::Native.runs("sleep 6172")
+    });
     assert!(node.agentnode("diff cut").ok().contains("+made"));
     node.assert_nothing_left();
     assert!(!fs::exists(&group).unwrap());

@@ -54,14 +54,21 @@ as_user ordinary_user.sh
 
 #[test]
 fn claude_code_and_codex_edit_a_repository_in_a_subtree_that_root_handed_over() {
-    assert!(rustix::process::geteuid().is_root(), "this test needs root, to become another user");
+    assert!(
+        rustix::process::geteuid().is_root(),
+        "this test needs root, to become another user"
+    );
     let provider = Provider::running(FIX);
     let node = Node::on_docker().with_provider(&provider.url);
     let images = ["claude", "codex"].map(|name| {
-        let dir = shared_state().join("native/images").join(&node.pin(name)["sha256:".len()..]);
+        let dir = shared_state()
+            .join("native/images")
+            .join(&node.pin(name)["sha256:".len()..]);
         dir.display().to_string()
     });
-    let node = node.with_env("SCRIPT", SCRIPT).with_env("IMAGES", images.join(" "));
+    let node = node
+        .with_env("SCRIPT", SCRIPT)
+        .with_env("IMAGES", images.join(" "));
     assert_eq!(node.host(AS_ORDINARY_USER), SEEN);
 }
 

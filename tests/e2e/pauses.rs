@@ -6,22 +6,24 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::harness::engine::docker;
 use crate::harness::provider::Provider;
-use crate::harness::{Node, eventually, finish, signal};
+use crate::harness::{Node, children_of, eventually, finish, signal};
 
 const SOON: Duration = Duration::from_secs(90);
 
 /// The state of each process of the turn but the guest, as `ps` writes it.
 fn states(node: &Node) -> Vec<String> {
-    let listed = docker(&format!("top {} -o pid,state,args", node.containers()[0]));
-    let others = listed
-        .lines()
-        .skip(1)
-        .filter(|line| !line.contains("agentnode/guest"));
-    others
-        .map(|line| line.split_whitespace().nth(1).unwrap().to_owned())
-        .collect()
+    let mut pending = children_of(&node.guest_pid());
+    let mut states = Vec::new();
+    while let Some(pid) = pending.pop() {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+        let state = status
+            .rsplit_once(") ")
+            .map(|(_, rest)| rest[..1].to_owned());
+        states.extend(state.filter(|state| state != "Z"));
+        pending.extend(children_of(&pid));
+    }
+    states
 }
 
 #[test]

@@ -239,7 +239,7 @@ pub fn a_large_setups_result_is_each_turns_own_to_change(kind: Kind) {
 
 #[test]
 fn a_large_setup_is_not_copied_and_survives_a_crash_a_prune_and_gc() {
-    let node = Node::new().with_repository(&[("a", "")]);
+    let node = Node::on_docker().with_repository(&[("a", "")]);
     node.write("../policy.toml", LARGE_SETUP);
     let look =
         "stat -fc %T . ~; cat deps/lib/a; find /.agentnode/layers -writable 2> /dev/null; true";

@@ -41,7 +41,7 @@ fn bad_input_is_refused_with_its_cause_and_its_fix() {
         ("", "--network host", "usage"),
     ] {
         let (name, value) = variable.split_once('=').unwrap_or(("NOTHING", ""));
-        let node = Node::new().with_env(name, value);
+        let node = Node::on_docker().with_env(name, value);
         let ran = node.sh(
             &format!("--receipt ../receipt.json {options}"),
             &format!("echo ran; touch {}", node.path("ran").display()),
@@ -111,7 +111,7 @@ fn a_turn_that_could_not_be_recorded_does_not_run() {
 
 #[test]
 fn a_docker_context_is_followed() {
-    let node = Node::new();
+    let node = Node::on_docker();
     node.host("docker context create dead --docker host=unix:///no/context.sock 2>&1");
     Ran::of(
         node.turn("", "true")

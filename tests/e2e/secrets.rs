@@ -129,7 +129,7 @@ fn a_push_reaches_only_its_branches_and_the_token_never_enters() {
     );
     let turn = node.start("-vv --policy p.toml", &script);
     let outside = [
-        node.inspect().to_string(),
+        node.description(),
         command_lines()
             .into_iter()
             .filter(|line| line.contains("p.toml"))

@@ -91,7 +91,7 @@ fn a_sessions_grants_are_settled_when_it_is_made_and_it_takes_one_turn_at_a_time
     assert_eq!(node.agentnode("ps --json").json()[1]["state"], "running");
     assert_eq!(finish(first).ok(), "kept\n1\n");
 
-    crate::harness::engine::docker(&format!("volume rm {}", node.volumes("session").join(" ")));
+    node.lose_volumes("session");
     node.sh(IN_SESSION, "true")
         .fails(125, "doesn't have the volumes");
     node.agentnode("collect work").ok();
@@ -309,18 +309,10 @@ fn a_real_agent_whose_conversation_is_gone_or_torn_starts_afresh_and_says_so() {
             "{agent}: {said}"
         );
 
-        let home = node
-            .volumes("session")
-            .into_iter()
-            .find(|name| name.contains("home"))
-            .unwrap();
         for damage in ["truncate -s 40", "rm"] {
-            let script = format!("find {saved} -name '*.jsonl' -exec {damage} {{}} +")
-                .replace('~', "/saved");
-            node.host(&format!(
-                "docker run --rm --network none -v {home}:/saved {} {script}",
-                node.pin("base")
-            ));
+            let script =
+                format!("find {saved} -name '*.jsonl' -exec {damage} {{}} +").replace('~', ".");
+            node.tamper_with_volume("session", "home", &script);
             let (said, sent) = ask("three-zebras");
             assert!(
                 said.contains("starts afresh") && !sent.contains("one-zebra"),

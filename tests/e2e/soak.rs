@@ -325,7 +325,16 @@ fn nothing_is_leaked_lost_torn_or_overspent_on_docker() {
 #[test]
 #[ignore = "`make soak` runs it"]
 fn nothing_is_leaked_lost_torn_or_overspent_on_native() {
-    let groups = || Ran::of(Command::new("find").args(["/sys/fs/cgroup", "-type", "d", "-path", "*/agentnode-*/*"])).stdout;
+    let groups = || {
+        Ran::of(Command::new("find").args([
+            "/sys/fs/cgroup",
+            "-type",
+            "d",
+            "-path",
+            "*/agentnode-*/*",
+        ]))
+        .stdout
+    };
     let before = groups();
     soak(None);
     assert_eq!(groups(), before);
@@ -338,7 +347,8 @@ fn soak(engine: Option<OwnEngine>) {
         .unwrap();
     let (counts, started) = (Arc::new(Counts::default()), Instant::now());
     let [provider, server] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-    let node = Node::on_docker().with_provider(&format!("http://{}", provider.local_addr().unwrap()));
+    let node =
+        Node::on_docker().with_provider(&format!("http://{}", provider.local_addr().unwrap()));
     let (port, billing, cap_in_cents) = (
         server.local_addr().unwrap().port(),
         Arc::clone(&counts),
@@ -362,7 +372,9 @@ fn soak(engine: Option<OwnEngine>) {
     ));
     let node = match &engine {
         Some(engine) => node.at(&engine.url()),
-        None => node.with_native_images().with_env("AGENTNODE_ENGINE", "native"),
+        None => node
+            .with_native_images()
+            .with_env("AGENTNODE_ENGINE", "native"),
     };
     node.write("small/file", "");
 
@@ -395,7 +407,10 @@ fn soak(engine: Option<OwnEngine>) {
     let (left, audit) = (
         match engine {
             Some(_) => left_on_engine(&node, &counts),
-            None => ["containers", "volumes", "copies", "trash"].map(|dir| node.native(dir)).concat().join(" "),
+            None => ["containers", "volumes", "copies", "trash"]
+                .map(|dir| node.native(dir))
+                .concat()
+                .join(" "),
         },
         node.agentnode("audit verify"),
     );

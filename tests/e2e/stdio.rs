@@ -59,7 +59,7 @@ fn a_gibibyte_goes_through_cat_intact_in_little_memory() {
         "runner: {} kB",
         peak_resident(runner.id())
     );
-    assert!(peak_resident(&node.inspect()["State"]["Pid"]) < 5_000);
+    assert!(peak_resident(node.guest_pid()) < 5_000);
     drop(input);
     assert_eq!(output.read(&mut block).unwrap(), 0);
     assert!(runner.wait().unwrap().success());

@@ -7,7 +7,7 @@ use crate::harness::engine::docker;
 
 #[test]
 fn gc_reports_only_the_volumes_that_it_removed() {
-    let node = Node::new();
+    let node = Node::on_docker();
     node.sh("--session lost", "true").ok();
     node.host("rm -r ../state/sessions/lost");
     let mut volumes = node.volumes("session");

@@ -340,6 +340,7 @@ def run(wait=0):
     );
 
     let mut without_engine = node.command(["run", "otter", "--input", "{}", "--json"]);
+    without_engine.env("AGENTNODE_ENGINE", "docker");
     let refused = Ran::of(without_engine.env(
         "DOCKER_HOST",
         format!("unix://{}", node.path("none.sock").display()),

@@ -10,7 +10,7 @@ use std::{fs, thread};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use super::{Node, Ran};
+use super::{Node, Ran, children_of};
 
 #[track_caller]
 pub fn docker(words: &str) -> String {
@@ -170,6 +170,63 @@ impl Node {
         };
         serde_json::from_str::<Value>(&self.docker(&format!("inspect {container}"))).unwrap()[0]
             .take()
+    }
+
+    /// All that the engine was told of the one container that is running.
+    pub fn description(&self) -> String {
+        match &self.native("containers")[..] {
+            [container] => {
+                let plan = self.path(&format!("state/native/containers/{container}/plan"));
+                String::from_utf8_lossy(&fs::read(plan).unwrap()).into()
+            }
+            _ => self.inspect().to_string(),
+        }
+    }
+
+    /// The first process of that container.
+    pub fn guest_pid(&self) -> String {
+        match self.jailers().into_iter().find(|(_, verb)| verb == "run") {
+            Some((jailer, _)) => children_of(&jailer.to_string()).remove(0),
+            None => self.inspect()["State"]["Pid"].to_string(),
+        }
+    }
+
+    /// As the machine's operator might.
+    pub fn kill_containers(&self) {
+        self.settle();
+        self.kill_jailers();
+        for container in self.list("ps --all") {
+            self.docker(&format!("kill {container}"));
+        }
+    }
+
+    /// As `docker volume prune` or a tidy user might. A native turn's are in its container's directory.
+    pub fn lose_volumes(&self, role: &str) {
+        let native = self.native("volumes");
+        for name in self.volumes(role) {
+            if native.contains(&name) {
+                fs::remove_dir_all(self.path("state/native/volumes").join(name)).unwrap();
+            } else {
+                self.docker(&format!("volume rm {name}"));
+            }
+        }
+    }
+
+    /// Runs the script, with no agentnode, in the volume of this role. Of a session's, it takes `part`.
+    pub fn tamper_with_volume(&self, role: &str, part: &str, script: &str) {
+        let mut names = self.volumes(role);
+        if self.native("volumes").contains(&names[0]) {
+            self.host(&format!(
+                "cd ../state/native/volumes/{}/{part}; {script}",
+                names[0]
+            ));
+            return;
+        }
+        names.retain(|name| name.ends_with(part));
+        let (volume, image) = (&names[0], self.pin("base"));
+        self.host(&format!(
+            "docker run --rm --network none -v {volume}:/volume -w /volume {image} {script}"
+        ));
     }
 
     #[track_caller]

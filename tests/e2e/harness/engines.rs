@@ -25,6 +25,9 @@ pub enum Kind {
     Native,
 }
 
+/// For a test whose subject each of these does in a way of its own.
+pub const LOCAL: [Kind; 2] = [Kind::Native, Kind::Docker];
+
 /// See `scripts/engine.sh`. It ends when this is dropped, or when the tests do.
 pub struct OwnEngine {
     script: Child,

@@ -117,7 +117,7 @@ impl Peer {
 
 impl Node {
     pub fn with_impostor(act: Act) -> Self {
-        let node = Self::new();
+        let node = Self::on_docker();
         let (path, created) = (
             node.path("impostor.sock"),
             Arc::new(Mutex::new(Value::Null)),

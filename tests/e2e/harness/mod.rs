@@ -318,6 +318,17 @@ pub fn peak_resident(pid: impl std::fmt::Display) -> u64 {
     field("VmHWM:") - field("RssFile:")
 }
 
+/// None if it has ended.
+pub fn children_of(pid: &str) -> Vec<String> {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter();
+    let mut children = Vec::new();
+    for thread in threads.flatten().flatten() {
+        let listed = fs::read_to_string(thread.path().join("children")).unwrap_or_default();
+        children.extend(listed.split_whitespace().map(String::from));
+    }
+    children
+}
+
 /// The command line of every process on this machine, containers' included.
 pub fn command_lines() -> Vec<String> {
     let lines = fs::read_dir("/proc")

@@ -35,7 +35,9 @@ pub fn digest_of(bytes: &[u8]) -> String {
 impl Registry {
     pub fn start() -> Self {
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-        let addresses = listeners.each_ref().map(|listener| listener.local_addr().unwrap().to_string());
+        let addresses = listeners
+            .each_ref()
+            .map(|listener| listener.local_addr().unwrap().to_string());
         let stock = Arc::<Mutex<Stock>>::default();
         for listener in listeners {
             let (stock, addresses) = (Arc::clone(&stock), addresses.clone());
@@ -55,23 +57,39 @@ impl Registry {
 
     /// Returns its descriptor.
     pub fn add(&self, kind: &str, content: Vec<u8>) -> Value {
-        let descriptor = json!({"mediaType": kind, "digest": digest_of(&content), "size": content.len()});
+        let descriptor =
+            json!({"mediaType": kind, "digest": digest_of(&content), "size": content.len()});
         self.stock().served.insert(digest_of(&content), content);
         descriptor
     }
 }
 
-fn answer(client: TcpStream, [own, storage]: &[String; 2], stock: &mut Stock) -> std::io::Result<()> {
+fn answer(
+    client: TcpStream,
+    [own, storage]: &[String; 2],
+    stock: &mut Stock,
+) -> std::io::Result<()> {
     let is_storage = client.local_addr()?.to_string() == *storage;
     let mut reader = BufReader::new(&client);
     // The client tries TLS first.
     if !reader.fill_buf()?.starts_with(b"GET") {
         return Ok(());
     }
-    let head: Vec<_> = reader.lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let header = |name: &str| head.iter().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "));
+    let head: Vec<_> = reader
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect();
+    let header = |name: &str| {
+        head.iter()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
+    };
     let reply = |status: &str, body: &[u8], sent: usize| {
-        write!(&client, "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", body.len())?;
+        write!(
+            &client,
+            "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
+            body.len()
+        )?;
         (&client).write_all(&body[..sent.min(body.len())])
     };
     let path = head[0].split(' ').nth(1).unwrap();
@@ -84,19 +102,38 @@ fn answer(client: TcpStream, [own, storage]: &[String; 2], stock: &mut Stock) ->
             false => reply("401 Unauthorized", b"", 0),
         };
     } else if header("authorization") != Some("Bearer granted") {
-        let challenge = format!("www-authenticate: Bearer realm=\"http://{own}/token\",service=\"tests\"");
+        let challenge =
+            format!("www-authenticate: Bearer realm=\"http://{own}/token\",service=\"tests\"");
         return reply(&format!("401 Unauthorized\r\n{challenge}"), b"", 0);
     } else if path.contains("/blobs/") {
-        return reply(&format!("307 Temporary Redirect\r\nlocation: http://{storage}/{name}"), b"", 0);
+        return reply(
+            &format!("307 Temporary Redirect\r\nlocation: http://{storage}/{name}"),
+            b"",
+            0,
+        );
     }
     let Some(body) = stock.served.get(name) else {
-        return reply("404 Not Found", br#"{"errors": [{"message": "manifest unknown"}]}"#, usize::MAX);
+        return reply(
+            "404 Not Found",
+            br#"{"errors": [{"message": "manifest unknown"}]}"#,
+            usize::MAX,
+        );
     };
     if body.starts_with(b"{") {
         return reply("200 OK", body, usize::MAX);
     }
-    let start = header("range").map_or(0, |range| range["bytes=".len()..range.len() - 1].parse().unwrap());
+    let start = header("range").map_or(0, |range| {
+        range["bytes=".len()..range.len() - 1].parse().unwrap()
+    });
     stock.starts.push(start);
-    let status = if start == 0 { "200 OK" } else { "206 Partial Content" };
-    reply(status, &body[start..], stock.cuts.pop().unwrap_or(usize::MAX))
+    let status = if start == 0 {
+        "200 OK"
+    } else {
+        "206 Partial Content"
+    };
+    reply(
+        status,
+        &body[start..],
+        stock.cuts.pop().unwrap_or(usize::MAX),
+    )
 }
