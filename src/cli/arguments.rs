@@ -17,8 +17,8 @@ pub struct Arguments {
     /// Log what agentnode does, on stderr; twice for more
     #[arg(short, long, global = true, action = ArgAction::Count, help_heading = "Global options")]
     pub verbose: u8,
-    /// The container engine: auto, docker, podman, or kubernetes[:NAMESPACE] [default: Docker, or
-    /// else Podman]
+    /// The container engine: auto, native, docker, podman, or kubernetes[:NAMESPACE] [default: native
+    /// for an image that it has, or else Docker or Podman]
     #[arg(
         long,
         global = true,
@@ -41,15 +41,16 @@ To start:
 
 `agentnode COMMAND --help` describes a command.";
 
+// Only the command that is named has its options built, since all of them would take a millisecond.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Run a command, an agent or a package in a sealed container
     Run(Box<run::Options>),
     /// Write a project's agentnode.toml, from what is in its directory
     Init(init::Options),
     /// Start a turn with no command, to work in
-    #[command(override_usage = run::START_USAGE, after_help = run::START_NOTES, mut_args = run::hide_if_not_for_start)]
-    Start(Box<run::Options>),
+    Start(run::StartOptions),
     /// Run a command or a shell in a turn, a session, or pending changes
     Exec(exec::Options),
     /// Copy files into a running turn, or out of it

@@ -44,7 +44,7 @@ async fn carry_out(command: Command) -> Result<u8> {
     match command {
         // It opens its own runner, so that a refusal gets a receipt.
         Command::Run(options) => Ok(run::run(*options).await),
-        Command::Start(options) => run::start(*options).await,
+        Command::Start(options) => run::start(*options.of_run).await,
         Command::Exec(options) => Ok(exec::run(options).await),
         Command::Cp(options) => live::copy(&state().await?, &options),
         Command::Port { turn, port } => live::port(&state().await?, &turn, &port),

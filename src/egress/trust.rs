@@ -1,5 +1,7 @@
 //! Makes programs in the container trust what the host trusts, and the turn's own CA.
 
+use std::sync::LazyLock;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
@@ -29,6 +31,15 @@ const BUNDLE_VARIABLES: [&str; 10] = [
 ];
 
 pub fn surroundings(authority: Option<&Authority>) -> Surroundings {
+    // Encoding the host's certificates takes a fifth as long as a whole start.
+    static WITHOUT_AUTHORITY: LazyLock<Surroundings> = LazyLock::new(|| encode(None));
+    match authority {
+        Some(_) => encode(authority),
+        None => WITHOUT_AUTHORITY.clone(),
+    }
+}
+
+fn encode(authority: Option<&Authority>) -> Surroundings {
     let certificates: Vec<_> = authority
         .map(Authority::certificate)
         .into_iter()

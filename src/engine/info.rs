@@ -132,6 +132,10 @@ impl Info {
         (known.identity == identity).then_some(known.info)
     }
 
+    pub(super) fn was_ever_remembered(state: &State) -> bool {
+        state.root().join(FILE).exists()
+    }
+
     pub(super) fn remember(&self, state: &State, identity: String) {
         if self.check_fit().is_ok() {
             let _ = files::write_json(

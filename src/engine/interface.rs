@@ -115,7 +115,9 @@ impl Engine {
         let has_no_daemon = is_open
             && selection.leaning == Leaning::None
             && Endpoint::named(choice)?.is_none()
-            && !endpoint.is_listening();
+            && !endpoint.is_listening()
+            // Otherwise the user's daemon is merely down, and has their images.
+            && (!Info::was_ever_remembered(state) || Self::native_if_used(state).is_some());
         Ok((!has_no_daemon).then_some(endpoint))
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::engine::{Engine, GET_NATIVE_IMAGE, Image, Info, Recipe};
+use crate::engine::{Engine, GET_NATIVE_IMAGE, Image, Info, NATIVE, Recipe};
 use crate::error::{Code, Error, Result};
 use crate::policy::{ImageChoice, Name, Pin, shipped_pin};
 use crate::state::{State, pins};
@@ -71,9 +71,15 @@ pub async fn find(state: &State, engine: &Engine, choice: &ImageChoice) -> Resul
         }
         (None, _) => "build or load that image again, or choose another".into(),
     };
+    // It may have been chosen only because Docker, which has the image, is down.
+    let which = if engine.address() == NATIVE {
+        "native engine"
+    } else {
+        "engine"
+    };
     Err(Error::new(
         Code::ImageMissing,
-        format!("the engine doesn't have the image {pin}"),
+        format!("the {which} doesn't have the image {pin}"),
     )
     .fix(fix))
 }

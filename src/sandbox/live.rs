@@ -260,7 +260,6 @@ impl Sandbox {
         if self.container.engine.capabilities().removes_slowly {
             return self.leave_to_helper(runner, spares).await;
         }
-        self.guest.link.close().await;
         let container = self.container;
         if !rescue_note::exists(&runner.state, &container.lease.turn)
             && container
@@ -271,6 +270,8 @@ impl Sandbox {
         {
             container.note_removal();
         }
+        // Only now, so that the container's own jailer finds it discarded.
+        self.guest.link.close().await;
         let _ = spares::keep_ready(runner, &container.engine, &self.spec, spares).await;
     }
 

@@ -114,3 +114,26 @@ impl StoredForms {
             .any(|id| self.ids.contains(id)))
     }
 }
+
+/// The directories that hold a file of the user's.
+pub struct UsersDirs(HashSet<RelPath>);
+
+impl UsersDirs {
+    pub fn of(contents: &Contents) -> Self {
+        Self(
+            contents
+                .files
+                .iter()
+                .flat_map(|sent| sent.path.ancestors())
+                .collect(),
+        )
+    }
+
+    pub fn contains(&self, dir: &RelPath) -> bool {
+        self.0.contains(dir)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &RelPath> {
+        self.0.iter()
+    }
+}

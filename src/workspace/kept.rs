@@ -9,9 +9,8 @@ use std::io::{self, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use super::changes::Span;
-use super::contents::Contents;
+use super::contents::{Contents, UsersDirs};
 use super::path::RelPath;
-use super::set_aside::UsersDirs;
 use crate::wire::bundle::MAX_REPLY;
 use crate::wire::codec::{Codec, malformed};
 use crate::wire::files::{FileReply, FileRequest};

@@ -1,6 +1,7 @@
 //! Chooses the files that are copied in.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ffi::OsString;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -258,15 +259,16 @@ impl Listing {
     ) -> io::Result<()> {
         self.protected
             .extend(repository.git_dir.strip_prefix(root).map(PathBuf::from));
+        let mut plain_files = PlainFiles::default();
         for listed in repository.files()? {
             let path = prefix.join(std::ffi::OsStr::from_bytes(
                 listed.path.strip_suffix(b"/").unwrap_or(&listed.path),
             ));
-            let absolute = root.join(&path);
+            let is_repository = |dir: PathBuf| {
+                Repository::starts_at(&dir) && dir.canonicalize().is_ok_and(|real| real == dir)
+            };
             // A submodule, or a repository within this one, is listed as a single entry.
-            if Repository::starts_at(&absolute)
-                && absolute.canonicalize().is_ok_and(|real| real == absolute)
-            {
+            if !plain_files.has(root, &path) && is_repository(root.join(&path)) {
                 self.add_nested_repository(root, &path)?;
             } else {
                 self.add_file(root, &path, listed.is_tracked)?;
@@ -326,6 +328,25 @@ impl Listing {
             return Err(io::Error::other("it has more than 1,000,000 files"));
         }
         Ok(())
+    }
+}
+
+/// The names that are no directories. Reading a directory tells that far sooner than asking about each.
+#[derive(Default)]
+struct PlainFiles(HashMap<OsString, HashSet<OsString>>);
+
+impl PlainFiles {
+    fn has(&mut self, root: &Path, path: &Path) -> bool {
+        let (Some(dir), Some(name)) = (path.parent(), path.file_name()) else {
+            return false;
+        };
+        let names = self.0.entry(dir.into()).or_insert_with(|| {
+            let entries = root.join(dir).read_dir().into_iter().flatten().flatten();
+            let files = entries.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_dir()));
+            files.map(|entry| entry.file_name()).collect()
+        });
+        // Each is asked about once.
+        names.remove(name)
     }
 }
 

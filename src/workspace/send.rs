@@ -5,10 +5,10 @@ use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 
 use super::changes::Span;
-use super::contents::Contents;
+use super::contents::{Contents, UsersDirs};
 use super::kept::{Kept, Placed};
 use super::path::RelPath;
-use super::set_aside::{self, UsersDirs};
+use super::set_aside;
 use super::snapshot::Snapshot;
 use super::spool::modified_at;
 use super::tree::{Entry, Tree, entry_in};

@@ -1,10 +1,9 @@
 //! The places in a workspace that a setup step or `--file` made. Nothing in them is ever a change.
 
-use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 
-use super::contents::Contents;
+use super::contents::{Contents, UsersDirs};
 use super::path::RelPath;
 use super::snapshot::Snapshot;
 use crate::wire::bundle::{self, MAX_FILES, MAX_REPLY};
@@ -14,36 +13,16 @@ use crate::wire::files::{FileReply, FileRequest};
 /// It keeps the request small. Any others are listed.
 const MAX_UNLISTED: usize = 1000;
 
-/// The directories that hold a file of the user's.
-pub struct UsersDirs(HashSet<RelPath>);
-
-impl UsersDirs {
-    pub fn of(contents: &Contents) -> Self {
-        Self(
-            contents
-                .files
-                .iter()
-                .flat_map(|sent| sent.path.ancestors())
-                .collect(),
-        )
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &RelPath> {
-        self.0.iter()
-    }
-}
-
 /// Sets aside a file that was built, or the highest directory that holds only such files. Returns false if it
 /// must give way to the user's files.
 pub fn note_built(contents: &mut Contents, users_dirs: &UsersDirs, file: RelPath) -> bool {
     let is_users = |path: &RelPath| contents.position_of(path).is_some();
-    if is_users(&file) || users_dirs.0.contains(&file) || file.ancestors().any(|dir| is_users(&dir))
-    {
+    if is_users(&file) || users_dirs.contains(&file) || file.ancestors().any(|dir| is_users(&dir)) {
         return false;
     }
     let made = file
         .ancestors()
-        .take_while(|dir| !users_dirs.0.contains(dir))
+        .take_while(|dir| !users_dirs.contains(dir))
         .last();
     contents.set_aside.insert(made.unwrap_or(file));
     true
@@ -62,7 +41,7 @@ pub fn take_as_sent(
             continue;
         };
         // If it were a link, the user's files would be written through it.
-        if users_dirs.0.contains(&file) {
+        if users_dirs.contains(&file) {
             FileRequest::Remove { path: name }.write_to(guest.get_mut())?;
         }
         note_built(&mut snapshot.contents, &users_dirs, file);
@@ -90,7 +69,7 @@ pub fn not_worth_listing(snapshot: &Snapshot) -> Vec<Vec<u8>> {
     if !ignored.is_empty() {
         // The user may have put a file there since.
         let users_dirs = UsersDirs::of(contents);
-        ignored.retain(|dir| !users_dirs.0.contains(dir));
+        ignored.retain(|dir| !users_dirs.contains(dir));
     }
     ignored
         .iter()

@@ -1,6 +1,6 @@
 //! What is sent into a turn. A copy stays on the host, to tell later what the turn changed.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
 use std::io;
@@ -99,9 +99,6 @@ impl Sources<'_> {
     /// `None` if the file isn't to be sent. Git also lists files that were deleted, or whose
     /// directory is now a link.
     fn directory_of(&mut self, path: &RelPath) -> io::Result<Option<&Dir>> {
-        if !self.paths.contains(path) {
-            return Ok(None);
-        }
         let parent = match (&self.branch, &mut self.open) {
             (Some((branch, tree)), _) if branch.has(path.as_bytes()) => {
                 self.from_branch = tree.parent_of(path)?;
@@ -140,6 +137,18 @@ impl Update<'_> {
             && (self.pending.contains(path)
                 || self.above_pending.contains(path)
                 || path.ancestors().any(|dir| self.pending.contains(&dir)))
+    }
+
+    fn add(
+        &mut self,
+        path: &RelPath,
+        dir: io::Result<Option<&Dir>>,
+        earlier: Option<Sent>,
+    ) -> io::Result<()> {
+        let sent = dir.and_then(|dir| self.file(path, dir, earlier));
+        let sent = sent.map_err(|error| io::Error::other(format!("{path}: {error}")))?;
+        self.snapshot.contents.files.extend(sent);
+        Ok(())
     }
 
     /// Returns what the container will have been sent at `path`.
@@ -374,10 +383,9 @@ impl Snapshot {
         pending: BTreeSet<RelPath>,
         copies: &[CleanCopy<'_>],
     ) -> io::Result<()> {
-        let sent_before = self.contents.files.drain(..);
-        let mut known: HashMap<_, _> = sent_before.map(|sent| (sent.path.clone(), sent)).collect();
-        let mut all = sources.paths.clone();
-        all.extend(known.keys().cloned());
+        let mut known = std::mem::take(&mut self.contents.files)
+            .into_iter()
+            .peekable();
         let mut update = Update {
             outdated: &self.contents.diverged - &pending,
             above_pending: pending.iter().flat_map(RelPath::ancestors).collect(),
@@ -386,13 +394,16 @@ impl Snapshot {
             out,
             copies,
         };
-        for path in all {
-            let naming = |error| io::Error::other(format!("{path}: {error}"));
-            let dir = sources.directory_of(&path).map_err(naming)?;
-            let sent = update
-                .file(&path, dir, known.remove(&path))
-                .map_err(naming)?;
-            update.snapshot.contents.files.extend(sent);
+        // Both lists are sorted.
+        for path in sources.paths {
+            while let Some(gone) = known.next_if(|sent| sent.path < *path) {
+                update.add(&gone.path.clone(), Ok(None), Some(gone))?;
+            }
+            let earlier = known.next_if(|sent| sent.path == *path);
+            update.add(path, sources.directory_of(path), earlier)?;
+        }
+        for gone in known {
+            update.add(&gone.path.clone(), Ok(None), Some(gone))?;
         }
         let removals = update
             .outdated

@@ -128,6 +128,7 @@ fn the_key_reaches_the_provider_and_nowhere_else() {
         "{ran:#?}"
     );
 
+    node.settle();
     let stored = node.host("find $AGENTNODE_CONFIG -type f -exec cat {} +");
     for (place, expected) in [
         (outside, "/etc/agentnode/guest"),

@@ -125,7 +125,7 @@ fn changes_are_gathered_from_a_spare_and_from_a_session_too() {
         eventually(
             "the spare was taken, and is gone",
             Duration::from_secs(20),
-            || node.jailers().is_empty() && (kind == Kind::Native || node.containers().is_empty()),
+            || node.has_no_container_left(),
         );
         assert_eq!(
             (

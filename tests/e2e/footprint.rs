@@ -4,6 +4,7 @@
 use globset::{Glob, GlobMatcher};
 
 use crate::harness::Node;
+use crate::harness::native::shared_state;
 use crate::harness::packages::Site;
 use crate::harness::provider::Provider;
 
@@ -115,7 +116,7 @@ fn agentnode_touches_nothing_that_its_table_leaves_out() {
         // Asking whether a thing exists reads nothing of it.
         let Some(path) = rest
             .split('"')
-            .nth(1)
+            .nth(if name == "symlink" { 3 } else { 1 })
             .filter(|_| writes || name.starts_with("open"))
         else {
             continue;
@@ -127,13 +128,16 @@ fn agentnode_touches_nothing_that_its_table_leaves_out() {
             .split(['<', '>'])
             .nth(1)
             .map_or(node.path("project"), Into::into);
+        let is_within_dir = rest.contains("RESOLVE_IN_ROOT");
         let path = dir
-            .join(path)
+            .join(path.trim_start_matches(|letter| is_within_dir && letter == '/'))
             .components()
             .collect::<std::path::PathBuf>()
             .display()
             .to_string()
-            .replace("project/../", "");
+            .replace("project/../", "")
+            // The node's images are links to these.
+            .replace(shared_state().to_str().unwrap(), "STATE");
         let places = [("state", "STATE"), ("project", "WORKSPACE"), ("home", "~")];
         let path = places.iter().fold(path, |path, (dir, name)| {
             path.replace(&format!("{root}{dir}"), name)

@@ -199,7 +199,7 @@ fn a_joined_command_is_as_sealed_as_the_turns_own_and_no_key_comes_with_it() {
         .with_provider("http://127.0.0.1:1")
         .with_env("TOKEN", "a-secret-value");
     let turn = node.idle("--provider openai --secret TOKEN=a.test");
-    let look = "id -u; grep -E 'CapBnd|NoNewPrivs|Seccomp:' /proc/self/status | cut -f2; ls /proc/$$/fd | wc -l; \
+    let look = "id -u; grep -E 'CapBnd|NoNewPrivs|Seccomp:' /proc/self/status | cut -f2; ls /proc/self/fd | wc -l; \
         cat /proc/self/oom_score_adj; unshare -U true || touch /a || ls /proc/1/fd || echo refused";
     let sealed = node.sh("", look).ok();
     assert!(

@@ -7,7 +7,7 @@ use crate::harness::{Node, finish};
 const LOOK: &str = r#"find . -printf '%p %y %m %l\n' | sort; find . -type f -not -path './.git/*' -printf '%p %n %T@\n' | sort
     find . -type f -print0 | sort -z | xargs -0 sha256sum; git status --short; git log --oneline --all
     python3 -c 'import os; print([os.listxattr(dir) for dir, _, _ in os.walk(".") if os.listxattr(dir)])'"#;
-const IDENTITY: &str = "stat -c '%i %z' untouched .git/objects/pack/*.pack";
+const IDENTITY: &str = "stat -c '%i %z' untouched .git/HEAD";
 
 fn project() -> Node {
     let files = [
@@ -41,7 +41,7 @@ fn only_what_differs_is_sent_again_and_nothing_of_the_earlier_turn_is_left() {
     let node = project();
     let spoil = r#"set -e; git status -s; cp -p edited /tmp; echo 2 > edited; touch -r /tmp/edited edited
         python3 -c 'import os; os.rename("a", "was-a"); os.rename("b", "a"); os.setxattr("c", "user.note", b"x")'
-        ln -s a b; ln gone linked; mkfifo fifo; mkdir -p empty/too .git/hooks; echo x | tee left.log .git/hooks/pre-commit
+        ln -s a b; ln gone linked; mkfifo fifo; mkdir -p empty/too .git/hooks; echo x | tee left.log > .git/hooks/pre-commit
         git config core.pager evil; git commit -qam mine; chmod 0 c/d; chmod 700 ."#;
     let first = node
         .sh("--workspace .", &format!("{IDENTITY}; {spoil}"))

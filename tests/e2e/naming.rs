@@ -229,11 +229,11 @@ fn a_crash_and_gc_touch_only_their_own_projects_session() {
     signal(&turn, Signal::KILL);
     finish(turn);
     eventually("it is gone", Duration::from_secs(20), || {
-        node.containers().is_empty()
+        node.has_no_container_left()
     });
     at(&node, "other", "agentnode apply fix").fails(1, "`fix` has no pending changes");
     node.agentnode("gc --all").ok();
-    assert_eq!(node.volumes("session").len(), 2);
+    assert_eq!(node.volumes("session").len(), node.volumes_of_one_session());
     node.agentnode("apply fix").ok();
     assert_eq!(node.sh("--session fix", "ls").ok(), "made\nsub\n");
 }

@@ -76,30 +76,34 @@ fn without_control_groups_it_refuses_and_says_how_to_get_them() {
 
 #[test]
 fn where_user_namespaces_are_forbidden_nothing_runs_and_the_doctor_names_the_setting() {
-    let node = Node::on(Kind::Native).with_env("AGENTNODE_WAIVE", "memory,swap,cpus,pids");
+    let node = Node::bare()
+        .with_env("AGENTNODE_ENGINE", "native")
+        .with_env("AGENTNODE_WAIVE", "memory,swap,cpus,pids");
+    node.host("cp $AGENTNODE ../copy; chmod 755 ..; chown -R 1700000000 ../state ../home");
     // The setting is that of the test's own namespace.
-    let with_most = |most: u32| {
+    let doctor_with = |most: u32| {
         let script = format!(
-            "echo {most} > /proc/sys/user/max_user_namespaces; $AGENTNODE sandbox doctor; $AGENTNODE run -- echo ran"
+            "echo {most} > /proc/sys/user/max_user_namespaces; ../copy sandbox doctor; ../copy run -- echo ran"
         );
-        Ran::of(
-            node.program("unshare")
-                .args(["--map-root-user", "bash", "-c", &script]),
-        )
+        let mut as_user = node.program("setpriv");
+        as_user.args(
+            "--reuid=1700000000 --regid=1700000000 --clear-groups unshare --map-root-user"
+                .split(' '),
+        );
+        Ran::of(as_user.args(["bash", "-c", &script]))
     };
-    let refused = with_most(0)
+    let refused = doctor_with(0)
         .fails(125, "can't make a container here")
         .stdout;
     assert!(
         refused.contains("fix: allow user namespaces: `sudo sysctl user.max_user")
-            && !refused.contains("ran"),
+            && !refused.contains("ran\n"),
         "{refused}"
     );
+    let allowed = doctor_with(10).stdout;
     assert!(
-        Node::on(Kind::Native)
-            .agentnode("sandbox doctor")
-            .ok()
-            .contains("ok    daemon      none is needed")
+        allowed.contains("ok    daemon      none is needed"),
+        "{allowed}"
     );
 }
 
@@ -144,7 +148,9 @@ def passes(*words):
         os._exit(7 if failed and ctypes.get_errno() in (errno.EPERM, errno.ENOSYS) else 0)
     return os.wait()[1] != 7 << 8
 socket, personality, unshare = (41, 135, 272) if os.uname().machine == "x86_64" else (198, 92, 97)
-calls = [(number, *[-7] * 6) for number in range(480)]
+# These would fail for an id that is not its own, whatever the filter says.
+of_ids = (105, 106, 113, 114, 117, 119) if os.uname().machine == "x86_64" else (143, 144, 145, 146, 147, 149)
+calls = [(number, *[1000 if number in of_ids else -7] * 6) for number in range(480)]
 calls += [(socket, family, 2, 0) for family in range(46)]
 calls += [(personality, kind) for kind in (0, 8, 0x40000, 0x400000)] + [(unshare, 0x10000000)]
 for call in calls:

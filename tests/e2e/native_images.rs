@@ -22,19 +22,18 @@ fn node() -> Node {
     Node::bare().with_env("AGENTNODE_ENGINE", "native")
 }
 
-/// The image's file `/word`, as a turn sees it.
-#[track_caller]
-fn word_in(node: &Node, image: &str) -> String {
-    node.agentnode(&format!(
-        "run --image {image} --output /word:seen -- /etc/agentnode/guest nothing"
-    ))
-    .ok();
-    node.read("seen").unwrap()
+/// Whether a turn on the image finds a program of that name at its top.
+fn has_program(node: &Node, image: &str, name: &str) -> bool {
+    let ran = node.agentnode(&format!(
+        "run --image {image} --env PATH=/ -- /etc/agentnode/guest has {name}"
+    ));
+    assert!(ran.status < 2, "{ran:#?}");
+    ran.status == 0
 }
 
 /// Returns the descriptor of its manifest, and its one layer's digest.
 fn publish(node: &Node, registry: &Registry, architecture: &str, word: &str) -> (Value, String) {
-    node.host(&format!("printf {word} > word; head -c 300K /dev/urandom > noise; tar -cf layer word noise; gzip -kf layer"));
+    node.host(&format!("install /dev/null {word}; head -c 300K /dev/urandom > noise; tar -cf layer {word} noise; gzip -kf layer"));
     let [layer, compressed] =
         ["layer", "layer.gz"].map(|name| fs::read(node.path("project").join(name)).unwrap());
     let configuration = json!({"architecture": architecture, "os": "linux", "config": {"Volumes": null}, "rootfs": {"diff_ids": [digest_of(&layer)]}});
@@ -105,7 +104,7 @@ fn a_pull_takes_this_machines_image_with_dockers_login_and_goes_on_where_it_was_
         registry.stock().starts,
         [0, 100_000, 150_000, 150_000, 150_000, 150_000, 150_000]
     );
-    assert_eq!(word_in(&node, "tools"), "own");
+    assert!(has_program(&node, "tools", "own") && !has_program(&node, "tools", "foreign"));
     pull("v1").fails(0, "Already exists");
     assert!(registry.stock().starts.len() == 7 && node.native("downloads").is_empty());
     assert!(!registry.stock().has_leaked);
@@ -142,7 +141,7 @@ fn a_registry_cannot_serve_other_bytes_under_a_digest() {
     assert_eq!(node.native("images"), [""; 0]);
     registry.stock().served.get_mut(&layer).unwrap().pop();
     pull().ok();
-    assert_eq!(word_in(&node, "tools"), "honest");
+    assert!(has_program(&node, "tools", "honest") && !has_program(&node, "tools", "foreign"));
 }
 
 #[test]
@@ -164,22 +163,20 @@ fn a_root_a_docker_save_and_an_oci_layout_are_imported_and_gc_frees_what_no_pin_
         &json!({"schemaVersion": 2, "manifests": [manifest]}).to_string(),
     );
     node.host(&format!(
-        "tar -cf layout.tar -C oci .; printf root > word; tar -czf 'a root.tgz' ./word; docker save -o saved.tar {}
+        "tar -cf layout.tar -C oci .; install /dev/null word; tar -czf 'a root.tgz' ./word; docker save -o saved.tar {}
         $AGENTNODE sandbox import layout.tar --as layout; $AGENTNODE sandbox import 'a root.tgz' --as root
         gzip < saved.tar | $AGENTNODE sandbox import - --as saved",
         saved.0
     ));
-    assert_eq!(
-        [word_in(&node, "layout"), word_in(&node, "root")],
-        ["layout", "root"]
-    );
-    assert_eq!(
-        word_in(&node, manifest["digest"].as_str().unwrap()),
+    assert!(has_program(&node, "layout", "layout") && has_program(&node, "root", "word"));
+    assert!(has_program(
+        &node,
+        manifest["digest"].as_str().unwrap(),
         "layout"
-    );
+    ));
     assert_eq!(node.pin("saved"), saved.0);
     assert_eq!(
-        node.agentnode("run --image saved --session s -- /hello")
+        node.agentnode(&format!("run --image {} --session s -- /hello", saved.0))
             .ok(),
         "static\n"
     );
@@ -206,7 +203,7 @@ fn a_root_a_docker_save_and_an_oci_layout_are_imported_and_gc_frees_what_no_pin_
         format!("removed image {layout}\n")
     );
     node.agentnode("run --session s -- /hello").ok();
-    assert!(word_in(&node, "root") == "root" && node.native("images").len() == 2);
+    assert!(has_program(&node, "root", "word") && node.native("images").len() == 2);
 }
 
 const DOCKERFILE: &str = r#"FROM base AS tools

@@ -150,6 +150,7 @@ fn a_push_reaches_only_its_branches_and_the_token_never_enters() {
         "for name in app lib; do git -C ../lab/$name.git for-each-ref --format '%(refname:short) %(subject)'; done",
     );
     assert_eq!(refs, "agent/fix work\nmain first\nmain first\n");
+    node.settle();
     assert!(
         ![
             outside,

@@ -110,7 +110,7 @@ fn collect_ends_a_session_and_keeps_its_changes_even_after_a_crash() {
         if crashes {
             signal(&turn, Signal::KILL);
             eventually("it is gone", Duration::from_secs(20), || {
-                node.containers().is_empty()
+                node.has_no_container_left()
             });
             assert!(
                 node.agentnode("gc --all")
@@ -139,7 +139,7 @@ fn a_session_loses_no_work_to_a_crash_an_ignore_rule_or_a_new_commit() {
     signal(&turn, Signal::KILL);
     finish(turn);
     eventually("it is gone", Duration::from_secs(20), || {
-        node.containers().is_empty()
+        node.has_no_container_left()
     });
     assert_eq!(node.agentnode("ps --json").json()[0]["state"], "crashed");
     node.host("sed -i s/1/mine/ a");
@@ -194,7 +194,10 @@ fn gc_drops_unapplied_changes_only_when_asked() {
     node.agentnode("gc --all").ok();
     assert_eq!(
         (names(), node.volumes("session").len()),
-        (vec!["dirty".into(), "loose".into()], 2)
+        (
+            vec!["dirty".into(), "loose".into()],
+            node.volumes_of_one_session()
+        )
     );
     node.agentnode("gc --all --unapplied").ok();
     assert!(names().is_empty() && node.volumes("session").is_empty());
@@ -281,9 +284,14 @@ fn a_damaged_session_stops_nothing_else_and_discard_removes_it() {
     node.write("../state/sessions/broken/session.json", "");
     node.agentnode("discard broken")
         .fails(0, "removed the damaged session");
-    assert_eq!(node.agentnode("gc").stderr, "agentnode: removed 2 items\n");
+    let volumes = node.volumes_of_one_session();
+    assert_eq!(
+        node.agentnode("gc --json").json().as_array().unwrap().len(),
+        volumes
+    );
     assert!(
-        node.agentnode("diff broken").ok().contains("its") && node.volumes("session").len() == 2
+        node.agentnode("diff broken").ok().contains("its")
+            && node.volumes("session").len() == volumes
     );
 }
 

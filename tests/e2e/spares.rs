@@ -85,7 +85,11 @@ fn nothing_of_one_turn_is_visible_in_the_next_and_a_spare_is_as_sealed_as_any() 
         node.sh("", "true").ok();
         for (options, script, seen) in [
             (
-                "--workspace . --env WORD=set --allow a.test",
+                // On the native engine, a kept copy of the workspace takes the place of the next spare.
+                match kind {
+                    Kind::Native => "--file mine:mine --env WORD=set --allow a.test",
+                    _ => "--workspace . --env WORD=set --allow a.test",
+                },
                 leave.as_str(),
                 "5\nset\n1\n1\n",
             ),

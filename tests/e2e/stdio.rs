@@ -159,7 +159,7 @@ fn what_the_command_left_running_does_not_hold_the_turn() {
 
 #[test]
 fn first_turns_at_once_share_one_support_volume() {
-    let node = &Node::new();
+    let node = &Node::on_docker();
     std::thread::scope(|scope| {
         for number in 0..6 {
             scope.spawn(move || {

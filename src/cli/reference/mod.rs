@@ -110,7 +110,9 @@ fn every_command_in_the_docs_parses() {
 #[test]
 fn every_example_in_the_help_parses() {
     let mut count = 0;
-    for command in super::help::command().get_subcommands() {
+    let mut root = super::help::command();
+    root.build();
+    for command in root.get_subcommands() {
         let notes = command.get_after_help().unwrap_or_default().to_string();
         for line in notes
             .lines()

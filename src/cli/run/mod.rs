@@ -28,7 +28,7 @@ use crate::terminal::{Output, terminal_size};
 use crate::turn::{Grants, Io, Main, OUR_FAILURE, Recording, Report, Request};
 pub use bad_usage::record_bad_usage;
 use event_file::EventFile;
-pub use options::{Options, START_NOTES, START_USAGE, hide_if_not_for_start};
+pub use options::{Options, StartOptions};
 pub use prompt::mark_dashed_text;
 
 pub async fn run(options: Options) -> u8 {

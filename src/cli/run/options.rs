@@ -105,9 +105,9 @@ pub struct Options {
     pub(super) package: crate::cli::packages::CallOptions,
 }
 
-pub const START_USAGE: &str = "agentnode start [OPTIONS]";
+const START_USAGE: &str = "agentnode start [OPTIONS]";
 
-pub const START_NOTES: &str = "\
+const START_NOTES: &str = "\
 It takes the grants of `run`, and prints the turn's id once commands can join it.
 
 Examples:
@@ -117,8 +117,15 @@ Examples:
   # One that keeps its files, with a port for its web server.
   agentnode start --session dev --workspace . --publish 8000 --timeout 8h";
 
+#[derive(clap::Args)]
+#[command(override_usage = START_USAGE, after_help = START_NOTES, mut_args = hide_if_not_for_start)]
+pub struct StartOptions {
+    #[command(flatten)]
+    pub of_run: Box<Options>,
+}
+
 /// `start` has no command, prompt or package.
-pub fn hide_if_not_for_start(option: clap::Arg) -> clap::Arg {
+fn hide_if_not_for_start(option: clap::Arg) -> clap::Arg {
     let is_for_run =
         ["words", "command", "prompt", "prompt_file", "detach"].contains(&option.get_id().as_str());
     let is_for_package = option

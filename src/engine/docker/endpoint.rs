@@ -144,7 +144,7 @@ impl Endpoint {
             (Some(("tcp", _)), None) => {
                 "check the address; if the engine uses TLS, set DOCKER_TLS_VERIFY=1".into()
             }
-            _ => "install and start Docker or Podman, or point DOCKER_HOST at a running engine"
+            _ => "install and start Docker or Podman, point DOCKER_HOST at a running engine, or on Linux use `--engine native`"
                 .to_owned(),
         };
         Error::new(

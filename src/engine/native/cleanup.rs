@@ -1,7 +1,7 @@
 //! Removes what turns made. Each thing is first moved to the trash, which is quick and atomic.
 
 use std::collections::BTreeSet;
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -15,13 +15,13 @@ use crate::policy::{Name, Pin};
 use crate::state::files;
 
 /// Starts the name of a container's directory in the trash. Only its plan can be trusted.
-pub const OF_CONTAINER: &str = "container-";
+const OF_CONTAINER: &str = "container-";
 /// An image's last container may still be on its way out.
 const FREE_WITHIN: Duration = Duration::from_secs(5);
 
 impl Native {
-    /// Returns the command that deletes it, or `None` if it isn't there.
-    pub(super) fn throw_away(&self, dir: &Path, prefix: &str) -> io::Result<Option<Command>> {
+    /// Returns its name in the trash, or `None` if it isn't there.
+    fn move_to_trash(&self, dir: &Path, prefix: &str) -> io::Result<Option<String>> {
         if !dir.exists() {
             return Ok(None);
         }
@@ -30,11 +30,17 @@ impl Native {
         files::create_private_dir(&self.dir.join(TRASH))?;
         match fs::rename(dir, self.dir.join(TRASH).join(&name)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            moved => moved.and_then(|()| self.deleter_of(&name)).map(Some),
+            moved => moved.map(|()| Some(name)),
         }
     }
 
-    pub(super) fn deleter_of(&self, name: &str) -> io::Result<Command> {
+    /// Returns the command that deletes it, or `None` if it isn't there.
+    pub(super) fn throw_away(&self, dir: &Path, prefix: &str) -> io::Result<Option<Command>> {
+        let name = self.move_to_trash(dir, prefix)?;
+        name.map(|name| self.deleter_of(&name)).transpose()
+    }
+
+    fn deleter_of(&self, name: &str) -> io::Result<Command> {
         let verb = if name.starts_with(OF_CONTAINER) {
             "remove-container"
         } else {
@@ -43,6 +49,13 @@ impl Native {
         let mut jailer = self.jailer_command()?;
         jailer.args([verb, &format!("{TRASH}/{name}")]);
         Ok(jailer)
+    }
+
+    /// A jailer that has it locked will delete it.
+    fn have_deleted(&self, name: &str) -> io::Result<()> {
+        let is_free =
+            File::open(self.dir.join(TRASH).join(name)).is_ok_and(|dir| dir.try_lock().is_ok());
+        leave_to(is_free.then(|| self.deleter_of(name)).transpose()?)
     }
 
     /// Whether it is gone.
@@ -63,27 +76,29 @@ impl Native {
         carry_out(deleter).await.map(|()| true)
     }
 
-    fn throw_away_container(&self, id: &str) -> io::Result<Option<Command>> {
-        let dir = self.dir.join(CONTAINERS).join(id);
-        Self::end_if_spare(&dir);
-        self.throw_away(&dir, OF_CONTAINER)
-    }
-
     /// Returns when its processes and its files are gone.
     pub(in crate::engine) async fn remove_container(&self, id: &str) -> Result<()> {
-        let removing = async { carry_out(self.throw_away_container(id)?).await };
+        let dir = self.dir.join(CONTAINERS).join(id);
+        Self::end_if_spare(&dir);
+        let removing = async { carry_out(self.throw_away(&dir, OF_CONTAINER)?).await };
         removing.await.map_err(failed("remove a container"))
     }
 
-    /// As `remove_container`, with no wait.
+    /// For one that a turn had. Its files go when it has ended, and nobody waits for that.
     pub(in crate::engine) fn discard_container(&self, id: &str) -> Result<()> {
-        let deleter = self.throw_away_container(id);
-        deleter
-            .and_then(leave_to)
-            .map_err(failed("remove a container"))
+        let discarding =
+            || match self.move_to_trash(&self.dir.join(CONTAINERS).join(id), OF_CONTAINER)? {
+                Some(name) => self.have_deleted(&name),
+                None => Ok(()),
+            };
+        discarding().map_err(failed("remove a container"))
     }
 
     pub(in crate::engine) async fn clean_up(&self, turn: &Name) -> Result<()> {
+        // Whoever was to delete one of these may have been killed.
+        for name in entries_in(&self.dir.join(TRASH)) {
+            let _ = self.have_deleted(&name);
+        }
         self.remove_container(turn.as_str()).await
     }
 

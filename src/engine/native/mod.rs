@@ -33,6 +33,7 @@ use crate::policy::Pin;
 use crate::state::State;
 use control_groups::ControlGroups;
 use owner::Owner;
+use plan::TRASH;
 use store::Store;
 
 /// In the state directory. The others are in this one, and `docs/reference/state.md` describes them.
@@ -40,8 +41,8 @@ const DIR: &str = "native";
 const CONTAINERS: &str = "containers";
 const COPIES: &str = "copies";
 const SUPPORT: &str = "support";
-const TRASH: &str = "trash";
 const VOLUMES: &str = "volumes";
+const TRIAL_LOCK: &str = "trial";
 
 #[derive(Clone)]
 pub struct Native {
@@ -72,6 +73,7 @@ impl Native {
     /// Starts a container, to see that this machine allows it.
     pub(super) async fn info(&self) -> Result<Info> {
         let groups = ControlGroups::find();
+        let _only_one = self.state.lock(TRIAL_LOCK)?;
         self.try_out(&groups)?;
         Ok(describe(&groups))
     }
@@ -80,7 +82,10 @@ impl Native {
     pub(super) fn recent_info(&self) -> Result<Info> {
         let groups = ControlGroups::find();
         if !self.has_passed_trial(&groups) {
-            self.try_out(&groups)?;
+            let _only_one = self.state.lock(TRIAL_LOCK)?;
+            if !self.has_passed_trial(&groups) {
+                self.try_out(&groups)?;
+            }
         }
         Ok(describe(&groups))
     }

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{AtFlags, CWD, Gid, Uid};
+use rustix::io::Errno;
 use rustix::process::{getegid, geteuid};
 
 /// It is above the ranges that login managers, `/etc/subuid` and systemd's containers use.
@@ -20,10 +21,9 @@ pub struct Owner {
 impl Owner {
     /// The user, unless that is root: the kernel lets uid 0 do much, even with no capability.
     pub fn of_containers() -> Self {
-        // The root of a user namespace is an ordinary user, and doesn't own the kernel's files.
-        let is_of_the_machine =
-            || std::fs::metadata("/proc/sys").map_or(true, |dir| dir.uid() == 0);
-        if geteuid().is_root() && is_of_the_machine() {
+        // In a user namespace, our own id doesn't tell. The kernel's files are root's.
+        let root = std::fs::metadata("/proc/sys").map_or(0, |dir| dir.uid());
+        if geteuid().as_raw() == root {
             return Self {
                 user: FOR_ROOT,
                 group: FOR_ROOT,
@@ -38,14 +38,18 @@ impl Owner {
     /// A link itself is given, and never its target. This clears a file's setuid bit.
     pub fn give_in(self, dir: impl AsFd, name: &OsStr) -> io::Result<()> {
         let (user, group) = (Uid::from_raw(self.user), Gid::from_raw(self.group));
-        rustix::fs::chownat(
+        match rustix::fs::chownat(
             dir,
             name,
             Some(user),
             Some(group),
             AtFlags::SYMLINK_NOFOLLOW,
-        )?;
-        Ok(())
+        ) {
+            Err(Errno::INVAL) => Err(io::Error::other(format!(
+                "root's containers run as uid {FOR_ROOT}, which this user namespace lacks, so run as another user"
+            ))),
+            given => Ok(given?),
+        }
     }
 
     pub fn give(self, path: impl AsRef<OsStr>) -> io::Result<()> {

@@ -6,6 +6,8 @@ use crate::wire::codec::Codec;
 
 /// In a container's directory.
 pub const FILE: &str = "plan";
+/// In the engine's directory: what is to be deleted.
+pub const TRASH: &str = "trash";
 
 /// Declares a struct together with its encoding: the fields in order.
 macro_rules! encoded {

@@ -23,11 +23,10 @@ const ALLOWED: [&str; 11] = [
     "poll ppoll select pselect6 epoll_create epoll_create1 epoll_ctl epoll_wait epoll_pwait epoll_pwait2 \
     inotify_init inotify_init1 inotify_add_watch inotify_rm_watch futex futex_waitv set_robust_list get_robust_list",
     // Memory.
-    "brk mmap munmap mremap mprotect madvise msync mincore mlock mlock2 munlock mlockall munlockall membarrier \
-    pkey_alloc pkey_free pkey_mprotect",
+    "brk mmap munmap mremap mprotect madvise msync mincore mlock mlock2 munlock mlockall munlockall membarrier",
     // Processes, and debugging them.
     "fork vfork execve execveat exit exit_group wait4 waitid getpid getppid gettid getpgid getpgrp setpgid getsid setsid \
-    set_tid_address arch_prctl prctl rseq pidfd_open ptrace process_vm_readv process_vm_writev",
+    set_tid_address arch_prctl prctl rseq pidfd_open ptrace",
     // Users, and giving rights up.
     "getuid geteuid getresuid getgid getegid getresgid getgroups capget capset setfsuid setfsgid seccomp \
     landlock_create_ruleset landlock_add_rule landlock_restrict_self",

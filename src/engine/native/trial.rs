@@ -4,19 +4,19 @@ use std::fs;
 use std::io;
 use std::process::Stdio;
 
-use super::cleanup::OF_CONTAINER;
 use super::control_groups::ControlGroups;
 use super::launch::start;
 use super::volumes::{Layout, part_for};
 use super::{Native, TRASH, describe, failed, kernel_setting};
 use crate::engine::guest::GUEST_HASH;
 use crate::error::{Code, Error, Result};
-use crate::policy::{Limits, Name};
+use crate::policy::Limits;
 use crate::state::files;
 use crate::wire::message::WRITABLE;
 
 /// It holds the circumstances of the last trial, if that passed.
 const PASSED: &str = "trial";
+const CONTAINER: &str = "trial-container";
 const EMPTY_IMAGE: &str = "empty";
 
 /// AppArmor goes by the program's path.
@@ -33,6 +33,7 @@ impl Native {
         fs::read_to_string(self.dir.join(PASSED)).is_ok_and(|noted| noted == circumstances(groups))
     }
 
+    /// Only under `TRIAL_LOCK`.
     pub(super) fn try_out(&self, groups: &ControlGroups) -> Result<()> {
         describe(groups).check_version()?;
         self.own_dir(TRASH)?;
@@ -47,8 +48,9 @@ impl Native {
 
     /// Returns what went wrong, if anything did.
     fn run_trial(&self, groups: &ControlGroups) -> io::Result<Option<String>> {
-        let name = format!("{OF_CONTAINER}{}", Name::random());
-        let dir = format!("{TRASH}/{name}");
+        // A runner may have been killed in its trial.
+        self.remove_trial()?;
+        let dir = CONTAINER;
         let root = format!("{dir}/{EMPTY_IMAGE}");
         files::create_private_dir(&self.dir.join(&root))?;
         self.owner.give(self.dir.join(&root))?;
@@ -63,7 +65,7 @@ impl Native {
             cpus: 1.0,
             ..Limits::default()
         };
-        let mut jailer = self.jailer_for(&dir, layout, groups, (&limits, &[], "probe"))?;
+        let mut jailer = self.jailer_for(dir, layout, groups, (&limits, &[], "probe"))?;
         jailer
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -73,9 +75,7 @@ impl Native {
             let _wire = running.stdin.take();
             running.wait_with_output()
         });
-        let _ = self
-            .deleter_of(&name)
-            .and_then(|mut deleter| deleter.status());
+        let _ = self.remove_trial();
         let ended = match ended {
             Ok(ended) => ended,
             Err(error) => {
@@ -87,6 +87,13 @@ impl Native {
         };
         let has_passed = String::from_utf8_lossy(&ended.stdout).contains("\nloopback=true\n");
         Ok((!has_passed).then(|| String::from_utf8_lossy(&ended.stderr).trim().into()))
+    }
+
+    fn remove_trial(&self) -> io::Result<()> {
+        if self.dir.join(CONTAINER).exists() {
+            start(self.jailer_command()?.args(["remove-container", CONTAINER]))?.wait()?;
+        }
+        Ok(())
     }
 }
 

@@ -148,6 +148,20 @@ impl Node {
         [self.list("ps --all"), self.native("containers")].concat()
     }
 
+    /// A native container's directory outlasts it, as a volume does on Docker.
+    pub fn has_no_container_left(&self) -> bool {
+        self.jailers().is_empty() && self.list("ps --all").is_empty()
+    }
+
+    /// Docker has one for the workspace, and one for `HOME`.
+    pub fn volumes_of_one_session(&self) -> usize {
+        if self.native("images").is_empty() {
+            2
+        } else {
+            1
+        }
+    }
+
     pub fn volumes(&self, role: &str) -> Vec<String> {
         self.settle();
         // Podman takes two filters as alternatives.

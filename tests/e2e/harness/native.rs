@@ -90,8 +90,7 @@ impl Node {
     pub(super) fn wait_for_deletions(&self) {
         if !self.native("trash").is_empty() {
             eventually("the trash is emptied", Duration::from_secs(60), || {
-                self.native("trash").is_empty()
-                    || self.jailers().iter().all(|(_, verb)| verb == "run")
+                self.native("trash").is_empty() || self.jailers().is_empty()
             });
         }
     }

@@ -21,7 +21,8 @@ mod wire {
 use std::convert::Infallible;
 use std::fmt::Display;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read, Write};
+use std::io::{self, PipeReader, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -69,6 +70,22 @@ fn run(dir: &Path) -> io::Result<()> {
     let own = File::open(dir)?;
     own.lock()?;
     let plan = read_plan(dir).step("read the container's plan")?;
+    let result = Groups::make(&plan.groups).and_then(|groups| start_and_watch(&plan, &groups));
+    groups::remove(&plan.groups);
+    // A runner that throws the directory away while it is locked leaves the deleting to us.
+    own.unlock()?;
+    let place = fs::read_link(format!("/proc/self/fd/{}", own.as_raw_fd()))?;
+    if place
+        .parent()
+        .is_some_and(|above| above.ends_with(plan::TRASH))
+    {
+        removal::remove(&place, false)?;
+    }
+    result
+}
+
+/// Returns their locks.
+fn prepare_directories(plan: &Plan) -> io::Result<Vec<File>> {
     for (dir, mode) in &plan.directories {
         make_directory(dir, *mode, plan.host_ids).step(format_args!("make {dir}"))?;
     }
@@ -78,9 +95,7 @@ fn run(dir: &Path) -> io::Result<()> {
         dir.lock_shared()?;
         held.push(dir);
     }
-    let result = Groups::make(&plan.groups).and_then(|groups| start_and_watch(&plan, &groups));
-    groups::remove(&plan.groups);
-    result
+    Ok(held)
 }
 
 fn make_directory(dir: &str, mode: u32, (user, group): (u32, u32)) -> io::Result<()> {
@@ -91,21 +106,23 @@ fn make_directory(dir: &str, mode: u32, (user, group): (u32, u32)) -> io::Result
 }
 
 fn start_and_watch(plan: &Plan, groups: &Groups) -> io::Result<()> {
-    let (mut has_ids, mut tell) = io::pipe()?;
+    let (may_go_on, mut tell) = io::pipe()?;
     // Only root can, and only root's groups would open anything in a container.
     sys::leave_other_groups();
     let child = sys::clone(plan.namespaces, groups.of_version_2()).step("make the namespaces")?;
     let Some(child) = child else {
         drop(tell);
-        let Err(error) = has_ids
-            .read_exact(&mut [0])
-            .and_then(|()| become_container(plan, groups));
+        let Err(error) = become_container(plan, groups, may_go_on);
         let _ = writeln!(io::stderr(), "{error}");
         sys::exit_at_once(1);
     };
 
-    let mapped = map_ids(child.pid, plan).and_then(|()| tell.write_all(&[0]));
-    if mapped.is_ok() {
+    // The child makes its network meanwhile.
+    let held = prepare_directories(plan).and_then(|held| {
+        map_ids(child.pid, plan).step("give the container its user")?;
+        tell.write_all(&[0]).map(|()| held)
+    });
+    if held.is_ok() {
         sys::close_stdout();
         // So the container ends with its runner, whatever its guest does.
         child.wait_for_end_or_hang_up_of_stdin();
@@ -115,7 +132,7 @@ fn start_and_watch(plan: &Plan, groups: &Groups) -> io::Result<()> {
     if was_killed && groups::ran_out_of_memory(&plan.groups) {
         return Err(io::Error::other("it ran out of memory"));
     }
-    mapped.step("give the container its user")
+    held.map(drop)
 }
 
 fn map_ids(pid: i32, plan: &Plan) -> io::Result<()> {
@@ -132,10 +149,15 @@ fn map_ids(pid: i32, plan: &Plan) -> io::Result<()> {
 }
 
 /// In the new namespaces, where it has every capability until the last steps.
-fn become_container(plan: &Plan, groups: &Groups) -> io::Result<Infallible> {
+fn become_container(
+    plan: &Plan,
+    groups: &Groups,
+    mut may_go_on: PipeReader,
+) -> io::Result<Infallible> {
     groups.join().step("join the control groups")?;
     // After the join, so that its own group is the top of what it sees.
-    sys::unshare_control_groups().step("make the namespace of control groups")?;
+    sys::unshare_the_rest(plan.namespaces).step("make the namespaces")?;
+    may_go_on.read_exact(&mut [0])?;
     // A container that root starts has another user, who can't reach the state directory.
     let sources = mounts::Sources::open(&plan.mounts)?;
     sys::become_user(plan.id).step("become the container's user")?;

@@ -21,6 +21,8 @@ const AT_FDCWD: c_long = -100;
 const O_PATH: c_int = 0o10_000_000;
 const CLONE_PIDFD: u64 = 0x1000;
 const CLONE_NEWCGROUP: u64 = 0x200_0000;
+const CLONE_NEWNET: u64 = 0x4000_0000;
+const MADE_BY_CHILD: u64 = CLONE_NEWCGROUP | CLONE_NEWNET;
 const CLONE_INTO_CGROUP: u64 = 0x2_0000_0000;
 const SYS_CLONE3: c_long = 435;
 const SYS_CLOSE_RANGE: c_long = 436;
@@ -29,6 +31,11 @@ const SYS_PIVOT_ROOT: c_long = if cfg!(target_arch = "x86_64") {
     155
 } else {
     41
+};
+const SYS_RT_SIGACTION: c_long = if cfg!(target_arch = "x86_64") {
+    13
+} else {
+    134
 };
 const SIGKILL: c_int = 9;
 const SIGPIPE: c_int = 13;
@@ -64,7 +71,6 @@ unsafe extern "C" {
     safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
     safe fn _exit(status: c_int) -> !;
     fn close(fd: c_int) -> c_int;
-    fn signal(number: c_int, handler: usize) -> usize;
     fn setgroups(count: usize, groups: *const u32) -> c_int;
     fn sethostname(name: *const u8, length: usize) -> c_int;
     fn poll(fds: *mut PollFd, count: c_ulong, timeout: c_int) -> c_int;
@@ -101,7 +107,15 @@ pub fn drop_what_was_inherited() {
         }
         // The standard library resets that one when it starts the guest.
         for number in (1..=LAST_SIGNAL).filter(|number| *number != SIGPIPE) {
-            signal(number, 0);
+            // The C library's own function passes over two of them.
+            let default = [0u64; 4];
+            syscall(
+                SYS_RT_SIGACTION,
+                number,
+                &raw const default,
+                null::<c_void>(),
+                size_of::<u64>(),
+            );
         }
     }
 }
@@ -134,7 +148,7 @@ pub fn clone(namespaces: u64, group: Option<&File>) -> io::Result<Option<Child>>
     let mut handle: c_int = -1;
     // As `struct clone_args`.
     let mut arguments = [0; 11];
-    arguments[0] = namespaces & !CLONE_NEWCGROUP | CLONE_PIDFD;
+    arguments[0] = namespaces & !MADE_BY_CHILD | CLONE_PIDFD;
     arguments[1] = &raw mut handle as u64;
     arguments[4] = SIGCHLD;
     if let Some(group) = group {
@@ -177,8 +191,9 @@ impl Child {
     }
 }
 
-pub fn unshare_control_groups() -> io::Result<()> {
-    checked(unshare(CLONE_NEWCGROUP as c_int))
+/// Those of `namespaces` that `clone` left out.
+pub fn unshare_the_rest(namespaces: u64) -> io::Result<()> {
+    checked(unshare((namespaces & MADE_BY_CHILD) as c_int))
 }
 
 pub fn become_user(id: u32) -> io::Result<()> {
