@@ -13,6 +13,7 @@ use crate::engine::Native;
 use crate::error::Result;
 use crate::sandbox::{Runner, rescue_note, spares};
 use crate::state::lease::Lease;
+use crate::warnings;
 use crate::state::sessions::{self, Record};
 use crate::state::trees::Tree;
 use crate::state::{State, pins};
@@ -76,8 +77,15 @@ impl Gc {
 
     pub async fn run(&self, runner: &Runner) -> Result<Vec<Item>> {
         let state = &runner.state;
-        let engine = runner.connect().await?;
-        let engines = runner.engines().await;
+        let mut engine = runner.connect().await?;
+        let mut engines = runner.engines().await;
+        if let [_, native] = &engines[..]
+            && let Err(error) = engine.recent_info(state).await
+        {
+            warnings::warn(format!("{error}, so only the native engine is cleared up"));
+            engine = native.clone();
+            engines.remove(0);
+        }
         let mut list = List {
             items: Vec::new(),
             is_dry_run: self.is_dry_run,

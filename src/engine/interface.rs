@@ -203,17 +203,19 @@ impl Engine {
 pub fn runs_natively(state: &State, images: &[Pin], boundary: &Boundary) -> bool {
     let native = Native::new(state);
     let is_stored = |image| matches!(native.store().find(image), Ok(Some(_)));
-    // The user may have chosen another machine to keep turns off this one.
-    let is_meant_for_here = || match Endpoint::named(&EngineChoice::Auto) {
-        Ok(named) => named.is_none_or(|endpoint| endpoint.url().starts_with("unix://")),
+    if images.is_empty() || !images.iter().all(is_stored) {
+        return false;
+    }
+    match Endpoint::named(&EngineChoice::Auto) {
+        // The user may have chosen another machine to keep turns off this one.
+        Ok(Some(named)) if !named.url().starts_with("unix://") => false,
         Err(_) => false,
-    };
-    !images.is_empty()
-        && images.iter().all(is_stored)
-        && is_meant_for_here()
-        && native
-            .recent_info()
-            .is_ok_and(|info| info.check_for(boundary).is_ok())
+        Ok(named) => {
+            let can_enforce = native.recent_info().is_ok_and(|info| info.check_for(boundary).is_ok());
+            // With that daemon down, the native engine's refusal is the one to act on.
+            can_enforce || named.is_some_and(|named| !named.is_listening())
+        }
+    }
 }
 
 #[cfg(not(target_os = "linux"))]

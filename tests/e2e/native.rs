@@ -75,6 +75,15 @@ fn without_control_groups_it_refuses_and_says_how_to_get_them() {
 }
 
 #[test]
+fn a_named_docker_that_is_down_hides_no_refusal_and_stops_no_gc() {
+    let node = Node::on_docker().with_native_images().with_env("DOCKER_HOST", "unix:///absent");
+    node.sh("--workspace .", "true").ok();
+    let cleared = node.agentnode("gc --all").fails(0, "only the native engine is cleared up");
+    assert!(cleared.stdout.contains("removed copy"), "{cleared:#?}");
+    node.with_env("AGENTNODE_CGROUP", NO_GROUP).sh("", "true").fails(125, NO_GROUP);
+}
+
+#[test]
 fn where_user_namespaces_are_forbidden_nothing_runs_and_the_doctor_names_the_setting() {
     let node = Node::bare()
         .with_env("AGENTNODE_ENGINE", "native")

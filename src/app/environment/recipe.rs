@@ -107,7 +107,7 @@ pub fn in_workspace(policy: &Policy, path: &str) -> Result<PathBuf> {
     let Some(root) = &policy.workspace else {
         return Err(Error::usage(
             "[environment] names files, and the turn has no workspace",
-            "add `--workspace DIR`, or `dir` under the policy's [workspace]",
+            "add `dir` under the policy's [workspace], or give the turn `--workspace DIR`",
         ));
     };
     let path = root.join(path);

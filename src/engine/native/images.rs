@@ -5,8 +5,9 @@ use std::path::Path;
 
 use super::plan::{self, Plan};
 use super::volumes::UPPER;
-use super::{CONTAINERS, Native};
-use crate::blocking;
+use super::store::dir_of_image;
+use super::{CONTAINERS, Native, entries_in};
+use crate::{blocking, warnings};
 use crate::engine::{Progress, Recipe, RecipeInputs, logins};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Pin, PullTarget};
@@ -43,15 +44,23 @@ impl Native {
     pub async fn import(&self, archive: &Path) -> Result<Pin> {
         let store = self.store();
         let archive = archive.to_owned();
-        blocking::run(move || {
+        let importing = blocking::run(move || {
             let imported = File::open(&archive).and_then(|file| store.import(file));
             imported
                 .context(Code::ImageMissing, || format!("cannot import `{}`", archive.display()))
                 .map_err(|error| {
                     error.fix("give a whole tar archive: of a root's files, from `docker save`, or of an OCI layout")
                 })
-        })
-        .await
+        });
+        let image = importing.await?;
+        let root = self.dir.join(dir_of_image(image.digest())).join("root");
+        if let [only] = &entries_in(&root)[..]
+            && root.join(only).is_dir()
+            && !["bin", "usr"].contains(&only.as_str())
+        {
+            warnings::warn(format!("all of its files are in /{only}, so it may be no image; a root has /bin at its top"));
+        }
+        Ok(image)
     }
 
     pub(in crate::engine) async fn commit(
