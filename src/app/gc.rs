@@ -13,11 +13,11 @@ use crate::engine::Native;
 use crate::error::Result;
 use crate::sandbox::{Runner, rescue_note, spares};
 use crate::state::lease::Lease;
-use crate::warnings;
 use crate::state::sessions::{self, Record};
 use crate::state::trees::Tree;
 use crate::state::{State, pins};
 use crate::turn::is_of_session;
+use crate::warnings;
 use crate::workspace::{self, Pending, undo_stack};
 
 /// A younger tree or temporary file may belong to a command that is under way.

@@ -5,10 +5,10 @@ use tokio::sync::Semaphore;
 
 use super::{Stop, opening};
 use crate::policy::network::Host;
+use crate::wire::frame::MAX_DATA;
 
 /// Every direction has a small buffer, and busy ones share these few large ones.
-pub const LARGE_BUFFERS: usize = 16;
-const LARGE_BUFFER: usize = 256 << 10;
+pub const LARGE_BUFFERS: usize = 32;
 const SMALL_BUFFER: usize = 2048;
 
 /// With `unchecked_for`, the client's first bytes are held to that name. An error on either side
@@ -68,7 +68,7 @@ async fn copy(
         if is_busy && borrowed.is_none() {
             if let Ok(permit) = large_buffers.try_acquire() {
                 borrowed = Some(permit);
-                buffer.resize(LARGE_BUFFER, 0);
+                buffer.resize(MAX_DATA, 0);
             }
         } else if !is_busy && borrowed.is_some() {
             borrowed = None;

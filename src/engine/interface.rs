@@ -211,7 +211,9 @@ pub fn runs_natively(state: &State, images: &[Pin], boundary: &Boundary) -> bool
         Ok(Some(named)) if !named.url().starts_with("unix://") => false,
         Err(_) => false,
         Ok(named) => {
-            let can_enforce = native.recent_info().is_ok_and(|info| info.check_for(boundary).is_ok());
+            let can_enforce = native
+                .recent_info()
+                .is_ok_and(|info| info.check_for(boundary).is_ok());
             // With that daemon down, the native engine's refusal is the one to act on.
             can_enforce || named.is_some_and(|named| !named.is_listening())
         }

@@ -76,11 +76,17 @@ fn without_control_groups_it_refuses_and_says_how_to_get_them() {
 
 #[test]
 fn a_named_docker_that_is_down_hides_no_refusal_and_stops_no_gc() {
-    let node = Node::on_docker().with_native_images().with_env("DOCKER_HOST", "unix:///absent");
+    let node = Node::on_docker()
+        .with_native_images()
+        .with_env("DOCKER_HOST", "unix:///absent");
     node.sh("--workspace .", "true").ok();
-    let cleared = node.agentnode("gc --all").fails(0, "only the native engine is cleared up");
+    let cleared = node
+        .agentnode("gc --all")
+        .fails(0, "only the native engine is cleared up");
     assert!(cleared.stdout.contains("removed copy"), "{cleared:#?}");
-    node.with_env("AGENTNODE_CGROUP", NO_GROUP).sh("", "true").fails(125, NO_GROUP);
+    node.with_env("AGENTNODE_CGROUP", NO_GROUP)
+        .sh("", "true")
+        .fails(125, NO_GROUP);
 }
 
 #[test]

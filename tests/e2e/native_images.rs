@@ -193,7 +193,8 @@ fn a_root_a_docker_save_and_an_oci_layout_are_imported_and_gc_frees_what_no_pin_
             .fails(1, cause);
     }
     node.host("tar -cf source.tar oci");
-    node.agentnode("sandbox import source.tar --as source").fails(0, "all of its files are in /oci");
+    node.agentnode("sandbox import source.tar --as source")
+        .fails(0, "all of its files are in /oci");
     node.host("$AGENTNODE sandbox remove source; $AGENTNODE gc");
     node.agentnode("--engine docker sandbox import saved.tar --as bad")
         .fails(2, "docker load");

@@ -24,21 +24,31 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(10);
 
 /// Sweeps on the engine that the turn will use.
 pub async fn before_turn(runner: &Runner, request: Option<&Request>) {
-    let runner = request.map_or_else(|| runner.clone(), |request| request.runner(runner));
-    Box::pin(sweep(&runner)).await;
+    let leases = abandoned(runner);
+    if !leases.is_empty() {
+        let runner = request.map_or_else(|| runner.clone(), |request| request.runner(runner));
+        Box::pin(sweep_up(&runner, leases)).await;
+    }
 }
 
 /// Gathers the changes of dead runners' turns, files their receipts, and removes what they made on
 /// this engine. It asks the engine nothing unless there are any.
 pub async fn sweep(runner: &Runner) {
+    sweep_up(runner, abandoned(runner)).await;
+}
+
+fn abandoned(runner: &Runner) -> Vec<Arc<Lease>> {
     // Gathering starts a container.
     if runner.is_dry_run {
-        return;
+        return Vec::new();
     }
-    let leases: Vec<_> = Lease::abandoned(&runner.state)
+    Lease::abandoned(&runner.state)
         .into_iter()
         .map(Arc::new)
-        .collect();
+        .collect()
+}
+
+async fn sweep_up(runner: &Runner, leases: Vec<Arc<Lease>>) {
     // First, so that the receipts can count the changes.
     let rescues: Vec<_> = leases
         .iter()

@@ -4,16 +4,16 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use super::plan::{self, Plan};
-use super::volumes::UPPER;
 use super::store::dir_of_image;
+use super::volumes::UPPER;
 use super::{CONTAINERS, Native, entries_in};
-use crate::{blocking, warnings};
 use crate::engine::{Progress, Recipe, RecipeInputs, logins};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::{Pin, PullTarget};
 use crate::state::files;
 use crate::state::pins::ImageConfig;
 use crate::wire::codec::Codec;
+use crate::{blocking, warnings};
 
 /// Each file there is named after what a recipe's image was made from, and holds its ID.
 const BUILT: &str = "built";
@@ -58,7 +58,9 @@ impl Native {
             && root.join(only).is_dir()
             && !["bin", "usr"].contains(&only.as_str())
         {
-            warnings::warn(format!("all of its files are in /{only}, so it may be no image; a root has /bin at its top"));
+            warnings::warn(format!(
+                "all of its files are in /{only}, so it may be no image; a root has /bin at its top"
+            ));
         }
         Ok(image)
     }

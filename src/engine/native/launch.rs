@@ -121,7 +121,7 @@ impl Native {
         files::create_private_dir(&self.dir.join(&dir))?;
         let layout = self.layout(launch, &dir)?;
         let (limits, env) = (launch.limits, &launch.image.env);
-        self.jailer_for(&dir, layout, &ControlGroups::find(), (limits, env, role))
+        self.jailer_for(&dir, layout, self.groups(), (limits, env, role))
     }
 
     /// Writes the container's plan into its directory, and gives the command that carries it out.

@@ -23,6 +23,7 @@ use std::collections::BTreeSet;
 use std::fs::{File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::guest::GUEST_HASH;
@@ -49,6 +50,7 @@ pub struct Native {
     pub(super) state: State,
     dir: PathBuf,
     owner: Owner,
+    groups: Arc<OnceLock<ControlGroups>>,
 }
 
 impl Native {
@@ -58,7 +60,12 @@ impl Native {
             dir: state.root().join(DIR),
             state: state.clone(),
             owner: Owner::of_containers(),
+            groups: Arc::default(),
         }
+    }
+
+    fn groups(&self) -> &ControlGroups {
+        self.groups.get_or_init(ControlGroups::find)
     }
 
     pub fn store(&self) -> Store {
@@ -72,22 +79,22 @@ impl Native {
 
     /// Starts a container, to see that this machine allows it.
     pub(super) async fn info(&self) -> Result<Info> {
-        let groups = ControlGroups::find();
+        let groups = self.groups();
         let _only_one = self.state.lock(TRIAL_LOCK)?;
-        self.try_out(&groups)?;
-        Ok(describe(&groups))
+        self.try_out(groups)?;
+        Ok(describe(groups))
     }
 
     /// As `info`, with no trial if one has passed since the machine started.
     pub(super) fn recent_info(&self) -> Result<Info> {
-        let groups = ControlGroups::find();
-        if !self.has_passed_trial(&groups) {
+        let groups = self.groups();
+        if !self.has_passed_trial(groups) {
             let _only_one = self.state.lock(TRIAL_LOCK)?;
-            if !self.has_passed_trial(&groups) {
-                self.try_out(&groups)?;
+            if !self.has_passed_trial(groups) {
+                self.try_out(groups)?;
             }
         }
-        Ok(describe(&groups))
+        Ok(describe(groups))
     }
 
     pub(super) async fn image(&self, pin: &Pin) -> Result<Option<Image>> {
@@ -96,7 +103,7 @@ impl Native {
 
     /// Differs whenever the plan for the same container would.
     pub(super) fn fingerprint(&self) -> serde_json::Value {
-        let groups = format!("{:?}", ControlGroups::find());
+        let groups = format!("{:?}", self.groups());
         serde_json::json!([DIR, GUEST_HASH, env!("CARGO_PKG_VERSION"), groups])
     }
 

@@ -31,8 +31,6 @@ const GREETED_WITHIN: Duration = Duration::from_secs(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4 * 24 * 3600);
 const HEARTBEAT: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(100);
-/// As much as the wire's pipe holds.
-const READ_AT_ONCE: usize = 256 << 10;
 const WINDOW_POOL: u32 = 2 << 20;
 /// Room for the longest command line that Linux can start.
 const MAX_HOST_MESSAGE: usize = 8 << 20;
@@ -99,7 +97,7 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<Dura
         held_for: None,
     };
     let mut decoder = Decoder::new(MAX_HOST_MESSAGE);
-    let mut scratch = vec![0; READ_AT_ONCE];
+    let mut scratch = vec![0; MAX_DATA];
     let mut last_heard = Instant::now();
     let mut last_beat = Instant::now();
     let mut round = 0;
@@ -141,7 +139,7 @@ pub fn run(mut input: File, mut output: File, is_spare: bool) -> io::Result<Dura
         )?;
 
         round += 1;
-        guest.serve_ready(&fds[4..], round, &mut scratch[..MAX_DATA])?;
+        guest.serve_ready(&fds[4..], round, &mut scratch)?;
         if fds[3].is_ready() {
             for question in guest.names.receive().iter() {
                 guest.say(question);
