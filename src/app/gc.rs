@@ -10,7 +10,7 @@ use super::{images, review, setup};
 use crate::engine::Engine;
 #[cfg(target_os = "linux")]
 use crate::engine::Native;
-use crate::error::Result;
+use crate::error::{Code, Result};
 use crate::sandbox::{Runner, rescue_note, spares};
 use crate::state::lease::Lease;
 use crate::state::sessions::{self, Record};
@@ -77,15 +77,7 @@ impl Gc {
 
     pub async fn run(&self, runner: &Runner) -> Result<Vec<Item>> {
         let state = &runner.state;
-        let mut engine = runner.connect().await?;
-        let mut engines = runner.engines().await;
-        if let [_, native] = &engines[..]
-            && let Err(error) = engine.recent_info(state).await
-        {
-            warnings::warn(format!("{error}, so only the native engine is cleared up"));
-            engine = native.clone();
-            engines.remove(0);
-        }
+        let engines = engines_to_clear(runner).await?;
         let mut list = List {
             items: Vec::new(),
             is_dry_run: self.is_dry_run,
@@ -94,7 +86,9 @@ impl Gc {
             self.spares(state, engine, &mut list).await?;
         }
         let pending = Pending::all(state)?;
-        let in_use = self.sessions(runner, &engine, &pending, &mut list).await?;
+        let in_use = self
+            .sessions(runner, &engines[0], &pending, &mut list)
+            .await?;
         self.changes(state, &pending, &in_use, &mut list)?;
         self.undo_records(state, &mut list);
         self.logs_and_setups(state, &mut list);
@@ -330,6 +324,22 @@ async fn volumes(state: &State, engine: &Engine, list: &mut List) -> Result<()> 
         }
     }
     Ok(())
+}
+
+/// The chosen one comes first. There is at least one.
+async fn engines_to_clear(runner: &Runner) -> Result<Vec<Engine>> {
+    let Some(native) = Engine::native_if_used(&runner.state) else {
+        return Ok(vec![runner.connect().await?]);
+    };
+    match runner.connect().await {
+        Ok(chosen) if chosen.address() == native.address() => Ok(vec![native]),
+        Ok(chosen) => Ok(vec![chosen, native]),
+        Err(error) if error.code == Code::EngineUnavailable => {
+            warnings::warn(format!("{error}; only the native engine is cleared up"));
+            Ok(vec![native])
+        }
+        Err(error) => Err(error),
+    }
 }
 
 /// Those of the native engine that nothing names: no pin, no session, and no turn whose changes still wait.
