@@ -83,6 +83,18 @@ fn a_tag_is_resolved_once_and_the_pin_outlasts_its_moving() {
         "static\n"
     );
 
+    let native = Node::bare()
+        .with_env("AGENTNODE_ENGINE", "native")
+        .with_env("DOCKER_CONFIG", user.path("home/.docker").to_str().unwrap());
+    native
+        .agentnode(&format!("sandbox pull {tag} --as tools"))
+        .ok();
+    assert_eq!(native.pin("tools"), pin);
+    assert_eq!(
+        native.agentnode("run --image tools -- /hello").ok(),
+        "static\n"
+    );
+
     let second = TestImage(publish());
     user.settle();
     docker(&format!("rmi --force {first}"));
