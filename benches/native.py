@@ -5,6 +5,7 @@ from __future__ import annotations
 import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import rows
@@ -33,20 +34,24 @@ def native_start_up(machine: Machine, tools: Path) -> Iterator[Row]:
 
 
 def native_many(machine: Machine, _: Path) -> Iterator[Row]:
-    def at_once(command: Sequence[str | Path], count: int, may_fail: bool) -> None:
+    def at_once(command: Sequence[str | Path], count: int) -> None:
         quiet = subprocess.DEVNULL
         env = machine.env | {"AGENTNODE_WARM": "1"}
         running = [subprocess.Popen(command, env=env, stdin=quiet, stdout=quiet, stderr=quiet) for _ in range(count)]
         failures = sum(process.wait() != 0 for process in running)
-        assert may_fail or not failures, f"{failures} of {count} turns failed"
+        assert not failures, f"{failures} of {count} failed: {command}"
 
-    for count, rounds in ((50, 3), (500, 1)):
-        row = Row(f"{count} turns at once", f"{count} of B at once", "ms", 0.06)
-        for _round in range(rounds):
-            ours: list[str | Path] = [machine.binary, "run", "--", "true"]
-            row.ours.append(machine.milliseconds(lambda: at_once(ours, count, False)))  # noqa: B023
-            row.theirs.append(machine.milliseconds(lambda: at_once(machine.docker_run("true"), count, True)))  # noqa: B023
-        yield row
+    ours: list[str | Path] = [machine.binary, "run", "--", "true"]
+    fifty = partial(at_once, machine.docker_run("true"), 50)
+    yield machine.interleave(
+        Row("50 turns at once", "50 of B at once", "ms", 0.06), 3, partial(at_once, ours, 50), fifty
+    )
+
+    # Each B has a client, a shim and a storage process, so 500 at once can exhaust the machine's memory.
+    row = Row("500 turns at once", "500 of B, 50 at once", "ms", 0.06)
+    row.theirs.append(sum(machine.milliseconds(fifty) for _ in range(10)))
+    row.ours.append(machine.milliseconds(partial(at_once, ours, 500)))
+    yield row
 
 
 def native_tool(machine: Machine, tools: Path) -> Iterator[Row]:
