@@ -16,11 +16,11 @@ use super::spares;
 use super::spec::ContainerSpec;
 use super::supervise::{self, Exit, Supervision};
 use crate::engine::{Container, Engine, NATIVE};
-use crate::error::Result;
+use crate::error::{Code, Error, Result};
 use crate::policy::{Name, Policy};
 use crate::state::lease::Lease;
 use crate::wire::message::HostMessage;
-use crate::workspace::{self, Destination, Gathered, Selection, Snapshot};
+use crate::workspace::{self, Counts, Destination, Gathered, Selection, Snapshot};
 
 /// A pod that waits for another runner uses its quota meanwhile.
 const POD_HOLDS_FILES_SECONDS: u32 = 3600;
@@ -241,11 +241,23 @@ impl Sandbox {
         selection: Selection,
         destination: Destination,
     ) -> Result<(Gathered, Snapshot)> {
+        let is_of_session = destination.session.is_some();
         let gather = move |files: &mut BlockingStream| {
             let gathered = workspace::gather(&mut snapshot, &selection, files, destination)?;
             Ok((gathered, snapshot))
         };
-        self.with_files("cannot gather the changes", gather).await
+        let (mut gathered, snapshot) = self.with_files("cannot gather the changes", gather).await?;
+        if let Some(cause) = gathered.lack_of_room.take() {
+            let is_empty = gathered.counts == Counts::default() && !gathered.has_commits;
+            // The workspace has the only copy. After an error it is kept, as a session's always is.
+            if is_empty && !is_of_session {
+                return Err(Error::new(Code::WorkspaceFailed, cause).fix("free some room there"));
+            }
+            gathered.notices.push(format!(
+                "{cause}; free some, or set AGENTNODE_CONFIG to another"
+            ));
+        }
+        Ok((gathered, snapshot))
     }
 
     /// Ends the guest. The wire is closed first, since an engine hangs in a removal while it is open.

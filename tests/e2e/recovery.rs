@@ -101,6 +101,24 @@ fn a_small_disk_keeps_what_fits_and_the_session_gathers_the_rest_later() {
 }
 
 #[test]
+fn changes_of_which_none_fit_on_the_disk_wait_until_there_is_room() {
+    let node = Node::on_docker()
+        .with_native_images()
+        .with_env("AGENTNODE_ENGINE", "native");
+    // The workspace is on that disk too, so the file fits once and not twice.
+    let script = "export CI=1; cp -a ../state ../before; mount -t tmpfs -o size=16m none ../state; cp -a ../before/. ../state
+        $AGENTNODE run --workspace . --id t -- sh -c 'head -c 9M /dev/urandom > big' || echo status $?
+        mount -o remount,size=64m ../state
+        $AGENTNODE apply t; wc -c < big";
+    let ran = Ran::of(
+        node.program("unshare")
+            .args(["--mount", "bash", "-ec", script]),
+    );
+    let ran = ran.fails(0, "has no room for: big\n");
+    assert_eq!(ran.stdout, "status 125\n9437184\n", "{ran:#?}");
+}
+
+#[test]
 fn the_most_populous_new_directory_is_left_out_by_name_and_the_work_comes_back() {
     let node = Node::new().with_repository(&[("src/old.py", "")]);
     let script = "mkdir a zz; touch a/note src/new.py; cd zz; seq 201000 | xargs touch";

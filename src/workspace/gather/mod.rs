@@ -46,6 +46,8 @@ pub struct Gathered {
     pub has_commits: bool,
     /// Why the agent's commits didn't come back.
     pub lost_commits: Option<String>,
+    /// Names the disk, and the changes that it had no room for.
+    pub lack_of_room: Option<String>,
     /// Whole lines for the closing summary.
     pub notices: Vec<String>,
 }
@@ -182,8 +184,8 @@ pub fn gather(
     } = fetcher;
     if without_room.count > 0 {
         let state = place.ancestors().nth(2).unwrap_or(&place).display();
-        gathered.notices.push(format!(
-            "the disk that holds {state} has no room for: {without_room}; free some, or set AGENTNODE_CONFIG to another"
+        gathered.lack_of_room = Some(format!(
+            "the disk that holds {state} has no room for: {without_room}"
         ));
     }
     if !in_stored_form.is_empty() {
