@@ -6,6 +6,7 @@ Prints a table, and writes bench.json and bench.svg into TARGET_DIR. Exits 1 if 
 from __future__ import annotations
 
 import json
+import math
 import sys
 import tempfile
 from html import escape
@@ -39,24 +40,29 @@ def line(row: dict[str, Any]) -> str:
 
 
 def chart(summaries: list[dict[str, Any]]) -> str:
-    """For each row, agentnode's time as a bar, where the baseline's is 1."""
-    left, unit, step = 250, 200, 26
+    """For each row, agentnode's cost as a bar, where the baseline's is 1. The scale is logarithmic."""
+    left, decade, step = 340, 130, 26
     height, marks = step * len(summaries) + 50, []
+
+    def x(ratio: float) -> float:
+        return left + decade * max(0, math.log10(ratio) + 2)
+
     for place, row in enumerate(summaries):
         ratio, target = (1 / it if row["at_least"] else it for it in (row["ratio"], row["target"]))
-        y, end = 30 + place * step, left + unit * ratio
+        y = 30 + place * step
         marks += [
             f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">{escape(row["work"].replace("`", ""))}</text>',
-            f'<rect x="{left}" y="{y}" width="{unit * ratio:.1f}" height="18" fill="#2a78b5"/>',
-            f'<path d="M{left + unit * target:.1f} {y - 2}v22" stroke="#c2410c" stroke-width="2"/>',
-            f'<text x="{max(end, left + unit * target) + 6:.1f}" y="{y + 13}">{ratio:.2f}</text>',
+            f'<rect x="{left}" y="{y}" width="{x(ratio) - left:.1f}" height="18" fill="#2a78b5"/>',
+            f'<path d="M{x(target):.1f} {y - 2}v22" stroke="#c2410c" stroke-width="2"/>',
+            f'<text x="{max(x(ratio), x(target)) + 6:.1f}" y="{y + 13}">{ratio:.2g}</text>',
         ]
+    legend = "the baseline is 1, on a logarithmic scale; red marks the target"
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{height}" font-family="sans-serif" font-size="13">',
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{height}" font-family="sans-serif" font-size="13">',
             '<rect width="100%" height="100%" fill="white"/>',
-            f'<path d="M{left + unit} 22v{height - 40}" stroke="#888" stroke-dasharray="3"/>',
-            f'<text x="{left + unit}" y="16" text-anchor="middle">time, where the baseline\'s is 1; the red mark is the target</text>',
+            f'<path d="M{x(1):.1f} 22v{height - 40}" stroke="#888" stroke-dasharray="3"/>',
+            f'<text x="790" y="16" text-anchor="end">{legend}</text>',
             *marks,
             "</svg>\n",
         ]
