@@ -19,7 +19,7 @@ const ORDER: &[&[&str]] = &[
     &["sandbox"],
     &["turn"],
     &["app"],
-    &["embed", "cli"],
+    &["embed", "serve", "cli"],
 ];
 
 /// These crates are named only in that directory.

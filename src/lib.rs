@@ -3,7 +3,7 @@
 //! start at [`Turn`]; to work in one, at [`Sandbox`].
 
 #![cfg_attr(
-    not(all(feature = "kubernetes", feature = "packages")),
+    not(all(feature = "kubernetes", feature = "packages", feature = "serve")),
     allow(
         dead_code,
         unused_imports,
@@ -33,6 +33,8 @@ mod package;
 mod policy;
 mod receipt;
 mod sandbox;
+#[cfg(feature = "serve")]
+mod serve;
 mod state;
 mod terminal;
 #[cfg(test)]

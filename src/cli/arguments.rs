@@ -160,4 +160,6 @@ pub enum Command {
     Man,
     #[command(name = crate::sandbox::background::COMMAND, hide = true)]
     AfterTurn { job: String },
+    #[command(hide = true)]
+    Link,
 }

@@ -1,6 +1,7 @@
 //! Our own words. They may quote an agent, so all of them are escaped here.
 
 use std::io::{self, IsTerminal, Write};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::error::{Error, Result};
@@ -12,6 +13,13 @@ use crate::text::escape;
 const NAMES_SHOWN: usize = 3;
 
 static COLOUR_WANTED: AtomicBool = AtomicBool::new(true);
+
+static DIVERTED_TO: OnceLock<fn(&str)> = OnceLock::new();
+
+/// From now on, `listener` gets what would go to stderr.
+pub fn divert(listener: fn(&str)) {
+    let _ = DIVERTED_TO.set(listener);
+}
 
 pub fn set_colour(wanted: bool) {
     COLOUR_WANTED.store(wanted, Ordering::Relaxed);
@@ -33,6 +41,9 @@ pub fn is_attended() -> bool {
 
 // Write errors are ignored throughout: a closed stream must not turn a result into a panic.
 fn labelled(label: &str, colour_code: &str, text: &str) {
+    if let Some(listener) = DIVERTED_TO.get() {
+        return listener(&escape(text));
+    }
     let label = if has_colour(&io::stderr()) {
         format!("\x1b[{colour_code}m{label}\x1b[0m")
     } else {
@@ -61,6 +72,23 @@ pub fn warn_now(text: &str) {
     let text = format!("warning: {text}");
     // Without a thread it is still in the closing summary.
     let _ = std::thread::Builder::new().spawn(move || say(&text));
+}
+
+/// For a server, which must go on though nobody reads its stderr. Lines are dropped if thousands wait.
+#[cfg(feature = "serve")]
+pub fn say_without_waiting(text: &str) {
+    use std::sync::{LazyLock, mpsc};
+
+    static UNSAID: LazyLock<mpsc::SyncSender<String>> = LazyLock::new(|| {
+        let (sender, unsaid) = mpsc::sync_channel::<String>(10_000);
+        let _ = std::thread::Builder::new().spawn(move || {
+            for text in unsaid {
+                say(&text);
+            }
+        });
+        sender
+    });
+    let _ = UNSAID.try_send(text.into());
 }
 
 pub fn report(error: &Error) {

@@ -5,8 +5,8 @@ use std::io::{self, IsTerminal};
 use super::arguments::{Arguments, Command};
 use super::{
     FAILED, INTERRUPTED, approvals, audit, auth, background, batch, chooser, config, console, exec,
-    exit_status, help, init, live, logs, policy, ps, receipt, review, run, sandbox, shim, signals,
-    spend, startup, trigger,
+    exit_status, help, init, link, live, logs, policy, ps, receipt, review, run, sandbox, shim,
+    signals, spend, startup, trigger,
 };
 use crate::error::{Code, Context, Result};
 use crate::sandbox::Runner;
@@ -75,6 +75,7 @@ async fn carry_out(command: Command) -> Result<u8> {
         Command::Shim(options) => shim::write(&runner().await?, options).await,
         Command::Completions { shell } => Ok(help::completions(shell)),
         Command::Man => help::man(),
+        Command::Link => link::run().await,
         Command::AfterTurn { job } => after_turn(&runner().await?, &job).await,
     }
 }

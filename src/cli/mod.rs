@@ -18,6 +18,7 @@ mod exec;
 mod grants;
 mod help;
 mod init;
+mod link;
 mod live;
 mod logs;
 #[cfg(feature = "packages")]
@@ -27,11 +28,13 @@ mod progress;
 mod prompter;
 mod ps;
 mod receipt;
-#[cfg(all(test, feature = "kubernetes", feature = "packages"))]
+#[cfg(all(test, feature = "kubernetes", feature = "packages", feature = "serve"))]
 mod reference;
 mod review;
 mod run;
 mod sandbox;
+#[cfg(feature = "serve")]
+mod serve;
 mod shim;
 mod signals;
 mod spend;

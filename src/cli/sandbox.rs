@@ -82,6 +82,9 @@ pub enum Command {
     },
     /// Say in one line whether the sandbox is ready
     Status(Checked),
+    /// Serve sandboxes over HTTP, to programs that use E2B's SDK
+    #[cfg(feature = "serve")]
+    Serve(Box<super::serve::Options>),
     /// Print the rights and network policies that a Kubernetes namespace needs
     #[cfg(feature = "kubernetes")]
     Manifest,
@@ -90,7 +93,12 @@ pub enum Command {
 impl Command {
     /// Otherwise an interrupt can simply drop its work.
     pub fn runs_turns_of_its_own(&self) -> bool {
-        matches!(self, Self::Build { name, .. } if name.trim().eq_ignore_ascii_case(ENVIRONMENT))
+        match self {
+            Self::Build { name, .. } => name.trim().eq_ignore_ascii_case(ENVIRONMENT),
+            #[cfg(feature = "serve")]
+            Self::Serve(_) => true,
+            _ => false,
+        }
     }
 }
 
@@ -117,6 +125,8 @@ pub async fn run(runner: &Runner, command: Command) -> Result<u8> {
             "`--policy` is for an environment",
             "write `agentnode sandbox build environment --policy FILE`",
         )),
+        #[cfg(feature = "serve")]
+        Command::Serve(options) => super::serve::run(runner, *options).await,
         Command::Pin { image, name } => {
             announce(&images::name_local(runner, &image, Name::parse(name.trim())?).await?);
             Ok(0)

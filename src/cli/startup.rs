@@ -30,10 +30,15 @@ pub fn open_runner() -> Result<Runner> {
 
 /// Refuses an engine that doesn't exist, and recovers what killed commands left.
 pub async fn make_ready(runner: &Runner) -> Result<()> {
+    check_engine(runner)?;
+    Box::pin(recovery::sweep(runner)).await;
+    Ok(())
+}
+
+pub fn check_engine(runner: &Runner) -> Result<()> {
     if let Some(engine) = &runner.engine.name {
         EngineChoice::parse(engine)?;
     }
-    Box::pin(recovery::sweep(runner)).await;
     Ok(())
 }
 

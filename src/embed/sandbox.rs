@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 use super::exec::{Child, Exec, Finished};
 use super::{Error, Running, Turn, cannot_start};
 use crate::app::joining;
-use crate::app::review::{self, ApplyOptions, Done, Reviewer, Selection};
+use crate::app::review::{self, ApplyOptions, Selection, Unattended};
 use crate::error::Result;
 use crate::events::Event;
 use crate::policy::FromText;
@@ -16,7 +16,7 @@ use crate::policy::network::Publish;
 use crate::sandbox::{Runner, turn_has_ended};
 use crate::state::State;
 use crate::turn::join::Client;
-use crate::workspace::{Pending, Review, Style};
+use crate::workspace::{Review, Style};
 
 /// A turn that runs, as `agentnode exec`, `cp`, `port`, `allow`, `diff`, `apply` and `stop` see it. Any number
 /// of threads may use it at once. Each call blocks.
@@ -188,20 +188,6 @@ fn block_on<F: Future<Output = Result<()>>>(work: impl FnOnce() -> F + Send) -> 
             .join()
             .unwrap_or_else(|_| Err(cannot_start(std::io::Error::other("its thread panicked"))))
     })
-}
-
-struct Unattended;
-
-impl Reviewer for Unattended {
-    fn skipping_sensitive(&self, _: &Review<'_>) {}
-
-    async fn choose(&self, _: &mut Review<'_>) -> Result<()> {
-        Ok(())
-    }
-
-    fn before_writing(&self) {}
-
-    fn done(&self, _: &Pending, _: Done<'_>) {}
 }
 
 impl fmt::Debug for Sandbox {

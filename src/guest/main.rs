@@ -11,6 +11,7 @@ mod commands;
 mod dialler;
 mod disk;
 mod dns;
+mod errands;
 mod files;
 mod filter;
 mod freezer;
@@ -24,10 +25,12 @@ mod supervisor;
 mod surroundings;
 mod sys;
 mod warm;
+mod watcher;
 
 #[path = "../wire"]
 mod wire {
     pub mod codec;
+    pub mod errand;
     pub mod etc;
     pub mod files;
     pub mod frame;
@@ -42,6 +45,7 @@ fn main() -> ExitCode {
     let words: Vec<_> = std::env::args().skip(1).collect();
     let time = |seconds: &str| std::time::Duration::from_secs(seconds.parse().unwrap_or_default());
     let result = match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        [wire::errand::ERRAND, ref words @ ..] => return errands::run(words),
         ["probe"] => probe::report(),
         ["nothing"] => Ok(()),
         ["has", program] => command::find_on_path(program).map(drop),

@@ -66,6 +66,8 @@ unsafe extern "C" {
     safe fn shutdown(fd: c_int, how: c_int) -> c_int;
     safe fn _exit(status: c_int) -> !;
     safe fn unshare(flags: c_int) -> c_int;
+    safe fn inotify_init1(flags: c_int) -> c_int;
+    fn inotify_add_watch(fd: c_int, path: *const c_char, mask: u32) -> c_int;
     fn fork() -> c_int;
     fn llistxattr(path: *const c_char, names: *mut u8, size: usize) -> isize;
     fn lremovexattr(path: *const c_char, name: *const c_char) -> c_int;
@@ -93,6 +95,19 @@ fn checked(result: c_int) -> io::Result<c_int> {
     } else {
         Ok(result)
     }
+}
+
+pub fn open_inotify() -> io::Result<File> {
+    let fd = checked(inotify_init1(O_CLOEXEC))?;
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    Ok(unsafe { File::from_raw_fd(fd) })
+}
+
+pub fn add_watch(inotify: &File, dir: &std::path::Path, mask: u32) -> io::Result<u32> {
+    let dir = CString::new(dir.as_os_str().as_encoded_bytes())?;
+    // SAFETY: the path outlives the call.
+    let watch = unsafe { inotify_add_watch(inotify.as_raw_fd(), dir.as_ptr(), mask) };
+    Ok(checked(watch)? as u32)
 }
 
 impl PollFd {

@@ -21,7 +21,18 @@ pub fn shown(url: &Url) -> String {
 /// Writes the body to `out`. `headers` go to the first server alone.
 pub async fn get(
     start: &Url,
+    headers: HeaderMap,
+    limit: u64,
+    out: &mut impl Write,
+) -> Result<(StatusCode, HeaderMap)> {
+    fetch(start, headers, None, limit, out).await
+}
+
+/// As `get`. What is `posted` goes to the first server alone too.
+pub async fn fetch(
+    start: &Url,
     mut headers: HeaderMap,
+    mut posted: Option<String>,
     limit: u64,
     out: &mut impl Write,
 ) -> Result<(StatusCode, HeaderMap)> {
@@ -45,9 +56,12 @@ pub async fn get(
         }
         // The hash is of the archive as it is stored.
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        let request = net::http_client(&url)?
-            .get(url.clone())
-            .headers(std::mem::take(&mut headers));
+        let client = net::http_client(&url)?;
+        let request = match posted.take() {
+            Some(body) => client.post(url.clone()).body(body),
+            None => client.get(url.clone()),
+        };
+        let request = request.headers(std::mem::take(&mut headers));
         let mut reply = request.timeout(WITHIN).send().await.map_err(cut)?;
         if reply.status().is_redirection()
             && let Some(next) = reply.headers().get(LOCATION)

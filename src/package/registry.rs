@@ -1,7 +1,7 @@
-//! AgentNode's registry API. A reply counts only if the registry's key signed it.
+//! AgentNode's registry API. A reply about a package counts only if the registry's key signed it.
 
 use hyper::StatusCode;
-use hyper::header::{HeaderMap, HeaderValue};
+use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
 use serde::Serialize;
 use serde_json::{Value, json};
 use url::Url;
@@ -17,6 +17,7 @@ use crate::state::{State, config, variable};
 const USUAL_URL: &str = "https://api.agentnode.net";
 const USUAL_KEY: &str = "ST/5p0sITXciGZ+41mWDSSqX1egSZdpSTcKlrJ8RIMk=";
 const SIGNATURE: &str = "x-agentnode-signature";
+const MAX_HITS: u32 = 5;
 const MAX_REPLY: u64 = 4 << 20;
 
 pub struct Registry {
@@ -32,6 +33,16 @@ pub struct KeyStatus {
     key_id: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+}
+
+fn login() -> HeaderMap {
+    let mut headers = HeaderMap::new();
+    if let Some(key) =
+        variable("AGENTNODE_API_KEY").and_then(|key| HeaderValue::from_str(&key).ok())
+    {
+        headers.insert("x-api-key", key);
+    }
+    headers
 }
 
 impl Registry {
@@ -81,7 +92,6 @@ impl Registry {
     /// `None` if the registry has no such thing.
     async fn get(&self, path: &[&str], version: Option<&str>) -> Result<Option<Json>> {
         let mut url = self.base.clone();
-        let mut headers = HeaderMap::new();
         let mut body = Vec::new();
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.extend(path);
@@ -89,12 +99,7 @@ impl Registry {
         if let Some(version) = version {
             url.query_pairs_mut().append_pair("version", version);
         }
-        if let Some(key) =
-            variable("AGENTNODE_API_KEY").and_then(|key| HeaderValue::from_str(&key).ok())
-        {
-            headers.insert("x-api-key", key);
-        }
-        let (status, headers) = download::get(&url, headers, MAX_REPLY, &mut body).await?;
+        let (status, headers) = download::get(&url, login(), MAX_REPLY, &mut body).await?;
         let reply = Json::parse(&String::from_utf8_lossy(&body));
         if status == StatusCode::NOT_FOUND {
             return Ok(None);
@@ -122,6 +127,20 @@ impl Registry {
         }
         reply
             .map(Some)
+            .map_err(|cause| self.bad_reply(&format!("its reply is not JSON: {cause}")))
+    }
+
+    /// The registry doesn't sign this reply. It only suggests names, and nothing is trusted by it.
+    pub async fn search(&self, query: &str) -> Result<Value> {
+        let mut url = self.base.clone();
+        url.set_path(&format!("{}/search", self.base.path()));
+        let mut headers = login();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        let asked = json!({"q": query, "page": 1, "per_page": MAX_HITS}).to_string();
+        let mut body = Vec::new();
+        let (status, _) = download::fetch(&url, headers, Some(asked), MAX_REPLY, &mut body).await?;
+        download::check_found(&url, status)?;
+        serde_json::from_slice(&body)
             .map_err(|cause| self.bad_reply(&format!("its reply is not JSON: {cause}")))
     }
 

@@ -71,7 +71,7 @@ pub use service::{ServiceTable, WritableDir};
 pub use setup::Setup;
 pub use share::{Part, Share};
 pub use trigger::{SUMMARY_EXAMPLE, Trigger};
-pub use value::{FromText, Text, Variable};
+pub use value::{FromText, Text, Timeout, Variable};
 pub use verdict::{Trust, Verdict};
 
 /// The effective policy of one turn. It holds names and never values, so it may be recorded.

@@ -42,6 +42,8 @@ pub struct ExecOptions {
 
 /// A command that has joined the turn. Dropping it before its end kills it.
 pub struct Joined {
+    /// In the container, by the guest's word.
+    pub pid: u32,
     opener: Opener,
     progress: Reports,
     has_ended: bool,
@@ -123,12 +125,16 @@ impl Handle {
         };
         let [progress, stdin, stdout, stderr] = self.opener.open(exec).map_err(lost)?;
         let mut joined = Joined {
+            pid: 0,
             opener: self.opener.clone(),
             progress: Reports::on(progress),
             has_ended: false,
         };
         match clock::timeout(ANSWERS_WITHIN, joined.progress.next()).await {
-            Ok(Ok(Progress::Started)) => Ok(Spawned::Started((joined, [stdin, stdout, stderr]))),
+            Ok(Ok(Progress::Started { pid })) => {
+                joined.pid = pid;
+                Ok(Spawned::Started((joined, [stdin, stdout, stderr])))
+            }
             Ok(Ok(Progress::NotStarted { found, reason })) => {
                 Ok(command.not_started(found, &reason))
             }
@@ -144,7 +150,7 @@ impl Handle {
             .opener
             .open(|stream| HostMessage::Dial { stream, port })?;
         match clock::timeout(CONNECTS_WITHIN, Reports::on(progress).next()).await {
-            Ok(Ok(Progress::Started)) => Ok(connection),
+            Ok(Ok(Progress::Started { .. })) => Ok(connection),
             Ok(Err(cause)) => Err(cause),
             _ => Err(io::ErrorKind::ConnectionRefused.into()),
         }

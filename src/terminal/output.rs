@@ -18,6 +18,7 @@ pub struct Output {
     file: Option<File>,
     pub(super) is_terminal: bool,
     is_log: bool,
+    is_for_program: bool,
 }
 
 impl Output {
@@ -31,6 +32,15 @@ impl Output {
             is_terminal: file.as_ref().is_some_and(File::is_terminal),
             file,
             is_log: false,
+            is_for_program: false,
+        }
+    }
+
+    /// For a reader that is no CI runner, and wants each byte as it was written.
+    pub fn for_program(destination: impl AsFd) -> Self {
+        Self {
+            is_for_program: true,
+            ..Self::to(destination)
         }
     }
 
@@ -42,11 +52,10 @@ impl Output {
         self.file.is_none()
     }
 
-    /// Whether nothing reads it as it is written.
-    pub(super) fn is_saved(&self) -> bool {
-        self.file
-            .as_ref()
-            .is_none_or(|file| file.metadata().is_ok_and(|found| found.is_file()))
+    /// Whether a CI runner may read it as it is written.
+    pub(super) fn may_be_obeyed(&self) -> bool {
+        let is_saved = |file: &File| file.metadata().is_ok_and(|found| found.is_file());
+        !self.is_for_program && !self.file.as_ref().is_none_or(is_saved)
     }
 
     /// A file, open to read and to append, that is cut to its last part whenever it is full.
@@ -55,6 +64,7 @@ impl Output {
             file: Some(file),
             is_terminal,
             is_log: true,
+            is_for_program: false,
         }
     }
 

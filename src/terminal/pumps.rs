@@ -142,10 +142,10 @@ fn read_keys(mut terminal: &File, buffer: &mut [u8]) -> io::Result<usize> {
 fn pump_out(mut stream: impl CommandStream, output: &Output) -> io::Result<()> {
     let mut buffer = vec![0; MAX_DATA];
     let mut screen = output.is_terminal.then(ScreenFilter::default);
-    let mut defuser = if output.is_saved() {
-        None
-    } else {
+    let mut defuser = if output.may_be_obeyed() {
         Defuser::if_needed()
+    } else {
+        None
     };
     // A broken wire is reported by the turn itself.
     while let Ok(count @ 1..) = stream.receive(&mut buffer) {

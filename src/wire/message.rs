@@ -20,9 +20,9 @@ pub const FROZEN_AFTER_SECONDS: u64 = 5;
 pub const WRITABLE: [&str; 4] = [WORKSPACE, HOME, "/tmp", "/var/tmp"];
 /// Those of them that a session keeps.
 pub const LASTING: [&str; 2] = [WORKSPACE, HOME];
-/// One of the faults in `GuestMessage::Ready`.
 /// How the reason starts, if a command has no working directory.
 pub const NO_DIRECTORY: &str = "there is no directory";
+/// One of the faults in `GuestMessage::Ready`.
 pub const HAS_CAPABILITIES: &str = "has capabilities";
 
 wire_enum! {
@@ -86,7 +86,8 @@ wire_enum! {
 wire_enum! {
     /// What became of an `Exec` or a `Dial`.
     Progress {
-        0 Started,
+        /// A connection's `pid` is 0.
+        0 Started { pid: u32 },
         1 NotStarted { found: bool, reason: String },
         /// After signal n, `status` is 128 + n.
         2 Exited { status: u8 },

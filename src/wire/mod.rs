@@ -8,6 +8,7 @@
 
 pub mod bundle;
 pub mod codec;
+pub mod errand;
 pub mod etc;
 pub mod files;
 pub mod frame;

@@ -68,6 +68,7 @@ pub use pending::Pending;
 pub use preferences::git_preference;
 pub use review::Review;
 pub use send::{Delivery, await_stamps, send};
+pub use sensitive::is_sensitive;
 pub use snapshot::{Earlier, Snapshot};
 pub use summary::Summary;
 pub use undo::{Undone, undo};

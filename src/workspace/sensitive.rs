@@ -32,6 +32,12 @@ pub struct Sensitive {
     pub doubt: Option<String>,
 }
 
+/// For one file beneath `root`.
+pub fn is_sensitive(root: &Path, relative: &Path) -> bool {
+    RelPath::new(relative.as_os_str().as_bytes())
+        .is_none_or(|path| Sensitive::in_directory(root, [&path]).has_path(&path))
+}
+
 impl Sensitive {
     /// `changed` has the paths that will be asked about. The repositories that hold them have settings too.
     pub fn in_directory<'a>(root: &Path, changed: impl IntoIterator<Item = &'a RelPath>) -> Self {

@@ -1,9 +1,11 @@
 //! What a turn's owner does to it from outside: `exec`, `cp`, `port`, `allow` and `stop`.
 //!
-//! The command line and the Rust API both come through here. Start reading at [`find`].
+//! Every front end comes through here. Start reading at [`find`].
 
 mod copying;
+pub mod errands;
 mod later_turn;
+mod spawning;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -24,6 +26,7 @@ use crate::turn::{self, Joining};
 use crate::workspace::Pending;
 pub use copying::{copy_in, copy_out};
 pub use later_turn::{on_changes, on_session};
+pub use spawning::{Spawned, as_async, command_with_values, explained, spawn};
 
 /// A turn has its name a moment before its socket.
 const LISTENS_WITHIN: Duration = Duration::from_secs(5);

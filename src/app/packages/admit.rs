@@ -60,8 +60,9 @@ impl Dispatcher {
             assessment.decisions.push(("guard_rate_limit", exceeded));
         }
         let worst = assessment.worst();
+        let can_confirm = self.person.can_confirm(assessment);
         for (_, decision) in &mut assessment.decisions {
-            if decision.action == Verdict::Prompt && !self.person.is_there() {
+            if decision.action == Verdict::Prompt && !can_confirm {
                 decision.action = Verdict::Deny;
             }
         }
@@ -78,7 +79,7 @@ impl Dispatcher {
                 assessment,
             ));
         }
-        if worst.action == Verdict::Prompt && !self.person.is_there() {
+        if worst.action == Verdict::Prompt && !can_confirm {
             let cause = format!(
                 "{slug} needs a yes, and nobody can be asked: {}",
                 worst.reason
@@ -110,13 +111,9 @@ impl Dispatcher {
         }
     }
 
-    /// One question with every reason, so that a yes covers nothing unseen.
     async fn confirm(&self, call: &Call, assessment: &mut Assessment) -> Result<()> {
         let slug = &call.slug;
-        let reasons: Vec<_> = objections(assessment)
-            .map(|decision| format!("{slug}: {}", decision.reason))
-            .collect();
-        let agreed = self.person.confirms(&reasons, "Run it?").await;
+        let agreed = self.person.confirms_call(assessment).await;
         let answer = Decision::new(
             agreed.into(),
             "guard.user",
@@ -237,14 +234,11 @@ impl Dispatcher {
     }
 }
 
-fn objections(assessment: &Assessment) -> impl Iterator<Item = &Decision> {
-    let decisions = assessment.decisions.iter().map(|(_, decision)| decision);
-    decisions.filter(|decision| decision.action != Verdict::Allow)
-}
-
 /// Adds the fix for the `worst` objection, and the reasons of the others.
 fn explained(error: Error, worst: &Decision, assessment: &Assessment) -> Error {
-    let others = objections(assessment).filter(|other| other.reason != worst.reason);
+    let others = assessment
+        .objections()
+        .filter(|other| other.reason != worst.reason);
     Error {
         fix: worst.fix.clone(),
         ..error.details(others.map(|other| format!("also: {}", other.reason)))

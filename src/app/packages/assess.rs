@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::json::Json;
 use crate::package::Lockfile;
 use crate::package::consent::Consent;
-use crate::package::gate::{Decision, Files, Settings};
+use crate::package::gate::{Decision, Files, Settings, Verdict};
 use crate::policy::{Layer, LimitsLayer, Policy, Secret, Text, WorkspaceLayer};
 use crate::turn::Grants;
 
@@ -40,6 +40,11 @@ impl Assessment {
             .max_by_key(|decision| decision.action)
             .cloned()
             .unwrap_or_else(all_passed)
+    }
+
+    pub fn objections(&self) -> impl Iterator<Item = &Decision> {
+        let decisions = self.decisions.iter().map(|(_, decision)| decision);
+        decisions.filter(|decision| decision.action != Verdict::Allow)
     }
 
     /// The `policy` of the SDK's `run --json`.
@@ -128,10 +133,11 @@ impl Dispatcher {
         }
         let arguments = unseen::arguments_of(&call.input);
         let policy = assessment.grants.policy.clone();
+        let is_from_python = call.is_from_python;
         let warnings = self
             .runner
             .state
-            .on_own_thread(move |_| Ok(unseen::warnings(&arguments, &policy)))
+            .on_own_thread(move |_| Ok(unseen::warnings(&arguments, &policy, is_from_python)))
             .await?;
         if call.callers.is_empty() {
             assessment.warnings.extend(warnings);

@@ -27,6 +27,8 @@ pub struct Call {
     pub cancel: CancellationToken,
     /// A policy shares it, which is the user's yes to its permissions and its kind of action.
     pub is_shared: bool,
+    /// Its caller grants a file by a path object, and has no options.
+    pub is_from_python: bool,
     /// The agents above this call, outermost first.
     pub(super) callers: Vec<Name>,
     pub(super) has_known_tool: Cell<bool>,
@@ -52,6 +54,7 @@ impl Call {
             recording: Recording::default(),
             cancel,
             is_shared: false,
+            is_from_python: false,
             callers: Vec::new(),
             has_known_tool: Cell::new(false),
         }

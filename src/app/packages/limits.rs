@@ -1,9 +1,10 @@
 //! What a package's turn gets before any option: its image, and the Python SDK's limits.
 
+use super::Found;
 use crate::app::grants;
 use crate::error::Result;
 use crate::package::Installed;
-use crate::policy::{Layer, LimitsLayer, Text};
+use crate::policy::{Layer, LimitsLayer, Text, Timeout, parse_timeout};
 use crate::sandbox::Runner;
 use crate::turn::Grants;
 
@@ -27,6 +28,20 @@ pub fn bare_layer(package: &Installed, seconds: Option<u64>) -> Result<Layer> {
         limits,
         ..Layer::default()
     })
+}
+
+/// The turn's, for a call that may take this long. As in the SDK, an agent package keeps its own.
+pub fn time_limit(found: &Found, for_call: Option<&str>) -> Result<Option<Text<Timeout>>> {
+    let Some(for_call) = for_call.filter(|_| found.metadata.agent().is_none()) else {
+        return Ok(None);
+    };
+    let limit = match parse_timeout(for_call)? {
+        Some(limit) if found.metadata.is_server() => {
+            format!("{}ms", limit + SECONDS_TO_START * 1000)
+        }
+        _ => for_call.into(),
+    };
+    Text::parse(limit).map(Some)
 }
 
 /// For a turn that only tries whether the package starts.

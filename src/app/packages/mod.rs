@@ -20,6 +20,7 @@ pub mod install;
 mod limits;
 mod mcp;
 mod model;
+pub mod named_files;
 pub mod offers;
 mod person;
 pub mod publish;
@@ -46,6 +47,7 @@ use crate::turn::Io;
 pub use assess::Assessment;
 pub use call::{Call, Mode, Outcome};
 pub use found::{Found, find};
+pub use limits::time_limit;
 pub use person::Person;
 
 /// What all the calls of one command share.

@@ -1,7 +1,9 @@
 //! Whoever is asked about a package, and told of its turns.
 
+use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 
+use super::Assessment;
 use crate::turn::Report;
 
 /// Whoever started the command.
@@ -12,6 +14,21 @@ pub trait Person {
     fn ask<'a>(&'a self, points: &'a [String], question: &'a str) -> LocalBoxFuture<'a, String>;
     fn tell(&self, text: &str);
     fn turn_ended(&self, report: &Report);
+
+    /// Whether each objection to a call can be put to someone.
+    fn can_confirm(&self, _: &Assessment) -> bool {
+        self.is_there()
+    }
+
+    /// One question with every reason, so that a yes covers nothing unseen.
+    fn confirms_call<'a>(&'a self, assessment: &'a Assessment) -> LocalBoxFuture<'a, bool> {
+        let slug = &assessment.found.package.slug;
+        let reasons: Vec<_> = assessment
+            .objections()
+            .map(|decision| format!("{slug}: {}", decision.reason))
+            .collect();
+        async move { is_yes(&self.ask(&reasons, "Run it? [y/N]").await) }.boxed_local()
+    }
 }
 
 impl dyn Person + '_ {
@@ -19,7 +36,10 @@ impl dyn Person + '_ {
         if !self.is_there() {
             return false;
         }
-        let answer = self.ask(points, &format!("{question} [y/N]")).await;
-        answer == "y" || answer == "yes"
+        is_yes(&self.ask(points, &format!("{question} [y/N]")).await)
     }
+}
+
+fn is_yes(answer: &str) -> bool {
+    answer == "y" || answer == "yes"
 }

@@ -30,14 +30,7 @@ pub fn arguments_of(input: &Json) -> Vec<Argument> {
 fn collect(name: &str, value: &Json, found: &mut Vec<Argument>) {
     match value {
         _ if found.len() >= MOST_EXAMINED => {}
-        Json::Text(text)
-            if (1..=LONGEST_PATH).contains(&text.len()) && !text.contains(['\n', '\0']) =>
-        {
-            found.push(Argument {
-                name: name.chars().take(100).collect(),
-                value: text.clone(),
-            });
-        }
+        Json::Text(text) => found.extend(Argument::new(name, text)),
         Json::List(items) => {
             for item in items {
                 collect(name, item, found);
@@ -53,16 +46,29 @@ fn collect(name: &str, value: &Json, found: &mut Vec<Argument>) {
 }
 
 /// It looks at the host's files, so what it returns is for the user alone.
-pub fn warnings(arguments: &[Argument], policy: &Policy) -> Vec<String> {
+pub fn warnings(arguments: &[Argument], policy: &Policy, is_for_python: bool) -> Vec<String> {
     arguments
         .iter()
-        .filter_map(|argument| argument.warning(policy))
+        .filter_map(|argument| argument.warning(policy, is_for_python))
         .take(MOST_WARNINGS)
         .collect()
 }
 
 impl Argument {
-    fn warning(&self, policy: &Policy) -> Option<String> {
+    /// `None` if it can't be a path.
+    pub(super) fn new(name: &str, value: &str) -> Option<Self> {
+        let could_be = (1..=LONGEST_PATH).contains(&value.len()) && !value.contains(['\n', '\0']);
+        could_be.then(|| Self {
+            name: name.chars().take(100).collect(),
+            value: value.into(),
+        })
+    }
+
+    pub(super) fn is_named_as_path(&self) -> bool {
+        self.is_named_with(PATH_WORDS)
+    }
+
+    fn warning(&self, policy: &Policy, is_for_python: bool) -> Option<String> {
         let Self { name, value } = self;
         let inside = self.inside();
         let overlaps =
@@ -94,9 +100,16 @@ impl Argument {
         let on_host = value
             .strip_prefix(&format!("{WORKSPACE}/"))
             .unwrap_or(value);
+        let fix = |option: String| {
+            if is_for_python {
+                "give it as a `pathlib.Path`".into()
+            } else {
+                format!("add `{option}`{advice}")
+            }
+        };
 
         if self.is_output() {
-            let fix = format!("add `--output {place}:{on_host}`{advice}");
+            let fix = fix(format!("--output {place}:{on_host}"));
             return (!comes_out).then(|| {
                 format!("`{name}` names `{value}`, which won't come back from its turn; {fix}")
             });
@@ -104,8 +117,9 @@ impl Argument {
         let is_path =
             self.is_named_with(PATH_WORDS) || (value.contains(['.', '/']) && value != "/");
         if is_path && !comes_in && !comes_out && exists_on_host(on_host) {
+            let fix = fix(format!("--file {on_host}:{place}"));
             return Some(format!(
-                "`{name}` names `{value}`, which its turn won't see; add `--file {on_host}:{place}`{advice}"
+                "`{name}` names `{value}`, which its turn won't see; {fix}"
             ));
         }
         None
@@ -128,7 +142,7 @@ impl Argument {
     }
 
     /// `output_path` and `"output": "a.pdf"` are, and `"output_format": "pdf"` is not.
-    fn is_output(&self) -> bool {
+    pub(super) fn is_output(&self) -> bool {
         let has_extension =
             Path::new(&self.value).extension().is_some() && !self.value.contains(' ');
         let is_path =

@@ -45,6 +45,21 @@ pub trait Reviewer {
     fn done(&self, pending: &Pending, done: Done<'_>);
 }
 
+/// A program, which is asked nothing and told nothing.
+pub struct Unattended;
+
+impl Reviewer for Unattended {
+    fn skipping_sensitive(&self, _: &Review<'_>) {}
+
+    async fn choose(&self, _: &mut Review<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    fn before_writing(&self) {}
+
+    fn done(&self, _: &Pending, _: Done<'_>) {}
+}
+
 pub enum Done<'a> {
     Applied {
         counts: Counts,

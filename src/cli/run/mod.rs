@@ -126,7 +126,7 @@ impl Options {
         let request = grants.and_then(|grants| self.request(grants, prompt?));
         let mut io = match &detached {
             Some(turn) => turn.streams()?,
-            None => standard_streams(request.as_ref().is_ok_and(reads_stdin)),
+            None => standard_streams(request.as_ref().is_ok_and(reads_input)),
         };
         io.shows_news = !self.quiet;
         let report = attend(runner, self.recording(events), request, io).await;
@@ -136,6 +136,21 @@ impl Options {
             turn.note_status(report.exit_status());
         }
         Ok(report.exit_status())
+    }
+
+    /// For a program, which gives the prompt and the command apart from the options.
+    pub async fn request_of_program(
+        &mut self,
+        runner: &Runner,
+        prompt: Option<String>,
+        command: Vec<String>,
+        is_idle: bool,
+    ) -> Result<Request> {
+        self.prompt = prompt.map(Into::into);
+        self.command = command.into_iter().map(Into::into).collect();
+        self.is_idle = is_idle;
+        let grants = self.resolve(runner, false).await?;
+        self.request(grants, self.prompt.clone())
     }
 
     async fn resolve(&mut self, runner: &Runner, attended: bool) -> Result<Grants> {
@@ -282,7 +297,7 @@ pub fn standard_streams(has_input: bool) -> Io {
     streams
 }
 
-fn reads_stdin(request: &Request) -> bool {
+pub fn reads_input(request: &Request) -> bool {
     match (&request.grants.agent, &request.prompt) {
         (Some(agent), Some(_)) => agent.reads_stdin_with_prompt && !io::stdin().is_terminal(),
         _ => true,

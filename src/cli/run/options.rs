@@ -161,7 +161,7 @@ impl Options {
         self.detach && self.in_background.is_none() && !self.dry_run
     }
 
-    pub(super) fn recording(&self, events: Events) -> Recording {
+    pub fn recording(&self, events: Events) -> Recording {
         Recording {
             id: self.in_background.clone().or(self.id.clone()),
             receipt_copy: self.receipt.clone(),

@@ -96,7 +96,7 @@ pub fn standard_streams() -> io::Result<[File; 2]> {
 }
 
 /// `io::copy` would splice, which holds a pipe's lock while it waits.
-fn pass_on(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
+pub fn pass_on(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
     let mut buffer = vec![0; MAX_DATA];
     loop {
         match from.read(&mut buffer)? {

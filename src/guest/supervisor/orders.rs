@@ -163,7 +163,7 @@ impl Supervisor {
         stream: StreamId,
         program: &Program,
         (stdio, channels): (Stdio, Vec<Channel>),
-    ) -> io::Result<()> {
+    ) -> io::Result<u32> {
         let Some(commands) = self
             .commands
             .as_mut()
@@ -171,11 +171,13 @@ impl Supervisor {
         else {
             return Err(io::Error::other("the turn is ending"));
         };
-        commands.join(stream, Running::start(program, stdio, self.wire)?);
+        let command = Running::start(program, stdio, self.wire)?;
+        let pid = command.pid as u32;
+        commands.join(stream, command);
         for channel in channels {
             self.channels.insert(channel.id(), channel);
         }
-        Ok(())
+        Ok(pid)
     }
 
     /// It fails if a command listens on that port of every address, and so would answer itself.
@@ -190,7 +192,7 @@ impl Supervisor {
             let channel =
                 answer.and_then(|socket| Channel::new(stream + 1, socket, Direction::Both));
             let connected = channel.map(|channel| drop(self.channels.insert(stream + 1, channel)));
-            self.report(stream, &progress_of(connected));
+            self.report(stream, &progress_of(connected.map(|()| 0)));
         }
     }
 
@@ -232,9 +234,9 @@ fn steer(commands: &mut Commands, message: &HostMessage) {
     }
 }
 
-fn progress_of(started: io::Result<()>) -> Progress {
+fn progress_of(started: io::Result<u32>) -> Progress {
     match started {
-        Ok(()) => Progress::Started,
+        Ok(pid) => Progress::Started { pid },
         Err(error) => Progress::NotStarted {
             found: error.kind() != io::ErrorKind::NotFound,
             reason: error.to_string().chars().take(MAX_REASON).collect(),

@@ -1,7 +1,7 @@
 //! The side of one who joins a turn. Each call blocks, and has a connection of its own.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -30,7 +30,11 @@ struct Connection {
 }
 
 /// A command that has joined a turn. Dropping it before its end kills it.
-pub struct Command(Connection);
+pub struct Command {
+    connection: Connection,
+    /// In the container, by the guest's word.
+    pub pid: u32,
+}
 
 /// Signals a command from another thread.
 #[derive(Clone)]
@@ -63,11 +67,52 @@ impl Connection {
             ) {
                 return Err(turn_has_ended());
             }
-            match serde_json::from_slice(&line).map_err(|_| unexpected())? {
-                Answer::Notice(notice) => (self.tell)(&notice),
-                Answer::Failed(error) => return Err(error),
-                answer => return Ok(answer),
+            if let Some(answer) = self.understand(&line)? {
+                return Ok(answer);
             }
+        }
+    }
+
+    /// `None` for a notice.
+    fn understand(&self, line: &[u8]) -> Result<Option<Answer>> {
+        match serde_json::from_slice(line).map_err(|_| unexpected())? {
+            Answer::Notice(notice) => (self.tell)(&notice),
+            Answer::Failed(error) => return Err(error),
+            answer => return Ok(Some(answer)),
+        }
+        Ok(None)
+    }
+
+    /// As `answer`, holding no thread. The connection is of no use afterwards.
+    async fn last_answer(&mut self) -> Result<Answer> {
+        use tokio::io::{AsyncBufReadExt, AsyncReadExt};
+
+        let socket = self.socket.get_ref().try_clone().and_then(|socket| {
+            socket.set_nonblocking(true)?;
+            tokio::net::UnixStream::from_std(socket)
+        });
+        let socket = socket.context(Code::StateFailed, || "cannot make a socket")?;
+        let unread = AsyncReadExt::chain(self.socket.buffer(), socket);
+        let mut unread = tokio::io::BufReader::new(unread);
+        loop {
+            let mut line = Vec::new();
+            let mut bounded = (&mut unread).take(MAX_LINE);
+            if !matches!(bounded.read_until(b'\n', &mut line).await, Ok(1..)) {
+                return Err(turn_has_ended());
+            }
+            if let Some(answer) = self.understand(&line)? {
+                return Ok(answer);
+            }
+        }
+    }
+
+    fn into_command(mut self) -> Result<Command> {
+        match self.answer()? {
+            Answer::Started { pid } => Ok(Command {
+                connection: self,
+                pid,
+            }),
+            _ => Err(unexpected()),
         }
     }
 
@@ -95,7 +140,12 @@ impl Client {
             .into_iter()
             .unzip();
         let theirs: Vec<_> = theirs.iter().map(AsFd::as_fd).collect();
-        let socket = match socket::connect(&self.state, &self.turn, &theirs) {
+        let connection = self.ask_with(ask, &theirs)?;
+        Ok((connection, ours.try_into().map_err(|_| unexpected())?))
+    }
+
+    fn ask_with(&self, ask: &Ask, streams: &[BorrowedFd<'_>]) -> Result<Connection> {
+        let socket = match socket::connect(&self.state, &self.turn, streams) {
             Ok(socket) => socket,
             Err(error)
                 if error.kind() == io::ErrorKind::NotFound
@@ -125,14 +175,26 @@ impl Client {
             tell: self.tell,
         };
         connection.send(ask)?;
-        Ok((connection, ours.try_into().map_err(|_| unexpected())?))
+        Ok(connection)
     }
 
     /// Also returns its stdin, stdout and stderr.
     pub fn exec(&self, exec: Exec) -> Result<(Command, [UnixStream; 3])> {
-        let (mut connection, streams) = self.ask(&Ask::Exec(exec))?;
+        let (connection, streams) = self.ask(&Ask::Exec(exec))?;
+        Ok((connection.into_command()?, streams))
+    }
+
+    /// As `exec`, with sockets whose other ends the caller has given away.
+    pub fn exec_on(&self, exec: Exec, streams: [UnixStream; 3]) -> Result<Command> {
+        self.ask_with(&Ask::Exec(exec), &streams.each_ref().map(AsFd::as_fd))?
+            .into_command()
+    }
+
+    /// A connection to a port of the turn, for one who listens on `host_port`.
+    pub fn connect(&self, port: u16, host_port: u16) -> Result<UnixStream> {
+        let (mut connection, [stream]) = self.ask(&Ask::Connect { port, host_port })?;
         connection.done()?;
-        Ok((Command(connection), streams))
+        Ok(stream)
     }
 
     /// `work` gets a stream that speaks `wire::files`, what is left of the turn's disk, and its limit.
@@ -182,7 +244,7 @@ impl Client {
 impl Command {
     pub fn steering(&self) -> Result<Steering> {
         let socket = self
-            .0
+            .connection
             .socket
             .get_ref()
             .try_clone()
@@ -192,7 +254,15 @@ impl Command {
 
     /// Returns once it has ended and its output has been taken.
     pub fn wait(mut self) -> Result<Ending> {
-        match self.0.answer()? {
+        match self.connection.answer()? {
+            Answer::Ended(ending) => Ok(ending),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// As `wait`, holding no thread. It may be called once.
+    pub async fn ended(&mut self) -> Result<Ending> {
+        match self.connection.last_answer().await? {
             Answer::Ended(ending) => Ok(ending),
             _ => Err(unexpected()),
         }
@@ -202,7 +272,8 @@ impl Command {
 impl Drop for Command {
     fn drop(&mut self) {
         // A `Steering` may still hold the socket open.
-        let _ = self.0.socket.get_ref().shutdown(std::net::Shutdown::Both);
+        let socket = self.connection.socket.get_ref();
+        let _ = socket.shutdown(std::net::Shutdown::Both);
     }
 }
 

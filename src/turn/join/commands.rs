@@ -42,8 +42,9 @@ impl Live<'_> {
             Spawned::Started(started) => started,
             Spawned::NotStarted { cause, .. } => return Err(cause),
         };
-        self.commands.fetch_add(1, Ordering::Relaxed);
-        asker.tell(Answer::Done).await;
+        self.commands
+            .fetch_add((!exec.is_errand).into(), Ordering::Relaxed);
+        asker.tell(Answer::Started { pid: joined.pid }).await;
 
         let _input = AbortOnDropHandle::new(tokio::spawn(pass_on(their_stdin, stdin)));
         let outputs = [(stdout, their_stdout), (stderr, their_stderr)]

@@ -11,7 +11,7 @@ use futures::stream::FuturesUnordered;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::listener::{Asker, Listener, Request};
-use super::ports::Ports;
+use super::ports::{Ports, check_is_the_turns};
 use super::protocol::{Answer, Ask};
 use super::workspace::Workspace;
 use crate::broker::PromptListener;
@@ -168,6 +168,9 @@ impl<'a> Live<'a> {
             Ask::Exec(exec) => self.exec(exec, &mut asker, streams).await,
             Ask::Files => self.serve_files(&mut asker, streams).await,
             Ask::Publish { port, host_port } => self.publish(Publish { port, host_port }),
+            Ask::Connect { port, host_port } => {
+                self.connect(port, host_port, &mut asker, streams).await
+            }
             Ask::Allow(widening) => self.allow(widening, &mut asker).await,
             Ask::Changes { to_apply } => self.lend_changes(to_apply, &mut asker).await,
             Ask::Steer(_) | Ask::Applied | Ask::Stop => Err(out_of_turn()),
@@ -208,6 +211,32 @@ impl<'a> Live<'a> {
             .widened
             .push(Widened::now("network.publish", serde_json::json!([asked])));
         Ok(Answer::Published { host_port })
+    }
+
+    /// As through a published port, where the asker has the listener.
+    async fn connect(
+        &self,
+        port: u16,
+        host_port: u16,
+        asker: &mut Asker,
+        streams: Vec<tokio::net::UnixStream>,
+    ) -> Result<Answer> {
+        let [mut theirs] = streams.try_into().map_err(|_| out_of_turn())?;
+        let asked = Publish {
+            port,
+            host_port: None,
+        };
+        policies::ceiling(self.state)?.check_publish(asked)?;
+        check_is_the_turns(port, self.plan)?;
+        let mut server = self.handle.dial(port).await.map_err(|_| {
+            Error::new(Code::PortUnavailable, format!("port {port} is not open"))
+                .fix("start its server first")
+        })?;
+        self.added().ports.count_connection(port, host_port)?;
+        asker.tell(Answer::Done).await;
+        // The asker sees a stream that broke for itself.
+        let _ = tokio::io::copy_bidirectional(&mut theirs, &mut server).await;
+        Ok(Answer::Done)
     }
 
     async fn lend_changes(&self, to_apply: bool, asker: &mut Asker) -> Result<Answer> {

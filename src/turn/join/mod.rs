@@ -17,5 +17,6 @@ pub use client::{Changes, Client, Command as JoinedCommand, Steering};
 pub(super) use listener::Listener;
 pub(super) use live::{Joiners, Live};
 pub(super) use ports::Ports;
-pub use protocol::{Cut, Exec, Widening};
+pub use protocol::{Cut, Exec, Widening, as_line};
+pub use socket::receive_first;
 pub(super) use workspace::Workspace;

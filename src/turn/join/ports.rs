@@ -1,5 +1,6 @@
 //! Published ports: each a listener on the host's loopback, whose connections go over the wire.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -32,6 +33,8 @@ struct Port {
 #[derive(Default)]
 pub struct Ports {
     ports: Vec<Port>,
+    /// How many connections came through another's listener, by the turn's port and the host's.
+    relayed: BTreeMap<(u16, u16), u64>,
     accepting: JoinSet<()>,
 }
 
@@ -75,20 +78,8 @@ impl Ports {
     /// Returns the host's port.
     pub fn bind(&mut self, asked: Publish, plan: &Plan) -> Result<u16> {
         let port = asked.port;
-        if plan.services.has_local_port(port) {
-            return Err(Error::usage(
-                format!(
-                    "port {port} can't be published: in the turn, it leads to the broker or to your own machine"
-                ),
-                "have the server listen on another port",
-            ));
-        }
-        if self.ports.len() >= MAX_PORTS {
-            return Err(Error::usage(
-                format!("a turn can publish {MAX_PORTS} ports at most"),
-                "publish fewer",
-            ));
-        }
+        check_is_the_turns(port, plan)?;
+        self.check_room()?;
         // There the turn would pass for a provider, or for a server of the user's that it may reach.
         let is_spoken_for = |host_port| {
             plan.policy.network.is_reserved(host_port) || plan.services.has_local_port(host_port)
@@ -123,6 +114,25 @@ impl Ports {
         Ok(host_port)
     }
 
+    fn check_room(&self) -> Result<()> {
+        if self.ports.len() + self.relayed.len() < MAX_PORTS {
+            return Ok(());
+        }
+        Err(Error::usage(
+            format!("a turn can publish {MAX_PORTS} ports at most"),
+            "publish fewer",
+        ))
+    }
+
+    /// For one that came through another's listener.
+    pub fn count_connection(&mut self, port: u16, host_port: u16) -> Result<()> {
+        if !self.relayed.contains_key(&(port, host_port)) {
+            self.check_room()?;
+        }
+        *self.relayed.entry((port, host_port)).or_default() += 1;
+        Ok(())
+    }
+
     /// Starts to take connections on those that don't yet.
     pub fn lead_to(&mut self, sandbox: &Handle) {
         for port in &mut self.ports {
@@ -147,8 +157,28 @@ impl Ports {
             host_port: port.host_port,
             connections: port.connections.load(Ordering::Relaxed),
         };
-        self.ports.iter().map(as_published).collect()
+        let mut published: Vec<_> = self.ports.iter().map(as_published).collect();
+        for (&(port, host_port), &connections) in &self.relayed {
+            published.push(Published {
+                port,
+                host_port,
+                connections,
+            });
+        }
+        published
     }
+}
+
+pub fn check_is_the_turns(port: u16, plan: &Plan) -> Result<()> {
+    if !plan.services.has_local_port(port) {
+        return Ok(());
+    }
+    Err(Error::usage(
+        format!(
+            "port {port} can't be published: in the turn, it leads to the broker or to your own machine"
+        ),
+        "have the server listen on another port",
+    ))
 }
 
 /// Never on another address: the server is the agent's, and has no login that the network could be trusted with.

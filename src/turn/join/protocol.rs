@@ -27,6 +27,11 @@ pub enum Ask {
         port: u16,
         host_port: Option<u16>,
     },
+    /// It comes with one socket, which then leads to that port. `host_port` is where the asker was reached.
+    Connect {
+        port: u16,
+        host_port: u16,
+    },
     Allow(Widening),
     /// The changes so far. They stay where they are until the connection closes.
     Changes {
@@ -43,6 +48,9 @@ pub enum Answer {
     Notice(String),
     Done,
     Failed(Error),
+    Started {
+        pid: u32,
+    },
     Ended(Ending),
     /// `room` is what is left of the turn's disk, of `limit`.
     Files {
@@ -67,6 +75,8 @@ pub struct Exec {
     pub cwd: Option<String>,
     pub timeout_ms: Option<u64>,
     pub terminal: TerminalUse,
+    /// The receipt doesn't count it among the commands.
+    pub is_errand: bool,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -19,7 +19,8 @@ use crate::policy::Name;
 use crate::state::State;
 
 const FILE: &str = "socket";
-const MAX_STREAMS: usize = 3;
+/// A command's three, and a connection to go with them.
+const MAX_STREAMS: usize = 4;
 /// The most that every system takes for a socket's path.
 const MAX_PATH: usize = 100;
 #[cfg(target_os = "linux")]
