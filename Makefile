@@ -31,6 +31,7 @@ test: setup
 	@$(LOCAL_STATE) scripts/import-images.sh "$(AGENTNODE)"
 	@scripts/sdks.sh
 	TEST_ENGINE=$(ENGINE) cargo test --locked -- --test-threads=3 $(addprefix --skip=,$(LEFT_OUT))
+	TEST_ENGINE=$(ENGINE) scripts/test-python.sh "$(AGENTNODE)"
 
 # The conformance suite and the cluster's own tests, on a cluster that it sets up and takes down. It needs root.
 test-kubernetes: setup
@@ -65,20 +66,22 @@ docs:
 fuzz: setup
 	@scripts/fuzz.sh $(ONLY)
 
-# The release: an archive and its checksum, in target/dist.
-dist: setup
-	cargo build --locked --release
-	@scripts/dist.sh "$(TARGET)/release/agentnode"
+# The release, in target/dist: an archive and a wheel for each of Rust's targets in FOR, and their checksums.
+dist:
+	@scripts/setup.sh --no-tests
+	@scripts/dist.sh $(FOR)
 
 test-release: setup build
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude
-	@$(LOCAL_STATE) scripts/test-release.sh --debug
+	@scripts/sdks.sh
+	@$(LOCAL_STATE) scripts/test-release.sh
 
 # ONLY names parts, as in `make bench ONLY="start_up tool"`.
 bench: setup
 	cargo build --locked --release --bins --example first_command
 	@$(LOCAL_STATE) scripts/images.sh "$(TARGET)/release/agentnode"
 	@$(LOCAL_STATE) scripts/import-images.sh "$(TARGET)/release/agentnode"
+	@scripts/sdks.sh
 	@scripts/bench.sh "$(TARGET)/release/agentnode" $(ONLY)
 
 bench-kubernetes: setup

@@ -45,7 +45,9 @@ runs:
   using: composite
   steps:
     - shell: bash
-      run: command -v agentnode || cargo install --locked --path "$GITHUB_ACTION_PATH"
+      run: '"$GITHUB_ACTION_PATH/ci/install.sh"'
+      env:
+        RELEASE_URL: ${{ github.server_url }}/${{ github.action_repository }}/releases/download/${{ github.action_ref }}
     - id: turn
       shell: bash
       run: '"$GITHUB_ACTION_PATH/ci/step.sh"'

@@ -18,7 +18,7 @@ if ! have actionlint && have micromamba; then
 fi
 if have actionlint; then
   # The example's `uses: ./` makes it read the action too.
-  actionlint ci/github.yml
+  actionlint ci/github.yml .github/workflows/*.yml
 else
   echo "The action was not checked: install actionlint, or micromamba to fetch it." >&2
 fi
@@ -29,6 +29,10 @@ python3 scripts/licences.py >/dev/null
 cargo clippy --locked --all-targets -- --deny warnings
 cargo clippy --locked --no-default-features -- --deny warnings
 "$linters/bin/ruff" check --no-cache .
-"$linters/bin/ruff" format --no-cache --check benches scripts src tests
+"$linters/bin/ruff" format --no-cache --check benches python scripts src tests
 "$linters/bin/mypy" --strict --ignore-missing-imports --cache-dir "$linters/cache" benches scripts src tests/stack
-shellcheck --external-sources .ci/run ci/*.sh scripts/*.sh images/*.sh tests/stack/*.sh
+# The adapters are held to their frameworks' own types.
+scripts/sdks.sh
+"$linters/bin/mypy" --strict --python-executable "$target/python/bin/python" --cache-dir "$linters/python-cache" \
+  python/agentnode_sandbox python/build_hook.py
+shellcheck --external-sources .ci/run ci/*.sh scripts/*.sh images/*.sh python/*.sh tests/stack/*.sh

@@ -20,3 +20,12 @@ once git-wheels python3 -m pip download "${for_image[@]}" --dest "$target/git-wh
 # Clients that run on the host.
 once python-sdk in_venv "$target/python-sdk" agentnode-sdk==0.24.1
 once clients in_venv "$target/clients" mcp==2.4.1 claude-agent-sdk==0.2.205
+# What the Python package's tests run against. pip would take minutes over these.
+once uv in_venv "$target/uv" uv==0.13.17
+with_uv() {
+  "$target/uv/bin/uv" venv --quiet --python "$(command -v python3)" "$1"
+  "$target/uv/bin/uv" pip install --quiet --compile-bytecode --python "$1" pytest==9.2.0 pytest-asyncio==1.5.0 "${@:2}"
+}
+once python with_uv "$target/python" e2b==2.68.0 e2b-code-interpreter==2.11.15 inspect-ai==0.3.299 deepagents==0.7.32 \
+  langchain-tests==1.1.9 mini-swe-agent==2.4.6 prometheus-client websockets hatchling
+once old-e2b with_uv "$target/old-e2b" e2b==2.9.0

@@ -4,6 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
+use http_body_util::BodyExt;
 use hyper::StatusCode;
 use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
@@ -65,8 +66,6 @@ impl Messages {
 
     /// It waits for as long as the client likes, which may be sending what somebody types.
     pub async fn next<T: DeserializeOwned>(&mut self) -> Answer<Option<T>> {
-        use http_body_util::BodyExt;
-
         loop {
             if let Some([flags, length @ ..]) = self.unread.first_chunk::<HEAD>().copied() {
                 let length = u32::from_be_bytes(length) as usize;

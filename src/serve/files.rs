@@ -1,6 +1,7 @@
 //! `/files`: the content of a sandbox's files, streamed both ways.
 
 use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use async_compression::tokio::bufread::GzipDecoder;
 use base64::Engine;
@@ -122,9 +123,13 @@ fn too_large(limit: u64) -> Error {
 }
 
 fn content_of(body: &mut Incoming) -> impl Stream<Item = io::Result<Bytes>> + Send + Unpin {
-    futures::stream::try_unfold(body, async |body| match reply::next_part(body).await {
-        Ok(part) => Ok(part.map(|part| (part, body))),
-        Err(fault) => Err(io::Error::other(fault.message)),
+    futures::stream::try_unfold(body, async |body| {
+        // Otherwise multer would take all that has come before it gave any.
+        tokio::task::yield_now().await;
+        match reply::next_part(body).await {
+            Ok(part) => Ok(part.map(|part| (part, body))),
+            Err(fault) => Err(io::Error::other(fault.message)),
+        }
     })
     .boxed()
 }
@@ -157,13 +162,9 @@ async fn write_parts(
     boundary: String,
     body: &mut Incoming,
 ) -> Answer<Vec<Value>> {
-    use std::sync::atomic::{AtomicU64, Ordering};
-
     // multer holds whatever it has been given and has not yet made sense of.
     let held = AtomicU64::new(0);
-    let content = content_of(body).then(async |part| {
-        // Otherwise it would take all that has come before it gave any.
-        tokio::task::yield_now().await;
+    let content = content_of(body).map(|part| {
         let part = part?;
         if held.fetch_add(part.len() as u64, Ordering::Relaxed) > MAX_PART_HEAD {
             return Err(io::Error::other("a part's headers are too long"));

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::reply::{Answer, Fault};
 use crate::app::grants;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::policy::network::{Grant, HTTP, HTTPS, Pattern};
 use crate::policy::{Layer, Limits, Policy, Text};
 use crate::sandbox::Runner;
@@ -213,7 +213,7 @@ pub async fn request(
 fn refuse_widening(granted: &Policy, bound: &Layer) -> Result<()> {
     let beyond = |what: String| {
         Error::new(
-            crate::error::Code::AboveCeiling,
+            Code::AboveCeiling,
             format!("the template doesn't grant {what}"),
         )
         .fix("a client can only narrow a template")

@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::protocol::MAX_LINE;
 use crate::app::joining;
 use crate::error::{Code, Context, Error, Result};
+use crate::text::escape;
 use crate::turn::join::as_line;
 
 const MAX_NOTICES: usize = 1000;
@@ -89,8 +90,6 @@ impl Caller {
 
 /// Its text may quote an agent, and will be printed in a traceback.
 pub fn described(error: &Error) -> Value {
-    use crate::text::escape;
-
     let lines = [&error.message].into_iter().chain(&error.details);
     json!({
         "code": error.code,

@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::caller::Caller;
 use crate::app::packages::named_files::{Naming, Shared};
+use crate::app::packages::offers::offers;
 use crate::app::packages::{self, Assessment, Call, Dispatcher, Mode, Person, inspect};
 use crate::cli::{console, startup};
 use crate::error::{Code, Error, Result};
@@ -63,7 +64,10 @@ pub async fn answer(runner: &Runner, ask: Ask, caller: &Caller) -> Result<Value>
             let lockfile = Lockfile::read(&Lockfile::path())?;
             let mut rows = inspect::list(&runner.state)?;
             let entries = lockfile.iter().flat_map(Lockfile::entries);
-            for (row, (_, entry)) in rows.iter_mut().zip(entries) {
+            for (row, (slug, entry)) in rows.iter_mut().zip(entries) {
+                let found = packages::find(&runner.state, lockfile.as_ref(), slug);
+                let tools = found.iter().flat_map(|found| offers(found, false));
+                row["tool_specs"] = tools.map(|offer| offer.described).collect();
                 row["capability_ids"] = entry.get("capability_ids").to_value();
             }
             Ok(rows.into())

@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 
 use super::caller::{Caller, described};
 use super::protocol::{Run, Steer};
@@ -64,7 +65,7 @@ pub async fn run(
     }
 
     let (orders, controls) = mpsc::channel(16);
-    let over = tokio_util::sync::CancellationToken::new();
+    let over = CancellationToken::new();
     let running = async {
         let _on_its_end = over.clone().drop_guard();
         app::run::run(runner, recording, request, io.controlled_by(controls)).await
@@ -80,7 +81,7 @@ async fn attend(
     caller: &Caller,
     mut events: mpsc::Receiver<(String, Event)>,
     orders: mpsc::Sender<Control>,
-    over: &tokio_util::sync::CancellationToken,
+    over: &CancellationToken,
 ) {
     // Other turns may share the state directory.
     let mut asked = HashSet::new();

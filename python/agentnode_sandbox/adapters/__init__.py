@@ -1,0 +1,1 @@
+"""Sandboxes for other frameworks. Each module needs the extra of its name."""
