@@ -73,7 +73,6 @@ dist:
 
 test-release: setup build
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude
-	@scripts/sdks.sh
 	@$(LOCAL_STATE) scripts/test-release.sh
 
 # ONLY names parts, as in `make bench ONLY="start_up tool"`.
@@ -81,7 +80,6 @@ bench: setup
 	cargo build --locked --release --bins --example first_command
 	@$(LOCAL_STATE) scripts/images.sh "$(TARGET)/release/agentnode"
 	@$(LOCAL_STATE) scripts/import-images.sh "$(TARGET)/release/agentnode"
-	@scripts/sdks.sh
 	@scripts/bench.sh "$(TARGET)/release/agentnode" $(ONLY)
 
 bench-kubernetes: setup

@@ -11,7 +11,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-class Binary(BuildHookInterface[Any, Any]):
+class Binary(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         here = Path(self.root)
         binary = os.environ.get("WHEEL_BINARY") or compiled(here)

@@ -13,7 +13,7 @@ fi
 rm -rf "$target/dist"
 mkdir -p "$target/dist"
 dist=$(cd "$target/dist" && pwd)
-once wheel-builder in_venv "$target/wheel-builder" hatchling==1.29.0
+once wheel-builder in_venv "$target/wheel-builder" hatchling==1.33.0
 
 for triple in "$@"; do
   binary=$(scripts/build-release.sh "$triple")

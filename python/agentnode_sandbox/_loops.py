@@ -49,7 +49,11 @@ def anthropic(runtime: AgentNodeRuntime, client: Any, model: str, system: str, m
         if not calls or not left:
             break
         results = [
-            {"type": "tool_result", "tool_use_id": call.id, "content": json.dumps(runtime.handle(call.name, call.input))}
+            {
+                "type": "tool_result",
+                "tool_use_id": call.id,
+                "content": json.dumps(runtime.handle(call.name, call.input)),
+            }
             for call in calls
         ]
         messages += [{"role": "assistant", "content": response.content}, {"role": "user", "content": results}]

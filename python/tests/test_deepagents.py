@@ -3,11 +3,10 @@
 import pytest
 from agentnode_sandbox import Sandbox
 from agentnode_sandbox.adapters.deepagents import AgentnodeBackend
+from conftest import PROVIDER_KEY, scripted_provider
 from deepagents import create_deep_agent
 from langchain_anthropic import ChatAnthropic
 from langchain_tests.integration_tests import SandboxIntegrationTests
-
-from conftest import PROVIDER_KEY, scripted_provider
 
 # These fail in deepagents' own code, on any backend.
 WHOLE_PATHS = "deepagents gives whole paths, and the suite wants relative ones"

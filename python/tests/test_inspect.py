@@ -50,7 +50,9 @@ def answer_in_the_sandbox():
 
 def test_an_evaluation_scores_its_samples_in_our_sandboxes(node):
     samples = [
-        Sample(input=f"Add up the {place} file.", target=str(n + 1), files={"numbers": f"{n}\n1\n"}, setup="touch ready")
+        Sample(
+            input=f"Add up the {place} file.", target=str(n + 1), files={"numbers": f"{n}\n1\n"}, setup="touch ready"
+        )
         for n, place in enumerate(["first", "second", "third", "fourth"])
     ]
     task = inspect_ai.Task(

@@ -13,7 +13,11 @@ def test_the_real_agent_works_in_a_sandbox_and_submits(node, monkeypatch):
     node.write("sum.py", "print(1 - 1)\n")
     node.commit()
     config = get_config_from_spec("default")
-    chosen = {"environment_class": "agentnode_sandbox.adapters.mini_swe_agent.Environment", "workspace": ".", "timeout": 1}
+    chosen = {
+        "environment_class": "agentnode_sandbox.adapters.mini_swe_agent.Environment",
+        "workspace": ".",
+        "timeout": 1,
+    }
     environment = get_environment({**config["environment"], **chosen})
     commands = [
         "echo begun >&2; sleep 100",

@@ -42,7 +42,10 @@ def test_an_error_names_the_line_and_loses_nothing(box):
     error = box.run_code("kept = 1\n1 / 0").error
     assert (error.name, error.value) == ("ZeroDivisionError", "division by zero")
     assert "1 / 0" in error.traceback and "evaluate" not in error.traceback
-    assert [box.run_code(code).error.name for code in ("def", "exit(1)", "input()")][:2] == ["SyntaxError", "SystemExit"]
+    assert [box.run_code(code).error.name for code in ("def", "exit(1)", "input()")][:2] == [
+        "SyntaxError",
+        "SystemExit",
+    ]
     for _ in range(2):
         with pytest.raises(TimeoutException):
             box.run_code("while True: pass", timeout=0.5)

@@ -23,7 +23,9 @@ def box(shared_node):
 
 
 def test_a_command_gets_its_words_input_directory_and_variables(box):
-    done = box.exec(["sh", "-c", 'cat; echo "$1 $X $PWD" >&2; exit 3', "sh", "$(a) b"], input="é", cwd="/tmp", env={"X": "x=y"})
+    done = box.exec(
+        ["sh", "-c", 'cat; echo "$1 $X $PWD" >&2; exit 3', "sh", "$(a) b"], input="é", cwd="/tmp", env={"X": "x=y"}
+    )
     assert (done.exit_code, done.stdout, done.stderr) == (3, "é", "$(a) b x=y /tmp\n")
     assert box.exec("printf '\\377'").stdout_bytes == b"\xff"
     with pytest.raises(CommandFailed) as raised:
@@ -173,7 +175,10 @@ def test_a_refusal_has_its_code_its_fix_and_its_receipt(node, caplog):
 def test_each_option_of_run_is_a_keyword(node):
     listed = set(re.findall(r"^ +(?:-\w, )?--([a-z-]+)", node.agentnode("start --help"), re.MULTILINE))
     for_a_terminal = {"dry-run", "quiet", "events", "verbose", "no-color", "help"}
-    assert {name.replace("_", "-") for name in Options.__annotations__} == listed - for_a_terminal | {"state-dir", "keys"}
+    assert {name.replace("_", "-") for name in Options.__annotations__} == listed - for_a_terminal | {
+        "state-dir",
+        "keys",
+    }
 
 
 def test_a_limit_that_ended_it_is_named(node):
@@ -192,7 +197,9 @@ def test_one_that_was_joined_is_left_running(node):
         assert box.read_file("a") == b"joined"
 
 
-@pytest.mark.parametrize("end", ["os.kill(os.getpid(), 9)", "os._exit(0)", "raise KeyboardInterrupt", "del box; input()"])
+@pytest.mark.parametrize(
+    "end", ["os.kill(os.getpid(), 9)", "os._exit(0)", "raise KeyboardInterrupt", "del box; input()"]
+)
 def test_no_sandbox_outlives_its_process_or_its_last_reference(node, end):
     sleep = long_sleep()
     node.write("a", "")

@@ -197,7 +197,10 @@ def test_sandboxes_bodies_and_rates_are_bounded(node):
         assert httpx.post(url, content=bytes(9 << 20)).status_code == 413
         bomb = gzip.compress(bytes(100 << 20))
         assert httpx.post(url, content=bomb, headers={"Content-Encoding": "gzip"}).status_code == 413
-        endless_head = {"content": b"--b\r\n" + b"a" * (4 << 20), "headers": {"Content-Type": "multipart/form-data; boundary=b"}}
+        endless_head = {
+            "content": b"--b\r\n" + b"a" * (4 << 20),
+            "headers": {"Content-Type": "multipart/form-data; boundary=b"},
+        }
         assert httpx.post(url, **endless_head).status_code == 400
         assert create(server, metadata={"a": "a" * (17 << 20)}).status_code == 413
         box.kill()
@@ -246,7 +249,7 @@ def test_a_killed_server_leaves_no_sandbox(node, engine):
         server.kill()
         eventually(lambda: not processes_with(sleep) and not processes_with(f"{node.state}/native"))
     # The next command deletes their files, and files their receipts.
-    assert json.loads(node.agentnode("ps --json"))["turns"] == []
+    assert json.loads(node.agentnode("ps --json")) == []
     eventually(lambda: not node.containers())
     assert [node.receipt(path.stem)["outcome"]["code"] for path in node.state.glob("receipts/*")] == ["runner_died"] * 3
 

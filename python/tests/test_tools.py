@@ -154,7 +154,9 @@ def test_a_search_asks_the_registry(project, monkeypatch):
             asked = json.loads(self.rfile.read(int(self.headers["content-length"])))
             self.send_response(200 if (self.path, self.headers["x-api-key"]) == ("/v1/search", "k") else 404)
             self.end_headers()
-            self.wfile.write(json.dumps({"total": 1, "hits": [{"slug": asked["q"][:3], "latest_version": "2"}]}).encode())
+            self.wfile.write(
+                json.dumps({"total": 1, "hits": [{"slug": asked["q"][:3], "latest_version": "2"}]}).encode()
+            )
 
     with HTTPServer(("127.0.0.1", 0), Registry) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -194,6 +194,8 @@ fn readers_machine(provider: &Provider) -> Node {
     let node = Node::new()
         .with_provider(&provider.url)
         .with_env("PATH", path)
+        .with_env("PYTHONPATH", path_of("python").to_str().unwrap())
+        .with_env("AGENTNODE_BINARY", AGENTNODE)
         // Python's cache misses an edit of the same length within the same second.
         .with_env("PYTHONDONTWRITEBYTECODE", "1");
     for block in Page::read("docs/README.md").blocks {
@@ -360,6 +362,11 @@ fn every_claim_of_the_threat_model_names_a_test_that_exists() {
             .collect();
         assert!(!tests.is_empty(), "{claim}");
         for (file, name) in tests {
+            if file.starts_with("test_") {
+                let source = read(format!("python/tests/{file}.py"));
+                assert!(source.contains(&format!("def {name}(")), "{file}::{name}");
+                continue;
+            }
             let is_test = read(format!("tests/e2e/{file}.rs")).contains(&format!("]\nfn {name}()"));
             assert!(
                 is_test || read("tests/e2e/conformance.rs").contains(&format!(" {file}::{name}")),
