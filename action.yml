@@ -14,6 +14,12 @@ inputs:
     description: The most to spend, in US dollars. Without this or a policy, it is 5
   allow:
     description: Hosts and presets that the agent may reach, with commas, spaces or line breaks between
+  check:
+    description: A shell command that tests the agent's changes. The step fails unless it passes
+  attempts:
+    description: How many times to try, side by side and under the one budget. It needs a check
+  protect:
+    description: Paths that the agent may not change, as in .gitignore, one to a line. It needs a check
   image:
     description: REPO@sha256:DIGEST. Without one, the agent's image is built
   directory:
@@ -34,6 +40,9 @@ outputs:
   files-changed:
     description: How many files it added, modified or deleted
     value: ${{ steps.turn.outputs.files_changed }}
+  check:
+    description: passed or failed, if there was a check
+    value: ${{ steps.turn.outputs.check }}
   results:
     description: The directory with changes.patch, receipt.json and answer.txt
     value: ${{ steps.turn.outputs.results }}
@@ -57,6 +66,9 @@ runs:
         INPUT_POLICY: ${{ inputs.policy }}
         INPUT_BUDGET: ${{ inputs.budget }}
         INPUT_ALLOW: ${{ inputs.allow }}
+        INPUT_CHECK: ${{ inputs.check }}
+        INPUT_ATTEMPTS: ${{ inputs.attempts }}
+        INPUT_PROTECT: ${{ inputs.protect }}
         INPUT_IMAGE: ${{ inputs.image }}
         INPUT_DIRECTORY: ${{ inputs.directory }}
         INPUT_SIGNING_KEY: ${{ inputs.signing-key }}

@@ -20,11 +20,12 @@ import live
 import native
 import programs
 import rows
+import steps
 from measure import Machine
 
 SPEED = [rows.start_up, rows.tool, rows.model_call, rows.download, rows.workspace, rows.many]
 OTHERS = [growth.memory, growth.growth, landing.landing, live.live, live.setup, cluster.cluster]
-PARTS = {part.__name__: part for part in (*native.PARTS, *programs.PARTS, *SPEED, *OTHERS)}
+PARTS = {part.__name__: part for part in (*native.PARTS, *programs.PARTS, *steps.PARTS, *SPEED, *OTHERS)}
 HEAD = "| Work | Median | p99 | Baseline | Median | p99 | Ratio | Target | |\n|---|--:|--:|---|--:|--:|--:|--:|---|"
 
 

@@ -28,25 +28,34 @@ IFS=$', \t\r\n' read -rd '' -a hosts <<<"${INPUT_ALLOW:-}" || true
 for host in "${hosts[@]}"; do
   [ -z "$host" ] || options+=("--allow=$host")
 done
+[ -z "${INPUT_CHECK:-}" ] || options+=("--check=$INPUT_CHECK")
+[ -z "${INPUT_ATTEMPTS:-}" ] || options+=("--attempts=$INPUT_ATTEMPTS")
+while IFS=$' \t\r' read -r pattern; do
+  [ -z "$pattern" ] || options+=("--protect=$pattern")
+done <<<"${INPUT_PROTECT:-}"
 if [ -n "${INPUT_IMAGE:-}" ]; then
   [[ $INPUT_IMAGE != *@sha256:* ]] || agentnode sandbox pull -- "$INPUT_IMAGE"
   options+=("--image=$INPUT_IMAGE")
-elif ! grep -qsF -- "\"$agent\":" "$AGENTNODE_CONFIG/images.json"; then
-  agentnode sandbox build -- "$agent"
+else
+  IFS=', ' read -ra agents <<<"$agent"
+  for one in "${agents[@]}"; do
+    grep -qsF -- "\"$one\":" "$AGENTNODE_CONFIG/images.json" || agentnode sandbox build -- "$one"
+  done
 fi
 
 # The space keeps a prompt that starts with a dash from being an option.
 status=0
 agentnode run "${options[@]}" --id=job "--patch=$results/changes.patch" "--receipt=$results/receipt.json" \
   " $INPUT_PROMPT" </dev/null | tee "$results/answer.txt" || status=$?
+main=$(agentnode receipt show --outputs -- "$results/receipt.json" | sed -n 's/^turn=//p')
 
 for pending in "$AGENTNODE_CONFIG"/pending/*/; do
   turn=$(basename "$pending")
-  [[ -d $pending && $turn != job ]] || continue
+  [[ -d $pending && $turn != "$main" ]] || continue
   agentnode diff --binary "$turn" >"$results/hand-off-$turn.patch"
   echo "agentnode: the changes of turn $turn, which the agent called, are in $results/hand-off-$turn.patch" >&2
 done
-agentnode diff --stat job >"$AGENTNODE_CONFIG/files" 2>/dev/null || true
+agentnode diff --stat "$main" >"$AGENTNODE_CONFIG/files" 2>/dev/null || true
 {
   agentnode receipt show --outputs -- "$results/receipt.json"
   printf 'key=%s\nresults=%s\n' "$key" "$results"

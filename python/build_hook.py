@@ -11,7 +11,8 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-class Binary(BuildHookInterface[Any]):
+# Its type parameters differ between releases of hatchling.
+class Binary(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         here = Path(self.root)
         binary = os.environ.get("WHEEL_BINARY") or compiled(here)

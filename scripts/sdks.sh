@@ -27,5 +27,6 @@ with_uv() {
   "$target/uv/bin/uv" pip install --quiet --compile-bytecode --python "$1" pytest==9.2.0 pytest-asyncio==1.5.0 "${@:2}"
 }
 once python with_uv "$target/python" e2b==2.68.0 e2b-code-interpreter==2.11.15 inspect-ai==0.3.299 deepagents==0.7.32 \
-  langchain-tests==1.1.9 mini-swe-agent==2.4.6 prometheus-client==0.27.0 websockets==17.4 hatchling==1.33.0
+  langchain-tests==1.1.9 mini-swe-agent==2.4.6 prometheus-client==0.27.0 websockets==17.4 hatchling==1.33.0 \
+  playwright==1.66.1
 once old-e2b with_uv "$target/old-e2b" e2b==2.9.0

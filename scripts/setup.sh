@@ -12,6 +12,8 @@ if [ "$(uname)" = Linux ]; then
   PATH=$PATH:/usr/sbin need ip:iproute2 nsenter:util-linux \
     dbus-run-session:dbus gnome-keyring-daemon:gnome-keyring secret-tool:libsecret-tools strace:strace tmux:tmux \
     podman:podman newuidmap:uidmap runsc:runsc ssh:openssh-client openssl:openssl
+  # A real browser, for the page of `show --html`.
+  need chromium-headless-shell:chromium-headless-shell
   # Real filters, for the tests of a copy.
   need git-lfs:git-lfs git-crypt:git-crypt
 fi

@@ -25,6 +25,7 @@ pub enum Code {
     SecretMissing,
     WorkspaceInvalid,
     NothingPending,
+    NoRecord,
     Ambiguous,
     ApplyConflict,
     ApplySensitive,

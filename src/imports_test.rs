@@ -15,7 +15,7 @@ const ORDER: &[&[&str]] = &[
     &["state", "net"],
     &["approvals", "terminal"],
     &["workspace", "broker", "egress", "package", "engine"],
-    &["receipt"],
+    &["record", "receipt"],
     &["sandbox"],
     &["turn"],
     &["app"],

@@ -32,6 +32,7 @@ mod net;
 mod package;
 mod policy;
 mod receipt;
+mod record;
 mod sandbox;
 #[cfg(feature = "serve")]
 mod serve;

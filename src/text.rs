@@ -39,6 +39,34 @@ pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
     }
 }
 
+pub fn cost(usd: Option<f64>) -> String {
+    // An empty sum is -0.
+    usd.map_or("cost unknown".into(), |usd| format!("${:.4}", usd + 0.0))
+}
+
+pub fn duration(milliseconds: u64) -> String {
+    match milliseconds / 1000 {
+        ..60 => format!("{:.1} s", milliseconds as f64 / 1000.0),
+        seconds @ ..3600 => format!("{} min {} s", seconds / 60, seconds % 60),
+        seconds => format!("{} h {} min", seconds / 3600, seconds % 3600 / 60),
+    }
+}
+
+/// Lines whose columns are aligned.
+pub fn table<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> Vec<String> {
+    let width_of = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: [_; COLUMNS] = std::array::from_fn(|column| width_of(column).unwrap_or(0));
+    let mut lines = Vec::new();
+    for row in rows {
+        let cells = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}"));
+        lines.push(Vec::from_iter(cells).join("  ").trim_end().into());
+    }
+    lines
+}
+
 /// The fix for a name that is not among `known`.
 pub fn suggest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<_> = known.into_iter().collect();

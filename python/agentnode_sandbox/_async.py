@@ -121,14 +121,16 @@ class AsyncSandbox:
     async def patch(self) -> bytes:
         return await finish_async(self._handle.receive("diff", with_binary=True))
 
-    async def apply(self, *paths: StrPath, branch: str | None = None, sensitive: bool = False) -> None:
-        await finish_async(self._handle.apply(paths, branch, sensitive))
+    async def apply(
+        self, *paths: StrPath, branch: str | None = None, sensitive: bool = False, skip_sensitive: bool = False
+    ) -> None:
+        await finish_async(self._handle.apply(paths, branch, sensitive, skip_sensitive))
 
     async def discard(self) -> None:
         await finish_async(self._handle.ask("discard"))
 
     @property
-    def receipt(self) -> dict[str, Any] | None:
+    def receipt(self) -> dict[str, Any]:
         return self._handle.receipt
 
     async def close(self) -> None:

@@ -36,8 +36,9 @@ class CommandFailed(Error):
     def __init__(self, completed: Completed) -> None:
         how = "reached its time limit" if completed.timed_out else f"exited {completed.exit_code}"
         code = "timed_out" if completed.timed_out else "command_failed"
+        name, text = ("stderr", completed.stderr) if completed.stderr else ("stdout", completed.stdout)
         # `repr` escapes what a terminal would obey.
-        super().__init__(code, f"the command {how}, and its stderr ends with {completed.stderr[-500:]!r}")
+        super().__init__(code, f"the command {how}, and its {name} ends with {text[-500:]!r}")
         self.completed = completed
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -64,14 +65,19 @@ _KINDS: dict[str, type[Error]] = {
     "file_not_found": FileNotFound,
     "command_not_found": FileNotFound,
     "permission_denied": PermissionDenied,
-    "command_not_executable": PermissionDenied,
     "is_a_directory": IsADirectory,
     "not_a_directory": NotADirectory,
 }
 
 
 def error_from(described: dict[str, Any]) -> Error:
-    return _KINDS.get(described["code"], Error)(**described)
+    kind = _KINDS.get(described["code"], Error)
+    # As `subprocess` tells them apart.
+    if described["code"] == "command_not_executable" and "there is no directory" in described["message"]:
+        kind = FileNotFound
+    elif described["code"] == "command_not_executable" and "ermission denied" in described["message"]:
+        kind = PermissionDenied
+    return kind(**described)
 
 
 def has_ended() -> Error:

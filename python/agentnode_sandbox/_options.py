@@ -21,6 +21,8 @@ class Options(TypedDict, total=False):
     runtime: str | None
     env: Mapping[str, str] | Sequence[str] | None
     session: str | None
+    from_: str | None
+    record: bool | None
     id: str | None
     receipt: StrPath | None
 
@@ -77,8 +79,10 @@ def as_words(options: Options) -> list[str]:
         if name not in Options.__annotations__:
             close = difflib.get_close_matches(name, Options.__annotations__, 1)
             raise TypeError(f"there is no option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
-        option = "--" + name.replace("_", "-")
-        if value is True:
+        option = "--" + name.rstrip("_").replace("_", "-")
+        if name == "record" and value is False:
+            words.append("--no-record")
+        elif value is True:
             words.append(option)
         elif value is not None and value is not False and name not in ("engine", "state_dir", "keys"):
             words += [f"{option}={one}" for one in _values_of(name, value)]

@@ -141,8 +141,8 @@ class Sandbox(Reviewable):
         finish(self._handle.ask("allow", hosts=hosts))
 
     @property
-    def receipt(self) -> dict[str, Any] | None:
-        """The signed receipt, once it is closed."""
+    def receipt(self) -> dict[str, Any]:
+        """The signed receipt. It is empty until the sandbox is closed."""
         return self._handle.receipt
 
     def close(self) -> None:

@@ -30,7 +30,7 @@ class Handle:
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         self.id = ""
-        self.receipt: dict[str, Any] | None = None
+        self.receipt: dict[str, Any] = {}
         self.link = Link(variables)
         self._spawned: set[Command] = set()
         self._running: Request | None = None
@@ -190,8 +190,9 @@ class Handle:
     def diff(self) -> Steps[str]:
         return (yield from self.receive("diff", with_binary=False)).decode(errors="replace")
 
-    def apply(self, paths: Sequence[StrPath], branch: str | None, sensitive: bool) -> Steps[None]:
-        yield from self.ask("apply", paths=[os.fsdecode(path) for path in paths], branch=branch, sensitive=sensitive)
+    def apply(self, paths: Sequence[StrPath], branch: str | None, sensitive: bool, skip: bool) -> Steps[None]:
+        names = [os.fsdecode(path) for path in paths]
+        yield from self.ask("apply", paths=names, branch=branch, sensitive=sensitive, skip_sensitive=skip)
 
 
 def handle_for(options: Options) -> Handle:
@@ -221,9 +222,11 @@ class Reviewable:
         """For `git apply`, with binary files too."""
         return finish(self._handle.receive("diff", with_binary=True))
 
-    def apply(self, *paths: StrPath, branch: str | None = None, sensitive: bool = False) -> None:
+    def apply(
+        self, *paths: StrPath, branch: str | None = None, sensitive: bool = False, skip_sensitive: bool = False
+    ) -> None:
         """Writes them, or those at `paths`, into your files. On a conflict or a sensitive file, none is written."""
-        finish(self._handle.apply(paths, branch, sensitive))
+        finish(self._handle.apply(paths, branch, sensitive, skip_sensitive))
 
     def discard(self) -> None:
         """Drops them, once the turn has ended."""
@@ -238,4 +241,4 @@ class Turn(Completed, Reviewable):
 
     @property
     def receipt(self) -> dict[str, Any]:
-        return self._handle.receipt or {}
+        return self._handle.receipt

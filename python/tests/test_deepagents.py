@@ -2,7 +2,7 @@
 
 import pytest
 from agentnode_sandbox import Sandbox
-from agentnode_sandbox.adapters.deepagents import AgentnodeBackend
+from agentnode_sandbox.adapters.deepagents import AgentnodeBackend, backend_for
 from conftest import PROVIDER_KEY, scripted_provider
 from deepagents import create_deep_agent
 from langchain_anthropic import ChatAnthropic
@@ -38,7 +38,15 @@ def test_a_deep_agent_runs_its_commands_in_the_sandbox(node):
     call = '{"command": "id -u >user; echo $((6 * 7)) >&2"}'
     with scripted_provider("--tool", "execute", "--run", call) as url, Sandbox() as box:
         model = ChatAnthropic(model="claude-sonnet-4-6", api_key=PROVIDER_KEY, base_url=url)
-        state = create_deep_agent(model, backend=AgentnodeBackend(box)).invoke({"messages": ["go"]})
+        state = create_deep_agent(model, backend=backend_for(box)).invoke({"messages": ["go"]})
         assert box.read_file("user") == b"1000\n"
         assert AgentnodeBackend(box).execute("sleep 100", timeout=1).exit_code == 124
     assert "42" in state["messages"][-2].text
+
+
+def test_a_long_result_is_saved_in_the_sandbox_and_kept_out_of_the_context(node):
+    with scripted_provider("--tool", "execute", "--run", '{"command": "seq 50000"}') as url, Sandbox() as box:
+        model = ChatAnthropic(model="claude-sonnet-4-6", api_key=PROVIDER_KEY, base_url=url)
+        state = create_deep_agent(model, backend=backend_for(box)).invoke({"messages": ["go"]})
+        assert "\n49999\n" in box.exec("cat /tmp/large_tool_results/*").stdout
+    assert len(state["messages"][-2].text) < 5000

@@ -26,6 +26,20 @@ def test_code_keeps_its_variables_and_gives_its_last_value(box):
     assert box.run_code(pool).text == "[2, 4]"
 
 
+def test_only_a_line_that_is_no_python_is_a_command(box):
+    ran = box.run_code(
+        '%matplotlib inline\ntext = """\n![logo](a.png)\n"""\n!echo "it\'s"\nother = (1\n  != 2)\ntext, other'
+    )
+    assert (ran.text, ran.logs.stdout) == ("('\\n![logo](a.png)\\n', True)", ["it's\n"])
+    assert box.run_code("%cd /tmp").error.value == "the magic %cd is not supported"
+
+
+def test_what_is_installed_after_the_kernel_has_started_can_be_imported(box):
+    box.run_code("1")
+    box.commands.run('cd "$(mktemp -d)"; to=$(python3 -m site --user-site); mkdir -p "$to"; echo x=7 >"$to/late.py"')
+    assert box.run_code("import late\nlate.x").text == "7"
+
+
 def test_results_have_their_other_formats(box):
     code = """
 class Picture:

@@ -174,11 +174,23 @@ def test_a_refusal_has_its_code_its_fix_and_its_receipt(node, caplog):
 
 def test_each_option_of_run_is_a_keyword(node):
     listed = set(re.findall(r"^ +(?:-\w, )?--([a-z-]+)", node.agentnode("start --help"), re.MULTILINE))
-    for_a_terminal = {"dry-run", "quiet", "events", "verbose", "no-color", "help"}
-    assert {name.replace("_", "-") for name in Options.__annotations__} == listed - for_a_terminal | {
+    for_a_terminal = {"dry-run", "quiet", "events", "verbose", "no-color", "help", "no-record"}
+    assert {name.rstrip("_").replace("_", "-") for name in Options.__annotations__} == listed - for_a_terminal | {
         "state-dir",
         "keys",
     }
+
+
+def test_apply_writes_the_files_as_they_are_now_and_can_skip_sensitive_ones(node):
+    with Sandbox(workspace=".") as box:
+        box.write_file("mended", "broken")
+        assert "broken" in box.diff()
+        box.write_file("mended", "whole")
+        box.write_file(".envrc", "true")
+        box.apply(skip_sensitive=True)
+        with pytest.raises(FileNotFoundError):
+            box.exec("ls", cwd="nowhere")
+    assert (Path("mended").read_text(), [change.path for change in box.changes()]) == ("whole", [".envrc"])
 
 
 def test_a_limit_that_ended_it_is_named(node):

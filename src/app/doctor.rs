@@ -297,3 +297,11 @@ async fn prove_isolation(runner: &Runner, image: ImageChoice) -> Result<Option<N
     )
     .fix("don't run untrusted code on this engine; check its default runtime and settings"))
 }
+
+/// Whether a turn starts, with the default image.
+pub async fn try_default_image(runner: &Runner) -> Result<()> {
+    let nothing = [crate::engine::GUEST_PATH, "nothing"];
+    own_turns::check(runner, Policy::default(), &nothing)
+        .await
+        .map(drop)
+}

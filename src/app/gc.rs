@@ -17,8 +17,8 @@ use crate::state::sessions::{self, Record};
 use crate::state::trees::Tree;
 use crate::state::{State, pins};
 use crate::turn::is_of_session;
-use crate::warnings;
 use crate::workspace::{self, Pending, undo_stack};
+use crate::{record, warnings};
 
 /// A younger tree or temporary file may belong to a command that is under way.
 const STALE_AFTER: Duration = Duration::from_secs(3600);
@@ -26,6 +26,8 @@ const STALE_AFTER: Duration = Duration::from_secs(3600);
 pub struct Gc {
     /// What was used more recently stays.
     pub unused_for: Duration,
+    /// Of all the records of steps together.
+    pub max_record_bytes: u64,
     pub drops_unapplied: bool,
     pub is_dry_run: bool,
 }
@@ -90,6 +92,8 @@ impl Gc {
             .sessions(runner, &engines[0], &pending, &mut list)
             .await?;
         self.changes(state, &pending, &in_use, &mut list)?;
+        self.passed_over(state, &mut list)?;
+        self.records(state, &in_use, &mut list);
         self.undo_records(state, &mut list);
         self.logs_and_setups(state, &mut list);
         self.environments(runner, &mut list).await?;
@@ -205,6 +209,51 @@ impl Gc {
             }
         }
         Ok(())
+    }
+
+    fn passed_over(&self, state: &State, list: &mut List) -> Result<()> {
+        for changes in Pending::all_passed_over(state)? {
+            if self.is_old(changes.created_at())
+                && list.goes("attempt", changes.turn.to_string(), None)
+            {
+                workspace::discard(&changes)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The old ones go, but for those of a session in use; and then the oldest, until the rest fit.
+    fn records(&self, state: &State, sessions_in_use: &[Record], list: &mut List) {
+        let mut all = record::all(state);
+        all.retain(|stored| !Lease::exists(state, &stored.turn));
+        let mut kept = Vec::new();
+        let mut going = Vec::new();
+        for stored in all {
+            let opened = record::Record::open(state, &stored.turn).ok().flatten();
+            let session = opened.and_then(|record| record.header.session_id);
+            let is_in_use = sessions_in_use
+                .iter()
+                .any(|used| Some(&used.id) == session.as_ref());
+            if self.is_old(stored.written_at) && !is_in_use {
+                going.push(stored);
+            } else {
+                kept.push(stored);
+            }
+        }
+        let mut bytes: u64 = kept.iter().map(|stored| stored.bytes).sum();
+        for stored in kept {
+            if bytes > self.max_record_bytes {
+                bytes -= stored.bytes;
+                going.push(stored);
+            }
+        }
+        for stored in going {
+            if list.goes("record", stored.turn.to_string(), None)
+                && record::remove(state, &stored.turn).is_err()
+            {
+                list.last_stayed();
+            }
+        }
     }
 
     fn undo_records(&self, state: &State, list: &mut List) {

@@ -37,6 +37,9 @@ pub struct Row {
     pub service: Option<String>,
     pub directory: Option<String>,
     pub exit_code: Option<u8>,
+    /// Of a running turn that has called a model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<turn::Progress>,
     #[serde(flatten)]
     pub work: Work,
 }
@@ -106,10 +109,11 @@ pub fn rows(state: &State) -> Result<Vec<Row>> {
 
     let mut rows = Vec::new();
     for turn in &running {
-        rows.push(running_turn(
-            turn,
-            detached.iter().any(|known| known.id == turn.id),
-        ));
+        let is_detached = detached.iter().any(|known| known.id == turn.id);
+        rows.push(Row {
+            progress: turn::Progress::of(state, &turn.id),
+            ..running_turn(turn, is_detached)
+        });
     }
     for record in &sessions {
         rows.push(session(record, &running, &all_pending));

@@ -3,6 +3,7 @@
 //! A front end reads a request, calls this, and renders the answer. Every policy passes the ceiling
 //! in `grants.rs`. Start reading at `run/mod.rs`.
 
+pub mod attempts;
 pub mod auth;
 pub mod batch;
 mod carried;
@@ -31,4 +32,5 @@ pub mod run;
 pub mod sessions;
 mod setup;
 pub mod shim;
+pub mod steps;
 pub mod triggers;

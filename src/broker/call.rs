@@ -120,6 +120,9 @@ impl Broker {
                 return Ok(Bytes::new());
             }
         };
+        if let Some(step) = &mut reservation.step {
+            step.released().await;
+        }
         let reader = self.reader_for(outgoing.format, &head.headers, reservation);
         // The agent must wait for our ending, not for a count of bytes.
         head.headers.remove(CONTENT_LENGTH);

@@ -87,7 +87,8 @@ impl Broker {
                     gate: &gate,
                     can_lower: matches!(route, Route::Completion(_)),
                 };
-                let reservation = self.admit(&completion, &mut body).await?;
+                let mut reservation = self.admit(&completion, &mut body).await?;
+                reservation.begin_step(format, &body);
                 self.complete(format, request, body, reservation, room)
                     .await
             }

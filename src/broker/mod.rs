@@ -33,6 +33,7 @@ mod refusal;
 mod reply;
 mod server;
 mod shared_budget;
+mod steps;
 mod trouble;
 mod upstream;
 mod value;
@@ -45,10 +46,13 @@ use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use tokio::sync::Semaphore;
 
+use crate::net::mask::Mask;
+pub use format::Called;
 pub use governor::{Governor, Record, Stop};
 pub use prompts::PromptListener;
 use refusal::Refusal;
 pub use shared_budget::SharedBudget;
+pub use steps::{Begun, CallNews, Ended, Hold, StepListener};
 pub use upstream::Upstream;
 
 /// The most that Anthropic takes.
@@ -83,6 +87,11 @@ impl Broker {
 
     pub fn tell_of_prompts(&self, listener: PromptListener) {
         let _ = self.prompt_listener.set(listener);
+    }
+
+    /// Finds its key.
+    pub fn mask(&self) -> &Mask {
+        &self.upstream.mask
     }
 
     pub fn address(&self) -> std::net::SocketAddrV4 {

@@ -97,6 +97,9 @@ impl Reader {
     fn pass(&mut self, event: Value, seen: &mut Seen) -> Vec<Value> {
         self.format.observe(&event, seen);
         seen.observe_error(&event);
+        if let Some(said) = &mut seen.said {
+            self.format.transcribe(&event, said);
+        }
         match &mut self.filter {
             Some(filter) => self.format.filter(event, filter),
             None => Vec::new(),

@@ -4,7 +4,7 @@ use clap::{ArgAction, Parser, Subcommand};
 
 use super::{
     approvals, audit, auth, batch, config, exec, init, live, logs, policy, ps, receipt, review,
-    run, sandbox, shim, spend, trigger,
+    run, sandbox, shim, show, spend, trigger,
 };
 
 /// Run an AI agent that you don't trust: each turn in a sealed container, with
@@ -85,6 +85,8 @@ pub enum Command {
     },
     /// Run many turns from a JSON Lines file
     Batch(Box<batch::Options>),
+    /// Show what a turn did, step by step; or list a session's turns
+    Show(show::Options),
     /// Show a turn's changes: those that it left pending, or has made so far
     Diff(review::DiffOptions),
     /// Write a turn's changes, or a patch, into your files
@@ -93,6 +95,11 @@ pub enum Command {
     Discard(review::Which),
     /// Take back the last apply or discard in this directory
     Undo,
+    /// Take back a session's last turn: its changes, and its part of the conversation
+    Rewind {
+        /// The session's name
+        session: String,
+    },
     /// List running turns, sessions and pending changes
     Ps {
         /// Print the answer as JSON

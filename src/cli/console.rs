@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::error::{Error, Result};
 use crate::state::{switched_on, variable};
-use crate::terminal::Output;
 use crate::terminal::ci_log::defused;
+use crate::terminal::{Output, status};
 use crate::text::escape;
 
 const NAMES_SHOWN: usize = 3;
@@ -49,6 +49,7 @@ fn labelled(label: &str, colour_code: &str, text: &str) {
     } else {
         label.into()
     };
+    status::erase();
     let _ = io::stderr().write_all(&defused(format!("{label} {}\n", escape(text))));
 }
 

@@ -6,7 +6,7 @@ use super::arguments::{Arguments, Command};
 use super::{
     FAILED, INTERRUPTED, approvals, audit, auth, background, batch, chooser, config, console, exec,
     exit_status, help, init, link, live, logs, policy, ps, receipt, review, run, sandbox, shim,
-    signals, spend, startup, trigger,
+    show, signals, spend, startup, trigger,
 };
 use crate::error::{Code, Context, Result};
 use crate::sandbox::Runner;
@@ -52,6 +52,8 @@ async fn carry_out(command: Command) -> Result<u8> {
         Command::Stop { turn } => live::stop(&state().await?, &turn).await,
         Command::Init(options) => init::init(&state().await?, &options).await,
         Command::Batch(options) => batch::run(&runner().await?, *options).await,
+        Command::Show(options) => show::show(&state().await?, &options).await,
+        Command::Rewind { session } => show::rewind(&state().await?, &session),
         Command::Diff(options) => review::diff(&state().await?, options),
         Command::Apply(options) => review::apply(&state().await?, options).await,
         Command::Discard(which) => review::discard(&runner().await?, which).await,

@@ -20,14 +20,15 @@ const NETWORK: &str = "Network";
 const MODELS: &str = "Models";
 const TOOLS: &str = "Tools and other agents";
 const LIMITS: &str = "Limits";
+pub const RECORDS: &str = "Records";
 
 // Values are taken as text and parsed later, so that a bad one still gets its receipt.
 #[derive(clap::Args, Default)]
 pub struct GrantOptions {
     /// Run a known agent (claude, codex, aider, or one of yours), with its image and provider, on
-    /// the current directory
-    #[arg(long, value_name = "NAME", help_heading = WHAT)]
-    agent: Option<String>,
+    /// the current directory. `run --attempts` takes several
+    #[arg(long, value_name = "NAME", help_heading = WHAT, value_delimiter = ',')]
+    pub agent: Vec<String>,
     /// Start from this policy. A file's name has a `/` or ends in `.toml`
     #[arg(long, value_name = "NAME|FILE", help_heading = WHAT)]
     pub policy: Option<String>,
@@ -202,6 +203,13 @@ pub struct GrantOptions {
         value_delimiter = ','
     )]
     waive: Vec<String>,
+
+    /// Keep no record of the turn's steps
+    #[arg(long, help_heading = RECORDS)]
+    no_record: bool,
+    /// Keep one even where `CI` is set
+    #[arg(long, conflicts_with = "no_record", help_heading = RECORDS)]
+    record: bool,
 }
 
 impl GrantOptions {
@@ -225,16 +233,20 @@ impl GrantOptions {
         Ok(grants)
     }
 
+    pub fn has_outputs(&self) -> bool {
+        !self.output.is_empty()
+    }
+
     /// Whether a word after the options is a prompt.
     pub fn may_name_agent(&self) -> bool {
-        self.agent.is_some() || self.policy.is_some()
+        !self.agent.is_empty() || self.policy.is_some()
     }
 
     /// Options may limit a package, and grant it nothing that it doesn't declare.
     #[cfg(feature = "packages")]
     pub fn for_package(&self) -> Result<Layer> {
         let granting = [
-            ("agent", self.agent.is_some()),
+            ("agent", !self.agent.is_empty()),
             ("policy", self.policy.is_some()),
             ("image", self.image.is_some()),
             ("allow", !self.allow.is_empty()),
@@ -257,6 +269,12 @@ impl GrantOptions {
     }
 
     pub fn layer(&self) -> Result<Layer> {
+        if self.agent.len() > 1 {
+            return Err(Error::usage(
+                "a turn has one agent",
+                "name one; or try each, with `agentnode run --check COMMAND`",
+            ));
+        }
         let mut model = ModelLayer::default();
         model.providers = all(&self.provider, Text::parse)?;
         model.models = all(&self.model, Text::parse)?;
@@ -266,7 +284,8 @@ impl GrantOptions {
             model.tools = Some(named.map(Text::parse).collect::<Result<_>>()?);
         }
         Ok(Layer {
-            agent: one(&self.agent)?,
+            agent: self.agent.first().map(Text::parse).transpose()?,
+            record: (self.record || self.no_record).then_some(self.record),
             image: one(&self.image)?,
             runtime: one(&self.runtime)?,
             env: all(&self.env, |text| Variable::parse(text).map(Text))?,

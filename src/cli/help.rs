@@ -12,7 +12,7 @@ use crate::error::{Code, Context, Result};
 pub const GROUPS: &[(&str, &[&str])] = &[
     (
         "Run and review",
-        &["run", "diff", "apply", "discard", "undo"],
+        &["run", "show", "diff", "apply", "discard", "undo"],
     ),
     (
         "Work in a turn",
@@ -20,7 +20,7 @@ pub const GROUPS: &[(&str, &[&str])] = &[
     ),
     (
         "Sessions and background turns",
-        &["ps", "attach", "logs", "collect"],
+        &["ps", "attach", "logs", "rewind", "collect"],
     ),
     ("Set up", &["init", "sandbox", "auth", "config", "gc"]),
     ("Decide what turns may do", &["policy", "approvals"]),

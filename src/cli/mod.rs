@@ -36,6 +36,7 @@ mod sandbox;
 #[cfg(feature = "serve")]
 mod serve;
 mod shim;
+mod show;
 mod signals;
 mod spend;
 mod startup;

@@ -9,7 +9,7 @@ use crate::app::collect::{self, Collected};
 use crate::app::gc::Gc;
 use crate::app::{listing, naming};
 use crate::error::{Error, Result};
-use crate::policy::{Name, parse_timeout};
+use crate::policy::{Disk, FromText, Name, parse_timeout};
 use crate::sandbox::Runner;
 use crate::state::State;
 use crate::text::count;
@@ -45,6 +45,7 @@ pub fn list(state: &State, json: bool) -> Result<u8> {
                 .is_some()
                 .then(|| format!("pending: {}", row.work)),
             row.directory.clone(),
+            row.progress.as_ref().map(ToString::to_string),
         ];
         let details = details.into_iter().flatten().collect::<Vec<_>>().join("; ");
         let age = row.since.map(age).unwrap_or_default();
@@ -84,6 +85,9 @@ pub struct GcOptions {
     /// Remove what is unused, whatever its age
     #[arg(long, conflicts_with = "older_than")]
     all: bool,
+    /// Remove the oldest records of steps until the rest take no more than this
+    #[arg(long, value_name = "SIZE", default_value = "2g")]
+    max_records: String,
     /// Also drop changes that were never applied, and the sessions that have them
     #[arg(long)]
     unapplied: bool,
@@ -109,6 +113,7 @@ pub async fn gc(runner: &Runner, options: &GcOptions) -> Result<u8> {
     };
     let gc = Gc {
         unused_for,
+        max_record_bytes: Disk::from_text(&options.max_records)?.0,
         drops_unapplied: options.unapplied,
         is_dry_run: options.dry_run,
     };

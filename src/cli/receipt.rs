@@ -4,12 +4,13 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::console;
 use crate::app::receipts;
 use crate::error::{Code, Context, Result};
-use crate::receipt::signature;
+use crate::receipt::{Check, signature};
 use crate::state::{State, files};
 use crate::text::escape;
 
@@ -111,7 +112,7 @@ fn word(value: &Value) -> String {
     }
 }
 
-fn as_outputs(receipt: &Value) -> [(&'static str, String); 6] {
+fn as_outputs(receipt: &Value) -> [(&'static str, String); 7] {
     let outcome = &receipt["outcome"];
     let changes = &receipt["changes"];
     let changed = ["added", "modified", "deleted"]
@@ -125,7 +126,16 @@ fn as_outputs(receipt: &Value) -> [(&'static str, String); 6] {
         ("error_code", word(&outcome["code"])),
         ("cost_usd", word(&receipt["model"]["cost_usd"])),
         ("files_changed", changed.to_string()),
+        ("check", verdict(receipt)),
     ]
+}
+
+fn verdict(receipt: &Value) -> String {
+    match receipt["check"]["passed"].as_bool() {
+        Some(true) => "passed".into(),
+        Some(false) => "failed".into(),
+        None => String::new(),
+    }
 }
 
 fn joined(words: impl IntoIterator<Item = String>) -> String {
@@ -174,10 +184,15 @@ fn rows(receipt: &Value) -> Vec<String> {
                 .join(", "),
         ),
         ("patch", word(&changes["patch_sha256"])),
+        ("record", word(&receipt["record"]["sha256"])),
+        ("check", verdict(receipt)),
     ];
+    let check = Check::deserialize(&receipt["check"]).ok();
+    let attempts = check.filter(|check| check.attempts.len() > 1);
     rows.into_iter()
         .filter(|(_, value)| !value.is_empty())
         .map(|(name, value)| format!("{name:8} {value}"))
+        .chain(attempts.iter().flat_map(Check::table))
         .collect()
 }
 

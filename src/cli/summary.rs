@@ -3,7 +3,7 @@
 use super::console::{examples_of, some_of};
 use super::{console, review};
 use crate::policy::network::{Denial, Pattern};
-use crate::receipt::{Kind, Limit, Receipt};
+use crate::receipt::{Check, Kind, Limit, Receipt, Verdict};
 use crate::state::State;
 use crate::text::{count, size};
 use crate::turn::Report;
@@ -16,19 +16,63 @@ pub fn show(state: &State, report: &Report, quiet: bool) {
     let ran = matches!(receipt.outcome.kind, Kind::Exited | Kind::Limit);
     if ran && (!quiet || receipt.outcome.limit.is_some()) {
         console::say(&headline(receipt));
+        if receipt.record.is_some() && !quiet {
+            console::say(&format!("`agentnode show {}` lists its steps", receipt.id));
+        }
     }
     notes(report, quiet);
+    tell_of_protected(report);
+    if let Some(check) = receipt.check.as_ref().filter(|_| ran) {
+        verdict(check, quiet);
+    }
     if report.lost_changes {
         let turn = &receipt.id;
         console::say(&format!(
             "its changes have not been gathered yet; `agentnode diff {turn}` tries again"
         ));
-    } else if ran && !quiet && receipt.workspace().is_some() {
+    } else if ran && !quiet && receipt.workspace().is_some() && !is_passed_over(receipt) {
         changes(state, report);
     }
     for error in &report.errors {
         console::report(error);
     }
+}
+
+pub fn tell_of_protected(report: &Report) {
+    if !report.protected.is_empty() {
+        let turn = &report.receipt.id;
+        let names = some_of(&report.protected);
+        console::say(&format!(
+            "dropped from turn {turn}, as `--protect` covers them: {names}"
+        ));
+    }
+}
+
+fn is_passed_over(receipt: &Receipt) -> bool {
+    let check = receipt.check.as_ref();
+    check.is_some_and(|check| check.attempts.len() > 1 && !check.passed)
+}
+
+fn verdict(check: &Check, quiet: bool) {
+    if quiet && check.passed {
+        return;
+    }
+    if let [only] = &check.attempts[..] {
+        return console::say(&match (only.result, only.check_status) {
+            (Verdict::Passed, _) => "the check passed".into(),
+            (Verdict::Failed, Some(status)) => format!("the check failed, with status {status}"),
+            _ => "the changes were not checked".into(),
+        });
+    }
+    console::say_each(&check.table());
+    let which = if check.passed {
+        "another's"
+    } else {
+        "no attempt passed, so nothing is pending; one's"
+    };
+    console::say(&format!(
+        "{which} changes can be had with `agentnode diff TURN` or `agentnode apply TURN`"
+    ));
 }
 
 /// A command that changed nothing needs no summary.

@@ -1,6 +1,6 @@
 //! What a turn reached and what it was kept from, for its receipt.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +15,7 @@ const MAX_NAME: usize = 253;
 pub struct Log {
     events: Events,
     allowed: BTreeMap<(Host, u16), u64>,
-    denied: BTreeSet<Denied>,
+    denied: BTreeMap<Denied, u64>,
     denied_unlisted: u64,
     failed: BTreeMap<(Host, u16), String>,
 }
@@ -28,9 +28,12 @@ pub struct Record {
     pub denied_unlisted: u64,
     /// Allowed, and not reached.
     pub failed: Vec<Failed>,
+    /// For the record of its steps.
+    #[serde(skip)]
+    pub times_denied: BTreeMap<Denied, u64>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Allowed {
     pub host: Host,
     pub port: u16,
@@ -75,10 +78,12 @@ impl Log {
             port,
             reason,
         };
-        if self.denied.len() < MAX_ENTRIES || self.denied.contains(&denied) {
+        if self.denied.len() < MAX_ENTRIES || self.denied.contains_key(&denied) {
             tracing::debug!(?denied, "connection denied");
             let host = denied.host.clone();
-            if self.denied.insert(denied) {
+            let times = self.denied.entry(denied).or_default();
+            *times += 1;
+            if *times == 1 {
                 self.events.emit(|| Event::Denial {
                     host,
                     port,
@@ -111,7 +116,8 @@ impl Log {
                     connections,
                 })
                 .collect(),
-            denied: self.denied.iter().cloned().collect(),
+            denied: self.denied.keys().cloned().collect(),
+            times_denied: self.denied.clone(),
             denied_unlisted: self.denied_unlisted,
             failed: self
                 .failed

@@ -36,6 +36,7 @@ use crate::approvals::Asker;
 use crate::error::Result;
 use crate::events::Events;
 use crate::net::dial::Proxies;
+use crate::net::mask::Mask;
 use crate::policy::network::{Denial, Host, Network};
 use crate::policy::{Granted, Policy};
 use crate::state::State;
@@ -160,6 +161,11 @@ impl Egress {
     /// The name of a secret whose value is in `bytes`.
     pub fn secret_within(&self, bytes: &[u8]) -> Option<&str> {
         self.secrets.found_in(bytes)
+    }
+
+    /// Finds its secrets.
+    pub fn mask(&self) -> Mask {
+        self.secrets.mask()
     }
 
     /// Where the guest listens from the start, since nothing asks DNS about `localhost`.

@@ -33,10 +33,7 @@ impl Secrets {
     /// Puts the secrets that are for this host into a request, which must go over verified TLS.
     /// Returns the mask for its reply.
     pub fn add_to_request(&self, permit: &Permit, headers: &mut HeaderMap) -> Mask {
-        let mut to_mask = Vec::new();
-        for secret in &self.0 {
-            to_mask.extend(spellings(secret.value.expose_secret()));
-        }
+        let mut to_mask = self.all_spellings();
         for (name, header) in headers.iter_mut() {
             if !is_authentication(name) {
                 continue;
@@ -57,6 +54,15 @@ impl Secrets {
             }
         }
         Mask::new(to_mask.iter().map(String::as_str))
+    }
+
+    fn all_spellings(&self) -> Vec<String> {
+        let values = self.0.iter().map(|secret| secret.value.expose_secret());
+        values.flat_map(spellings).collect()
+    }
+
+    pub fn mask(&self) -> Mask {
+        Mask::new(self.all_spellings().iter().map(String::as_str))
     }
 
     fn swap_placeholders(&self, permit: &Permit, text: &str) -> String {

@@ -165,6 +165,7 @@ impl Sandbox {
         Selection {
             name: Some(self.id().into()),
             paths: Vec::new(),
+            part: None,
             tell: say_nothing,
         }
     }

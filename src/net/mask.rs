@@ -1,4 +1,6 @@
-//! Keeps a secret out of a reply that echoes it, without holding the reply back.
+//! Keeps a secret out of a reply that echoes it, without holding the reply back; and out of a record.
+
+use std::io::{self, Read, Write};
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
@@ -7,6 +9,7 @@ use memchr::memmem::Finder;
 
 /// Shorter values, such as `ollama`, are words that a reply may well contain.
 const SHORTEST_MASKED: usize = 8;
+const PIECE: u64 = 256 << 10;
 
 /// Overwrites secrets with `*`. Lengths are kept, so framing and `Content-Length` stay right.
 #[derive(Clone, Default)]
@@ -28,6 +31,34 @@ impl Mask {
                 .map(|secret| Finder::new(secret).into_owned())
                 .collect(),
         }
+    }
+
+    /// One that finds what any of them does.
+    pub fn joined(masks: impl IntoIterator<Item = Self>) -> Self {
+        let mut secrets: Vec<_> = masks.into_iter().flat_map(|mask| mask.secrets).collect();
+        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.needle().len()));
+        Self { secrets }
+    }
+
+    pub fn text(&self, text: &str) -> String {
+        let mut bytes = Vec::from(text);
+        self.apply(&mut bytes);
+        String::from_utf8_lossy(&bytes).into()
+    }
+
+    /// Returns whether it masked anything.
+    pub fn copy(&self, from: &mut impl Read, to: &mut impl Write) -> io::Result<bool> {
+        let mut has_masked = false;
+        let mut held = Vec::new();
+        while from.take(PIECE).read_to_end(&mut held)? > 0 {
+            has_masked |= self.finds(&held);
+            self.apply(&mut held);
+            let decided = held.len() - self.undecided(&held);
+            to.write_all(&held[..decided])?;
+            held.drain(..decided);
+        }
+        to.write_all(&held)?;
+        Ok(has_masked)
     }
 
     pub fn finds(&self, bytes: &[u8]) -> bool {
@@ -109,6 +140,18 @@ mod tests {
                 masked(reply.chunks(size).collect()).concat(),
                 b"sk-************, ************, sk-s"
             );
+        }
+    }
+
+    #[test]
+    fn a_copy_is_masked_where_a_secret_spans_two_pieces() {
+        let start = "x".repeat(PIECE as usize - 4);
+        for (end, expected) in [("sk-sk-secret", "************"), ("sk-sk-", "sk-sk-")] {
+            let mut copy = Vec::new();
+            let whole = format!("{start}{end}");
+            let has_masked = Mask::new(["sk-sk-secret"]).copy(&mut whole.as_bytes(), &mut copy);
+            assert_eq!(has_masked.unwrap(), end != expected);
+            assert!(copy == format!("{start}{expected}").into_bytes());
         }
     }
 

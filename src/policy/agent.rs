@@ -50,6 +50,9 @@ pub struct Agent {
     to_continue_with_prompt: Option<Vec<String>>,
     #[serde(default)]
     continue_through: Vec<String>,
+    /// The files and directories under its home directory that hold its conversation.
+    #[serde(default)]
+    pub conversation: Vec<String>,
     #[serde(default)]
     pub reads_stdin_with_prompt: bool,
     #[serde(default)]

@@ -37,6 +37,9 @@ impl Policy {
             return Err(above_ceiling(&grant));
         }
         self.read_only |= most.read_only;
+        if most.record == Some(false) {
+            self.record = most.record;
+        }
         self.boundary.runtime = most.boundary.runtime.or(self.boundary.runtime.take());
         self.copying.exclude.extend(most.copying.exclude);
         if let Some(longest) = most.copying.history

@@ -179,6 +179,28 @@ impl Granted {
         }))
     }
 
+    /// For the turn that checks its changes. That has its environment and services, and reaches nothing else.
+    pub fn for_check(&self) -> Self {
+        Self(Policy {
+            agent: self.agent.clone(),
+            image: self.image.clone(),
+            env: self.env.clone(),
+            workspace: self.workspace.clone(),
+            read_only: true,
+            copying: Copying {
+                outputs: BTreeSet::new(),
+                share: BTreeSet::new(),
+                ..self.copying.clone()
+            },
+            setup: self.setup.clone(),
+            environment: self.environment.clone(),
+            services: self.services.clone(),
+            limits: self.limits,
+            boundary: self.boundary.clone(),
+            ..Policy::default()
+        })
+    }
+
     /// The same grants, in an image that its environment or its agent stands for.
     pub fn in_image(&self, image: Pin) -> Self {
         Self(Policy {

@@ -43,6 +43,9 @@ pub struct Layer {
     /// These variables are passed into the container, each as `NAME` for your own value or as
     /// `NAME=VALUE`. By default none is.
     pub env: Option<Vec<Text<Variable>>>,
+    /// If `false`, no record is kept of the turn's steps. The default is `true` for a turn with a
+    /// model, unless `CI` is set.
+    pub record: Option<bool>,
     /// This table says which files are copied into the turn and out of it.
     pub workspace: WorkspaceLayer,
     /// This table describes a step before the turn, such as installing dependencies. The step has

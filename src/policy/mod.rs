@@ -48,7 +48,7 @@ pub use agent::{Agent, Carried, SettingsFile};
 pub use boundary::{Boundary, EngineLimit};
 pub use breakers::Breakers;
 pub use connectors::{HandOffs, Level, Ruling, Situation};
-pub use copying::{Copying, FileIn, FileOut, in_container};
+pub use copying::{Copying, FileIn, FileOut, PathPattern, in_container};
 pub use environment::Environment;
 pub use file::{built_in, built_in_names, parse, schema};
 pub use granted::{Ceiling, Granted};
@@ -71,7 +71,7 @@ pub use service::{ServiceTable, WritableDir};
 pub use setup::Setup;
 pub use share::{Part, Share};
 pub use trigger::{SUMMARY_EXAMPLE, Trigger};
-pub use value::{FromText, Text, Timeout, Variable};
+pub use value::{Disk, FromText, Text, Timeout, Variable};
 pub use verdict::{Trust, Verdict};
 
 /// The effective policy of one turn. It holds names and never values, so it may be recorded.
@@ -81,6 +81,8 @@ pub struct Policy {
     pub image: Option<ImageChoice>,
     pub providers: BTreeSet<String>,
     pub env: BTreeSet<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub record: Option<bool>,
     #[serde(serialize_with = "lossy_path")]
     pub workspace: Option<PathBuf>,
     /// The copy can be written to, but no change comes back.
@@ -96,7 +98,7 @@ pub struct Policy {
     /// Only for the turn that is a service: its name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub service: Option<String>,
-    /// Only for the turn that is a service: the directories that it may write, besides the usual ones.
+    /// Only for a service, and a sandbox of the server: the directories that it may write, besides the usual ones.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub writable: Vec<String>,
     /// Only for the turn that builds an environment: it runs as root, and may write anywhere.

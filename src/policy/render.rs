@@ -36,7 +36,8 @@ pub fn to_lasting_toml(policy: &Policy, asked: &Layer) -> String {
 }
 
 /// What a session's later turn may change. Each is a key, or a table of them.
-const CHANGEABLE: [&str; 12] = [
+const CHANGEABLE: [&str; 13] = [
+    "record",
     "network.allow",
     "network.ask",
     "network.deny",
@@ -175,6 +176,7 @@ pub(super) fn as_layer(grants: &Value) -> Value {
         "image": grants["image"],
         "runtime": grants["runtime"],
         "env": grants["env"],
+        "record": grants["record"],
         "workspace": {
             "dir": dir,
             "enabled": (dir.is_null() && !grants["agent"].is_null()).then_some(false),

@@ -25,6 +25,7 @@ impl Layer {
             env: values(&self.env)
                 .map(|variable| variable.name.clone())
                 .collect(),
+            record: self.record,
             workspace: has_workspace.then(|| self.workspace.dir.clone().unwrap_or(".".into())),
             read_only: self.workspace.read_only.unwrap_or(false),
             copying: Copying {

@@ -25,6 +25,7 @@ impl Layer {
             image: above.image.or(self.image),
             runtime: above.runtime.or(self.runtime),
             env: add(self.env, above.env),
+            record: above.record.or(self.record),
             workspace: self.workspace.stack(above.workspace),
             setup: above.setup.or(self.setup),
             environment: above.environment.or(self.environment),

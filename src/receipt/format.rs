@@ -5,13 +5,14 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::check::Check;
 use crate::approvals::Decided;
 use crate::engine::NetworkIsolation;
 use crate::error::Code;
 use crate::policy::{self, EngineLimit, Limits, Name, Pin, Policy};
 use crate::text::size;
 use crate::workspace::Counts;
-use crate::{broker, egress};
+use crate::{broker, egress, record};
 
 const VERSION: u32 = 1;
 
@@ -56,6 +57,10 @@ pub struct Receipt {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub files_sent: Option<usize>,
     pub changes: Changes,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub record: Option<record::Summary>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub check: Option<Check>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -186,6 +191,8 @@ impl Receipt {
             widened: Vec::new(),
             files_sent: None,
             changes: Changes::default(),
+            record: None,
+            check: None,
         }
     }
 
@@ -201,6 +208,10 @@ impl Receipt {
 
     pub fn agent(&self) -> Option<&str> {
         self.grants["agent"].as_str()
+    }
+
+    pub fn has_model(&self) -> bool {
+        self.grants["providers"].get(0).is_some()
     }
 
     pub fn service(&self) -> Option<&str> {

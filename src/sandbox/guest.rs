@@ -211,8 +211,13 @@ impl Command {
             .map(|program| program.to_string_lossy())
             .unwrap_or_default();
         if found {
+            // The numbers are Linux's, whatever the host is.
             let fix = if reason.starts_with(NO_DIRECTORY) {
                 "name a directory that the turn has"
+            } else if reason.ends_with("(os error 7)") {
+                "one word can have 128 KiB; put the long part in a file, or give it on stdin"
+            } else if reason.ends_with("(os error 11)") {
+                "end some of the turn's processes, or raise its `pids` limit"
             } else {
                 "check that it is a program, and executable by uid 1000"
             };

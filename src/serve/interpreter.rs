@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -42,6 +43,8 @@ struct Context {
     cwd: Option<String>,
     /// `None` until code comes, and after a kernel has died.
     kernel: tokio::sync::Mutex<Option<Kernel>>,
+    /// Whether a kernel was lost after its client had gone.
+    has_untold_loss: AtomicBool,
     removed: CancellationToken,
 }
 
@@ -134,6 +137,7 @@ impl Context {
             language,
             cwd,
             kernel: None.into(),
+            has_untold_loss: false.into(),
             removed: CancellationToken::new(),
         })
     }
@@ -169,6 +173,12 @@ async fn execute(sandbox: Arc<Sandbox>, asked: Execution) -> Answer {
             place = context.kernel.lock() => place,
             () = lines.closed() => return,
         };
+        if context.has_untold_loss.swap(false, Ordering::Relaxed) {
+            let text = "The earlier code could not be interrupted, so its kernel was killed, and its variables are lost.\n";
+            let timestamp = jiff::Timestamp::now().as_nanosecond() as u64;
+            let line = as_line(&json!({"type": "stderr", "text": text, "timestamp": timestamp}));
+            let _ = lines.send(Ok(line.into())).await;
+        }
         let running = async {
             let mut kernel = match place.take() {
                 Some(kernel) => kernel,
@@ -177,15 +187,15 @@ async fn execute(sandbox: Arc<Sandbox>, asked: Execution) -> Answer {
             kernel.run(&cell, &lines).await.ok().map(|()| kernel)
         };
         *place = context.removed.run_until_cancelled(running).await.flatten();
-        if place.is_none() {
-            let _ = lines.send(Ok(lost_kernel())).await;
+        if place.is_none() && lines.send(Ok(lost_kernel())).await.is_err() {
+            context.has_untold_loss.store(true, Ordering::Relaxed);
         }
     });
     Ok(reply)
 }
 
 fn lost_kernel() -> Bytes {
-    let value = "the kernel has ended, and its variables are lost; it may have run out of memory";
+    let value = "the kernel has ended, and its variables are lost; it may have run out of memory, or its sandbox may have ended";
     as_line(&json!({"type": "error", "name": "DeadKernelError", "value": value, "traceback": ""}))
         .into()
 }

@@ -11,6 +11,7 @@ import asyncio
 import base64
 import codecs
 import contextlib
+import importlib
 import inspect
 import io
 import json
@@ -20,6 +21,7 @@ import re
 import select
 import shlex
 import signal
+import site
 import subprocess
 import sys
 import threading
@@ -33,8 +35,8 @@ FORMATS = ("html", "markdown", "svg", "png", "jpeg", "latex", "json", "javascrip
 BACKEND = "agentnode_figures"
 # The server's bound on a line, less room for the rest of it.
 MAX_RESULT = 31 << 20
-SHELL_LINE = re.compile(r"^([ \t]*)(?:!|%(?=pip\b))(.+)$", re.MULTILINE)
-IGNORED_LINE = re.compile(r"^([ \t]*)%matplotlib\b.*$", re.MULTILINE)
+MAX_CELLS_OF_DATA = 500_000
+NOTEBOOK_LINE = re.compile(r"([ \t]*)([!%])(.+)")
 
 
 class Output:
@@ -110,7 +112,9 @@ def formats_of(value: Any) -> dict[str, object]:
         if isinstance(value, (dict, list)):
             formats["json"] = json.loads(json.dumps(value, allow_nan=False))
         elif type(value).__name__ == "DataFrame" and type(value).__module__.startswith("pandas"):
-            formats["data"] = json.loads(json.dumps(value.to_dict(orient="list"), default=str))
+            if value.size <= MAX_CELLS_OF_DATA:
+                columns = {str(name): cells for name, cells in value.to_dict(orient="list").items()}
+                formats["data"] = json.loads(json.dumps(columns, default=str))
         elif type(value).__name__ == "Figure" and type(value).__module__.startswith("matplotlib"):
             picture = io.BytesIO()
             value.savefig(picture, format="png", bbox_inches="tight")
@@ -128,19 +132,25 @@ class Python:
         self.variables = vars(main)
         self.variables.update(display=self.display, _shell=self.shell)
         sys.meta_path.insert(0, self)
+        # pip makes it at its first install, which may come later.
+        if site.ENABLE_USER_SITE and site.getusersitepackages() not in sys.path:
+            of_image = [place for place, path in enumerate(sys.path) if path.endswith("-packages")]
+            sys.path.insert(min(of_image, default=len(sys.path)), site.getusersitepackages())
 
-    def display(self, *values: object) -> None:
+    def display(self, *values: object, **_: object) -> None:
         for value in values:
             self.output.send("result", **formats_of(value), is_main_result=False)
 
     def shell(self, command: str) -> None:
         self.output.catch_up()
         subprocess.run(command, shell=True, check=False)
-        for finder in sys.path_importer_cache.values():
-            getattr(finder, "invalidate_caches", lambda: None)()
+        importlib.invalidate_caches()
 
     def find_spec(self, name: str, *_: object) -> None:
-        """Finds nothing. Just before pyplot is imported, it has `plt.show()` give results."""
+        """Finds nothing. Just before these are imported, it has `plt.show()` and `display` give results."""
+        if name == "IPython.display":
+            with contextlib.suppress(ImportError):
+                vars(importlib.import_module("IPython.core.display_functions"))["display"] = self.display
         if name == "matplotlib.pyplot":
             backend = sys.modules[BACKEND] = types.ModuleType(BACKEND)
             canvas = __import__("matplotlib.backends.backend_agg", fromlist=["FigureCanvasAgg"]).FigureCanvasAgg
@@ -153,13 +163,21 @@ class Python:
             pyplot.close("all")
 
     def parse(self, code: str, name: str) -> ast.Module:
-        try:
-            return ast.parse(code, name)
-        except SyntaxError:
-            # As in a notebook, `!ls` and `%pip install` are commands.
-            code = SHELL_LINE.sub(lambda line: f"{line[1]}_shell({line[2]!r})", code)
-            code = IGNORED_LINE.sub(r"\1pass", code)
-        return ast.parse(code, name)
+        """As in a notebook, `!ls` and `%pip install` are commands. Only a line that Python refuses can be one."""
+        lines = re.split(r"\r\n?|\n", code)
+        while True:
+            try:
+                return ast.parse("\n".join(lines), name)
+            except SyntaxError as error:
+                place = min(error.lineno or 1, len(lines)) - 1
+                found = NOTEBOOK_LINE.fullmatch(lines[place])
+                if not found:
+                    raise
+            indent, sign, rest = found.groups()
+            if sign == "%" and not re.match(r"(pip|matplotlib)\b", rest):
+                raise SyntaxError(f"the magic %{rest.split(' ')[0]} is not supported")
+            statement = "pass" if sign == "%" and rest.startswith("matplotlib") else f"_shell({rest!r})"
+            lines[place] = indent + statement
 
     def evaluate(self, tree: ast.Module | ast.Expression, name: str, mode: str) -> object:
         compiled = compile(tree, name, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
@@ -168,6 +186,7 @@ class Python:
 
     def run(self, code: str, env: dict[str, str], count: int) -> None:
         name = f"<cell {count}>"
+        importlib.invalidate_caches()
         linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
         tree = self.parse(code, name)
         last = None

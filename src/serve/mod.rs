@@ -87,6 +87,7 @@ pub async fn serve(
     let key = Secret::key(&settings.key)?;
     templates::check(runner, &settings.templates)?;
     let listener = Listener::bind(&settings)?;
+    templates::try_base(runner, &settings.templates, settings.tell).await?;
     let port = listener.address.port();
     let server = Arc::new(Server {
         runner: runner.clone(),

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::reply::{Answer, Fault};
-use crate::app::grants;
+use crate::app::{doctor, grants};
 use crate::error::{Code, Error, Result};
 use crate::policy::network::{Grant, HTTP, HTTPS, Pattern};
 use crate::policy::{Layer, Limits, Policy, Text};
@@ -84,6 +84,24 @@ pub fn check(runner: &Runner, offered: &[String]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// A server that can start no sandbox must not seem ready. Saved templates may have images of their own.
+pub async fn try_base(runner: &Runner, offered: &[String], tell: fn(&str)) -> Result<()> {
+    let saved = policies::profile_names(&runner.state);
+    let is_offered = |name: &str| offered.is_empty() || offered.iter().any(|own| own == name);
+    if !is_offered(BASE) || saved.iter().any(|name| name == BASE) {
+        return Ok(());
+    }
+    match doctor::try_default_image(runner).await {
+        Err(error) if saved.iter().any(|name| is_offered(name)) => {
+            tell(&format!(
+                "warning: the template `{BASE}` can't start: {error}"
+            ));
+            Ok(())
+        }
+        tried => tried,
+    }
 }
 
 impl Order {

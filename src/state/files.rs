@@ -26,6 +26,20 @@ pub fn private_options() -> OpenOptions {
     options
 }
 
+/// On the disk that holds `file`. One that gives no numbers still says so when it is full.
+pub fn free_bytes(file: &File) -> Option<u64> {
+    let disk = rustix::fs::fstatvfs(file)
+        .ok()
+        .filter(|disk| disk.f_blocks > 0)?;
+    // Root may also use the blocks that are kept back from others.
+    let blocks = if rustix::process::geteuid().is_root() {
+        disk.f_bfree
+    } else {
+        disk.f_bavail
+    };
+    Some(blocks.saturating_mul(disk.f_frsize))
+}
+
 fn staged(path: &Path, content: &[u8]) -> io::Result<NamedTempFile> {
     let dir = path
         .parent()

@@ -68,6 +68,12 @@ pub struct Record {
     /// The other branches that it has made, which its copy keeps.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub other_branches: BTreeSet<String>,
+    /// The turns that `rewind` has taken back.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub taken_back: BTreeSet<Name>,
+    /// Set from then until the next turn has brought its volumes up to date.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rewound: Option<Rewound>,
     /// The key of the setup that it has been given.
     pub setup: Option<String>,
     /// What its environment was last built as.
@@ -79,6 +85,14 @@ pub struct Record {
     /// Where its last turn ran.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub engine_address: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Rewound {
+    /// The turn whose conversation it goes on with.
+    pub to: Option<Name>,
+    /// Where its agent keeps that, beneath the home directory.
+    pub conversation: Vec<String>,
 }
 
 impl Key {
@@ -194,6 +208,8 @@ impl Record {
             marks_changes: true,
             branch: None,
             other_branches: BTreeSet::new(),
+            taken_back: BTreeSet::new(),
+            rewound: None,
             setup: None,
             built_image: None,
             engine: None,

@@ -25,8 +25,10 @@ impl Floor {
 }
 
 pub fn take_the_floor() -> Floor {
+    let screen = hold(&SCREEN);
+    super::status::erase();
     Floor {
-        screen: hold(&SCREEN),
+        screen,
         _keys: hold(&KEYS),
     }
 }

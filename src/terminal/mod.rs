@@ -10,6 +10,7 @@ mod modes;
 mod output;
 mod pumps;
 mod raw_mode;
+pub mod status;
 
 pub use filter::ScreenFilter;
 pub use floor::take_the_floor;

@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 use rustix::event::{PollFd, PollFlags};
 
 use super::ci_log::defused;
+use super::status;
 
 const MAX_LOG: u64 = 64 << 20;
 const KEPT_OF_FULL_LOG: usize = 1 << 20;
@@ -82,7 +83,18 @@ impl Output {
     }
 }
 
-pub(super) fn write_all(output: &Output, mut data: &[u8]) -> io::Result<()> {
+pub(super) fn write_all(output: &Output, data: &[u8]) -> io::Result<()> {
+    if output.is_terminal && !output.is_log {
+        return status::give_way(data, || write_plainly(output, data));
+    }
+    // A pipe may lead to the terminal too.
+    if !output.is_log {
+        status::erase();
+    }
+    write_plainly(output, data)
+}
+
+fn write_plainly(output: &Output, mut data: &[u8]) -> io::Result<()> {
     let Some(file) = &output.file else {
         return Ok(());
     };

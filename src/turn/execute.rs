@@ -8,6 +8,7 @@ use tokio::sync::{broadcast, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::connect::Connected;
+use super::handling::Handler;
 use super::io::{Handover, Io};
 use super::join::{Joiners, Live, Workspace};
 use super::plan::Plan;
@@ -15,6 +16,7 @@ use super::prepare::{self, Prepared, SetUp};
 use super::report::Report;
 use super::results::Results;
 use super::session::TurnEnd;
+use super::steps::Steps;
 use crate::blocking;
 use crate::broker::Stop;
 use crate::engine::Engine;
@@ -97,6 +99,7 @@ pub async fn execute(
     };
     let working = async {
         let workspace = turn.open_workspace(&sandbox, snapshot, &io);
+        let steps = Steps::follow(runner, turn.plan, turn.report, sandbox.handle(), &workspace);
         let (pumps, exit) = turn
             .run_command(
                 &mut sandbox,
@@ -107,6 +110,9 @@ pub async fn execute(
                 &workspace,
             )
             .await;
+        if let Some(steps) = steps {
+            steps.finish(exit.is_some(), turn.report).await;
+        }
         let (snapshot, notice) = workspace.close().await;
         turn.report.notices.extend(notice);
         let has_exited = exit.is_some();
@@ -120,7 +126,7 @@ pub async fn execute(
         // The next turn there takes the copy, which a spare can't.
         spares = spares.map(|_| 0);
     }
-    let written = turn.results().write_patch().await;
+    let written = turn.handler().write_patch().await;
     turn.report.note(written);
 
     let mut remains = Remains::default();
@@ -136,7 +142,7 @@ pub async fn execute(
     {
         turn.report.note(written);
     }
-    let applied = turn.results().apply_if_asked().await;
+    let applied = turn.handler().apply_if_asked().await;
     turn.report.note(applied);
     remains.output = pumps.map(|pumps| (pumps, controls));
     Ok(remains)
@@ -149,6 +155,15 @@ impl Execution<'_> {
             plan: self.plan,
             report: self.report,
             engine: self.runner.engine.name.as_ref(),
+        }
+    }
+
+    fn handler(&mut self) -> Handler<'_> {
+        Handler {
+            state: &self.runner.state,
+            handling: &self.plan.handling,
+            session: self.plan.session.clone(),
+            report: self.report,
         }
     }
 

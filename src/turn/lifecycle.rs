@@ -4,22 +4,27 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
+use tokio::sync::mpsc;
+
 use super::connect::Connected;
 use super::execute::{self, Alongside, Execution, Remains};
+use super::handling::Handler;
 use super::io::Io;
 use super::plan::Plan;
 use super::prepare::SetUp;
 use super::recording::{self, Recording};
 use super::report::Report;
-use super::request::Request;
+use super::request::{Handling, Request};
+use super::session::Session;
 use crate::blocking;
 use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::policy::{Name, Pin};
 use crate::receipt::{self, Receipt, signature};
-use crate::sandbox::{Runner, next_stop};
+use crate::sandbox::{Control, Runner, next_stop};
 use crate::state::audit;
 use crate::state::lease::Lease;
+use crate::terminal::Pumps;
 
 /// Runs a turn that needs no other, or records why its `request` was refused. One with a setup step
 /// or connectors goes through `app::run`, which takes these same steps.
@@ -194,10 +199,44 @@ impl Turn {
         Ok(())
     }
 
+    /// For a caller that adds to the turn after its command, and before its receipt.
+    pub fn report(&mut self) -> &mut Report {
+        &mut self.report
+    }
+
+    /// The turn's time doesn't count what comes after the first call of this.
+    pub fn stop_the_clock(&mut self) {
+        let elapsed = self.started.elapsed().as_millis() as u64;
+        self.report.receipt.duration_ms.get_or_insert(elapsed);
+    }
+
+    /// Waits for the last of the output, and gives the terminal back.
+    pub async fn await_output(&mut self) {
+        await_output(self.remains.output.take(), &mut self.report).await;
+    }
+
+    /// For a turn that ran with no handling, as its changes were to be checked first.
+    pub async fn handle(&mut self, handling: &Handling, session: Option<Arc<Session>>) {
+        let mut handler = Handler {
+            state: &self.runner.state,
+            handling,
+            session,
+            report: &mut self.report,
+        };
+        let written = handler.write_patch().await;
+        handler.report.note(written);
+        let applied = handler.apply_if_asked().await;
+        handler.report.note(applied);
+    }
+
+    pub fn copy_receipt_to(&mut self, path: Option<PathBuf>) {
+        self.receipt_copy = path;
+    }
+
     /// Files the receipt, lets the container go, and waits for the last of the output.
     pub async fn finish(mut self, done: Result<()>) -> Report {
         self.report.note(done);
-        self.report.receipt.duration_ms = Some(self.started.elapsed().as_millis() as u64);
+        self.stop_the_clock();
         // If it isn't filed, as on a full disk, the lease stays, and a later command files it.
         if self.file_receipt().await {
             // This late, since the engine's work would slow the receipt down.
@@ -215,14 +254,7 @@ impl Turn {
         } = self;
         drop((lease, remains.idle_sandbox));
 
-        if let Some((mut pumps, mut controls)) = remains.output {
-            tokio::select! {
-                // A late signal must not replace the status of a turn whose output is all written.
-                biased;
-                drained = pumps.finish() => report.errors.extend(drained.err()),
-                signal = next_stop(&mut controls) => report.interrupted_by = Some(signal),
-            }
-        }
+        await_output(remains.output, &mut report).await;
         events.emit(|| report.end_event());
         report
     }
@@ -247,6 +279,17 @@ impl Turn {
             self.report.errors.push(error);
         }
         is_filed
+    }
+}
+
+async fn await_output(output: Option<(Pumps, mpsc::Receiver<Control>)>, report: &mut Report) {
+    if let Some((mut pumps, mut controls)) = output {
+        tokio::select! {
+            // A late signal must not replace the status of a turn whose output is all written.
+            biased;
+            drained = pumps.finish() => report.errors.extend(drained.err()),
+            signal = next_stop(&mut controls) => report.interrupted_by = Some(signal),
+        }
     }
 }
 

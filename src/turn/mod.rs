@@ -5,6 +5,7 @@
 
 mod connect;
 mod execute;
+mod handling;
 mod io;
 pub mod join;
 mod kept_copy;
@@ -19,6 +20,7 @@ mod results;
 #[cfg(test)]
 pub mod rig;
 mod session;
+mod steps;
 #[cfg(test)]
 mod tests;
 mod transfers;
@@ -35,3 +37,4 @@ pub use request::{
 };
 pub use results::destination;
 pub use session::{Session, check_not_elsewhere, is_of_session, pending_of_session, session_of};
+pub use steps::Progress;

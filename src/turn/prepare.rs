@@ -11,7 +11,9 @@ use crate::error::Result;
 use crate::sandbox::{ContainerSpec, Placement, Runner, Sandbox, sent};
 use crate::state::State;
 use crate::state::lease::Lease;
-use crate::wire::message::WORKSPACE;
+use crate::wire::codec::Codec;
+use crate::wire::files::FileRequest;
+use crate::wire::message::{HOME, WORKSPACE};
 use crate::workspace::{self, Delivery, Selection, Snapshot, Survey, set_aside};
 
 /// What the policy's setup step made.
@@ -153,6 +155,10 @@ async fn copy_in(
     }
     let on_top_of = plan.on_top_of.clone();
     let sending = sandbox.with_files("cannot copy the files in", move |guest| {
+        for name in &contents.home_removals {
+            let path = format!("{HOME}/{name}").into_bytes();
+            FileRequest::Remove { path }.write_to(&mut *guest)?;
+        }
         let in_place = set_up
             .underlay
             .map(|underlay| underlay.dirs)

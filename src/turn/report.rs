@@ -20,6 +20,8 @@ pub struct Report {
     pub secrets_kept_out: Vec<String>,
     /// The user's edits that a session didn't get, since it has pending changes there.
     pub held_back: Vec<String>,
+    /// The paths whose changes were dropped, as `--protect` names them.
+    pub protected: Vec<String>,
     pub outputs: Vec<PathBuf>,
     pub gathered: Gathered,
     /// Hosts that the agent calls for its own ends, which the user needn't allow.
@@ -32,6 +34,13 @@ pub struct Report {
     pub(super) interrupted_by: Option<Signal>,
 }
 
+fn is_ours(error: &Error) -> bool {
+    !matches!(
+        error.code,
+        Code::CommandNotFound | Code::CommandNotExecutable
+    )
+}
+
 impl Report {
     pub(super) fn new(receipt: Receipt) -> Self {
         Self {
@@ -40,6 +49,7 @@ impl Report {
             notices: Vec::new(),
             secrets_kept_out: Vec::new(),
             held_back: Vec::new(),
+            protected: Vec::new(),
             outputs: Vec::new(),
             gathered: Gathered::default(),
             chatter: Vec::new(),
@@ -53,18 +63,41 @@ impl Report {
         if let Some(signal) = self.interrupted_by {
             return signal.exit_status();
         }
+        let check = self
+            .receipt
+            .check
+            .as_ref()
+            .filter(|_| self.ran_undisturbed());
+        if let Some(check) = check {
+            return u8::from(!check.passed);
+        }
         if self.receipt.outcome.kind == Kind::Limit {
             return LIMIT_REACHED;
         }
-        let is_ours = |error: &Error| {
-            !matches!(
-                error.code,
-                Code::CommandNotFound | Code::CommandNotExecutable
-            )
-        };
         match self.receipt.outcome.exit_code {
             Some(status) if !self.errors.iter().any(is_ours) => status,
             _ => OUR_FAILURE,
+        }
+    }
+
+    /// Whether the command came to an end, with no failure of ours and no signal.
+    pub fn ran_undisturbed(&self) -> bool {
+        self.has_result() && !self.was_stopped() && !self.errors.iter().any(is_ours)
+    }
+
+    pub fn was_stopped(&self) -> bool {
+        self.asked_to_stop || self.interrupted_by.is_some()
+    }
+
+    /// A check that was stopped, or could not be run, has said nothing of the changes.
+    pub fn take_trouble_of_check(&mut self, check: Self) {
+        if check.was_stopped() {
+            self.interrupted_by = check.interrupted_by.or(Some(Signal::Interrupt));
+            return;
+        }
+        for error in check.errors.into_iter().filter(is_ours) {
+            let message = format!("the check could not be run: {error}");
+            self.add_error(Error { message, ..error });
         }
     }
 
@@ -87,7 +120,7 @@ impl Report {
     }
 
     /// For a step whose failure doesn't stop the later ones.
-    pub(super) fn note(&mut self, step: Result<()>) {
+    pub fn note(&mut self, step: Result<()>) {
         if let Err(error) = step {
             self.add_error(error);
         }

@@ -41,6 +41,8 @@ pub struct Request {
     pub cwd: Option<String>,
     /// An earlier turn's changes, to start with.
     pub on_top_of: Option<Pending>,
+    /// An earlier turn's conversation to go on with, as a bundle for the home directory.
+    pub conversation: Option<std::fs::File>,
     /// What leads to each of its services, by name.
     pub relays: Vec<(String, Arc<Relay>)>,
     pub handling: Handling,
@@ -124,6 +126,8 @@ pub struct Contents {
     pub kept_as: Option<Name>,
     /// For the trial of one.
     pub underlay: Option<Underlay>,
+    /// Beneath the home directory. They are removed before anything is put in.
+    pub home_removals: Vec<String>,
     pub deliveries: Vec<Delivery>,
     /// Made if the command succeeds.
     pub collections: Vec<Collection>,
@@ -160,10 +164,13 @@ impl Grants {
 
     /// `None` if no changes come back, or if a session keeps the grants.
     pub(super) fn lasting(&self) -> Option<Lasting> {
-        let asked = self
-            .asked
-            .as_ref()
-            .filter(|_| self.policy.workspace.is_some() && self.session.is_none())?;
+        self.as_written()
+            .filter(|_| self.policy.workspace.is_some() && self.session.is_none())
+    }
+
+    /// `None` for those that agentnode made itself.
+    pub(super) fn as_written(&self) -> Option<Lasting> {
+        let asked = self.asked.as_ref()?;
         let as_text =
             |(name, value): (&String, &OsString)| (name.clone(), value.to_string_lossy().into());
         Some(Lasting {
@@ -207,6 +214,7 @@ impl Request {
             extra_env: BTreeMap::new(),
             cwd: None,
             on_top_of: None,
+            conversation: None,
             relays: Vec::new(),
             handling: Handling::default(),
             contents: Contents::default(),
@@ -236,7 +244,7 @@ impl Request {
         }
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         if let Some(prompt) = &self.prompt {
             check_prompt(prompt.as_bytes())?;
         }

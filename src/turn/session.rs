@@ -34,6 +34,13 @@ pub(super) struct TurnEnd {
     pub own_status: Option<u8>,
 }
 
+/// What a session's volumes are to get, in place of the work that was taken back.
+pub(super) struct Rewound {
+    pub pending: Option<Pending>,
+    pub conversation: Option<File>,
+    pub home_removals: Vec<String>,
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Conversation {
     New,
@@ -160,6 +167,26 @@ impl Session {
         Ok(earlier)
     }
 
+    /// `None` unless a turn has been taken back since the last one ran.
+    pub(super) fn rewound(&self) -> Result<Option<Rewound>> {
+        let record = self.record().clone();
+        let Some(rewound) = &record.rewound else {
+            return Ok(None);
+        };
+        let mut conversation = None;
+        if let Some(turn) = &rewound.to
+            && let Some(steps) = crate::record::Record::read(&self.state, turn)?
+        {
+            conversation = steps.conversation(&self.state)?;
+        }
+        self.record().has_conversation = conversation.is_some();
+        Ok(Some(Rewound {
+            pending: pending_of_session(&self.state, &record)?.pop(),
+            conversation,
+            home_removals: rewound.conversation.clone(),
+        }))
+    }
+
     fn save_contents(&self, snapshot: &Snapshot) -> Result<()> {
         sent::save(&self.dir(), snapshot, Outlasts::TheMachine)
     }
@@ -198,6 +225,7 @@ impl Session {
             record.turns += 1;
             record.is_unfinished = true;
             record.has_crashed = false;
+            record.rewound = None;
             record.setup = setup;
             record.built_image = built_image;
             // Noted now, in case the runner dies.

@@ -300,17 +300,7 @@ impl Collector {
 
     /// Stores no more than leaves `reserve` bytes of the disk free, or half of what is free if that is less.
     pub fn leave_free(&mut self, reserve: u64) {
-        // A file system that gives no numbers still says so when it is full.
-        if let Ok(disk) = rustix::fs::fstatvfs(&self.content)
-            && disk.f_blocks > 0
-        {
-            // Root may also use the blocks that are kept back from others.
-            let blocks = if rustix::process::geteuid().is_root() {
-                disk.f_bfree
-            } else {
-                disk.f_bavail
-            };
-            let free = blocks.saturating_mul(disk.f_frsize);
+        if let Some(free) = files::free_bytes(&self.content) {
             self.room = free - reserve.min(free / 2);
         }
     }

@@ -63,7 +63,7 @@ pub(super) fn patterns(
     builder.build().map(Some).map_err(io::Error::other)
 }
 
-fn matches(patterns: &Option<Gitignore>, path: &Path) -> bool {
+pub(super) fn matches(patterns: &Option<Gitignore>, path: &Path) -> bool {
     patterns.as_ref().is_some_and(|patterns| {
         patterns
             .matched_path_or_any_parents(path, false)

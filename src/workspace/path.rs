@@ -106,7 +106,7 @@ impl fmt::Display for RelPath {
 }
 
 /// JSON can't hold a name that isn't UTF-8.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum StoredPath {
     Text(String),

@@ -16,6 +16,8 @@ use crate::state::{State, files};
 use crate::warnings::warn;
 
 const DIR: &str = "pending";
+/// The changes of attempts that were not chosen. They are found only by their ids.
+const PASSED_OVER: &str = "passed-over";
 const NOTE: &str = "grants.json";
 const MAX_LINE: u64 = 1 << 20;
 const MAX_RECEIPT: u64 = 16 << 20;
@@ -26,7 +28,7 @@ pub struct Pending {
     header: Header,
     /// Why the header can't be read. Such changes can only be listed and discarded.
     damage: Option<Error>,
-    /// The file that the changes were read from, if they are not a turn's.
+    /// What names changes that are not pending, but were read for one command: a patch's file, or a turn's step.
     pub(super) patch: Option<PathBuf>,
     /// For a running turn's changes: the id under which `undo` makes them pending, as the turn's own is taken.
     pub(super) undone_as: Option<Name>,
@@ -85,7 +87,11 @@ impl Pending {
 
     /// Damaged changes are returned too, with a warning.
     pub fn of_turn(state: &State, turn: &Name) -> Result<Option<Self>> {
-        let dir = Self::place_for(state, turn);
+        let mut dir = Self::place_for(state, turn);
+        let passed_over = state.root().join(PASSED_OVER).join(turn.as_str());
+        if !dir.exists() && passed_over.exists() {
+            dir = passed_over;
+        }
         Self::at(dir.clone(), turn).or_else(|damage| {
             let advice = damage
                 .fix
@@ -154,8 +160,27 @@ impl Pending {
 
     /// Oldest first.
     pub fn all(state: &State) -> Result<Vec<Self>> {
+        Self::all_in(state, DIR)
+    }
+
+    pub fn all_passed_over(state: &State) -> Result<Vec<Self>> {
+        let mut all = Self::all_in(state, PASSED_OVER)?;
+        // `undo` makes such changes pending.
+        all.retain(|changes| changes.dir != Self::place_for(state, &changes.turn));
+        Ok(all)
+    }
+
+    pub fn pass_over(self, state: &State) -> Result<()> {
+        let _lock = self.lock()?;
+        let place = state.dir(PASSED_OVER)?.join(self.turn.as_str());
+        fs::rename(&self.dir, place).context(Code::StateFailed, || {
+            format!("cannot move `{}`", self.dir.display())
+        })
+    }
+
+    fn all_in(state: &State, dir: &str) -> Result<Vec<Self>> {
         let mut all = Vec::new();
-        for turn in files::names_in(&state.root().join(DIR)) {
+        for turn in files::names_in(&state.root().join(dir)) {
             all.extend(Self::of_turn(state, &turn)?);
         }
         all.sort_by_key(Self::created_at);
@@ -373,7 +398,7 @@ impl Pending {
         self.store(changes)
     }
 
-    fn store(&self, changes: &[Change]) -> Result<()> {
+    pub(super) fn store(&self, changes: &[Change]) -> Result<()> {
         let about = self.header.about.clone();
         write_index(&self.dir, self.directory(), about, changes).context(Code::StateFailed, || {
             format!("cannot write in `{}`", self.dir.display())

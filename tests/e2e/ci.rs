@@ -122,3 +122,29 @@ fn output_issues_no_workflow_command_under_a_runner_and_is_exact_elsewhere() {
         "::kept\n"
     );
 }
+
+#[test]
+fn a_job_with_attempts_writes_the_patch_that_passes_and_the_table() {
+    let provider = Provider::running("echo $AGENTNODE_ATTEMPT > a; echo true > test.sh");
+    let node = Node::on_docker()
+        .with_provider(&provider.url)
+        .with_repository(&[("a", ""), ("test.sh", "grep 2 a\n")]);
+    node.host(&format!(
+        r#"PATH=${{AGENTNODE%/*}}:$PATH RUNNER_TEMP=$PWD/.. INPUT_RESULTS=../out INPUT_PROMPT=go INPUT_ATTEMPTS=2 \
+            INPUT_CHECK='sh test.sh' INPUT_PROTECT=$'other\r\n test.sh\r\n' {STEP}; git apply ../out/changes.patch"#
+    ));
+    assert_eq!(
+        node.host("git status --porcelain; cat a; ls ../out | grep -c patch"),
+        " M a\n2\n1\n"
+    );
+    assert!(
+        node.read("../out/outputs.env")
+            .unwrap()
+            .contains("check=passed\n")
+    );
+    let summary = node.read("../out/summary.md").unwrap();
+    assert!(
+        summary.contains("job-1  claude  failed") && summary.contains("job-2  claude  passed"),
+        "{summary}"
+    );
+}

@@ -499,6 +499,7 @@ class Handler(BaseHTTPRequestHandler):
             if self.command == "POST" and re.search(pattern, path):
                 if options.fail:
                     return self.send_api_error(options.fail, "budget exhausted", options.fail_code, options.fail_header)
+                time.sleep(options.delay)
                 fault = next(self.server.faults, Fault())
                 reply = make_reply(req)
                 if fault.what == "refusal":
@@ -592,6 +593,7 @@ def main() -> None:
     add("--bind", default="127.0.0.1", help="address to listen on; in a container, 0.0.0.0")
     add("--run", default=SCRIPT.command, metavar="COMMAND", help="what the model has the agent run")
     add("--then", action="append", default=[], metavar="COMMAND", help="what it has it run next; repeatable")
+    add("--delay", type=float, default=0, metavar="SECONDS", help="how long each completion takes")
     add("--faults", type=faults, default=[], metavar="LIST", help="what goes wrong with each completion; see above")
     add("--say", default=SCRIPT.closing, metavar="TEXT", help="what the model says at the end")
     add("--tool", metavar="NAME", help="call this tool in place of the shell, with --run as its JSON arguments")

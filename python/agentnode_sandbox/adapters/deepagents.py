@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from deepagents.backends import CompositeBackend
 from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
 from deepagents.backends.sandbox import BaseSandbox
 
@@ -59,6 +60,12 @@ class AgentnodeBackend(BaseSandbox):
             except Error as error:
                 responses.append(FileDownloadResponse(path=path, error=FILE_ERRORS.get(error.code, str(error))))
         return responses
+
+
+def backend_for(sandbox: Sandbox, *, timeout: int = 30 * 60, max_output: int = 10 << 20) -> CompositeBackend:
+    """For `create_deep_agent`, which would otherwise save long results and old messages in the read-only root."""
+    backend = AgentnodeBackend(sandbox, timeout=timeout, max_output=max_output)
+    return CompositeBackend(default=backend, routes={}, artifacts_root="/tmp")
 
 
 def _whole(path: str) -> str:

@@ -8,6 +8,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import logging
+import os
 import shlex
 import sys
 from collections.abc import Iterator
@@ -28,6 +30,7 @@ from pydantic import BaseModel, ConfigDict
 
 from .. import AsyncSandbox, Error, Options
 
+FOR_DOCKER = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile")
 OWN_USER = (None, "agent", "1000", "1000:1000")
 
 
@@ -74,7 +77,7 @@ def _naming(file: str) -> Iterator[None]:
         yield
     except Error as error:
         if isinstance(error, OSError):
-            raise OSError(error.errno, error.message, file) from error
+            raise OSError(error.errno, "; ".join(filter(None, [error.message, error.fix])), file) from error
         raise
 
 
@@ -91,6 +94,15 @@ class AgentnodeSandbox(SandboxEnvironment):
     @classmethod
     def default_concurrency(cls) -> int | None:
         return 64
+
+    @classmethod
+    async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
+        unread = [name for name in FOR_DOCKER if os.path.exists(name)]
+        if config is None and unread:
+            logging.getLogger("agentnode_sandbox").warning(
+                f"{unread[0]} is not read, so the samples get the default image and no services; "
+                "give the sandbox a policy with an [environment], as in `--sandbox agentnode:FILE.toml`"
+            )
 
     @classmethod
     async def sample_init(

@@ -102,7 +102,7 @@ impl Argument {
             .unwrap_or(value);
         let fix = |option: String| {
             if is_for_python {
-                "give it as a `pathlib.Path`".into()
+                "give it to `run_tool` as a `pathlib.Path`, or give `AgentNodeRuntime` `share_files=True`".into()
             } else {
                 format!("add `{option}`{advice}")
             }

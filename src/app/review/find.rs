@@ -8,6 +8,7 @@ use tempfile::TempDir;
 use crate::app::joining::{self, Target};
 use crate::app::listing;
 use crate::app::naming::{self, LAST, NamedSession, here};
+use crate::app::steps::{self, Part};
 use crate::error::{Code, Context, Error, Result};
 use crate::policy::Name;
 use crate::receipt::Receipt;
@@ -23,6 +24,8 @@ pub struct Selection {
     pub name: Option<String>,
     /// With none, it is all of the changes.
     pub paths: Vec<PathBuf>,
+    /// With this, the changes are read from the turn's record.
+    pub part: Option<Part>,
     /// Hears what the user should know of what was found.
     pub tell: fn(&str),
 }
@@ -63,6 +66,15 @@ impl Selection {
 
     /// `None` if there is nothing to show. As with `git diff`, that is no failure.
     pub fn to_show(&self, state: &State) -> Result<Option<Shown>> {
+        if let Some(part) = self.part {
+            let scratch = scratch_dir(state)?;
+            let pending = self.read_part(state, part, false, &scratch)?;
+            return Ok(pending.map(|pending| Shown {
+                pending,
+                _scratch: Some(scratch),
+                _lent: None,
+            }));
+        }
         if let Some(patch) = self.patch(state) {
             let scratch = scratch_dir(state)?;
             let failure = format!(
@@ -96,6 +108,45 @@ impl Selection {
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// `None` if it changes nothing.
+    pub(super) fn read_part(
+        &self,
+        state: &State,
+        part: Part,
+        to_write: bool,
+        scratch: &TempDir,
+    ) -> Result<Option<Pending>> {
+        let turn = match (&self.name, only_one_here(state)) {
+            (None, Ok(pending)) => pending.turn,
+            (None, Err(error)) if error.code == Code::Ambiguous => return Err(error),
+            (name, _) => steps::find(state, name.as_deref())?.turn()?,
+        };
+        let record = steps::read(state, &turn)?;
+        if let Some(dir) = record.header.directory()
+            && self.name.as_deref().is_none_or(|name| name == LAST)
+            && !here()?.starts_with(dir)
+        {
+            let cause = format!(
+                "no turn has a record for this directory; turn {turn} has one for {}",
+                dir.display()
+            );
+            return Err(
+                Error::new(Code::NoRecord, cause).fix("add the id of a turn to the command")
+            );
+        }
+        let pending =
+            steps::changes_in(&record, part, to_write, scratch.path(), &mut { self.tell })?;
+        if pending.is_none() {
+            let what = if to_write {
+                "nothing to apply"
+            } else {
+                "no changes"
+            };
+            (self.tell)(&format!("turn {turn} has {what} at step {}", part.up_to));
+        }
+        Ok(pending)
     }
 
     /// The turn that is meant, if it still runs. With no name, changes that are pending come first.
@@ -229,7 +280,7 @@ impl Selection {
     }
 }
 
-pub(super) fn scratch_dir(state: &State) -> Result<TempDir> {
+pub fn scratch_dir(state: &State) -> Result<TempDir> {
     tempfile::tempdir_in(state.dir("scratch")?)
         .context(Code::StateFailed, || "cannot make a temporary directory")
 }

@@ -11,6 +11,7 @@ mod undo;
 use super::collect::{self, Wreck};
 use crate::error::{Code, Error, Result};
 use crate::policy::Name;
+use crate::record::Record;
 use crate::sandbox::Runner;
 use crate::state::{State, audit};
 use crate::turn::join::Client;
@@ -18,7 +19,7 @@ use crate::turn::session_of;
 use crate::warnings::warn;
 use crate::workspace::undo_stack::{Action, Effects, Recording};
 use crate::workspace::{self, BranchRequest, Branches, Counts, Pending, Review};
-pub use find::{Selection, ShownCommits, only_one_here};
+pub use find::{Selection, ShownCommits, only_one_here, scratch_dir};
 pub use undo::{Undoer, undo};
 
 #[derive(Default)]
@@ -95,8 +96,9 @@ pub async fn apply(
     reviewer: &impl Reviewer,
 ) -> Result<Outcome> {
     let scratch = find::scratch_dir(state)?;
-    let patch = selection.patch(state);
+    let patch = selection.patch(state).filter(|_| selection.part.is_none());
     if patch.is_none()
+        && selection.part.is_none()
         && let Some(turn) = selection.running_turn(state)?
     {
         return apply_so_far(&turn, selection, options, reviewer).await;
@@ -115,7 +117,13 @@ pub async fn apply(
                 None => return Ok(Outcome::Clean),
             }
         }
-        (None, None) => selection.find(state)?,
+        (None, None) => match selection.part {
+            Some(part) => match selection.read_part(state, part, true, &scratch)? {
+                Some(pending) => pending,
+                None => return Ok(Outcome::Clean),
+            },
+            None => selection.find(state)?,
+        },
     };
     let Some(name) = &options.branch else {
         return apply_to_files(state, &pending, selection, options, reviewer).await;
@@ -212,6 +220,13 @@ async fn apply_to_files(
         warn(
             "the agent went on with your merge or rebase, but this changes only your files; for its commits, `agentnode undo` and add `--branch NAME`",
         );
+    }
+    // Without its record, a file that an earlier `--step` wrote counts as the user's own edit.
+    if !pending.is_patch()
+        && let Ok(Some(record)) = Record::read(state, &pending.turn)
+        && let Ok(timeline) = record.timeline()
+    {
+        let _ = timeline.follow_applied_steps(&mut review);
     }
     review.marks_conflicts = options.marks_conflicts;
     // Half of a rename would delete a file, and put nothing in its place.

@@ -38,15 +38,26 @@ pub fn run_in(
     io: Io,
 ) -> LocalBoxFuture<'_, Report> {
     async move {
-        recovery::before_turn(runner, request.as_ref().ok()).await;
-        let mut turn = match Turn::begin(runner, recording, request.as_ref().ok()) {
-            Ok(turn) => turn,
-            Err(report) => return *report,
-        };
-        let done = carry_out(&mut turn, lineage, request, io).await;
-        turn.finish(done).await
+        match up_to_receipt(lineage, runner, recording, request, io).await {
+            Ok((turn, done)) => turn.finish(done).await,
+            Err(report) => *report,
+        }
     }
     .boxed_local()
+}
+
+/// The caller finishes the turn, with how it went. The error is the report of one that can't be recorded at all.
+pub(super) async fn up_to_receipt(
+    lineage: Lineage,
+    runner: &Runner,
+    recording: Recording,
+    request: Result<Request>,
+    io: Io,
+) -> Result<(Turn, Result<()>), Box<Report>> {
+    recovery::before_turn(runner, request.as_ref().ok()).await;
+    let mut turn = Turn::begin(runner, recording, request.as_ref().ok())?;
+    let done = Box::pin(carry_out(&mut turn, lineage, request, io)).await;
+    Ok((turn, done))
 }
 
 async fn carry_out(

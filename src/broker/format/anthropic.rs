@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of, limit,
-    written_bytes,
+    Count, Filter, Format, MAX_RESULTS, Round, Said, Seen, ToolCall, ToolResult, conversation_of,
+    limit, written_bytes,
 };
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
@@ -223,6 +223,7 @@ impl Format for Messages {
                     .unwrap_or(&Value::Null);
                 ToolResult {
                     place: format!("{last} {id}"),
+                    id: text(id).into(),
                     call: ToolCall::new(text(&call["name"]), &call["input"]),
                     output: result["content"].clone(),
                     is_error: result["is_error"] == true,
@@ -254,6 +255,28 @@ impl Format for Messages {
         seen.tool_calls += blocks.filter(|block| block["type"] == "tool_use").count() as u64;
         seen.refused |=
             event["stop_reason"] == "refusal" || event["delta"]["stop_reason"] == "refusal";
+    }
+
+    fn transcribe(&self, event: &Value, said: &mut Said) {
+        let index = number(&event["index"]);
+        let blocks = items(&event["content"]).iter().zip(0..);
+        for (block, place) in
+            blocks.chain([(&event["content_block"], index), (&event["delta"], index)])
+        {
+            said.add_text(&block["text"]);
+            said.add_reasoning(&block["thinking"]);
+            if matches!(
+                text(&block["type"]),
+                "tool_use" | "server_tool_use" | "mcp_tool_use"
+            ) {
+                said.begin_call(place, text(&block["id"]), text(&block["name"]));
+                // In a stream it starts empty, and comes in pieces.
+                if block["input"] != json!({}) {
+                    said.add_arguments(place, &block["input"]);
+                }
+            }
+            said.add_arguments(place, &block["partial_json"]);
+        }
     }
 
     fn filter(&self, mut event: Value, filter: &mut Filter) -> Vec<Value> {

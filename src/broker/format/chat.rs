@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of, copies,
-    inclusive_usage, limit, written_bytes,
+    Count, Filter, Format, MAX_RESULTS, Round, Said, Seen, ToolCall, ToolResult, conversation_of,
+    copies, inclusive_usage, limit, written_bytes,
 };
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
@@ -38,6 +38,12 @@ fn name_of(call: &Value) -> &Value {
     } else {
         &call["custom"]["name"]
     }
+}
+
+fn arguments_of(call: &Value) -> &Value {
+    call["function"]
+        .get("arguments")
+        .unwrap_or(&call["custom"]["input"])
 }
 
 /// Returns whether the call, or this fragment of it, passes.
@@ -185,12 +191,10 @@ impl Format for Chat {
                     .iter()
                     .find(|call| call["id"] == *id)
                     .unwrap_or(&Value::Null);
-                let arguments = call["function"]
-                    .get("arguments")
-                    .unwrap_or(&call["custom"]["input"]);
                 ToolResult {
                     place: format!("{last} {id}"),
-                    call: ToolCall::new(text(name_of(call)), arguments),
+                    id: text(id).into(),
+                    call: ToolCall::new(text(name_of(call)), arguments_of(call)),
                     output: result["content"].clone(),
                     is_error: false,
                 }
@@ -233,6 +237,34 @@ impl Format for Chat {
             seen.usage = inclusive_usage(&usage["prompt_tokens"], details, output);
             // Others report running totals in every chunk.
             seen.usage_is_final = choices.is_empty() || seen.reported == true;
+        }
+    }
+
+    fn transcribe(&self, event: &Value, said: &mut Said) {
+        let mut choices = items(&event["choices"]).iter();
+        let Some(choice) = choices.find(|choice| number(&choice["index"]) == 0) else {
+            return;
+        };
+        let message = choice.get("delta").unwrap_or(&choice["message"]);
+        said.add_text(&message["content"]);
+        said.add_text(&message["refusal"]);
+        said.add_reasoning(
+            message
+                .get("reasoning_content")
+                .unwrap_or(&message["reasoning"]),
+        );
+        for call in items(&message["tool_calls"]) {
+            let name = text(name_of(call));
+            let known = said.calls.len() as u64;
+            let place = match call["index"].as_u64() {
+                Some(place) => place,
+                None if name.is_empty() => known.saturating_sub(1),
+                None => known,
+            };
+            if !said.calls.contains_key(&place) {
+                said.begin_call(place, text(&call["id"]), name);
+            }
+            said.add_arguments(place, arguments_of(call));
         }
     }
 

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of, copies,
-    limit, written_bytes,
+    Count, Filter, Format, MAX_RESULTS, Round, Said, Seen, ToolCall, ToolResult, conversation_of,
+    copies, limit, written_bytes,
 };
 use crate::broker::Refusal;
 use crate::broker::gate::{Gate, Tool};
@@ -188,6 +188,7 @@ impl Format for Gemini {
                 .enumerate()
                 .map(|(position, (call, result))| ToolResult {
                     place: format!("{last} {position} {}", result["id"]),
+                    id: text(&call["name"]).into(),
                     call: ToolCall::new(text(&call["name"]), &call["args"]),
                     output: result["response"].clone(),
                     is_error: !result["response"]["error"].is_null(),
@@ -228,6 +229,20 @@ impl Format for Gemini {
                 text(&candidate["finishReason"]),
                 "SAFETY" | "PROHIBITED_CONTENT" | "BLOCKLIST"
             );
+        }
+    }
+
+    fn transcribe(&self, event: &Value, said: &mut Said) {
+        for part in parts(&event["candidates"][0]["content"]) {
+            if let Some(call) = part.get("functionCall") {
+                // Its calls need have no id, and their results come in their order.
+                let name = text(&call["name"]);
+                said.add_call(name, name, &call["args"]);
+            } else if part["thought"] == true {
+                said.add_reasoning(&part["text"]);
+            } else {
+                said.add_text(&part["text"]);
+            }
         }
     }
 

@@ -11,6 +11,7 @@ pub mod gemini;
 pub mod responses;
 mod round;
 mod seen;
+mod transcript;
 
 use serde_json::Value;
 
@@ -23,6 +24,7 @@ use round::{MAX_RESULTS, conversation_of};
 pub use round::{Round, ToolCall, ToolResult};
 pub use seen::Seen;
 use seen::{inclusive_usage, written_bytes};
+pub use transcript::{Called, Said, last_prompt, plain};
 
 pub trait Format: Sync {
     /// Removes or refuses what the policy doesn't grant. `body` is an object.
@@ -41,6 +43,9 @@ pub trait Format: Sync {
 
     /// Takes in one event of a stream, or a whole reply.
     fn observe(&self, event: &Value, seen: &mut Seen);
+
+    /// As `observe`, for the turn's record.
+    fn transcribe(&self, event: &Value, said: &mut Said);
 
     /// What the agent gets in the place of one event, or of a whole reply, under a tool list.
     fn filter(&self, event: Value, filter: &mut Filter) -> Vec<Value>;

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{
-    Count, Filter, Format, MAX_RESULTS, Round, Seen, ToolCall, ToolResult, conversation_of,
+    Count, Filter, Format, MAX_RESULTS, Round, Said, Seen, ToolCall, ToolResult, conversation_of,
     inclusive_usage, limit, written_bytes,
 };
 use crate::broker::Refusal;
@@ -64,6 +64,13 @@ fn called(item: &Value) -> Option<&str> {
     } else {
         tool
     })
+}
+
+fn arguments_of(call: &Value) -> &Value {
+    ["arguments", "input", "action", "actions", "operation"]
+        .iter()
+        .find_map(|key| call.get(key))
+        .unwrap_or(&Value::Null)
 }
 
 fn filter_item(item: &mut Value, index: u64, filter: &mut Filter) {
@@ -139,15 +146,10 @@ impl Format for Responses {
                 .iter()
                 .rfind(|item| called(item).is_some() && item["call_id"] == *id);
             let call = call.unwrap_or(&Value::Null);
-            let arguments = ["arguments", "input", "action", "actions", "operation"]
-                .iter()
-                .find_map(|key| call.get(key));
             ToolResult {
                 place: format!("{last} {id}"),
-                call: ToolCall::new(
-                    called(call).unwrap_or_default(),
-                    arguments.unwrap_or(&Value::Null),
-                ),
+                id: text(id).into(),
+                call: ToolCall::new(called(call).unwrap_or_default(), arguments_of(call)),
                 output: result["output"].clone(),
                 is_error: result["status"] == "failed",
             }
@@ -185,6 +187,25 @@ impl Format for Responses {
                 .any(|part| part["type"] == "refusal");
         }
         seen.refused |= response["incomplete_details"]["reason"] == "content_filter";
+    }
+
+    fn transcribe(&self, event: &Value, said: &mut Said) {
+        let done = (event["type"] == "response.output_item.done").then_some(&event["item"]);
+        for item in items(&event["output"]).iter().chain(done) {
+            if let Some(name) = called(item) {
+                said.add_call(text(&item["call_id"]), name, arguments_of(item));
+            }
+            for part in items(&item["summary"])
+                .iter()
+                .chain(items(&item["content"]))
+            {
+                if item["type"] == "reasoning" {
+                    said.add_reasoning(&part["text"]);
+                } else {
+                    said.add_text(part.get("refusal").unwrap_or(&part["text"]));
+                }
+            }
+        }
     }
 
     fn filter(&self, mut event: Value, filter: &mut Filter) -> Vec<Value> {

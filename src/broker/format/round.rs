@@ -30,6 +30,8 @@ pub struct Round {
 pub struct ToolResult {
     /// Tells a retry of a request from a new result.
     pub place: String,
+    /// Of its call, as `Format::transcribe` gives that.
+    pub id: String,
     pub call: ToolCall,
     pub output: Value,
     pub is_error: bool,

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::Said;
 use crate::broker::value::{number, text};
 use crate::policy::{Service, Usage};
 
@@ -22,6 +23,8 @@ pub struct Seen {
     pub output_bytes: u64,
     /// A stream has begun, and has not come to its proper end.
     pub is_unfinished: bool,
+    /// `None` unless somebody listens.
+    pub said: Option<Said>,
     /// For formats whose later events report only some of the counts.
     pub(super) reported: Value,
 }

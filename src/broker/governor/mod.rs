@@ -13,7 +13,7 @@ mod reservation;
 mod turn_state;
 mod worker;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use hyper::StatusCode;
@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::breakers::{Trip, Watch};
-use super::{Refusal, SharedBudget};
+use super::{Refusal, SharedBudget, StepListener};
 use crate::error::Result;
 use crate::events::Events;
 use crate::policy::{ModelLayer, Name, Policy, Prices};
@@ -55,6 +55,7 @@ pub struct Governor {
     /// Calls are admitted one at a time.
     admitting: Arc<tokio::sync::Mutex<()>>,
     events: Events,
+    step_listener: OnceLock<StepListener>,
 }
 
 impl Governor {
@@ -90,7 +91,12 @@ impl Governor {
             },
             worker: Worker::default(),
             admitting: Arc::default(),
+            step_listener: OnceLock::new(),
         }))
+    }
+
+    pub fn tell_of_steps(&self, listener: StepListener) {
+        let _ = self.step_listener.set(listener);
     }
 
     pub(super) fn turn_state(&self) -> MutexGuard<'_, TurnState> {

@@ -4,13 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use hyper::StatusCode;
+use serde_json::Value;
 use tokio::time::Instant;
 
 use super::accounts::Charge;
 use super::{Governor, Record, TurnState};
 use crate::broker::budget::WorstCase;
 use crate::broker::estimate::{BYTES_PER_TOKEN, Parts};
-use crate::broker::format::Seen;
+use crate::broker::format::{Format, Said, Seen};
+use crate::broker::steps::{Ended, Step};
 use crate::events::Event;
 use crate::policy::{Money, Name, Price, Usage};
 use crate::state::ledger::{self, Account, Spent};
@@ -51,6 +53,7 @@ pub(in crate::broker) struct Reservation {
     pub is_cut: bool,
     pub seen: Seen,
     pub reply_bytes: u64,
+    pub step: Option<Step>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -89,7 +92,34 @@ impl Reservation {
             is_cut: false,
             seen: Seen::default(),
             reply_bytes: 0,
+            step: None,
         }
+    }
+
+    pub fn begin_step(&mut self, format: &dyn Format, body: &Value) {
+        if let Some(listener) = self.governor.step_listener.get() {
+            let model = format!("{:.MAX_MODEL_NAME$}", self.call.model);
+            self.step = Some(listener.begin(&self.call.provider, &model, format, body));
+            self.seen.said = Some(Said::default());
+        }
+    }
+
+    fn end_step(&mut self, spent: &Spent, outcome: Outcome) {
+        let Some((listener, step)) = self.governor.step_listener.get().zip(self.step.take()) else {
+            return;
+        };
+        let failure = match (outcome, self.status) {
+            (Outcome::Free, Some(status)) => Some(format!("the provider answered {status}")),
+            (Outcome::Free, None) => Some("the provider was not reached".into()),
+            (Outcome::BrokenOff, _) => Some("the reply broke off".into()),
+            _ => None,
+        };
+        listener.end(Ended {
+            number: step.number,
+            said: self.seen.said.take().unwrap_or_default(),
+            spent: Record::of(spent, self.reserved.is_some()),
+            error: self.seen.error.clone().or(failure),
+        });
     }
 
     pub fn is_rejected(&self) -> bool {
@@ -214,6 +244,7 @@ impl Drop for Reservation {
         }
         let outcome = self.outcome();
         let spent = self.spent(outcome);
+        self.end_step(&spent, outcome);
         let governor = Arc::clone(&self.governor);
         let turn = &mut *governor.turn_state();
         turn.in_flight -= 1;

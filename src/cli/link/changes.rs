@@ -16,6 +16,7 @@ fn selection(client: &Client) -> Selection {
     Selection {
         name: Some(client.turn.to_string()),
         paths: Vec::new(),
+        part: None,
         tell: |_| {},
     }
 }
@@ -49,8 +50,11 @@ pub async fn apply(client: &Client, order: Apply) -> Result<()> {
         paths: order.paths,
         ..selection(client)
     };
+    // A running turn applies what it last showed, and a program means the files as they are now.
+    unless_none(selection.to_show(&client.state))?;
     let options = ApplyOptions {
         branch: order.branch,
+        skips_sensitive: order.skip_sensitive,
         applies_sensitive: order.sensitive,
         ..ApplyOptions::default()
     };

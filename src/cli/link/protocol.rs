@@ -100,6 +100,7 @@ pub struct Apply {
     pub paths: Vec<PathBuf>,
     pub branch: Option<String>,
     pub sensitive: bool,
+    pub skip_sensitive: bool,
 }
 
 #[derive(Deserialize)]

@@ -23,6 +23,9 @@ Examples:
   # The same, as one commit.
   agentnode apply --branch fix-tests --squash -m 'Fix the tests'")]
 pub struct ApplyOptions {
+    /// Make the files as they stood at this step of `agentnode show`, or at the `end`
+    #[arg(long, value_name = "N")]
+    step: Option<String>,
     /// Show each hunk, and ask
     #[arg(short, long)]
     interactive: bool,
@@ -62,7 +65,8 @@ pub async fn apply(state: &State, given: ApplyOptions) -> Result<u8> {
         applies_sensitive: given.apply_sensitive,
         skips_sensitive: given.skip_sensitive,
     };
-    match review::apply(state, &given.which.into(), &options, &AtTerminal).await? {
+    let selection = given.which.at_step(given.step.as_deref(), false)?;
+    match review::apply(state, &selection, &options, &AtTerminal).await? {
         Outcome::Clean => Ok(0),
         Outcome::Conflicts => Ok(FAILED),
     }

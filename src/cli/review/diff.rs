@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Write};
 use serde_json::json;
 
 use super::{Which, flag_sensitive, pager, style};
-use crate::app::review::{Selection, ShownCommits};
+use crate::app::review::ShownCommits;
 use crate::cli::console;
 use crate::error::{Code, Error, Result};
 use crate::state::State;
@@ -27,6 +27,12 @@ pub struct DiffOptions {
     /// Also show what each of the agent's commits changes
     #[arg(long, conflicts_with_all = ["stat", "json", "binary", "paths"])]
     commits: bool,
+    /// Show the files as they stood at this step of `agentnode show`, or at the `end`
+    #[arg(long, value_name = "N", conflicts_with = "commits")]
+    step: Option<String>,
+    /// Leave out what was changed before that step; without `--step`, before the turn
+    #[arg(long, conflicts_with = "commits")]
+    alone: bool,
     /// Print straight to the terminal
     #[arg(long)]
     no_pager: bool,
@@ -35,7 +41,9 @@ pub struct DiffOptions {
 }
 
 pub fn diff(state: &State, options: DiffOptions) -> Result<u8> {
-    let selection = Selection::from(options.which);
+    let selection = options
+        .which
+        .at_step(options.step.as_deref(), options.alone)?;
     let Some(shown) = selection.to_show(state)? else {
         if options.json {
             console::print_json(&json!({"turn": null, "files": [], "commits": []}));

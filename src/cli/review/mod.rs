@@ -6,7 +6,7 @@
 mod apply;
 mod diff;
 mod interactive;
-mod pager;
+pub mod pager;
 mod undo;
 
 use std::io::{self, IsTerminal};
@@ -14,6 +14,8 @@ use std::path::PathBuf;
 
 use super::console::{self, some_of};
 use crate::app::review::Selection;
+use crate::app::steps::{Moment, Part};
+use crate::error::Result;
 use crate::workspace::{Review, Style};
 pub use apply::{ApplyOptions, apply, discard};
 pub use diff::{DiffOptions, diff};
@@ -35,8 +37,20 @@ impl From<Which> for Selection {
         Self {
             name: which.turn,
             paths: which.paths,
+            part: None,
             tell: console::say,
         }
+    }
+}
+
+impl Which {
+    fn at_step(self, step: Option<&str>, is_alone: bool) -> Result<Selection> {
+        let up_to = step.map(Moment::parse).transpose()?;
+        let up_to = up_to.or(is_alone.then_some(Moment::End));
+        Ok(Selection {
+            part: up_to.map(|up_to| Part { up_to, is_alone }),
+            ..self.into()
+        })
     }
 }
 

@@ -3,12 +3,14 @@
 //! A request that is refused still goes to `app`, which gives it a receipt. Start reading at
 //! `run_turn`.
 
+mod attempts;
 mod bad_usage;
 mod event_file;
 mod options;
 #[cfg(feature = "packages")]
 mod package;
 mod prompt;
+mod status;
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
@@ -18,6 +20,7 @@ use super::prompter::Prompter;
 use super::{background, console, policy, signals, startup, summary};
 use crate::app::detached::Detached;
 use crate::app::shim::{self, Purpose};
+use crate::app::steps::Origin;
 use crate::app::{self, grants, project, sessions, triggers};
 use crate::error::{Error, Result};
 use crate::events::Events;
@@ -30,6 +33,7 @@ pub use bad_usage::record_bad_usage;
 use event_file::EventFile;
 pub use options::{Options, StartOptions};
 pub use prompt::mark_dashed_text;
+use status::StatusLines;
 
 pub async fn run(options: Options) -> u8 {
     startup::raise_descriptor_limit(1);
@@ -52,12 +56,15 @@ pub async fn run(options: Options) -> u8 {
 /// `agentnode start`
 pub async fn start(mut options: Options) -> Result<u8> {
     let has_words = !options.words.is_empty() || !options.command.is_empty();
-    let is_for_run = has_words || options.prompt.is_some() || options.prompt_file.is_some();
+    let is_for_run = has_words
+        || options.prompt.is_some()
+        || options.prompt_file.is_some()
+        || options.check.is_some();
     #[cfg(feature = "packages")]
     let is_for_run = is_for_run || options.package.any_given();
     if is_for_run {
         return Err(Error::usage(
-            "`start` takes no command and no prompt",
+            "`start` takes no command, prompt or check",
             "run one in the turn with `agentnode exec`, or use `agentnode run --detach`",
         ));
     }
@@ -92,7 +99,16 @@ impl Options {
     }
 
     async fn run_turn(&mut self, events: Events) -> Result<u8> {
-        let runner = &self.open_runner()?;
+        let mut runner = self.open_runner()?;
+        // A name that is wrong is told of with the turn's other refusals.
+        if let Some(Ok(origin)) = self
+            .from
+            .as_ref()
+            .map(|from| Origin::load(&runner.state, from))
+        {
+            runner = runner.preferring(origin.engine.as_ref());
+        }
+        let runner = &runner;
         let state = &runner.state;
         let prompt = if self.is_idle {
             Ok(None)
@@ -100,6 +116,7 @@ impl Options {
             self.read_prompt().await
         };
         let has_prompt = !matches!(prompt, Ok(None));
+        let prompt = self.check_attempts(has_prompt).and(prompt);
         let is_interactive = !has_prompt && self.command.is_empty() && !self.is_idle;
         if self.detaches()
             && let Ok(prompt) = &prompt
@@ -117,6 +134,21 @@ impl Options {
         };
         // Somebody will attach to an interactive agent, and can end it.
         let attended = console::is_attended() || (detached.is_some() && is_interactive);
+        if self.check.is_some() {
+            match &prompt {
+                Ok(prompt) if !self.dry_run => {
+                    let io = detached.as_ref().map(Detached::streams).transpose()?;
+                    let status = self
+                        .run_attempts(runner, events, prompt.clone(), attended, io)
+                        .await?;
+                    if let Some(turn) = detached {
+                        turn.note_status(status);
+                    }
+                    return Ok(status);
+                }
+                _ => self.grants.agent.truncate(1),
+            }
+        }
         let grants = self.resolve(runner, attended).await;
         if self.dry_run {
             policy::show(&grants?.policy, false);
@@ -129,7 +161,16 @@ impl Options {
             None => standard_streams(request.as_ref().is_ok_and(reads_input)),
         };
         io.shows_news = !self.quiet;
-        let report = attend(runner, self.recording(events), request, io).await;
+        let status = StatusLines::default();
+        let mut recording = self.recording(events);
+        let has_model = request
+            .as_ref()
+            .is_ok_and(|request| !request.grants.policy.providers.is_empty());
+        if has_model && !self.quiet && !self.shim && io.terminal.is_none() {
+            recording.events = status.listen(state, None, recording.events);
+        }
+        let report = attend(runner, recording, request, io).await;
+        drop(status);
         triggers::note_turn_ended(state, &report);
         summary::show(state, &report, self.quiet);
         if let Some(turn) = detached {
@@ -149,6 +190,12 @@ impl Options {
         self.prompt = prompt.map(Into::into);
         self.command = command.into_iter().map(Into::into).collect();
         self.is_idle = is_idle;
+        if self.check.is_some() {
+            return Err(Error::usage(
+                "`--check` is for the command line",
+                "leave it out",
+            ));
+        }
         let grants = self.resolve(runner, false).await?;
         self.request(grants, self.prompt.clone())
     }
@@ -163,7 +210,16 @@ impl Options {
             self.patch = None;
         }
         let named = self.grants.policy.as_deref();
-        let project = self.project_policy(runner)?;
+        let mut project = None;
+        if let Some(from) = &self.from {
+            let mut origin = Origin::load(&runner.state, from)?;
+            project = origin.layer.take().filter(|_| named.is_none());
+            layer.workspace.dir = layer.workspace.dir.or(origin.directory.clone());
+            self.origins.push(origin);
+        }
+        if project.is_none() {
+            project = self.project_policy(runner)?;
+        }
         self.replaces_agent = project.is_some() && layer.agent.is_none() && self.wants_no_agent();
         let project = match project {
             Some(project) if self.replaces_agent => Some(project.in_agents_image().without_agent()),
@@ -208,7 +264,7 @@ impl Options {
         }
     }
 
-    fn request(&self, mut grants: Grants, prompt: Option<OsString>) -> Result<Request> {
+    fn request(&mut self, mut grants: Grants, prompt: Option<OsString>) -> Result<Request> {
         let has_terminal = self.detach || is_watched();
         match &grants.agent {
             _ if self.is_idle => {}
@@ -253,6 +309,17 @@ impl Options {
             request.main = Main::Nothing;
         } else {
             request.removal = Removal::for_command_line();
+        }
+        if let Some(origin) = self.origins.last_mut() {
+            console::say_each(&origin.add_to(&mut request)?);
+        }
+        if self.check.is_some()
+            && (request.grants.policy.workspace.is_none() || request.grants.policy.read_only)
+        {
+            return Err(Error::usage(
+                "`--check` has no changes to test, as none come back from this turn",
+                "add `--workspace DIR`, and use no read-only policy",
+            ));
         }
         Ok(request)
     }

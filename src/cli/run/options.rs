@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use clap::Parser;
 
-use crate::cli::grants::{FILES, GrantOptions, WHAT};
+use crate::app::steps::Origin;
+use crate::cli::grants::{FILES, GrantOptions, RECORDS, WHAT};
 use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::policy::Granted;
@@ -13,7 +14,7 @@ use crate::sandbox::Runner;
 use crate::turn::{Handling, Recording};
 
 const HOW: &str = "How to run it";
-const RECORDS: &str = "Records";
+const CHECKS: &str = "Attempts";
 
 const USAGE: &str = "\
 agentnode run [OPTIONS] -- COMMAND [ARG...]
@@ -30,11 +31,13 @@ Examples:
   agentnode run --agent claude --session docs \"draft a README\"
   # Run a command on a copy of this directory, with the Python package index.
   agentnode run --workspace . --allow @pip -- make test
+  # Try three times, and keep the smallest change that passes the tests.
+  agentnode run --agent claude --attempts 3 --check pytest --protect tests/ \"fix the bug\"
   # See what a turn would be granted.
   agentnode run --agent claude --dry-run
 
 Exit status: the command's own; 124 if a limit ended it; 125 if agentnode refused or failed; \
-126 or 127 if the command can't be executed or wasn't found. A package's run exits 0, 1, 2 or 130.";
+126 or 127 if the command can't be executed or wasn't found. With `--check`, 0 if an attempt passed and 1 if none did. A package's run exits 0, 1, 2 or 130.";
 
 #[derive(Parser)]
 #[command(override_usage = USAGE, after_help = NOTES)]
@@ -56,6 +59,9 @@ pub struct Options {
     /// Keep the workspace and the conversation for later turns of this name
     #[arg(long, value_name = "NAME", help_heading = HOW)]
     pub(super) session: Option<String>,
+    /// Go on from a turn's last files and its conversation, or from the files of its step N
+    #[arg(long, value_name = "TURN[@N]", help_heading = HOW)]
+    pub(super) from: Option<String>,
     /// Run in the background, and print the turn's id
     #[arg(short, long, help_heading = HOW)]
     pub(super) detach: bool,
@@ -74,6 +80,19 @@ pub struct Options {
     /// Its command runs in place of the project's agent.
     #[arg(skip)]
     pub(super) replaces_agent: bool,
+    /// What `--from` names, for each turn that has been asked for.
+    #[arg(skip)]
+    pub(super) origins: Vec<Origin>,
+
+    /// Test the changes with this shell command, in a fresh turn with no model and no network
+    #[arg(long, value_name = "COMMAND", help_heading = CHECKS)]
+    pub(super) check: Option<String>,
+    /// Run this many turns side by side, under one budget, and keep the smallest change that passes
+    #[arg(long, value_name = "N", requires = "check", help_heading = CHECKS)]
+    pub(super) attempts: Option<usize>,
+    /// Drop any change to these paths before the check
+    #[arg(long, value_name = "GLOB", requires = "check", help_heading = CHECKS)]
+    pub(super) protect: Vec<String>,
 
     #[command(flatten)]
     pub(super) grants: GrantOptions,
@@ -126,8 +145,17 @@ pub struct StartOptions {
 
 /// `start` has no command, prompt or package.
 fn hide_if_not_for_start(option: clap::Arg) -> clap::Arg {
-    let is_for_run =
-        ["words", "command", "prompt", "prompt_file", "detach"].contains(&option.get_id().as_str());
+    let is_for_run = [
+        "words",
+        "command",
+        "prompt",
+        "prompt_file",
+        "detach",
+        "check",
+        "attempts",
+        "protect",
+    ]
+    .contains(&option.get_id().as_str());
     let is_for_package = option
         .get_help_heading()
         .is_some_and(|heading| heading.to_lowercase().contains("package"));

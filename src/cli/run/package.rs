@@ -12,7 +12,8 @@ impl Options {
         if self.package.any_given() {
             return true;
         }
-        if self.grants.may_name_agent() || !self.command.is_empty() || self.session.is_some() {
+        let is_for_turn = self.session.is_some() || self.from.is_some() || self.check.is_some();
+        if self.grants.may_name_agent() || !self.command.is_empty() || is_for_turn {
             return false;
         }
         let Some(word) = self.words.first() else {
@@ -30,9 +31,9 @@ impl Options {
         self.words.extend(self.prompt.take());
         self.words.extend(self.prompt_file.take().map(Into::into));
         let is_plain = self.command.is_empty() && self.session.is_none() && !self.detach;
-        if self.words.len() != 1 || !is_plain {
+        if self.words.len() != 1 || !is_plain || self.from.is_some() || self.check.is_some() {
             return Err(Error::usage(
-                "a package is called with its name and its input, and in no session",
+                "a package is called with its name and its input, and with no session, `--from` or `--check`",
                 "write `agentnode run SLUG[:TOOL] --input JSON`",
             ));
         }

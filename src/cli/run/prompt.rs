@@ -65,7 +65,9 @@ impl Options {
     pub(super) async fn read_prompt(&self) -> Result<Option<OsString>> {
         let given: Vec<_> = self.words.iter().chain(&self.prompt).collect();
         if given.len() + usize::from(self.prompt_file.is_some()) > 1
-            && (self.grants.may_name_agent() || crate::app::project::find().is_some())
+            && (self.grants.may_name_agent()
+                || self.from.is_some()
+                || crate::app::project::find().is_some())
         {
             return Err(Error::usage(
                 "the prompt is in several pieces",

@@ -17,10 +17,12 @@ use crate::state::State;
 use crate::turn::plan::Plan;
 use crate::turn::results::destination;
 use crate::workspace::live::{Checkpoint, Watch, send_edits};
-use crate::workspace::{Counts, Selection, Snapshot};
+use crate::workspace::steps::{Delta, Store, Tracker};
+use crate::workspace::{Counts, Selection, Snapshot, is_disk_full};
 
 const NAMES_SHOWN: usize = 5;
 
+#[derive(Clone)]
 pub struct Workspace {
     /// Empty if the turn has no workspace, and once it has ended.
     open: Arc<Mutex<Option<Open>>>,
@@ -149,6 +151,32 @@ impl Workspace {
             Ok((checkpoint, false))
         })
         .await
+    }
+
+    /// For the turn's record. This blocks.
+    pub fn look(
+        &self,
+        sandbox: &Handle,
+        tracker: &mut Tracker,
+        store: &mut Store,
+    ) -> io::Result<Delta> {
+        let open = self.open.blocking_lock();
+        let Some(open) = open.as_ref() else {
+            return Ok(Delta::default());
+        };
+        let selection = open.selection().map_err(io::Error::other)?;
+        let scratch = open.state.scratch_path(&open.turn);
+        let mut attempt = |holds_still| {
+            let files = sandbox
+                .blocking_files(holds_still)
+                .map_err(io::Error::other)?;
+            tracker.look(&open.snapshot, &selection, files, &scratch, store)
+        };
+        // A file may grow or go between its listing and its copy.
+        match attempt(false) {
+            Err(error) if !is_disk_full(&error) => attempt(true),
+            looked => looked,
+        }
     }
 
     pub(super) async fn has_changes(&self, sandbox: &Handle) -> bool {

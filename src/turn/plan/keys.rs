@@ -6,6 +6,7 @@ use std::ffi::{OsStr, OsString};
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::error::{Error, Result};
+use crate::net::mask::Mask;
 use crate::policy::Providers;
 use crate::state::State;
 use crate::state::credentials::{self, KeySource, Listed, Storage};
@@ -14,6 +15,12 @@ use crate::state::credentials::{self, KeySource, Listed, Storage};
 const SHORTEST_RECOGNISED_KEY: usize = 8;
 /// No provider issues a shorter one, so `NODE_ENV=production` needn't wait for the keychain to be unlocked.
 const SHORTEST_KEYCHAIN_KEY: usize = 16;
+
+/// A shorter one, such as `postgres`, is a word that files and messages have too.
+const SHORTEST_LIKELY_SECRET: usize = 10;
+const ENDINGS_OF_SECRETS: [&str; 7] = [
+    "KEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD", "_PASS", "_PAT",
+];
 
 /// Every place counts, even one whose key another hides.
 pub struct Keys<'a> {
@@ -44,6 +51,20 @@ fn refusal(what: &str, provider: &str, place: &str) -> Error {
             "use `--provider {provider}`: the command gets a placeholder, and the key stays here"
         ),
     )
+}
+
+/// All of a variable's value, or the password of its URL.
+fn likely_secret(name: &str, value: &str) -> Option<String> {
+    let name = name.to_ascii_uppercase();
+    let secret = if ENDINGS_OF_SECRETS
+        .iter()
+        .any(|ending| name.ends_with(ending))
+    {
+        value.to_owned()
+    } else {
+        url::Url::parse(value).ok()?.password()?.to_owned()
+    };
+    Some(secret).filter(|secret| secret.len() >= SHORTEST_LIKELY_SECRET)
 }
 
 pub fn refuse_secret(variable: &str, secret: &str) -> Error {
@@ -106,9 +127,7 @@ impl<'a> Keys<'a> {
     /// Every turn has words, so they are compared only with keys that are at hand: a locked keychain, or a damaged
     /// store, must not stop turns that use no key.
     pub fn refuse_in_words<'w>(&self, words: impl IntoIterator<Item = &'w OsString>) -> Result<()> {
-        let mut keys = self.in_memory();
-        keys.extend(self.in_dotenv().unwrap_or_default());
-        keys.extend(self.in_store(Storage::File).unwrap_or_default());
+        let keys = self.at_hand();
         for word in words {
             if let Some(key) = keys.iter().find(|key| key.is_in(word)) {
                 return Err(refusal(
@@ -119,6 +138,27 @@ impl<'a> Keys<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Finds the keys that are at hand, and the values of those variables that look like secrets.
+    pub fn mask<'v>(
+        &self,
+        variables: impl IntoIterator<Item = (&'v String, &'v OsString)>,
+    ) -> Mask {
+        let keys = self.at_hand();
+        let mut values =
+            Vec::from_iter(keys.iter().map(|key| key.value.expose_secret().to_owned()));
+        for (name, value) in variables {
+            values.extend(likely_secret(name, &value.to_string_lossy()));
+        }
+        Mask::new(values.iter().map(String::as_str))
+    }
+
+    fn at_hand(&self) -> Vec<Key> {
+        let mut keys = self.in_memory();
+        keys.extend(self.in_dotenv().unwrap_or_default());
+        keys.extend(self.in_store(Storage::File).unwrap_or_default());
+        keys
     }
 
     fn in_memory(&self) -> Vec<Key> {

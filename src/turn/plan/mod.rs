@@ -17,19 +17,21 @@ use tokio::sync::broadcast;
 
 use super::request::{Contents, Grants, Handling, Lasting, Main, McpServer, ModelAccess, Request};
 use super::session::{Conversation, Session};
+use super::steps::ToRecord;
 use super::transfers;
 use crate::approvals::Asker;
 use crate::broker::{Broker, Governor, Upstream};
 use crate::egress::{Egress, Surroundings};
 use crate::error::{Error, Result};
 use crate::events::Events;
+use crate::net::mask::Mask;
 use crate::policy::{Agent, Dialect, Granted, Name, Part, Provider, Providers, Setup};
 use crate::sandbox::background::Removal;
 use crate::sandbox::{Command, Services};
 use crate::state::trees::Tree;
-use crate::state::{State, config, variable};
+use crate::state::{State, config, switched_on, variable};
 use crate::wire::message::HOME;
-use crate::workspace::Pending;
+use crate::workspace::{Delivery, Pending};
 pub use joining::{Joining, start_in};
 use keys::{Keys, refuse_secret};
 
@@ -53,6 +55,10 @@ pub struct Plan {
     pub on_top_of: Option<Arc<Pending>>,
     /// What its pending changes keep of its grants.
     pub lasting: Option<Lasting>,
+    /// `None` unless its steps are recorded.
+    pub(super) to_record: Option<ToRecord>,
+    /// Finds the keys and secrets that its record and its progress must not have.
+    pub(super) mask: Mask,
     /// Whether it runs an agent that has no prompt yet.
     pub awaits_prompts: bool,
     /// Whether it was given the certificates that the host trusts.
@@ -101,7 +107,8 @@ impl Plan {
             main,
             extra_env,
             cwd,
-            on_top_of,
+            mut on_top_of,
+            conversation: mut earlier_conversation,
             relays,
             handling,
             contents,
@@ -111,6 +118,20 @@ impl Plan {
             removal,
         } = request;
         let lasting = grants.lasting();
+        let has_model = !grants.policy.providers.is_empty();
+        let is_recorded = has_model && grants.policy.record.unwrap_or(!switched_on("CI"));
+        let to_record = is_recorded.then(|| ToRecord {
+            prompt: prompt
+                .as_ref()
+                .map(|prompt| prompt.to_string_lossy().into()),
+            grants: grants.as_written(),
+            conversation: Vec::from_iter(
+                grants
+                    .agent
+                    .iter()
+                    .flat_map(|agent| agent.conversation.clone()),
+            ),
+        });
         let Grants {
             policy,
             agent,
@@ -151,6 +172,17 @@ impl Plan {
         }
         let mcp_url = mcp_server.map(|server| draft.add_mcp_server(server, &mut services));
 
+        if let Some(rewound) = session
+            .as_deref()
+            .map(Session::rewound)
+            .transpose()?
+            .flatten()
+        {
+            on_top_of = rewound.pending;
+            earlier_conversation = rewound.conversation;
+            draft.contents.home_removals = rewound.home_removals;
+        }
+
         let headline = prompt.as_deref().and_then(headline);
         let awaits_prompts = agent.is_some() && prompt.is_none() && main == Main::Usual;
         let mut argv = words;
@@ -159,7 +191,8 @@ impl Plan {
         if let Some(agent) = agent {
             let record = session.as_ref().map(|session| session.record().clone());
             let is_first_turn = record.as_ref().is_none_or(|record| record.turns == 0);
-            let continues = record.is_some_and(|record| record.has_conversation);
+            let continues = record.is_some_and(|record| record.has_conversation)
+                || earlier_conversation.is_some();
             let agent = draft.add_agent(agent, mcp_url.as_deref(), is_first_turn)?;
             if main == Main::Usual {
                 let line = agent.command_line(prompt, argv, continues)?;
@@ -172,6 +205,13 @@ impl Plan {
                 });
             }
         }
+        if let Some(bundle) = earlier_conversation {
+            draft.contents.deliveries.push(Delivery {
+                bundle,
+                dir: HOME.into(),
+                is_built: false,
+            });
+        }
         draft.add_named_files()?;
         draft.add_named_variables(env_values, &keys, &egress)?;
 
@@ -179,6 +219,20 @@ impl Plan {
         let mut brokers = Vec::new();
         for provider in &granted {
             brokers.push(Broker::new(upstream(state, provider, &models)?, &governor));
+        }
+        let mut mask = Mask::default();
+        if has_model {
+            let variables = draft
+                .env
+                .iter()
+                .filter(|(name, _)| policy.env.contains(*name));
+            let own = [keys.mask(variables), egress.mask()];
+            mask = Mask::joined(
+                brokers
+                    .iter()
+                    .map(|broker| broker.mask().clone())
+                    .chain(own),
+            );
         }
         if !models.is_host_only {
             draft.add_placeholders(&granted)?;
@@ -216,6 +270,8 @@ impl Plan {
             tree: contents.tree.clone(),
             on_top_of: on_top_of.map(Arc::new),
             lasting,
+            to_record,
+            mask,
             awaits_prompts,
             has_trust,
             providers: Arc::new(providers),

@@ -122,7 +122,7 @@ fn is_mergeable(kind: FileKind, size: u64) -> bool {
     kind != FileKind::Link && size <= MAX_TEXT
 }
 
-pub(super) fn append(mut content: &File, kind: FileKind, mut from: impl Read) -> io::Result<Side> {
+pub fn append(mut content: &File, kind: FileKind, mut from: impl Read) -> io::Result<Side> {
     let offset = content.seek(io::SeekFrom::End(0))?;
     copy_hashing(&mut from, &mut content).map(|(size, sha256)| Side {
         kind,

@@ -20,6 +20,7 @@ const MAX_NAMED_AS_IGNORED: usize = 10_000;
 pub struct Touched {
     pub kind: FileKind,
     pub size: u64,
+    pub stamp: u64,
     /// Its place among the files that were sent.
     pub sent: Option<usize>,
     /// It comes back only if it is a deleted file under a new name. Otherwise that would be lost.
@@ -247,6 +248,7 @@ fn list(
             Touched {
                 kind,
                 size,
+                stamp,
                 sent,
                 ignored,
             },

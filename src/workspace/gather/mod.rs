@@ -6,6 +6,7 @@ mod fetching;
 mod history;
 mod ignoring;
 mod references;
+mod since;
 mod small_files;
 
 use std::collections::{HashMap, HashSet};
@@ -24,6 +25,7 @@ use crate::wire::codec::Codec;
 use crate::wire::files::FileReply;
 use comparing::{Comparison, compare};
 use fetching::Fetcher;
+pub use since::{Stamps, gather_since};
 
 const EXAMPLES_KEPT: usize = 8;
 /// Left free on the disk for the turn's receipt and audit line, and for each file's line in a session's record.
@@ -105,50 +107,8 @@ pub fn gather(
 ) -> io::Result<Gathered> {
     let mut guest = BufReader::with_capacity(64 << 10, guest);
     ignoring::take_up_excludes(snapshot, &mut guest)?;
-    let Comparison {
-        touched,
-        deleted,
-        moved_sizes,
-        crowded_out,
-        gathered,
-    } = compare(snapshot, selection, &mut guest)?;
-    let deleted: Vec<_> = deleted
-        .into_iter()
-        .map(|place| &snapshot.contents.files[place])
-        .collect();
-    let mut moved_hashes = HashSet::new();
-    for sent in deleted
-        .iter()
-        .filter(|sent| moved_sizes.contains(&sent.content.size))
-    {
-        moved_hashes.insert(sha256_of(&mut sent.content.reader(&snapshot.spool))?);
-    }
-
-    let mut deleted_by_stored_id = HashMap::new();
-    for sent in &deleted {
-        if let Some(id) = snapshot
-            .contents
-            .stored_forms_of(&sent.path)
-            .and_then(|forms| forms.ids.first())
-        {
-            deleted_by_stored_id.insert(id.as_str(), *sent);
-        }
-    }
-
-    let mut changes = Collector::new(&scratch)?;
-    changes.leave_free(RESERVE + RESERVE_PER_FILE * snapshot.contents.files.len() as u64);
-    let mut fetcher = Fetcher {
-        snapshot,
-        changes,
-        gathered,
-        bytes_left: max_bytes,
-        left_out: crowded_out,
-        without_room: Omitted::default(),
-        in_stored_form: Vec::new(),
-        deleted_by_stored_id,
-    };
-    fetcher.fetch(touched, &moved_hashes, &mut guest)?;
-    fetcher.delete(deleted)?;
+    let comparison = compare(snapshot, selection, &mut guest)?;
+    let mut fetcher = fetch(snapshot, comparison, &mut guest, &scratch, max_bytes)?;
 
     let mut about = About {
         session,
@@ -209,6 +169,61 @@ pub fn gather(
     // So a session's next turn gets the real files again.
     snapshot.contents.diverged.extend(in_stored_form);
     Ok(gathered)
+}
+
+/// Stores both sides of each file that has really changed.
+fn fetch<'a>(
+    snapshot: &'a Snapshot,
+    comparison: Comparison,
+    guest: &mut BufReader<impl Read + Write>,
+    scratch: &Path,
+    max_bytes: u64,
+) -> io::Result<Fetcher<'a>> {
+    let Comparison {
+        touched,
+        deleted,
+        moved_sizes,
+        crowded_out,
+        gathered,
+    } = comparison;
+    let deleted: Vec<_> = deleted
+        .into_iter()
+        .map(|place| &snapshot.contents.files[place])
+        .collect();
+    let mut moved_hashes = HashSet::new();
+    for sent in deleted
+        .iter()
+        .filter(|sent| moved_sizes.contains(&sent.content.size))
+    {
+        moved_hashes.insert(sha256_of(&mut sent.content.reader(&snapshot.spool))?);
+    }
+
+    let mut deleted_by_stored_id = HashMap::new();
+    for sent in &deleted {
+        if let Some(id) = snapshot
+            .contents
+            .stored_forms_of(&sent.path)
+            .and_then(|forms| forms.ids.first())
+        {
+            deleted_by_stored_id.insert(id.as_str(), *sent);
+        }
+    }
+
+    let mut changes = Collector::new(scratch)?;
+    changes.leave_free(RESERVE + RESERVE_PER_FILE * snapshot.contents.files.len() as u64);
+    let mut fetcher = Fetcher {
+        snapshot,
+        changes,
+        gathered,
+        bytes_left: max_bytes,
+        left_out: crowded_out,
+        without_room: Omitted::default(),
+        in_stored_form: Vec::new(),
+        deleted_by_stored_id,
+    };
+    fetcher.fetch(touched, &moved_hashes, guest)?;
+    fetcher.delete(deleted)?;
+    Ok(fetcher)
 }
 
 fn lose_commits(fetcher: &mut Fetcher<'_>, about: &mut About, cause: &io::Error) -> io::Result<()> {

@@ -98,3 +98,21 @@ pub fn with_agent(provider: &Provider) -> Node {
 pub fn last_request(provider: &Provider) -> String {
     provider.requests().pop().unwrap()["body"].to_string()
 }
+
+/// Defines `ask`, with which a script makes one model call.
+pub const ASK: &str = r#"ask() { curl -sS -o /dev/null "$OPENAI_BASE_URL/chat/completions" -H "Authorization: Bearer $OPENAI_API_KEY" \
+    -d '{"model": "gpt-5.2", "max_tokens": 100, "messages": [{"role": "user", "content": "'"${1:-hi}"'"}]}'; }
+"#;
+
+impl Node {
+    /// A turn on the project, whose script has `ask`.
+    pub fn asking(&self, options: &str, script: &str) -> super::Ran {
+        let options = format!("--workspace . --provider openai {options}");
+        self.sh(&options, &format!("{ASK}{script}"))
+    }
+
+    #[track_caller]
+    pub fn shown(&self, name: &str) -> Value {
+        serde_json::from_str(&self.agentnode(&format!("show --json {name}")).ok()).unwrap()
+    }
+}
