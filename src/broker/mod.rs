@@ -33,7 +33,6 @@ mod refusal;
 mod reply;
 mod server;
 mod shared_budget;
-mod steps;
 mod trouble;
 mod upstream;
 mod value;
@@ -48,11 +47,10 @@ use tokio::sync::Semaphore;
 
 use crate::net::mask::Mask;
 pub use format::Called;
-pub use governor::{Governor, Record, Stop};
+pub use governor::{Begun, CallNews, Ended, Governor, Hold, Record, StepListener, Stop};
 pub use prompts::PromptListener;
 use refusal::Refusal;
 pub use shared_budget::SharedBudget;
-pub use steps::{Begun, CallNews, Ended, Hold, StepListener};
 pub use upstream::Upstream;
 
 /// The most that Anthropic takes.

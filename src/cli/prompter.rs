@@ -78,6 +78,7 @@ fn ask(state: &State, question: &Question) {
 
 fn ask_here(state: &State, question: &Question) -> io::Result<()> {
     let floor = crate::terminal::take_the_floor();
+    crate::terminal::status::erase();
     let interlude = floor.interlude();
     let mut terminal = File::options().read(true).write(true).open("/dev/tty")?;
     let saved = termios::tcgetattr(&terminal)?;

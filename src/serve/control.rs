@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hyper::StatusCode;
 use hyper::header::HeaderValue;
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -12,14 +12,12 @@ use serde_json::{Value, json};
 use super::Server;
 use super::reply::{self, Answer, Fault, Request, header, parameter, read_json};
 use super::sandboxes::{self, Sandbox};
-use super::templates::{Order, Terms};
+use super::templates::{Order, Terms, USUAL_TIMEOUT};
 use crate::app::joining;
 use crate::blocking;
 
 /// The SDK chooses its features by this. It lets stdin be closed, and a file be sent as it is.
 const ENVD_VERSION: &str = "0.5.7";
-/// What the SDK sends when its caller names none.
-const USUAL_TIMEOUT: u32 = 300;
 /// Of its metadata and its variables together, which are kept for its life.
 const MAX_KEPT: usize = 256 << 10;
 const MAX_PAGE: usize = 100;
@@ -27,13 +25,6 @@ const MAX_PAGE: usize = 100;
 #[derive(Deserialize)]
 struct Timeout {
     timeout: Option<u32>,
-}
-
-pub fn draining() -> Fault {
-    Fault::new(
-        StatusCode::SERVICE_UNAVAILABLE,
-        "the server is shutting down",
-    )
 }
 
 pub async fn answer(server: &Arc<Server>, request: Request) -> Answer {
@@ -127,27 +118,9 @@ fn check_timeout(terms: &Terms, seconds: u32) -> Answer<()> {
     }
 }
 
-/// No later than the turn's own time limit.
-fn within_limit(terms: &Terms, started_at: Timestamp, seconds: u32) -> Timestamp {
-    let after = |start: Timestamp, milliseconds: u64| {
-        let time = SignedDuration::from_millis(milliseconds as i64);
-        start.checked_add(time).unwrap_or(Timestamp::MAX)
-    };
-    let asked = after(Timestamp::now(), u64::from(seconds) * 1000);
-    match terms.limits.timeout_ms {
-        Some(limit) => asked.min(after(started_at, limit)),
-        None => asked,
-    }
-}
-
-pub fn first_end(order: &Order, terms: &Terms, started_at: Timestamp) -> Timestamp {
-    let seconds = order.timeout.filter(|seconds| *seconds > 0);
-    within_limit(terms, started_at, seconds.unwrap_or(USUAL_TIMEOUT))
-}
-
 fn end_after(sandbox: &Sandbox, seconds: u32) -> Answer<Timestamp> {
     check_timeout(&sandbox.terms, seconds)?;
-    Ok(within_limit(&sandbox.terms, sandbox.started_at, seconds))
+    Ok(sandbox.terms.end_after(sandbox.started_at, seconds))
 }
 
 fn described(sandbox: &Sandbox) -> Value {

@@ -71,7 +71,7 @@ fn no_path() -> Fault {
 
 pub async fn download(sandbox: &Sandbox, request: Request) -> Answer {
     let path = parameter(&request, "path").ok_or_else(no_path)?;
-    let (_, mut errand) = errands::read(&sandbox.client, &path).await?;
+    let (_, mut errand) = errands::read(&sandbox.inside.client, &path).await?;
     let (parts, mut reply) = reply::streamed("application/octet-stream");
     // A browser must not run it as a page of the server's.
     reply::set(&mut reply, "content-disposition", "attachment");
@@ -149,7 +149,7 @@ async fn write(
         }
         Ok(part)
     });
-    let entry = errands::write(&sandbox.client, &path.ok_or_else(no_path)?, content).await?;
+    let entry = errands::write(&sandbox.inside.client, &path.ok_or_else(no_path)?, content).await?;
     Ok(vec![
         json!({"name": name_of(&entry), "type": "file", "path": entry.path}),
     ])

@@ -11,9 +11,9 @@ use tokio_util::task::AbortOnDropHandle;
 use super::connect::{self, Messages};
 use super::lock;
 use super::reply::{self, Answer, Fault, Request, read_json};
-use super::sandboxes::Sandbox;
 use crate::app::joining::errands::{self, Entry, Errand};
 use crate::policy::Name;
+use crate::turn::join::Client;
 use crate::wire::errand::Change;
 
 const MAX_WATCHERS: usize = 32;
@@ -53,13 +53,13 @@ impl Default for Watchers {
     }
 }
 
-pub async fn answer(sandbox: Arc<Sandbox>, call: &str, request: Request) -> Answer {
+pub async fn answer(client: &Client, watchers: &Watchers, call: &str, request: Request) -> Answer {
     connect::refuse_binary(&request)?;
     if call == "WatchDir" {
-        return stream_changes(&sandbox, request).await;
+        return stream_changes(client, watchers, request).await;
     }
     let asked: Call = read_json(request).await?;
-    let (client, path) = (&sandbox.client, &asked.path);
+    let path = &asked.path;
     let one = |entry| json!({"entry": described(&entry)});
     let no_watcher = || Fault::not_found("the watcher");
     reply::ok(&match call {
@@ -74,28 +74,28 @@ pub async fn answer(sandbox: Arc<Sandbox>, call: &str, request: Request) -> Answ
             json!({"entries": Vec::from_iter(entries.iter().map(described))})
         }
         "CreateWatcher" => {
-            let watcher = Watcher::start(&sandbox, &asked).await?;
+            let watcher = Watcher::start(client, watchers, &asked).await?;
             let id = Name::random().to_string();
-            lock(&sandbox.watchers.polled).insert(id.clone(), watcher);
+            lock(&watchers.polled).insert(id.clone(), watcher);
             json!({"watcherId": id})
         }
         "GetWatcherEvents" => {
-            let mut polled = lock(&sandbox.watchers.polled);
+            let mut polled = lock(&watchers.polled);
             let watcher = polled.get_mut(&asked.watcher_id).ok_or_else(no_watcher)?;
             let unread = std::iter::from_fn(|| watcher.changes.try_recv().ok());
             json!({"events": unread.collect::<Answer<Vec<_>>>()?})
         }
         "RemoveWatcher" => {
-            let removed = lock(&sandbox.watchers.polled).remove(&asked.watcher_id);
+            let removed = lock(&watchers.polled).remove(&asked.watcher_id);
             removed.map(|_| json!({})).ok_or_else(no_watcher)?
         }
         _ => return Err(Fault::unsupported(format!("the call `{call}`"))),
     })
 }
 
-async fn stream_changes(sandbox: &Sandbox, request: Request) -> Answer {
+async fn stream_changes(client: &Client, watchers: &Watchers, request: Request) -> Answer {
     let limit = connect::time_limit(&request);
-    let watcher = Watcher::start(sandbox, &Messages::of(request).only().await?).await;
+    let watcher = Watcher::start(client, watchers, &Messages::of(request).only().await?).await;
     let keepalive = json!({"keepalive": {}});
     Ok(connect::stream(
         limit,
@@ -112,10 +112,10 @@ async fn stream_changes(sandbox: &Sandbox, request: Request) -> Answer {
 }
 
 impl Watcher {
-    async fn start(sandbox: &Sandbox, asked: &Call) -> Answer<Self> {
-        let place = Arc::clone(&sandbox.watchers.places).try_acquire_owned();
+    async fn start(client: &Client, watchers: &Watchers, asked: &Call) -> Answer<Self> {
+        let place = Arc::clone(&watchers.places).try_acquire_owned();
         let place = place.map_err(|_| Fault::too_many(MAX_WATCHERS, "watchers"))?;
-        let errand = errands::watch(&sandbox.client, &asked.path, asked.recursive).await?;
+        let errand = errands::watch(client, &asked.path, asked.recursive).await?;
         let (sender, changes) = mpsc::channel(MAX_UNREAD_CHANGES);
         Ok(Self {
             changes,

@@ -15,9 +15,9 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+use super::inside::Inside;
 use super::lock;
 use super::reply::{self, Answer, Fault, Request, read_json};
-use super::sandboxes::Sandbox;
 use crate::app::joining::{self, Spawned};
 use crate::error::Code;
 use crate::policy::Name;
@@ -70,18 +70,17 @@ struct NewContext {
     cwd: Option<String>,
 }
 
-pub async fn answer(sandbox: Arc<Sandbox>, request: Request) -> Answer {
+pub async fn answer(inside: &Arc<Inside>, contexts: &Contexts, request: Request) -> Answer {
     let (method, path) = (request.method().clone(), request.uri().path().to_owned());
     let steps: Vec<_> = path.split('/').skip(1).collect();
-    let contexts = &sandbox.contexts;
     match (method.as_str(), steps.as_slice()) {
-        ("POST", ["execute"]) => execute(sandbox, read_json(request).await?).await,
+        ("POST", ["execute"]) => execute(inside, contexts, read_json(request).await?).await,
         ("POST", ["contexts"]) => {
             let NewContext { language, cwd } = read_json(request).await?;
             let id = Name::random().to_string();
             let context = contexts.add(&id, Context::new(language.as_deref(), cwd)?)?;
             // So that a directory that isn't there is refused now.
-            match Kernel::start(&sandbox, &context).await {
+            match Kernel::start(inside, &context).await {
                 Ok(kernel) => *context.kernel.lock().await = Some(kernel),
                 Err(fault) => return contexts.remove(&id).and(Err(fault)),
             }
@@ -148,26 +147,27 @@ impl Context {
     }
 }
 
-async fn execute(sandbox: Arc<Sandbox>, asked: Execution) -> Answer {
+async fn execute(inside: &Arc<Inside>, contexts: &Contexts, asked: Execution) -> Answer {
     let context = match &asked.context_id {
         Some(id) => {
-            let found = lock(&sandbox.contexts.0).get(id).cloned();
+            let found = lock(&contexts.0).get(id).cloned();
             found.ok_or_else(|| no_context(id))?
         }
-        None => sandbox.contexts.usual(asked.language.as_deref())?,
+        None => contexts.usual(asked.language.as_deref())?,
     };
     let env = asked.env_vars.unwrap_or_default();
     if !env.is_empty() {
         // They are held to what a command's would be.
-        sandbox.command(vec!["true".into()], env.clone()).await?;
+        inside.command(vec!["true".into()], env.clone()).await?;
     }
     if let Ok(mut kernel) = context.kernel.try_lock()
         && kernel.is_none()
     {
-        *kernel = Some(Kernel::start(&sandbox, &context).await?);
+        *kernel = Some(Kernel::start(inside, &context).await?);
     }
     let cell = as_line(&json!({"code": asked.code, "env": env}));
     let (lines, reply) = reply::streamed("application/x-ndjson");
+    let inside = Arc::clone(inside);
     tokio::spawn(async move {
         let mut place = tokio::select! {
             place = context.kernel.lock() => place,
@@ -182,7 +182,7 @@ async fn execute(sandbox: Arc<Sandbox>, asked: Execution) -> Answer {
         let running = async {
             let mut kernel = match place.take() {
                 Some(kernel) => kernel,
-                None => Kernel::start(&sandbox, &context).await.ok()?,
+                None => Kernel::start(&inside, &context).await.ok()?,
             };
             kernel.run(&cell, &lines).await.ok().map(|()| kernel)
         };
@@ -201,11 +201,11 @@ fn lost_kernel() -> Bytes {
 }
 
 impl Kernel {
-    async fn start(sandbox: &Sandbox, context: &Context) -> Answer<Self> {
+    async fn start(inside: &Inside, context: &Context) -> Answer<Self> {
         let argv = ["python3", "-c", KERNEL, &context.language].map(String::from);
-        let mut exec = sandbox.command(argv.into(), BTreeMap::new()).await?;
+        let mut exec = inside.command(argv.into(), BTreeMap::new()).await?;
         exec.cwd = context.cwd.clone();
-        match joining::spawn(&sandbox.client, exec).await {
+        match joining::spawn(&inside.client, exec).await {
             Ok(Spawned {
                 command,
                 stdin,

@@ -9,6 +9,8 @@ mod connect;
 mod control;
 mod files;
 mod filesystem;
+mod headers;
+mod inside;
 mod interpreter;
 mod listener;
 mod metrics;

@@ -8,8 +8,8 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
 use super::Server;
+use super::headers::{ACCESS_TOKEN, KEY, SANDBOX_ID, SANDBOX_PORT, TRAFFIC_TOKEN};
 use super::reply::{Answer, Fault, Request};
-use super::routes::{ACCESS_TOKEN, KEY, SANDBOX_ID, SANDBOX_PORT, TRAFFIC_TOKEN};
 use super::sandboxes::Sandbox;
 use crate::app::joining;
 use crate::blocking;
@@ -26,7 +26,7 @@ pub async fn forward(
         return Err(Fault::new(StatusCode::FORBIDDEN, cause));
     }
     keep_secrets_out(server, &mut request);
-    let (client, host_port) = (sandbox.client.clone(), server.port);
+    let (client, host_port) = (sandbox.inside.client.clone(), server.port);
     let stream = blocking::run(move || client.connect(port, host_port)).await?;
     let failed = |cause: hyper::Error| {
         let cause = format!("the server on port {port} gave no reply: {cause}");

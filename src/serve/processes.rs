@@ -13,8 +13,8 @@ use tokio::net::UnixStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::connect::{self, Messages};
+use super::inside::Inside;
 use super::reply::{self, Answer, Fault, Request, read_json};
-use super::sandboxes::Sandbox;
 use super::{Server, lock};
 use crate::app::joining::{self, Spawned};
 use crate::sandbox::{Control, Signal, TerminalUse};
@@ -121,18 +121,18 @@ impl Processes {
 
 pub async fn answer(
     server: &Server,
-    sandbox: Arc<Sandbox>,
+    inside: &Inside,
+    processes: &Arc<Processes>,
     call: &str,
     request: Request,
 ) -> Answer {
     connect::refuse_binary(&request)?;
     let limit = connect::time_limit(&request);
-    let processes = &sandbox.processes;
     match call {
         "Start" => {
             let order = Messages::of(request).only().await?;
             server.metrics.count_command();
-            Ok(follow(start(sandbox, order, limit).await, limit))
+            Ok(follow(start(inside, processes, order, limit).await, limit))
         }
         "Connect" => {
             let Call { process, .. } = Messages::of(request).only().await?;
@@ -175,12 +175,17 @@ fn follow(following: Answer<Following>, limit: Option<Duration>) -> reply::Reply
     })
 }
 
-async fn start(sandbox: Arc<Sandbox>, order: Start, limit: Option<Duration>) -> Answer<Following> {
-    let place = Arc::clone(&sandbox.processes.places).try_acquire_owned();
+async fn start(
+    inside: &Inside,
+    processes: &Arc<Processes>,
+    order: Start,
+    limit: Option<Duration>,
+) -> Answer<Following> {
+    let place = Arc::clone(&processes.places).try_acquire_owned();
     let place = place.map_err(|_| Fault::too_many(MAX_PROCESSES, "commands"))?;
     let config = order.process;
     let argv = [&config.cmd].into_iter().chain(&config.args).cloned();
-    let mut exec = sandbox.command(argv.collect(), config.envs.clone()).await?;
+    let mut exec = inside.command(argv.collect(), config.envs.clone()).await?;
     exec.cwd = config.cwd.clone().filter(|cwd| !cwd.is_empty());
     let size = order.pty.map(|Terminal { size }| (size.rows, size.cols));
     exec.terminal = TerminalUse {
@@ -192,7 +197,7 @@ async fn start(sandbox: Arc<Sandbox>, order: Start, limit: Option<Duration>) -> 
         stdin,
         stdout,
         stderr,
-    } = joining::spawn(&sandbox.client, exec).await?;
+    } = joining::spawn(&inside.client, exec).await?;
     let has_input = size.is_some() || order.stdin != Some(false);
     let process = Arc::new(Process {
         pid: command.pid,
@@ -203,16 +208,23 @@ async fn start(sandbox: Arc<Sandbox>, order: Start, limit: Option<Duration>) -> 
         followers: Mutex::new(Some(Vec::new())),
     });
     let following = process.follow();
-    lock(&sandbox.processes.running).insert(process.pid, Arc::clone(&process));
+    lock(&processes.running).insert(process.pid, Arc::clone(&process));
     let name = if size.is_some() { "pty" } else { "stdout" };
     let outputs = [(name, stdout), ("stderr", stderr)];
-    tokio::spawn(attend(sandbox, process, command, outputs, limit, place));
+    tokio::spawn(attend(
+        Arc::clone(processes),
+        process,
+        command,
+        outputs,
+        limit,
+        place,
+    ));
     following
 }
 
 /// As E2B does, it kills a command whose time is up.
 async fn attend(
-    sandbox: Arc<Sandbox>,
+    processes: Arc<Processes>,
     process: Arc<Process>,
     mut command: JoinedCommand,
     outputs: [(&'static str, UnixStream); 2],
@@ -232,7 +244,7 @@ async fn attend(
         fault = connect::time_up(limit) => Err(fault),
     };
     drop(command);
-    lock(&sandbox.processes.running).remove(&process.pid);
+    lock(&processes.running).remove(&process.pid);
     let followers = lock(&process.followers).take();
     for follower in followers.unwrap_or_default() {
         let _ = follower.send(last.clone()).await;

@@ -70,6 +70,13 @@ impl Fault {
     }
 
     /// The SDK knows a sandbox that has ended by this status and these words.
+    pub fn draining() -> Self {
+        Self::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "the server is shutting down",
+        )
+    }
+
     pub fn gone() -> Self {
         Self::final_one(StatusCode::BAD_GATEWAY, "The sandbox was not found")
     }

@@ -15,15 +15,11 @@ use hyper::{Method, StatusCode};
 use serde_json::json;
 
 use super::address::Place;
+use super::headers::{ACCESS_TOKEN, KEY, SANDBOX_ID, SANDBOX_PORT, TRAFFIC_TOKEN};
 use super::reply::{self, Answer, Fault, Reply, Request, header, parameter};
 use super::sandboxes::Sandbox;
 use super::{Server, control, files, filesystem, interpreter, ports, processes};
 
-pub const KEY: &str = "x-api-key";
-pub const ACCESS_TOKEN: &str = "x-access-token";
-pub const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
-pub const SANDBOX_ID: &str = "e2b-sandbox-id";
-pub const SANDBOX_PORT: &str = "e2b-sandbox-port";
 /// Where E2B has its own programs in a sandbox. Here the server answers for them.
 const COMMANDS_PORT: u16 = 49983;
 const CODE_PORT: u16 = 49999;
@@ -94,7 +90,7 @@ async fn route(server: &Arc<Server>, request: Request) -> Answer {
 
 fn health(server: &Server) -> Answer {
     if server.draining.is_cancelled() {
-        return Err(control::draining());
+        return Err(Fault::draining());
     }
     reply::ok(&json!({"status": "ok"}))
 }
@@ -158,16 +154,16 @@ fn check_user(request: &Request) -> Answer<()> {
 async fn inside(server: &Server, sandbox: Arc<Sandbox>, request: Request) -> Answer {
     let path = request.uri().path().to_owned();
     if let Some(call) = path.strip_prefix(PROCESS_CALLS) {
-        return processes::answer(server, sandbox, call, request).await;
+        return processes::answer(server, &sandbox.inside, &sandbox.processes, call, request).await;
     }
     if let Some(call) = path.strip_prefix(FILESYSTEM_CALLS) {
-        return filesystem::answer(sandbox, call, request).await;
+        return filesystem::answer(&sandbox.inside.client, &sandbox.watchers, call, request).await;
     }
     match (request.method(), path.as_str()) {
         (&Method::GET, "/health") => reply::nothing(),
         (&Method::GET, "/files") => files::download(&sandbox, request).await,
         (&Method::POST, "/files") => files::upload(&sandbox, request).await,
-        _ => interpreter::answer(sandbox, request).await,
+        _ => interpreter::answer(&sandbox.inside, &sandbox.contexts, request).await,
     }
 }
 

@@ -11,28 +11,28 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::filesystem::Watchers;
+use super::inside::Inside;
 use super::interpreter::Contexts;
 use super::processes::Processes;
 use super::rate::Rate;
 use super::reply::{Answer, Fault};
 use super::secret::Secret;
 use super::templates::{self, Order, Terms};
-use super::{Server, control, lock};
-use crate::app::{self, joining};
+use super::{Server, lock};
+use crate::app;
 use crate::blocking;
-use crate::error::Result;
 use crate::events::name_of;
 use crate::policy::{Layer, Name};
 use crate::sandbox::{Control, Runner};
 use crate::terminal::Output;
-use crate::turn::join::{Client, Exec};
+use crate::turn::join::Client;
 use crate::turn::{Io, Recording, Report};
 
 /// More would only slow each other, until the engine's answers came too late.
 const STARTING_AT_ONCE: usize = 16;
 
 pub struct Sandbox {
-    pub client: Client,
+    pub inside: Arc<Inside>,
     pub order: Order,
     pub terms: Terms,
     pub access_token: Secret,
@@ -44,7 +44,7 @@ pub struct Sandbox {
     pub rate: Rate,
     /// Apart, so that visitors can't lock its owner out.
     pub rate_of_ports: Rate,
-    pub processes: Processes,
+    pub processes: Arc<Processes>,
     pub watchers: Watchers,
     pub contexts: Contexts,
     stopping: CancellationToken,
@@ -72,15 +72,7 @@ struct Birth {
 
 impl Sandbox {
     pub fn id(&self) -> &str {
-        self.client.turn.as_str()
-    }
-
-    /// With the variables that the sandbox was made with, beneath these.
-    pub async fn command(&self, argv: Vec<String>, env: BTreeMap<String, String>) -> Result<Exec> {
-        let mut all = self.order.env_vars.clone();
-        all.extend(env);
-        let state = self.client.state.clone();
-        blocking::run(move || joining::command_with_values(&state, argv, &all)).await
+        self.inside.client.turn.as_str()
     }
 
     /// Returns once nothing of it is left.
@@ -153,7 +145,7 @@ pub async fn start(
         tokens: [Secret::random()?, Secret::random()?],
     };
     if server.draining.is_cancelled() {
-        return Err(control::draining());
+        return Err(Fault::draining());
     }
     let place = Arc::clone(&sandboxes.places).try_acquire_owned();
     let place = place.map_err(|_| {
@@ -172,7 +164,7 @@ pub async fn start(
         // Before a `kill` returns, so that its caller can make another.
         drop(place);
     });
-    answer.await.unwrap_or_else(|_| Err(control::draining()))
+    answer.await.unwrap_or_else(|_| Err(Fault::draining()))
 }
 
 async fn live(
@@ -213,12 +205,15 @@ async fn live(
     let [access_token, traffic_token] = birth.tokens;
     let started_at = Timestamp::now();
     let sandbox = Arc::new(Sandbox {
-        client: Client {
-            state: server.runner.state.clone(),
-            turn: birth.id,
-            tell,
-        },
-        ends_at: watch::Sender::new(control::first_end(&birth.order, &terms, started_at)),
+        inside: Arc::new(Inside {
+            client: Client {
+                state: server.runner.state.clone(),
+                turn: birth.id,
+                tell,
+            },
+            variables: birth.order.env_vars.clone(),
+        }),
+        ends_at: watch::Sender::new(terms.first_end(&birth.order, started_at)),
         order: birth.order,
         terms,
         access_token,
@@ -227,7 +222,7 @@ async fn live(
         started_at,
         rate: Rate::new(server.settings.max_rate),
         rate_of_ports: Rate::new(server.settings.max_rate),
-        processes: Processes::default(),
+        processes: Arc::default(),
         watchers: Watchers::default(),
         contexts: Contexts::default(),
         stopping: sandboxes.stopping.child_token(),

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
 
 use hyper::StatusCode;
+use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -17,6 +18,8 @@ use crate::sandbox::background::Removal;
 use crate::state::{State, policies};
 use crate::turn::{Main, Request};
 
+/// In seconds. It is what the SDK sends when its caller names none.
+pub const USUAL_TIMEOUT: u32 = 300;
 const BASE: &str = "base";
 /// What the code interpreter's SDK asks for.
 const FOR_CODE: &str = "code-interpreter-v1";
@@ -68,6 +71,26 @@ pub struct Terms {
     pub limits: Limits,
     /// `None` is any.
     pub ports: Option<BTreeSet<u16>>,
+}
+
+impl Terms {
+    pub fn first_end(&self, order: &Order, started_at: Timestamp) -> Timestamp {
+        let seconds = order.timeout.filter(|seconds| *seconds > 0);
+        self.end_after(started_at, seconds.unwrap_or(USUAL_TIMEOUT))
+    }
+
+    /// From now, and no later than the turn's own time limit.
+    pub fn end_after(&self, started_at: Timestamp, seconds: u32) -> Timestamp {
+        let after = |start: Timestamp, milliseconds: u64| {
+            let time = SignedDuration::from_millis(milliseconds as i64);
+            start.checked_add(time).unwrap_or(Timestamp::MAX)
+        };
+        let asked = after(Timestamp::now(), u64::from(seconds) * 1000);
+        match self.limits.timeout_ms {
+            Some(limit) => asked.min(after(started_at, limit)),
+            None => asked,
+        }
+    }
 }
 
 /// Those that the operator has named must be sound before any client comes.

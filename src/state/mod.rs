@@ -119,6 +119,12 @@ impl State {
         self.dir(self.scratch_path(lease))
     }
 
+    /// For one command. `gc` removes it if that is killed.
+    pub fn temporary_dir(&self) -> Result<tempfile::TempDir> {
+        tempfile::tempdir_in(self.dir("scratch")?)
+            .context(Code::StateFailed, || "cannot make a temporary directory")
+    }
+
     pub fn scratch_path(&self, lease: &Name) -> PathBuf {
         self.root.join("scratch").join(lease.as_str())
     }

@@ -25,10 +25,8 @@ impl Floor {
 }
 
 pub fn take_the_floor() -> Floor {
-    let screen = hold(&SCREEN);
-    super::status::erase();
     Floor {
-        screen,
+        screen: hold(&SCREEN),
         _keys: hold(&KEYS),
     }
 }

@@ -8,7 +8,6 @@ use super::codec::wire_enum;
 
 /// The guest's first argument.
 pub const ERRAND: &str = "errand";
-pub const MAX_FINDING: u32 = 16 << 10;
 
 wire_enum! {
     Finding {

@@ -17,8 +17,9 @@ use crate::error::{Code, Error, Result};
 use crate::sandbox::turn_has_ended;
 use crate::turn::join::{Client, Cut, Exec, JoinedCommand};
 use crate::wire::codec::Codec;
-use crate::wire::errand::{Change, ERRAND, Finding, MAX_FINDING};
+use crate::wire::errand::{Change, ERRAND, Finding};
 
+const MAX_FINDING: u32 = 16 << 10;
 const MAX_PATH: usize = 4096;
 const MAX_LISTED: usize = 100_000;
 const MAX_LISTED_BYTES: usize = 32 << 20;

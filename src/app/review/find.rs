@@ -9,7 +9,7 @@ use crate::app::joining::{self, Target};
 use crate::app::listing;
 use crate::app::naming::{self, LAST, NamedSession, here};
 use crate::app::steps::{self, Part};
-use crate::error::{Code, Context, Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::policy::Name;
 use crate::receipt::Receipt;
 use crate::state::State;
@@ -50,7 +50,7 @@ impl Selection {
         if !pending.has_commits() || !self.paths.is_empty() {
             return Ok(None);
         }
-        let scratch = scratch_dir(state)?;
+        let scratch = state.temporary_dir()?;
         match CommitLog::of(pending, scratch.path()) {
             Ok(log) => Ok(log.map(|log| ShownCommits {
                 log,
@@ -67,7 +67,7 @@ impl Selection {
     /// `None` if there is nothing to show. As with `git diff`, that is no failure.
     pub fn to_show(&self, state: &State) -> Result<Option<Shown>> {
         if let Some(part) = self.part {
-            let scratch = scratch_dir(state)?;
+            let scratch = state.temporary_dir()?;
             let pending = self.read_part(state, part, false, &scratch)?;
             return Ok(pending.map(|pending| Shown {
                 pending,
@@ -76,7 +76,7 @@ impl Selection {
             }));
         }
         if let Some(patch) = self.patch(state) {
-            let scratch = scratch_dir(state)?;
+            let scratch = state.temporary_dir()?;
             let failure = format!(
                 "`{}` can't be shown as changes to this directory",
                 patch.display()
@@ -278,11 +278,6 @@ impl Selection {
             ));
         }
     }
-}
-
-pub fn scratch_dir(state: &State) -> Result<TempDir> {
-    tempfile::tempdir_in(state.dir("scratch")?)
-        .context(Code::StateFailed, || "cannot make a temporary directory")
 }
 
 /// Those of a turn, by its id, a prefix or `last`; or a session's latest.

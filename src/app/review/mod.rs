@@ -19,7 +19,7 @@ use crate::turn::session_of;
 use crate::warnings::warn;
 use crate::workspace::undo_stack::{Action, Effects, Recording};
 use crate::workspace::{self, BranchRequest, Branches, Counts, Pending, Review};
-pub use find::{Selection, ShownCommits, only_one_here, scratch_dir};
+pub use find::{Selection, ShownCommits, only_one_here};
 pub use undo::{Undoer, undo};
 
 #[derive(Default)]
@@ -95,7 +95,7 @@ pub async fn apply(
     options: &ApplyOptions,
     reviewer: &impl Reviewer,
 ) -> Result<Outcome> {
-    let scratch = find::scratch_dir(state)?;
+    let scratch = state.temporary_dir()?;
     let patch = selection.patch(state).filter(|_| selection.part.is_none());
     if patch.is_none()
         && selection.part.is_none()

@@ -7,7 +7,6 @@ use std::path::PathBuf;
 use tempfile::TempDir;
 
 use super::{Moment, Part, changes_in, find, is_running, read};
-use crate::app::review::scratch_dir;
 use crate::error::{Code, Error, Result};
 use crate::policy::{self, Layer, Name};
 use crate::record::Record;
@@ -57,7 +56,7 @@ impl Origin {
             conversation: None,
             wants_conversation: step.is_none(),
             notices: Vec::new(),
-            scratch: scratch_dir(state)?,
+            scratch: state.temporary_dir()?,
         };
         let pending = Pending::of_turn(state, &turn)?.filter(|_| step.is_none());
         match (Record::read(state, &turn)?, pending) {

@@ -2,7 +2,6 @@
 
 use super::{of_session, read};
 use crate::app::naming;
-use crate::app::review::scratch_dir;
 use crate::error::{Code, Error, Result};
 use crate::policy::Name;
 use crate::state::sessions::Rewound;
@@ -66,7 +65,7 @@ pub fn rewind(state: &State, typed: &str) -> Result<TakenBack> {
     let mut files = 0;
     if last.directory.is_some() {
         let pending = pending_of_session(state, &session)?.pop();
-        let scratch = scratch_dir(state)?;
+        let scratch = state.temporary_dir()?;
         match record
             .timeline()?
             .take_back(state, &session, pending.as_ref(), scratch.path())

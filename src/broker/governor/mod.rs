@@ -10,6 +10,7 @@ mod admit;
 mod record;
 mod recording;
 mod reservation;
+mod steps;
 mod turn_state;
 mod worker;
 
@@ -22,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::breakers::{Trip, Watch};
-use super::{Refusal, SharedBudget, StepListener};
+use super::{Refusal, SharedBudget};
 use crate::error::Result;
 use crate::events::Events;
 use crate::policy::{ModelLayer, Name, Policy, Prices};
@@ -31,6 +32,7 @@ use crate::state::ledger::{self, Month};
 use accounts::Accounts;
 pub use record::Record;
 pub(super) use reservation::{PlannedCall, Reservation};
+pub use steps::{Begun, CallNews, Ended, Hold, StepListener};
 pub use turn_state::Stop;
 use turn_state::TurnState;
 use worker::Worker;

@@ -8,11 +8,11 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::accounts::Charge;
+use super::steps::{Ended, Step};
 use super::{Governor, Record, TurnState};
 use crate::broker::budget::WorstCase;
 use crate::broker::estimate::{BYTES_PER_TOKEN, Parts};
 use crate::broker::format::{Format, Said, Seen};
-use crate::broker::steps::{Ended, Step};
 use crate::events::Event;
 use crate::policy::{Money, Name, Price, Usage};
 use crate::state::ledger::{self, Account, Spent};

@@ -10,11 +10,13 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio_util::sync::CancellationToken;
 
-use super::protocol::MAX_LINE;
 use crate::app::joining;
 use crate::error::{Code, Context, Error, Result};
 use crate::text::escape;
 use crate::turn::join::as_line;
+
+/// Room for a tool's largest input, with each character escaped.
+const MAX_LINE: u64 = 128 << 20;
 
 const MAX_NOTICES: usize = 1000;
 

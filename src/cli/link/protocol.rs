@@ -13,8 +13,6 @@ use crate::sandbox::Control;
 
 /// The byte that carries a request's sockets.
 pub const VERSION: u8 = 1;
-/// Room for a tool's largest input, with each character escaped.
-pub const MAX_LINE: u64 = 128 << 20;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]

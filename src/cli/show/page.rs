@@ -78,7 +78,7 @@ fn heading(shown: &Shown) -> Markup {
         ("Steps", record.steps.len().to_string()),
         ("Cost", cost(record.cost_usd())),
         ("Time", duration(shown.duration_ms())),
-        ("Files changed", files.to_string()),
+        ("Files", files.to_string()),
         ("Outcome", shown.ending()),
     ];
     html! {

@@ -17,7 +17,6 @@ use tokio::sync::broadcast;
 
 use super::request::{Contents, Grants, Handling, Lasting, Main, McpServer, ModelAccess, Request};
 use super::session::{Conversation, Session};
-use super::steps::ToRecord;
 use super::transfers;
 use crate::approvals::Asker;
 use crate::broker::{Broker, Governor, Upstream};
@@ -80,6 +79,14 @@ pub struct Plan {
     pub removal: Removal,
     pub events: Events,
     pub notices: Vec<String>,
+}
+
+/// What it holds for the record of its steps.
+pub(super) struct ToRecord {
+    pub prompt: Option<String>,
+    pub grants: Option<Lasting>,
+    /// Where the agent keeps its conversation, beneath its home directory.
+    pub conversation: Vec<String>,
 }
 
 /// The parts of a plan that are built up step by step. A later variable replaces an earlier one.

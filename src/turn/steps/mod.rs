@@ -19,7 +19,6 @@ use crate::sandbox::{Handle, Runner};
 pub use progress::Progress;
 use progress::Tracking;
 use recorder::Recorder;
-pub(super) use recorder::ToRecord;
 
 const PROGRESS_STORED_AFTER: Duration = Duration::from_millis(50);
 
@@ -29,7 +28,7 @@ pub(super) struct Steps {
 }
 
 enum Job {
-    Call(CallNews),
+    Call(Box<CallNews>),
     End { has_sandbox: bool },
 }
 
@@ -56,7 +55,7 @@ impl Steps {
         };
         std::thread::Builder::new().spawn(work).ok()?;
         let of_calls = jobs.clone();
-        let listener = StepListener::new(move |news| _ = of_calls.send(Job::Call(news)));
+        let listener = StepListener::new(move |news| _ = of_calls.send(Job::Call(news.into())));
         plan.governor.tell_of_steps(listener);
         Some(Self { jobs, done })
     }
@@ -97,7 +96,7 @@ fn work(
         let mut ending = None;
         for job in [first].into_iter().chain(jobs.try_iter()) {
             match job {
-                Job::Call(call) => news.push(call),
+                Job::Call(call) => news.push(*call),
                 Job::End { has_sandbox } => ending = ending.or(Some(has_sandbox)),
             }
         }

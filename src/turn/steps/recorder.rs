@@ -16,21 +16,12 @@ use crate::state::State;
 use crate::turn::join::Workspace;
 use crate::turn::plan::Plan;
 use crate::turn::report::Report;
-use crate::turn::request::Lasting;
 use crate::turn::session::{Session, pending_of_session};
 use crate::workspace::steps::{Delta, Tracker};
 use crate::workspace::{Pending, is_disk_full};
 
 /// Tool calls that wait for their results. Past this, the oldest gets none.
 const MAX_UNANSWERED: usize = 4096;
-
-/// What a plan holds for the record.
-pub struct ToRecord {
-    pub prompt: Option<String>,
-    pub grants: Option<Lasting>,
-    /// Where the agent keeps its conversation, beneath its home directory.
-    pub conversation: Vec<String>,
-}
 
 pub(super) struct Recorder {
     state: State,

@@ -7,8 +7,8 @@ use serde_json::Value;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::format::{Format, Said, last_prompt, plain};
-use super::governor::Record;
+use super::Record;
+use crate::broker::format::{Format, Said, last_prompt, plain};
 
 /// After this the reply goes on, and the step's files may have some of the work that it asks for.
 const HELD_FOR: Duration = Duration::from_secs(10);
@@ -63,7 +63,7 @@ pub struct Ended {
 }
 
 /// A call that has been told of.
-pub(super) struct Step {
+pub(in crate::broker) struct Step {
     pub number: u64,
     held: Option<(oneshot::Receiver<()>, Instant)>,
 }
