@@ -14,13 +14,14 @@ use super::run::{self as running, Lineage};
 use crate::blocking;
 use crate::broker::SharedBudget;
 use crate::error::Result;
-use crate::policy::Name;
+use crate::policy::{Name, Policy};
 use crate::receipt::{Attempt, Check, Verdict};
 use crate::sandbox::Runner;
 use crate::sandbox::background::Removal;
 use crate::state::State;
 use crate::turn::{Grants, Handling, Io, Main, Recording, Report, Request, Session, Turn};
-use crate::workspace::{Counts, Pending, Review};
+use crate::warnings::warn;
+use crate::workspace::{Counts, Pending, Review, Selection};
 
 pub const MAX_ATTEMPTS: usize = 32;
 const VARIABLE: &str = "AGENTNODE_ATTEMPT";
@@ -125,6 +126,21 @@ pub async fn run(runner: &Runner, order: &Order<'_>, entries: Vec<Entry>) -> Out
     Outcome { reports, main }
 }
 
+/// A mistyped pattern would protect nothing. One may also be meant only to keep a new file out.
+pub fn warn_of_unmatched(state: &State, policy: &Policy, protect: &[String]) {
+    let selection = Selection::of(policy, state).ok().flatten();
+    let Some(selection) = selection.filter(|_| !protect.is_empty()) else {
+        return;
+    };
+    // A workspace that can't be listed refuses the turn.
+    for glob in selection.unmatched(protect).unwrap_or_default() {
+        warn(format!(
+            "`--protect {glob}` matches no file so far; patterns start at {}",
+            selection.root.display()
+        ));
+    }
+}
+
 /// The least is the best. An attempt that changed nothing comes last, since the check may pass with no work done.
 fn rank(row: &Attempt) -> (bool, u64, usize) {
     const BYTES_PER_LINE: u64 = 40;
@@ -225,11 +241,11 @@ async fn protect_and_measure(
     let turn = row.id.clone();
     let globs = order.protect.clone();
     let (dropped, counts, files) = blocking::run(move || {
-        let mut dropped = Vec::new();
-        if let Some(pending) = Pending::of_turn(&state, &turn)? {
-            dropped = pending.drop_protected(&globs)?;
-        }
-        match Pending::of_turn(&state, &turn)? {
+        let (left, dropped) = match Pending::of_turn(&state, &turn)? {
+            Some(pending) => pending.drop_protected(&globs)?,
+            None => (None, Vec::new()),
+        };
+        match left {
             Some(pending) => Ok((
                 dropped,
                 pending.counts(),

@@ -52,7 +52,7 @@ async fn carry_out(command: Command) -> Result<u8> {
         Command::Stop { turn } => live::stop(&state().await?, &turn).await,
         Command::Init(options) => init::init(&state().await?, &options).await,
         Command::Batch(options) => batch::run(&runner().await?, *options).await,
-        Command::Show(options) => show::show(&state().await?, &options).await,
+        Command::Show(options) => show::show(&runner().await?, &options).await,
         Command::Rewind { session } => show::rewind(&state().await?, &session),
         Command::Diff(options) => review::diff(&state().await?, options),
         Command::Apply(options) => review::apply(&state().await?, options).await,

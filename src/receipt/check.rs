@@ -48,6 +48,10 @@ pub enum Verdict {
 }
 
 impl Check {
+    pub fn of(&self, turn: &Name) -> Option<&Attempt> {
+        self.attempts.iter().find(|attempt| attempt.id == *turn)
+    }
+
     /// A line for the headings, and one for each attempt.
     pub fn table(&self) -> Vec<String> {
         let headings = [

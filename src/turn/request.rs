@@ -41,6 +41,8 @@ pub struct Request {
     pub cwd: Option<String>,
     /// An earlier turn's changes, to start with.
     pub on_top_of: Option<Pending>,
+    /// It only tries those, as `exec` does, so it leaves none pending unless it adds to them.
+    pub is_trial: bool,
     /// An earlier turn's conversation to go on with, as a bundle for the home directory.
     pub conversation: Option<std::fs::File>,
     /// What leads to each of its services, by name.
@@ -214,6 +216,7 @@ impl Request {
             extra_env: BTreeMap::new(),
             cwd: None,
             on_top_of: None,
+            is_trial: false,
             conversation: None,
             relays: Vec::new(),
             handling: Handling::default(),

@@ -88,11 +88,7 @@ impl Results<'_> {
 
     /// Running the tests on a turn's changes must not leave a second copy of them.
     fn compare_with_earlier(&mut self, pending: &Pending) -> Result<()> {
-        let earlier = self.plan.on_top_of.as_ref();
-        // A step's changes are not pending, and a session's give way to these.
-        let Some(earlier) =
-            earlier.filter(|earlier| !earlier.is_patch() && self.plan.session.is_none())
-        else {
+        let Some(earlier) = self.plan.on_top_of.as_ref().filter(|_| self.plan.is_trial) else {
             return Ok(());
         };
         if !pending.has_commits() && pending.has_same_files_as(earlier).unwrap_or(false) {

@@ -110,6 +110,53 @@ fn without_protection_the_attempt_that_deletes_the_test_does_pass() {
 }
 
 #[test]
+fn a_link_in_the_place_of_a_protected_directory_does_not_pass_and_another_link_does() {
+    let swap = "mkdir other; echo > other/test_calc.py; rm -r tests; ln -s other tests";
+    for pattern in ["tests/", "test_*.py", "tests/*.py"] {
+        let node = project();
+        let script = by_number(&[swap, &format!("{MEND}; ln -s calc.py honest")]);
+        run(
+            &node,
+            &format!("--attempts 2 --protect {pattern}"),
+            CHECK,
+            &script,
+        )
+        .ok();
+        assert_eq!(
+            results(&node.receipt("t-2")),
+            ["failed", "passed"],
+            "{pattern}"
+        );
+        assert!(node.agentnode("diff --stat").ok().contains("honest"));
+    }
+}
+
+#[test]
+fn a_branch_ends_with_the_protected_files_though_a_commit_deleted_them() {
+    let node = project();
+    let script = format!("{MEND}; git rm -q tests/*; git commit -qam mend");
+    run(&node, "--protect tests/", CHECK, &script).ok();
+    node.agentnode("apply --branch mended").ok();
+    assert_eq!(node.host("git diff --name-only main mended"), "calc.py\n");
+}
+
+#[test]
+fn what_was_dropped_stays_out_of_a_step_a_later_turn_and_a_rewind() {
+    let provider = Provider::running("true");
+    let node = project().with_provider(&provider.url);
+    let script = format!("{ASK} ask; {MEND}; echo > tests/test_calc.py");
+    let options = "--provider openai --session s --protect tests/ --protect tset/";
+    let ran = run(&node, options, CHECK, &script).fails(0, "`--protect tset/` matches no file");
+    assert_eq!(ran.stderr.matches("matches no file").count(), 1);
+    assert!(node.agentnode("show t").ok().contains("passed its check"));
+    assert_eq!(node.sh("--from t", "cat tests/*").ok(), TEST);
+    node.agentnode("rewind s").fails(0, "its changes to 1 file");
+    node.agentnode("apply t --step end")
+        .fails(0, "`--protect` covers them");
+    assert_eq!(node.host("git status --porcelain"), " M calc.py\n");
+}
+
+#[test]
 fn the_smallest_that_passes_is_applied_and_one_that_did_nothing_or_failed_is_not() {
     let node = project();
     let script = by_number(&[

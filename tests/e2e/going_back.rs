@@ -74,6 +74,7 @@ fn a_sensitive_file_of_a_step_needs_its_option_and_a_step_can_be_a_branch() {
     .ok();
     node.agentnode("apply --step 2")
         .fails(1, "--apply-sensitive");
+    node.agentnode("apply t@1").ok();
     node.agentnode("apply --step 1 --branch half").ok();
     assert_eq!(node.host("git show half:a; ls -A | xargs"), "1\n.git a\n");
 }
@@ -101,7 +102,8 @@ fn a_turn_starts_from_a_steps_files_with_the_grants_that_it_had() {
         .fails(125, "leave `--workspace`");
 
     node.sh("--workspace . --id plain", "echo p > p").ok();
-    assert_eq!(node.sh("--from plain", "cat p").ok(), "p\n");
+    assert_eq!(node.sh("--from plain --apply", "cat p").ok(), "p\n");
+    assert_eq!(node.read("p").unwrap(), "p\n");
 }
 
 #[test]

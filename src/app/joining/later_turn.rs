@@ -59,6 +59,7 @@ pub async fn on_changes(
     }
     let mut request = request(grants, exec)?;
     request.on_top_of = Some(pending);
+    request.is_trial = true;
     Ok((runner, request))
 }
 

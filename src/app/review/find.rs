@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use crate::app::joining::{self, Target};
 use crate::app::listing;
 use crate::app::naming::{self, LAST, NamedSession, here};
-use crate::app::steps::{self, Part};
+use crate::app::steps::{self, Part, Purpose};
 use crate::error::{Code, Error, Result};
 use crate::policy::Name;
 use crate::receipt::Receipt;
@@ -68,7 +68,7 @@ impl Selection {
     pub fn to_show(&self, state: &State) -> Result<Option<Shown>> {
         if let Some(part) = self.part {
             let scratch = state.temporary_dir()?;
-            let pending = self.read_part(state, part, false, &scratch)?;
+            let pending = self.read_part(state, part, Purpose::Showing, &scratch)?;
             return Ok(pending.map(|pending| Shown {
                 pending,
                 _scratch: Some(scratch),
@@ -115,7 +115,7 @@ impl Selection {
         &self,
         state: &State,
         part: Part,
-        to_write: bool,
+        purpose: Purpose,
         scratch: &TempDir,
     ) -> Result<Option<Pending>> {
         let turn = match (&self.name, only_one_here(state)) {
@@ -136,10 +136,11 @@ impl Selection {
                 Error::new(Code::NoRecord, cause).fix("add the id of a turn to the command")
             );
         }
-        let pending =
-            steps::changes_in(&record, part, to_write, scratch.path(), &mut { self.tell })?;
+        let pending = steps::changes_in(state, &record, part, purpose, scratch.path(), &mut {
+            self.tell
+        })?;
         if pending.is_none() {
-            let what = if to_write {
+            let what = if purpose == Purpose::Files {
                 "nothing to apply"
             } else {
                 "no changes"

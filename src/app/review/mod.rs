@@ -9,6 +9,7 @@ mod find;
 mod undo;
 
 use super::collect::{self, Wreck};
+use super::steps::Purpose;
 use crate::error::{Code, Error, Result};
 use crate::policy::Name;
 use crate::record::Record;
@@ -103,6 +104,10 @@ pub async fn apply(
     {
         return apply_so_far(&turn, selection, options, reviewer).await;
     }
+    let purpose = match options.branch {
+        Some(_) => Purpose::Branch,
+        None => Purpose::Files,
+    };
     let mut found = None;
     if let (Some(patch), Some(_)) = (patch, &options.branch) {
         found = Some(batch_result::of(state, patch)?);
@@ -118,7 +123,7 @@ pub async fn apply(
             }
         }
         (None, None) => match selection.part {
-            Some(part) => match selection.read_part(state, part, true, &scratch)? {
+            Some(part) => match selection.read_part(state, part, purpose, &scratch)? {
                 Some(pending) => pending,
                 None => return Ok(Outcome::Clean),
             },

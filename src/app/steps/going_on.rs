@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use tempfile::TempDir;
 
-use super::{Moment, Part, changes_in, find, is_running, read};
+use super::{Moment, Part, Purpose, changes_in, find, is_running, read};
 use crate::error::{Code, Error, Result};
 use crate::policy::{self, Layer, Name};
 use crate::record::Record;
@@ -68,7 +68,7 @@ impl Origin {
             _ => {
                 let record = read(state, &turn)?;
                 origin.take_all_but_files(state, &record)?;
-                origin.take_files(&record, step.unwrap_or(Moment::End))?;
+                origin.take_files(state, &record, step.unwrap_or(Moment::End))?;
             }
         }
         Ok(origin)
@@ -115,7 +115,7 @@ impl Origin {
         Ok(())
     }
 
-    fn take_files(&mut self, record: &Record, up_to: Moment) -> Result<()> {
+    fn take_files(&mut self, state: &State, record: &Record, up_to: Moment) -> Result<()> {
         if self.directory.is_none() && up_to == Moment::End {
             return Ok(());
         }
@@ -124,7 +124,14 @@ impl Origin {
             is_alone: false,
         };
         let mut tell = |notice: &str| self.notices.push(notice.into());
-        self.changes = changes_in(record, part, true, self.scratch.path(), &mut tell)?;
+        self.changes = changes_in(
+            state,
+            record,
+            part,
+            Purpose::Files,
+            self.scratch.path(),
+            &mut tell,
+        )?;
         Ok(())
     }
 

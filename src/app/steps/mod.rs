@@ -43,6 +43,16 @@ pub struct Part {
     pub is_alone: bool,
 }
 
+/// What changes are read from a record for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// They are all there, masked ones too.
+    Showing,
+    /// They start from the user's files as those are now.
+    Files,
+    Branch,
+}
+
 impl Moment {
     pub fn parse(typed: &str) -> Result<Self> {
         match typed.trim().parse() {
@@ -196,9 +206,10 @@ pub fn taken_back(state: &State, header: &Header) -> bool {
 
 /// `None` if nothing differs. The changes last as long as `scratch`.
 pub fn changes_in(
+    state: &State,
     record: &Record,
     part: Part,
-    to_write: bool,
+    purpose: Purpose,
     scratch: &Path,
     tell: &mut dyn FnMut(&str),
 ) -> Result<Option<Pending>> {
@@ -206,11 +217,12 @@ pub fn changes_in(
     let timeline = record.timeline()?;
     let moment = part.up_to.place_in(record)?;
     let base = match part.up_to {
-        _ if to_write => Base::Users,
+        _ if purpose == Purpose::Files => Base::Users,
         _ if !part.is_alone => Base::Original,
         Moment::Step(number) => Base::Moment(number - 1),
         Moment::End => Base::Moment(0),
     };
+    let is_shown = purpose == Purpose::Showing;
     let typed = format!("{id} --step {}", part.up_to);
     let headline = record
         .header
@@ -218,7 +230,14 @@ pub fn changes_in(
         .as_ref()
         .and_then(|prompt| prompt.trim_start().lines().next());
     let restored = timeline
-        .restore(moment, base, &typed, headline.map(String::from), scratch)
+        .restore(
+            moment,
+            base,
+            is_shown,
+            &typed,
+            headline.map(String::from),
+            scratch,
+        )
         .context(Code::StateFailed, || {
             format!("cannot read the files of turn {id}")
         })?;
@@ -244,5 +263,16 @@ pub fn changes_in(
             "left out, as the record has these only with a secret masked: {names}"
         ));
     }
-    Ok(restored.pending)
+    let check = naming::turn(state, id).and_then(|receipt| receipt.check);
+    let (Some(check), Some(pending), false) = (check, &restored.pending, is_shown) else {
+        return Ok(restored.pending);
+    };
+    let (left, dropped) = pending.drop_protected(&check.protect)?;
+    if !dropped.is_empty() {
+        tell(&format!(
+            "left out, as the turn's `--protect` covers them: {}",
+            dropped.join(", ")
+        ));
+    }
+    Ok(left)
 }

@@ -10,7 +10,7 @@ pub mod pager;
 mod undo;
 
 use std::io::{self, IsTerminal};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::console::{self, some_of};
 use crate::app::review::Selection;
@@ -44,8 +44,15 @@ impl From<Which> for Selection {
 }
 
 impl Which {
-    fn at_step(self, step: Option<&str>, is_alone: bool) -> Result<Selection> {
-        let up_to = step.map(Moment::parse).transpose()?;
+    fn at_step(mut self, step: Option<&str>, is_alone: bool) -> Result<Selection> {
+        let mut up_to = step.map(Moment::parse).transpose()?;
+        // As `run --from` takes it. Only a patch's file can have such a name.
+        if let Some(typed) = self.turn.clone().filter(|typed| !Path::new(typed).exists())
+            && let (Some((turn, step)), None) = (typed.split_once('@'), up_to)
+        {
+            up_to = Some(Moment::parse(step)?);
+            self.turn = Some(turn.into());
+        }
         let up_to = up_to.or(is_alone.then_some(Moment::End));
         Ok(Selection {
             part: up_to.map(|up_to| Part { up_to, is_alone }),

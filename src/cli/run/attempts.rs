@@ -104,6 +104,9 @@ impl Options {
             // Several attempts run on their own, so each has a time limit and breakers.
             let grants = self.resolve(runner, attended && count == 1).await;
             let request = grants.and_then(|grants| self.request(grants, prompt.clone()));
+            if let (0, Ok(request)) = (place, &request) {
+                attempts::warn_of_unmatched(state, &request.grants.policy, &self.protected()?);
+            }
             let mut recording = recording.clone();
             let mut io = match (logs.get(place), alone.take()) {
                 (Some(logs), _) => {
@@ -193,12 +196,7 @@ impl Logs {
 fn show_others(outcome: &Outcome, logs: &[Logs], quiet: bool) {
     for (place, (report, logs)) in outcome.reports.iter().zip(logs).enumerate() {
         let check = report.receipt.check.as_ref();
-        let row = check.and_then(|check| {
-            check
-                .attempts
-                .iter()
-                .find(|row| row.id == report.receipt.id)
-        });
+        let row = check.and_then(|check| check.of(&report.receipt.id));
         match row.map(|row| row.result) {
             Some(Verdict::Passed) if place == outcome.main => print_whole(&logs.stdout),
             Some(Verdict::Passed) => {}
@@ -216,6 +214,7 @@ fn show_others(outcome: &Outcome, logs: &[Logs], quiet: bool) {
 
 fn explain(number: usize, report: &Report, row: Option<&Attempt>, logs: &Logs) {
     let (cause, lines) = match row.and_then(|row| row.check_status) {
+        Some(_) if report.was_stopped() => ("its check was interrupted".into(), Vec::new()),
         Some(status) => (
             format!("its check exited {status}"),
             last_lines(&logs.of_check),

@@ -92,7 +92,7 @@ impl Line {
     fn text(&self, state: &State) -> Option<String> {
         let (turn, since) = self.started.as_ref()?;
         let doing = match Progress::of(state, turn) {
-            _ if self.is_being_checked => "it has ended, and is checked".into(),
+            _ if self.is_being_checked => "it has ended, and its check has begun".into(),
             Some(progress) => progress.to_string(),
             None => self.label.as_ref().map(|_| "running".to_owned())?,
         };

@@ -24,6 +24,7 @@ pub fn whole(shown: &Shown) -> Result<Value> {
         "prompt": header.prompt,
         "cost_usd": record.cost_usd(),
         "outcome": shown.receipt.as_ref().map(|receipt| &receipt.outcome),
+        "check": shown.check(),
         "steps": steps.collect::<Result<Vec<_>>>()?,
         "end": end,
     }))

@@ -14,14 +14,15 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::console;
 use super::review::pager;
+use super::{console, startup};
 use crate::app::naming;
 use crate::app::steps::{self, Found};
 use crate::error::{Code, Context, Result};
 use crate::policy::Name;
-use crate::receipt::Receipt;
+use crate::receipt::{Check, Receipt, Verdict};
 use crate::record::Record;
+use crate::sandbox::Runner;
 use crate::state::{State, files};
 use crate::text::{self, count};
 use timeline::Timeline;
@@ -85,10 +86,27 @@ impl Shown {
             (None, Some(code)) => format!("failed ({})", code.name()),
             _ => receipt.ending(),
         };
+        match receipt
+            .check
+            .as_ref()
+            .and_then(|check| check.of(&receipt.id))
+        {
+            Some(attempt) if attempt.result == Verdict::Passed => {
+                ending += ", and passed its check"
+            }
+            Some(attempt) if attempt.result == Verdict::Failed => {
+                ending += ", and failed its check"
+            }
+            _ => {}
+        }
         if self.record.end.is_none() {
             ending += "; the recording was cut short";
         }
         ending
+    }
+
+    fn check(&self) -> Option<&Check> {
+        self.receipt.as_ref()?.check.as_ref()
     }
 
     fn duration_ms(&self) -> u64 {
@@ -109,7 +127,8 @@ fn unreadable<T>(read: io::Result<T>) -> Result<T> {
     read.context(Code::StateFailed, || "cannot read the record's files")
 }
 
-pub async fn show(state: &State, options: &Options) -> Result<u8> {
+pub async fn show(runner: &Runner, options: &Options) -> Result<u8> {
+    let state = &runner.state;
     let turn = match steps::find(state, options.name.as_deref())? {
         Found::Session { name, turns } if !options.follow && options.html.is_none() => {
             return list_turns(state, &name, &turns, options.json);
@@ -117,7 +136,7 @@ pub async fn show(state: &State, options: &Options) -> Result<u8> {
         found => found.turn()?,
     };
     if options.follow {
-        return follow(state, &turn, options).await;
+        return follow(runner, &turn, options).await;
     }
     let shown = Shown::of(state, &turn)?;
     if let Some(path) = &options.html {
@@ -148,7 +167,8 @@ fn write_page(shown: &Shown, path: &Path) -> Result<()> {
     Ok(())
 }
 
-async fn follow(state: &State, turn: &Name, options: &Options) -> Result<u8> {
+async fn follow(runner: &Runner, turn: &Name, options: &Options) -> Result<u8> {
+    let state = &runner.state;
     while Record::open(state, turn)?.is_none() && steps::is_running(state, turn) {
         tokio::time::sleep(LOOKED_AT_EVERY).await;
     }
@@ -174,6 +194,8 @@ async fn follow(state: &State, turn: &Name, options: &Options) -> Result<u8> {
         tokio::time::sleep(LOOKED_AT_EVERY).await;
     }
     if !options.json {
+        // This files the receipt of a runner that was killed.
+        startup::make_ready(runner).await?;
         let receipt = filed(state, turn);
         timeline.write_end(&Shown { record, receipt }, &mut out)?;
     }

@@ -42,7 +42,7 @@ pub fn render(shown: &Shown) -> io::Result<String> {
                     section.card { h2 { "Cost over time" } (chart::cost_over_time(record, shown.duration_ms())) }
                     section.card { h2 { "Hosts" } (all_hosts(record)) }
                 }
-                @if let Some(check) = shown.receipt.as_ref().and_then(|receipt| receipt.check.as_ref()) {
+                @if let Some(check) = shown.check() {
                     section.card { h2 { "Attempts" } pre.table { (visible(&check.table().join("\n"))) } }
                 }
                 ol.steps {

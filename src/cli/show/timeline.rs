@@ -71,7 +71,7 @@ impl Timeline {
     pub fn write_end(&self, shown: &Shown, out: &mut dyn Write) -> Result<()> {
         let record = &shown.record;
         let heading = format!(
-            "{} after {} and {}, {}",
+            "{}; {}, {}, {}",
             shown.ending(),
             duration(shown.duration_ms()),
             count(record.steps.len(), "step"),
@@ -81,6 +81,9 @@ impl Timeline {
         self.line(BOLD, &heading, out);
         if let Some(end) = &record.end {
             self.write_files(record, &end.delta, out)?;
+        }
+        if let Some(check) = shown.check().filter(|check| check.attempts.len() > 1) {
+            self.text("check", "", &check.table().join("\n"), usize::MAX, out);
         }
         Ok(())
     }

@@ -52,6 +52,7 @@ pub struct Plan {
     pub tree: Option<Tree>,
     /// An earlier turn's changes, which this one starts with.
     pub on_top_of: Option<Arc<Pending>>,
+    pub is_trial: bool,
     /// What its pending changes keep of its grants.
     pub lasting: Option<Lasting>,
     /// `None` unless its steps are recorded.
@@ -115,6 +116,7 @@ impl Plan {
             extra_env,
             cwd,
             mut on_top_of,
+            is_trial,
             conversation: mut earlier_conversation,
             relays,
             handling,
@@ -276,6 +278,7 @@ impl Plan {
                 .and_then(|pending| pending.prompt().map(String::from))),
             tree: contents.tree.clone(),
             on_top_of: on_top_of.map(Arc::new),
+            is_trial,
             lasting,
             to_record,
             mask,

@@ -13,6 +13,7 @@ use crate::workspace::changes::{About, Change, Collector, Side};
 use crate::workspace::path::RelPath;
 use crate::workspace::pending::Pending;
 use crate::workspace::review::listed;
+use crate::workspace::tree::Tree;
 
 impl Timeline<'_> {
     /// Returns how many files the turn had changed. The caller holds the session.
@@ -67,10 +68,22 @@ impl Timeline<'_> {
 
     /// Returns the paths that the turn itself changed, if each is pending as the turn left it.
     fn check_still_pending(&self, pending: &BTreeMap<RelPath, Change>) -> Result<Vec<&RelPath>> {
+        let failure = || format!("cannot read `{}`", self.directory.display());
+        let users = Tree::open(self.directory).context(Code::WorkspaceInvalid, failure)?;
         let mut own = Vec::new();
         let mut stuck = Vec::new();
         for path in self.own_paths() {
             let versions = &self.files[path];
+            let found = versions
+                .users(&users, path)
+                .context(Code::WorkspaceInvalid, failure)?;
+            // It was discarded, or `--protect` dropped it.
+            if !pending.contains_key(path)
+                && is_same(found, versions.original)
+                && !is_same(versions.at(END), versions.original)
+            {
+                continue;
+            }
             let [before, after] = match pending.get(path) {
                 Some(change) => [change.before.as_ref(), change.after.as_ref()],
                 None => [versions.original; 2],
@@ -88,12 +101,12 @@ impl Timeline<'_> {
             return Ok(own);
         }
         let cause = format!(
-            "turn {} can't be taken back: these have been applied, discarded or changed since, or hold a secret",
+            "turn {} can't be taken back: these have been applied or changed since, or hold a secret",
             self.turn
         );
         Err(Error::new(Code::ApplyConflict, cause)
             .details(listed(&stuck))
-            .fix("`agentnode undo` takes an apply or a discard back"))
+            .fix("`agentnode undo` takes an apply back"))
     }
 
     /// The turn had left nothing pending, as it took the earlier work out.

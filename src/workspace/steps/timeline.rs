@@ -37,9 +37,9 @@ pub(super) struct Versions<'a> {
 /// What restored changes start from.
 #[derive(Clone, Copy)]
 pub enum Base {
-    /// The files that the turn was sent. Such changes are only shown, so they have masked files too.
+    /// The files that the turn was sent.
     Original,
-    /// The files at this moment. They are only shown too.
+    /// The files at this moment.
     Moment(usize),
     /// The user's file, where that is one of the versions, as after an apply; and otherwise the original.
     Users,
@@ -65,7 +65,7 @@ impl<'a> Versions<'a> {
     }
 
     /// The one that the user has, or else the original.
-    fn users(&self, tree: &Tree, path: &RelPath) -> io::Result<Option<&'a Side>> {
+    pub fn users(&self, tree: &Tree, path: &RelPath) -> io::Result<Option<&'a Side>> {
         let entry = match tree.parent_of(path)? {
             Parent::Open(dir) => entry_in(&dir, path.name())?,
             Parent::Missing | Parent::Blocked(_) => Entry::Missing,
@@ -122,6 +122,7 @@ impl<'a> Timeline<'a> {
         &self,
         moment: usize,
         base: Base,
+        keeps_masked: bool,
         typed: &str,
         prompt: Option<String>,
         scratch: &Path,
@@ -141,7 +142,7 @@ impl<'a> Timeline<'a> {
             if is_same(before, after) {
                 continue;
             }
-            if versions.is_masked && users.is_some() {
+            if versions.is_masked && !keeps_masked {
                 masked.push(path.to_string());
                 continue;
             }
