@@ -192,7 +192,8 @@ def test_sandboxes_bodies_and_rates_are_bounded(node):
         [piping] = box.commands.list()
         box.commands.stream_input(piping.pid, ["a", b"b"])
         box.commands.close_stdin(piping.pid)
-        eventually(lambda: box.files.read("piped") == "ab")
+        eventually(lambda: not box.commands.list())
+        assert box.files.read("piped") == "ab"
         url = box.upload_url("/dev/null")
         assert httpx.post(url, content=bytes(9 << 20)).status_code == 413
         bomb = gzip.compress(bytes(100 << 20))
@@ -251,7 +252,9 @@ def test_a_killed_server_leaves_no_sandbox(node, engine):
     # The next command deletes their files, and files their receipts.
     assert json.loads(node.agentnode("ps --json")) == []
     eventually(lambda: not node.containers())
-    assert [node.receipt(path.stem)["outcome"]["code"] for path in node.state.glob("receipts/*")] == ["runner_died"] * 3
+    codes = [node.receipt(path.stem)["outcome"]["code"] for path in node.state.glob("receipts/*")]
+    # One more is that of the trial at its start.
+    assert sorted(codes, key=bool) == [None, *["runner_died"] * 3]
 
 
 def test_it_speaks_tls(node):
@@ -282,3 +285,11 @@ def test_it_is_a_service_of_the_local_stack(node, monkeypatch):
             assert box.commands.run("id -u; ls /var/run/docker.sock 2>/dev/null || true").stdout == "1000\n"
     finally:
         node.host(f"{compose} down --volumes")
+
+
+def test_a_server_that_can_start_no_sandbox_does_not_start(node):
+    (node.state / "images.json").unlink()
+    command = [AGENTNODE, "sandbox", "serve", "--listen=0"]
+    env = node.env | {"AGENTNODE_SERVE_KEY": SERVE_KEY}
+    ran = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60, check=False)
+    assert (ran.returncode, ran.stdout) == (1, "") and "image" in ran.stderr
