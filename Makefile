@@ -19,7 +19,7 @@ demo: build
 
 # SLOW=no leaves out the two largest images and these tests, to keep CI under 30 minutes on two cores.
 ifeq ($(SLOW),no)
-LEFT_OUT := clients:: over_ssh ordinary_turns_fit an_agent_is_added conformance::rootless_podman
+LEFT_OUT := clients:: each_step_of_aider over_ssh ordinary_turns_fit an_agent_is_added conformance::rootless_podman
 else
 SLOW_IMAGES := aider clients
 endif

@@ -264,6 +264,29 @@ fn a_check_gets_the_patch_and_the_variables_but_no_model_secret_host_or_other_le
 }
 
 #[test]
+fn a_check_has_the_setup_and_the_services_as_they_were_before_the_attempt() {
+    let node = project();
+    let policy = r#"
+        setup.run = "echo made > ~/tool"
+        [services.store]
+        image = "base"
+        port = 8080
+        command = ["python3", "-m", "http.server", "8080", "--directory", "/etc"]
+    "#;
+    node.write("../policy.toml", policy);
+    let check = "--check=grep made ~/tool && curl -fsS store:8080/passwd && test -e new";
+    let script = by_number(&["echo spoiled > ~/tool; touch new", "true"]);
+    run(
+        &node,
+        "--attempts 2 --policy ../policy.toml",
+        check,
+        &script,
+    )
+    .ok();
+    assert_eq!(results(&node.receipt("t-1")), ["passed", "failed"]);
+}
+
+#[test]
 fn attempts_share_one_budget() {
     let provider = Provider::running("true");
     let node = project().with_provider(&provider.url);
