@@ -59,7 +59,10 @@ fn written_pages(dir: &Path) -> Vec<PathBuf> {
         let path = entry.unwrap().path();
         if path.is_dir() {
             pages.extend(written_pages(&path));
-        } else if !path.ends_with(COMMANDS) && !path.ends_with(POLICY_KEYS) {
+        } else if path.extension().is_some_and(|ending| ending == "md")
+            && !path.ends_with(COMMANDS)
+            && !path.ends_with(POLICY_KEYS)
+        {
             pages.push(path);
         }
     }
