@@ -1,44 +1,42 @@
 //! Turns a request into all that the turn needs, or into a refusal, before anything is started.
 //!
-//! This is where the command's variables and home files are chosen. `keys.rs` keeps keys out of them.
+//! The command's variables and home files are chosen in `draft.rs`.
 
 pub(super) mod briefing;
 mod denials;
+mod draft;
 mod joining;
 mod keys;
 mod shared_settings;
 mod sharing;
 
-use std::collections::BTreeMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::sync::Arc;
 
 use tokio::sync::broadcast;
 
-use super::request::{Contents, Grants, Handling, Lasting, Main, McpServer, ModelAccess, Request};
+use super::request::{Contents, Grants, Handling, Lasting, Main, ModelAccess, Request};
 use super::session::{Conversation, Session};
-use super::transfers;
 use crate::approvals::Asker;
 use crate::broker::{Broker, Governor, Upstream};
 use crate::egress::{Egress, Surroundings};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::events::Events;
 use crate::net::mask::Mask;
-use crate::policy::{Agent, Dialect, Granted, Name, Part, Provider, Providers, Setup};
+use crate::policy::{Granted, Name, Provider, Providers, Setup};
 use crate::sandbox::background::Removal;
 use crate::sandbox::{Command, Services};
 use crate::state::trees::Tree;
 use crate::state::{State, config, switched_on, variable};
 use crate::wire::message::HOME;
 use crate::workspace::{Delivery, Pending};
+use draft::Draft;
 pub use joining::{Joining, start_in};
-use keys::{Keys, refuse_secret};
+use keys::Keys;
 
 /// All that a turn gets from the host's variables unasked.
 const INHERITED: [&str; 3] = ["TERM", "LANG", "LC_ALL"];
-const FIXED: [(&str, &str); 3] = [("HOME", HOME), ("USER", "agent"), ("LOGNAME", "agent")];
 const MAX_HEADLINE: usize = 200;
-const GIT_IDENTITY: &str = "[user]\n\tname = agentnode\n\temail = agentnode@localhost\n";
 
 pub struct Plan {
     pub policy: Granted,
@@ -88,17 +86,6 @@ pub(super) struct ToRecord {
     pub grants: Option<Lasting>,
     /// Where the agent keeps its conversation, beneath its home directory.
     pub conversation: Vec<String>,
-}
-
-/// The parts of a plan that are built up step by step. A later variable replaces an earlier one.
-struct Draft<'a> {
-    state: &'a State,
-    turn: &'a Name,
-    policy: &'a Granted,
-    providers: &'a Providers,
-    env: BTreeMap<String, OsString>,
-    contents: Contents,
-    notices: Vec<String>,
 }
 
 impl Plan {
@@ -340,169 +327,5 @@ fn upstream(state: &State, provider: &Provider, models: &ModelAccess) -> Result<
         Upstream::load(state, provider)
     } else {
         Upstream::given(provider, models.keys.get(&provider.name))
-    }
-}
-
-impl<'a> Draft<'a> {
-    fn new(
-        state: &'a State,
-        turn: &'a Name,
-        policy: &'a Granted,
-        providers: &'a Providers,
-        mut contents: Contents,
-    ) -> Self {
-        let mut env = BTreeMap::new();
-        for (name, value) in FIXED {
-            env.insert(name.into(), value.into());
-        }
-        env.insert("PWD".into(), policy.copying.start_dir().into());
-        for (name, value) in contents.env.drain(..) {
-            env.insert(name, value.into());
-        }
-        contents
-            .home_files
-            .insert(0, (".gitconfig".into(), GIT_IDENTITY.into()));
-        Self {
-            state,
-            turn,
-            policy,
-            providers,
-            env,
-            contents,
-            notices: Vec::new(),
-        }
-    }
-
-    fn granted_providers(&self) -> Result<Vec<&'a Provider>> {
-        self.policy
-            .providers
-            .iter()
-            .map(|name| self.providers.named(name))
-            .collect()
-    }
-
-    /// The granted provider that OpenAI's SDKs and agents are pointed at: OpenAI itself, or else one
-    /// that speaks its API.
-    fn stand_in_for_openai(&self) -> Result<Option<&'a Provider>> {
-        let mut speakers = self.granted_providers()?;
-        speakers.retain(|provider| provider.dialect == Dialect::OpenAi);
-        let itself = speakers.iter().find(|provider| provider.name == "openai");
-        Ok(itself.or(speakers.first()).copied())
-    }
-
-    fn add_surroundings(&mut self, surroundings: Surroundings) {
-        for (name, value) in surroundings.env {
-            self.env.insert(name, value.into());
-        }
-        self.contents.home_files.extend(surroundings.home_files);
-    }
-
-    /// Returns its URL.
-    fn add_mcp_server(&mut self, server: McpServer, services: &mut Services) -> String {
-        let url = format!("http://{}/mcp", server.address);
-        self.env
-            .insert("AGENTNODE_MCP_URL".into(), url.clone().into());
-        services.add(server.address, server.service);
-        url
-    }
-
-    /// Returns the agent with its templates filled in.
-    fn add_agent(
-        &mut self,
-        agent: Agent,
-        mcp_url: Option<&str>,
-        is_first_turn: bool,
-    ) -> Result<Agent> {
-        let provider = match self.stand_in_for_openai()? {
-            Some(stand_in) if agent.provider == "openai" => stand_in,
-            _ => self.providers.named(&agent.provider)?,
-        };
-        let mut agent = agent.set_up_for(provider, &self.policy.model);
-        agent.start_in(&self.policy.copying.start_dir());
-        agent.brief(&briefing::text(self.policy));
-        if let Some(url) = mcp_url {
-            agent.connect_to(url);
-        }
-        let mut parts = self.policy.copying.share.clone();
-        if !is_first_turn {
-            // The session's own have grown since.
-            parts.remove(&Part::Transcripts);
-        }
-        if !parts.is_empty() {
-            let scratch = self.state.scratch_dir(self.turn)?;
-            let shared =
-                sharing::share(&mut agent, &parts, self.policy, &scratch, &mut self.notices)?;
-            self.contents.deliveries.extend(shared);
-        }
-        for (name, value) in &agent.env {
-            self.env.insert(name.clone(), value.into());
-        }
-        for (path, text) in &agent.files {
-            self.contents
-                .home_files
-                .push((path.clone(), text.clone().into()));
-        }
-        Ok(agent)
-    }
-
-    /// Those of `--file`.
-    fn add_named_files(&mut self) -> Result<()> {
-        let files: Vec<_> = self.policy.copying.files.iter().cloned().collect();
-        if files.is_empty() {
-            return Ok(());
-        }
-        let scratch = self.state.scratch_dir(self.turn)?;
-        let packed = transfers::pack(&files, &scratch, self.policy.limits.disk_bytes)?;
-        self.contents.deliveries.push(packed);
-        // A file that the user names comes before one of ours.
-        let is_named = |path: &str| {
-            files
-                .iter()
-                .any(|file| file.inside == format!("{HOME}/{path}"))
-        };
-        self.contents.home_files.retain(|(path, _)| !is_named(path));
-        Ok(())
-    }
-
-    /// Those of `--env`. One that holds a key or a secret refuses the turn.
-    fn add_named_variables(
-        &mut self,
-        mut given: BTreeMap<String, OsString>,
-        keys: &Keys<'_>,
-        egress: &Egress,
-    ) -> Result<()> {
-        for name in &self.policy.env {
-            let value = keys.passed_variable(name, given.remove(name))?;
-            let mut secret = egress.secret_within(value.as_encoded_bytes());
-            if self.policy.secrets.contains_key(name) {
-                secret = secret.or(Some(name));
-            }
-            if let Some(secret) = secret {
-                return Err(refuse_secret(name, secret));
-            }
-            self.env.insert(name.clone(), value);
-        }
-        Ok(())
-    }
-
-    /// Gives each provider's SDK the broker's URL, and a key that is none.
-    fn add_placeholders(&mut self, granted: &[&Provider]) -> Result<()> {
-        let mut placeholders = Vec::new();
-        for provider in granted {
-            placeholders.extend(provider.placeholders(provider));
-        }
-        if let Some(stand_in) = self.stand_in_for_openai()? {
-            placeholders.extend(self.providers.named("openai")?.placeholders(stand_in));
-        }
-        for (name, value) in placeholders {
-            if self.policy.env.contains(&name) || self.policy.secrets.contains_key(&name) {
-                return Err(Error::usage(
-                    format!("{name} is the broker's to set in the container"),
-                    "leave it out: the broker reads it on the host",
-                ));
-            }
-            self.env.insert(name, value.into());
-        }
-        Ok(())
     }
 }

@@ -129,9 +129,10 @@ impl<'a> Timeline<'a> {
     ) -> io::Result<Restored> {
         let mut changes = Collector::new(scratch)?;
         let mut masked = Vec::new();
-        let users = matches!(base, Base::Users)
-            .then(|| Tree::open(self.directory))
-            .transpose()?;
+        let users = match base {
+            Base::Users => Some(Tree::open(self.directory)?),
+            Base::Original | Base::Moment(_) => None,
+        };
         for (path, versions) in &self.files {
             let before = match (base, &users) {
                 (Base::Moment(earlier), _) => versions.at(earlier),

@@ -126,7 +126,9 @@ impl Tracker {
             return Ok(());
         }
         self.versions.insert(path.clone(), after.clone());
-        delta.masked.extend(is_masked.then(|| path.clone()));
+        if is_masked {
+            delta.masked.push(path.clone());
+        }
         delta.changes.push(Change {
             path: path.clone(),
             before,

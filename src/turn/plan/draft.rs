@@ -1,0 +1,193 @@
+//! Chooses the command's variables and home files. `keys.rs` keeps keys out of them.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use super::keys::{Keys, refuse_secret};
+use super::{briefing, sharing};
+use crate::egress::{Egress, Surroundings};
+use crate::error::{Error, Result};
+use crate::policy::{Agent, Dialect, Granted, Name, Part, Provider, Providers};
+use crate::sandbox::Services;
+use crate::state::State;
+use crate::turn::request::{Contents, McpServer};
+use crate::turn::transfers;
+use crate::wire::message::HOME;
+
+const FIXED: [(&str, &str); 3] = [("HOME", HOME), ("USER", "agent"), ("LOGNAME", "agent")];
+const GIT_IDENTITY: &str = "[user]\n\tname = agentnode\n\temail = agentnode@localhost\n";
+
+/// The parts of a plan that are built up step by step. A later variable replaces an earlier one.
+pub(super) struct Draft<'a> {
+    state: &'a State,
+    turn: &'a Name,
+    policy: &'a Granted,
+    providers: &'a Providers,
+    pub env: BTreeMap<String, OsString>,
+    pub contents: Contents,
+    pub notices: Vec<String>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(
+        state: &'a State,
+        turn: &'a Name,
+        policy: &'a Granted,
+        providers: &'a Providers,
+        mut contents: Contents,
+    ) -> Self {
+        let mut env = BTreeMap::new();
+        for (name, value) in FIXED {
+            env.insert(name.into(), value.into());
+        }
+        env.insert("PWD".into(), policy.copying.start_dir().into());
+        for (name, value) in contents.env.drain(..) {
+            env.insert(name, value.into());
+        }
+        contents
+            .home_files
+            .insert(0, (".gitconfig".into(), GIT_IDENTITY.into()));
+        Self {
+            state,
+            turn,
+            policy,
+            providers,
+            env,
+            contents,
+            notices: Vec::new(),
+        }
+    }
+
+    pub fn granted_providers(&self) -> Result<Vec<&'a Provider>> {
+        self.policy
+            .providers
+            .iter()
+            .map(|name| self.providers.named(name))
+            .collect()
+    }
+
+    /// The granted provider that OpenAI's SDKs and agents are pointed at: OpenAI itself, or else one
+    /// that speaks its API.
+    fn stand_in_for_openai(&self) -> Result<Option<&'a Provider>> {
+        let mut speakers = self.granted_providers()?;
+        speakers.retain(|provider| provider.dialect == Dialect::OpenAi);
+        let itself = speakers.iter().find(|provider| provider.name == "openai");
+        Ok(itself.or(speakers.first()).copied())
+    }
+
+    pub fn add_surroundings(&mut self, surroundings: Surroundings) {
+        for (name, value) in surroundings.env {
+            self.env.insert(name, value.into());
+        }
+        self.contents.home_files.extend(surroundings.home_files);
+    }
+
+    /// Returns its URL.
+    pub fn add_mcp_server(&mut self, server: McpServer, services: &mut Services) -> String {
+        let url = format!("http://{}/mcp", server.address);
+        self.env
+            .insert("AGENTNODE_MCP_URL".into(), url.clone().into());
+        services.add(server.address, server.service);
+        url
+    }
+
+    /// Returns the agent with its templates filled in.
+    pub fn add_agent(
+        &mut self,
+        agent: Agent,
+        mcp_url: Option<&str>,
+        is_first_turn: bool,
+    ) -> Result<Agent> {
+        let provider = match self.stand_in_for_openai()? {
+            Some(stand_in) if agent.provider == "openai" => stand_in,
+            _ => self.providers.named(&agent.provider)?,
+        };
+        let mut agent = agent.set_up_for(provider, &self.policy.model);
+        agent.start_in(&self.policy.copying.start_dir());
+        agent.brief(&briefing::text(self.policy));
+        if let Some(url) = mcp_url {
+            agent.connect_to(url);
+        }
+        let mut parts = self.policy.copying.share.clone();
+        if !is_first_turn {
+            // The session's own have grown since.
+            parts.remove(&Part::Transcripts);
+        }
+        if !parts.is_empty() {
+            let scratch = self.state.scratch_dir(self.turn)?;
+            let shared =
+                sharing::share(&mut agent, &parts, self.policy, &scratch, &mut self.notices)?;
+            self.contents.deliveries.extend(shared);
+        }
+        for (name, value) in &agent.env {
+            self.env.insert(name.clone(), value.into());
+        }
+        for (path, text) in &agent.files {
+            self.contents
+                .home_files
+                .push((path.clone(), text.clone().into()));
+        }
+        Ok(agent)
+    }
+
+    /// Those of `--file`.
+    pub fn add_named_files(&mut self) -> Result<()> {
+        let files: Vec<_> = self.policy.copying.files.iter().cloned().collect();
+        if files.is_empty() {
+            return Ok(());
+        }
+        let scratch = self.state.scratch_dir(self.turn)?;
+        let packed = transfers::pack(&files, &scratch, self.policy.limits.disk_bytes)?;
+        self.contents.deliveries.push(packed);
+        // A file that the user names comes before one of ours.
+        let is_named = |path: &str| {
+            files
+                .iter()
+                .any(|file| file.inside == format!("{HOME}/{path}"))
+        };
+        self.contents.home_files.retain(|(path, _)| !is_named(path));
+        Ok(())
+    }
+
+    /// Those of `--env`. One that holds a key or a secret refuses the turn.
+    pub fn add_named_variables(
+        &mut self,
+        mut given: BTreeMap<String, OsString>,
+        keys: &Keys<'_>,
+        egress: &Egress,
+    ) -> Result<()> {
+        for name in &self.policy.env {
+            let value = keys.passed_variable(name, given.remove(name))?;
+            let mut secret = egress.secret_within(value.as_encoded_bytes());
+            if self.policy.secrets.contains_key(name) {
+                secret = secret.or(Some(name));
+            }
+            if let Some(secret) = secret {
+                return Err(refuse_secret(name, secret));
+            }
+            self.env.insert(name.clone(), value);
+        }
+        Ok(())
+    }
+
+    /// Gives each provider's SDK the broker's URL, and a key that is none.
+    pub fn add_placeholders(&mut self, granted: &[&Provider]) -> Result<()> {
+        let mut placeholders = Vec::new();
+        for provider in granted {
+            placeholders.extend(provider.placeholders(provider));
+        }
+        if let Some(stand_in) = self.stand_in_for_openai()? {
+            placeholders.extend(self.providers.named("openai")?.placeholders(stand_in));
+        }
+        for (name, value) in placeholders {
+            if self.policy.env.contains(&name) || self.policy.secrets.contains_key(&name) {
+                return Err(Error::usage(
+                    format!("{name} is the broker's to set in the container"),
+                    "leave it out: the broker reads it on the host",
+                ));
+            }
+            self.env.insert(name, value.into());
+        }
+        Ok(())
+    }
+}
