@@ -76,14 +76,12 @@ impl Target {
             .and_then(|rest| rest.find('/').map(|start| &rest[start..]))
             .unwrap_or("/");
         let method = method.trim().to_ascii_uppercase();
+        let mut request = network::Request::new(&method, path, url.query().unwrap_or_default());
+        request.opens_websocket = matches!(url.scheme(), "ws" | "wss");
         Ok(Self {
             host: Host::parse(url.host_str().ok_or_else(unclear)?)?,
             port: url.port_or_known_default().ok_or_else(unclear)?,
-            request: Some(network::Request::new(
-                &method,
-                path,
-                url.query().unwrap_or_default(),
-            )),
+            request: Some(request),
         })
     }
 }

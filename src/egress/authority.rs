@@ -18,6 +18,7 @@ use tokio_rustls::server::TlsStream;
 
 use super::lock;
 use crate::error::{Code, Context, Result};
+use crate::net::tls::HTTP2;
 use crate::policy::Name;
 use crate::policy::network::{Host, Names, Pattern};
 
@@ -96,7 +97,7 @@ impl Authority {
             .with_safe_default_protocol_versions()?;
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
         let mut config = builder.with_no_client_auth().with_single_cert(chain, key)?;
-        config.alpn_protocols = vec![b"http/1.1".to_vec(), b"http/1.0".to_vec()];
+        config.alpn_protocols = [HTTP2, b"http/1.1", b"http/1.0"].map(Vec::from).into();
         Ok(Arc::clone(
             servers.entry(host.clone()).or_insert(Arc::new(config)),
         ))

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use tokio::net::TcpStream;
 
+use super::http::Protocol;
 use super::opening::{self, Opening, Replayed};
 use super::{Egress, Stop, http, lock, pump};
+use crate::net::tls::HTTP2;
 use crate::policy::network::{Denial, HTTP, HTTPS, Host, Permit};
 use crate::wire::link::Stream;
 
@@ -63,10 +65,14 @@ impl Egress {
                     .accept(permit.host(), client)
                     .await
                     .map_err(Stop::Unreachable)?;
-                http::serve(self, permit, true, client, start.server).await
+                let protocol = match client.get_ref().1.alpn_protocol() {
+                    Some(HTTP2) => Protocol::Http2,
+                    _ => Protocol::Https,
+                };
+                http::serve(self, permit, protocol, client, start.server).await
             }
             Some(Opening::Plain) if has_rules || permit.port() == HTTP => {
-                http::serve(self, permit, false, client, start.server).await
+                http::serve(self, permit, Protocol::Http, client, start.server).await
             }
             None if has_rules => Err(Denial::NotHttp.into()),
             _ => {

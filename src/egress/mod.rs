@@ -47,6 +47,8 @@ pub use log::Record;
 use names::Names;
 
 use secrets::Secrets;
+#[cfg(feature = "packages")]
+pub use secrets::mask_of;
 
 /// Serves one turn.
 pub struct Egress {

@@ -122,6 +122,13 @@ fn basic_login(header: &str) -> Option<String> {
     String::from_utf8(STANDARD.decode(encoded.trim()).ok()?).ok()
 }
 
+/// Finds these secrets however a server is likely to echo them.
+#[cfg(feature = "packages")]
+pub fn mask_of<'a>(secrets: impl Iterator<Item = &'a str>) -> Mask {
+    let all: Vec<_> = secrets.flat_map(spellings).collect();
+    Mask::new(all.iter().map(String::as_str))
+}
+
 /// The ways in which a server is likely to echo a value.
 fn spellings(value: &str) -> std::collections::BTreeSet<String> {
     let json = serde_json::Value::from(value).to_string();

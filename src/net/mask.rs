@@ -84,6 +84,15 @@ impl Mask {
         }
     }
 
+    /// Masks `held` and takes out what can go on. Unless it `is_last`, an ending that could be the
+    /// start of a secret stays.
+    pub fn release(&self, held: &mut Vec<u8>, is_last: bool) -> Vec<u8> {
+        self.apply(held);
+        let staying = if is_last { 0 } else { self.undecided(held) };
+        let rest = held.split_off(held.len() - staying);
+        std::mem::replace(held, rest)
+    }
+
     /// The length of the longest ending of `bytes` that a secret starts with.
     fn undecided(&self, bytes: &[u8]) -> usize {
         let overlap = |secret: &[u8]| {
@@ -108,9 +117,8 @@ impl Mask {
             match chunks.next().await {
                 Some(Ok(chunk)) => {
                     held.extend_from_slice(&chunk);
-                    mask.apply(&mut held);
-                    let rest = held.split_off(held.len() - mask.undecided(&held));
-                    Some((Ok(held.into()), Some((mask, chunks, rest))))
+                    let released = mask.release(&mut held, false);
+                    Some((Ok(released.into()), Some((mask, chunks, held))))
                 }
                 Some(Err(error)) => Some((Err(error), None)),
                 None if held.is_empty() => None,

@@ -6,6 +6,9 @@ use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
 use rustls::{ClientConfig, RootCertStore};
 
+/// HTTP/2's name in a TLS handshake.
+pub const HTTP2: &[u8] = b"h2";
+
 /// The system's CAs, or those of `SSL_CERT_FILE` and `SSL_CERT_DIR`.
 pub static ROOTS: LazyLock<Vec<CertificateDer<'static>>> =
     LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
@@ -16,6 +19,16 @@ pub static ROOTS: LazyLock<Vec<CertificateDer<'static>>> =
 )]
 pub fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
+}
+
+/// As `client_config`, and with HTTP/2 if the server has it.
+pub fn http2_client_config() -> Arc<ClientConfig> {
+    static CONFIG: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
+        let mut config = ClientConfig::clone(&client_config());
+        config.alpn_protocols.insert(0, HTTP2.to_vec());
+        Arc::new(config)
+    });
+    Arc::clone(&CONFIG)
 }
 
 /// For HTTP/1.1 to servers that the host trusts.

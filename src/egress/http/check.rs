@@ -1,14 +1,14 @@
 //! What refuses an HTTP request, and the headers that never pass.
 
 use hyper::Method;
-use hyper::header::{self, HeaderMap};
+use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::http::uri::Authority;
 
-use super::Exchange;
+use super::{Exchange, Protocol};
 use crate::policy::network::{Denial, Host, PushLimits, Request};
 
-impl Exchange<'_> {
+impl Exchange {
     /// Returns the limits that a git push must still be held to.
     pub(super) fn check_request(
         &self,
@@ -33,13 +33,21 @@ impl Exchange<'_> {
             return Err(Denial::NotHttp);
         }
         let network = self.egress.network();
-        let is_watched = self.tls || network.has_rules(&self.permit);
-        if is_watched && (wants_websocket || head.method == Method::TRACE) {
+        let is_watched = self.has_tls() || network.has_rules(&self.permit);
+        if is_watched && head.method == Method::TRACE {
+            return Err(Denial::NotHttp);
+        }
+        if is_watched && wants_websocket && head.method != Method::GET {
+            return Err(Denial::NotHttp);
+        }
+        // HTTP/2 takes any text as a path, and a server of HTTP/1 could read a host from it.
+        if self.protocol == Protocol::Http2 && !head.uri.path().starts_with('/') {
             return Err(Denial::NotHttp);
         }
 
         let query = head.uri.query().unwrap_or_default();
-        let request = Request::new(head.method.as_str(), head.uri.path(), query);
+        let mut request = Request::new(head.method.as_str(), head.uri.path(), query);
+        request.opens_websocket = wants_websocket;
         network.request(&self.permit, &request)
     }
 
@@ -87,7 +95,10 @@ pub fn strip_hop_headers(headers: &mut HeaderMap, upgrading: bool) {
     for name in HOP_HEADERS.into_iter().chain(OVERRIDES) {
         headers.remove(name);
     }
-    if !upgrading {
+    if upgrading {
+        // A second protocol, offered beside it, would not be checked.
+        headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
+    } else {
         headers.remove(header::CONNECTION);
         headers.remove(header::UPGRADE);
     }

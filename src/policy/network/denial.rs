@@ -22,6 +22,8 @@ pub enum Denial {
     NotHttp,
     NoRuleMatches,
     Push,
+    #[serde(rename = "websocket")]
+    WebSocket,
 }
 
 impl Denial {
@@ -43,6 +45,7 @@ impl Denial {
             }
             Self::NoRuleMatches => "no rule for the host matches the request",
             Self::Push => "the host's rules don't allow that push",
+            Self::WebSocket => "no rule that matches the request has `websocket = true`",
         }
     }
 

@@ -98,6 +98,16 @@ impl Network {
         Ok(limits)
     }
 
+    /// For a request that the host itself makes for the turn, to a place that the user has named.
+    /// It needs no grant, but denials, bounds and rules hold.
+    #[cfg(feature = "packages")]
+    pub fn check_on_behalf(&self, host: &Host, port: u16, request: &Request) -> Result<(), Denial> {
+        let mut network = self.clone();
+        network.allow.insert(Pattern::exact(host.clone(), port));
+        let permit = network.connect(host, port)?;
+        network.request(&permit, request).map(drop)
+    }
+
     fn bounds(&self) -> impl Iterator<Item = &Bound> {
         self.ceiling.iter().chain(&self.narrowed)
     }

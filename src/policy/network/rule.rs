@@ -31,6 +31,10 @@ pub struct Rule {
     /// any number of segments. By default any path matches.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     paths: Option<Vec<Text<PathGlob>>>,
+    /// If `true`, a request that matches may open a WebSocket, through which anything can be sent.
+    /// The default is `false`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    websocket: bool,
     /// With `fetch` or `push`, the rule is for git alone, and `paths` names repositories. `push`
     /// allows fetching too.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -49,6 +53,16 @@ impl<'de> Deserialize<'de> for Rule {
                 "a rule for git has no `methods`",
                 "put them in a rule of their own",
             ),
+            Some(_) if rule.websocket => Error::usage(
+                "a rule for git has no `websocket`",
+                "put that in a rule of its own",
+            ),
+            _ if rule.websocket && !any_or_absent(&rule.methods, |method| method.0 == "GET") => {
+                Error::usage(
+                    "a WebSocket is opened with GET",
+                    "add that to the rule's `methods`",
+                )
+            }
             None | Some(Text(Git::Fetch)) if rule.branches.is_some() => Error::usage(
                 "`branches` limits pushes",
                 "add `git = \"push\"` to the rule",
@@ -71,6 +85,7 @@ pub struct Request {
     /// Decoded, so that no spelling of a path gets another verdict. `None` if it has dot segments.
     path: Option<String>,
     git: Option<GitRequest>,
+    pub opens_websocket: bool,
 }
 
 struct GitRequest {
@@ -117,6 +132,7 @@ impl Request {
             method: method.into(),
             path: is_plain.then_some(path),
             git,
+            opens_websocket: false,
         }
     }
 
@@ -172,6 +188,9 @@ impl PushLimits {
             } else {
                 Denial::NoRuleMatches
             });
+        }
+        if request.opens_websocket && !matching.iter().any(|rule| rule.websocket) {
+            return Err(Denial::WebSocket);
         }
         if git_decides && request.method == "POST" {
             self.0.push(matching);
