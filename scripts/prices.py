@@ -27,6 +27,8 @@ NOTICE = timedelta(days=60)
 # Our name for each provider, by litellm's.
 PROVIDERS = {name: name for name in ("anthropic", "openai", "gemini", "deepseek", "mistral", "openrouter")}
 PROVIDERS["dashscope"] = "qwen"
+# Google's older embedding models, which only Vertex has.
+VERTEX_EMBEDDINGS = re.compile(r"text-(multilingual-)?embedding-\d+")
 # These are billed by more than tokens of text, so a cap would not hold.
 NOT_BY_TOKENS = re.compile(r"^ft:|audio|tts|search|realtime|omni|lyria|image|container|decisions")
 OPENROUTER_MODELS = re.compile(r"(anthropic|openai|google|deepseek)/[\w.-]+")
@@ -63,6 +65,9 @@ def litellm_rates(listed: Entry, suffix: str = "") -> Entry:
 def from_litellm(listed: Entry) -> Entry:
     steps = listed.get("tiered_pricing") or []
     price = litellm_rates(steps[0] if steps else listed)
+    if listed["mode"] == "embedding":
+        # Its limit is on each text, and a call may have many, so that is no bound.
+        return {"input": price["input"], "output": 0} if "input" in price else {}
     for ours, theirs in (("max_input", "max_input_tokens"), ("max_output", "max_output_tokens")):
         if listed.get(theirs):
             price[ours] = int(listed[theirs])
@@ -98,8 +103,10 @@ def from_genai(model: Any) -> Entry:
 def listed_by_litellm(prices: Entry) -> Iterator[tuple[tuple[str, str], Entry]]:
     for name, listed in prices.items():
         provider = listed.get("litellm_provider")
-        if provider in PROVIDERS and listed.get("mode") in ("chat", "responses"):
+        if provider in PROVIDERS and listed.get("mode") in ("chat", "responses", "embedding"):
             yield (PROVIDERS[provider], name.removeprefix(f"{provider}/")), listed
+        elif provider == "vertex_ai-embedding-models" and VERTEX_EMBEDDINGS.fullmatch(name):
+            yield ("gemini", name), listed
 
 
 def listed_by_genai() -> Iterator[tuple[tuple[str, str], Entry]]:

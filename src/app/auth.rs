@@ -46,7 +46,8 @@ pub async fn try_key(upstream: &Upstream) -> Verdict {
     match upstream.try_key().await {
         Ok(status) if status.is_success() => Verdict::Valid,
         // Google answers a bad key with 400.
-        Ok(status) if matches!(status.as_u16(), 400 | 401 | 403) => Verdict::Rejected,
+        Ok(status) if status.as_u16() == 400 && !upstream.is_cloud() => Verdict::Rejected,
+        Ok(status) if matches!(status.as_u16(), 401 | 403) => Verdict::Rejected,
         Ok(status) => Verdict::Unknown(format!("it answered {status}")),
         Err(cause) => Verdict::Unknown(format!("it can't be reached: {cause}")),
     }

@@ -204,8 +204,13 @@ impl Checks {
 fn usable_keys(state: &State) -> Result<Vec<String>> {
     let mut usable = Vec::new();
     for provider in config::llm(state)?.providers.iter() {
-        if !matches!(credentials::key_for(state, provider), Ok(None)) {
-            let source = Upstream::load(state, provider)?.key_source;
+        if provider.cloud.is_some() {
+            // Half of a cloud's variables may well be set for something else.
+            if let Ok(upstream) = Upstream::load(state, provider) {
+                usable.push(format!("{} from {}", provider.name, upstream.key_source()));
+            }
+        } else if !matches!(credentials::key_for(state, provider), Ok(None)) {
+            let source = Upstream::load(state, provider)?.key_source();
             usable.push(format!("{} from {source}", provider.name));
         }
     }

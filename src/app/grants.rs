@@ -14,7 +14,7 @@ use crate::policy::{
 use crate::sandbox::Runner;
 use crate::state::{State, agents, config, policies, variable};
 use crate::turn::Grants;
-use crate::{engine, net, workspace};
+use crate::{broker, engine, net, workspace};
 
 /// Docker's ports, which are kept out of reach even when this turn's engine is on a socket.
 const USUAL_ENGINE_PORTS: [u16; 2] = [2375, 2376];
@@ -157,6 +157,7 @@ impl Asked<'_> {
             }
         }
         if !policy.providers.is_empty() {
+            leave_agents_provider_to_a_cloud(state, self.layer, &mut policy)?;
             policy.breakers = if self.attended {
                 Breakers::default()
             } else {
@@ -175,6 +176,20 @@ impl Asked<'_> {
             ..Grants::new(checked.granted)
         })
     }
+}
+
+/// With `--agent claude --provider bedrock`, Anthropic is not granted, and needs no key.
+fn leave_agents_provider_to_a_cloud(
+    state: &State,
+    layer: &Layer,
+    policy: &mut Policy,
+) -> Result<()> {
+    let providers = config::llm(state)?.providers;
+    let granted = policy.providers.clone();
+    policy.providers.retain(|name| {
+        layer.model.names_provider(name) || providers.cloud_for(name, &granted).is_none()
+    });
+    Ok(())
 }
 
 /// So that the host's paths mean the same from any directory. The state directory can't be copied.
@@ -257,7 +272,7 @@ fn reserve_hosts(runner: &Runner, policy: &mut Policy) -> Result<()> {
         providers.named(name)?;
     }
     let mut reserved = Vec::new();
-    for place in provider_places(&providers) {
+    for place in provider_places(&providers.for_turn(&policy.providers)) {
         reserved.push((place, Denial::Provider));
     }
     for port in USUAL_ENGINE_PORTS {
@@ -274,6 +289,7 @@ fn provider_places(providers: &Providers) -> Vec<Pattern> {
     for provider in providers.iter() {
         urls.push(provider.base_url.clone());
         urls.extend(variable(&provider.base_url_env));
+        urls.extend(broker::cloud_urls(provider));
         urls.push(provider.brokered_url());
     }
     urls.iter().filter_map(|url| place_of(url)).collect()

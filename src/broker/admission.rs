@@ -5,19 +5,20 @@ use std::time::Duration;
 
 use futures::TryStreamExt;
 use http_body_util::{BodyExt, Limited, StreamBody};
+use hyper::StatusCode;
 use hyper::body::Frame;
-use hyper::{HeaderMap, Method, StatusCode};
 use serde_json::Value;
 
 use super::budget::WorstCase;
+use super::endpoint::Endpoint;
 use super::estimate::{BYTES_PER_TOKEN, Bound};
 use super::format::Format;
 use super::gate::{Gate, plain_name};
 use super::governor::{PlannedCall, Reservation};
-use super::json::with_json;
 use super::media::{self, Media};
+use super::request::Asked;
 use super::{Broker, Refusal};
-use crate::policy::{Price, Usage};
+use crate::policy::{Price, Provider, Usage};
 
 /// For a model whose own limits the price table doesn't give.
 const USUAL_MAX_OUTPUT: u64 = 32_768;
@@ -34,10 +35,8 @@ const MAX_COUNT_REPLY: usize = 64 << 10;
 /// A request that has passed the gate.
 pub(super) struct Completion<'a> {
     pub format: &'static dyn Format,
-    pub path: &'a str,
-    pub query: Option<&'a str>,
-    pub headers: &'a HeaderMap,
-    pub model: &'a str,
+    pub endpoint: &'a Endpoint,
+    pub asked: Asked<'a>,
     pub gate: &'a Gate<'a>,
     /// It takes an output limit.
     pub can_lower: bool,
@@ -68,10 +67,11 @@ impl Broker {
     async fn plan(&self, call: &Completion<'_>, body: &Value) -> Result<PlannedCall, Refusal> {
         let governor = &self.governor;
         let provider = &self.upstream.provider;
-        let price = governor.prices.of(provider, call.model);
+        let model = call.asked.model;
+        let price = call.endpoint.price(&governor.prices, model);
         if price.is_none() && governor.policy.enforces_cap() {
-            governor.note_withheld([format!("model {}, which has no price", call.model)]);
-            return Err(no_price(call.model));
+            governor.note_withheld([format!("model {model}, which has no price")]);
+            return Err(no_price(provider, model));
         }
         let mut service = governor
             .turn_state()
@@ -83,11 +83,10 @@ impl Broker {
         let worst_price = price.clone().unwrap_or_default().at_least_for(&service);
 
         let (parts, media) = governor.turn_state().estimator.split(body);
-        let bound =
-            governor
-                .turn_state()
-                .estimator
-                .bound(call.model, &parts, call.gate.offers_tools);
+        let bound = governor
+            .turn_state()
+            .estimator
+            .bound(model, &parts, call.gate.offers_tools);
         let most_input = self
             .most_input(call, body, bound, media, &worst_price)
             .await?;
@@ -107,7 +106,8 @@ impl Broker {
         };
         Ok(PlannedCall {
             provider: provider.name.clone(),
-            model: call.model.into(),
+            model: model.into(),
+            is_conversation: call.format.is_conversation(),
             price,
             worst_case: WorstCase {
                 input,
@@ -171,19 +171,23 @@ impl Broker {
     /// `None` if the provider can't or won't. The caller then uses a larger bound, and it limits
     /// the time.
     async fn count_at_provider(&self, call: &Completion<'_>, body: &Value) -> Option<u64> {
-        let count = call.format.count(call.path, call.model, body)?;
+        let count = call.format.count(call.asked.path, call.asked.model, body)?;
         // Another query could ask for a stream.
-        let query = call.query.filter(|query| *query == "beta=true");
-        let mut headers = call.headers.clone();
+        let query = call.asked.query.filter(|query| *query == "beta=true");
+        let mut headers = call.asked.headers.clone();
         headers.remove(hyper::header::ACCEPT);
+        let asked = Asked {
+            path: &count.path,
+            query,
+            headers: &headers,
+            ..call.asked
+        };
+        let request = call.endpoint.prepare(asked, count.body).ok()?;
         let mut pause = COUNT_AGAIN_AFTER;
         // The larger bound could end the turn, so a failure that may pass is waited out.
         let reply = loop {
-            let request = self
-                .upstream
-                .request(&Method::POST, &count.path, query, &headers);
-            let sent = with_json(request, &count.body).send().await;
-            let reply = self.check_and_mask(sent).ok()?;
+            let answer = call.endpoint.send(request.clone(), &Arc::default()).await;
+            let reply = self.check_and_mask(call.endpoint, answer.ok()?).ok()?;
             match reply.status() {
                 status if status.is_success() => break reply.into_body(),
                 StatusCode::NOT_IMPLEMENTED => return None,
@@ -203,11 +207,17 @@ impl Broker {
     }
 }
 
-fn no_price(model: &str) -> Refusal {
+fn no_price(provider: &Provider, model: &str) -> Refusal {
     let model = plain_name(model);
-    let message = format!(
+    let mut message = format!(
         "under a cap a model needs a price, and {model} has none; give it in USD per million tokens, on the host: \
          agentnode config set llm.prices.{model} '{{\"input\": 3, \"output\": 15}}'"
     );
+    if provider.cloud.is_some() {
+        message += &format!(
+            "; or say which model it is: agentnode config set llm.providers.{}.model_ids.MODEL {model}",
+            provider.name
+        );
+    }
     Refusal::forbidden(&message).told_to_user()
 }

@@ -55,18 +55,19 @@ pub enum Fit {
 
 pub fn fit(worst_case: &WorstCase, caps: &[Cap]) -> Fit {
     let mut output = worst_case.output;
+    let mut must_wait = false;
     for cap in caps {
         let unspent = cap.amount.saturating_sub(cap.spent);
         let Some(at_best) = worst_case.output_for(unspent) else {
             return Fit::Never(cap.name);
         };
         // Even if it must wait for this cap, a later one may refuse it.
-        output = match worst_case.output_for(unspent.saturating_sub(cap.reserved)) {
-            Some(now) if now >= at_best.min(WORTH_WAITING_FOR) => output.min(now),
-            _ => 0,
-        };
+        match worst_case.output_for(unspent.saturating_sub(cap.reserved)) {
+            Some(now) if now >= at_best.min(WORTH_WAITING_FOR) => output = output.min(now),
+            _ => must_wait = true,
+        }
     }
-    if output == 0 {
+    if must_wait {
         Fit::Wait
     } else {
         Fit::Output(output)

@@ -11,15 +11,17 @@ use http_body_util::{BodyExt, StreamBody};
 use hyper::Response;
 use hyper::body::Frame;
 use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE};
-use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::time::Instant;
 
+use super::admission::Completion;
+use super::endpoint::Endpoint;
 use super::format::{Filter, Format};
 use super::governor::Reservation;
-use super::provider_reply::MaskedBody;
 use super::reply::Reader;
+use super::request::{self, Prepared};
 use super::{Body, Broker, Refusal};
+use crate::policy::Dialect;
 
 /// After the agent hangs up, the reply is read on for this long, since its usage comes last.
 const DRAIN_WITHIN: Duration = Duration::from_secs(30);
@@ -29,7 +31,8 @@ type Chunks = mpsc::Sender<io::Result<Bytes>>;
 /// A request on its way out.
 struct Outgoing {
     format: &'static dyn Format,
-    request: reqwest::RequestBuilder,
+    dialect: Dialect,
+    request: Prepared,
     room: Option<OwnedSemaphorePermit>,
     /// Takes the head of the reply to the agent.
     head: oneshot::Sender<Result<Response<()>, Refusal>>,
@@ -39,17 +42,17 @@ impl Broker {
     /// Sends it from a task of its own, which outlives an agent that hangs up.
     pub(super) async fn complete(
         self: &Arc<Self>,
-        format: &'static dyn Format,
-        request: reqwest::RequestBuilder,
-        body: Value,
+        call: &Completion<'_>,
+        request: Prepared,
         reservation: Reservation,
         room: Option<OwnedSemaphorePermit>,
     ) -> Result<Response<Body>, Refusal> {
         let (head_sender, head) = oneshot::channel();
         let (chunks, mut received) = mpsc::channel(1);
         let outgoing = Outgoing {
-            format,
-            request: with_watched_body(request, body, &reservation),
+            format: call.format,
+            dialect: call.endpoint.dialect,
+            request,
             room,
             head: head_sender,
         };
@@ -72,6 +75,10 @@ impl Broker {
         chunks: Chunks,
         mut reservation: Reservation,
     ) {
+        let endpoint = match self.upstream.endpoint(outgoing.dialect) {
+            Ok(endpoint) => endpoint,
+            Err(error) => return drop(outgoing.head.send(Err(error.into()))),
+        };
         let abandoned = async {
             chunks.closed().await;
             tokio::time::sleep(DRAIN_WITHIN).await;
@@ -80,11 +87,11 @@ impl Broker {
         let last = tokio::select! {
             biased;
             () = turn_over.cancelled() => return,
-            last = self.exchange(outgoing, &mut reservation, &chunks) => last,
+            last = self.exchange(endpoint, outgoing, &mut reservation, &chunks) => last,
             () = abandoned => return,
         };
         if reservation.is_sent.load(Ordering::SeqCst) {
-            self.report_trouble(&reservation);
+            self.report_trouble(endpoint, &reservation);
         }
         // Charged before the agent sees the end, so that its next call finds what was left over.
         drop(reservation);
@@ -95,18 +102,19 @@ impl Broker {
     /// Returns the reply's last bytes, or the error that cut it.
     async fn exchange(
         &self,
+        endpoint: &Endpoint,
         outgoing: Outgoing,
         reservation: &mut Reservation,
         chunks: &Chunks,
     ) -> io::Result<Bytes> {
         reservation.started = Instant::now();
-        let sent = outgoing.request.send().await;
+        let sent = endpoint.send(outgoing.request, &reservation.is_sent).await;
         drop(outgoing.room);
         match &sent {
-            Ok(reply) => reservation.status = Some(reply.status()),
+            Ok(answer) => reservation.status = Some(answer.reply.status()),
             Err(_) => reservation.is_cut = true,
         }
-        let (mut head, body) = match self.check_and_mask(sent) {
+        let (mut head, body) = match sent.and_then(|answer| self.check_and_mask(endpoint, answer)) {
             Ok(reply) => reply.into_parts(),
             Err(refusal) => {
                 // A cut may pass. The rest is a fault of the set-up, which the agent can't mend.
@@ -143,7 +151,8 @@ impl Broker {
                 .starts_with(b"text/event-stream")
         });
         let hides_usage = is_stream && reservation.hides_usage;
-        let is_rewritten = !reservation.is_rejected() && (policy.lists_tools() || hides_usage);
+        let holds_tools = policy.lists_tools() && format.is_conversation();
+        let is_rewritten = !reservation.is_rejected() && (holds_tools || hides_usage);
         let filter = if is_rewritten {
             Some(Filter::new(policy, hides_usage))
         } else {
@@ -155,7 +164,7 @@ impl Broker {
     /// Passes on all but the reply's last bytes, which it returns.
     async fn relay(
         &self,
-        mut body: MaskedBody,
+        mut body: request::Chunks,
         mut reader: Reader,
         reservation: &mut Reservation,
         chunks: &Chunks,
@@ -192,23 +201,4 @@ impl Broker {
             let _ = chunks.send(Ok(passed)).await;
         }
     }
-}
-
-/// Adds the body in such a way that the reservation learns whether a connection ever took it.
-fn with_watched_body(
-    request: reqwest::RequestBuilder,
-    body: Value,
-    reservation: &Reservation,
-) -> reqwest::RequestBuilder {
-    let body = serde_json::to_vec(&body).unwrap_or_default();
-    let request = request
-        .header(CONTENT_TYPE, "application/json")
-        .header(CONTENT_LENGTH, body.len());
-    let is_sent = Arc::clone(&reservation.is_sent);
-    request.body(reqwest::Body::wrap_stream(futures::stream::once(
-        async move {
-            is_sent.store(true, Ordering::SeqCst);
-            io::Result::Ok(body)
-        },
-    )))
 }

@@ -12,9 +12,11 @@ use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::admission::Completion;
-use super::dialect::Route;
+use super::dialect::{Route, Target};
+use super::endpoint::Endpoint;
 use super::gate::Gate;
-use super::json::{parse_object, with_json};
+use super::json::parse_object;
+use super::request::{Asked, Prepared};
 use super::value::text;
 use super::{Body, Broker, Refusal};
 
@@ -23,15 +25,15 @@ impl Broker {
     pub(super) async fn decide(
         self: &Arc<Self>,
         head: &Parts,
-        path: &str,
+        target: Target<'_>,
         body: Bytes,
         room: Option<OwnedSemaphorePermit>,
     ) -> Result<Response<Body>, Refusal> {
-        let answer = self.check_and_send(head, path, body, room).await;
+        let answer = self.check_and_send(head, target, body, room).await;
         if let Err(refusal) = &answer
-            && refusal.is_for_user
+            && let Some(warning) = &refusal.warning
         {
-            self.governor.warn(&refusal.message);
+            self.governor.warn(warning);
         }
         answer
     }
@@ -39,13 +41,14 @@ impl Broker {
     async fn check_and_send(
         self: &Arc<Self>,
         head: &Parts,
-        path: &str,
+        target: Target<'_>,
         body: Bytes,
         room: Option<OwnedSemaphorePermit>,
     ) -> Result<Response<Body>, Refusal> {
         // Only a listed route is served.
         let provider = &self.upstream.provider;
-        let Some((route, model_in_path)) = Route::find(provider.dialect, &head.method, path) else {
+        let Some((route, model_in_path)) = Route::find(target.dialect, &head.method, target.path)
+        else {
             let message = format!(
                 "{} {} is not a route that is brokered",
                 head.method,
@@ -53,53 +56,60 @@ impl Broker {
             );
             return Err(Refusal::new(StatusCode::NOT_FOUND, message));
         };
+        let endpoint = self.upstream.endpoint(target.dialect)?;
 
         // What the policy doesn't grant is removed or refused.
         let mut gate = Gate::new(&self.governor.policy, provider);
-        let policed = police(route, model_in_path, body, &mut gate);
+        let policed = police(route, model_in_path.or(target.deployment), body, &mut gate);
         self.governor
             .note_withheld(std::mem::take(&mut gate.withheld));
         let (model, mut body) = policed?;
 
         // The request is made anew, for the provider's address and with the key.
         tracing::debug!(provider = provider.name, "model call");
-        let query = head.uri.query();
-        let request = self
-            .upstream
-            .request(&head.method, path, query, &head.headers);
+        let asked = Asked {
+            method: &head.method,
+            path: target.path,
+            query: head.uri.query(),
+            headers: &head.headers,
+            model: &model,
+        };
+        let (Route::Completion(format) | Route::Compaction(format) | Route::Embedding(format)) =
+            route
+        else {
+            let request = endpoint.prepare(asked, body)?;
+            return self.send_unmetered(endpoint, request).await;
+        };
 
         // One that costs money must fit the caps, and its reply is metered.
-        match route {
-            Route::Listing => self.send_unmetered(request).await,
-            Route::Count(_) => self.send_unmetered(with_json(request, &body)).await,
-            Route::Completion(format) | Route::Compaction(format) => {
-                if let Some(listener) = self.prompt_listener.get()
-                    && format.round(&body).results.is_empty()
-                {
-                    listener.tell().await;
-                }
-                let completion = Completion {
-                    format,
-                    path,
-                    query,
-                    headers: &head.headers,
-                    model: &model,
-                    gate: &gate,
-                    can_lower: matches!(route, Route::Completion(_)),
-                };
-                let mut reservation = self.admit(&completion, &mut body).await?;
-                reservation.begin_step(format, &body);
-                self.complete(format, request, body, reservation, room)
-                    .await
-            }
+        if let Some(listener) = self.prompt_listener.get()
+            && format.is_conversation()
+            && format.round(&body).results.is_empty()
+        {
+            listener.tell().await;
         }
+        let completion = Completion {
+            format,
+            endpoint,
+            asked,
+            gate: &gate,
+            can_lower: matches!(route, Route::Completion(_)),
+        };
+        let mut reservation = self.admit(&completion, &mut body).await?;
+        if format.is_conversation() {
+            reservation.begin_step(format, &body);
+        }
+        let request = endpoint.prepare(asked, body)?;
+        self.complete(&completion, request, reservation, room).await
     }
 
     async fn send_unmetered(
         &self,
-        request: reqwest::RequestBuilder,
+        endpoint: &Endpoint,
+        request: Prepared,
     ) -> Result<Response<Body>, Refusal> {
-        let reply = self.check_and_mask(request.send().await)?;
+        let answer = endpoint.send(request, &Arc::default()).await?;
+        let reply = self.check_and_mask(endpoint, answer)?;
         Ok(reply.map(|chunks| StreamBody::new(chunks.map_ok(Frame::data)).boxed_unsync()))
     }
 }
@@ -118,7 +128,10 @@ fn police(
             }
             Ok((String::new(), Value::Null))
         }
-        Route::Count(format) | Route::Completion(format) | Route::Compaction(format) => {
+        Route::Count(format)
+        | Route::Completion(format)
+        | Route::Compaction(format)
+        | Route::Embedding(format) => {
             let mut body = parse_object(&body)?;
             let model = model_in_path.unwrap_or(text(&body["model"])).to_owned();
             gate.check_model(&model)?;

@@ -5,9 +5,55 @@ use hyper::Method;
 use super::format::Format;
 use super::format::anthropic::Messages;
 use super::format::chat::Chat;
+use super::format::embeddings::Embeddings;
 use super::format::gemini::Gemini;
 use super::format::responses::Responses;
-use crate::policy::Dialect;
+use crate::policy::{Dialect, Provider};
+
+/// What the path of an agent's request says.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    pub dialect: Dialect,
+    /// Relative to the dialect's base URL.
+    pub path: &'a str,
+    /// Azure's own client names the model here.
+    pub deployment: Option<&'a str>,
+}
+
+impl<'a> Target<'a> {
+    /// A path that is beneath no base URL comes out empty, which is no route.
+    pub fn of(provider: &Provider, path: &'a str) -> Self {
+        let target = |dialect, path| Self {
+            dialect,
+            path,
+            deployment: None,
+        };
+        if provider.cloud.is_none() {
+            let path = path.strip_prefix(&provider.path).unwrap_or_default();
+            return target(provider.dialect, path);
+        }
+        for dialect in provider.dialects() {
+            if let Some(path) = path.strip_prefix(dialect.path_at_cloud()) {
+                return target(dialect, path);
+            }
+        }
+        match path.strip_prefix("/openai") {
+            Some(path) if provider.dialect == Dialect::OpenAi => Self::of_azures_client(path),
+            _ => target(provider.dialect, ""),
+        }
+    }
+
+    fn of_azures_client(path: &'a str) -> Self {
+        let in_deployment = path
+            .strip_prefix("/deployments/")
+            .and_then(|rest| Some(rest.split_at(rest.find('/')?)));
+        Self {
+            dialect: Dialect::OpenAi,
+            path: in_deployment.map_or(path, |(_, path)| path),
+            deployment: in_deployment.map(|(deployment, _)| deployment),
+        }
+    }
+}
 
 /// Files, batches and all other account-wide state are not among the routes.
 #[derive(Clone, Copy)]
@@ -19,6 +65,8 @@ pub enum Route {
     Completion(&'static dyn Format),
     /// A completion that takes no output limit.
     Compaction(&'static dyn Format),
+    /// It costs only its input.
+    Embedding(&'static dyn Format),
 }
 
 impl Route {
@@ -48,6 +96,10 @@ impl Route {
             (Dialect::Anthropic, "POST", "messages/count_tokens") => Self::Count(&Messages),
             (Dialect::OpenAi, "POST", "chat/completions")
             | (Dialect::Gemini, "POST", "openai/chat/completions") => Self::Completion(&Chat),
+            (Dialect::OpenAi, "POST", "embeddings")
+            | (Dialect::Gemini, "POST", "openai/embeddings") => {
+                Self::Embedding(&Embeddings::OpenAi)
+            }
             (Dialect::OpenAi, "POST", "responses") => Self::Completion(&Responses { stores: true }),
             (Dialect::OpenAi, "POST", "responses/compact") => {
                 Self::Compaction(&Responses { stores: false })
@@ -59,6 +111,9 @@ impl Route {
                 return match named?.split_once(':')? {
                     (model, "generateContent" | "streamGenerateContent") => {
                         Some((Self::Completion(&Gemini), Some(model)))
+                    }
+                    (model, "embedContent" | "batchEmbedContents") => {
+                        Some((Self::Embedding(&Embeddings::Gemini), Some(model)))
                     }
                     (model, "countTokens") => Some((Self::Count(&Gemini), Some(model))),
                     _ => None,

@@ -8,7 +8,9 @@ use hyper::header::{HeaderValue, RETRY_AFTER};
 use hyper::{Request, StatusCode};
 use serde_json::Value;
 
+use super::dialect::Target;
 use super::format::Seen;
+use super::value::text;
 use super::{Broker, MAX_REQUEST};
 
 const RETRIES: u32 = 4;
@@ -54,8 +56,13 @@ impl Broker {
         head.method = hyper::Method::POST;
         head.headers
             .insert("anthropic-version", HeaderValue::from_static("2023-06-01"));
+        let target = Target {
+            dialect: self.upstream.provider.dialect_of(text(&body["model"])),
+            path,
+            deployment: None,
+        };
         let reply = self
-            .decide(&head, path, body.to_string().into(), None)
+            .decide(&head, target, body.to_string().into(), None)
             .await
             .map_err(|refusal| Failure {
                 may_pass: refusal.status.is_server_error(),

@@ -22,13 +22,6 @@ pub fn parse_object(bytes: &[u8]) -> Result<Value, Refusal> {
     Ok(body)
 }
 
-/// What was checked is what is sent, so it is written anew and never passed as it came.
-pub fn with_json(request: reqwest::RequestBuilder, body: &Value) -> reqwest::RequestBuilder {
-    request
-        .header(hyper::header::CONTENT_TYPE, "application/json")
-        .body(serde_json::to_vec(body).unwrap_or_default())
-}
-
 /// Refuses a key that is given twice, and counts the values that it has seen.
 #[derive(Clone, Copy)]
 struct Strict<'a>(&'a Cell<u32>);

@@ -19,22 +19,25 @@ pub struct ProviderKey {
 
 /// How a provider is shown the key.
 #[derive(Clone, Copy, PartialEq)]
-enum Scheme {
+pub enum Scheme {
     /// A local server needs no key.
     None,
     Bearer,
     AnthropicApiKey,
     AnthropicOauth,
+    #[cfg_attr(not(feature = "clouds"), expect(dead_code))]
+    AzureApiKey,
     GoogleApiKey,
 }
 
 impl ProviderKey {
-    /// Adds the key to the headers of a request for `path`. Only `Upstream::request` calls this,
-    /// and that sends only to the provider's own address.
+    /// Adds the key to the headers of a request for `path`. Only `Endpoint::prepare` calls this,
+    /// and that is sent only to the provider's own address.
     pub fn add_to_request(&self, headers: &mut HeaderMap, path: &str) {
         let (name, prefix) = match self.scheme {
             Scheme::None => return,
             Scheme::AnthropicApiKey => ("x-api-key", ""),
+            Scheme::AzureApiKey => ("api-key", ""),
             // Google's routes in OpenAI's format take the key as OpenAI does.
             Scheme::GoogleApiKey if !path.contains("/openai/") => ("x-goog-api-key", ""),
             Scheme::Bearer | Scheme::AnthropicOauth | Scheme::GoogleApiKey => {
@@ -52,6 +55,11 @@ impl ProviderKey {
     }
 
     pub fn new(provider: &Provider, key: Key) -> Result<Self> {
+        let scheme = Scheme::of(provider, key.value.expose_secret(), &key.source);
+        Self::sent_as(scheme, key)
+    }
+
+    pub fn sent_as(scheme: Scheme, key: Key) -> Result<Self> {
         let value = key.value.expose_secret();
         if !value.bytes().all(|byte| byte.is_ascii_graphic()) {
             let source = key.source;
@@ -61,7 +69,11 @@ impl ProviderKey {
             return Err(Error::new(Code::KeyMissing, cause).fix("set it to the key alone"));
         }
         Ok(Self {
-            scheme: Scheme::of(provider, value, &key.source),
+            scheme: if value.is_empty() {
+                Scheme::None
+            } else {
+                scheme
+            },
             value: key.value,
         })
     }
@@ -79,7 +91,6 @@ impl ProviderKey {
 impl Scheme {
     fn of(provider: &Provider, key: &str, source: &KeySource) -> Self {
         match (provider.dialect, source) {
-            _ if key.is_empty() => Self::None,
             (Dialect::OpenAi, _) => Self::Bearer,
             (Dialect::Gemini, _) => Self::GoogleApiKey,
             (Dialect::Anthropic, _) if key.starts_with(OAUTH_PREFIX) => Self::AnthropicOauth,

@@ -5,7 +5,9 @@
 //!
 //! Start reading at `decide.rs`, which lists the steps of one call. From there:
 //!
-//! - `key.rs` adds the key, and `provider_reply.rs` keeps it out of the reply;
+//! - `endpoint.rs` makes the request, `key.rs` adds the key, and `provider_reply.rs` keeps that out
+//!   of the reply;
+//! - `cloud/` has the addresses, layouts and logins of Bedrock, Vertex and Azure;
 //! - `dialect.rs`, `headers.rs` and `gate/` hold the routes, headers and fields that may pass;
 //! - `admission.rs` and `governor/` hold a call to the caps;
 //! - `format/` knows the layout of each provider's requests and replies.
@@ -14,14 +16,21 @@ mod admission;
 mod breakers;
 mod budget;
 mod call;
+#[cfg(feature = "clouds")]
+mod cloud;
+#[cfg(not(feature = "clouds"))]
+#[path = "no_clouds.rs"]
+mod cloud;
 mod decide;
 mod dialect;
+mod endpoint;
 mod estimate;
 mod for_packages;
 mod format;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod gate;
+mod gateway;
 mod governor;
 mod headers;
 mod json;
@@ -31,6 +40,7 @@ mod prompts;
 mod provider_reply;
 mod refusal;
 mod reply;
+mod request;
 mod server;
 mod shared_budget;
 mod trouble;
@@ -46,6 +56,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 use tokio::sync::Semaphore;
 
 use crate::net::mask::Mask;
+pub use cloud::urls as cloud_urls;
 pub use format::Called;
 pub use governor::{Begun, CallNews, Ended, Governor, Hold, Record, StepListener, Stop};
 pub use prompts::PromptListener;
@@ -88,8 +99,13 @@ impl Broker {
     }
 
     /// Finds its key.
-    pub fn mask(&self) -> &Mask {
-        &self.upstream.mask
+    pub fn mask(&self) -> Mask {
+        self.upstream.mask()
+    }
+
+    /// So that a login that has run out refuses the turn, and not its first call.
+    pub async fn sign_in(&self) -> crate::error::Result<()> {
+        self.upstream.sign_in().await
     }
 
     pub fn address(&self) -> std::net::SocketAddrV4 {

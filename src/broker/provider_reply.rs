@@ -2,34 +2,31 @@
 
 use std::io;
 
-use bytes::Bytes;
-use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
-use hyper::header::{CONTENT_ENCODING, HeaderValue};
-use hyper::{Response, StatusCode};
+use hyper::Response;
+use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, HeaderValue};
 
+use super::endpoint::{Answer, Endpoint};
+use super::request::Chunks;
 use super::{Broker, Refusal, headers};
-use crate::error::causes;
-
-/// The body of a provider's reply, with the key masked.
-pub(super) type MaskedBody = BoxStream<'static, io::Result<Bytes>>;
 
 impl Broker {
     pub(super) fn check_and_mask(
         &self,
-        sent: reqwest::Result<reqwest::Response>,
-    ) -> Result<Response<MaskedBody>, Refusal> {
-        let provider = &self.upstream.provider;
-        let name = &provider.name;
-        let reply = sent.map_err(|error| {
-            let causes = causes(&error.without_url());
-            Refusal::bad_gateway(format!("cannot reach {name}: {causes}"))
-        })?;
-        let status = reply.status();
-        if status.is_redirection() {
+        endpoint: &Endpoint,
+        answer: Answer,
+    ) -> Result<Response<Chunks>, Refusal> {
+        let name = &self.upstream.provider.name;
+        let is_key_rejected = answer.rejects_credential();
+        let Answer {
+            mut reply,
+            mask,
+            restore,
+        } = answer;
+        if reply.status().is_redirection() {
             return Err(Refusal::bad_gateway(format!(
                 "{name} answered with a redirect, which is never followed; check {}",
-                provider.base_url_env
+                endpoint.url_variable
             )));
         }
         // The encodings that the client knows are already undone. Another could hide the key.
@@ -41,20 +38,25 @@ impl Broker {
             )));
         }
 
-        let mask = self.upstream.mask.clone();
+        let (mut head, ()) = Response::new(()).into_parts();
+        head.status = reply.status();
+        head.headers = std::mem::take(reply.headers_mut());
+        let chunks = reply.bytes_stream();
+        let chunks = chunks.map_err(|error| io::Error::other(error.without_url()));
+        let mut reply = Response::from_parts(head, chunks.boxed());
+        // Before the mask, since a cloud's own encoding could hide the key too.
+        if let Some(restore) = restore {
+            reply.headers_mut().remove(CONTENT_LENGTH);
+            reply = restore(reply);
+        }
+
         let mut headers = headers::for_agent(reply.headers(), &mask);
-        if status == StatusCode::UNAUTHORIZED {
-            self.governor.warn(&self.upstream.key_rejected());
-            // The key can't change during a turn. Without this, Claude Code tries it for three
-            // minutes.
+        if is_key_rejected {
+            self.governor.warn(&endpoint.key_rejected());
+            // Another try would fare no better. Without this, Claude Code tries for three minutes.
             headers.insert("x-should-retry", HeaderValue::from_static("false"));
         }
-        let body = mask
-            .stream(Box::pin(reply.bytes_stream()))
-            .map_err(|error| io::Error::other(error.without_url()));
-        let mut masked = Response::new(body.boxed());
-        *masked.status_mut() = status;
-        *masked.headers_mut() = headers;
-        Ok(masked)
+        *reply.headers_mut() = headers;
+        Ok(reply.map(|chunks| mask.stream(chunks).boxed()))
     }
 }

@@ -6,6 +6,7 @@ use hyper::{Response, StatusCode};
 use serde_json::{Value, json};
 
 use super::Body;
+use crate::error::Error;
 use crate::policy::Dialect;
 
 /// An answer of the broker's own, sent in the provider's error shape.
@@ -14,9 +15,9 @@ pub struct Refusal {
     pub(super) status: StatusCode,
     pub(super) message: String,
     /// For an SDK to act on.
-    pub(super) details: Option<Value>,
-    /// Only the user can mend it, and the agent may never show it.
-    pub(super) is_for_user: bool,
+    pub(super) details: Option<Box<Value>>,
+    /// For when only the user can mend it, since the agent may never show it.
+    pub(super) warning: Option<String>,
 }
 
 impl Refusal {
@@ -25,7 +26,7 @@ impl Refusal {
             status,
             message: message.into(),
             details: None,
-            is_for_user: false,
+            warning: None,
         }
     }
 
@@ -46,7 +47,7 @@ impl Refusal {
 
     pub(super) fn told_to_user(self) -> Self {
         Self {
-            is_for_user: true,
+            warning: self.warning.or_else(|| Some(self.message.clone())),
             ..self
         }
     }
@@ -56,7 +57,7 @@ impl Refusal {
         tracing::debug!(%status, "model call refused");
         let mut json = error_body(dialect, status, &format!("agentnode: {}", self.message));
         if let Some(details) = self.details {
-            json["error"]["details"] = details;
+            json["error"]["details"] = *details;
         }
         let body = Full::from(json.to_string()).map_err(|never| match never {});
         let mut response = Response::new(body.boxed_unsync());
@@ -70,9 +71,28 @@ impl Refusal {
     }
 }
 
-fn error_body(dialect: Dialect, status: StatusCode, message: &str) -> Value {
+/// A fault of the host's set-up, such as a login that has run out. Its words may quote a file or a
+/// program of the host's, so they are for the user alone.
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let warning = match &error.fix {
+            Some(fix) => format!("{}; {fix}", error.message),
+            None => error.message,
+        };
+        Self {
+            warning: Some(warning),
+            ..Self::new(
+                StatusCode::UNAUTHORIZED,
+                "the host can't use this API of the provider; the user has been told why",
+            )
+        }
+    }
+}
+
+pub(super) fn error_body(dialect: Dialect, status: StatusCode, message: &str) -> Value {
     // At `insufficient_quota` the main agents and SDKs give up at once.
     let (kind, google) = match status.as_u16() {
+        401 => ("authentication_error", "UNAUTHENTICATED"),
         403 => ("permission_error", "PERMISSION_DENIED"),
         404 => ("not_found_error", "NOT_FOUND"),
         413 => ("request_too_large", "INVALID_ARGUMENT"),

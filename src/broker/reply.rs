@@ -6,10 +6,12 @@ use std::io;
 use bytes::Bytes;
 use serde_json::Value;
 
-use super::format::{Filter, Format, Seen};
+use super::format::{Filter, Format, Seen, embeddings};
 
 /// The largest event, or reply that isn't streamed.
 const MAX_EVENT: usize = 64 << 20;
+/// As text, OpenAI's largest batch of its largest vectors is some 140 MB.
+const MAX_VECTORS: usize = 256 << 20;
 
 pub struct Reader {
     format: &'static dyn Format,
@@ -52,8 +54,14 @@ impl Reader {
             }
         }
         self.held.extend(rest);
-        if self.held.len() + self.data.len() > MAX_EVENT {
-            return Err(io::Error::other("the reply has a part larger than 64 MiB"));
+        let most = if self.format.is_conversation() {
+            MAX_EVENT
+        } else {
+            MAX_VECTORS
+        };
+        if self.held.len() + self.data.len() > most {
+            let cause = format!("the reply has a part larger than {} MiB", most >> 20);
+            return Err(io::Error::other(cause));
         }
         Ok(if self.filter.is_some() {
             filtered.into()
@@ -71,7 +79,12 @@ impl Reader {
             self.end_line(seen, &mut filtered);
             return Ok(filtered.into());
         }
-        let passed = match serde_json::from_slice(&self.held) {
+        let reply = if self.format.is_conversation() {
+            serde_json::from_slice(&self.held)
+        } else {
+            embeddings::without_vectors(&self.held)
+        };
+        let passed = match reply {
             // Gemini streams a list, unless it is asked for events.
             Ok(Value::Array(events)) => {
                 let mut passed = Vec::new();

@@ -11,6 +11,7 @@ use hyper::{Request, Response, StatusCode, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use super::dialect::Target;
 use super::{Body, Broker, MAX_REQUEST, Refusal};
 
 const MAX_HEAD: usize = 64 << 10;
@@ -19,10 +20,11 @@ const IDLE_CONNECTION: Duration = Duration::from_secs(600);
 
 impl Broker {
     pub async fn serve(self: Arc<Self>, connection: impl AsyncRead + AsyncWrite + Unpin) {
-        let service = hyper::service::service_fn(|request| async {
+        let service = hyper::service::service_fn(|request: Request<Incoming>| async {
+            let dialect = Target::of(&self.upstream.provider, request.uri().path()).dialect;
             let response = match self.forward(request).await {
                 Ok(response) => response,
-                Err(refusal) => refusal.into_response(self.upstream.provider.dialect),
+                Err(refusal) => refusal.into_response(dialect),
             };
             Ok::<_, Infallible>(response)
         });
@@ -58,10 +60,9 @@ impl Broker {
             .acquire_many_owned(size)
             .await
             .ok();
-        let prefix = &self.upstream.provider.path;
-        let path = head.uri.path().strip_prefix(prefix).unwrap_or_default();
+        let target = Target::of(&self.upstream.provider, head.uri.path());
         let body = read_request(body).await?;
-        self.decide(&head, path, body, room).await
+        self.decide(&head, target, body, room).await
     }
 }
 

@@ -1,74 +1,49 @@
-//! A provider's real address, and the making of each request that goes there.
+//! A provider as the host reaches it: an endpoint for each dialect that it speaks.
 
 use std::time::Duration;
 
-use hyper::header::{ACCEPT_ENCODING, HeaderMap, HeaderValue};
+use hyper::header::{HeaderMap, HeaderValue};
 use hyper::{Method, StatusCode};
 use secrecy::{ExposeSecret, SecretString};
-use url::Url;
+use serde_json::{Value, json};
 
+use super::cloud::{self, Credentials};
+use super::dialect;
+use super::endpoint::{Address, Credential, Endpoint};
 use super::key::ProviderKey;
-use super::{dialect, headers};
-use crate::error::{Code, Error, Result, causes};
-use crate::net::{self, mask::Mask};
-use crate::policy::Provider;
+use super::request::Asked;
+use crate::error::{Code, Error, Result};
+use crate::net::mask::Mask;
+use crate::policy::{Dialect, Provider};
 use crate::state::credentials::{self, Key, KeySource};
-use crate::state::{State, variable};
+use crate::state::{State, switched_on, variable};
 
-/// Google's API would take any field of the body from the query too.
-const QUERY_KEYS: [&str; 8] = [
-    "beta",
-    "alt",
-    "limit",
-    "after",
-    "after_id",
-    "before_id",
-    "pageSize",
-    "pageToken",
+const TRY_WITHIN: Duration = Duration::from_secs(20);
+/// Claude Code's switches for the clouds. They choose nothing here, but show what the user meant.
+const CLOUD_SWITCHES: [(&str, &str); 4] = [
+    ("CLAUDE_CODE_USE_BEDROCK", "bedrock"),
+    ("CLAUDE_CODE_USE_MANTLE", "bedrock"),
+    ("CLAUDE_CODE_USE_VERTEX", "vertex"),
+    ("CLAUDE_CODE_USE_FOUNDRY", "azure"),
 ];
 
 pub struct Upstream {
     pub(super) provider: Provider,
-    pub(super) mask: Mask,
-    pub key_source: KeySource,
-    base: Url,
-    key: ProviderKey,
-    client: reqwest::Client,
+    /// Never empty. The first is the one that the turn can't do without.
+    endpoints: Vec<Endpoint>,
+    /// Why each of a cloud's other dialects can't be served.
+    lacking: Vec<(Dialect, Error)>,
 }
 
 impl Upstream {
-    /// `path` is a route's, so the request stays beneath the base URL whatever the agent wrote.
-    pub(super) fn request(
-        &self,
-        method: &Method,
-        path: &str,
-        query: Option<&str>,
-        from_agent: &HeaderMap,
-    ) -> reqwest::RequestBuilder {
-        let mut url = self.base.clone();
-        url.set_path(&format!("{}{path}", self.base.path().trim_end_matches('/')));
-        for (name, value) in url::form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
-            if QUERY_KEYS.contains(&name.as_ref()) {
-                url.query_pairs_mut().append_pair(&name, &value);
-            }
-        }
-        let mut headers = headers::for_provider(from_agent);
-        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        self.key.add_to_request(&mut headers, path);
-        self.client.request(method.clone(), url).headers(headers)
-    }
-
     pub fn load(state: &State, provider: &Provider) -> Result<Self> {
-        let name = &provider.name;
+        if provider.cloud.is_some() {
+            return Self::at_cloud(provider, &Credentials::OfHost(state));
+        }
         match credentials::key_for(state, provider)? {
             Some(key) => Self::with_key(provider, key),
             None if provider.key_optional => Self::with_key(provider, Key::default()),
-            None => Err(
-                Error::new(Code::KeyMissing, format!("there is no key for {name}")).fix(format!(
-                    "run `agentnode auth set {name}`, or set {}; it stays on the host",
-                    provider.key_env
-                )),
-            ),
+            None => Err(no_key(provider)),
         }
     }
 
@@ -80,7 +55,10 @@ impl Upstream {
             return Err(Error::new(Code::KeyMissing, cause).fix("give it with `Turn::key`"));
         }
         let source = KeySource::Given;
-        Self::with_key(provider, Key { value, source })
+        match provider.cloud {
+            Some(_) => Self::at_cloud(provider, &Credentials::Given(Key { value, source })),
+            None => Self::with_key(provider, Key { value, source }),
+        }
     }
 
     fn with_key(provider: &Provider, key: Key) -> Result<Self> {
@@ -89,83 +67,132 @@ impl Upstream {
     }
 
     pub fn new(provider: &Provider, base_url: &str, key: Key) -> Result<Self> {
-        let key_source = key.source.clone();
-        let key = ProviderKey::new(provider, key)?;
-        let base = parse_base(provider, base_url)?;
+        let address = Address {
+            url: base_url.into(),
+            variable: provider.base_url_env.clone(),
+        };
+        let source = key.source.clone();
+        let credential = (Credential::Key(ProviderKey::new(provider, key)?), source);
+        let endpoint = Endpoint::new(provider, provider.dialect, address, credential, None)?;
         Ok(Self {
             provider: provider.clone(),
-            mask: key.mask(),
-            key_source,
-            client: net::http_client(&base)?,
-            base,
-            key,
+            endpoints: vec![endpoint],
+            lacking: Vec::new(),
         })
     }
 
-    /// What to tell the user when the provider turns the key down.
-    pub(super) fn key_rejected(&self) -> String {
-        let Self {
-            provider,
-            key_source,
-            ..
-        } = self;
-        let name = &provider.name;
-        let store = format!("run `agentnode auth set {name}`");
-        if self.key.is_empty() {
-            return format!("{name} wants a key, and none is set; {store}");
+    fn at_cloud(provider: &Provider, credentials: &Credentials<'_>) -> Result<Self> {
+        let mut endpoints = Vec::new();
+        let mut lacking = Vec::new();
+        for (dialect, endpoint) in cloud::endpoints(provider, credentials) {
+            match endpoint {
+                Ok(endpoint) => endpoints.push(endpoint),
+                Err(error) => lacking.push((dialect, error)),
+            }
         }
-        let fix = if *key_source == KeySource::Store {
-            store
-        } else {
-            format!("correct it there, or remove it and {store}")
-        };
-        format!("{name} rejected the key from {key_source}; {fix}")
+        if endpoints.is_empty() {
+            // One that lacks only its credentials is the one that the user has begun to set up.
+            lacking.sort_by_key(|(_, error)| error.code != Code::KeyMissing);
+            return Err(lacking.swap_remove(0).1);
+        }
+        Ok(Self {
+            provider: provider.clone(),
+            endpoints,
+            lacking,
+        })
+    }
+
+    /// For the dialect that the turn's agent speaks.
+    pub fn require(&mut self, dialect: Dialect) -> Result<()> {
+        self.endpoint(dialect)?;
+        self.endpoints
+            .sort_by_key(|endpoint| endpoint.dialect != dialect);
+        Ok(())
+    }
+
+    pub(super) fn endpoint(&self, dialect: Dialect) -> Result<&Endpoint> {
+        if let Some((_, why)) = self.lacking.iter().find(|(lacks, _)| *lacks == dialect) {
+            return Err(why.clone());
+        }
+        let mut endpoints = self.endpoints.iter();
+        Ok(endpoints
+            .find(|endpoint| endpoint.dialect == dialect)
+            .unwrap_or(self.main()))
+    }
+
+    fn main(&self) -> &Endpoint {
+        &self.endpoints[0]
+    }
+
+    pub fn key_source(&self) -> KeySource {
+        self.main().key_source.clone()
+    }
+
+    pub fn is_cloud(&self) -> bool {
+        self.provider.cloud.is_some()
+    }
+
+    pub(super) fn mask(&self) -> Mask {
+        Mask::joined(self.endpoints.iter().map(Endpoint::mask))
+    }
+
+    pub async fn sign_in(&self) -> Result<()> {
+        self.main().sign_in().await
     }
 
     /// Tries the key on a route that costs nothing. The error is why the provider can't be reached.
     pub async fn try_key(&self) -> Result<StatusCode, String> {
-        // OpenRouter lists its models to anyone.
-        let path = if self.provider.name == "openrouter" {
-            "/key"
-        } else {
-            dialect::listing_path(self.provider.dialect)
-        };
+        let endpoint = self.main();
         let version = HeaderMap::from_iter([(
             hyper::header::HeaderName::from_static("anthropic-version"),
             HeaderValue::from_static("2023-06-01"),
         )]);
-        let sent = self
-            .request(&Method::GET, path, None, &version)
-            .timeout(Duration::from_secs(20))
-            .send()
-            .await;
-        sent.map(|reply| reply.status())
-            .map_err(|error| causes(&error.without_url()))
+        let mut asked = Asked {
+            method: &Method::GET,
+            path: dialect::listing_path(endpoint.dialect),
+            query: None,
+            headers: &version,
+            model: "",
+        };
+        let mut body = Value::Null;
+        if self.provider.name == "openrouter" {
+            // It lists its models to anyone.
+            asked.path = "/key";
+        } else if self.is_cloud() && endpoint.dialect == Dialect::Anthropic {
+            // No cloud lists Anthropic's models.
+            asked.method = &Method::POST;
+            asked.path = "/v1/messages/count_tokens";
+            asked.model = match self.provider.dialect_of(&self.provider.default_model) {
+                Dialect::Anthropic => &self.provider.default_model,
+                _ => "claude-haiku-5-5",
+            };
+            body = json!({"model": asked.model, "messages": [{"role": "user", "content": "hi"}]});
+        }
+        let trying = async {
+            let request = endpoint.prepare(asked, body)?;
+            endpoint.send(request, &Default::default()).await
+        };
+        match tokio::time::timeout(TRY_WITHIN, trying).await {
+            Ok(Ok(answer)) => Ok(answer.reply.status()),
+            Ok(Err(refusal)) => {
+                let said = format!("cannot reach {}: ", self.provider.name);
+                Err(refusal.message.trim_start_matches(&said).into())
+            }
+            Err(_) => Err("it gave no answer in 20 s".into()),
+        }
     }
 }
 
-/// The messages never quote the URL, which may hold a token.
-fn parse_base(provider: &Provider, text: &str) -> Result<Url> {
-    let invalid = |cause: &str| {
-        Error::new(
-            Code::ConfigInvalid,
-            format!("{} {cause}", provider.base_url_env),
-        )
-        .fix(format!(
-            "set it to a URL such as {}, or unset it",
-            provider.base_url
-        ))
-    };
-    let url = Url::parse(text).map_err(|cause| invalid(&format!("is not a URL: {cause}")))?;
-    match url.scheme() {
-        _ if !url.username().is_empty() || url.password().is_some() => {
-            Err(invalid("holds a user name or password"))
+fn no_key(provider: &Provider) -> Error {
+    let name = &provider.name;
+    let error = Error::new(Code::KeyMissing, format!("there is no key for {name}"));
+    for (switch, cloud) in CLOUD_SWITCHES {
+        if name == "anthropic" && switched_on(switch) {
+            return error.fix(format!("{switch} is set, so add `--provider {cloud}`"));
         }
-        "https" => Ok(url),
-        "http" if net::is_loopback(&url) => Ok(url),
-        "http" => Err(invalid(
-            "would send the key unencrypted: plain HTTP goes only to loopback",
-        )),
-        _ => Err(invalid("does not start with https://")),
     }
+    error.fix(format!(
+        "run `agentnode auth set {name}`, or set {}; it stays on the host",
+        provider.key_env
+    ))
 }

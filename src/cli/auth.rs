@@ -122,6 +122,10 @@ fn status(state: &State, json: bool) -> Result<()> {
     let mut rows = Vec::new();
     for provider in config::llm(state)?.providers.iter() {
         let (source, error) = match credentials::key_for(state, provider) {
+            Ok(_) if provider.cloud.is_some() => {
+                let upstream = Upstream::load(state, provider).ok();
+                (upstream.map(|ready| ready.key_source().to_string()), None)
+            }
             Ok(key) => (key.map(|key| key.source.to_string()), None),
             Err(error) => (None, Some(error.message)),
         };
@@ -135,6 +139,8 @@ fn status(state: &State, json: bool) -> Result<()> {
         } else {
             let missing = if provider.key_optional {
                 "needs no key"
+            } else if provider.cloud.is_some() {
+                "not set up"
             } else {
                 "no key"
             };
@@ -156,7 +162,10 @@ async fn test(state: &State, name: &str) -> Result<u8> {
     let Some(upstream) = console::reported(upstream) else {
         return Ok(UNSET);
     };
-    let source = &upstream.key_source;
+    if console::reported(upstream.sign_in().await).is_none() {
+        return Ok(FAILED);
+    }
+    let source = upstream.key_source();
     let (status, words) = match auth::try_key(&upstream).await {
         Verdict::Valid => (0, format!("the key from {source} is valid")),
         Verdict::Rejected => (FAILED, format!("the key from {source} was rejected")),

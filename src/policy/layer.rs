@@ -73,8 +73,8 @@ pub struct Layer {
     /// the container. By default there are none.
     #[schemars(with = "Option<BTreeMap<String, Secret>>")]
     pub secrets: Option<BTreeMap<Text<VariableName>, Secret>>,
-    /// Each key names an installed package whose tools the turn may call, at the level `read`,
-    /// `ask`, `write` or `admin`. By default there are none.
+    /// Each key names an installed package or a remote MCP server whose tools the turn may call, at
+    /// the level `read`, `ask`, `write` or `admin`. By default there are none.
     #[schemars(with = "Option<BTreeMap<String, String>>")]
     pub connectors: Option<BTreeMap<String, Text<Level>>>,
     /// This table names the agents that the turn may hand a task to. Each gets no more than the

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::value::{FromText, ProviderName, Text, add};
+use super::value::{FromText, NamedBy, ProviderName, Text, add};
 use crate::error::{Error, Result};
 
 /// The `[model]` table. Once layers are stacked, it is the turn's effective one too.
@@ -107,6 +107,11 @@ impl ModelLayer {
             self.warn_only = None;
         }
         self.ceiling = Some(Box::new(most.clone()));
+    }
+
+    pub fn names_provider(&self, provider: &str) -> bool {
+        let mut names = self.providers.iter().flatten();
+        names.any(|Text(name)| name.0 == provider && name.1 == NamedBy::User)
     }
 
     fn all_pass(&self, list: fn(&Self) -> &Globs, names: &[&str]) -> bool {

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
-use super::Provider;
+use super::{Provider, split_date};
 
 /// In billionths of a dollar, so that sums are exact.
 pub type Money = u64;
@@ -213,22 +213,37 @@ pub struct Prices(pub BTreeMap<String, Price>);
 
 impl Prices {
     pub fn of(&self, provider: &Provider, model: &str) -> Option<Price> {
-        let listed = || {
-            BUILT_IN
-                .get(&provider.name)?
-                .get(model.trim_start_matches("models/"))
-        };
-        self.0
-            .get(model)
-            .or_else(listed)
-            .cloned()
-            .or_else(|| provider.local.then(Price::default))
+        self.marked_up(provider, model, 1.0)
     }
 
-    /// Sorted, so that later versions of a model come later.
-    pub fn models_of(provider: &str) -> impl DoubleEndedIterator<Item = &'static String> {
-        BUILT_IN.get(provider).into_iter().flat_map(BTreeMap::keys)
+    /// `factor` is what a cloud usually adds to the maker's price. The user's own prices are final.
+    pub fn marked_up(&self, provider: &Provider, model: &str, factor: f64) -> Option<Price> {
+        let name = provider.makers_name(model);
+        if let Some(own) = self.0.get(model).or(self.0.get(&name)) {
+            return Some(own.clone());
+        }
+        match listed(provider, &name) {
+            Some(price) => Some(price.times(provider.price_factor.unwrap_or(factor))),
+            None => provider.local.then(Price::default),
+        }
     }
+
+    /// Those that an agent can run on. Sorted, so that later versions of a model come later.
+    pub fn models_of(provider: &str) -> impl DoubleEndedIterator<Item = &'static String> {
+        let all = BUILT_IN.get(provider).into_iter().flat_map(BTreeMap::keys);
+        all.filter(|model| !model.contains("embed"))
+    }
+}
+
+fn listed(provider: &Provider, model: &str) -> Option<&'static Price> {
+    let in_table = |table: &str, model: &str| BUILT_IN.get(table)?.get(model);
+    if provider.cloud.is_none() {
+        return in_table(&provider.name, model.trim_start_matches("models/"));
+    }
+    let undated = split_date(model).map_or(model, |(name, _)| name);
+    provider
+        .dialects()
+        .find_map(|dialect| in_table(dialect.maker(), model).or(in_table(dialect.maker(), undated)))
 }
 
 #[cfg(test)]

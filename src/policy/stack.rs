@@ -2,14 +2,14 @@
 
 use super::HandOffs;
 use super::layer::{Layer, LimitsLayer, NetworkLayer, PackagesLayer, WorkspaceLayer};
-use super::value::{ProviderName, Text, add};
+use super::value::{NamedBy, ProviderName, Text, add};
 
 impl Layer {
     /// Puts `above` on this layer. Grants and denials add up, and `[]` takes the inherited grants
     /// away. Limits are replaced, and so are the rules of each host that `above` has rules for.
     pub fn stack(mut self, above: Self) -> Self {
         if let Some(Text(agent)) = &above.agent {
-            let provider = Text(ProviderName(agent.provider.clone()));
+            let provider = Text(ProviderName(agent.provider.clone(), NamedBy::Agent));
             self.model.providers.get_or_insert_default().push(provider);
         }
         // An image that is named later is meant to be used.

@@ -126,12 +126,20 @@ impl FromText for ImageChoice {
 }
 
 #[derive(Clone, Debug)]
-pub struct ProviderName(pub String);
+pub struct ProviderName(pub String, pub NamedBy);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NamedBy {
+    User,
+    /// It is granted only because the agent needs one, so a cloud may take its place.
+    Agent,
+}
 
 impl FromText for ProviderName {
     fn from_text(text: &str) -> Result<Self> {
         // The user may have providers of their own, so whether it exists is found out later.
-        Name::parse(&text.trim().to_ascii_lowercase()).map(|name| Self(name.to_string()))
+        Name::parse(&text.trim().to_ascii_lowercase())
+            .map(|name| Self(name.to_string(), NamedBy::User))
     }
 }
 

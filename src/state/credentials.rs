@@ -15,7 +15,7 @@ use crate::policy::Provider;
 const VERSION: u32 = 1;
 
 /// A provider's key. The default is the lack of one, for a server that needs none.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Key {
     pub value: SecretString,
     pub source: KeySource,
@@ -29,6 +29,9 @@ pub enum KeySource {
     Store,
     /// A program that embeds us gave it.
     Given,
+    /// A cloud's own way of signing in, in these words.
+    #[cfg(feature = "clouds")]
+    Login(String),
     #[default]
     NotNeeded,
 }
@@ -39,6 +42,8 @@ impl fmt::Display for KeySource {
             Self::Variable(name) => name,
             Self::Dotenv => ".env in the state directory",
             Self::Store => "the key store",
+            #[cfg(feature = "clouds")]
+            Self::Login(words) => words,
             Self::Given => "`Turn::key`",
             Self::NotNeeded => "none needed",
         })
@@ -156,14 +161,19 @@ pub fn list(state: &State) -> Result<Vec<Listed>> {
 
 /// Looks in the host's variables, then in `.env`, then in the store.
 pub fn key_for(state: &State, provider: &Provider) -> Result<Option<Key>> {
-    for name in provider.secret_variables() {
+    key_among(state, provider, &Vec::from_iter(provider.key_variables()))
+}
+
+/// As `key_for`, with these variables.
+pub fn key_among(state: &State, provider: &Provider, variables: &[&str]) -> Result<Option<Key>> {
+    for &name in variables {
         if let Some(value) = secret_variable(name) {
             let source = KeySource::Variable(name.into());
             return Ok(Some(Key { value, source }));
         }
     }
     for (name, value) in dotenv(state)? {
-        if name == provider.key_env {
+        if name == provider.key_env && variables.contains(&name.as_str()) {
             let source = KeySource::Dotenv;
             return Ok(Some(Key { value, source }));
         }

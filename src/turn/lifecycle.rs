@@ -172,6 +172,9 @@ impl Turn {
             Ok(plan)
         });
         let mut plan = planning.await?;
+        for broker in &plan.brokers {
+            broker.sign_in().await?;
+        }
         self.report.notices.append(&mut plan.notices);
         Ok(plan)
     }

@@ -145,7 +145,9 @@ pub fn command(state: &State, argv: Vec<OsString>, variables: Vec<Variable>) -> 
         policies::ceiling(state)?
             .check_joining(env.keys().cloned().collect(), Copying::default())?;
     }
-    Joining::from_here(state, config::llm(state)?.providers).check(&argv, &env)?;
+    // Only the runner knows whether the turn has a cloud, and it checks for that.
+    let providers = config::llm(state)?.providers.for_turn(&Default::default());
+    Joining::from_here(state, providers).check(&argv, &env)?;
     Ok(Exec {
         argv: if argv.is_empty() {
             SHELL.map(Into::into).into()

@@ -194,7 +194,7 @@ impl Found {
             return Ok(None);
         }
         let stored = credentials::list(state)?;
-        let providers = config::llm(state)?.providers;
+        let providers = config::llm(state)?.providers.for_turn(&BTreeSet::new());
         let is_set = |name: &str| {
             variable(name).is_some()
                 || stored

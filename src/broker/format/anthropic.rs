@@ -96,7 +96,7 @@ fn check_thread(gate: &Gate<'_>) -> Result<(), Refusal> {
         format!("`thread` is not passed on, as {why}; send the whole conversation without it");
     let details = json!({"error_code": "thread_unsupported_request"});
     Err(Refusal {
-        details: Some(details),
+        details: Some(details.into()),
         ..Refusal::new(hyper::StatusCode::BAD_REQUEST, message)
     })
 }

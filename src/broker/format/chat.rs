@@ -155,7 +155,8 @@ impl Format for Chat {
 
     fn limit_output(&self, body: &mut Value, most: u64, provider: &Provider) {
         // OpenAI's newer models refuse the older name, and many other servers know no other.
-        let usual = if provider.name == "openai" && body["max_tokens"].is_null() {
+        let serves_openai = provider.name == "openai" || provider.cloud.is_some();
+        let usual = if serves_openai && body["max_tokens"].is_null() {
             "max_completion_tokens"
         } else {
             "max_tokens"

@@ -31,7 +31,7 @@ const FREE_FORM: [&str; 9] = [
 pub struct Gemini;
 
 /// The API takes `snake_case` too, and a lone object for a list. One spelling is checked and sent.
-fn normalise(value: &mut Value) -> Result<(), Refusal> {
+pub(super) fn normalise(value: &mut Value) -> Result<(), Refusal> {
     if let Value::Array(list) = value {
         for item in list {
             normalise(item)?;

@@ -1,4 +1,4 @@
-//! The four layouts of requests and replies. Bodies stay loose JSON, since agents run ahead of any
+//! The layouts of requests and replies. Bodies stay loose JSON, since agents run ahead of any
 //! schema.
 //!
 //! Nothing in a body is trusted. Start reading at [`Format`], and then at `police` in
@@ -6,6 +6,7 @@
 
 pub mod anthropic;
 pub mod chat;
+pub mod embeddings;
 mod filter;
 pub mod gemini;
 pub mod responses;
@@ -27,6 +28,11 @@ use seen::{inclusive_usage, written_bytes};
 pub use transcript::{Called, Said, last_prompt, plain};
 
 pub trait Format: Sync {
+    /// `false` if the model writes nothing. Such a call has no tools, and is not a step.
+    fn is_conversation(&self) -> bool {
+        true
+    }
+
     /// Removes or refuses what the policy doesn't grant. `body` is an object.
     fn police(&self, body: &mut Value, gate: &mut Gate<'_>) -> Result<(), Refusal>;
 

@@ -26,6 +26,8 @@ const UNSEEN_TOKENS_PER_SECOND: u64 = 50;
 pub(in crate::broker) struct PlannedCall {
     pub provider: String,
     pub model: String,
+    /// Only such a call tells anything about the next.
+    pub is_conversation: bool,
     pub price: Option<Price>,
     pub worst_case: WorstCase,
     pub parts: Parts,
@@ -120,6 +122,10 @@ impl Reservation {
             spent: Record::of(spent, self.reserved.is_some()),
             error: self.seen.error.clone().or(failure),
         });
+    }
+
+    pub fn model(&self) -> &str {
+        &self.call.model
     }
 
     pub fn is_rejected(&self) -> bool {
@@ -255,7 +261,7 @@ impl Drop for Reservation {
             spent.nano_usd,
         );
         governor.events.emit(|| self.event(&spent));
-        if outcome == Outcome::Metered {
+        if outcome == Outcome::Metered && self.call.is_conversation {
             let parts = std::mem::take(&mut self.call.parts);
             turn.estimator
                 .learn(&self.call.model, parts, self.seen.usage.all_input());

@@ -195,18 +195,18 @@ fn a_bearer_token_is_sent_as_one() {
             },
         )
         .unwrap();
-        let request = upstream
-            .request(
-                &hyper::Method::POST,
-                MESSAGES,
-                Some("key=theirs&beta=true"),
-                &Default::default(),
-            )
-            .build()
-            .unwrap();
+        let asked = crate::broker::request::Asked {
+            method: &hyper::Method::POST,
+            path: MESSAGES,
+            query: Some("key=theirs&beta=true"),
+            headers: &Default::default(),
+            model: "m",
+        };
+        let endpoint = upstream.endpoint(Dialect::Anthropic).unwrap();
+        let request = endpoint.prepare(asked, json!({})).unwrap();
         let header = |name| {
             request
-                .headers()
+                .headers
                 .get(name)
                 .map(|value| value.to_str().unwrap())
         };
@@ -218,6 +218,6 @@ fn a_bearer_token_is_sent_as_one() {
             ),
             (Some(&*format!("Bearer {key}")), None, flags)
         );
-        assert_eq!(request.url().query(), Some("beta=true"));
+        assert_eq!(request.url.query(), Some("beta=true"));
     }
 }

@@ -17,9 +17,12 @@ const PROVIDER_FIELDS: [&str; 5] = [
     "extra_fields",
 ];
 /// The keys to suggest, besides the choices.
-const OTHER_KEYS: [&str; 13] = [
+const OTHER_KEYS: [&str; 16] = [
     DEFAULT_PROVIDER,
     "llm.providers.NAME.base_url",
+    "llm.providers.NAME.model_ids.MODEL",
+    "llm.providers.NAME.price_factor",
+    "llm.providers.NAME.machine_identity",
     "llm.prices.MODEL",
     "registry.url",
     "registry.public_key",
@@ -55,7 +58,12 @@ fn parse_value(state: &State, key: &str, typed: &str) -> Result<Value> {
         return one_of(key, typed, &names);
     }
     match split(key).as_slice() {
-        ["llm", "providers", _, "requires_key"] => one_of(key, typed, BOOLEAN),
+        ["llm", "providers", _, "requires_key" | "machine_identity"] => one_of(key, typed, BOOLEAN),
+        ["llm", "providers", _, "model_ids", _] => Ok(typed.into()),
+        ["llm", "providers", _, "price_factor"] => match serde_json::from_str(typed) {
+            Ok(factor @ Value::Number(_)) => Ok(factor),
+            _ => Err(refusal(format!("`{typed}` is not a number")).fix("write one such as 1.1")),
+        },
         ["llm", "providers", _, field] if PROVIDER_FIELDS.contains(field) => Ok(typed.into()),
         ["registry", "url" | "public_key"] | ["engine"] => Ok(typed.into()),
         ["kubernetes", "context" | "namespace" | "storage_class"] => Ok(typed.into()),

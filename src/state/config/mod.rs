@@ -7,6 +7,8 @@
 mod choices;
 mod edit;
 mod packages;
+#[cfg(feature = "packages")]
+mod remote;
 mod sections;
 
 use std::path::PathBuf;
@@ -19,6 +21,8 @@ use crate::json::Json;
 use choices::CHOICES;
 pub use edit::{put, set};
 pub use packages::for_packages;
+#[cfg(feature = "packages")]
+pub use remote::{RemoteServer, put_remote_server, remote_servers};
 #[cfg(feature = "kubernetes")]
 pub use sections::Kubernetes;
 pub use sections::{Llm, engine, kubernetes, llm};
@@ -64,6 +68,9 @@ pub fn with_defaults(mut config: Value) -> Result<Value, String> {
 
 /// A model's name may have dots, so the parts of its key are found from both ends.
 pub fn split(key: &str) -> Vec<&str> {
+    if key.starts_with("llm.providers.") && key.contains(".model_ids.") {
+        return key.splitn(5, '.').collect();
+    }
     let Some(rest) = key.strip_prefix("llm.prices.") else {
         return key.split('.').collect();
     };

@@ -59,6 +59,16 @@ pub(super) fn parse_llm(config: &Value) -> Result<Llm, String> {
     let providers = providers
         .map_err(|_| "llm.providers has a value of the wrong type")?
         .unwrap_or_default();
+    for (name, settings) in &providers {
+        if settings
+            .price_factor
+            .is_some_and(|factor| !(0.01..=100.0).contains(&factor))
+        {
+            return Err(format!(
+                "llm.providers.{name}.price_factor is not between 0.01 and 100"
+            ));
+        }
+    }
     let prices = Option::<Prices>::deserialize(&config["llm"]["prices"])
         .map_err(|cause| format!("llm.prices: {cause}"))?
         .unwrap_or_default();

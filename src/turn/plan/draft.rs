@@ -66,13 +66,26 @@ impl<'a> Draft<'a> {
             .collect()
     }
 
-    /// The granted provider that OpenAI's SDKs and agents are pointed at: OpenAI itself, or else one
-    /// that speaks its API.
-    fn stand_in_for_openai(&self) -> Result<Option<&'a Provider>> {
-        let mut speakers = self.granted_providers()?;
-        speakers.retain(|provider| provider.dialect == Dialect::OpenAi);
-        let itself = speakers.iter().find(|provider| provider.name == "openai");
-        Ok(itself.or(speakers.first()).copied())
+    /// The granted provider that serves this one's SDKs and agents: itself, or else a cloud, or
+    /// else for OpenAI one that speaks its API.
+    pub fn server_of(&self, maker: &Provider) -> Result<Option<&'a Provider>> {
+        let granted = self.granted_providers()?;
+        let itself = granted.iter().find(|provider| provider.name == maker.name);
+        let cloud = self
+            .providers
+            .cloud_for(&maker.name, &self.policy.providers);
+        let compatible = granted
+            .iter()
+            .find(|provider| maker.name == "openai" && provider.dialect == Dialect::OpenAi);
+        Ok(itself.copied().or(cloud).or(compatible.copied()))
+    }
+
+    /// The provider whose address and models this one's SDKs and agents get, if any serves them.
+    fn as_served(&self, maker: &Provider) -> Result<Option<Provider>> {
+        Ok(self.server_of(maker)?.map(|server| match server.cloud {
+            Some(_) if maker.cloud.is_none() => maker.at_cloud(server),
+            _ => server.clone(),
+        }))
     }
 
     pub fn add_surroundings(&mut self, surroundings: Surroundings) {
@@ -98,11 +111,9 @@ impl<'a> Draft<'a> {
         mcp_url: Option<&str>,
         is_first_turn: bool,
     ) -> Result<Agent> {
-        let provider = match self.stand_in_for_openai()? {
-            Some(stand_in) if agent.provider == "openai" => stand_in,
-            _ => self.providers.named(&agent.provider)?,
-        };
-        let mut agent = agent.set_up_for(provider, &self.policy.model);
+        let own = self.providers.named(&agent.provider)?;
+        let served = self.as_served(own)?;
+        let mut agent = agent.set_up_for(served.as_ref().unwrap_or(own), &self.policy.model);
         agent.start_in(&self.policy.copying.start_dir());
         agent.brief(&briefing::text(self.policy));
         if let Some(url) = mcp_url {
@@ -173,11 +184,13 @@ impl<'a> Draft<'a> {
     /// Gives each provider's SDK the broker's URL, and a key that is none.
     pub fn add_placeholders(&mut self, granted: &[&Provider]) -> Result<()> {
         let mut placeholders = Vec::new();
-        for provider in granted {
-            placeholders.extend(provider.placeholders(provider));
+        for provider in self.providers.iter() {
+            if let Some(served) = self.as_served(provider)? {
+                placeholders.extend(provider.placeholders(&served));
+            }
         }
-        if let Some(stand_in) = self.stand_in_for_openai()? {
-            placeholders.extend(self.providers.named("openai")?.placeholders(stand_in));
+        for (name, value) in granted.iter().flat_map(|provider| &provider.env) {
+            self.env.entry(name.clone()).or_insert(value.into());
         }
         for (name, value) in placeholders {
             if self.policy.env.contains(&name) || self.policy.secrets.contains_key(&name) {

@@ -92,7 +92,7 @@ impl<'a> Keys<'a> {
         let option = format!("`--env {name}`");
         for provider in self.providers.iter() {
             if let Some(variable) = provider
-                .secret_variables()
+                .key_variables()
                 .find(|variable| variable.eq_ignore_ascii_case(name))
             {
                 return Err(refusal(&option, &provider.name, variable));

@@ -146,6 +146,7 @@ impl Plan {
         let config::Llm {
             providers, prices, ..
         } = config::llm(state)?;
+        let providers = providers.for_turn(&policy.providers);
         let keys = Keys::new(state, &providers, &models.keys);
         keys.refuse_in_words(words.iter().chain(&prompt))?;
 
@@ -184,7 +185,10 @@ impl Plan {
         let mut argv = words;
         let mut stdin = None;
         let mut conversation = None;
+        let mut agents_server = None;
         if let Some(agent) = agent {
+            let own = providers.named(&agent.provider)?;
+            agents_server = draft.server_of(own)?.map(|server| (server, own.dialect));
             let record = session.as_ref().map(|session| session.record().clone());
             let is_first_turn = record.as_ref().is_none_or(|record| record.turns == 0);
             let continues = record.is_some_and(|record| record.has_conversation)
@@ -214,7 +218,13 @@ impl Plan {
         let governor = Governor::new(state, turn, &policy, prices, models.budget.clone(), &events)?;
         let mut brokers = Vec::new();
         for provider in &granted {
-            brokers.push(Broker::new(upstream(state, provider, &models)?, &governor));
+            let mut upstream = upstream(state, provider, &models)?;
+            if let Some((server, dialect)) = agents_server
+                && server.name == provider.name
+            {
+                upstream.require(dialect)?;
+            }
+            brokers.push(Broker::new(upstream, &governor));
         }
         let mut mask = Mask::default();
         if has_model {
@@ -223,12 +233,7 @@ impl Plan {
                 .iter()
                 .filter(|(name, _)| policy.env.contains(*name));
             let own = [keys.mask(variables), egress.mask()];
-            mask = Mask::joined(
-                brokers
-                    .iter()
-                    .map(|broker| broker.mask().clone())
-                    .chain(own),
-            );
+            mask = Mask::joined(brokers.iter().map(|broker| broker.mask()).chain(own));
         }
         if !models.is_host_only {
             draft.add_placeholders(&granted)?;

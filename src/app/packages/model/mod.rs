@@ -68,8 +68,15 @@ pub fn choose(
     let in_order = first
         .filter(|provider| variable(&provider.key_env).is_some())
         .chain(providers.named(&default_provider).ok());
-    for provider in in_order.chain(providers.iter().filter(|provider| !provider.key_optional)) {
-        if provider.key_optional || credentials::key_for(state, provider)?.is_some() {
+    // A cloud is used only if it is named.
+    let others = providers
+        .iter()
+        .filter(|provider| !provider.key_optional && provider.cloud.is_none());
+    for provider in in_order.chain(others) {
+        if provider.key_optional
+            || provider.cloud.is_some()
+            || credentials::key_for(state, provider)?.is_some()
+        {
             return Ok(choice(provider));
         }
     }
@@ -152,7 +159,7 @@ impl Model {
             return Err(("refused_disabled", why.into()));
         };
         let model = choice.name.clone();
-        let dialect = choice.provider.dialect;
+        let dialect = choice.provider.dialect_of(&model);
         if model.is_empty()
             || self
                 .caps

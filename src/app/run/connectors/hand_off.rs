@@ -13,7 +13,7 @@ use crate::error::{Code, Context, Error, Result};
 use crate::events::{Event, Events};
 use crate::policy::{self, Layer, Policy, Ruling, Text};
 use crate::sandbox::Control;
-use crate::state::{State, agents};
+use crate::state::{State, agents, config};
 use crate::terminal::Output;
 use crate::turn::{Io, Recording, Report, Request};
 
@@ -28,9 +28,11 @@ pub fn described(state: &State, policy: &Policy) -> Result<Option<Value>> {
     let Some(hand_offs) = &policy.hand_offs else {
         return Ok(None);
     };
+    let providers = config::llm(state)?.providers;
     for name in &hand_offs.agents {
         let provider = agents::named(state, name)?.provider;
-        if !policy.providers.contains(&provider) {
+        let cloud = providers.cloud_for(&provider, &policy.providers);
+        if !policy.providers.contains(&provider) && cloud.is_none() {
             let cause = format!(
                 "a hand-off to {name} needs the provider {provider}, which this turn doesn't have"
             );
