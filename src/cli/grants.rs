@@ -148,7 +148,7 @@ pub struct GrantOptions {
     )]
     budget: Option<String>,
 
-    /// Share an installed package's tools, at read (the default), ask, write or admin
+    /// Share the tools of a package or a remote MCP server, at read (the default), ask, write or admin
     #[arg(long, value_name = "SLUG[=LEVEL]", help_heading = TOOLS)]
     connector: Vec<String>,
     /// Let the turn hand tasks to this agent

@@ -24,6 +24,7 @@ pub mod named_files;
 pub mod offers;
 mod person;
 pub mod publish;
+pub mod remote;
 pub mod remove;
 mod serve;
 mod tool;

@@ -33,7 +33,7 @@ pub fn offers(found: &Found, with_slug: bool) -> Vec<Offer> {
             described["inputSchema"] = json!({"type": "object"});
         }
         described["name"] = match tool {
-            Some(tool) if with_slug => format!("{slug}__{tool}").replace(['.', '/'], "_").into(),
+            Some(tool) if with_slug => shared_name(slug, tool).into(),
             Some(tool) => tool.into(),
             None => slug.as_str().into(),
         };
@@ -44,6 +44,11 @@ pub fn offers(found: &Found, with_slug: bool) -> Vec<Offer> {
         }
     };
     tools.into_iter().map(offer).collect()
+}
+
+/// A tool's name among those of other servers.
+pub fn shared_name(slug: &str, tool: &str) -> String {
+    format!("{slug}__{tool}").replace(['.', '/'], "_")
 }
 
 /// The tools of those packages that are installed.

@@ -11,7 +11,6 @@ use futures::future::LocalBoxFuture;
 use tokio_util::sync::CancellationToken;
 
 use super::{carried, environment, own_turns, recovery, setup};
-use crate::blocking;
 use crate::error::Result;
 use crate::sandbox::Runner;
 use crate::turn::{Alongside, Io, Recording, Report, Request, Turn};
@@ -77,9 +76,7 @@ async fn carry_out(
 
     let mut connectors = None;
     if Connectors::are_granted(&request.grants.policy) {
-        let state = runner.state.clone();
-        let policy = request.grants.policy.clone();
-        let found = blocking::run(move || Connectors::find(&state, &policy)).await?;
+        let found = Box::pin(Connectors::find(&runner.state, &request.grants.policy)).await?;
         request.mcp_server = Some(found.server());
         connectors = Some(found);
     }

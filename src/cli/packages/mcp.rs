@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::person::User;
+use super::remote;
 use crate::app::packages::doctor;
 use crate::app::packages::trust::{self, Revoked};
 use crate::cli::{console, sandbox, signals};
@@ -15,6 +16,19 @@ use crate::state::State;
 pub enum Command {
     /// Offer installed packages' tools to an MCP client, on stdin and stdout
     Serve(Served),
+    /// Add a remote server, which `--connector` can then share while its token stays here
+    Add(remote::Added),
+    /// List the remote servers
+    List {
+        /// Print the answer as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Forget a remote server
+    Remove {
+        /// The name that it was added under
+        name: String,
+    },
     /// Check an installed server, and start it with nothing granted
     Doctor {
         /// The server's package
@@ -70,6 +84,9 @@ pub async fn run(runner: &Runner, command: Command) -> Result<u8> {
                 .serve(&served.slugs, &signals::on_stop())
                 .await?;
         }
+        Command::Add(added) => remote::add(state, added).await?,
+        Command::List { json } => remote::list(state, json)?,
+        Command::Remove { name } => remote::remove(state, &name)?,
         Command::Doctor {
             slug,
             json,

@@ -11,6 +11,7 @@ mod lock;
 mod mcp;
 mod person;
 mod publish;
+mod remote;
 mod trust;
 
 use crate::error::Result;
@@ -43,7 +44,7 @@ pub enum Command {
     /// Choose which of a package's actions need a yes
     #[command(subcommand)]
     Guard(guard::Command),
-    /// Serve packages over MCP, check servers, and let them use secrets
+    /// Serve packages over MCP, add remote servers, and let servers use secrets
     #[command(subcommand)]
     Mcp(mcp::Command),
     /// The Python SDK's name for `mcp serve`

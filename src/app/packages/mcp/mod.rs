@@ -19,6 +19,7 @@ use crate::sandbox::Runner;
 use crate::turn::{Contents, Grants, Recording, Request};
 use crate::wire::message::TREE;
 use client::Client;
+pub use client::{MAX_DESCRIPTIONS, MAX_TOOLS, too_many_tools};
 pub use pool::Pool;
 
 fn server_request(grants: Grants, package: &Installed) -> Request {

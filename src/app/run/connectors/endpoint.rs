@@ -17,6 +17,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, Semaphore, mpsc, oneshot};
 
+use super::versions::{self, Era};
 use crate::sandbox::Service;
 use crate::wire::link::Stream;
 
@@ -25,8 +26,6 @@ const MAX_HEAD: usize = 16 << 10;
 const MAX_REQUEST: usize = 1 << 20;
 const REQUESTS_AT_ONCE: usize = 8;
 const IDLE_CONNECTION: Duration = Duration::from_secs(600);
-/// Newest first.
-const VERSIONS: [&str; 3] = ["2025-11-25", "2025-06-18", "2025-03-26"];
 
 pub struct ToolCall {
     pub params: Value,
@@ -76,11 +75,12 @@ impl Endpoint {
         &self,
         request: Request<Incoming>,
     ) -> Result<Response<Full<Bytes>>, Infallible> {
-        let mut response = Response::new(Full::default());
-        match self.answer(request).await {
-            Ok(answer) => *response.body_mut() = answer.to_string().into(),
-            Err(status) => *response.status_mut() = status,
-        }
+        let (status, answer) = match self.answer(request).await {
+            Ok((status, answer)) => (status, answer.to_string()),
+            Err(status) => (status, String::new()),
+        };
+        let mut response = Response::new(answer.into());
+        *response.status_mut() = status;
         response
             .headers_mut()
             .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -88,7 +88,7 @@ impl Endpoint {
     }
 
     /// The error is a status with no body.
-    async fn answer(&self, request: Request<Incoming>) -> Result<Value, StatusCode> {
+    async fn answer(&self, request: Request<Incoming>) -> Result<(StatusCode, Value), StatusCode> {
         if request.method() != Method::POST {
             return Err(StatusCode::METHOD_NOT_ALLOWED);
         }
@@ -107,35 +107,34 @@ impl Endpoint {
             return Err(StatusCode::ACCEPTED);
         };
         let params = &message["params"];
-        let result = match method {
-            "initialize" => {
-                let version = VERSIONS
-                    .into_iter()
-                    .find(|known| params["protocolVersion"] == *known);
-                json!({
-                    "protocolVersion": version.unwrap_or(VERSIONS[0]),
-                    "capabilities": {"tools": {}},
-                    "serverInfo": {"name": "agentnode", "version": env!("CARGO_PKG_VERSION")},
-                })
-            }
-            "ping" => json!({}),
-            "tools/list" => json!({"tools": self.tools}),
-            "tools/call" => {
-                let (reply, result) = oneshot::channel();
-                let _ = self
-                    .sender
-                    .send(ToolCall {
-                        params: params.clone(),
-                        reply,
-                    })
-                    .await;
-                result.await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?
-            }
+        let failed =
+            |status, error| Ok((status, json!({"jsonrpc": "2.0", "id": id, "error": error})));
+        let era = match Era::of(method, params) {
+            Ok(era) => era,
+            Err(error) => return failed(StatusCode::BAD_REQUEST, error),
+        };
+        let result = match (method, era) {
+            ("initialize", _) => versions::greeting(params),
+            ("server/discover", Era::Stateless) => versions::discovery(),
+            ("ping", _) => json!({}),
+            ("tools/list", _) => json!({"tools": self.tools}),
+            ("tools/call", _) => self.call(params).await?,
             _ => {
                 let error = json!({"code": -32601, "message": "not offered"});
-                return Ok(json!({"jsonrpc": "2.0", "id": id, "error": error}));
+                return failed(era.status_for_unknown_method(), error);
             }
         };
-        Ok(json!({"jsonrpc": "2.0", "id": id, "result": result}))
+        let result = era.fit(method, result);
+        Ok((
+            StatusCode::OK,
+            json!({"jsonrpc": "2.0", "id": id, "result": result}),
+        ))
+    }
+
+    async fn call(&self, params: &Value) -> Result<Value, StatusCode> {
+        let (reply, result) = oneshot::channel();
+        let params = params.clone();
+        let _ = self.sender.send(ToolCall { params, reply }).await;
+        result.await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)
     }
 }

@@ -1,5 +1,5 @@
-//! What an agent may call on the host: packages' tools, and other agents. Each call is decided, one
-//! at a time, and runs in a turn of its own.
+//! What an agent may call on the host: packages' tools, remote MCP servers, and other agents. Each
+//! call is decided, one at a time. A package's or an agent's runs in a turn of its own.
 //!
 //! A call's name and arguments are hostile. Start reading at `Connectors::carry_out`.
 
@@ -10,6 +10,7 @@ mod hand_off;
 mod no_tools;
 #[cfg(feature = "packages")]
 mod tools;
+mod versions;
 
 use std::sync::Arc;
 
@@ -37,8 +38,8 @@ impl Connectors {
         !policy.connectors.is_empty() || policy.hand_offs.is_some()
     }
 
-    pub fn find(state: &State, policy: &Policy) -> Result<Self> {
-        let tools = Tools::find(state, policy)?;
+    pub async fn find(state: &State, policy: &Policy) -> Result<Self> {
+        let tools = Tools::find(state, policy).await?;
         let mut listed = tools.described();
         listed.extend(hand_off::described(state, policy)?);
         Ok(Self {
@@ -75,6 +76,7 @@ impl Connectors {
             };
             let _ = call.reply.send(result);
         }
+        self.tools.close().await;
         remarks.take()
     }
 

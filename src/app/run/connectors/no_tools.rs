@@ -13,12 +13,14 @@ pub struct Tools;
 pub struct ToolCalls<'a>(std::marker::PhantomData<&'a Tools>);
 
 impl Tools {
-    pub fn find(_: &State, policy: &Policy) -> Result<Self> {
+    pub async fn find(_: &State, policy: &Policy) -> Result<Self> {
         if !policy.connectors.is_empty() {
             return Err(Error::built_without(Code::NotInstalled, "packages"));
         }
         Ok(Self)
     }
+
+    pub async fn close(&self) {}
 
     pub fn described(&self) -> Vec<Value> {
         Vec::new()

@@ -1,4 +1,4 @@
-//! Calls to the tools of packages that the policy shares.
+//! Calls to the tools of the packages and the remote servers that the policy shares.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -6,22 +6,29 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures::FutureExt;
-use futures::future::LocalBoxFuture;
+use futures::future::{LocalBoxFuture, join_all, try_join_all};
 use serde_json::Value;
+use tokio::sync::Mutex;
 
 use super::caller::{Caller, Remarks};
-use crate::app::packages::offers::{Offer, as_tool_result, offers};
+use crate::app::packages::offers::{Offer, as_tool_result, offers, shared_name};
+use crate::app::packages::remote::{self, Connection, Remote};
 use crate::app::packages::{Call, Dispatcher, Person, find};
 use crate::app::run::lineage::Lineage;
+use crate::blocking;
 use crate::egress::Egress;
 use crate::error::{Code, Error, Result};
 use crate::json::Json;
 use crate::package::Lockfile;
 use crate::policy::{Layer, Level, Policy, Situation, Text};
-use crate::state::State;
+use crate::state::{State, config};
 use crate::turn::Report;
 
-pub struct Tools(Vec<Tool>);
+pub struct Tools {
+    tools: Vec<Tool>,
+    /// The remote servers, by name.
+    connections: Mutex<HashMap<String, Connection>>,
+}
 
 struct Tool {
     offer: Offer,
@@ -39,47 +46,103 @@ pub struct ToolCalls<'a> {
     by_package: HashMap<&'a str, Dispatcher>,
 }
 
+/// The tools of the packages, and the remote servers, which have yet to be asked for theirs.
+fn look_up(state: &State, policy: &Policy) -> Result<(Vec<Tool>, Vec<Remote>)> {
+    let mut tools = Vec::new();
+    let mut remotes = Vec::new();
+    let servers = config::remote_servers(state)?;
+    for (slug, &level) in &policy.connectors {
+        if let Some(server) = servers.get(slug) {
+            let remote = Remote::load(state, slug, server)?;
+            remote.check_against(&policy.network)?;
+            remotes.push(remote);
+        } else {
+            tools.extend(of_package(state, slug, level)?);
+        }
+    }
+    Ok((tools, remotes))
+}
+
+fn of_package(state: &State, slug: &str, level: Level) -> Result<Vec<Tool>> {
+    let lockfile = Lockfile::read(&Lockfile::path())?;
+    let found = find(state, lockfile.as_ref(), slug)?;
+    if found.metadata.agent().is_some() {
+        return Err(Error::usage(
+            format!("{slug} is an agent package"),
+            "share an MCP server or a toolpack",
+        ));
+    }
+    let as_tool = |offer: Offer| Tool {
+        level,
+        only_reads: offer
+            .tool
+            .as_deref()
+            .is_some_and(|tool| found.only_reads(tool)),
+        has_network: !found.hosts().is_empty(),
+        has_private: found.has_private_data(),
+        offer,
+    };
+    Ok(offers(&found, true).into_iter().map(as_tool).collect())
+}
+
+fn of_remote(connection: &Connection, level: Level) -> Vec<Tool> {
+    let slug = &connection.remote.name;
+    let as_tool = |tool: &Value| {
+        let name = tool["name"].as_str().unwrap_or_default();
+        let mut described = tool.clone();
+        described["name"] = shared_name(slug, name).into();
+        Tool {
+            offer: Offer {
+                slug: slug.clone(),
+                tool: Some(name.into()),
+                described,
+            },
+            level,
+            only_reads: remote::only_reads(tool),
+            has_network: true,
+            has_private: connection.remote.has_credentials(),
+        }
+    };
+    connection.tools.iter().map(as_tool).collect()
+}
+
 impl Tools {
-    pub fn find(state: &State, policy: &Policy) -> Result<Self> {
-        let mut tools = Vec::new();
-        if policy.connectors.is_empty() {
-            return Ok(Self(tools));
+    pub async fn find(state: &State, policy: &Policy) -> Result<Self> {
+        let (state, owned) = (state.clone(), policy.clone());
+        let (mut tools, remotes) = blocking::run(move || look_up(&state, &owned)).await?;
+        let mut connections = HashMap::new();
+        for connection in try_join_all(remotes.into_iter().map(Remote::connect)).await? {
+            let name = connection.remote.name.clone();
+            tools.extend(of_remote(&connection, policy.connectors[&name]));
+            connections.insert(name, connection);
         }
-        let lockfile = Lockfile::read(&Lockfile::path())?;
-        for (slug, &level) in &policy.connectors {
-            let found = find(state, lockfile.as_ref(), slug)?;
-            if found.metadata.agent().is_some() {
-                return Err(Error::usage(
-                    format!("{slug} is an agent package"),
-                    "share an MCP server or a toolpack",
-                ));
-            }
-            for offer in offers(&found, true) {
-                tools.push(Tool {
-                    level,
-                    only_reads: offer
-                        .tool
-                        .as_deref()
-                        .is_some_and(|tool| found.only_reads(tool)),
-                    has_network: !found.hosts().is_empty(),
-                    has_private: found.has_private_data(),
-                    offer,
-                });
-            }
-        }
-        Ok(Self(tools))
+        Ok(Self {
+            tools,
+            connections: connections.into(),
+        })
+    }
+
+    pub async fn close(&self) {
+        join_all(
+            self.connections
+                .lock()
+                .await
+                .values_mut()
+                .map(Connection::close),
+        )
+        .await;
     }
 
     /// Those that the level forbids are listed too, so that the agent hears why it can't have them.
     pub fn described(&self) -> Vec<Value> {
-        self.0
+        self.tools
             .iter()
             .map(|tool| tool.offer.described.clone())
             .collect()
     }
 
     pub fn note_exposure_to_all(&self, lineage: &Lineage) {
-        for tool in &self.0 {
+        for tool in &self.tools {
             tool.note_exposure(lineage);
         }
     }
@@ -114,7 +177,7 @@ impl<'a> ToolCalls<'a> {
         let caller = self.caller;
         let Some(tool) = self
             .tools
-            .0
+            .tools
             .iter()
             .find(|tool| tool.offer.described["name"] == *name)
         else {
@@ -137,6 +200,14 @@ impl<'a> ToolCalls<'a> {
                 &self.person.remarks,
             )
             .await?;
+
+        if let Some(connection) = self.tools.connections.lock().await.get(slug) {
+            tool.note_exposure(caller.lineage);
+            let calling = connection.call(name.unwrap_or_default(), arguments);
+            let result = caller.command_ended.run_until_cancelled(calling).await;
+            let result = result.unwrap_or(Err(Error::new(Code::ToolFailed, "the turn is over")));
+            return result.inspect_err(|error| self.person.remarks.add(&error.message));
+        }
 
         let mut call = Call::new(
             slug,
