@@ -11,6 +11,9 @@ for_image=(--quiet --disable-pip-version-check --python-version 3.11 --only-bina
 # The providers' SDKs, which a test copies into a turn.
 once sdks python3 -m pip install "${for_image[@]}" --no-compile --no-warn-conflicts --target "$target/sdks" \
   anthropic==2.25.0 openai==3.76.1 google-genai==3.12.0
+# Clients of gRPC, WebSockets and MCP, which a test copies into a turn.
+once protocols python3 -m pip install "${for_image[@]}" --no-compile --no-warn-conflicts --target "$target/protocols" \
+  grpcio==1.86.1 websockets==17.4 mcp==2.4.1
 # A tool that reads a version from git, which a test runs in a turn and outside.
 once setuptools-scm python3 -m pip install "${for_image[@]}" --no-compile --no-warn-conflicts \
   --target "$target/setuptools-scm" setuptools-scm==10.3.4
@@ -29,4 +32,7 @@ with_uv() {
 once python with_uv "$target/python" e2b==2.68.0 e2b-code-interpreter==2.11.15 inspect-ai==0.3.299 deepagents==0.7.32 \
   langchain-tests==1.1.9 mini-swe-agent==2.4.6 prometheus-client==0.27.0 websockets==17.4 hatchling==1.33.0 \
   playwright==1.66.1
+# The clouds' own SDKs, which judge what the broker sends; and servers, among them one of the older MCP.
+once clouds with_uv "$target/clouds" boto3==1.45.11 anthropic==2.25.0 openai==3.76.1 google-genai==3.12.0 \
+  grpcio==1.86.1 hypercorn==0.18.0 mcp==1.30.0
 once old-e2b with_uv "$target/old-e2b" e2b==2.9.0

@@ -144,3 +144,36 @@ fn a_server_is_pinned_sealed_and_behind_the_gate_for_every_client() {
     node.call("vole", "{}").fails(1, "vole is denied");
     node.assert_nothing_left();
 }
+
+#[test]
+fn a_server_that_takes_no_greeting_answers_a_client_that_gives_none() {
+    let code = r#"
+import json, sys
+def say(**message): print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
+def main():
+    for request in map(json.loads, sys.stdin):
+        version = request["params"].get("_meta", {}).get("io.modelcontextprotocol/protocolVersion")
+        if version != "2026-07-28":
+            say(id=request["id"], error={"code": -32022, "message": "no", "data": {"supported": ["2026-07-28"]}})
+            continue
+        tools = [{"name": "get_version", "inputSchema": {"type": "object"}}]
+        results = {"server/discover": {}, "tools/list": {"tools": tools}, "tools/call": {"content": [{"type": "text", "text": version}]}}
+        say(id=request["id"], result={"resultType": "complete", **results[request["method"]]})
+"#;
+    let index = Site::start();
+    let node = index.as_index_of(Node::new());
+    index.add_wheel(node.wheel("toy", "1.0", code));
+    node.install("toy", &server("toy", "1.0", "command: [uvx, toy]"), "");
+    let client = "
+import asyncio, os
+from mcp import Client, StdioServerParameters, stdio_client
+async def main():
+    server = StdioServerParameters(command=os.environ['AGENTNODE'], args=['mcp', 'serve', 'toy'], env=dict(os.environ))
+    async with Client(stdio_client(server), mode='auto') as client:
+        [tool] = (await client.list_tools()).tools
+        print(client.protocol_version, (await client.call_tool(tool.name, {})).content[0].text)
+asyncio.run(main())";
+    let python = downloaded("clients/bin/python");
+    let said = Ran::of(node.program(python.to_str().unwrap()).args(["-c", client]));
+    assert_eq!(said.ok(), "2026-07-28 2026-07-28\n");
+}

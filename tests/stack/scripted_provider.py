@@ -27,6 +27,7 @@ Listens on 127.0.0.1, unless told otherwise. Routes (any path prefix and query s
     POST .../chat/completions           OpenAI Chat Completions, plain or SSE
     POST .../responses                  OpenAI Responses, plain or SSE
     POST .../models/M:generateContent   Gemini (and :streamGenerateContent)
+    POST .../embeddings                 OpenAI's embeddings (and Gemini's :embedContent, :batchEmbedContents)
     GET  .../models                     a one-entry model list
 
 WebSocket upgrades get 426 (Codex then falls back to HTTP); anything else 404.
@@ -82,6 +83,8 @@ MINI_SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 # Every reply bills the same tokens, expressed in each provider's own convention.
 FRESH_IN, CACHE_READ, CACHE_WRITE = 100, 40, 10  # cache writes: Anthropic only
 VISIBLE_OUT, REASONING = 15, 5
+
+VECTOR = [0.5, -0.25]
 
 # Tool name -> the argument that carries the command line.
 SHELL_TOOLS = {"Bash": "command", "bash": "command", "exec_command": "cmd", "shell_command": "command"}
@@ -430,6 +433,22 @@ def broken_off(reply: Json) -> Json:
     return {**reply, "candidates": [candidate]}
 
 
+# --- Embeddings -----------------------------------------------------------------
+
+
+def openai_embeddings(req: Json) -> Json:
+    texts = req["input"] if isinstance(req["input"], list) else [req["input"]]
+    data = [{"object": "embedding", "index": index, "embedding": VECTOR} for index in range(len(texts))]
+    tokens = FRESH_IN * len(texts)
+    return {"object": "list", "data": data, "model": req["model"], "usage": {"prompt_tokens": tokens}}
+
+
+def gemini_embeddings(req: Json) -> Json:
+    count = len(req.get("requests", [req]))
+    vectors = {"embeddings": [{"values": VECTOR}] * count} if "requests" in req else {"embedding": {"values": VECTOR}}
+    return {**vectors, "usageMetadata": {"promptTokenCount": FRESH_IN * count}}
+
+
 # --- HTTP -----------------------------------------------------------------------
 
 ROUTES = (
@@ -443,8 +462,8 @@ ROUTES = (
 class Server(ThreadingHTTPServer):
     """Holds the options and the request log that handlers share."""
 
-    def __init__(self, options: argparse.Namespace) -> None:
-        super().__init__((options.bind, options.port), Handler)
+    def __init__(self, options: argparse.Namespace, handler: type[Handler]) -> None:
+        super().__init__((options.bind, options.port), handler)
         self.options = options
         self._log_lock = threading.Lock()
         self.faults: Iterator[Fault] = iter(options.faults)
@@ -495,6 +514,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.send_json(200, {"object": "list", "data": [model], "has_more": False})
         if self.command == "POST" and path.endswith("/v1/messages/count_tokens"):
             return self.send_json(200, {"input_tokens": FRESH_IN + CACHE_READ + CACHE_WRITE})
+        if self.command == "POST" and path.endswith("/embeddings"):
+            return self.send_json(200, openai_embeddings(req))
+        if self.command == "POST" and path.endswith((":embedContent", ":batchEmbedContents")):
+            return self.send_json(200, gemini_embeddings(req))
         for pattern, make_reply, make_events in ROUTES:
             if self.command == "POST" and re.search(pattern, path):
                 if options.fail:
@@ -586,7 +609,7 @@ def faults(text: str) -> list[Fault]:
     return [Fault(*entry.split("@")) for entry in entries]
 
 
-def main() -> None:
+def main(handler: type[Handler] = Handler) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--port", type=int, default=0, help="loopback port (default: any free one; the URL is printed)")
@@ -610,7 +633,7 @@ def main() -> None:
     SCRIPT.tool, SCRIPT.insist, SCRIPT.loop = options.tool, options.insist, options.loop
     SCRIPT.later_commands = tuple(options.then)
     SCRIPT.reasons = options.reasons
-    with Server(options) as server:
+    with Server(options, handler) as server:
         print(f"http://127.0.0.1:{server.server_port}", flush=True)
         try:
             server.serve_forever()

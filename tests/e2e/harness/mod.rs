@@ -11,6 +11,7 @@ pub mod packages;
 pub mod provider;
 pub mod pty;
 pub mod registry;
+pub mod server;
 
 use std::ffi::OsStr;
 use std::fs;

@@ -6,12 +6,17 @@ use std::process::{Child, Command, Stdio};
 use serde_json::Value;
 
 use super::Node;
+use super::packages::downloaded;
 
 /// The fake key. In two parts, so that a script can look for it without holding it.
 pub const KEY_PARTS: [&str; 2] = ["sk-canary-7f3a", "91c4e2d86b05"];
 
 pub fn key() -> String {
     KEY_PARTS.concat()
+}
+
+pub fn in_stack(script: &str) -> String {
+    format!("{}/tests/stack/{script}", env!("CARGO_MANIFEST_DIR"))
 }
 
 pub struct Provider {
@@ -31,13 +36,20 @@ impl Provider {
         Self::on(Command::new("python3"), options)
     }
 
-    fn on(mut python: Command, options: &[&str]) -> Self {
+    /// As Bedrock, Vertex and Azure, with the options at the top of `tests/stack/scripted_cloud.py` too.
+    pub fn cloud(options: &[&str]) -> Self {
+        let python = Command::new(downloaded("clouds/bin/python"));
+        Self::start(python, "scripted_cloud.py", options)
+    }
+
+    fn on(python: Command, options: &[&str]) -> Self {
+        Self::start(python, "scripted_provider.py", options)
+    }
+
+    fn start(mut python: Command, script: &str, options: &[&str]) -> Self {
         let log = tempfile::NamedTempFile::new().unwrap();
         let mut process = python
-            .arg(concat!(
-                env!("CARGO_MANIFEST_DIR"),
-                "/tests/stack/scripted_provider.py"
-            ))
+            .args(["-B", &in_stack(script)])
             .args(options)
             .args(["--key-from", "KEY", "--log"])
             .arg(log.path())
