@@ -17,11 +17,11 @@ demo: build
 	@$(LOCAL_STATE) scripts/images.sh "$(AGENTNODE)" claude
 	@$(LOCAL_STATE) scripts/demo.sh "$(AGENTNODE)"
 
-# SLOW=no leaves out the two largest images and these tests, to keep CI under 30 minutes on two cores.
+# SLOW=no leaves out the largest images and these tests, to keep CI under 30 minutes on two cores.
 ifeq ($(SLOW),no)
-LEFT_OUT := clients:: each_step_of_aider over_ssh ordinary_turns_fit an_agent_is_added conformance::rootless_podman
+LEFT_OUT := clients:: more_agents:: each_step_of_aider over_ssh ordinary_turns_fit an_agent_is_added conformance::rootless_podman
 else
-SLOW_IMAGES := aider clients
+SLOW_IMAGES := aider clients mini openhands vibe
 endif
 
 # Turns run on the native engine, unless a test is about another. ENGINE=docker runs them there.

@@ -6,7 +6,7 @@ inputs:
     description: What to ask the agent
     required: true
   agent:
-    description: claude, codex or aider
+    description: claude, codex, aider, vibe, mini or openhands; or gemini or opencode, which are untested
     default: claude
   policy:
     description: A policy's name, or a file that the change under test can't edit. Without one, it is ci

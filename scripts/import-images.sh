@@ -5,7 +5,8 @@ agentnode=$1
 
 pinned=$(python3 -c 'import json, sys
 pins = json.load(sys.stdin)["pins"]
-print(*(pins[name]["image"] for name in ("base", "claude", "codex", "aider") if name in pins))' <"$AGENTNODE_CONFIG/images.json")
+names = "base", "claude", "codex", "aider", "mini", "openhands", "vibe"
+print(*(pins[name]["image"] for name in names if name in pins))' <"$AGENTNODE_CONFIG/images.json")
 others=$(docker images --quiet --no-trunc --filter reference=agentnode-awkward --filter reference=agentnode-clients)
 for image in $pinned $others; do
   [ ! -e "$AGENTNODE_CONFIG/native/images/${image#sha256:}" ] || continue

@@ -173,9 +173,12 @@ async fn build_one(
 ) -> Result<NewPin> {
     let state = &runner.state;
     let fix = if recipe.adds_an_agent() {
-        "the download needs the Python package index, and pip: if your image has none, run `agentnode sandbox build base` first"
+        let others: String = recipe.hosts().map(|host| format!("{host}, ")).collect();
+        format!(
+            "the download needs {others}the Python package index, and pip: if your image has none, run `agentnode sandbox build base` first"
+        )
     } else {
-        "if no registry is in reach, run `make images` in agentnode's checkout; otherwise check that the base is Debian or Ubuntu, and that the Python package index is in reach"
+        "if no registry is in reach, run `make images` in agentnode's checkout; otherwise check that the base is Debian or Ubuntu, and that the Python package index is in reach".into()
     };
     // Builds of one recipe share their stages, which each removes at its end.
     let _lock = state
@@ -239,7 +242,7 @@ async fn try_agent(runner: &Runner, image: &Pin, agent: &Agent) -> Result<String
         image: Some(ImageChoice::Pinned(image.clone())),
         ..Policy::default()
     };
-    let ran = own_turns::check(runner, policy, &[agent.program(), "--version"])
+    let ran = own_turns::check(runner, policy, &agent.version_command())
         .await
         .map_err(|error| {
             Error::new(

@@ -25,7 +25,8 @@ pub const RECORDS: &str = "Records";
 // Values are taken as text and parsed later, so that a bad one still gets its receipt.
 #[derive(clap::Args, Default)]
 pub struct GrantOptions {
-    /// Run a known agent (claude, codex, aider, or one of yours), with its image and provider, on
+    /// Run a known agent (claude, codex, aider, vibe, mini, openhands, the untested gemini and
+    /// opencode, or one of yours), with its image and provider, on
     /// the current directory. `run --attempts` takes several
     #[arg(long, value_name = "NAME", help_heading = WHAT, value_delimiter = ',')]
     pub agent: Vec<String>,

@@ -40,7 +40,7 @@ pub enum Command {
     },
     /// Build an image from a recipe, and pin it under the recipe's name
     Build {
-        /// The recipe: base (Python, git and a compiler), claude, codex, aider, or a policy's `environment`
+        /// The recipe: base (Python, git and a compiler), the name of a built-in agent such as claude, or a policy's `environment`
         name: String,
         /// Add the agent to this image of yours
         #[arg(long, value_name = "PIN")]

@@ -7,6 +7,8 @@ use crate::policy::Pin;
 use crate::text;
 
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
+/// Every recipe's context has these.
+const COMMON_FILES: [&str; 3] = ["fetch.sh", "conda.py", "conda.txt"];
 
 #[derive(Clone, Copy)]
 pub struct Recipe(&'static str);
@@ -46,6 +48,14 @@ impl Recipe {
         files_of(self.0)
     }
 
+    /// What it downloads from, besides apt's and pip's indexes, as its file `hosts` lists them.
+    pub fn hosts(self) -> impl Iterator<Item = &'static str> {
+        let files = self.files().into_iter();
+        files
+            .filter(|(name, _)| *name == "hosts")
+            .flat_map(|(_, text)| text.lines())
+    }
+
     pub fn adds_an_agent(self) -> bool {
         self.0 != Self::BASE.0
     }
@@ -67,7 +77,7 @@ pub(super) fn files_of(recipe: &str) -> Vec<(&'static str, &'static str)> {
     let dir = format!("{recipe}/");
     let name_of = |path: &'static str| {
         path.strip_prefix(&dir)
-            .or((path == "fetch.sh").then_some(path))
+            .or(COMMON_FILES.contains(&path).then_some(path))
     };
     FILES
         .iter()

@@ -30,6 +30,9 @@ pub struct Agent {
     _version: u32,
     pub image: Option<Text<ImageChoice>>,
     pub provider: String,
+    /// Its file was written from its documentation, and has never been run.
+    #[serde(default)]
+    untested: bool,
     #[serde(default)]
     pub model: String,
     /// The agent's own names for models, each with the models that it may mean.
@@ -39,12 +42,15 @@ pub struct Agent {
     #[serde(default)]
     pub chatter: Vec<String>,
     command: Vec<String>,
+    version_command: Option<Vec<String>>,
     prompt_option: Option<String>,
     prompt_on_stdin: Option<Vec<String>>,
     #[serde(default)]
     with_prompt: Vec<String>,
     #[serde(default)]
     with_connectors: Vec<String>,
+    #[serde(default)]
+    connected: Connected,
     #[serde(default)]
     to_continue: Vec<String>,
     to_continue_with_prompt: Option<Vec<String>>,
@@ -64,6 +70,14 @@ pub struct Agent {
     #[serde(default)]
     pub shim: Shim,
     pub carried: Option<Carried>,
+}
+
+/// Set when the turn has connectors, for an agent that takes no MCP server as an argument.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Connected {
+    env: BTreeMap<String, String>,
+    files: BTreeMap<String, String>,
 }
 
 /// What is taken from the agent's own image, to run it in another.
@@ -179,11 +193,14 @@ impl Agent {
     }
 
     pub fn connect_to(&mut self, mcp_url: &str) {
-        self.command.extend(
-            self.with_connectors
-                .iter()
-                .map(|word| word.replace("{mcp_url}", mcp_url)),
-        );
+        let filled = |template: &String| template.replace("{mcp_url}", mcp_url);
+        self.command.extend(self.with_connectors.iter().map(filled));
+        for (name, value) in &self.connected.env {
+            self.env.insert(name.clone(), filled(value));
+        }
+        for (path, text) in &self.connected.files {
+            self.files.insert(path.clone(), filled(text));
+        }
     }
 
     /// Fills in the templates that depend on where it starts, which is `dir` in the container.
@@ -214,6 +231,23 @@ impl Agent {
 
     pub fn program(&self) -> &str {
         self.command.first().map_or("", String::as_str)
+    }
+
+    /// Shows that it starts, and prints its version last.
+    pub fn version_command(&self) -> Vec<&str> {
+        match &self.version_command {
+            Some(words) => words.iter().map(String::as_str).collect(),
+            None => vec![self.program(), "--version"],
+        }
+    }
+
+    pub fn untested_notice(&self) -> Option<String> {
+        self.untested.then(|| {
+            format!(
+                "the agent {} is untested: its set-up was written from its documentation, and may not work",
+                self.name
+            )
+        })
     }
 
     /// Fills in the templates of its command, variables and files.
@@ -357,6 +391,27 @@ mod tests {
                     .of(providers.named(&agent.provider).unwrap(), &agent.model)
                     .is_some()
             );
+        }
+    }
+
+    #[test]
+    fn the_settings_of_every_built_in_agent_parse_once_they_are_filled_in() {
+        let providers = crate::policy::Providers::default();
+        for name in Agent::names() {
+            let agent = Agent::built_in(name).unwrap();
+            let provider = providers.named(&agent.provider).unwrap();
+            let mut agent = agent.set_up_for(provider, &ModelLayer::default());
+            agent.start_in("/workspace/a \"b\"");
+            agent.brief("# Two\n\"lines\"");
+            agent.connect_to("http://127.0.0.1:1/mcp");
+            for (place, text) in agent.files.iter().chain(&agent.env) {
+                if place.ends_with(".toml") {
+                    assert!(text.parse::<toml::Table>().is_ok(), "{name}: {text}");
+                } else if text.starts_with(['{', '[']) {
+                    let parsed = serde_json::from_str::<serde_json::Value>(text);
+                    assert!(parsed.is_ok(), "{name}: {text}");
+                }
+            }
         }
     }
 

@@ -99,6 +99,16 @@ fn an_agent_with_no_prompt_is_interactive_on_a_terminal() {
 }
 
 #[test]
+fn an_untested_agent_says_so_when_it_is_run() {
+    let node = Node::new().with_scripted_agent();
+    let tested = node.agentnode("run --agent helper true").fails(0, "");
+    assert!(!tested.stderr.contains("untested"), "{tested:#?}");
+    node.host("echo 'untested = true' >> ../state/agents/helper.toml");
+    node.agentnode("run --agent helper true")
+        .fails(0, "the agent helper is untested");
+}
+
+#[test]
 fn the_key_reaches_the_provider_and_nowhere_else() {
     let provider = Provider::running("true");
     let node = Node::new()

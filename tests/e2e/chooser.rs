@@ -33,7 +33,7 @@ fn the_chooser_goes_back_with_its_answers_and_runs_or_saves_what_it_showed() {
     };
     choose(&[("Which agent", "\x03")]);
     let saved = choose(&[
-        ("Mine", "jjj\r"),
+        ("Mine", "jjjjjjjj\r"),
         ("Which directory", "nowhere\r"),
         ("can't be the workspace", "\x15\r"),
         ("Space ticks", "jj \r"),
@@ -47,7 +47,7 @@ fn the_chooser_goes_back_with_its_answers_and_runs_or_saves_what_it_showed() {
         saved.screen().contains("api.github.com") && saved.screen().contains("budget_usd = 1.5")
     );
     let ran = choose(&[
-        ("daily", "jjjj\r"),
+        ("daily", "jjjjjjjjj\r"),
         ("Which directory", "\r"),
         ("Space ticks", "\r"),
         ("budget", "\r"),

@@ -45,6 +45,7 @@ mod limits;
 mod live_changes;
 mod live_copying;
 mod mcp;
+mod more_agents;
 mod naming;
 mod native;
 mod native_images;

@@ -64,8 +64,10 @@ fn bad_input_is_refused_with_its_cause_and_its_fix() {
             ran.stderr
         );
     }
-    // `make test SLOW=no` pins no aider.
-    let transcript = transcript.replace("one of: aider, ", "one of: ");
+    // `make test SLOW=no` pins none of these.
+    let transcript = transcript
+        .replace("one of: aider, ", "one of: ")
+        .replace("codex, mini, openhands, vibe", "codex");
     insta::assert_snapshot!(transcript);
 }
 

@@ -87,7 +87,13 @@ VISIBLE_OUT, REASONING = 15, 5
 VECTOR = [0.5, -0.25]
 
 # Tool name -> the argument that carries the command line.
-SHELL_TOOLS = {"Bash": "command", "bash": "command", "exec_command": "cmd", "shell_command": "command"}
+SHELL_TOOLS = {
+    "Bash": "command",
+    "bash": "command",
+    "exec_command": "cmd",
+    "shell_command": "command",
+    "terminal": "command",
+}
 
 ERROR_TYPES = {
     400: "invalid_request_error",
@@ -254,19 +260,23 @@ def chat_reply(req: Json) -> Json:
 def chat_events(req: Json, reply: Json) -> Iterator[Event]:
     head = {**{k: reply[k] for k in ("id", "created", "model")}, "object": "chat.completion.chunk"}
 
-    def chunk(delta: Json, finish: str | None = None) -> Event:
-        return None, {**head, "choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+    def chunk(delta: Json, finish: str | None = None, **more: Json) -> Event:
+        return None, {**head, **more, "choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
 
     choice = reply["choices"][0]
+    is_mistral = str(reply["model"]).startswith("mistral")
     yield chunk({"role": "assistant"})
     for call in choice["message"].get("tool_calls", []):
         first, rest = halves(call["function"]["arguments"])
         yield chunk({"tool_calls": [{**call, "index": 0, "function": {**call["function"], "arguments": first}}]})
-        yield chunk({"tool_calls": [{"index": 0, "function": {"arguments": rest}}]})
+        # Mistral's client refuses a fragment that has no name.
+        name = {"name": ""} if is_mistral else {}
+        yield chunk({"tool_calls": [{"index": 0, "function": {**name, "arguments": rest}}]})
     for part in filter(None, halves(choice["message"]["content"] or "")):
         yield chunk({"content": part})
-    yield chunk({}, choice["finish_reason"])
-    if (req.get("stream_options") or {}).get("include_usage"):  # no usage unless asked
+    # Mistral's last choice always has the usage. The others send it apart, and only if asked.
+    yield chunk({}, choice["finish_reason"], **({"usage": reply["usage"]} if is_mistral else {}))
+    if not is_mistral and (req.get("stream_options") or {}).get("include_usage"):
         yield None, {**head, "choices": [], "usage": reply["usage"]}
     yield None, "[DONE]"
 

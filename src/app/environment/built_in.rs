@@ -49,12 +49,13 @@ pub async fn build_recipe(
     };
     let context = packing().context(Code::StateFailed, || "cannot give the build its files")?;
     let ceiling = policies::ceiling(state)?.for_own_checks();
+    let hosts = HOSTS.into_iter().chain(recipe.hosts());
     let builder = Builder {
         runner,
         engine,
         parent: None,
         of_turn: &own_turns::short_grants(runner, &ceiling, Policy::default())?.policy,
-        allow: Some(HOSTS.map(String::from).into()),
+        allow: Some(hosts.map(String::from).collect()),
         context: &Arc::new(BuildContext::of_bundle(context)),
         output: &Output::to(io::stderr()),
     };

@@ -193,6 +193,7 @@ impl Plan {
             let is_first_turn = record.as_ref().is_none_or(|record| record.turns == 0);
             let continues = record.is_some_and(|record| record.has_conversation)
                 || earlier_conversation.is_some();
+            draft.notices.extend(agent.untested_notice());
             let agent = draft.add_agent(agent, mcp_url.as_deref(), is_first_turn)?;
             if main == Main::Usual {
                 let line = agent.command_line(prompt, argv, continues)?;

@@ -10,7 +10,14 @@ use crate::state::files;
 
 const MAX_SETTINGS: u64 = 64 << 20;
 /// Where an MCP server's entry holds its tokens.
-const SERVER_SECRETS: [&str; 5] = ["env", "headers", "http_headers", "bearer_token", "oauth"];
+const SERVER_SECRETS: [&str; 6] = [
+    "env",
+    "headers",
+    "http_headers",
+    "bearer_token",
+    "oauth",
+    "auth",
+];
 const TOKEN_WORDS: [&str; 5] = ["token", "key", "secret", "password", "authorization"];
 
 type Table = Map<String, Value>;
