@@ -104,12 +104,15 @@ fn calls_a_connector(agent: &str, tool: &str, arguments: serde_json::Value) {
 
 #[test]
 fn vibe_calls_a_connector() {
-    calls_a_connector("vibe", "agentnode_shout", json!({"text": "quagga"}));
+    // Its model reaches MCP servers only from a script.
+    let code = "async function main() { return tools.mcp_agentnode.shout({text: 'quagga'}); }";
+    calls_a_connector("vibe", "run_typescript", json!({"code": code}));
 }
 
 #[test]
 fn openhands_calls_a_connector() {
-    calls_a_connector("openhands", "shout", json!({"text": "quagga"}));
+    let arguments = json!({"text": "quagga", "security_risk": "LOW"});
+    calls_a_connector("openhands", "shout", arguments);
 }
 
 #[test]

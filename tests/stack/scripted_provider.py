@@ -145,7 +145,8 @@ def shell_call(names: Iterable[str], command: str | None = None) -> Call | None:
         return Call(SCRIPT.tool, SCRIPT.command) if SCRIPT.tool in names else None
     for name in names:
         if argument := SHELL_TOOLS.get(name.rpartition("__")[2]):
-            return Call(name, json.dumps({argument: command or SCRIPT.command}))
+            rating = {"security_risk": "LOW"} if name == "terminal" else {}  # OpenHands insists on one
+            return Call(name, json.dumps({argument: command or SCRIPT.command, **rating}))
     return None
 
 
