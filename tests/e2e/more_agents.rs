@@ -96,23 +96,26 @@ fn openhands_continues_a_conversation() {
 fn calls_a_connector(agent: &str, tool: &str, arguments: serde_json::Value) {
     let provider = Provider::with(&["--tool", tool, "--run", &arguments.to_string()]);
     let node = node_for(&provider);
-    node.install("shout", "", "def run(text): return text.upper()");
+    let schema = "{type: object, properties: {text: {type: string}}}";
+    let manifest = format!("capabilities: {{tools: [{{name: run, input_schema: {schema}}}]}}");
+    node.install("shout", &manifest, "def run(text): return text.upper()");
     node.agentnode(&format!("run --agent {agent} --connector shout=admin go"))
         .ok();
-    assert!(last_request(&provider).contains("QUAGGA"));
+    let said = last_request(&provider);
+    assert!(said.contains("QUAGGA"), "{said}");
 }
 
 #[test]
 fn vibe_calls_a_connector() {
     // Its model reaches MCP servers only from a script.
-    let code = "async function main() { return tools.mcp_agentnode.shout({text: 'quagga'}); }";
+    let code = "async function main() { return tools.mcp_agentnode.shout__run({text: 'quagga'}); }";
     calls_a_connector("vibe", "run_typescript", json!({"code": code}));
 }
 
 #[test]
 fn openhands_calls_a_connector() {
     let arguments = json!({"text": "quagga", "security_risk": "LOW"});
-    calls_a_connector("openhands", "shout", arguments);
+    calls_a_connector("openhands", "shout__run", arguments);
 }
 
 #[test]
@@ -166,7 +169,8 @@ fn vibe_works_on_a_terminal() {
 
 #[test]
 fn mini_works_on_a_terminal() {
-    works_on_a_terminal("mini", "Submit message", "\x1b\r", "wants to finish");
+    // Its editor shows no words of its own here, but turns bracketed paste on.
+    works_on_a_terminal("mini", "\x1b[?2004h", "\x1b\r", "wants to finish");
 }
 
 #[test]
