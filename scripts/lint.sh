@@ -29,8 +29,8 @@ python3 scripts/licences.py >/dev/null
 cargo clippy --locked --all-targets -- --deny warnings
 cargo clippy --locked --no-default-features -- --deny warnings
 "$linters/bin/ruff" check --no-cache .
-"$linters/bin/ruff" format --no-cache --check benches python scripts src tests
-"$linters/bin/mypy" --strict --ignore-missing-imports --cache-dir "$linters/cache" benches scripts src tests/stack
+"$linters/bin/ruff" format --no-cache --check benches images python scripts src tests
+"$linters/bin/mypy" --strict --ignore-missing-imports --cache-dir "$linters/cache" benches images scripts src tests/stack
 # The adapters are held to their frameworks' own types.
 scripts/sdks.sh
 "$linters/bin/mypy" --strict --python-executable "$target/python/bin/python" --cache-dir "$linters/python-cache" \

@@ -81,6 +81,12 @@ fn continues_a_conversation(agent: &str) {
     let said = last_request(&provider);
     assert!(said.contains("the-zebra") && said.contains("the-okapi"));
     assert!(!said.contains("the-giraffe"));
+
+    node.tamper_with_volume("session", "home", &format!("rm -r .{agent}"));
+    node.agentnode(&format!("{run} the-tapir"))
+        .fails(0, "starts afresh");
+    let said = last_request(&provider);
+    assert!(said.contains("the-tapir") && !said.contains("the-zebra"));
 }
 
 #[test]
