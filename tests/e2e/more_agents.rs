@@ -170,7 +170,8 @@ fn works_on_a_terminal(agent: &str, when_ready: &str, to_send: &str, when_done: 
 
 #[test]
 fn vibe_works_on_a_terminal() {
-    works_on_a_terminal("vibe", "/help", "\r", "MOCK_DONE");
+    // It may draw the two halves of the streamed answer apart.
+    works_on_a_terminal("vibe", "/help", "\r", "_DONE");
 }
 
 #[test]
