@@ -1,13 +1,13 @@
 //! Agents by name: those that are built in, and the user's own files in `agents/`.
 
 use super::{State, files};
-use crate::error::{Code, Error, Result};
+use crate::error::{Error, Result};
 use crate::policy::{Agent, Layer};
 use crate::text;
 
 const DIR: &str = "agents";
 
-pub fn names(state: &State) -> Vec<String> {
+fn own_names(state: &State) -> Vec<String> {
     let files = files::names_in(&state.root().join(DIR));
     let mut own: Vec<_> = files
         .iter()
@@ -15,8 +15,19 @@ pub fn names(state: &State) -> Vec<String> {
         .map(String::from)
         .collect();
     own.sort();
-    own.retain(|name| Agent::built_in(name).is_none());
-    Agent::names().map(String::from).chain(own).collect()
+    own
+}
+
+pub fn is_own(state: &State, name: &str) -> bool {
+    own_names(state).iter().any(|own| own == name)
+}
+
+/// The user's file hides a built-in agent of its name, so that a new release can't replace it.
+pub fn names(state: &State) -> Vec<String> {
+    let own = own_names(state);
+    let is_hidden = |name: &str| own.iter().any(|own| own.eq_ignore_ascii_case(name));
+    let built_in = Agent::names().filter(|name| !is_hidden(name));
+    built_in.map(String::from).chain(own.clone()).collect()
 }
 
 pub fn named(state: &State, typed: &str) -> Result<Agent> {
@@ -33,16 +44,11 @@ pub fn named(state: &State, typed: &str) -> Result<Agent> {
     let path = state.root().join(DIR).join(format!("{name}.toml"));
     match (Agent::built_in(name), files::read_text(&path)?) {
         (Some(agent), None) => Ok(agent),
-        (None, source) => Agent::parse(
+        (_, source) => Agent::parse(
             name,
             &source.unwrap_or_default(),
             &path.display().to_string(),
         ),
-        (Some(_), Some(_)) => Err(Error::new(
-            Code::ConfigInvalid,
-            format!("`{}` has the name of a built-in agent", path.display()),
-        )
-        .fix("rename it")),
     }
 }
 

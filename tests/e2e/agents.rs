@@ -205,3 +205,15 @@ fn a_stream_arrives_as_it_is_sent_with_no_key_and_a_cut_is_an_error() {
         "curl must report a partial transfer or a reset: {ran:#?}"
     );
 }
+
+#[test]
+fn a_users_own_agent_outlasts_a_built_in_one_of_its_name() {
+    let node = Node::new().with_scripted_agent().with_repository(&[]);
+    node.host("cd ../state/agents; cp helper.toml gemini.toml; cp helper.toml Vibe.toml");
+    node.write("../policy.toml", "agent = 'vibe'");
+    for options in ["--agent gemini", "--policy ../policy.toml"] {
+        let ran = node.agentnode(&format!("run {options} whoami"));
+        assert!(!ran.stderr.contains("untested"), "{ran:?}");
+        assert_eq!(ran.ok(), "agent\n");
+    }
+}

@@ -52,7 +52,7 @@ pub fn draft(state: &State, dir: &Path, agent: Option<&str>) -> Result<Draft> {
             .collect(),
         to_run: Vec::new(),
     };
-    if Agent::built_in(&agent).is_some() && !is_pinned(&agent) {
+    if !agents::is_own(state, &agent) && !is_pinned(&agent) {
         draft
             .to_run
             .push(format!("agentnode sandbox build {agent}"));

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::engine::kubernetes::cronjob;
 use crate::error::{Error, Result};
-use crate::policy::{self, Agent, ImageChoice, Limits, Policy, Text};
+use crate::policy::{self, ImageChoice, Limits, Policy, Text};
 use crate::sandbox::image;
 use crate::state::triggers::Stored;
 use crate::state::{State, agents, config, policies};
@@ -32,7 +32,10 @@ pub fn as_cronjob(
         .check(policy, &|_| Vec::new())?
         .granted;
     let mut policy = Policy::clone(&granted);
-    let is_own_agent = policy.agent.as_deref().and_then(Agent::built_in).is_none();
+    let is_own_agent = policy
+        .agent
+        .as_deref()
+        .is_none_or(|name| agents::is_own(state, name));
     if is_own_agent
         || !policy.connectors.is_empty()
         || !policy.copying.files.is_empty()
