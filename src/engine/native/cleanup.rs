@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::launch::{let_run, start};
 use super::store::dir_of_image;
+use super::trial::EMPTY_IMAGE;
 use super::{CONTAINERS, Native, SUPPORT, TRASH, entries_in, failed, lock_once_free, support};
 use crate::error::Result;
 use crate::policy::{Name, Pin};
@@ -129,10 +130,12 @@ impl Native {
         let dir = self.dir.join(release);
         let mut is_in_use = is_ours;
         for name in entries_in(&dir) {
-            let has_image = self
-                .dir
-                .join(dir_of_image(name.trim_end_matches("-build")))
-                .exists();
+            // Another run may be about to make its trial on that one.
+            let has_image = name == EMPTY_IMAGE
+                || self
+                    .dir
+                    .join(dir_of_image(name.trim_end_matches("-build")))
+                    .exists();
             // One whose name starts with a dot is being made.
             if !name.starts_with('.') && dir.join(&name).is_dir() && (all || !is_ours || !has_image)
             {

@@ -17,7 +17,7 @@ use crate::wire::message::WRITABLE;
 /// It holds the circumstances of the last trial, if that passed.
 const PASSED: &str = "trial";
 const CONTAINER: &str = "trial-container";
-const EMPTY_IMAGE: &str = "empty";
+pub(super) const EMPTY_IMAGE: &str = "empty";
 
 /// AppArmor goes by the program's path.
 fn circumstances(groups: &ControlGroups) -> String {
