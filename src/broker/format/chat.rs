@@ -54,9 +54,11 @@ fn filter_call(
     notices: &mut String,
 ) -> bool {
     if filter.calls.contains_key(&place) {
-        // A later fragment must not add to a name that has passed.
+        // A later fragment must not add to a name that has passed. Mistral's client needs the empty one.
         for key in ["function", "custom"] {
-            if let Some(inner) = call.get_mut(key) {
+            if let Some(inner) = call.get_mut(key)
+                && inner["name"] != ""
+            {
                 remove(inner, "name");
             }
         }
