@@ -138,6 +138,41 @@ fn auth_test(provider: &str, set_up: &str) -> String {
     ))
 }
 
+/// What `aws sso login` leaves behind.
+fn single_sign_on(end: &str) -> String {
+    format!(
+        r#"mkdir -p ~/.aws/sso/cache; export AWS_PROFILE=work AWS_ENDPOINT_URL_SSO=$URL/issue/sso AWS_ENDPOINT_URL_SSO_OIDC=$URL/issue/oidc
+        printf '%s\n' '[profile work]' 'sso_session = acme' 'sso_account_id = 123456789012' 'sso_role_name = agent' \
+            '[sso-session acme]' 'sso_region = us-east-1' "sso_start_url = $URL/start" > ~/.aws/config
+        printf '{{"accessToken": "%s", "expiresAt": "{end}"}}' $KEY > ~/.aws/sso/cache/$(printf acme | sha1sum | cut -c-40).json"#
+    )
+}
+
+/// A key file, of whose key or of another the scripted cloud knows.
+fn service_account(known: &str) -> String {
+    format!(
+        r#"cd; for name in own other; do openssl genpkey -quiet -algorithm RSA -out $name.pem; done
+        openssl pkey -in {known}.pem -pubout | curl -sf --data-binary @- $URL/issue/public-key
+        export GOOGLE_APPLICATION_CREDENTIALS=~/key.json
+        printf '{{"type": "service_account", "project_id": "acme-ai", "client_email": "agent@iam.test",
+            "private_key_id": "1", "private_key": "%s"}}' "$(sed -z 's/\n/\\n/g' own.pem)" > key.json"#
+    )
+}
+
+#[test]
+fn a_sign_on_that_has_ended_and_a_key_that_the_cloud_does_not_know_are_reported() {
+    let said = auth_test("bedrock", &single_sign_on("2020-01-01T00:00:00Z"));
+    assert!(
+        said.contains("expired") && said.contains("aws sso login"),
+        "{said}"
+    );
+    let said = auth_test("vertex", &service_account("other"));
+    assert!(
+        said.contains("rejected") && said.contains("status"),
+        "{said}"
+    );
+}
+
 #[test]
 fn each_of_the_sdks_sources_of_credentials_is_used() {
     let machine =
@@ -150,6 +185,11 @@ fn each_of_the_sdks_sources_of_credentials_is_used() {
     let federated_at_google = r#"printf %s $KEY > ~/jwt; export GOOGLE_APPLICATION_CREDENTIALS=~/adc.json
         printf '{"type": "external_account", "audience": "//iam.test/pool", "token_url": "%s/issue/google",
             "subject_token_type": "urn:ietf:params:oauth:token-type:jwt", "credential_source": {"file": "%s/jwt"}}' $URL ~ > ~/adc.json"#;
+    let impersonated = r#"export GOOGLE_APPLICATION_CREDENTIALS=~/as.json
+        printf '{"type": "impersonated_service_account", "delegates": [],
+            "service_account_impersonation_url": "%s/issue/serviceAccounts/agent@iam.test:generateAccessToken",
+            "source_credentials": {"type": "authorized_user", "client_id": "gcloud", "client_secret": "public",
+            "refresh_token": "%s", "token_uri": "%s/issue/google"}}' $URL $KEY $URL > ~/as.json"#;
     let federated = format!(
         "echo $KEY > ~/jwt; export AZURE_FEDERATED_TOKEN_FILE=~/jwt AZURE_AUTHORITY_HOST=$URL AZURE_TENANT_ID={TENANT} AZURE_CLIENT_ID=app"
     );
@@ -166,6 +206,11 @@ fn each_of_the_sdks_sources_of_credentials_is_used() {
             "the key store",
         ),
         ("bedrock", process, "the AWS profile `default`"),
+        (
+            "bedrock",
+            &single_sign_on("2099-01-01T00:00:00Z"),
+            "the AWS profile `work`",
+        ),
         ("bedrock", web_identity, "AWS_WEB_IDENTITY_TOKEN_FILE"),
         ("bedrock", container, "AWS_CONTAINER_CREDENTIALS_FULL_URI"),
         (
@@ -182,6 +227,8 @@ fn each_of_the_sdks_sources_of_credentials_is_used() {
             "ANTHROPIC_AUTH_TOKEN",
         ),
         ("vertex", federated_at_google, "adc.json`"),
+        ("vertex", &service_account("own"), "key.json`"),
+        ("vertex", impersonated, "as.json`"),
         (
             "vertex",
             &format!(
@@ -202,6 +249,14 @@ fn each_of_the_sdks_sources_of_credentials_is_used() {
         ),
         ("azure", &federated, "AZURE_FEDERATED_TOKEN_FILE"),
         ("azure", az, "the `az` command"),
+        (
+            "azure",
+            &format!(
+                "{} export IDENTITY_ENDPOINT=$URL/issue/app IDENTITY_HEADER=$KEY",
+                machine("azure")
+            ),
+            "this machine's managed identity",
+        ),
         (
             "azure",
             &format!(

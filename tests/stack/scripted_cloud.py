@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """The scripted provider, as Bedrock, Vertex and Azure, with the services that issue their credentials.
 
-It needs botocore, which checks each of AWS's signatures. It takes scripted_provider.py's options, and:
+It needs botocore and google-auth, which check the signatures. It takes scripted_provider.py's options, and:
 
     --uses N    an issued credential has expired after N calls, though it was said to last
     --life S    how many seconds an issued credential is said to last
@@ -15,8 +15,10 @@ credentials of its request, and one named ``*missing*`` is not deployed.
     POST .../publishers/MAKER/models/ID:ACTION                              Vertex
     POST /openai/..., /anthropic/...                                        Azure
     GET  /issue/container; POST /issue/sts; PUT, GET /latest/...            AWS's credentials
-    POST /issue/google; GET /computeMetadata/...                            Google's tokens
-    POST /TENANT/oauth2/v2.0/token; GET /metadata/identity/...              Entra's tokens
+    GET  /issue/sso/...                                                     AWS's single sign-on
+    POST /issue/google, /issue/...:generateAccessToken; GET /computeMetadata/...    Google's tokens
+    POST /issue/public-key                      A service account's, in PEM, by which its own tokens are checked
+    POST /TENANT/oauth2/v2.0/token; GET /metadata/identity/..., /issue/app          Entra's tokens
 """
 
 from __future__ import annotations
@@ -38,6 +40,7 @@ import scripted_provider as provider
 from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
+from google.auth import jwt
 from scripted_provider import Event, Json
 
 LASTING_ID = "AKIDLASTING"
@@ -57,6 +60,7 @@ class Issuer:
     life: int = 3600
     # For each credential, by its number: the calls that it has left, and when it ends.
     issued: list[list[float]] = field(default_factory=list)
+    public_key: bytes = b""
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def issue(self) -> int:
@@ -65,6 +69,8 @@ class Issuer:
             return len(self.issued) - 1
 
     def accepts(self, secret: str) -> bool:
+        if self.public_key:
+            return self.is_signed(secret)
         number = re.fullmatch(rf"{ISSUED}token-(\d+)", secret)
         if not number or int(number[1]) >= len(self.issued):
             return False
@@ -72,6 +78,13 @@ class Issuer:
             credential = self.issued[int(number[1])]
             credential[0] -= 1
             return credential[0] >= 0 and time.time() < credential[1]
+
+    def is_signed(self, token: str) -> bool:
+        try:
+            claims = jwt.decode(token, self.public_key)
+        except ValueError:
+            return False
+        return bool(claims["scope"] == "https://www.googleapis.com/auth/cloud-platform")
 
     def for_aws(self) -> Json:
         number = self.issue()
@@ -152,7 +165,7 @@ class Handler(provider.Handler):
     def issue(self, path: str, req: Json) -> None:
         form = {name: values[0] for name, values in parse_qs(self.raw.decode()).items()} | req
         self.entry["body"] = form
-        shown = [form.get(name) for name in PROOFS]
+        shown = [self.headers["x-identity-header"], *(form.get(name) for name in PROOFS)]
         if path == "/latest/api/token":
             return self.send_text("session", ("x-aws-ec2-metadata-token-ttl-seconds", "21600"))
         if path.endswith("/security-credentials/"):
@@ -165,6 +178,17 @@ class Handler(provider.Handler):
             action = form["Action"]
             result = f"<{action}Result><Credentials>{fields}</Credentials></{action}Result>"
             return self.send_text(f"<{action}Response>{result}</{action}Response>")
+        if path.startswith("/issue/sso/") and self.headers["x-amz-sso_bearer_token"] == self.key:
+            role = {name[0].lower() + name[1:]: value for name, value in ISSUER.for_aws().items()}
+            expiration = int(time.time() + ISSUER.life) * 1000
+            return self.send_json(200, {"roleCredentials": {**role, "expiration": expiration}})
+        if path == "/issue/public-key":
+            ISSUER.public_key = self.raw
+            return self.send_text("")
+        bearer = self.headers.get("authorization", "").removeprefix("Bearer ")
+        if path.endswith(":generateAccessToken") and ISSUER.accepts(bearer):
+            issued = ISSUER.for_aws()
+            return self.send_json(200, {"accessToken": issued["SessionToken"], "expireTime": issued["Expiration"]})
         if self.key in shown or self.headers["metadata-flavor"] == "Google" or self.headers["metadata"] == "true":
             return self.send_json(200, ISSUER.for_oauth(), [("metadata-flavor", "Google")])
         return self.send_json(400, {"error": "invalid_grant", "error_description": "the login has ended"})
