@@ -64,6 +64,8 @@ async fn copy(
         sink.write_all(&buffer[..count])
             .await
             .map_err(|_| Broken::Sink)?;
+        // TLS keeps what its connection has no room for, until it is told to send that.
+        sink.flush().await.map_err(|_| Broken::Sink)?;
         let is_busy = count >= SMALL_BUFFER;
         if is_busy && borrowed.is_none() {
             if let Ok(permit) = large_buffers.try_acquire() {

@@ -50,6 +50,9 @@ with connect("wss://a.test:7444/live/feed", additional_headers=login, max_size=N
     for message in ("a short", "é" * 400_000, os.urandom(3_000_000), ""):
         socket.send(message)
         print(socket.recv() == message, socket.ping().wait(10))
+    for size in range(10_000, 300_000, 10_000):
+        socket.send(bytes(size))
+        assert len(socket.recv(20)) == size
 print(socket.close_code)
 try: connect("wss://a.test:7444/admin", additional_headers=login)
 except Exception as error: print(error.response.status_code, error.response.body.decode(), end="")
@@ -104,7 +107,7 @@ import os, queue, grpc
 channel = grpc.secure_channel("a.test:7443", grpc.ssl_channel_credentials())
 login = [("authorization", "Bearer " + os.environ["TOKEN"])]
 reply, call = channel.unary_unary("/toy.Toy/Whoami").with_call(b"", metadata=login)
-print(reply.decode().strip(), dict(call.trailing_metadata())["seen"])
+print(reply.decode().strip(), *dict(call.trailing_metadata()).values())
 outgoing = queue.Queue()
 replies = channel.stream_stream("/toy.Toy/Chat")(iter(outgoing.get, None))
 for message in (b"a short", os.urandom(2_000_000), b""):

@@ -32,7 +32,7 @@ def log(event: str) -> None:
 def whoami(_request: bytes, context: Any) -> bytes:
     shown = dict(context.invocation_metadata()).get("authorization", "")
     log(f"grpc {shown}")
-    context.set_trailing_metadata([("seen", shown)])
+    context.set_trailing_metadata([("seen", shown), ("seen-bin", shown.encode())])
     return f"you are {shown}{' ' * 1000}".encode()
 
 

@@ -64,10 +64,17 @@ pub fn relay(response: Response<Incoming>, mask: Option<Mask>) -> io::Result<Res
 }
 
 fn masked_headers(headers: &HeaderMap, mask: &Mask) -> HeaderMap {
-    headers
-        .iter()
-        .filter_map(|(name, value)| Some((name.clone(), mask.header(value)?)))
-        .collect()
+    let mut masked = HeaderMap::new();
+    for (name, value) in headers {
+        // gRPC reads such a value as base64, and stars are none.
+        if name.as_str().ends_with("-bin") && mask.finds(value.as_bytes()) {
+            continue;
+        }
+        if let Some(value) = mask.header(value) {
+            masked.append(name, value);
+        }
+    }
+    masked
 }
 
 struct Masking {
