@@ -10,6 +10,7 @@ use crate::error::{Code, Error, Result};
 use crate::policy::network::{Denial, Host, Pattern};
 use crate::policy::{
     Breakers, Ceiling, Copying, FileIn, FileOut, Layer, Limits, Policy, Providers,
+    leave_agent_to_cloud,
 };
 use crate::sandbox::Runner;
 use crate::state::{State, agents, config, policies, variable};
@@ -157,7 +158,8 @@ impl Asked<'_> {
             }
         }
         if !policy.providers.is_empty() {
-            leave_agents_provider_to_a_cloud(state, self.layer, &mut policy)?;
+            let providers = config::llm(state)?.providers;
+            leave_agent_to_cloud(&providers, self.layer, &mut policy.providers)?;
             policy.breakers = if self.attended {
                 Breakers::default()
             } else {
@@ -176,20 +178,6 @@ impl Asked<'_> {
             ..Grants::new(checked.granted)
         })
     }
-}
-
-/// With `--agent claude --provider bedrock`, Anthropic is not granted, and needs no key.
-fn leave_agents_provider_to_a_cloud(
-    state: &State,
-    layer: &Layer,
-    policy: &mut Policy,
-) -> Result<()> {
-    let providers = config::llm(state)?.providers;
-    let granted = policy.providers.clone();
-    policy.providers.retain(|name| {
-        layer.model.names_provider(name) || providers.cloud_for(name, &granted).is_none()
-    });
-    Ok(())
 }
 
 /// So that the host's paths mean the same from any directory. The state directory can't be copied.

@@ -60,7 +60,8 @@ impl Broker {
 
         // What the policy doesn't grant is removed or refused.
         let mut gate = Gate::new(&self.governor.policy, provider);
-        let policed = police(route, model_in_path.or(target.deployment), body, &mut gate);
+        let model_in_path = model_in_path.or(target.deployment);
+        let policed = police(route, endpoint, model_in_path, body, &mut gate);
         self.governor
             .note_withheld(std::mem::take(&mut gate.withheld));
         let (model, mut body) = policed?;
@@ -100,6 +101,11 @@ impl Broker {
             reservation.begin_step(format, &body);
         }
         let request = endpoint.prepare(asked, body)?;
+        if provider.cloud.is_some() {
+            let id = endpoint.model_id(&model);
+            self.governor
+                .note_cloud_call(&provider.name, &request.url, &id);
+        }
         self.complete(&completion, request, reservation, room).await
     }
 
@@ -117,6 +123,7 @@ impl Broker {
 /// Returns the model, and the body that may be sent.
 fn police(
     route: Route,
+    endpoint: &Endpoint,
     model_in_path: Option<&str>,
     body: Bytes,
     gate: &mut Gate<'_>,
@@ -134,7 +141,7 @@ fn police(
         | Route::Embedding(format) => {
             let mut body = parse_object(&body)?;
             let model = model_in_path.unwrap_or(text(&body["model"])).to_owned();
-            gate.check_model(&model)?;
+            gate.check_model_as(&model, &endpoint.model_id(&model))?;
             format.police(&mut body, gate)?;
             Ok((model, body))
         }

@@ -56,7 +56,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 use tokio::sync::Semaphore;
 
 use crate::net::mask::Mask;
-pub use cloud::urls as cloud_urls;
+pub use cloud::{model_ids as cloud_model_ids, urls as cloud_urls};
 pub use format::Called;
 pub use governor::{Begun, CallNews, Ended, Governor, Hold, Record, StepListener, Stop};
 pub use prompts::PromptListener;

@@ -19,3 +19,7 @@ pub fn endpoints(provider: &Provider, _: &Credentials<'_>) -> Vec<(Dialect, Resu
 pub fn urls(_: &Provider) -> Vec<String> {
     Vec::new()
 }
+
+pub fn model_ids(_: &Provider, _: Dialect) -> Option<fn(&str) -> String> {
+    None
+}

@@ -110,6 +110,18 @@ impl Upstream {
         Ok(())
     }
 
+    /// One for each credential, since Azure's two APIs have keys of their own.
+    pub fn by_credential(mut self) -> Vec<Self> {
+        self.endpoints
+            .dedup_by_key(|endpoint| endpoint.key_source.clone());
+        let alone = |endpoint| Self {
+            provider: self.provider.clone(),
+            endpoints: vec![endpoint],
+            lacking: Vec::new(),
+        };
+        self.endpoints.into_iter().map(alone).collect()
+    }
+
     pub(super) fn endpoint(&self, dialect: Dialect) -> Result<&Endpoint> {
         if let Some((_, why)) = self.lacking.iter().find(|(lacks, _)| *lacks == dialect) {
             return Err(why.clone());

@@ -118,13 +118,17 @@ fn list(state: &State, json: bool) -> Result<()> {
     Ok(())
 }
 
+fn sources_of(upstream: Upstream) -> String {
+    let each = upstream.by_credential().into_iter();
+    Vec::from_iter(each.map(|alone| alone.key_source().to_string())).join(", ")
+}
+
 fn status(state: &State, json: bool) -> Result<()> {
     let mut rows = Vec::new();
     for provider in config::llm(state)?.providers.iter() {
         let (source, error) = match credentials::key_for(state, provider) {
             Ok(_) if provider.cloud.is_some() => {
-                let upstream = Upstream::load(state, provider).ok();
-                (upstream.map(|ready| ready.key_source().to_string()), None)
+                (Upstream::load(state, provider).ok().map(sources_of), None)
             }
             Ok(key) => (key.map(|key| key.source.to_string()), None),
             Err(error) => (None, Some(error.message)),
@@ -162,15 +166,23 @@ async fn test(state: &State, name: &str) -> Result<u8> {
     let Some(upstream) = console::reported(upstream) else {
         return Ok(UNSET);
     };
+    let mut status = 0;
+    for alone in upstream.by_credential() {
+        status = status.max(test_credential(name, &alone).await);
+    }
+    Ok(status)
+}
+
+async fn test_credential(name: &str, upstream: &Upstream) -> u8 {
     if console::reported(upstream.sign_in().await).is_none() {
-        return Ok(FAILED);
+        return FAILED;
     }
     let source = upstream.key_source();
-    let (status, words) = match auth::try_key(&upstream).await {
+    let (status, words) = match auth::try_key(upstream).await {
         Verdict::Valid => (0, format!("the key from {source} is valid")),
         Verdict::Rejected => (FAILED, format!("the key from {source} was rejected")),
         Verdict::Unknown(why) => (UNREACHABLE, why),
     };
     console::print(&format!("{name}: {words}"));
-    Ok(status)
+    status
 }

@@ -150,6 +150,11 @@ fn hosts(entries: &Value) -> String {
     }))
 }
 
+fn cloud_calls(calls: &Value) -> String {
+    let described = |call: &Value| format!("{} at {}", word(&call["model"]), word(&call["host"]));
+    joined(calls.as_array().into_iter().flatten().map(described))
+}
+
 fn rows(receipt: &Value) -> Vec<String> {
     let model = &receipt["model"];
     let changes = &receipt["changes"];
@@ -175,6 +180,7 @@ fn rows(receipt: &Value) -> Vec<String> {
                 .map(|calls| format!("{}, {cost}", crate::text::count(calls, "call")))
                 .unwrap_or_default(),
         ),
+        ("cloud", cloud_calls(&model["at_clouds"])),
         ("reached", hosts(&receipt["egress"]["allowed"])),
         ("blocked", hosts(&receipt["egress"]["denied"])),
         (

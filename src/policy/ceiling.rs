@@ -6,7 +6,7 @@
 use serde_json::json;
 
 use super::network::{BoundKind, Pattern};
-use super::{EngineLimit, History, Layer, Limits, Policy};
+use super::{EngineLimit, History, Layer, Limits, Policy, Providers};
 use crate::error::{Code, Error, Result};
 
 pub(super) fn above_ceiling(grant: &str) -> Error {
@@ -35,6 +35,9 @@ impl Policy {
         let most = ceiling.resolve(unbounded, preset_hosts);
         if let Err(grant) = self.check_within(ceiling, &most) {
             return Err(above_ceiling(&grant));
+        }
+        if ceiling.model.providers.is_some() {
+            self.check_providers(&most)?;
         }
         self.read_only |= most.read_only;
         if most.record == Some(false) {
@@ -90,14 +93,22 @@ impl Policy {
         notices
     }
 
+    fn check_providers(&self, most: &Policy) -> Result<()> {
+        let Some(name) = self.providers.difference(&most.providers).next() else {
+            return Ok(());
+        };
+        let refusal = above_ceiling(&format!("the provider `{name}`"));
+        Err(
+            match Providers::default().cloud_for(name, &most.providers) {
+                Some(cloud) => refusal.fix(format!("use `--provider {}`", cloud.name)),
+                None => refusal,
+            },
+        )
+    }
+
     /// The error names the first grant that is beyond the ceiling. `most` is the ceiling, resolved.
     fn check_within(&self, ceiling: &Layer, most: &Policy) -> Result<(), String> {
         self.check_container(ceiling, most)?;
-        if ceiling.model.providers.is_some()
-            && let Some(name) = self.providers.difference(&most.providers).next()
-        {
-            return Err(format!("the provider `{name}`"));
-        }
         if ceiling.env.is_some()
             && let Some(name) = self.env.difference(&most.env).next()
         {

@@ -30,6 +30,7 @@ mod render;
 mod resolve;
 mod secret;
 mod service;
+mod serving;
 mod setup;
 mod share;
 mod stack;
@@ -70,6 +71,7 @@ pub use render::{
 };
 pub use secret::{Secret, Source};
 pub use service::{ServiceTable, WritableDir};
+pub use serving::leave_agent_to_cloud;
 pub use setup::Setup;
 pub use share::{Part, Share};
 pub use trigger::{SUMMARY_EXAMPLE, Trigger};

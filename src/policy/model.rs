@@ -1,5 +1,7 @@
 //! What a turn may ask of a model, and what it may spend.
 
+use std::collections::BTreeSet;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -61,7 +63,14 @@ fn passes(globs: &Globs, names: &[&str]) -> bool {
 }
 
 impl ModelLayer {
-    pub(super) fn stack(self, above: Self) -> Self {
+    pub(super) fn stack(mut self, above: Self) -> Self {
+        if !above.last_named_providers().is_empty() {
+            for Text(name) in self.providers.iter_mut().flatten() {
+                if name.1 == NamedBy::User {
+                    name.1 = NamedBy::LowerLayer;
+                }
+            }
+        }
         Self {
             providers: add(self.providers, above.providers),
             models: above.models.or(self.models),
@@ -109,9 +118,22 @@ impl ModelLayer {
         self.ceiling = Some(Box::new(most.clone()));
     }
 
-    pub fn names_provider(&self, provider: &str) -> bool {
-        let mut names = self.providers.iter().flatten();
-        names.any(|Text(name)| name.0 == provider && name.1 == NamedBy::User)
+    /// By the user, and not by an agent's file.
+    pub(super) fn named_providers(&self) -> BTreeSet<String> {
+        self.providers_where(|by| by != NamedBy::Agent)
+    }
+
+    /// Those of the topmost layer that names any.
+    pub(super) fn last_named_providers(&self) -> BTreeSet<String> {
+        self.providers_where(|by| by == NamedBy::User)
+    }
+
+    fn providers_where(&self, counts: fn(NamedBy) -> bool) -> BTreeSet<String> {
+        let names = self.providers.iter().flatten();
+        names
+            .filter(|Text(name)| counts(name.1))
+            .map(|Text(name)| name.0.clone())
+            .collect()
     }
 
     fn all_pass(&self, list: fn(&Self) -> &Globs, names: &[&str]) -> bool {
@@ -124,6 +146,26 @@ impl ModelLayer {
 
     pub fn allows_model(&self, model: &str) -> bool {
         self.all_pass(|layer| &layer.models, &[model])
+    }
+
+    /// `id` is what a cloud is sent for it.
+    pub fn allows_model_as(&self, model: &str, id: &str) -> bool {
+        self.all_pass(|layer| &layer.models, &[model, id])
+    }
+
+    /// These rules, with the maker's name for each model that a list allows by its id at a cloud.
+    pub fn with_makers_names(&self, maker: &str, id_of: &dyn Fn(&str) -> String) -> Self {
+        let mut rules = self.clone();
+        if let Some(ceiling) = &mut rules.ceiling {
+            **ceiling = ceiling.with_makers_names(maker, id_of);
+        }
+        for model in super::Prices::models_of(maker).rev() {
+            if !passes(&self.models, &[model]) && passes(&self.models, &[&id_of(model)]) {
+                let name = Text(NameGlob(model.clone()));
+                rules.models.get_or_insert_default().push(name);
+            }
+        }
+        rules
     }
 
     /// A tool in a namespace may be listed with it or without.

@@ -97,7 +97,7 @@ pub struct ProviderSettings {
     model: Option<String>,
     extra_fields: Option<String>,
     #[serde(default)]
-    model_ids: BTreeMap<String, String>,
+    pub model_ids: BTreeMap<String, String>,
     pub price_factor: Option<f64>,
     #[serde(default)]
     machine_identity: bool,

@@ -131,6 +131,8 @@ pub struct ProviderName(pub String, pub NamedBy);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NamedBy {
     User,
+    /// By the user, in a layer beneath the last one that names providers.
+    LowerLayer,
     /// It is granted only because the agent needs one, so a cloud may take its place.
     Agent,
 }

@@ -174,6 +174,22 @@ fn a_sign_on_that_has_ended_and_a_key_that_the_cloud_does_not_know_are_reported(
 }
 
 #[test]
+fn each_of_azures_keys_is_tried_and_a_profile_that_needs_a_person_says_what_to_do() {
+    let keys = "export AZURE_OPENAI_API_KEY=$KEY ANTHROPIC_FOUNDRY_API_KEY=an-older-key \
+        AZURE_OPENAI_ENDPOINT=$URL/openai/deployments/prod/chat/completions?api-version=2024-10-21";
+    assert_eq!(
+        auth_test("azure", keys),
+        "azure: the key from AZURE_OPENAI_API_KEY is valid\n\
+         azure: the key from ANTHROPIC_FOUNDRY_API_KEY was rejected\nstatus 1\n"
+    );
+    for lines in ["login_session = me", "role_arn = a\nmfa_serial = b"] {
+        let set_up = format!("mkdir ~/.aws; echo '[default]\n{lines}' > ~/.aws/config");
+        let said = auth_test("bedrock", &set_up);
+        assert!(said.contains("aws configure export-credentials"), "{said}");
+    }
+}
+
+#[test]
 fn each_of_the_sdks_sources_of_credentials_is_used() {
     let machine =
         |cloud: &str| format!("only config set llm.providers.{cloud}.machine_identity true;");
@@ -210,6 +226,13 @@ fn each_of_the_sdks_sources_of_credentials_is_used() {
             "bedrock",
             &single_sign_on("2099-01-01T00:00:00Z"),
             "the AWS profile `work`",
+        ),
+        (
+            "bedrock",
+            &format!(
+                "{process}; sed -i 's/default/profile own/' ~/.aws/config; export AWS_DEFAULT_PROFILE=own"
+            ),
+            "the AWS profile `own`",
         ),
         ("bedrock", web_identity, "AWS_WEB_IDENTITY_TOKEN_FILE"),
         ("bedrock", container, "AWS_CONTAINER_CREDENTIALS_FULL_URI"),

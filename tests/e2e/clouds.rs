@@ -1,9 +1,11 @@
 //! Bedrock, Vertex and Azure, with the clouds' own SDKs as the judge of what is sent.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use crate::harness::packages::downloaded;
-use crate::harness::provider::{Provider, in_stack, key};
+use crate::harness::provider::{KEY_PARTS, Provider, in_stack, key};
 use crate::harness::{Node, Ran};
 
 /// Defines `ask MODEL [STREAM]`, which prints the reply of one call in Anthropic's dialect.
@@ -203,8 +205,37 @@ fn real_agents_work_on_each_cloud_with_no_key_of_their_makers() {
 }
 
 #[test]
-fn claude_code_asks_bedrock_for_nothing_that_it_would_not_ask_for_itself_and_retries_a_throttled_stream()
- {
+fn claude_code_asks_bedrock_for_what_it_would_ask_for_by_itself() {
+    let cloud = Provider::cloud(&["--run", "true"]);
+    let node = Node::new()
+        .at_cloud(&cloud)
+        .with_lasting_keys()
+        .with_repository(&[]);
+    let fields_and_betas = || {
+        let body = cloud.requests().pop().unwrap()["body"].take();
+        let betas = body["anthropic_beta"].as_array().unwrap().iter();
+        let betas = betas.map(|beta| beta.as_str().unwrap().to_owned());
+        BTreeSet::from_iter(body.as_object().unwrap().keys().cloned().chain(betas))
+    };
+    let place = cloud.url.replace("http://127.0.0.1", "localhost");
+    let [start, end] = KEY_PARTS;
+    let by_itself = format!(
+        "CLAUDE_CODE_USE_BEDROCK=1 CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1 AWS_REGION=eu-west-1 \
+         ANTHROPIC_BEDROCK_BASE_URL=http://{place} AWS_BEARER_TOKEN_BEDROCK={start}''{end} \
+         claude --model eu.anthropic.claude-opus-5-5 --print go < /dev/null"
+    );
+    node.sh(&format!("--image claude --allow {place}"), &by_itself)
+        .ok();
+    let own = fields_and_betas();
+    node.agentnode("run --agent claude --provider bedrock go")
+        .ok();
+    // Bedrock takes that flag too. It names a setting that both requests have.
+    let extra = Vec::from_iter(fields_and_betas().difference(&own).cloned());
+    assert_eq!(extra, ["effort-2025-11-24"]);
+}
+
+#[test]
+fn claude_code_retries_a_stream_that_bedrock_throttles() {
     let cloud = Provider::cloud(&["--faults", "429@first,529"]);
     let node = Node::new()
         .at_cloud(&cloud)
@@ -213,10 +244,6 @@ fn claude_code_asks_bedrock_for_nothing_that_it_would_not_ask_for_itself_and_ret
     let run = "run --agent claude --provider bedrock --session work go";
     assert!(node.agentnode(run).ok().contains("MOCK_DONE"));
     let requests = cloud.requests();
-    assert_eq!(
-        requests[0]["body"]["anthropic_beta"],
-        json!(["interleaved-thinking-2025-05-14", "effort-2025-11-24"])
-    );
     assert_eq!(node.last_receipt()["model"]["output_tokens"], 40);
     // A later turn of the session needs no key of Anthropic's either.
     node.agentnode("run --session work again").ok();
@@ -330,4 +357,83 @@ fn a_makers_own_provider_serves_its_agent_if_it_is_named_beside_a_cloud() {
     )
     .ok();
     assert_eq!((maker.requests().len(), cloud.requests().len()), (2, 0));
+}
+
+#[test]
+fn the_cloud_that_is_named_gets_the_agents_calls_or_nobody_does() {
+    let (cloud, maker) = (
+        Provider::cloud(&["--run", "touch new"]),
+        Provider::running("touch old"),
+    );
+    let node = Node::new().at_cloud(&cloud).with_lasting_keys();
+    let node = node.with_provider(&maker.url).with_repository(&[]);
+    node.agentnode("run --agent codex --provider vertex go")
+        .fails(125, "vertex can't serve the agent codex");
+
+    node.agentnode("run --agent claude --id direct go").ok();
+    node.agentnode("run --from direct --provider bedrock --id moved again")
+        .ok();
+    node.agentnode("run --from moved --provider vertex again")
+        .ok();
+    assert_eq!((maker.requests().len(), cloud.requests().len()), (2, 4));
+    assert_eq!(
+        node.last_receipt()["model"]["at_clouds"],
+        json!([{"provider": "vertex", "host": "127.0.0.1", "model": "claude-opus-5-5"}])
+    );
+    let shown = node.agentnode("receipt show moved").ok();
+    assert!(
+        shown.contains("eu.anthropic.claude-opus-5-5 at 127.0.0.1"),
+        "{shown}"
+    );
+
+    node.write("../state/policy.toml", "model.providers = ['bedrock']");
+    node.agentnode("run --agent claude go")
+        .fails(125, "use `--provider bedrock`");
+}
+
+#[test]
+fn a_list_of_bedrocks_ids_keeps_calls_in_a_geography_in_a_project_that_is_set_up_for_bedrock() {
+    let cloud = Provider::cloud(&["--run", "true"]);
+    let settings = r#"{"env": {"CLAUDE_CODE_USE_BEDROCK": "1", "AWS_REGION": "us-east-1"}}"#;
+    let node = Node::new().at_cloud(&cloud).with_lasting_keys();
+    let node = node.with_repository(&[(".claude/settings.json", settings)]);
+    node.write("../state/policy.toml", "model.models = ['eu.anthropic.*']");
+    let last_model = || node.last_receipt()["model"]["at_clouds"][0]["model"].take();
+    for (option, model) in [
+        ("", "eu.anthropic.claude-opus-5-5"),
+        (
+            "--model eu.anthropic.claude-haiku-*",
+            "eu.anthropic.claude-haiku-5-5",
+        ),
+        (
+            "--model claude-sonnet-4-5",
+            "eu.anthropic.claude-sonnet-4-5-20250929-v1:0",
+        ),
+    ] {
+        node.agentnode(&format!(
+            "run --agent claude --provider bedrock {option} go"
+        ))
+        .ok();
+        assert_eq!(last_model(), model);
+    }
+    let script = format!("{ASK} ask global.anthropic.claude-opus-5-5");
+    let said = node.sh("--provider bedrock", &script).ok();
+    assert!(said.contains("doesn't allow the model"), "{said}");
+
+    let set = |name: &str, model: &str| {
+        node.agentnode(&format!(
+            "config set llm.providers.{name}.model_ids.{model} own"
+        ))
+    };
+    set("bedrock", "claude-opus-5-5").ok();
+    assert!(
+        set("bedrock", "claude-haiku-5-5")
+            .stderr
+            .contains("gives one id to both")
+    );
+    assert!(
+        set("bedrok", "claude-haiku-5-5")
+            .stderr
+            .contains("there is no provider")
+    );
 }

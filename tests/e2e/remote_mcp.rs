@@ -155,6 +155,42 @@ fn levels_the_ceiling_and_denials_hold_for_a_remote_server() {
 }
 
 #[test]
+fn a_trusted_server_takes_many_calls_unasked_and_its_token_cannot_be_passed_in() {
+    let (node, server, _) = with_tracker("clients");
+    let node = node
+        .with_env("CI", "1")
+        .with_env("COPY", format!("Bearer {TOKEN}"));
+    let calls = call("tracker__find_ticket", json!({"number": 7})).repeat(15);
+    let answered = |options: &str| {
+        let ran = node.sh(
+            &format!("--connector tracker --workspace . {options}"),
+            &calls,
+        );
+        (
+            ran.stdout.matches("False ticket 7").count(),
+            ran.stderr.contains("--trusted"),
+        )
+    };
+    assert_eq!(answered(""), (1, true));
+    let url = &server.greeting;
+    node.agentnode(&format!(
+        "mcp add tracker {url} --token-env TRACKER_TOKEN --trusted"
+    ))
+    .ok();
+    assert!(node.agentnode("mcp list").ok().ends_with("trusted\n"));
+    assert_eq!(answered(""), (15, false));
+    // Content from anywhere else still counts.
+    node.write("../fetching.toml", "model.url_inputs = true");
+    assert_eq!(answered("--policy ../fetching.toml"), (0, true));
+
+    for variable in ["TRACKER_TOKEN", "COPY"] {
+        node.sh(&format!("--connector tracker --env {variable}"), "true")
+            .fails(125, "would put the token of tracker");
+    }
+    node.sh("--connector tracker --env CI", "true").ok();
+}
+
+#[test]
 fn a_server_that_cannot_be_used_is_refused_with_its_cause_and_is_not_stored() {
     let (node, server, _) = with_tracker("clients");
     let url = server.greeting.clone();
@@ -191,7 +227,7 @@ fn a_server_that_cannot_be_used_is_refused_with_its_cause_and_is_not_stored() {
     let origin = url.trim_end_matches("/mcp");
     assert_eq!(
         listed,
-        json!([{"name": "tracker", "origin": origin, "token_env": "TRACKER_TOKEN"}])
+        json!([{"name": "tracker", "origin": origin, "token_env": "TRACKER_TOKEN", "trusted": false}])
     );
     drop(server);
     node.sh("--connector tracker", "true")

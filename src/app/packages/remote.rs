@@ -2,7 +2,7 @@
 //!
 //! It trusts the user's settings. All that the server says is hostile, and may echo the token.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
 use hyper::header::{AUTHORIZATION, HeaderName, HeaderValue};
@@ -24,7 +24,7 @@ use crate::net::{self, mask::Mask};
 use crate::package::names::check_tool_name;
 use crate::policy::network::{Host, Network, Request};
 use crate::state::config::RemoteServer;
-use crate::state::{State, credentials};
+use crate::state::{State, credentials, variable};
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(60);
 const CALL_WITHIN: Duration = Duration::from_secs(600);
@@ -36,6 +36,7 @@ const SHORTEST_KEY_IN_URL: usize = 20;
 /// A server's address and token, checked and not yet used.
 pub struct Remote {
     pub name: String,
+    pub is_trusted: bool,
     url: Url,
     token: Option<Token>,
     mask: Mask,
@@ -78,6 +79,7 @@ impl Remote {
         }
         Ok(Self {
             name: name.into(),
+            is_trusted: server.trusted,
             mask: mask_of(secrets.iter().map(String::as_str)),
             url,
             token,
@@ -91,6 +93,26 @@ impl Remote {
     /// What it answers may then be private to the user.
     pub fn has_credentials(&self) -> bool {
         self.token.is_some() || self.mask.finds(self.url.as_str().as_bytes())
+    }
+
+    /// `passed` names the variables of `--env`.
+    pub fn check_token_stays_out(&self, passed: &BTreeSet<String>) -> Result<()> {
+        for name in passed {
+            let is_its_own = self
+                .token
+                .as_ref()
+                .is_some_and(|token| token.variable == *name);
+            if is_its_own || variable(name).is_some_and(|value| self.mask.finds(value.as_bytes())) {
+                return Err(Error::usage(
+                    format!(
+                        "`--env {name}` would put the token of {} into the container",
+                        self.name
+                    ),
+                    "leave it out: the host adds the token to each call",
+                ));
+            }
+        }
+        Ok(())
     }
 
     pub fn check_against(&self, network: &Network) -> Result<()> {

@@ -31,10 +31,7 @@ pub fn place(dialect: Dialect) -> Result<Place> {
             "set AZURE_OPENAI_ENDPOINT to https://RESOURCE.openai.azure.com",
         ))
     })?;
-    // Azure's portal shows it with these, and without.
-    let endpoint = address.url.trim_end_matches('/');
-    let endpoint = endpoint.strip_suffix("/openai/v1").unwrap_or(endpoint);
-    address.url = format!("{}/openai", endpoint.trim_end_matches("/openai"));
+    address.url = format!("{}/openai", resource_of(&address.url));
     let layout = match variable("OPENAI_API_VERSION") {
         Some(version) if version.starts_with("20") => Azure::DatedOpenAi(version),
         _ => Azure::OpenAi,
@@ -48,6 +45,16 @@ pub fn place(dialect: Dialect) -> Result<Place> {
         skip_variable: None,
         login: Login::Entra,
     })
+}
+
+/// Azure's portal shows the endpoint bare, and with the path and query of a call.
+fn resource_of(endpoint: &str) -> &str {
+    for call in ["/openai/v1", "/openai/deployments/", "/openai/responses"] {
+        if let Some((resource, _)) = endpoint.split_once(call) {
+            return resource;
+        }
+    }
+    endpoint.trim_end_matches('/').trim_end_matches("/openai")
 }
 
 fn foundry() -> Result<Place> {

@@ -54,6 +54,18 @@ pub fn urls(provider: &Provider) -> Vec<String> {
         .collect()
 }
 
+/// What the cloud is sent for each of a dialect's models. `None` if that dialect isn't set up.
+pub fn model_ids(provider: &Provider, dialect: Dialect) -> Option<impl Fn(&str) -> String> {
+    let (_, place) = places(provider)
+        .into_iter()
+        .find(|(of, _)| *of == dialect)?;
+    let layout = place.ok()?.layout;
+    Some(move |model: &str| match provider.model_ids.get(model) {
+        Some(own) => own.clone(),
+        None => layout.model_id(model),
+    })
+}
+
 fn places(provider: &Provider) -> Vec<(Dialect, Result<Place>)> {
     let place = match provider.cloud {
         Some(Cloud::Bedrock) => bedrock::place,

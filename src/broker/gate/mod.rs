@@ -76,12 +76,17 @@ impl<'a> Gate<'a> {
     }
 
     pub fn check_model(&mut self, model: &str) -> Result<(), Refusal> {
+        self.check_model_as(model, model)
+    }
+
+    /// `id` is what the provider is sent for it.
+    pub fn check_model_as(&mut self, model: &str, id: &str) -> Result<(), Refusal> {
         // These search the web with no tool in the request.
         let searches = model.contains("-search")
             || model.contains("deep-research")
             || model.contains(":online")
             || model.starts_with("perplexity/");
-        if self.policy.allows_model(model) && (!searches || self.hosts("web_search")) {
+        if self.policy.allows_model_as(model, id) && (!searches || self.hosts("web_search")) {
             return Ok(());
         }
         let model: String = model.chars().take(100).collect();

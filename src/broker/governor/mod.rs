@@ -134,6 +134,7 @@ impl Governor {
             stopped_by: turn.stop.map(Stop::key),
             withheld: turn.withheld.clone(),
             warnings: turn.warnings.clone(),
+            at_clouds: turn.at_clouds.clone(),
             explanation: turn.explanation.clone(),
             ..Record::of(&turn.spent, self.policy.enforces_cap())
         }
@@ -146,6 +147,22 @@ impl Governor {
         for name in names.into_iter().take(room) {
             let escaped = name.chars().take(80).flat_map(char::escape_default);
             turn.withheld.insert(escaped.collect());
+        }
+    }
+
+    /// The model's id may be the agent's word.
+    pub(super) fn note_cloud_call(&self, provider: &str, url: &url::Url, id: &str) {
+        let mut turn = self.turn_state();
+        if turn.at_clouds.len() < MAX_NOTES {
+            turn.at_clouds.insert(record::CloudCall {
+                provider: provider.into(),
+                host: url.host_str().unwrap_or_default().into(),
+                model: id
+                    .chars()
+                    .take(200)
+                    .flat_map(char::escape_default)
+                    .collect(),
+            });
         }
     }
 

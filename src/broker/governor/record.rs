@@ -21,9 +21,19 @@ pub struct Record {
     pub stopped_by: Option<String>,
     pub withheld: BTreeSet<String>,
     pub warnings: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub at_clouds: BTreeSet<CloudCall>,
     /// Why a breaker tripped. It quotes tool calls, so it is shown and never stored.
     #[serde(skip)]
     pub explanation: Option<String>,
+}
+
+/// Where calls to a cloud went, which tells in what part of the world they were served.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CloudCall {
+    pub provider: String,
+    pub host: String,
+    pub model: String,
 }
 
 impl Record {

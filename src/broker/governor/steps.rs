@@ -21,7 +21,7 @@ pub struct StepListener {
 
 pub enum CallNews {
     Begun(Begun),
-    Ended(Ended),
+    Ended(Box<Ended>),
 }
 
 pub struct Begun {
@@ -117,7 +117,7 @@ impl StepListener {
     }
 
     pub(super) fn end(&self, ended: Ended) {
-        (self.tell)(CallNews::Ended(ended));
+        (self.tell)(CallNews::Ended(Box::new(ended)));
     }
 }
 

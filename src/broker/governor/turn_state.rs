@@ -32,6 +32,7 @@ pub(in crate::broker) struct TurnState {
     pub(super) explanation: Option<String>,
     pub(super) withheld: BTreeSet<String>,
     pub(super) warnings: BTreeSet<String>,
+    pub(super) at_clouds: BTreeSet<super::record::CloudCall>,
 }
 
 /// The policy's key that ended the turn.

@@ -22,6 +22,9 @@ pub struct Added {
     /// Send the token as this header, and not as a bearer token
     #[arg(long, value_name = "NAME", requires = "token_env")]
     header: Option<String>,
+    /// No stranger writes what it answers, so its answers don't make later calls ask
+    #[arg(long)]
+    trusted: bool,
 }
 
 /// Nothing is stored unless the server answers.
@@ -47,6 +50,7 @@ pub async fn add(state: &State, added: Added) -> Result<()> {
         url: added.url.trim().into(),
         token_env: added.token_env,
         header: added.header,
+        trusted: added.trusted,
     };
     let mut connection = Remote::load(state, &name, &server)?.connect().await?;
     let version = connection.version();
@@ -70,22 +74,27 @@ pub async fn add(state: &State, added: Added) -> Result<()> {
 
 /// It shows only the host of a URL, since the rest may hold a key.
 pub fn list(state: &State, as_json: bool) -> Result<()> {
-    let mut rows = Vec::new();
-    for (name, server) in config::remote_servers(state)? {
-        let origin = url::Url::parse(&server.url).map(|url| url.origin().ascii_serialization());
-        rows.push((name, origin.unwrap_or_default(), server.token_env));
-    }
+    let servers = config::remote_servers(state)?;
+    let origin = |server: &RemoteServer| {
+        let url = url::Url::parse(&server.url);
+        url.map(|url| url.origin().ascii_serialization())
+            .unwrap_or_default()
+    };
     if as_json {
-        let described = |(name, origin, variable)| json!({"name": name, "origin": origin, "token_env": variable});
-        console::print_json(&Vec::from_iter(rows.into_iter().map(described)));
-    } else if rows.is_empty() {
+        let described = servers.iter().map(|(name, server)| {
+            json!({"name": name, "origin": origin(server), "token_env": server.token_env, "trusted": server.trusted})
+        });
+        console::print_json(&Vec::from_iter(described));
+    } else if servers.is_empty() {
         console::print("there is no remote server; add one with `agentnode mcp add NAME URL`");
     } else {
-        let cells = |(name, origin, variable): (_, _, Option<_>)| {
-            [name, origin, variable.unwrap_or("no token".into())]
-        };
-        for line in text::table(&Vec::from_iter(rows.into_iter().map(cells))) {
-            console::print(&line);
+        let rows = servers.iter().map(|(name, server)| {
+            let token = server.token_env.as_deref().unwrap_or("no token");
+            let trust = if server.trusted { "trusted" } else { "" };
+            [name.clone(), origin(server), token.into(), trust.into()]
+        });
+        for line in text::table(&Vec::from_iter(rows)) {
+            console::print(line.trim_end());
         }
     }
     Ok(())

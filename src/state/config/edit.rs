@@ -57,7 +57,18 @@ fn parse_value(state: &State, key: &str, typed: &str) -> Result<Value> {
             .collect();
         return one_of(key, typed, &names);
     }
-    match split(key).as_slice() {
+    let parts = split(key);
+    if let [
+        "llm",
+        "providers",
+        name,
+        "machine_identity" | "model_ids" | "price_factor",
+        ..,
+    ] = parts[..]
+    {
+        llm(state)?.providers.named(name)?;
+    }
+    match parts.as_slice() {
         ["llm", "providers", _, "requires_key" | "machine_identity"] => one_of(key, typed, BOOLEAN),
         ["llm", "providers", _, "model_ids", _] => Ok(typed.into()),
         ["llm", "providers", _, "price_factor"] => match serde_json::from_str(typed) {

@@ -20,6 +20,9 @@ pub struct RemoteServer {
     /// The header that takes the token, if it is not a bearer token.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub header: Option<String>,
+    /// The user vouches that no stranger writes what it answers.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub trusted: bool,
 }
 
 pub fn remote_servers(state: &State) -> Result<BTreeMap<String, RemoteServer>> {

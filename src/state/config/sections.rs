@@ -68,6 +68,15 @@ pub(super) fn parse_llm(config: &Value) -> Result<Llm, String> {
                 "llm.providers.{name}.price_factor is not between 0.01 and 100"
             ));
         }
+        // An id has its model's price, so it can be only one model.
+        let mut models = BTreeMap::new();
+        for (model, id) in &settings.model_ids {
+            if let Some(other) = models.insert(id.trim(), model) {
+                return Err(format!(
+                    "llm.providers.{name}.model_ids gives one id to both {other} and {model}"
+                ));
+            }
+        }
     }
     let prices = Option::<Prices>::deserialize(&config["llm"]["prices"])
         .map_err(|cause| format!("llm.prices: {cause}"))?

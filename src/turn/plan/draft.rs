@@ -5,6 +5,7 @@ use std::ffi::OsString;
 
 use super::keys::{Keys, refuse_secret};
 use super::{briefing, sharing};
+use crate::broker::cloud_model_ids;
 use crate::egress::{Egress, Surroundings};
 use crate::error::{Error, Result};
 use crate::policy::{Agent, Dialect, Granted, Name, Part, Provider, Providers};
@@ -113,7 +114,13 @@ impl<'a> Draft<'a> {
     ) -> Result<Agent> {
         let own = self.providers.named(&agent.provider)?;
         let served = self.as_served(own)?;
-        let mut agent = agent.set_up_for(served.as_ref().unwrap_or(own), &self.policy.model);
+        let mut rules = self.policy.model.clone();
+        if let Some(server) = self.server_of(own)?
+            && let Some(id_of) = cloud_model_ids(server, own.dialect)
+        {
+            rules = rules.with_makers_names(&own.name, &id_of);
+        }
+        let mut agent = agent.set_up_for(served.as_ref().unwrap_or(own), &rules);
         agent.start_in(&self.policy.copying.start_dir());
         agent.brief(&briefing::text(self.policy));
         if let Some(url) = mcp_url {

@@ -169,7 +169,7 @@ impl Recorder {
         for item in news {
             match item {
                 CallNews::Begun(begun) => holds.push(self.write_call(begun)?),
-                CallNews::Ended(ended) => self.write_reply(ended)?,
+                CallNews::Ended(ended) => self.write_reply(*ended)?,
             }
         }
         if holds.is_empty() {

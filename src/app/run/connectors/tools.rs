@@ -20,9 +20,12 @@ use crate::egress::Egress;
 use crate::error::{Code, Error, Result};
 use crate::json::Json;
 use crate::package::Lockfile;
-use crate::policy::{Layer, Level, Policy, Situation, Text};
+use crate::policy::{Layer, Level, Policy, Ruling, Situation, Text};
 use crate::state::{State, config};
 use crate::turn::Report;
+
+const EXPOSED: &str = "the turn has had both private data and untrusted content, so each call to a connector \
+    with a network asks; a remote server that no stranger writes to can be added with `mcp add --trusted`";
 
 pub struct Tools {
     tools: Vec<Tool>,
@@ -36,6 +39,7 @@ struct Tool {
     only_reads: bool,
     has_network: bool,
     has_private: bool,
+    has_untrusted: bool,
 }
 
 /// The calls of one turn.
@@ -55,6 +59,7 @@ fn look_up(state: &State, policy: &Policy) -> Result<(Vec<Tool>, Vec<Remote>)> {
         if let Some(server) = servers.get(slug) {
             let remote = Remote::load(state, slug, server)?;
             remote.check_against(&policy.network)?;
+            remote.check_token_stays_out(&policy.env)?;
             remotes.push(remote);
         } else {
             tools.extend(of_package(state, slug, level)?);
@@ -80,6 +85,7 @@ fn of_package(state: &State, slug: &str, level: Level) -> Result<Vec<Tool>> {
             .is_some_and(|tool| found.only_reads(tool)),
         has_network: !found.hosts().is_empty(),
         has_private: found.has_private_data(),
+        has_untrusted: !found.hosts().is_empty(),
         offer,
     };
     Ok(offers(&found, true).into_iter().map(as_tool).collect())
@@ -101,6 +107,7 @@ fn of_remote(connection: &Connection, level: Level) -> Vec<Tool> {
             only_reads: remote::only_reads(tool),
             has_network: true,
             has_private: connection.remote.has_credentials(),
+            has_untrusted: !connection.remote.is_trusted,
         }
     };
     connection.tools.iter().map(as_tool).collect()
@@ -153,7 +160,7 @@ impl Tool {
         if self.has_private {
             lineage.note_private_data();
         }
-        if self.has_network {
+        if self.has_untrusted {
             lineage.note_untrusted_data();
         }
     }
@@ -192,14 +199,15 @@ impl<'a> ToolCalls<'a> {
             saw_untrusted: caller.lineage.saw_untrusted_data(),
         });
         let subject = format!("call {slug}:{}", name.unwrap_or("run"));
-        caller
-            .decide(
-                ruling,
-                &subject,
-                &arguments.to_string(),
-                &self.person.remarks,
-            )
-            .await?;
+        let is_exposed = ruling == Ruling::AskAfresh;
+        let remarks = &self.person.remarks;
+        let decided = caller
+            .decide(ruling, &subject, &arguments.to_string(), remarks)
+            .await;
+        if decided.is_err() && is_exposed {
+            remarks.add(EXPOSED);
+        }
+        decided?;
 
         if let Some(connection) = self.tools.connections.lock().await.get(slug) {
             tool.note_exposure(caller.lineage);

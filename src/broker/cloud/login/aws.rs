@@ -38,6 +38,8 @@ const CREDENTIAL_KEYS: [&str; 6] = [
     "sso_session",
     "sso_start_url",
 ];
+/// The second is boto3's, and the command's.
+const PROFILE_VARIABLES: [&str; 2] = ["AWS_PROFILE", "AWS_DEFAULT_PROFILE"];
 const CONTAINER_VARIABLES: [&str; 2] = [
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
@@ -66,12 +68,13 @@ pub struct SigV4 {
 fn profiles() -> Result<ProfileSet> {
     // It only reads files, and never waits.
     let (files, variables, usual) = (Fs::real(), Env::real(), Default::default());
-    let loading = aws_config::profile::load(&files, &variables, &usual, None);
+    let selected = first_set(&PROFILE_VARIABLES).map(|(_, name)| name.into());
+    let loading = aws_config::profile::load(&files, &variables, &usual, selected);
     futures::executor::block_on(loading).map_err(|error| {
         let cause = format!("AWS's settings can't be read: {}", causes(&error));
         not_set_up(
             &cause,
-            "correct the file, and save it as UTF-8 with no byte-order mark",
+            "write each setting as `key = value` at the start of a line, in UTF-8 with no byte-order mark",
         )
     })
 }
@@ -103,6 +106,21 @@ fn check_profile_exists(profiles: &ProfileSet) -> Result<()> {
     ))
 }
 
+/// AWS's own command keeps what it got with a browser, or with a code from a device.
+fn check_needs_nobody(profiles: &ProfileSet) -> Result<()> {
+    let name = profiles.selected_profile();
+    let has = |key| profiles.get(key).is_some();
+    if has("login_session") || (has("role_arn") && has("mfa_serial")) {
+        return Err(not_set_up(
+            &format!("only AWS's own command can sign in with the profile `{name}`"),
+            &format!(
+                "use a profile with `credential_process = aws configure export-credentials --profile {name}`"
+            ),
+        ));
+    }
+    Ok(())
+}
+
 impl Aws {
     pub fn find(region: &str, machine_identity: bool) -> Result<Self> {
         let found = |source| {
@@ -118,6 +136,7 @@ impl Aws {
             .iter()
             .any(|key| profiles.get(key).is_some())
         {
+            check_needs_nobody(&profiles)?;
             return found(Source::Profile(profiles.selected_profile().into()));
         }
         if variable("AWS_WEB_IDENTITY_TOKEN_FILE").is_some() {
@@ -141,11 +160,12 @@ impl Aws {
             .with_region(Some(Region::new(self.region.clone())))
             .with_behavior_version(Some(BehaviorVersion::latest()))
             .with_http_client(aws_http::client());
-        match self.source {
+        match &self.source {
             Source::Variables => Box::new(EnvironmentVariableCredentialsProvider::new()),
-            Source::Profile(_) => Box::new(
+            Source::Profile(name) => Box::new(
                 ProfileFileCredentialsProvider::builder()
                     .configure(&config)
+                    .profile_name(name)
                     .build(),
             ),
             Source::WebIdentity => Box::new(
@@ -182,7 +202,7 @@ impl Issuer for Aws {
         match &self.source {
             Source::Variables => "set AWS_SECRET_ACCESS_KEY too".into(),
             Source::Profile(_) => {
-                "sign in again, as with `aws sso login`, or correct the profile".into()
+                "see whether `aws sts get-caller-identity` works; with single sign-on, run `aws sso login`".into()
             }
             _ => "see whether `aws sts get-caller-identity` works here".into(),
         }

@@ -109,8 +109,9 @@ impl Entra {
             return Ok(Self::CommandLine);
         }
         Err(Error::new(Code::KeyMissing, "there are no credentials for azure").fix(
-            "run `agentnode auth set azure` or `az login`, or set AZURE_CLIENT_SECRET; for this machine's own \
-             identity, run `agentnode config set llm.providers.azure.machine_identity true`",
+            "set AZURE_OPENAI_API_KEY, or for Anthropic's models ANTHROPIC_FOUNDRY_API_KEY; or run `az login`, \
+             or set AZURE_CLIENT_SECRET; for this machine's own identity, \
+             run `agentnode config set llm.providers.azure.machine_identity true`",
         ))
     }
 }
