@@ -229,9 +229,8 @@ impl Endpoint {
     }
 
     pub(super) fn model_id(&self, model: &str) -> String {
-        match (&self.layout, self.provider.model_ids.get(model)) {
-            (Some(_), Some(own)) => own.clone(),
-            (Some(layout), None) if !model.is_empty() => layout.model_id(model),
+        match &self.layout {
+            Some(layout) if !model.is_empty() => layout.id_to_send(&self.provider, model),
             _ => model.into(),
         }
     }

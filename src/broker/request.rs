@@ -9,6 +9,7 @@ use serde_json::Value;
 use url::Url;
 
 use super::Refusal;
+use crate::policy::Provider;
 
 /// The body of a provider's reply.
 pub type Chunks = BoxStream<'static, io::Result<Bytes>>;
@@ -53,6 +54,14 @@ pub struct Prepared {
 pub trait Layout: Send + Sync {
     /// The cloud's id for a model that the agent names. One that is an id already stays as it is.
     fn model_id(&self, model: &str) -> String;
+
+    /// The user's own id for the model, or else the cloud's.
+    fn id_to_send(&self, provider: &Provider, model: &str) -> String {
+        match provider.model_ids.get(model) {
+            Some(own) => own.clone(),
+            None => self.model_id(model),
+        }
+    }
 
     /// What the cloud's price is, as a multiple of the maker's.
     fn price_factor(&self, id: &str) -> f64;

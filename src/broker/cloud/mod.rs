@@ -60,10 +60,7 @@ pub fn model_ids(provider: &Provider, dialect: Dialect) -> Option<impl Fn(&str) 
         .into_iter()
         .find(|(of, _)| *of == dialect)?;
     let layout = place.ok()?.layout;
-    Some(move |model: &str| match provider.model_ids.get(model) {
-        Some(own) => own.clone(),
-        None => layout.model_id(model),
-    })
+    Some(move |model: &str| layout.id_to_send(provider, model))
 }
 
 fn places(provider: &Provider) -> Vec<(Dialect, Result<Place>)> {

@@ -127,7 +127,10 @@ impl Exchange {
 
     async fn forward(&self, mut request: Request<Incoming>) -> Result<Response<Body>, Stop> {
         let wants_websocket = websocket::is_named_in(request.headers());
-        let client_upgrade = wants_websocket.then(|| hyper::upgrade::on(&mut request));
+        let mut client_upgrade = None;
+        if wants_websocket {
+            client_upgrade = Some(hyper::upgrade::on(&mut request));
+        }
         let (mut head, body) = request.into_parts();
         let mut body = body.map_err(io::Error::other).boxed_unsync();
         let is_chunked = !body.is_end_stream() && body.size_hint().exact().is_none();
